@@ -1,0 +1,28 @@
+"""Encode images to VAE latents once, and stream shape-uniform batches to a UNet or DiT."""
+
+from importlib import import_module
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, so that `import latentcache` does not wait for torch.
+_HOMES = {
+    "Buckets": "buckets",
+    "Cache": "store",
+    "Item": "sources",
+    "LatentCacheError": "errors",
+    "LatentStream": "stream",
+    "Source": "sources",
+    "Summary": "pipeline",
+    "Unit": "sources",
+    "decode": "api",
+    "denoiser_inputs": "models.denoisers",
+    "denoiser_output": "models.denoisers",
+    "encode": "pipeline",
+    "open": "api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'latentcache' has no attribute {name!r}")
+    return getattr(import_module(f"latentcache.{_HOMES[name]}"), name)

@@ -1,0 +1,46 @@
+"""The map between a VAE's raw latents and the ones that its denoiser takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """Fold each `fold`×`fold` block into channels, subtract `shift`, multiply by `scale`.
+
+    `shift` and `scale` hold one number for all channels, or one for each channel after folding.
+    """
+
+    shift: tuple[float, ...] = (0.0,)
+    scale: tuple[float, ...] = (1.0,)
+    fold: int = 1
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> Normalisation:
+        return cls(tuple(map(float, value["shift"])), tuple(map(float, value["scale"])), int(value["fold"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"shift": list(self.shift), "scale": list(self.scale), "fold": self.fold}
+
+    def apply(self, raw: Tensor) -> Tensor:
+        """Normalise a batch of raw latents."""
+        from torch.nn.functional import pixel_unshuffle
+
+        folded = pixel_unshuffle(raw, self.fold) if self.fold > 1 else raw
+        return (folded - _by_channel(self.shift, folded)) * _by_channel(self.scale, folded)
+
+    def invert(self, latents: Tensor) -> Tensor:
+        """Give back the raw latents of a normalised batch."""
+        from torch.nn.functional import pixel_shuffle
+
+        folded = latents / _by_channel(self.scale, latents) + _by_channel(self.shift, latents)
+        return pixel_shuffle(folded, self.fold) if self.fold > 1 else folded
+
+
+def _by_channel(values: tuple[float, ...], batch: Tensor) -> Tensor | float:
+    return values[0] if len(values) == 1 else batch.new_tensor(values).view(-1, *[1] * (batch.ndim - 2))

@@ -1,0 +1,49 @@
+"""The interface between a dataset and the pipeline."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Unit(NamedTuple):
+    """What is read in one go: an image file with its caption, a tar, a row group."""
+
+    name: str  # unique in its source
+    # Changes whenever anything that `read` yields could change. With None, the unit is read in every run.
+    stamp: str | None = None
+    detail: Any = None  # whatever else `read` needs, as plain JSON
+
+
+@dataclass(slots=True)
+class Item:
+    """One image with all that belongs to it, or an input that cannot be used."""
+
+    name: str  # unique in its source: the path that batches report
+    image: bytes | Path = b""  # the encoded file
+    caption: str | None = None  # None if there is none
+    metadata: dict[str, Any] = field(default_factory=dict)  # plain JSON
+    subset: str = ""
+    repeats: int = 1
+    mask: bytes | Path | None = None
+    pair: bytes | Path | None = None
+    problem: str | None = None  # why the input is skipped
+    warning: str | None = None  # what was guessed in reading it; equal warnings are counted together
+
+
+class Source(ABC):
+    """A dataset. It is pickled to reach other processes, so keep what is per image in its units."""
+
+    label: str = ""  # tells several sources in one cache apart
+
+    @abstractmethod
+    def units(self) -> Iterable[Unit]:
+        """List the dataset, without reading images."""
+
+    @abstractmethod
+    def read(self, unit: Unit, names: Container[str] | None = None) -> Iterable[Item]:
+        """The items of one unit. Those outside `names` are not needed, and may be left out.
+
+        Several threads call this at once, for different units.
+        """

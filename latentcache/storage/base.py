@@ -1,0 +1,63 @@
+"""What every storage offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    name: str  # from the root, with forward slashes
+    size: int
+    modified: float  # seconds since 1970
+    etag: str | None = None
+
+
+class Storage(ABC):
+    """Named files under one root. Safe to share between threads and to send to another process.
+
+    A file appears whole or not at all, and is durable once the call returns.
+    A missing file raises `MissingError`, and any other failure `LatentCacheError`; both name the file.
+    """
+
+    root: str
+    remote: bool
+    listable = True  # plain HTTP has no listings
+
+    def url(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    @abstractmethod
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        """The bytes in [start, stop), or fewer if the file ends sooner. `stop` also bounds the memory used."""
+
+    def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Several reads of one file."""
+        return [self.read(name, start, stop) for start, stop in ranges]
+
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def entries(self, folder: str = "") -> Iterator[Entry]:
+        """Every file below a folder, at any depth and in any order; none if the folder is missing."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Create or replace a file."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> bool:
+        """Create a file unless it exists. Of any callers that race, exactly one gets True."""
+
+    @abstractmethod
+    def staging_path(self, name: str) -> Path:
+        """A local path at which to build a large file, in a folder that exists."""
+
+    @abstractmethod
+    def commit(self, staged: Path, name: str) -> None:
+        """Move a file from its staging path to its name."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file, if it exists."""

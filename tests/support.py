@@ -1,0 +1,54 @@
+"""Helpers that the tests of several packages share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+ROOT = Path(__file__).parent.parent
+
+
+def shared(name):
+    """A path in the folder of real images and golden tables beside the checkout. Skips when it is absent."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"../shared/{name} is absent")
+    return path
+
+
+def unavailable(what):
+    """Skip for want of a program, except in CI, which installs them all."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def picture(width, height, seed=0):
+    """A smooth picture that differs for each seed."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def make_folder(folder, count=6, sizes=((96, 64), (64, 96), (80, 80)), first=0):
+    """Write `count` captioned pictures, named by their seed, cycling through the sizes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed in range(first, first + count):
+        picture(*sizes[seed % len(sizes)], seed).save(folder / f"{seed:03}.png")
+        (folder / f"{seed:03}.txt").write_text(f"picture {seed}")
+    return folder
+
+
+def psnr(a, b):
+    error = np.mean((np.asarray(a, np.float64) - np.asarray(b, np.float64)) ** 2)
+    return 10 * np.log10(255**2 / max(error, 1e-10))
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "latentcache", *map(str, arguments)]
+
+
+def run(*arguments, **options):
+    """Run the command line in a process of its own."""
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)
