@@ -29,9 +29,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise LatentCacheError(
-            f"{purpose} needs {module}, which is not installed. {install_hint(extra)}"
-        ) from error
+        raise LatentCacheError(f"{purpose} needs {module}, which is not installed. {install_hint(extra)}") from error
 
 
 def install_hint(extra: str) -> str:

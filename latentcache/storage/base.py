@@ -1,9 +1,15 @@
 """What every storage offers."""
 
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+from latentcache.errors import LatentCacheError, MissingError
+
+_BLOCK = 16 << 20
 
 
 class Entry(NamedTuple):
@@ -35,6 +41,16 @@ class Storage(ABC):
         """Several reads of one file."""
         return [self.read(name, start, stop) for start, stop in ranges]
 
+    def blocks(self, name: str) -> Iterator[bytes]:
+        """A whole file, a block at a time."""
+        start = 0
+        while True:
+            block = self.read(name, start, start + _BLOCK)
+            yield block
+            if len(block) < _BLOCK:
+                return
+            start += _BLOCK
+
     @abstractmethod
     def exists(self, name: str) -> bool: ...
 
@@ -61,3 +77,16 @@ class Storage(ABC):
     @abstractmethod
     def delete(self, name: str) -> None:
         """Remove a file, if it exists."""
+
+
+@contextmanager
+def disk_errors(action: str, path: object) -> Iterator[None]:
+    """Turn the operating system's errors into ours."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and action == "read":
+            raise MissingError(f"{path} does not exist. Check the path, or restore the file.") from error
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space, then run the same command." if full else "Check the path and its permissions."
+        raise LatentCacheError(f"Cannot {action} {path}: {error.strerror or error}. {remedy}") from error

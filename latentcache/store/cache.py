@@ -1,0 +1,104 @@
+"""One snapshot of a cache, open for reading."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from latentcache.errors import LatentCacheError, MissingError
+from latentcache.storage import Location, Storage, open_storage
+from latentcache.store import layout, tables
+from latentcache.store.index import Shard
+from latentcache.store.shard import Sample, read_samples
+from latentcache.store.snapshot import read_snapshot, read_tag, usable_numbers
+from latentcache.store.tables import Skip
+
+
+class Cache:
+    """One snapshot of a cache: the newest, or the one with this number or tag. Later updates do not change it."""
+
+    def __init__(self, location: Location | Storage, snapshot: int | str | None = None) -> None:
+        self.storage = location if isinstance(location, Storage) else open_storage(location)
+        number = _resolve(self.storage, snapshot)
+        try:
+            self.snapshot = read_snapshot(self.storage, number)
+        except MissingError:
+            layout.require_cache(self.storage)
+            raise MissingError(
+                f"{self.storage.root} has no snapshot {number}; gc may have removed it. "
+                "`latentcache info` lists those that it has."
+            ) from None
+        self.shards = tables.read_shards(self.storage, self.snapshot.shards, len(self.snapshot.subsets))
+
+    def __len__(self) -> int:
+        return int(self.shards["count"].sum(dtype=np.int64))
+
+    def __repr__(self) -> str:
+        return f"Cache({self.storage.root!r}, snapshot={self.snapshot.number})"
+
+    @property
+    def buckets(self) -> dict[str, int]:
+        """The number of samples in each bucket, such as {"1216x832": 12}."""
+        return count_by_bucket(self.shards["width"], self.shards["height"], self.shards["count"])
+
+    def shard(self, position: int) -> Shard:
+        return tables.shard_of(self.shards[position])
+
+    def companion(self, position: int) -> Shard | None:
+        """The text embeddings of a shard's samples."""
+        return tables.companion_of(self.shards[position])
+
+    def listed(self) -> list[Shard]:
+        """Every shard and companion that this snapshot needs."""
+        empty = [self.snapshot.text.empty] if self.snapshot.text else []
+        return [*map(tables.shard_of, self.shards), *filter(None, map(tables.companion_of, self.shards)), *empty]
+
+    def samples(self) -> Iterator[Sample]:
+        """Every sample, checked, in stored order."""
+        for row in self.shards:
+            yield from read_samples(self.storage, tables.shard_of(row))
+
+    def skipped(self) -> Iterator[Skip]:
+        """The inputs that are not samples, with their reasons."""
+        return tables.read_skipped(self.storage, self.snapshot.skipped)
+
+    def shard_urls(self, bucket: str | None = None, subset: str | None = None) -> list[str]:
+        """The tars of this snapshot, or those of one bucket ("1216x832") or one subset."""
+        return [
+            self.storage.url(tables.shard_of(row).tar)
+            for row in self.shards
+            if bucket in (None, f"{row['width']}x{row['height']}")
+            and subset in (None, self.snapshot.subsets[row["subset"]].name)
+        ]
+
+    def webdataset(self, bucket: str | None = None, subset: str | None = None, **options: Any) -> Any:
+        """A stock `webdataset.WebDataset` over these shards, with their members decoded and "latents" normalised."""
+        from latentcache.store.stock import stock_pipeline
+
+        urls = self.shard_urls(bucket, subset)
+        if not urls:
+            raise LatentCacheError(f"No shard has bucket={bucket!r} and subset={subset!r}. See `latentcache info`.")
+        return stock_pipeline(urls, self.snapshot.normalisation, options)
+
+
+def count_by_bucket(widths: np.ndarray, heights: np.ndarray, counts: np.ndarray | None = None) -> dict[str, int]:
+    """Totals by bucket name, from the tallest bucket to the widest."""
+    sizes, inverse = np.unique(widths.astype(np.int64) << 32 | heights.astype(np.int64), return_inverse=True)
+    totals = zip((sizes >> 32).tolist(), (sizes & 0xFFFFFFFF).tolist(), np.bincount(inverse, counts), strict=True)
+    return {f"{w}x{h}": int(total) for w, h, total in sorted(totals, key=lambda t: t[0] / t[1])}
+
+
+def _resolve(storage: Storage, snapshot: int | str | None) -> int:
+    if isinstance(snapshot, str) and not snapshot.isdecimal():
+        number = read_tag(storage, snapshot)
+        if number is None:
+            layout.require_cache(storage)
+            raise MissingError(f"{storage.root} has no tag {snapshot!r}. `latentcache info` lists its tags.")
+        return number
+    if snapshot is not None:
+        return int(snapshot)
+    numbers = usable_numbers(storage)
+    if not numbers:
+        layout.require_cache(storage)
+        raise MissingError(f"{storage.root} has no finished snapshot. Run `latentcache encode` to finish it.")
+    return numbers[-1]

@@ -1,0 +1,50 @@
+"""Small JSON files that carry their format version and a checksum of every byte."""
+
+import json
+from typing import Any
+
+from latentcache.errors import DamageError, LatentCacheError
+from latentcache.hashing import digest
+from latentcache.storage import Storage
+from latentcache.store.layout import FORMAT
+
+MAX_BYTES = 16 << 20
+_END = b'"\n}\n'
+_SEAL_BYTES = 32 + len(_END)
+
+
+class NewerFormatError(LatentCacheError):
+    """The cache was written by a later release."""
+
+
+def damage(storage: Storage, name: str, cause: str) -> DamageError:
+    return DamageError(
+        f"{storage.url(name)} is damaged: {cause}. Run `latentcache verify --repair` on the cache, then encode again."
+    )
+
+
+def seal(value: dict[str, Any]) -> bytes:
+    text = json.dumps({"format": FORMAT, **value, "checksum": "0" * 32}, indent=1) + "\n"
+    return _sealed(text.encode())
+
+
+def read_sealed(storage: Storage, name: str) -> dict[str, Any]:
+    data = storage.read(name, 0, MAX_BYTES)
+    try:
+        value = json.loads(data)
+        version = int(value["format"])
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        raise damage(storage, name, "it is not a latentcache header") from None
+    if version > FORMAT:
+        raise NewerFormatError(
+            f"{storage.url(name)} has format version {version}, which is newer than this release reads ({FORMAT}). "
+            "Upgrade latentcache."
+        )
+    if data != _sealed(data):
+        raise damage(storage, name, "its checksum differs")
+    return value
+
+
+def _sealed(data: bytes) -> bytes:
+    body = data[:-_SEAL_BYTES]
+    return body + digest(body).hex().encode() + _END

@@ -1,0 +1,213 @@
+"""Snapshots: the headers that say what a cache holds, their numbers and their tags."""
+
+import re
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from latentcache.errors import DamageError, LatentCacheError, MissingError
+from latentcache.hashing import digest_json
+from latentcache.normalisation import Normalisation
+from latentcache.storage import Storage
+from latentcache.store import index, layout, tables
+from latentcache.store.index import Shard
+from latentcache.store.sealed import damage, read_sealed, seal
+from latentcache.store.tables import Skip, TableFile
+
+MAX_REPEATS = 1_000_000
+_NO_TABLE = TableFile("", 0, "")
+
+
+@dataclass(frozen=True)
+class Subset:
+    """A named group of samples. `group` is the name without its resolution and validation suffixes."""
+
+    name: str
+    group: str
+    repeats: int
+    resolution: int
+    validation: bool = False
+
+
+@dataclass(frozen=True)
+class Text:
+    """What a snapshot's companions hold."""
+
+    recipe: dict[str, Any]
+    empty: Shard  # one sample: the empty caption's embedding
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One state of a cache. `publish` fills in the fields from `number` on."""
+
+    model: str
+    recipe: dict[str, Any]
+    normalisation: Normalisation
+    subsets: tuple[Subset, ...]
+    options: dict[str, Any] = field(default_factory=dict)  # what a later run may leave out
+    vae: dict[str, Any] = field(default_factory=dict)  # the VAE's full identity
+    text: Text | None = None
+    encoded_with: dict[str, str] = field(default_factory=dict)  # device and precision: a record, not identity
+    number: int = 0
+    created: float = 0.0
+    shards: TableFile = _NO_TABLE
+    skipped: TableFile = _NO_TABLE
+    checksum: str = field(default="", compare=False)
+
+    @property
+    def recipe_id(self) -> bytes:
+        return digest_json(self.recipe)
+
+    def to_bytes(self) -> bytes:
+        header = asdict(self)
+        del header["checksum"]
+        if self.text:
+            header["text"]["empty"]["hash"] = self.text.empty.hash.hex()
+        return seal(header)
+
+
+def snapshot_numbers(storage: Storage) -> list[int]:
+    """The numbers in use, in order, including those of snapshots that were set aside."""
+    if not storage.listable:
+        number = int(read_sealed(storage, layout.MARKER).get("latest", 0))
+        while storage.exists(layout.snapshot_file(number + 1)) and number < 1e9:
+            number += 1
+        return [number] if number else []
+    matches = (layout.SNAPSHOT.fullmatch(entry.name) for entry in storage.entries("snapshots"))
+    return sorted(int(match["number"]) for match in matches if match)
+
+
+def current_generation(storage: Storage) -> int:
+    return max(snapshot_numbers(storage), default=0)
+
+
+def usable_numbers(storage: Storage) -> list[int]:
+    asides = layout.asides(storage)
+    return [n for n in snapshot_numbers(storage) if layout.aside_file(layout.snapshot_file(n)) not in asides]
+
+
+def read_snapshot(storage: Storage, number: int) -> Snapshot:
+    name = layout.snapshot_file(number)
+    header = read_sealed(storage, name)
+    try:
+        snapshot = _parse(header)
+    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        raise damage(storage, name, f"its header is not valid ({error})") from None
+    if snapshot.number != number:
+        raise damage(storage, name, f"it holds snapshot {snapshot.number}")
+    return snapshot
+
+
+def claim(storage: Storage) -> None:
+    """Mark a new or empty folder as a cache."""
+    layout.require_cache_or_empty(storage)
+    if not storage.exists(layout.MARKER):
+        mark_latest(storage, current_generation(storage))
+
+
+def mark_latest(storage: Storage, number: int) -> None:
+    """Leave a hint for readers that cannot list."""
+    storage.write(layout.MARKER, seal({"latest": number}))
+
+
+def publish(storage: Storage, generation: int, draft: Snapshot, shards: np.ndarray, skips: list[Skip]) -> Snapshot:
+    """Commit a snapshot whose shards are durable, unless another writer has published since `generation`."""
+    snapshot = replace(
+        draft,
+        number=generation + 1,
+        created=round(time.time(), 3),
+        shards=tables.write_table(storage, generation, "shards", tables.shards_bytes(shards), len(shards)),
+        skipped=tables.write_table(storage, generation, "skipped", tables.skipped_bytes(skips), len(skips)),
+    )
+    commit(storage, generation, snapshot.number, snapshot.to_bytes())
+    return snapshot
+
+
+def commit(storage: Storage, generation: int, number: int, header: bytes) -> None:
+    # The listing catches a winner whose number gc has freed since.
+    if current_generation(storage) != generation or not storage.create(layout.snapshot_file(number), header):
+        raise LatentCacheError(
+            f"Another writer published a snapshot of {storage.root} while this one ran, so this one published nothing. "
+            "The cache is whole and the work is kept: run the same command again."
+        )
+    with suppress(LatentCacheError):  # the snapshot stands without the hint
+        mark_latest(storage, number)
+
+
+def read_tag(storage: Storage, tag: str) -> int | None:
+    name = layout.tag_file(tag)
+    try:
+        number = read_sealed(storage, name).get("snapshot")
+    except MissingError:
+        return None
+    except DamageError:
+        number = None
+    if not isinstance(number, int):
+        raise DamageError(f"The tag {storage.url(name)} is damaged. Restore the file, or delete it.")
+    return number
+
+
+def tag_names(storage: Storage) -> list[str]:
+    entries = storage.entries("tags") if storage.listable else ()
+    return sorted(match["tag"] for entry in entries if (match := layout.TAG.fullmatch(entry.name)))
+
+
+def read_tags(storage: Storage) -> dict[str, int]:
+    return {tag: number for tag in tag_names(storage) if (number := read_tag(storage, tag)) is not None}
+
+
+def write_tag(storage: Storage, tag: str, number: int) -> None:
+    storage.write(layout.tag_file(tag), seal({"snapshot": number}))
+
+
+def refuse_newer_format(storage: Storage) -> None:
+    """A later release's marker means that it may have written files whose rules we do not know."""
+    with suppress(MissingError, DamageError):
+        read_sealed(storage, layout.MARKER)
+
+
+def _parse(header: dict[str, Any]) -> Snapshot:
+    """Build a snapshot from JSON that a stranger may have written."""
+    normalisation = Normalisation.from_json(header["normalisation"])
+    if not (1 <= normalisation.fold <= 16 and np.isfinite(normalisation.shift + normalisation.scale).all()):
+        raise ValueError("normalisation")
+    return Snapshot(
+        model=str(header["model"]),
+        recipe=dict(header["recipe"]),
+        normalisation=normalisation,
+        subsets=tuple(map(_parse_subset, header["subsets"])),
+        options=dict(header["options"]),
+        vae=dict(header["vae"]),
+        text=_parse_text(header["text"]) if header["text"] else None,
+        encoded_with=dict(header["encoded_with"]),
+        number=int(header["number"]),
+        created=min(max(0.0, float(header["created"])), 1e11),
+        shards=_parse_table(header["shards"]),
+        skipped=_parse_table(header["skipped"]),
+        checksum=header["checksum"],
+    )
+
+
+def _parse_subset(value: dict[str, Any]) -> Subset:
+    repeats = int(value["repeats"])
+    if not 1 <= repeats <= MAX_REPEATS:
+        raise ValueError("repeats")
+    return Subset(str(value["name"]), str(value["group"]), repeats, int(value["resolution"]), bool(value["validation"]))
+
+
+def _parse_table(value: dict[str, Any]) -> TableFile:
+    if not (layout.TABLE.fullmatch(value["name"]) and re.fullmatch("[0-9a-f]{32}", value["hash"])):
+        raise ValueError("table name")
+    return TableFile(value["name"], max(0, int(value["rows"])), value["hash"])
+
+
+def _parse_text(value: dict[str, Any]) -> Text:
+    empty = value["empty"]
+    shard = Shard(layout.TEXT_FOLDER, empty["name"], 1, 1, int(empty["size"]), bytes.fromhex(empty["hash"]))
+    if not (layout.SHARD.fullmatch(shard.tar) and 0 < shard.size <= index.MAX_SAMPLE_BYTES):
+        raise ValueError("the empty caption's shard")
+    return Text(dict(value["recipe"]), shard)
