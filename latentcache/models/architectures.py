@@ -1,0 +1,79 @@
+"""The published VAEs' shapes and constants. A single file has no configuration, and takes the one given here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A diffusers class, and the arguments in which a VAE differs from that class's defaults."""
+
+    class_name: str
+    channels: int
+    factor: int
+    config: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def but(self, **config: Any) -> Architecture:
+        return replace(self, config=self.config | config)
+
+    def build(self) -> Module:
+        """The module, with untrained weights."""
+        import diffusers
+
+        return getattr(diffusers, self.class_name)(**self.config)
+
+
+def _kl(channels: int, **constants: Any) -> Architecture:
+    return Architecture("AutoencoderKL", channels, 8).but(
+        latent_channels=channels,
+        block_out_channels=(128, 256, 512, 512),
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        layers_per_block=2,
+        sample_size=1024,
+        **constants,
+    )
+
+
+BUILTIN = Architecture("BuiltinVae", 16, 8)
+SD = _kl(4, scaling_factor=0.18215)
+SDXL = _kl(4, scaling_factor=0.13025)
+SD3 = _kl(16, scaling_factor=1.5305, shift_factor=0.0609, use_quant_conv=False, use_post_quant_conv=False)
+FLUX1 = SD3.but(scaling_factor=0.3611, shift_factor=0.1159)
+FLUX2 = Architecture("AutoencoderKLFlux2", 32, 8)
+QWEN_IMAGE = Architecture("AutoencoderKLQwenImage", 16, 8)
+WAN21 = Architecture("AutoencoderKLWan", 16, 8)
+SANA = Architecture("AutoencoderDC", 32, 32).but(
+    encoder_block_types=("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
+    decoder_block_types=("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
+    downsample_block_type="Conv",
+    upsample_block_type="interpolate",
+    scaling_factor=0.41407,
+)
+WAN22 = Architecture("AutoencoderKLWan", 48, 16).but(
+    z_dim=48,
+    base_dim=160,
+    decoder_base_dim=256,
+    is_residual=True,
+    patch_size=2,
+    in_channels=12,
+    out_channels=12,
+    scale_factor_spatial=16,
+    latents_mean=(
+        -0.2289, -0.0052, -0.1323, -0.2339, -0.2799, 0.0174, 0.1838, 0.1557, -0.1382, 0.0542, 0.2813, 0.0891,
+        0.1570, -0.0098, 0.0375, -0.1825, -0.2246, -0.1207, -0.0698, 0.5109, 0.2665, -0.2108, -0.2158, 0.2502,
+        -0.2055, -0.0322, 0.1109, 0.1567, -0.0729, 0.0899, -0.2799, -0.1230, -0.0313, -0.1649, 0.0117, 0.0723,
+        -0.2839, -0.2083, -0.0520, 0.3748, 0.0152, 0.1957, 0.1433, -0.2944, 0.3573, -0.0548, -0.1681, -0.0667,
+    ),
+    latents_std=(
+        0.4765, 1.0364, 0.4514, 1.1677, 0.5313, 0.4990, 0.4818, 0.5013, 0.8158, 1.0344, 0.5894, 1.0901,
+        0.6885, 0.6165, 0.8454, 0.4978, 0.5759, 0.3523, 0.7135, 0.6804, 0.5833, 1.4146, 0.8986, 0.5659,
+        0.7069, 0.5338, 0.4889, 0.4917, 0.4069, 0.4999, 0.6866, 0.4093, 0.5709, 0.6065, 0.6415, 0.4944,
+        0.5726, 1.2042, 0.5458, 1.6887, 0.3971, 1.0600, 0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744,
+    ),
+)  # fmt: skip

@@ -1,0 +1,84 @@
+"""Read a VAE's tensors from safetensors files, under the names that diffusers gives them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from latentcache.errors import LatentCacheError
+from latentcache.models.files import first_line
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    Tensors = dict[str, Tensor]
+
+_PREFIXES = ("first_stage_model.", "vae.")  # of the VAE within a whole checkpoint
+_PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.", "bn.", "conv1.", "conv2.")
+
+_OLD_ATTENTION = (
+    (r"(attentions\.\d+)\.(q)uery\.", r"\1.to_\2."),
+    (r"(attentions\.\d+)\.(k)ey\.", r"\1.to_\2."),
+    (r"(attentions\.\d+)\.(v)alue\.", r"\1.to_\2."),
+    (r"(attentions\.\d+)\.proj_attn\.", r"\1.to_out.0."),
+)
+# diffusers converts the rest of Wan 2.2's original names as it does Wan 2.1's.
+_WAN22_BLOCKS = (
+    (r"\.(down|up)samples\.(\d+)\.\1samples\.\d+\.(resample|time_conv)\.", r".\1_blocks.\2.\1sampler.\3."),
+    (r"\.(down|up)samples\.(\d+)\.\1samples\.(\d+)\.", r".\1_blocks.\2.resnets.\3."),
+    (r"(resnets\.\d+)\.residual\.0\.", r"\1.norm1."),
+    (r"(resnets\.\d+)\.residual\.2\.", r"\1.conv1."),
+    (r"(resnets\.\d+)\.residual\.3\.", r"\1.norm2."),
+    (r"(resnets\.\d+)\.residual\.6\.", r"\1.conv2."),
+    (r"(resnets\.\d+)\.shortcut\.", r"\1.conv_shortcut."),
+)
+
+
+def read_vae_tensors(paths: list[Path]) -> Tensors:
+    """The VAE's tensors in float32. The denoiser and text encoders of a whole checkpoint are not read."""
+    return _with_diffusers_names({name: tensor for path in paths for name, tensor in _read(path).items()})
+
+
+def _read(path: Path) -> Tensors:
+    import torch
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            prefix = next((p for p in _PREFIXES if any(name.startswith(p) for name in names)), "")
+            wanted = tuple(prefix + part for part in _PARTS)
+            # A copy, since a mapped tensor would change if the file were overwritten during the run.
+            return {
+                name.removeprefix(prefix): file.get_tensor(name).to(torch.float32, copy=True)
+                for name in names
+                if name.startswith(wanted)
+            }
+    except (OSError, SafetensorError) as error:
+        raise LatentCacheError(f"Cannot read {path} as safetensors: {first_line(error)}. Download it again.") from error
+
+
+def _with_diffusers_names(tensors: Tensors) -> Tensors:
+    if "encoder.down.0.block.0.conv1.weight" in tensors:
+        from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+
+        tensors = _renamed(tensors, ((r"^(?:en|de)coder\.((?:post_)?quant_conv)", r"\1"),))  # FLUX.2 nests them
+        blocks = {"down_block_types": range(4), "up_block_types": range(4)}
+        statistics = {name: tensor for name, tensor in tensors.items() if name.startswith("bn.")}
+        return convert_ldm_vae_checkpoint(tensors, blocks) | statistics
+    if "encoder.head.0.gamma" in tensors:
+        from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
+
+        return convert_wan_vae_to_diffusers(_renamed(tensors, _WAN22_BLOCKS))
+    if any(name.startswith("encoder.project_in.") for name in tensors):
+        from diffusers.loaders.single_file_utils import convert_autoencoder_dc_checkpoint_to_diffusers
+
+        return convert_autoencoder_dc_checkpoint_to_diffusers(tensors)
+    return _renamed(tensors, _OLD_ATTENTION)
+
+
+def _renamed(tensors: Tensors, rules: tuple[tuple[str, str], ...]) -> Tensors:
+    for pattern, replacement in rules:
+        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    return tensors

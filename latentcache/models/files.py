@@ -1,0 +1,152 @@
+"""A model's files, in a folder or in a repository on the Hugging Face Hub."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from latentcache.errors import LatentCacheError, MissingError
+from latentcache.hashing import digest_json
+
+_SETTLED_NS = 2 * 10**9  # a file any newer could change again within one tick of its clock
+_ON_THE_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[^/]*)*)/?")
+
+
+class HubUnreachableError(LatentCacheError):
+    """The Hub did not answer, and the files have not been downloaded before."""
+
+
+class HubRefusalError(LatentCacheError):
+    """The repository is gated, and this user has not been let in."""
+
+
+class Folder:
+    """Files on this machine."""
+
+    def __init__(self, location: str, option: str) -> None:
+        self.location, self.option = location, option
+
+    def find(self, name: str) -> Path | None:
+        """The file at this path below the location; for "", the location itself."""
+        path = Path(self.location, name).expanduser()
+        return path if path.is_file() else None
+
+    def lacks(self, what: str) -> LatentCacheError:
+        """The error to raise when `find` did not give what was needed."""
+        return MissingError(f"{self.location} has no {what}. Check {self.option}.")
+
+    def weights(self, folder: str, stem: str) -> list[Path]:
+        """A component's safetensors files, whole or in shards. Full precision is preferred."""
+        for variant in ("", ".fp16", ".bf16"):
+            if whole := self.find(f"{folder}{stem}{variant}.safetensors"):
+                return [whole]
+            if index := self.find(f"{folder}{stem}.safetensors.index{variant}.json"):
+                names = sorted({Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()})
+                return [self.need(folder + name) for name in names]
+        raise self.lacks(f"{folder}{stem}.safetensors (.bin and .ckpt files can run code, and are never read)")
+
+    def need(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        raise self.lacks(name or "such file")
+
+
+class Repository(Folder):
+    """Files on the Hub, downloaded when found. If the Hub fails, the ones downloaded before are used."""
+
+    def __init__(self, location: str, option: str, repo: str, inside: str) -> None:
+        super().__init__(location, option)
+        self._repo, self._inside = repo, inside
+        self._failure: LatentCacheError | None = None
+        self._exists = False
+
+    def find(self, name: str) -> Path | None:
+        import huggingface_hub as hub
+        from huggingface_hub.errors import EntryNotFoundError
+
+        name = f"{self._inside}/{name}".strip("/")
+        cached = hub.try_to_load_from_cache(self._repo, name)
+        downloaded = Path(cached) if isinstance(cached, str) else None
+        if self._failure:
+            return downloaded
+        try:
+            # Asking first spares the half minute that a download spends on retries when there is no network.
+            commit = hub.get_hf_file_metadata(hub.hf_hub_url(self._repo, name)).commit_hash
+        except EntryNotFoundError:
+            self._exists = True
+            return None
+        except Exception as error:  # the HTTP library, and so its exceptions, differ between releases of the client
+            self._failure = self._explain(error)
+            return downloaded
+        self._exists = True
+        if downloaded and commit in downloaded.parts:
+            return downloaded
+        try:
+            return Path(hub.hf_hub_download(self._repo, name))
+        except Exception as error:
+            raise LatentCacheError(
+                f"Could not download {name} from {self._repo}: {first_line(error)}. Run the command again to resume."
+            ) from error
+
+    def lacks(self, what: str) -> LatentCacheError:
+        return self._failure or (super().lacks(what) if self._exists else self._unknown())
+
+    def _explain(self, error: Exception) -> LatentCacheError | None:
+        from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, RepositoryNotFoundError | HFValidationError) and not isinstance(error, GatedRepoError):
+            return self._unknown()
+        if status in (401, 403):
+            return HubRefusalError(
+                f"{self._repo} is gated. Accept its terms at https://huggingface.co/{self._repo} and run "
+                f"`hf auth login` (or set HF_TOKEN), or give {self.option} a local copy."
+            )
+        if status == 404:
+            return None  # a mirror does not say whether the file or the repository is missing
+        return HubUnreachableError(
+            f"Cannot reach the Hugging Face Hub ({first_line(error)}), and {self.location} is neither downloaded "
+            f"nor a local path. Check the network and HF_HUB_OFFLINE, or give {self.option} a local copy."
+        )
+
+    def _unknown(self) -> MissingError:
+        return MissingError(
+            f"{self.location} is not a local path, and the Hugging Face Hub has no such model. "
+            f"Check {self.option}; for a private repository, run `hf auth login`."
+        )
+
+
+def locate(location: str | os.PathLike[str], option: str) -> Folder:
+    """A path if it exists, or else `owner/name[/path]` on the Hub. `option` is how the user would name another."""
+    text = os.fspath(location)
+    if text and os.path.exists(os.path.expanduser(text)):
+        return Folder(text, option)
+    match = _ON_THE_HUB.fullmatch(text) if isinstance(location, str) else None
+    if not match or match[1].endswith(".safetensors"):
+        raise MissingError(f"{text!r} does not exist. Give {option} a path, or a repository as owner/name.")
+    return Repository(text, option, match[1], match[2])
+
+
+def stamp(salt: str, paths: Iterable[Path]) -> str | None:
+    """A value that changes whenever one of the files does, or None if that cannot be promised yet."""
+    stats = [path.stat() for path in paths]
+    if any(time.time_ns() - max(s.st_mtime_ns, s.st_ctime_ns) < _SETTLED_NS for s in stats):
+        return None
+    return digest_json([salt, [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in stats]]).hex()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LatentCacheError(f"Cannot read {path}: {first_line(error)}. Download the model again.") from error
+    if not isinstance(value, dict):
+        raise LatentCacheError(f"{path} is not a model's configuration. Download the model again.")
+    return value
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__

@@ -1,0 +1,117 @@
+"""What makes two VAEs the same one: their encoders' tensors and settings, however they were loaded."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import isclose, sqrt
+from typing import TYPE_CHECKING, Any
+
+from xxhash import xxh3_128
+
+from latentcache.errors import LatentCacheError
+from latentcache.normalisation import Normalisation
+
+if TYPE_CHECKING:
+    import torch
+
+# Classes of one kind compute the same function of their weights.
+KINDS = {
+    "AutoencoderKL": "kl",
+    "AutoencoderKLFlux2": "flux2",
+    "AutoencoderDC": "dc",
+    "AutoencoderKLQwenImage": "wan",
+    "AutoencoderKLWan": "wan",
+    "AutoencoderTiny": "tiny",
+}
+# Widths and depths show in the tensors' names and shapes. These settings change the output without showing there.
+_SETTINGS = {
+    "kl": ("act_fn", "norm_num_groups"),
+    "flux2": ("act_fn", "norm_num_groups"),
+    "dc": ("attention_head_dim", "encoder_out_shortcut"),
+    "wan": ("patch_size",),
+    "tiny": ("act_fn",),
+}
+
+
+@dataclass(frozen=True)
+class VaeIdentity:
+    """`weights` and `config` decide the raw latents. `rounded` is `weights` after a cast to float16 and bfloat16."""
+
+    weights: str
+    config: dict[str, Any] = field(hash=False)
+    rounded: tuple[str, ...]
+    normalisation: Normalisation
+    has_posterior: bool
+
+    @classmethod
+    def from_json(cls, value: dict[str, Any]) -> VaeIdentity:
+        return cls(
+            str(value["weights"]),
+            dict(value["config"]),
+            tuple(map(str, value["rounded"])),
+            Normalisation.from_json(value["normalisation"]),
+            bool(value["has_posterior"]),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"rounded": list(self.rounded), "normalisation": self.normalisation.to_json()}
+
+    def matches(self, other: VaeIdentity) -> bool:
+        """Whether both are one checkpoint, either of them perhaps cast to 16 bits."""
+        return (
+            self.config == other.config
+            and (self.weights in (other.weights, *other.rounded) or other.weights in self.rounded)
+            # FLUX.2 keeps its normalisation among its weights.
+            and (self.normalisation.fold == 1 or _close(self.normalisation, other.normalisation))
+        )
+
+
+BUILTIN_IDENTITY = VaeIdentity(xxh3_128(b"builtin 1").hexdigest(), {"kind": "builtin"}, (), Normalisation(), True)
+
+
+def kind_of(module: torch.nn.Module) -> str | None:
+    return next((KINDS[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in KINDS), None)
+
+
+def identify_module(module: Any, kind: str) -> VaeIdentity:
+    import torch
+
+    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in module.state_dict().items()}
+    encoder = [
+        (name, state[name])
+        for name in sorted(state)
+        # fuse_qkv_projections() adds a copy of tensors that are still there.
+        if name.startswith(("encoder.", "quant_conv.")) and not (kind != "wan" and ".to_qkv." in name)
+    ]
+    weights, *rounded = (hash_tensors(encoder, dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16))
+    config = {"kind": kind} | {name: module.config.get(name) for name in _SETTINGS[kind]}
+    return VaeIdentity(weights, config, tuple(rounded), _normalisation(module, kind), kind not in ("dc", "tiny"))
+
+
+def hash_tensors(tensors: Iterable[tuple[str, torch.Tensor]], rounding: torch.dtype) -> str:
+    """Hash names, shapes and values, whatever the tensors' dtype, device and memory layout."""
+    hasher = xxh3_128()
+    for name, tensor in tensors:
+        if tensor.is_meta:
+            raise LatentCacheError(f"The model's {name} is not in memory. Load the model without offloading.")
+        hasher.update(json.dumps([name, list(tensor.shape)]).encode())
+        hasher.update(tensor.detach().cpu().to(rounding).float().contiguous().numpy().data)
+    return hasher.hexdigest()
+
+
+def _normalisation(module: Any, kind: str) -> Normalisation:
+    config = module.config
+    if kind == "flux2":
+        scales = (1 / sqrt(variance + config.batch_norm_eps) for variance in module.bn.running_var.tolist())
+        return Normalisation(tuple(module.bn.running_mean.tolist()), tuple(scales), fold=2)
+    scale = float(config.get("scaling_factor") or 1)
+    if config.get("latents_mean") and config.get("latents_std"):
+        return Normalisation(tuple(map(float, config.latents_mean)), tuple(scale / std for std in config.latents_std))
+    return Normalisation((float(config.get("shift_factor") or 0),), (scale,))
+
+
+def _close(a: Normalisation, b: Normalisation) -> bool:
+    pairs = zip(a.shift + a.scale, b.shift + b.scale, strict=False)
+    return all(isclose(x, y, rel_tol=2**-7, abs_tol=1e-6) for x, y in pairs)
