@@ -1,0 +1,246 @@
+"""A list of buckets with the rule that places images in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from latentcache.buckets import rules
+from latentcache.buckets.fitting import Fitting, within_reach
+from latentcache.buckets.geometry import (
+    MAX_IMAGE_SIDE,
+    MAX_RESOLUTION,
+    Placement,
+    Size,
+    as_tuples,
+    cropped_share,
+    image_sizes,
+    number,
+    tally,
+    whole_number,
+)
+from latentcache.buckets.lists import Limits, check_limits, largest_first, parse_sizes
+from latentcache.buckets.presets import PUBLISHED, check_preset, preset_sizes
+from latentcache.errors import DamageError, UsageError
+
+_UNLISTED = "kohya-no-upscale"
+_PAIRS_AT_ONCE = 2**16  # of an image and a bucket: their distances stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Decides the size that each image is trained at. Make one with `generate`, `from_sizes`, `preset` or `fit`.
+
+    `sizes` is the list, as (width, height).
+    """
+
+    sizes: tuple[Size, ...]
+    max_crop: float = 0.5
+    upscale: bool = True
+    _rule: str = "least-crop"
+    _ladder: tuple[tuple[Size, ...], ...] = ()  # smaller lists, tried in turn for what would be enlarged
+    _grid: tuple[int, int] | None = None  # resolution and step, for the rule that has no list
+    _open: tuple[Size, ...] = ()  # if any, images leave the other buckets for these where they can
+    _fitted: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "max_crop", number("--max-crop", self.max_crop, 0, 1))
+        object.__setattr__(self, "upscale", bool(self.upscale))
+
+    @classmethod
+    def generate(
+        cls,
+        resolution: int = 1024,
+        step: int = 64,
+        max_aspect: float = 4.0,
+        upscale: bool = True,
+        *,
+        max_crop: float = 0.5,
+        min_side: int | None = None,
+        max_side: int | None = None,
+    ) -> Buckets:
+        """For each multiple of `step`, the longest other side that keeps the area within `resolution` squared.
+
+        Without `upscale`, a small image goes to the list for 7/8, 6/8, … 2/8 of the resolution.
+        """
+        limits = Limits(resolution, step, max_aspect, min_side, max_side)
+        return cls(limits.generate(), max_crop, upscale, _ladder=() if upscale else limits.ladder())
+
+    @classmethod
+    def from_sizes(cls, sizes: str | Iterable[Size], *, upscale: bool = True, max_crop: float = 0.5) -> Buckets:
+        """Exactly these sizes: pairs, or text such as "512x512,1024x512"."""
+        return cls(largest_first(parse_sizes(sizes)), max_crop, upscale)
+
+    @classmethod
+    def preset(
+        cls,
+        name: str,
+        resolution: int | None = None,
+        upscale: bool = True,
+        *,
+        step: int | None = None,
+        max_crop: float = 1.0,
+        min_side: int | None = None,
+        max_side: int | None = None,
+    ) -> Buckets:
+        """Choose as another tool does: kohya, onetrainer, novelai, sdxl, pixart, hunyuan or kontext.
+
+        The resolution is 1024 by default, and 512 for novelai. The step is 64, and 8 for the four published lists.
+        """
+        check_preset(name, min_side, max_side)
+        resolution = (512 if name == "novelai" else 1024) if resolution is None else resolution
+        step = (8 if name in PUBLISHED else 64) if step is None else step
+        check_limits(step, 1, min_side, max_side)
+        Limits(resolution, step, 1)
+        if name == "kohya" and not upscale:
+            return cls((), max_crop, upscale, _UNLISTED, _grid=(int(resolution), int(step)))
+        sizes = parse_sizes(preset_sizes(name, resolution, step, min_side, max_side))
+        return cls(sizes, max_crop, upscale, name if name in rules.RULES else "least-crop")
+
+    @classmethod
+    def fit(
+        cls,
+        sizes: Iterable[Size] | np.ndarray,
+        count: int,
+        resolution: int = 1024,
+        *,
+        step: int = 64,
+        max_aspect: float = 4.0,
+        upscale: bool = True,
+        max_crop: float = 0.5,
+        min_side: int | None = None,
+        max_side: int | None = None,
+    ) -> Buckets:
+        """The list of at most `count` buckets that crops images of these `sizes` least on average."""
+        candidates = Limits(resolution, step, max_aspect, min_side, max_side).candidates()
+        return cls(candidates, max_crop, upscale).narrow(sizes, count)
+
+    def narrow(self, sizes: Iterable[Size] | np.ndarray, count: int) -> Buckets:
+        """The `count` buckets of this list, or fewer, that crop images of these `sizes` least."""
+        count = whole_number("--max-buckets", count)
+        if not self.sizes:
+            raise UsageError("kohya has no list to choose from under --no-upscale. Leave out --max-buckets.")
+        images = within_reach(image_sizes(sizes), self.sizes, self.max_crop, self.upscale)
+        fitting = Fitting(images if len(images) else np.ones((1, 2)), self.sizes, count)
+        return Buckets(fitting.best(count), self.max_crop, self.upscale, _fitted=True)
+
+    def merge_thin(self, sizes: Iterable[Size] | np.ndarray, min_size: int) -> Buckets:
+        """Close the buckets that get fewer than `min_size` of these images, thinnest first.
+
+        Their images go to their next best. A bucket stays if one of its images has nowhere else to go.
+        """
+        whole_number("--min-bucket-size", min_size, MAX_IMAGE_SIDE)
+        images, _, copies = tally(image_sizes(sizes))
+        first = replace(self, _open=()).place_all(images)[0].astype(np.float64)
+        placed = first.all(axis=1)
+        images, copies, first = images[placed].astype(np.float64), copies[placed], first[placed]
+        members = _group(first, np.arange(len(first)))
+        counts = {bucket: int(copies[rows].sum()) for bucket, rows in members.items()}
+        stuck: set[Size] = set()
+        while len(counts) > 1 and (thin := [b for b, count in counts.items() if count < min_size and b not in stuck]):
+            bucket = min(thin, key=lambda b: (counts[b], b[0] * b[1], b))
+            rows, others = members[bucket], largest_first(counts.keys() - {bucket})
+            moved = rules.next_best(images[rows], first[rows], np.array(others, float), self.max_crop, self.upscale)
+            if not moved.all():
+                stuck.add(bucket)
+                continue
+            del counts[bucket]
+            for target, arrivals in _group(moved, rows).items():
+                members[target] = np.concatenate([members[target], arrivals])
+                counts[target] += int(copies[arrivals].sum())
+        return replace(self, _open=largest_first(counts), _fitted=True)
+
+    def place(self, width: int, height: int) -> Placement | None:
+        """Where an image of this size goes, or None if no bucket fits. `refusal` says why."""
+        bucket, resized = self.place_all([(width, height)])
+        return Placement(*as_tuples(bucket), *as_tuples(resized)) if bucket.all() else None
+
+    def place_all(self, sizes: Iterable[Size] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The buckets and the resized sizes of many images, each (N, 2). Both are 0×0 where no bucket fits."""
+        images, index, _ = tally(image_sizes(sizes))
+        bucket, resized = np.zeros((2, len(images), 2), np.int32)
+        real = np.flatnonzero(images.all(axis=1))
+        chunk = max(_PAIRS_AT_ONCE // max(len(self.sizes), len(self._open), 1), 256)
+        for start in range(0, len(real), chunk):
+            rows = real[start : start + chunk]
+            bucket[rows], resized[rows] = self._place(images[rows].astype(np.float64))
+        return bucket.take(index, axis=0), resized.take(index, axis=0)
+
+    def refusal(self, width: int, height: int) -> str:
+        """Why `place` gives None for this size, and the remedy. Images with one cause get the same words."""
+        if width < 1 or height < 1:
+            return "has no pixels"
+        if replace(self, max_crop=1.0).place(width, height):
+            remedy = "raise --max-crop, or pass --refit" if self._fitted else "raise --max-crop, or add buckets"
+            return f"would lose more than {self.max_crop * 100:g}% of its area in its bucket; {remedy}"
+        if self._rule == _UNLISTED:
+            return "has a side that kohya's rule rounds down to nothing; lower --step, or leave out --no-upscale"
+        if not self.upscale and replace(self, max_crop=1.0, upscale=True).place(width, height):
+            return "is too small for every bucket; lower --resolution, or leave out --no-upscale"
+        return "is too elongated for these buckets; choose other --buckets, or crop it"
+
+    def to_json(self) -> dict[str, Any]:
+        """All that decides a placement, as plain JSON."""
+        return {
+            "rule": self._rule,
+            "sizes": _lists(self.sizes),
+            "ladder": [_lists(rung) for rung in self._ladder],
+            "grid": list(self._grid) if self._grid else None,
+            "open": _lists(self._open),
+            "max_crop": self.max_crop,
+            "upscale": self.upscale,
+            "fitted": self._fitted,
+        }
+
+    @classmethod
+    def from_json(cls, value: Any) -> Buckets:
+        """The inverse of `to_json`."""
+        try:
+            rule, grid = value["rule"], None
+            sizes, opened = (parse_sizes(value[key]) if value[key] else () for key in ("sizes", "open"))
+            ladder = tuple(map(parse_sizes, value["ladder"]))
+            if rule == _UNLISTED:
+                resolution, step = (whole_number("grid", side, MAX_RESOLUTION) for side in value["grid"])
+                grid = resolution, step
+            elif not sizes or ((labels := rules.RULES[rule].labels) and (ladder or len(labels) != len(sizes))):
+                raise ValueError("its sizes do not suit its rule")
+            return cls(sizes, value["max_crop"], value["upscale"], rule, ladder, grid, opened, bool(value["fitted"]))
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise DamageError(f"The stored bucket list cannot be read ({error}). Encode with --refit.") from error
+
+    def _place(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        bucket, resized = self._first_choice(images)
+        fits = bucket.all(axis=1) & (cropped_share(bucket, resized) <= self.max_crop)
+        if self._open:
+            opened = np.array(self._open, np.float64)
+            closed = np.flatnonzero(fits & ~np.isin(bucket @ (2.0**32, 1), opened @ (2.0**32, 1)))
+            moved = rules.next_best(images[closed], bucket[closed], opened, self.max_crop, self.upscale)
+            rows, moved = closed[moved.all(axis=1)], moved[moved.all(axis=1)]
+            bucket[rows], resized[rows] = moved, rules.cover(images[rows], moved)
+        fits &= resized.max(axis=1) <= MAX_IMAGE_SIDE
+        return bucket * fits[:, None], resized * fits[:, None]
+
+    def _first_choice(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if self._grid:
+            return rules.kohya_without_upscaling(images, self._grid[0] ** 2, self._grid[1])
+        rule = rules.RULES[self._rule]
+        bucket = rule.choose(images, np.array(self.sizes, np.float64), self.upscale or bool(self._ladder))
+        if self._ladder and not self.upscale:
+            for rung in self._ladder:
+                small = rules.enlarges(images, bucket)
+                bucket[small] = rule.choose(images[small], np.array(rung, np.float64), upscale=True)
+            bucket[rules.enlarges(images, bucket)] = 0
+        return bucket, rule.resize(images, bucket)
+
+
+def _group(buckets: np.ndarray, rows: np.ndarray) -> dict[Size, np.ndarray]:
+    distinct, index, counts = tally(buckets)
+    runs = np.split(rows[np.argsort(index, kind="stable")], np.cumsum(counts))
+    return dict(zip(as_tuples(distinct), runs[:-1], strict=True))
+
+
+def _lists(sizes: Iterable[Size]) -> list[list[int]]:
+    return [[int(width), int(height)] for width, height in sizes]

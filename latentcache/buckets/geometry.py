@@ -1,0 +1,79 @@
+"""Sizes, alone and as (N, 2) arrays, and the checks on them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from latentcache.errors import UsageError
+
+Size = tuple[int, int]
+
+MAX_SIDE = 65_536  # of a bucket
+MAX_RESOLUTION = 16_384
+MAX_IMAGE_SIDE = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An image is scaled to `resized`, and `bucket` is cut from the centre of that."""
+
+    bucket: Size
+    resized: Size
+
+    @property
+    def crop(self) -> tuple[int, int]:
+        """Left and top of the crop, in the resized image."""
+        return (self.resized[0] - self.bucket[0]) // 2, (self.resized[1] - self.bucket[1]) // 2
+
+
+def cropped_share(bucket: np.ndarray, resized: np.ndarray) -> np.ndarray:
+    """The share of each image's area that its crop loses: 1 where it has no bucket."""
+    whole = area(resized)
+    return np.where(whole > 0, (whole - area(bucket)) / np.maximum(whole, 1), 1.0)
+
+
+def area(sizes: np.ndarray) -> np.ndarray:
+    return sizes[..., 0].astype(np.float64) * sizes[..., 1]
+
+
+def tally(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct sizes, each row's index among them, and how often each occurs."""
+    # Sorting one number for each size is ten times quicker than np.unique(axis=0).
+    packed = sizes[:, 0].astype(np.int64) << 32 | sizes[:, 1].astype(np.int64)
+    distinct, index, counts = np.unique(packed, return_inverse=True, return_counts=True)
+    return np.column_stack([distinct >> 32, distinct & 0xFFFF_FFFF]), index, counts
+
+
+def as_tuples(sizes: np.ndarray) -> tuple[Size, ...]:
+    return tuple((int(width), int(height)) for width, height in sizes)
+
+
+def image_sizes(sizes: Iterable[Size] | np.ndarray) -> np.ndarray:
+    """Any collection of image sizes as an (N, 2) array."""
+    problem = UsageError("Image sizes must be (width, height) pairs of whole numbers, none negative.")
+    try:
+        array = np.asarray(sizes if isinstance(sizes, np.ndarray) else list(sizes))
+    except (TypeError, ValueError):
+        raise problem from None
+    if array.size == 0:
+        return np.zeros((0, 2), np.int64)
+    if array.ndim != 2 or array.shape[1] != 2 or array.dtype.kind not in "iuf":
+        raise problem
+    if not 0 <= array.min() <= array.max() <= MAX_IMAGE_SIDE or (array.dtype.kind == "f" and (array % 1).any()):
+        raise problem
+    return array.astype(np.int64, copy=False)
+
+
+def whole_number(name: str, value: Any, most: int = MAX_SIDE) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        raise UsageError(f"{name} must be a whole number from 1 to {most}, not {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: Any, least: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < least or not value <= most:
+        raise UsageError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}.")
+    return float(value)

@@ -1,0 +1,82 @@
+"""Other tools' bucket lists, each in the order that settles its ties."""
+
+from math import sqrt
+
+from latentcache.buckets.geometry import Size
+from latentcache.buckets.lists import largest_first, parse_sizes
+from latentcache.errors import UsageError
+
+PUBLISHED_RESOLUTION = 1024
+PUBLISHED = {
+    "sdxl": largest_first(
+        parse_sizes(
+            "2048x512,1984x512,1920x512,1856x512,1792x576,1728x576,1664x576,1600x640,1536x640,1472x704,"
+            "1408x704,1344x704,1344x768,1280x768,1216x832,1152x832,1152x896,1088x896,1088x960,1024x960,"
+            "1024x1024,960x1024,960x1088,896x1088,896x1152,832x1152,832x1216,768x1280,768x1344,704x1408,"
+            "704x1472,640x1536,640x1600,576x1664,576x1728,576x1792,512x1856,512x1920,512x1984,512x2048"
+        )
+    ),
+    "pixart": parse_sizes(
+        "2048x512,1856x512,1792x576,1728x576,1664x576,1600x640,1536x640,1472x704,1408x704,1344x704,1344x768,"
+        "1280x768,1216x832,1152x832,1152x896,1088x896,1088x960,1024x960,1024x1024,960x1024,960x1088,896x1088,"
+        "896x1152,832x1152,832x1216,768x1280,768x1344,704x1408,704x1472,640x1536,640x1600,576x1728,512x2048"
+    ),
+    "hunyuan": parse_sizes(
+        "1024x1024,1280x1280,1024x768,1152x864,1280x960,768x1024,864x1152,960x1280,1280x768,768x1280"
+    ),
+    "kontext": parse_sizes(
+        "672x1568,688x1504,720x1456,752x1392,800x1328,832x1248,880x1184,944x1104,1024x1024,"
+        "1104x944,1184x880,1248x832,1328x800,1392x752,1456x720,1504x688,1568x672"
+    ),
+}
+PRESETS = ("kohya", "onetrainer", "novelai", *PUBLISHED)
+WITH_SIDE_LIMITS = ("kohya", "novelai")
+
+# These pipelines compare an image with a label on each bucket, and not with the bucket's true ratio.
+PIXART_LABELS = tuple(round(height / width, 2) for width, height in PUBLISHED["pixart"])  # height over width
+HUNYUAN_LABELS = (1.0, 1.0, 4 / 3, 4 / 3, 4 / 3, 3 / 4, 3 / 4, 3 / 4, 16 / 9, 9 / 16)
+
+
+def check_preset(name: str, min_side: int | None, max_side: int | None) -> None:
+    if name not in PRESETS:
+        raise UsageError(
+            f"There is no bucket preset {name!r}. Choose from {', '.join(PRESETS)}, or list sizes: 512x512,1024x512."
+        )
+    if (min_side or max_side) and name not in WITH_SIDE_LIMITS:
+        raise UsageError(f"The {name} preset has no minimum or maximum side. Leave out --min-side and --max-side.")
+
+
+def preset_sizes(name: str, resolution: int, step: int, min_side: int | None, max_side: int | None) -> tuple[Size, ...]:
+    if name in PUBLISHED:
+        scale = resolution / PUBLISHED_RESOLUTION
+        return tuple((_nearest(w * scale, step), _nearest(h * scale, step)) for w, h in PUBLISHED[name])
+    if name == "onetrainer":
+        return _onetrainer(resolution, step)
+    # Both tools default to 256, and cannot go below it: smaller resolutions are ours to define.
+    min_side = min_side or (256 if resolution >= 256 else resolution // 2)
+    max_side = max_side or 2 * resolution
+    sides = range(max(min_side // step, 1) * step, -(-max_side // step) * step + 1, step)
+    if not sides or not sides[0] <= resolution <= sides[-1]:
+        raise UsageError(f"The resolution, {resolution}, must lie between --min-side and --max-side. Widen them.")
+    square = resolution // step * step
+    if name == "kohya":
+        return tuple(sorted(_fill(resolution**2, sides) | {(square, square)}))
+    return tuple(sorted(_fill(resolution**2 * 3 // 2, sides) | {(square, square)}, key=lambda s: (s[0], -s[1])))
+
+
+def _fill(budget: int, sides: range) -> set[Size]:
+    pairs = [(side, min(sides[-1], budget // side // sides.step * sides.step)) for side in sides]
+    return {size for x, y in pairs if y >= sides[0] for size in ((x, y), (y, x))}
+
+
+def _onetrainer(resolution: int, step: int) -> tuple[Size, ...]:
+    wide = [
+        (_nearest(1 / sqrt(ratio) * resolution, step), _nearest(ratio / sqrt(ratio) * resolution, step))
+        for ratio in (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4)
+    ]
+    # OneTrainer's ties fall in the order of a set of (height, width) tuples. Integers hash alike in every run.
+    return tuple((width, height) for height, width in set(wide + [(long, short) for short, long in wide]))
+
+
+def _nearest(side: float, step: int) -> int:
+    return max(round(side / step), 1) * step
