@@ -30,6 +30,7 @@ class Item:
     pair: bytes | Path | None = None
     problem: str | None = None  # why the input is skipped
     warning: str | None = None  # what was guessed in reading it; equal warnings are counted together
+    validation: bool = False  # the dataset itself holds this item's whole subset out of training
 
 
 class Source(ABC):

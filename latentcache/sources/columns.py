@@ -1,0 +1,96 @@
+"""Which column of a row names the image, which holds the caption, and what the rest become."""
+
+import datetime
+import math
+import re
+from collections.abc import Collection, Iterable
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from latentcache.errors import BadInputError, UsageError
+from latentcache.sources import limits
+from latentcache.sources.names import printable
+from latentcache.sources.text import tidy
+
+Row = dict[str, Any]
+
+FILE_COLUMNS = ("filename", "imagepath", "filepath", "imagefile", "imagefilename", "image", "file", "path", "filenames")
+CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
+_LIKELY_CAPTION = re.compile(r"(?!neg).*(caption|text|prompt|description|tag)s?|caption(?!id|er|model|len|score).*")
+
+
+class Description(NamedTuple):
+    caption: str | None
+    metadata: Row
+    warning: str | None = None
+
+
+@lru_cache(maxsize=1024)
+def simplified(column: str) -> str:
+    """`File Name` and `file_name` are one column."""
+    return re.sub(r"[\W_]+", "", column).casefold() or column
+
+
+def find_column(columns: Collection[str], name: str) -> str | None:
+    return name if name in columns else next((c for c in columns if simplified(c) == simplified(name)), None)
+
+
+def list_columns(columns: Iterable[str]) -> str:
+    return ", ".join(repr(column[:40]) for column in list(columns)[:20]) or "none"
+
+
+def describe(row: Row, caption_column: str | None, where: str, guess: bool = True) -> Description:
+    """Split a row into its caption and its metadata. With `guess`, a column like `blip_caption` will do."""
+    warning = None
+    if caption_column is not None:
+        columns = [column] if (column := find_column(row, caption_column)) is not None else []
+    else:
+        columns = [column for column in row if simplified(column) in CAPTION_COLUMNS]
+        if not columns and guess:
+            columns = [c for c in row if _LIKELY_CAPTION.fullmatch(simplified(c)) and _is_text(row[c])]
+            if columns:
+                warning = f"captions were taken from the column {columns[0]!r}; --caption-column chooses another"
+    captions = {column: as_caption(row[column]) for column in columns}
+    if len({caption for caption in captions.values() if caption}) > 1:
+        raise UsageError(f"{where} has several caption columns: {list_columns(columns)}. Pass --caption-column.")
+    caption = max((c for c in captions.values() if c is not None), key=len, default=None)
+    return Description(caption, plain({k: v for k, v in row.items() if k not in captions}), warning)
+
+
+def as_caption(value: Any) -> str | None:
+    """A list of captions becomes a caption of several lines."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(value, list) and all(isinstance(line, str | None) for line in value):
+        value = "\n".join(filter(None, value))
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = str(value)
+    if not isinstance(value, str):
+        raise BadInputError("the caption is not text; --caption-column chooses another column")
+    if len(value) > limits.CAPTION_BYTES:
+        raise BadInputError(limits.too_large("the caption", limits.CAPTION_BYTES))
+    return tidy(printable(value))
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A value as strict JSON. Binary data and numbers that are not finite become null."""
+    if isinstance(value, str):
+        return printable(value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    if depth > limits.VALUE_DEPTH:
+        raise BadInputError(f"the metadata is nested more than {limits.VALUE_DEPTH} deep")
+    if isinstance(value, dict):
+        return {printable(str(key)): plain(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(inner, depth + 1) for inner in value]
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return None if isinstance(value, bytes) else str(value)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(line, str) for line in value))

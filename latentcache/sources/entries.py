@@ -1,0 +1,147 @@
+"""An entry says where the parts of one input lie. Listing makes entries, and reading turns them into items."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+from latentcache.errors import BadInputError
+from latentcache.sources import limits
+from latentcache.sources.base import Item
+from latentcache.sources.columns import Description, describe
+from latentcache.sources.headers import not_an_image
+from latentcache.sources.names import normal, printable, split_extension
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.rows import parse_json
+from latentcache.sources.text import decode_text, tidy
+from latentcache.sources.trees import Tree
+
+
+class Entry(TypedDict, total=False):
+    """Plain JSON, so that it serves as a unit's detail. Only `path` is always there."""
+
+    path: str
+    problem: str
+    warning: str
+    # Where in the dataset it lies.
+    subset: str
+    repeats: int
+    validation: bool
+    class_words: str  # the caption, if there is no other
+    # For an image.
+    caption_file: str
+    json_file: str
+    caption: str
+    metadata: dict[str, Any]
+    # For a file that holds many.
+    container: str  # "tar", "zip", "parquet" or "arrow"
+    size: int
+    part: int
+
+
+class Sidecars:
+    """Finds the files that lie beside the images of one folder."""
+
+    def __init__(self, names: Iterable[str], caption_ext: str | None) -> None:
+        self._extensions = (caption_ext,) if caption_ext else (".txt", ".caption")
+        wanted = {".json", *(split_extension(f"a{extension}")[1] for extension in self._extensions)}
+        self._names: dict[str, str] = {}
+        self._present = set()
+        for name in names:
+            stem, extension = split_extension(name)
+            if extension in wanted:
+                self._present.add(extension)
+                self._names[name] = name
+                if not name.isascii() or not name.endswith(extension):
+                    self._names.setdefault(normal(stem) + extension, name)
+        self._extensions = tuple(e for e in self._extensions if split_extension(f"a{e}")[1] in self._present)
+
+    def attach(self, entry: Entry) -> Entry:
+        folder, slash, name = entry["path"].rpartition("/")
+        stems = (name, name.rpartition(".")[0])
+        found = [match for extension in self._extensions for stem in stems if (match := self._find(stem, extension))]
+        if found:
+            entry["caption_file"] = folder + slash + found[0]
+            if split_extension(found[0])[1] != split_extension(found[-1])[1]:
+                entry["warning"] = "a .txt caption was used though a .caption lies beside it; --caption-ext chooses"
+        if ".json" in self._present:
+            match = self._find(stems[0], ".json") or self._find(stems[1], ".json")
+            if match:
+                entry["json_file"] = folder + slash + match
+        return entry
+
+    def _find(self, stem: str, extension: str) -> str | None:
+        match = self._names.get(stem + extension)
+        return match if match or stem.isascii() else self._names.get(normal(stem) + extension)
+
+
+def blank_item(entry: Entry, name: str) -> Item:
+    """An item in the entry's place in the dataset."""
+    return Item(
+        printable(name),
+        subset=printable(entry.get("subset", "")),
+        repeats=entry.get("repeats", 1),
+        validation=entry.get("validation", False),
+        problem=entry.get("problem"),
+        warning=entry.get("warning"),
+    )
+
+
+def read_entry(tree: Tree, entry: Entry, name: str, options: SourceOptions) -> Item:
+    item = blank_item(entry, name)
+    if item.problem is None:
+        try:
+            _describe(item, tree, entry, options)
+            item.image = tree.image(entry["path"])
+        except BadInputError as error:
+            item.problem = str(error)
+    return item
+
+
+def _describe(item: Item, tree: Tree, entry: Entry, options: SourceOptions) -> None:
+    """The caption comes from a metadata file, else a caption file, else a JSON sidecar. An option moves its own up."""
+    item.caption, item.metadata = entry.get("caption"), entry.get("metadata", {})
+    from_json = None
+    if "json_file" in entry:
+        try:
+            from_json, metadata, _ = _read_json(tree, entry, options)
+            item.metadata = metadata | item.metadata
+        except BadInputError as error:
+            if options.caption_column or not (item.caption or "caption_file" in entry):
+                raise
+            item.warning = f"metadata was left out: {error}"
+    if options.caption_column and not item.caption:
+        item.caption = from_json or item.caption
+    if "caption_file" in entry and options.caption_ext != ".json" and (options.caption_ext or not item.caption):
+        item.caption, warning = _read_caption(tree, entry["caption_file"])
+        item.warning = warning or item.warning
+    if item.caption is None:
+        item.caption = entry.get("class_words") if from_json is None else from_json
+
+
+def _read_caption(tree: Tree, path: str) -> tuple[str, str | None]:
+    data = _read_sidecar(tree, path, limits.CAPTION_BYTES, "its caption file")
+    text, warning = decode_text(data, "its caption file")
+    return tidy(text), warning
+
+
+def _read_json(tree: Tree, entry: Entry, options: SourceOptions) -> Description:
+    data = _read_sidecar(tree, entry["json_file"], limits.ROW_BYTES, "its JSON file")
+    try:
+        row = parse_json(decode_text(data, "its JSON file")[0].strip() or "{}")
+    except json.JSONDecodeError as error:
+        raise BadInputError("its JSON file is not valid JSON") from error
+    if not isinstance(row, dict):
+        row = {"caption": row} if isinstance(row, str) else {"json": row}
+    if "caption_file" in entry and options.caption_column is None and options.caption_ext != ".json":
+        return describe(row, "caption", "")  # nothing to choose, so nothing is ambiguous
+    return describe(row, options.caption_column, tree.url(entry["json_file"]), guess=False)
+
+
+def _read_sidecar(tree: Tree, path: str, limit: int, what: str) -> bytes:
+    try:
+        data = tree.read(path, limit)
+    except BadInputError as error:
+        raise BadInputError(f"{what}: {error}") from error
+    if data.startswith(b"version https://git-lfs"):
+        raise BadInputError(f"{what}: {not_an_image(data)}")
+    return data

@@ -1,0 +1,63 @@
+"""Reads local files, telling a bad file from a failing disk."""
+
+import errno
+import os
+import stat
+from pathlib import Path
+
+from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.sources import limits
+
+MISSING = "the file is missing, or is a broken link"
+_FAULTS_OF_THE_FILE = {
+    errno.ENOENT: MISSING,
+    errno.ENOTDIR: MISSING,
+    errno.ELOOP: "the link leads back to itself",
+    errno.EACCES: "permission to read it is denied",
+    errno.EPERM: "permission to read it is denied",
+    errno.ENAMETOOLONG: "the path is too long for the file system",
+    errno.EISDIR: "not a regular file",
+    errno.ENXIO: "not a regular file",
+}
+# Without O_NONBLOCK, opening a named pipe would wait for ever.
+_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+
+
+def content(data: bytes | Path) -> bytes:
+    """The bytes of an item's image, mask or pair."""
+    return read_file(data, limits.IMAGE_BYTES) if isinstance(data, os.PathLike) else data
+
+
+def read_file(path: str | Path, limit: int, what: str = "the file") -> bytes:
+    descriptor, size = open_file(path)
+    try:
+        if size > limit:
+            raise BadInputError(limits.too_large(what, limit))
+        data = os.read(descriptor, size)
+        while len(data) < size and (more := os.read(descriptor, size - len(data))):
+            data += more
+        return data
+    except OSError as error:
+        raise failure(error, path) from error
+    finally:
+        os.close(descriptor)
+
+
+def open_file(path: str | Path) -> tuple[int, int]:
+    """A regular file's descriptor, which the caller closes, and its size."""
+    try:
+        descriptor = os.open(path, _FLAGS)
+        status = os.fstat(descriptor)
+    except OSError as error:
+        raise failure(error, path) from error
+    if not stat.S_ISREG(status.st_mode):
+        os.close(descriptor)
+        raise BadInputError("not a regular file")
+    return descriptor, status.st_size
+
+
+def failure(error: OSError, path: str | Path) -> LatentCacheError:
+    """A skip if the file is at fault. Anything else stops the job, or an outage would shrink the dataset."""
+    if error.errno in _FAULTS_OF_THE_FILE:
+        return BadInputError(_FAULTS_OF_THE_FILE[error.errno])
+    return LatentCacheError(f"Cannot read {path}: {error.strerror or error}. Check the storage, then run again.")

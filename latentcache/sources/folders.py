@@ -1,0 +1,121 @@
+"""The sources that are files in a tree: a folder, the matches of a pattern, or what a metadata file lists."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Container, Iterator
+from functools import cache
+from importlib.util import find_spec
+
+from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.sources.archives import count_zip_parts, read_tar, read_zip
+from latentcache.sources.base import Item, Source, Unit
+from latentcache.sources.embedded import count_row_groups, read_rows
+from latentcache.sources.entries import Entry, Sidecars, blank_item, read_entry
+from latentcache.sources.layout import Walk
+from latentcache.sources.names import printable
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.patterns import matches
+from latentcache.sources.tables import Table
+from latentcache.sources.trees import Tree
+
+_READER_VERSION = 1  # raise it when the same files would give other items, so that they are read again
+
+
+class TreeSource(Source):
+    def __init__(self, tree: Tree, options: SourceOptions) -> None:
+        self.tree, self.options = tree, options
+        self.lone_file: str | None = None  # an archive that is the whole source, and so no part of its items' names
+
+    @abstractmethod
+    def entries(self) -> Iterator[Entry]: ...
+
+    def units(self) -> Iterator[Unit]:
+        for entry in self.entries():
+            if "container" in entry:
+                yield from self._parts(entry)
+            else:
+                yield Unit(printable(entry["path"]), self._stamp(entry), entry)
+        self.tree.refresh()
+
+    def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
+        entry: Entry = unit.detail
+        if "container" not in entry or "problem" in entry:
+            yield read_entry(self.tree, entry, entry["path"], self.options)
+            return
+        prefix = "" if entry["path"] == self.lone_file else entry["path"]
+        try:
+            if entry["container"] == "tar":
+                yield from read_tar(self.tree, entry, prefix, self.options, names)
+            elif entry["container"] == "zip":
+                yield from read_zip(self.tree, entry, prefix, self.options, names)
+            else:
+                yield from read_rows(self.tree, entry, self.options, names)
+        except BadInputError as error:
+            yield blank_item({**entry, "problem": str(error)}, unit.name)
+
+    def _parts(self, entry: Entry) -> Iterator[Unit]:
+        name, kind = printable(entry["path"]), entry["container"]
+        stamp = self._stamp(entry)
+        try:
+            entry["size"] = self.tree.size(entry["path"])
+            if kind == "parquet":
+                count = count_row_groups(self.tree, entry, self.options)
+            else:
+                count = count_zip_parts(entry["size"]) if kind == "zip" else 1
+        except BadInputError as error:
+            yield Unit(name, None, {**entry, "problem": str(error)})
+            return
+        for part in range(count):
+            yield Unit(
+                f"{name}#{part}" if part else name, stamp and f"{stamp} {self.lone_file!r}", {**entry, "part": part}
+            )
+
+    def _stamp(self, entry: Entry) -> str | None:
+        stamps = [_reader_stamp(), repr(entry)]
+        if "problem" not in entry:
+            for path in (entry["path"], entry.get("caption_file"), entry.get("json_file")):
+                if path is not None:
+                    if (stamp := self.tree.stamp(path)) is None:
+                        return None
+                    stamps.append(stamp)
+        return "|".join(stamps)
+
+
+class FolderSource(TreeSource):
+    """Everything below a folder, or below those paths in it that match any of the patterns."""
+
+    def __init__(
+        self, tree: Tree, options: SourceOptions, patterns: list[str] | None = None, ignored: Collection[str] = ()
+    ) -> None:
+        super().__init__(tree, options)
+        self._patterns, self._ignored = patterns, ignored
+
+    def entries(self) -> Iterator[Entry]:
+        chosen = None if self._patterns is None else matches(self.tree, self._patterns)
+        return Walk(self.tree, self.options, chosen, self._ignored).entries({})
+
+
+class TableSource(TreeSource):
+    """The images that a metadata file lists. They are looked for in `tree`, and the file itself in `home`."""
+
+    def __init__(self, tree: Tree, options: SourceOptions, home: Tree, name: str, tag_separator: str = ",") -> None:
+        super().__init__(tree, options)
+        self._home, self._name, self._tag_separator = home, name, tag_separator
+
+    def entries(self) -> Iterator[Entry]:
+        table = Table(self.tree, self.options, anywhere=True, tag_separator=self._tag_separator)
+        try:
+            table.load(self._home, self._name, "")
+        except BadInputError as error:
+            raise LatentCacheError(f"Cannot read {printable(self._home.url(self._name))}: {error}.") from error
+        sidecars = cache(lambda folder: Sidecars(self.tree.listing(folder).files, self.options.caption_ext))
+        for entry in table.rest():
+            if "problem" in entry or (entry.get("caption") and not self.options.caption_ext):
+                yield entry
+            else:
+                yield sidecars(entry["path"].rpartition("/")[0]).attach(entry)
+
+
+@cache
+def _reader_stamp() -> str:
+    """Installing a decoder makes files readable that were skipped."""
+    return f"{_READER_VERSION}" + "".join(str(int(bool(find_spec(name)))) for name in ("pillow_heif", "pillow_jxl"))

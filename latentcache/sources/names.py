@@ -1,0 +1,67 @@
+"""What a file's or a folder's name says about it."""
+
+import re
+import unicodedata
+
+IMAGES = frozenset(
+    f".{extension}"
+    for extension in "jpg jpeg jpe jfif png apng webp avif tif tiff bmp gif pgm ppm pbm pnm heic heif hif jxl".split()  # noqa: SIM905
+)
+TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+CACHE_MARKER = "latentcache.json"
+
+_LITTER = frozenset(["__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"])
+# A leading zero, a year or a date numbers a folder; it does not ask for repeats.
+_KOHYA_FOLDER = re.compile(r"([1-9][0-9]{0,2}|1000)_(.*[^\W\d_].*)")
+_SPLITS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval|evaluation",
+}
+
+
+def split_extension(name: str) -> tuple[str, str]:
+    """The name up to its last dot, and the rest in lower case."""
+    stem, dot, extension = name.rpartition(".")
+    return (stem, dot + extension.lower()) if stem and "/" not in extension else (name, "")
+
+
+def is_image(name: str) -> bool:
+    return split_extension(name)[1] in IMAGES
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder and name else folder or name
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def normal(name: str) -> str:
+    """The form in which names are compared: macOS stores accents apart from their letters."""
+    return name if name.isascii() else unicodedata.normalize("NFC", name)
+
+
+def printable(name: str) -> str:
+    """A name as valid Unicode. Bytes that are not UTF-8 are spelled like \\xe9."""
+    if name.isascii():
+        return name
+    try:
+        return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    except UnicodeEncodeError:
+        return name.encode(errors="backslashreplace").decode()
+
+
+def kohya_folder(name: str) -> tuple[int, str] | None:
+    """The repeats and class words of a folder such as `10_sks dog`."""
+    match = _KOHYA_FOLDER.fullmatch(name)
+    return (int(match[1]), printable(match[2]).strip()) if match else None
+
+
+def split_of(name: str) -> str | None:
+    """The split that a folder (`val`, `train2017`) or a shard (`test-00000-of-00002.parquet`) is named for."""
+    for split, words in _SPLITS.items():
+        if re.fullmatch(rf"(?:{words})\d*|(?:.*[-_])?(?:{words})(?:[-_]?\d.*)?\.[a-z0-9.]+", name.lower()):
+            return split
+    return None

@@ -1,0 +1,47 @@
+"""What a user can say about how a dataset is read."""
+
+import os
+from dataclasses import dataclass
+
+from PIL import ImageColor
+
+from latentcache.errors import UsageError
+
+Colour = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """Settles what a layout leaves open. Every field is plain JSON once constructed."""
+
+    caption_column: str | None = None
+    caption_ext: str | None = None
+    default_caption: str | None = None  # for images whose caption is missing or empty
+    image_column: str | None = None
+    masks: str | None = None  # "alpha", or a folder
+    pairs: str | None = None  # a folder
+
+    def __post_init__(self) -> None:
+        for name in ("caption_column", "caption_ext", "default_caption", "image_column", "masks", "pairs"):
+            value = getattr(self, name)
+            if name in ("masks", "pairs") and isinstance(value, os.PathLike):
+                object.__setattr__(self, name, value := os.fspath(value))
+            if value is not None and (not isinstance(value, str) or (not value and name != "default_caption")):
+                raise UsageError(f"--{name.replace('_', '-')} needs some text, not {value!r}.")
+        if self.caption_ext is not None:
+            extension = self.caption_ext.lstrip("*.").lower()
+            if not extension or "/" in extension:
+                raise UsageError(f"--caption-ext needs an extension such as .txt, not {self.caption_ext!r}.")
+            object.__setattr__(self, "caption_ext", f".{extension}")
+
+
+def parse_colour(text: str) -> Colour:
+    """Read a colour written as `white`, `#808080` or `128,128,128`."""
+    spelling = f"rgb({text})" if text[:1].isdigit() and "," in text else text
+    try:
+        red, green, blue = ImageColor.getrgb(spelling.strip())  # type: ignore[misc]
+    except ValueError:
+        red = green = blue = 256
+    if max(red, green, blue) > 255:
+        raise UsageError(f"{text!r} is not an opaque colour. Write a name such as white, #808080 or 128,128,128.")
+    return red, green, blue

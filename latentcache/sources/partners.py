@@ -1,0 +1,139 @@
+"""Gives the items of any source their default caption, mask and paired image."""
+
+import dataclasses
+import re
+import threading
+from collections.abc import Container, Iterator
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128
+
+from latentcache.errors import BadInputError, MissingError
+from latentcache.sources import limits
+from latentcache.sources.base import Item, Source, Unit
+from latentcache.sources.folders import TreeSource
+from latentcache.sources.kohya import KohyaSource
+from latentcache.sources.names import CACHE_MARKER, is_image, join, normal, printable, split_extension
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.trees import open_tree
+
+_CONTAINER = re.compile(r".*?\.(?:tar|tar\.\w+|tgz|zip|(?:parquet|arrow)/\d+)/", re.IGNORECASE)
+
+
+class Partners:
+    """A folder of masks or paired images, found by relative path with any image extension."""
+
+    def __init__(self, location: str, what: str) -> None:
+        self.tree, self._what = open_tree(location), what
+        self._lock = threading.Lock()
+        self._paths: dict[str, list[str]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Partners, (self.tree.root, self._what)
+
+    def refresh(self) -> None:
+        self.tree.refresh()
+        self._paths = None
+        if not self._index():
+            raise MissingError(f"{self.tree.root} does not exist or holds no images, so there is no {self._what}.")
+
+    def image(self, label: str, name: str) -> bytes | Path:
+        paths = self._find(label, name)
+        if not paths:
+            raise BadInputError(f"it has no {self._what}")
+        if len(paths) > 1:
+            raise BadInputError(f"several files could be its {self._what}; keep one")
+        try:
+            return self.tree.image(paths[0])
+        except BadInputError as error:
+            raise BadInputError(f"its {self._what}: {error}") from error
+
+    def stamp(self, label: str, name: str) -> str | None:
+        return self._stamp(self._find(label, name))
+
+    def whole_stamp(self) -> str | None:
+        return self._stamp(sorted(path for paths in self._index().values() for path in paths))
+
+    def _stamp(self, paths: list[str]) -> str | None:
+        hasher = xxh3_128()
+        for path in paths:
+            if (stamp := self.tree.stamp(path)) is None:
+                return None
+            hasher.update(f"{path!a} {stamp}\n".encode())
+        return hasher.hexdigest()
+
+    def _find(self, label: str, name: str) -> list[str]:
+        """Look in a folder named for the source, then at the top, then without the archive that holds the image."""
+        for path in map(normal, (join(label, name), name, _CONTAINER.sub("", name, count=1))):
+            stem = split_extension(path)[0] if is_image(path) else path
+            if paths := self._index().get(path) or self._index().get(stem):  # a.jpg.png, then a.png
+                return [found for found in paths if normal(printable(found)) == path] or paths
+        return []
+
+    def _index(self) -> dict[str, list[str]]:
+        with self._lock:
+            if self._paths is None:
+                paths: dict[str, list[str]] = {}
+                for path in self._images("", set()):
+                    paths.setdefault(normal(printable(split_extension(path)[0])), []).append(path)
+                self._paths = paths
+            return self._paths
+
+    def _images(self, folder: str, links: set[str]) -> Iterator[str]:
+        try:
+            files, folders = self.tree.listing(folder)
+        except BadInputError:
+            return
+        yield from (join(folder, name) for name in sorted(files) if is_image(name))
+        if CACHE_MARKER not in files and folder.count("/") < limits.FOLDER_DEPTH:
+            for name in sorted(folders):
+                if self.tree.enters(join(folder, name), links):
+                    yield from self._images(join(folder, name), links)
+
+
+class CompletedSource(Source):
+    """A source under its label, with the options applied that mean the same for every layout."""
+
+    def __init__(self, source: Source, label: str, options: SourceOptions) -> None:
+        self.label, self._source, self._default_caption = label, source, options.default_caption
+        self._partners = {}
+        if options.masks not in (None, "alpha"):
+            self._partners["mask"] = Partners(options.masks or "", "mask")
+        if options.pairs is not None:
+            self._partners["pair"] = Partners(options.pairs, "paired image")
+
+    def units(self) -> Iterator[Unit]:
+        if not self._partners:
+            return iter(self._source.units())
+        return self._units_with_partners()
+
+    def _units_with_partners(self) -> Iterator[Unit]:
+        for partners in self._partners.values():
+            partners.refresh()
+        whole = None
+        for unit in self._source.units():
+            if isinstance(self._source, TreeSource | KohyaSource) and "container" not in unit.detail:
+                stamps = [partners.stamp(self.label, unit.name) for partners in self._partners.values()]
+            else:  # there is no telling which partners the unit needs without reading it
+                stamps = whole = whole or [partners.whole_stamp() for partners in self._partners.values()]
+            yield unit._replace(stamp=None if None in (unit.stamp, *stamps) else f"{unit.stamp}|{stamps}")
+
+    def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
+        for item in self._source.read(unit, names):
+            if item.problem is not None:
+                yield item
+            elif names is None or item.name in names:
+                yield self._complete(item)
+
+    def _complete(self, item: Item) -> Item:
+        changes: dict[str, Any] = {}
+        if not item.caption and self._default_caption is not None:
+            changes = {"caption": self._default_caption, "warning": "no caption, so the default caption was used"}
+        try:
+            for field, partners in self._partners.items():
+                if getattr(item, field) is None:
+                    changes[field] = partners.image(self.label, item.name)
+        except BadInputError as error:
+            changes["problem"] = str(error)
+        return dataclasses.replace(item, **changes) if changes else item

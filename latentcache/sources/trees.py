@@ -1,0 +1,216 @@
+"""Files in folders, wherever they lie: on a disk, in an object store or inside an archive."""
+
+import io
+import logging
+import os
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from latentcache.errors import BadInputError, LatentCacheError, MissingError
+from latentcache.sources import limits
+from latentcache.sources.files import MISSING, failure, open_file, read_file
+from latentcache.sources.names import is_litter, join
+from latentcache.sources.ranges import RangeReader
+from latentcache.storage import Entry, is_remote, open_storage
+
+logger = logging.getLogger(__name__)
+
+# File times are coarse, so a file this fresh could change again and keep its times.
+SETTLE_NS = 2 * 10**9
+
+
+class Listing(NamedTuple):
+    files: list[str]
+    folders: list[str]
+
+
+class Tree(ABC):
+    """Paths are relative, with forward slashes. A fault of one file raises `BadInputError`."""
+
+    root: str
+
+    def url(self, path: str) -> str:
+        return join(self.root, path)
+
+    @abstractmethod
+    def listing(self, folder: str) -> Listing:
+        """The names in a folder, in any order and without litter."""
+
+    @abstractmethod
+    def is_file(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def size(self, path: str) -> int: ...
+
+    @abstractmethod
+    def open(self, path: str, size: int | None = None) -> IO[bytes]:
+        """A seekable file. Its size, if known, spares an object store a listing."""
+
+    @abstractmethod
+    def read(self, path: str, limit: int, what: str = "the file") -> bytes:
+        """A whole file of at most `limit` bytes. `what` names it in the refusal."""
+
+    def image(self, path: str) -> bytes | Path:
+        return self.read(path, limits.IMAGE_BYTES)
+
+    def stamp(self, path: str) -> str | None:
+        """Changes whenever the file does. None if there is no telling."""
+        return None
+
+    def enters(self, folder: str, seen: set[str]) -> bool:
+        """Whether a walk should go into a folder. `seen` is the walk's own, for this method to fill."""
+        return True
+
+    def refresh(self) -> None:  # noqa: B027
+        """Forget what has been listed."""
+
+
+class LocalTree(Tree):
+    def __init__(self, root: str) -> None:
+        self.root = os.path.abspath(root).replace(os.sep, "/")
+        self._prefix = self.root.rstrip("/") + "/"
+
+    def url(self, path: str) -> str:
+        """A metadata file that the user named may hold absolute paths."""
+        return path if path[:1] == "/" else self._prefix + path
+
+    def listing(self, folder: str) -> Listing:
+        listing = Listing([], [])
+        try:
+            with os.scandir(self.url(folder)) as entries:
+                for entry in entries:
+                    if not is_litter(entry.name):
+                        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                        (listing.folders if is_folder else listing.files).append(entry.name)
+        except OSError as error:
+            raise failure(error, self.url(folder)) from error
+        return listing
+
+    def is_file(self, path: str) -> bool:
+        return os.path.isfile(self.url(path))
+
+    def size(self, path: str) -> int:
+        try:
+            return os.stat(self.url(path)).st_size
+        except OSError as error:
+            raise failure(error, self.url(path)) from error
+
+    def open(self, path: str, size: int | None = None) -> IO[bytes]:
+        return open(open_file(self.url(path))[0], "rb")
+
+    def read(self, path: str, limit: int, what: str = "the file") -> bytes:
+        return read_file(self.url(path), limit, what)
+
+    def image(self, path: str) -> Path:
+        return Path(self.url(path))
+
+    def stamp(self, path: str) -> str | None:
+        try:
+            status = os.stat(self.url(path))
+        except OSError:
+            return None
+        now = time.time_ns()
+        if abs(now - status.st_ctime_ns) < SETTLE_NS or abs(now - status.st_mtime_ns) < SETTLE_NS:
+            return None
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+
+    def enters(self, folder: str, seen: set[str]) -> bool:
+        """Each folder is read once, however many links lead to it."""
+        if not seen and not os.path.islink(self.url(folder)):
+            return True
+        root, target = Path(self.root).resolve(), Path(self.url(folder)).resolve()
+        if not os.path.islink(self.url(folder)):
+            return str(target) not in seen
+        inside = target.is_relative_to(root) and not any(map(is_litter, target.relative_to(root).parts))
+        if inside or root.is_relative_to(target) or not seen.isdisjoint(map(str, (target, *target.parents))):
+            logger.warning(
+                "Not following the link %s: it leads back to folders that are read anyway.", self.url(folder)
+            )
+            return False
+        seen.add(str(target))
+        return True
+
+
+def index_folders(paths: Iterable[str]) -> dict[str, Listing]:
+    """The listings of the folders that hold these files."""
+    listings = {"": Listing([], [])}
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        if folder not in listings:
+            parent = ""
+            for part in folder.split("/")[: limits.FOLDER_DEPTH + 1]:
+                if (child := join(parent, part)) not in listings:
+                    listings[child] = Listing([], [])
+                    if not is_litter(part):
+                        listings[parent].folders.append(part)
+                parent = child
+        if folder in listings and not is_litter(name):
+            listings[folder].files.append(name)
+    return listings
+
+
+class RemoteTree(Tree):
+    """A prefix in an object store, listed once. Reading a file whole needs no listing."""
+
+    def __init__(self, root: str) -> None:
+        self._storage = open_storage(root)
+        self.root = self._storage.root
+        if not self._storage.listable:
+            raise LatentCacheError(f"Cannot read a dataset from {root}: HTTP has no listings. Download it first.")
+        self._lock = threading.Lock()
+        self.refresh()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteTree, (self.root,)
+
+    def refresh(self) -> None:
+        self._listed: tuple[dict[str, Entry], dict[str, Listing]] | None = None
+
+    def _index(self) -> tuple[dict[str, Entry], dict[str, Listing]]:
+        with self._lock:
+            if self._listed is None:
+                files = {entry.name: entry for entry in self._storage.entries()}
+                self._listed = files, index_folders(files)
+            return self._listed
+
+    def listing(self, folder: str) -> Listing:
+        return self._index()[1].get(folder) or Listing([], [])
+
+    def is_file(self, path: str) -> bool:
+        return path in self._index()[0]
+
+    def size(self, path: str) -> int:
+        if not self.is_file(path):
+            raise BadInputError(MISSING)
+        return self._index()[0][path].size
+
+    def stamp(self, path: str) -> str | None:
+        entry = self._index()[0].get(path)
+        return f"{entry.size} {entry.etag}" if entry and entry.etag else None
+
+    def open(self, path: str, size: int | None = None) -> IO[bytes]:
+        return io.BufferedReader(RangeReader(partial(self._range, path), self.size(path) if size is None else size))
+
+    def read(self, path: str, limit: int, what: str = "the file") -> bytes:
+        first = min(limit, 64 * limits.MIB)  # nearly every file ends within one request
+        data = self._range(path, 0, first)
+        if len(data) < first:
+            return data
+        if self._range(path, limit, limit + 1):
+            raise BadInputError(limits.too_large(what, limit))
+        return data + self._range(path, first, limit)
+
+    def _range(self, path: str, start: int, stop: int) -> bytes:
+        try:
+            return self._storage.read(path, start, stop)
+        except MissingError as error:
+            raise BadInputError(MISSING) from error
+
+
+def open_tree(root: str) -> Tree:
+    return RemoteTree(root) if is_remote(root) else LocalTree(root)
