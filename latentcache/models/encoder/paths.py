@@ -1,37 +1,150 @@
-"""Choosing the code and the number format that will run."""
+"""Choosing the code and the number format that will run: the fastest pair that passes the self-check."""
 
 from __future__ import annotations
 
+import logging
+import math
+import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
 
 from latentcache.models.builtin import BuiltinVae
+from latentcache.models.devices import is_out_of_memory
 from latentcache.models.encoder.blocks import BlockTransform
-from latentcache.models.encoder.stock import Stock
+from latentcache.models.encoder.check import Check
+from latentcache.models.encoder.fused import Fused, can_fuse
+from latentcache.models.encoder.operators import Operators
+from latentcache.models.encoder.stock import Stock, is_a
+
+log = logging.getLogger(__name__)
+
+# The error on the probes up to which `auto` takes a format. SDXL's encoder in float16 averages under 2% but reaches 3%
+# on single images, as it does in the TF32 that a GPU would use instead.
+_TOLERANCE = {"float32": 0.005, "float16": 0.04, "bfloat16": 0.02}
+# The error that a format asked for by name may explain. SDXL's encoder loses up to 9% in bfloat16.
+_PLAUSIBLE = _TOLERANCE | {"bfloat16": 0.15}
+# A smaller network on a CPU spends its time outside the arithmetic, so a narrower format would only cost accuracy.
+_LARGE_NETWORK = 10_000_000
 
 
 @dataclass(frozen=True)
 class Path:
+    """`run` maps (B, H, W, 3) bytes on the device to raw latents."""
+
     name: str
     precision: str
     run: Callable[[Tensor], Tensor]
 
 
 class Paths:
+    """The ways to run one VAE on one device."""
+
     def __init__(self, vae: nn.Module, device: torch.device, logvar: bool) -> None:
-        self.vae, self.device, self.logvar = vae, device, logvar
-        self.fast = type(vae) is BuiltinVae
+        self.vae, self.device, self.logvar = getattr(vae, "_orig_mod", vae), device, logvar
+        self.name = _fastest(self.vae, device)
 
     def preferred(self, precision: str) -> tuple[str, str]:
-        return "blocks" if self.fast else "stock", "float32"
+        """The path and the format that `choose` tries first."""
+        return self.name, self._formats(precision)[0]
 
     def abandon(self, reason: str) -> None:
-        self.fast = False
+        """Use the stock module from now on."""
+        reason = " ".join(reason.split())[:300]
+        log.warning("The %s encoder %s on %s. Using the slower stock module.", self.name, reason, self.device)
+        self.name = "stock"
 
     def choose(self, precision: str, image: Tensor) -> Path:
-        if self.fast:
-            return Path("blocks", "float32", BlockTransform(self.device, self.logvar))
-        return Path("stock", "float32", Stock(self.vae, self.device, torch.float32, self.logvar))
+        """Run the self-check on a small copy of `image`, and return what passed."""
+        formats = self._formats(precision)
+        if self.name == "blocks" or (self.name == "stock" and formats == ["float32"]):
+            return self._build("float32")
+        check = Check(self.vae, self.device, self.logvar, image, narrow=formats != ["float32"])
+        if not check.expected.isfinite().all():  # broken weights: no fault of any path
+            self.name = "stock"
+            return self._build("float32")
+        path = None
+        if self.name != "stock":
+            try:
+                path = self._first_to_pass(check, formats, precision)
+                if path is None:
+                    self.abandon("disagrees with the stock module")
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                self.abandon(f"failed ({error!r})")
+        path = path or self._first_to_pass(check, formats, precision) or self._build("float32")
+        if precision not in ("auto", path.precision):
+            log.warning("This VAE does not work in %s on %s. Using float32.", precision, self.device)
+        return path
+
+    def _first_to_pass(self, check: Check, formats: list[str], precision: str) -> Path | None:
+        automatic, scale = precision == "auto", check.float16_scale
+        for format in formats:
+            # Activations beyond float16 rule it out unless we can rescale them. If we can, bfloat16 has no advantage.
+            if automatic and scale < 1 and format == ("bfloat16" if self.name in ("fused", "triton") else "float16"):
+                continue
+            path = self._build(format, scale if format == "float16" else 1.0)
+            error = check.error(path.run)
+            as_asked = self.name == "stock" and not automatic and error < math.inf
+            if as_asked or error <= (_TOLERANCE if automatic else _PLAUSIBLE)[format]:
+                if error > _TOLERANCE[format]:
+                    log.warning("In %s this VAE is %.0f%% off float32. Consider --precision auto.", format, 100 * error)
+                return path
+        return None
+
+    def _formats(self, precision: str) -> list[str]:
+        """Fastest first; of two that are as fast, the finer first."""
+        if type(self.vae) is BuiltinVae:
+            return ["float32"]
+        if precision != "auto":
+            return list(dict.fromkeys([precision, "float32"]))
+        if self.device.type == "cpu":
+            large = sum(parameter.numel() for parameter in self.vae.parameters()) >= _LARGE_NETWORK
+            return ["bfloat16", "float32"] if large and has_bfloat16(self.device) else ["float32"]
+        # Sana's authors rule out float16, and its linear attention sums over more positions than a probe has.
+        float16 = [] if is_a(self.vae, "AutoencoderDC") else ["float16"]
+        return [*float16, *(["bfloat16"] if has_bfloat16(self.device) else []), "float32"]
+
+    def _build(self, format: str, scale: float = 1.0) -> Path:
+        dtype = getattr(torch, format)
+        if self.name == "blocks":
+            return Path(self.name, format, BlockTransform(self.device, self.logvar))
+        if self.name in ("stock", "channels-last"):
+            return Path(self.name, format, Stock(self.vae, self.device, dtype, self.logvar, self.name != "stock"))
+        operators = Operators()
+        if self.name == "triton":
+            from latentcache.models.encoder.triton_operators import TritonOperators
+
+            operators = TritonOperators()
+        return Path(self.name, format, Fused(self.vae, operators, self.device, dtype, self.logvar, scale))
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16 itself. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+
+
+def _fastest(vae: nn.Module, device: torch.device) -> str:
+    if type(vae) is BuiltinVae:
+        return "blocks"
+    if can_fuse(vae):
+        return "triton" if _has_triton(device) else "fused"
+    return "channels-last" if is_a(vae, "AutoencoderDC", "AutoencoderTiny") else "stock"
+
+
+def _has_triton(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if not find_spec("triton") or torch.cuda.get_device_capability(device)[0] < 7:
+        return False
+    if os.name == "posix" and not any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang"))):
+        log.warning("Triton needs a C compiler, and there is none. Install gcc for a faster encoder.")
+        return False
+    return True

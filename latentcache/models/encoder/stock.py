@@ -55,6 +55,7 @@ def private_copy(module: nn.Module, device: torch.device, dtype: torch.dtype) ->
     state.update(vars(module), training=False, _compiled_call_impl=None)
     if state.pop("_hf_hook", None):  # Accelerate's offloading, whose `forward` is bound to the original
         state.pop("forward", None)
+    state.update({name: hooks.copy() for name, hooks in state.items() if name.startswith("_forward_hooks")})
     state["_parameters"] = {name: convert(tensor) for name, tensor in module._parameters.items()}
     state["_buffers"] = {name: convert(tensor) for name, tensor in module._buffers.items()}
     state["_modules"] = {

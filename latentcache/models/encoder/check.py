@@ -1,0 +1,96 @@
+"""The self-check: what the stock module gives in float32 on a few small images, and how far a path is from that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from latentcache.models.encoder.stock import Stock
+
+# Height and width: multiples of every family's factor, whose latents end in a part of a kernel's tile.
+_SMALL, _LARGER = (64, 96), (160, 288)
+# Activations are held to a quarter of float16's range, as other images will go beyond the probes.
+_FLOAT16_ROOM = 2.0**14
+
+
+class Check:
+    """`narrow` prepares to judge 16-bit formats, which takes more pixels and the range of the activations."""
+
+    def __init__(self, vae: nn.Module, device: torch.device, logvar: bool, image: Tensor, narrow: bool) -> None:
+        size = _LARGER if narrow and device.type != "cpu" else _SMALL
+        # A batch of two shows a kernel that mixes images up, and the texture tells even if the first image is blank.
+        self.probes = torch.stack([_shrunk(image, size), texture(*size)]).to(device)
+        self.halves = 2 if logvar else 1
+        stock = Stock(vae, device, torch.float32, logvar)
+        with exact_float32():
+            self.expected = stock(self.probes)
+            self.peak = _largest_activation(stock, [*self.probes, *_extremes(size).to(device)]) if narrow else 0.0
+
+    @property
+    def float16_scale(self) -> float:
+        """The largest power of two, up to 1, that makes room for these weights' activations in float16."""
+        return 2.0 ** -math.ceil(math.log2(self.peak / _FLOAT16_ROOM)) if _FLOAT16_ROOM < self.peak < math.inf else 1.0
+
+    def error(self, run: Callable[[Tensor], Tensor]) -> float:
+        """The relative RMS error of the mean, or of the log-variance if that is worse. Infinite if not finite."""
+        with exact_float32():
+            latents = run(self.probes).float()
+        if latents.shape != self.expected.shape or not latents.isfinite().all():
+            return math.inf
+        pairs = zip(latents.chunk(self.halves, 1), self.expected.chunk(self.halves, 1), strict=True)
+        return max(float((got - wanted).norm() / wanted.norm().clamp_min(1e-20)) for got, wanted in pairs)
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Turn off TF32, which torch uses for float32 convolutions on recent GPUs and which is no finer than float16."""
+    cudnn = torch.backends.cudnn
+    owner, name, exact = (
+        (cudnn.conv, "fp32_precision", "ieee") if hasattr(cudnn, "conv") else (cudnn, "allow_tf32", False)
+    )
+    before = getattr(owner, name)
+    setattr(owner, name, exact)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def texture(height: int, width: int, seed: int = 0) -> Tensor:
+    """(H, W, 3) bytes with detail at every scale, as a photograph has."""
+    generator = torch.Generator().manual_seed(seed)
+    total = torch.zeros(1, 3, 1, 1)
+    for level in reversed(range(max(height, width).bit_length() - 1)):
+        size = max(1, height >> level), max(1, width >> level)
+        noise = torch.randn(1, 1 if level < 2 else 3, *size, generator=generator)
+        total = functional.interpolate(total, size, mode="bilinear") + noise * min(30, 4 * 1.6**level)
+    return (total[0] + 127.5).clamp(0, 255).to(torch.uint8).permute(1, 2, 0).contiguous()
+
+
+def _shrunk(image: Tensor, size: tuple[int, int]) -> Tensor:
+    small = functional.interpolate(image.cpu().permute(2, 0, 1)[None].float(), size, mode="bilinear", antialias=True)
+    return small[0].round().to(torch.uint8).permute(1, 2, 0)
+
+
+def _extremes(size: tuple[int, int]) -> Tensor:
+    noise = torch.randint(256, (*size, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    return torch.stack([noise, torch.zeros_like(noise), torch.full_like(noise, 255)])
+
+
+def _largest_activation(stock: Stock, images: list[Tensor]) -> float:
+    peaks = [torch.zeros((), device=images[0].device)]
+
+    def record(layer: nn.Module, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            peaks.append(output.abs().max().float())
+
+    for layer in stock.vae.modules():
+        layer.register_forward_hook(record)
+    for image in images:
+        stock(image[None])
+    return float(torch.stack(peaks).max())

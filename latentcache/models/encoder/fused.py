@@ -1,0 +1,201 @@
+"""The encoders of the AutoencoderKL, Qwen-Image and Wan classes, rebuilt from their weights for speed.
+
+Each rewrite is exact:
+- The image and every filter are turned by 180°. The padding below and to the right that a downsampler needs then falls
+  above and to the left, where a convolution supplies it without a padded copy.
+- A still has only zeros before it in time, so a causal 3-D convolution is a 2-D one with its last slice.
+- Only norms and linear layers read the residual stream, so it can be scaled by a power of two to fit float16.
+- The last two convolutions are multiplied together, and lose the channels that are not stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from latentcache.models.encoder.layers import Conv, Features, GroupNorm, Norm, RmsNorm
+from latentcache.models.encoder.operators import Operators
+from latentcache.models.encoder.stock import VIDEO_CLASSES, is_a
+
+Step = Callable[[Features], Features]
+
+_CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2", *VIDEO_CLASSES)
+_LAYERS = {
+    *("Conv2d", "Linear", "GroupNorm", "SiLU", "Dropout", "Identity", "ZeroPad2d", "ModuleList", "Sequential"),
+    *("Encoder", "DownEncoderBlock2D", "UNetMidBlock2D", "ResnetBlock2D", "Downsample2D", "Attention"),
+    *("WanResidualDownBlock", "AvgDown3D"),
+    *(
+        family + layer
+        for family in ("QwenImage", "Wan")
+        for layer in (
+            "Encoder3d",
+            "MidBlock",
+            "ResidualBlock",
+            "AttentionBlock",
+            "Resample",
+            "CausalConv3d",
+            "RMS_norm",
+        )
+    ),
+}
+
+
+def can_fuse(vae: Any) -> bool:
+    """False for anything that the rebuilt encoder would not reproduce, such as a subclass, a LoRA or a hook."""
+    if type(vae).__name__ not in _CLASSES or vars(vae).keys() & {"encode", "_encode"}:
+        return False
+    layers = [*vae.encoder.modules(), *(vae.quant_conv.modules() if vae.quant_conv else ())]
+    return all(
+        type(layer).__name__ in _LAYERS
+        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+        and getattr(layer, "padding_mode", "zeros") == "zeros"
+        for layer in layers
+    )
+
+
+class Fused:
+    """Maps (B, H, W, 3) bytes to raw latents. `scale` multiplies the residual stream."""
+
+    def __init__(
+        self, vae: Any, operators: Operators, device: torch.device, dtype: torch.dtype, logvar: bool, scale: float = 1.0
+    ) -> None:
+        self.operators, self.device, self.dtype, self.logvar, self.scale = operators, device, dtype, logvar, scale
+        self.grouped = not is_a(vae, *VIDEO_CLASSES)
+        self.patch = 1 if self.grouped else vae.config.get("patch_size") or 1
+        encoder = vae.encoder
+        self.stem = self._stem(encoder.conv_in)
+        self.steps = [step for block in (*encoder.down_blocks, encoder.mid_block) for step in self._steps(block)]
+        self.last_norm = self._norm(encoder.conv_norm_out if self.grouped else encoder.norm_out)
+        self.head = self._head(encoder.conv_out, vae.quant_conv)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        x = self.operators.convolve(Features(self._pixels(images)), self.stem)
+        for step in self.steps:
+            x = step(x)
+        latents = self.head(self.operators.normalise(x, self.last_norm)).flip(1, 2).permute(0, 3, 1, 2)
+        if self.logvar:
+            latents.chunk(2, dim=1)[1].clamp_(-30, 20)
+        return latents
+
+    def _pixels(self, images: Tensor) -> Tensor:
+        """(byte − 127.5) / 128, which 16-bit formats hold exactly, and channels of ones that carry the stem's bias."""
+        if self.patch > 1:  # in Wan's order: colour, column, row
+            patches = images.unflatten(2, (-1, self.patch)).unflatten(1, (-1, self.patch))
+            images = patches.permute(0, 1, 3, 5, 4, 2).flatten(3)
+        pixels = images.flip(1, 2).to(self.dtype).sub_(127.5).div_(128)
+        return functional.pad(pixels, (0, self.stem.weight.shape[3] - pixels.shape[3]), value=1.0).contiguous()
+
+    def _stem(self, layer: Any) -> Conv:
+        weight, colours = _filters(layer) * (128 / 127.5), layer.in_channels
+        weight = functional.pad(weight, (0, 1 + -(colours + 1) % self.operators.channel_multiple))
+        weight[:, 1, 1, colours] = _bias(layer)
+        return self._conv(weight * self.scale, None)
+
+    def _head(self, layer: Any, mixer: Any) -> Conv:
+        weight, bias = _filters(layer), _bias(layer)
+        if mixer is not None:
+            matrix = _filters(mixer).flatten(1)
+            weight, bias = torch.tensordot(matrix, weight, 1), matrix @ bias + _bias(mixer)
+        kept = len(bias) if self.logvar else len(bias) // 2
+        return self._conv(weight[:kept], bias[:kept])
+
+    def _steps(self, block: Any) -> Iterator[Step]:
+        if hasattr(block, "conv1"):
+            yield self._resnet(block)
+        elif hasattr(block, "to_q"):
+            yield self._attention(block.group_norm, [block.to_q, block.to_k, block.to_v], block.to_out[0])
+        elif hasattr(block, "to_qkv"):
+            yield self._attention(block.norm, [block.to_qkv], block.proj)
+        elif hasattr(block, "resample"):
+            yield self._downsampler(block.resample[1])
+        elif hasattr(block, "avg_shortcut"):
+            yield self._bypassed(block)
+        elif hasattr(block, "attentions"):
+            first, second = block.resnets
+            for layer in filter(None, (first, *block.attentions, second)):
+                yield from self._steps(layer)
+        else:
+            yield from map(self._resnet, block.resnets)
+            yield from (self._downsampler(layer.conv) for layer in block.downsamplers or ())
+
+    def _resnet(self, block: Any) -> Step:
+        operators, norm1, norm2 = self.operators, self._norm(block.norm1), self._norm(block.norm2)
+        conv1, conv2 = replace(self._scaled(block.conv1), inner=True), self._scaled(block.conv2)
+        shortcut = None
+        if hasattr(block.conv_shortcut, "weight"):
+            shortcut = self._conv(_filters(block.conv_shortcut), None)
+            conv2 = replace(conv2, bias=self._float((_bias(block.conv2) + _bias(block.conv_shortcut)) * self.scale))
+
+        def resnet(x: Features) -> Features:
+            inner = operators.convolve(x, conv1, norm1)
+            return operators.convolve(inner, conv2, norm2, onto=shortcut(x.values) if shortcut else x.values)
+
+        return resnet
+
+    def _attention(self, norm_layer: Any, projections: list[Any], output_layer: Any) -> Step:
+        operators, norm, output = self.operators, self._norm(norm_layer, silu=False), self._scaled(output_layer)
+        weight = torch.cat([_filters(layer).flatten(1) for layer in projections]).to(self.device, self.dtype)
+        bias = torch.cat([_bias(layer) for layer in projections]).to(self.device, self.dtype)
+
+        def attention(x: Features) -> Features:
+            tokens = operators.normalise(x, norm).flatten(1, 2)
+            query, key, value = functional.linear(tokens, weight, bias)[:, None].chunk(3, dim=-1)
+            mixed = functional.scaled_dot_product_attention(query, key, value)
+            return operators.convolve(Features(mixed.reshape(x.values.shape).contiguous()), output, onto=x.values)
+
+        return attention
+
+    def _downsampler(self, layer: Any) -> Step:
+        operators, conv = self.operators, replace(self._conv(_filters(layer), _bias(layer) * self.scale), stride=2)
+        return lambda x: operators.convolve(x, conv)
+
+    def _bypassed(self, block: Any) -> Step:
+        """Wan 2.2 adds to each stage an average of its input over space, channels and the empty frame before it."""
+        steps = [step for layer in filter(None, (*block.resnets, block.downsampler)) for step in self._steps(layer)]
+        side, frames, channels = (
+            getattr(block.avg_shortcut, name) for name in ("factor_s", "factor_t", "out_channels")
+        )
+
+        def bypassed(x: Features) -> Features:
+            pooled = functional.avg_pool2d(x.values.permute(0, 3, 1, 2), side).permute(0, 2, 3, 1)
+            average = (
+                functional.pad(pooled[..., None], (frames - 1, 0)).reshape(*pooled.shape[:3], channels, -1).mean(4)
+            )
+            for step in steps:
+                x = step(x)
+            return Features(x.values.add_(average))
+
+        return bypassed
+
+    def _norm(self, layer: Any, silu: bool = True) -> Norm:
+        if isinstance(layer, nn.GroupNorm):
+            eps = layer.eps * self.scale**2
+            return GroupNorm(self._float(layer.weight), self._float(layer.bias), layer.num_groups, eps, silu)
+        return RmsNorm(self._float(layer.gamma).flatten() * layer.scale, silu)
+
+    def _scaled(self, layer: Any) -> Conv:
+        """A layer that reads a norm's output and writes at the residual stream's scale."""
+        return self._conv(_filters(layer).mul_(self.scale), _bias(layer) * self.scale)
+
+    def _conv(self, weight: Tensor, bias: Tensor | None) -> Conv:
+        weight = weight.to(self.device, self.dtype).contiguous()
+        return Conv(weight, None if bias is None else self._float(bias), measured=self.grouped)
+
+    def _float(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self.device, torch.float32).contiguous()
+
+
+def _filters(layer: Any) -> Tensor:
+    """A float32 copy of a linear, 2-D or causal 3-D layer's weight as (out, k, k, in), turned by 180°."""
+    weight = layer.weight.detach().float()
+    weight = weight[:, :, -1] if weight.ndim == 5 else weight[..., None, None] if weight.ndim == 2 else weight
+    return weight.permute(0, 2, 3, 1).contiguous().flip(1, 2)
+
+
+def _bias(layer: Any) -> Tensor:
+    return layer.bias.detach().float()

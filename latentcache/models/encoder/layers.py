@@ -1,0 +1,61 @@
+"""The weights and activations that the fused encoder hands to its operators. Images are (B, H, W, C) throughout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True, eq=False)
+class Conv:
+    """A 1×1 or 3×3 convolution. At stride 2 it pads only above and to the left (see `fused.py`)."""
+
+    weight: Tensor  # (out, k, k, in), in the working format
+    bias: Tensor | None  # float32
+    stride: int = 1
+    measured: bool = False  # a GroupNorm reads the output
+    inner: bool = False  # nothing but a norm reads the output
+
+    def padding(self, x: Tensor) -> tuple[int, int]:
+        if self.stride == 2:
+            return 1 - x.shape[1] % 2, 1 - x.shape[2] % 2
+        return self.weight.shape[1] // 2, self.weight.shape[2] // 2
+
+    def __call__(self, x: Tensor, with_bias: bool = True) -> Tensor:
+        """Run in torch's own library. The permutations move nothing: they say "channels-last" in torch's terms."""
+        bias = self.bias.to(x.dtype) if with_bias and self.bias is not None else None
+        y = functional.conv2d(
+            x.permute(0, 3, 1, 2), self.weight.permute(0, 3, 1, 2), bias, self.stride, self.padding(x)
+        )
+        return y.permute(0, 2, 3, 1).contiguous()
+
+
+@dataclass(frozen=True)
+class GroupNorm:
+    weight: Tensor  # float32, like the bias
+    bias: Tensor
+    groups: int
+    eps: float
+    silu: bool
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    """Scales each pixel to unit length, then each channel by its float32 weight."""
+
+    weight: Tensor
+    silu: bool
+
+
+Norm = GroupNorm | RmsNorm
+
+
+@dataclass(frozen=True)
+class Features:
+    """An activation, with what its convolution left for the norm that reads it."""
+
+    values: Tensor
+    bias: Tensor | None = None  # still to be added; only after an inner convolution
+    moments: Tensor | None = None  # (B, tiles, 2, C): each tile's mean and sum of squared deviations, bias included
