@@ -26,26 +26,27 @@ _NARROW = {
 def tiny_vae(family_name, seed=0):
     """A narrow VAE with the family's channels, factor and constants. "taesd" gives an AutoencoderTiny."""
     architecture = _architecture(family_name)
-    return _seeded(architecture.but(**_NARROW[architecture.class_name]).build, seed)
+    return seeded(architecture.but(**_NARROW[architecture.class_name]).build, seed)
 
 
 def full_vae(family_name, seed=0):
     """The family's VAE at its real size."""
-    return _seeded(_architecture(family_name).build, seed)
+    return seeded(_architecture(family_name).build, seed)
 
 
 def tiny_denoiser(family_name, seed=0, **changes):
     """A narrow denoiser that takes text TEXT_WIDTH wide, and pooled text POOLED_WIDTH wide."""
     family = get_family(family_name)
     class_name, config = _DENOISERS[family.denoiser](family.channels)
-    return _seeded(lambda: getattr(diffusers, class_name)(**config | changes), seed)
+    return seeded(lambda: getattr(diffusers, class_name)(**config | changes), seed)
 
 
 def _architecture(name):
     return Architecture("AutoencoderTiny", 4, 8) if name == "taesd" else get_family(name).vae
 
 
-def _seeded(build, seed):
+def seeded(build, seed):
+    """What `build` returns, ready for inference and the same for each seed."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         module = build().eval()
@@ -74,9 +75,8 @@ def _unet(channels, **extra):
 
 
 def _dit(class_name, in_channels, **config):
-    return class_name, dict(
-        in_channels=in_channels, num_layers=2, num_attention_heads=2, attention_head_dim=16
-    ) | config
+    sizes = {"in_channels": in_channels, "num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 16}
+    return class_name, sizes | config
 
 
 _JOINT = {"joint_attention_dim": TEXT_WIDTH}
@@ -109,7 +109,7 @@ _DENOISERS = {
     "wan": lambda c: _dit("WanTransformer3DModel", c, out_channels=c, text_dim=TEXT_WIDTH, ffn_dim=48),
     "z-image": lambda c: (
         "ZImageTransformer2DModel",
-        dict(in_channels=c, dim=32, n_layers=1, n_refiner_layers=1, n_heads=2, n_kv_heads=2, cap_feat_dim=TEXT_WIDTH,
-             axes_dims=[4, 6, 6]),
+        {"in_channels": c, "dim": 32, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2,
+         "cap_feat_dim": TEXT_WIDTH, "axes_dims": [4, 6, 6]},
     ),
 }  # fmt: skip

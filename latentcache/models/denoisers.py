@@ -1,0 +1,235 @@
+"""From a batch to the arguments of its family's diffusers denoiser, and from the prediction back to a latent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, pixel_shuffle, pixel_unshuffle
+
+from latentcache.errors import UsageError
+from latentcache.models.families import get_family
+
+Arguments = dict[str, Any]
+
+_WAN_TOKENS = 512  # Wan takes no mask, and was trained on text padded with zeros to this length
+_HUNYUAN_GRID = 32  # the side, in patches, of the square into which Hunyuan-DiT fits every grid
+
+
+def denoiser_inputs(
+    denoiser: Any, batch: Mapping[str, Any], noisy: Tensor, timesteps: Tensor | float, *, guidance: float | Tensor = 1.0
+) -> Arguments:
+    """The keyword arguments with which to call `denoiser` on this batch.
+
+    `denoiser` may be wrapped by DDP, Accelerate, PEFT or torch.compile. `noisy` has the shape of `batch["latents"]`.
+    `timesteps` run from 0 (clean) to 1000 (noise) for every family. `guidance` is for guidance-distilled models.
+    Text comes from the batch; to use embeddings of your own, pass `batch | {"prompt_embeds": ...}`.
+    """
+    denoiser = _unwrapped(denoiser)
+    convention = _convention(batch)
+    if noisy.shape != batch["latents"].shape:
+        raise UsageError(f"noisy has shape {tuple(noisy.shape)}, not the latents' {tuple(batch['latents'].shape)}.")
+    step = _Step(
+        batch,
+        denoiser.config,
+        noisy.to(denoiser.dtype),
+        _per_sample(timesteps, noisy, "timesteps"),
+        _per_sample(guidance, noisy, "guidance") if denoiser.config.get("guidance_embeds") else None,
+    )
+    return convention.inputs(step)
+
+
+def denoiser_output(batch: Mapping[str, Any], prediction: Any) -> Tensor:
+    """What the denoiser returned, in the shape of `batch["latents"]`.
+
+    For every flow-matching family the result estimates noise minus latents. A learnt variance is dropped.
+    """
+    prediction = getattr(prediction, "sample", prediction)
+    prediction = prediction[0] if isinstance(prediction, tuple) else prediction
+    return _convention(batch).output(prediction, batch["latents"].shape)
+
+
+@dataclass(frozen=True)
+class _Step:
+    batch: Mapping[str, Any]
+    config: Any
+    latents: Tensor
+    timesteps: Tensor
+    guidance: Tensor | None
+
+    def text(self, name: str = "prompt_embeds") -> Tensor:
+        if name not in self.batch:
+            raise UsageError(
+                f"The batch has no {name}. Encode with --text-embeddings, or pass batch | {{{name!r}: your_own}}."
+            )
+        tensor = self.batch[name]
+        return tensor.to(self.latents) if tensor.is_floating_point() else tensor.to(self.latents.device)
+
+    def mask(self) -> Tensor | None:
+        return self.text("prompt_mask") if self.batch.get("prompt_mask") is not None else None
+
+    def sizes(self, *names: str) -> Tensor:
+        """In float32 whatever the model's dtype: bfloat16 would turn 3000 into 3008."""
+        return torch.cat([self.batch[name] for name in names], dim=1).to(self.latents.device, torch.float32)
+
+    def ids(self, *extents: int) -> Tensor:
+        """One row of coordinates for each cell of a grid, in row-major order."""
+        return torch.cartesian_prod(*(torch.arange(extent, device=self.latents.device) for extent in extents))
+
+    @property
+    def patches(self) -> tuple[int, int]:
+        return self.latents.shape[-2] // 2, self.latents.shape[-1] // 2
+
+    def usual(self, latents: Tensor | None = None, timesteps: Tensor | None = None) -> Arguments:
+        return {
+            "hidden_states": self.latents if latents is None else latents,
+            "timestep": self.timesteps if timesteps is None else timesteps,
+            "encoder_hidden_states": self.text(),
+        }
+
+
+def _unet(step: _Step) -> Arguments:
+    return {"sample": step.latents, "timestep": step.timesteps, "encoder_hidden_states": step.text()}
+
+
+def _sdxl(step: _Step) -> Arguments:
+    added = {"text_embeds": step.text("pooled_prompt_embeds"), "time_ids": step.sizes("time_ids")}
+    return _unet(step) | {"added_cond_kwargs": added}
+
+
+def _sd3(step: _Step) -> Arguments:
+    return step.usual() | {"pooled_projections": step.text("pooled_prompt_embeds")}
+
+
+def _flux1(step: _Step) -> Arguments:
+    return step.usual(_tokens(pixel_unshuffle(step.latents, 2)), step.timesteps / 1000) | {
+        "pooled_projections": step.text("pooled_prompt_embeds"),
+        "img_ids": step.ids(1, *step.patches).float(),
+        "txt_ids": torch.zeros(step.batch["prompt_embeds"].shape[1], 3, device=step.latents.device),
+        "guidance": step.guidance,
+    }
+
+
+def _flux2(step: _Step) -> Arguments:
+    count, _, height, width = step.latents.shape  # normalising has already folded the patches
+    return step.usual(_tokens(step.latents), step.timesteps / 1000) | {
+        "img_ids": step.ids(1, height, width, 1).expand(count, -1, -1),
+        "txt_ids": step.ids(1, 1, 1, step.batch["prompt_embeds"].shape[1]).expand(count, -1, -1),
+        "guidance": step.guidance,
+    }
+
+
+def _hunyuan(step: _Step) -> Arguments:
+    return step.usual(timesteps=step.timesteps.to(step.latents.dtype)) | {
+        "text_embedding_mask": step.text("prompt_mask"),
+        "encoder_hidden_states_t5": step.text("prompt_embeds_2"),
+        "text_embedding_mask_t5": step.text("prompt_mask_2"),
+        "image_meta_size": step.sizes("original_size", "target_size", "crop_top_left"),
+        "style": torch.zeros(len(step.latents), dtype=torch.long, device=step.latents.device),
+        "image_rotary_emb": _hunyuan_rotation(step.config.attention_head_dim, *step.patches, step.latents.device),
+    }
+
+
+@lru_cache(maxsize=64)
+def _hunyuan_rotation(head_width: int, rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    from diffusers.models.embeddings import get_2d_rotary_pos_embed
+
+    height, width = (round(_HUNYUAN_GRID / max(rows, columns) * side) for side in (rows, columns))
+    top, left = round((_HUNYUAN_GRID - height) / 2), round((_HUNYUAN_GRID - width) / 2)
+    region = (top, left), (top + height, left + width)
+    with torch.inference_mode(False):  # kept for later steps, which may need gradients
+        return get_2d_rotary_pos_embed(head_width, region, (rows, columns), device=device, output_type="pt")
+
+
+def _pixart(step: _Step) -> Arguments:
+    added = {"resolution": None, "aspect_ratio": None}
+    return step.usual() | {"encoder_attention_mask": step.mask(), "added_cond_kwargs": added}
+
+
+def _sana(step: _Step) -> Arguments:
+    return step.usual(timesteps=step.timesteps * step.config.timestep_scale) | {"encoder_attention_mask": step.mask()}
+
+
+def _qwen(step: _Step) -> Arguments:
+    return step.usual(_tokens(pixel_unshuffle(step.latents, 2)), step.timesteps / 1000) | {
+        "encoder_hidden_states_mask": step.mask(),
+        "img_shapes": [[(1, *step.patches)]] * len(step.latents),
+        "guidance": step.guidance,
+    }
+
+
+def _wan(step: _Step) -> Arguments:
+    arguments = step.usual(step.latents.unsqueeze(2))
+    if step.mask() is not None:
+        text = arguments["encoder_hidden_states"]
+        arguments["encoder_hidden_states"] = pad(text, (0, 0, 0, max(0, _WAN_TOKENS - text.shape[1])))
+    return arguments
+
+
+def _z_image(step: _Step) -> Arguments:
+    text, mask = step.text(), step.mask()
+    return {
+        "x": list(step.latents.unsqueeze(2)),
+        "t": (1000 - step.timesteps) / 1000,
+        "cap_feats": list(text) if mask is None else [row[kept.bool()] for row, kept in zip(text, mask, strict=True)],
+    }
+
+
+def _tokens(image: Tensor) -> Tensor:
+    return image.flatten(2).transpose(1, 2)
+
+
+def _from_image(prediction: Tensor, shape: torch.Size) -> Tensor:
+    return prediction[:, : shape[1]]
+
+
+def _from_tokens(prediction: Tensor, shape: torch.Size) -> Tensor:
+    return prediction.transpose(1, 2).unflatten(2, shape[2:])
+
+
+def _from_patches(prediction: Tensor, shape: torch.Size) -> Tensor:
+    return pixel_shuffle(prediction.transpose(1, 2).unflatten(2, (shape[2] // 2, shape[3] // 2)), 2)
+
+
+@dataclass(frozen=True)
+class _Convention:
+    inputs: Callable[[_Step], Arguments]
+    output: Callable[[Any, torch.Size], Tensor] = _from_image
+
+
+_CONVENTIONS = {
+    "unet": _Convention(_unet),
+    "sdxl": _Convention(_sdxl),
+    "sd3": _Convention(_sd3),
+    "flux1": _Convention(_flux1, _from_patches),
+    "flux2": _Convention(_flux2, _from_tokens),
+    "hunyuan": _Convention(_hunyuan),
+    "pixart": _Convention(_pixart),
+    "sana": _Convention(_sana),
+    "qwen": _Convention(_qwen, _from_patches),
+    "wan": _Convention(_wan, lambda video, _: video.squeeze(2)),
+    "z-image": _Convention(_z_image, lambda videos, _: -torch.stack(videos).squeeze(2)),  # its time runs backwards
+}
+
+
+def _convention(batch: Mapping[str, Any]) -> _Convention:
+    return _CONVENTIONS[get_family(batch["model"]).denoiser]
+
+
+def _unwrapped(denoiser: Any) -> Any:
+    while not hasattr(denoiser, "config"):  # the other wrappers pass attributes through
+        if not hasattr(denoiser, "module"):
+            raise UsageError(f"The first argument must be a diffusers denoiser, not a {type(denoiser).__name__}.")
+        denoiser = denoiser.module
+    return denoiser
+
+
+def _per_sample(values: Tensor | float, latents: Tensor, name: str) -> Tensor:
+    flat = torch.as_tensor(values).to(latents.device, torch.float32).flatten()
+    if len(flat) not in (1, len(latents)):
+        raise UsageError(f"{name} has {len(flat)} values for {len(latents)} samples. Give one, or one for each.")
+    return flat.expand(len(latents))

@@ -1,0 +1,108 @@
+"""Turn captions into embeddings, in batches that fit the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from latentcache.errors import LatentCacheError
+from latentcache.models.devices import is_out_of_memory
+from latentcache.models.families import Family
+from latentcache.models.text.loading import is_on_disk, load_towers
+from latentcache.models.text.recipes import recipe_of
+from latentcache.models.text.tower import Tower
+
+if TYPE_CHECKING:
+    import torch
+
+_FIRST_BATCH_SIZE = 16
+_LARGE = 10**9  # parameters. CLIP and BERT are below, and run in float32; T5-XXL and the language models are above
+_TOO_LARGE = (
+    "The text encoders do not fit in the memory of {}. Use a larger GPU, a lower --max-tokens, or --device cpu."
+)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """One caption's tensors, on the CPU and without a batch axis."""
+
+    tensors: dict[str, torch.Tensor]
+    truncated: bool
+
+
+class TextEncoder:
+    """A family's text encoders. Those of a loaded pipeline are used where they are, in the dtype that they have."""
+
+    def __init__(self, family: Family, location: Any, device: torch.device, max_tokens: int | None = None) -> None:
+        self._recipe = recipe_of(family)
+        self._length = self._recipe.length(max_tokens)
+        self._batch_size = _FIRST_BATCH_SIZE
+        towers = load_towers(family, location)
+        self._towers = [_placed(tower, device) for tower in towers] if is_on_disk(location) else list(towers)
+
+    def encode(self, captions: Sequence[str]) -> list[Embedding]:
+        """An embedding for each caption. Equal captions are encoded once."""
+        import torch
+
+        waiting = sorted(dict.fromkeys(captions), key=len, reverse=True)  # similar lengths need little padding
+        done: dict[str, Embedding] = {}
+        with torch.no_grad(), _without_dropout(self._towers):
+            while batch := waiting[len(done) : len(done) + self._batch_size]:
+                try:
+                    done.update(zip(batch, self._encode_batch(batch), strict=True))
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    if len(batch) == 1:
+                        raise LatentCacheError(_TOO_LARGE.format(self._towers[0].model.device)) from error
+                    self._batch_size = len(batch) // 2
+        return [done[caption] for caption in captions]
+
+    def _encode_batch(self, captions: list[str]) -> list[Embedding]:
+        result = self._recipe.embed(captions, self._length, *self._towers)
+        return [
+            Embedding({name: self._stored(rows[i], caption) for name, rows in result.rows.items()}, result.truncated[i])
+            for i, caption in enumerate(captions)
+        ]
+
+    def _stored(self, row: torch.Tensor, caption: str) -> torch.Tensor:
+        import torch
+
+        dtype = getattr(torch, self._recipe.dtype) if row.is_floating_point() else row.dtype
+        row = row.to("cpu", dtype, copy=True)
+        if not row.isfinite().all():
+            raise LatentCacheError(
+                f"The embedding of {caption[:60]!r} is not finite in {self._recipe.dtype}. "
+                "Check the text encoder's weights, and do not load it in float16."
+            )
+        return row
+
+
+def _placed(tower: Tower, device: torch.device) -> Tower:
+    import torch
+
+    large = device.type != "cpu" and tower.model.num_parameters() > _LARGE
+    try:
+        # Parameters only: casting the whole module would round its table of rotary frequencies too.
+        for parameter in tower.model.parameters():
+            parameter.data = parameter.data.to(device, torch.bfloat16 if large else torch.float32)
+        tower.model.to(device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise LatentCacheError(_TOO_LARGE.format(device)) from error
+    return tower
+
+
+@contextmanager
+def _without_dropout(towers: list[Tower]) -> Iterator[None]:
+    training = [module for tower in towers for module in tower.model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True

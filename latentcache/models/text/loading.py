@@ -1,0 +1,176 @@
+"""Find, load and identify a family's text encoders, and nothing else of its pipeline."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from latentcache.errors import LatentCacheError, require
+from latentcache.hashing import digest_json
+from latentcache.models.families import Family
+from latentcache.models.files import Folder, first_line, locate, read_json, stamp
+from latentcache.models.identity import hash_tensors
+from latentcache.models.text.recipes import VERSION, recipe_of
+from latentcache.models.text.tower import Tower
+
+_SUFFIXES = ("", "_2", "_3")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
+_TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_NOT_IDENTITY = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "is_encoder_decoder"}
+
+
+def text_stamp(family: Family, location: Any) -> str | None:
+    """A value that changes whenever the encoders' files do. None for a loaded pipeline, or files only just changed."""
+    if not is_on_disk(location):
+        return None
+    found = _find(family, location)
+    return stamp(
+        f"{family.text} {VERSION}", [p for files in found for p in (files.config, *files.weights, *files.tokenizer)]
+    )
+
+
+def identify_text(family: Family, location: Any, max_tokens: int | None = None) -> dict[str, Any]:
+    """All that decides an embedding besides its caption, as JSON. It holds no paths."""
+    recipe = recipe_of(family)
+    return {
+        "method": family.text,
+        "version": VERSION,
+        "max_tokens": recipe.length(max_tokens),
+        "dtype": recipe.dtype,
+        "encoders": [_identify(tower) for tower in load_towers(family, location)],
+    }
+
+
+def is_on_disk(location: Any) -> bool:
+    return location is None or isinstance(location, str | os.PathLike)
+
+
+def load_towers(family: Family, location: Any) -> Iterator[Tower]:
+    """The encoders one at a time: on the CPU in their files' dtype, or those of a loaded pipeline as they are."""
+    require("transformers", "text", "Encoding text")
+    if is_on_disk(location):
+        yield from map(_load, _find(family, location))
+        return
+    for suffix, classes in zip(_SUFFIXES, recipe_of(family).towers, strict=False):
+        tokenizer, model = (getattr(location, name + suffix, None) for name in ("tokenizer", "text_encoder"))
+        if tokenizer is None or model is None:
+            raise LatentCacheError(
+                f"The {type(location).__name__} has no tokenizer{suffix} or text_encoder{suffix}. "
+                f"Give text_encoder= a {family.name} pipeline with all of them loaded."
+            )
+        _class_for(family, f"The pipeline's text_encoder{suffix}", model.config.model_type, classes)
+        yield Tower(getattr(tokenizer, "tokenizer", tokenizer), _text_part(model), tokenizer.chat_template)
+
+
+@dataclass(frozen=True)
+class _Files:
+    class_name: str
+    config: Path
+    weights: list[Path]
+    tokenizer: list[Path]
+
+
+def _find(family: Family, location: Any) -> list[_Files]:
+    towers = recipe_of(family).towers
+    place = locate(str(family.repo) if location is None else location, "--text-encoder")
+    if len(towers) == 1 and not place.find("text_encoder/config.json") and place.find("config.json"):
+        return [_find_tower(family, place, "", "", towers[0])]  # an encoder published alone
+    return [
+        _find_tower(family, place, f"text_encoder{suffix}/", f"tokenizer{suffix}/", classes)
+        for suffix, classes in zip(_SUFFIXES, towers, strict=False)
+    ]
+
+
+def _find_tower(family: Family, place: Folder, model: str, tokenizer: str, classes: dict[str, str]) -> _Files:
+    config = place.need(f"{model}config.json")
+    class_name = _class_for(family, f"{place.location}/{model}", read_json(config).get("model_type"), classes)
+    tokenizer_files = [path for name in _TOKENIZER_FILES if (path := place.find(tokenizer + name))]
+    if not any(path.name in _VOCABULARIES for path in tokenizer_files):  # transformers would make up an empty one
+        raise place.lacks(f"{tokenizer}tokenizer.json or other vocabulary")
+    return _Files(class_name, config, place.weights(model, "model"), tokenizer_files)
+
+
+def _class_for(family: Family, what: str, model_type: object, classes: dict[str, str]) -> str:
+    if str(model_type) not in classes:
+        raise LatentCacheError(
+            f"{what} does not fit {family.name}: it is a {model_type} model, not {' or '.join(classes)}. "
+            "Choose another --text-encoder."
+        )
+    return classes[str(model_type)]
+
+
+def _load(files: _Files) -> Tower:
+    import transformers
+
+    folder, tokenizer_folder = files.config.parent, files.tokenizer[0].parent
+    variant = next((name for name in ("fp16", "bf16") if f".{name}" in files.weights[0].name), None)
+    try:
+        with _quiet(transformers.logging):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=False)
+            model, report = getattr(transformers, files.class_name).from_pretrained(
+                folder, dtype="auto", variant=variant, use_safetensors=True, output_loading_info=True
+            )
+    except Exception as error:  # the libraries behind transformers each raise their own
+        raise LatentCacheError(f"Cannot load {folder}: {first_line(error)}. Check --text-encoder.") from error
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(("pooler.", "lm_head."))):
+        raise LatentCacheError(f"{folder} has no tensor {missing[0]}. Check --text-encoder, or download it again.")
+    template = tokenizer.chat_template
+    if template is None and (older := tokenizer_folder / "chat_template.json") in files.tokenizer:
+        template = read_json(older).get("chat_template")
+    return Tower(tokenizer, _text_part(model), template)
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """Hide transformers' progress bar and its table of the tensors that an encoder does not need."""
+    verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bar:
+            logging.enable_progress_bar()
+
+
+def _text_part(model: Any) -> Any:
+    """A language model without its vision tower and its output layer."""
+    return model.get_decoder() if hasattr(model, "lm_head") else model
+
+
+def _identify(tower: Tower) -> dict[str, str]:
+    import torch
+
+    tensors = sorted((n, t) for n, t in tower.model.state_dict().items() if not n.startswith("pooler."))
+    config = json.loads(tower.model.config.to_json_string(use_diff=False))
+    settings = {key: value for key, value in config.items() if key not in _NOT_IDENTITY and not key.startswith("_")}
+    return {
+        "type": tower.model.config.model_type,
+        "weights": hash_tensors(tensors, torch.float32),
+        "config": digest_json(settings).hex(),
+        "tokenizer": digest_json([_rules(tower.tokenizer), tower.chat_template]).hex(),
+    }
+
+
+def _rules(tokenizer: Any) -> list[Any]:
+    if hasattr(tokenizer, "backend_tokenizer"):
+        # Each call leaves its own padding and truncation behind in the backend.
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+    else:
+        rules = tokenizer.get_vocab()
+    sides = tokenizer.padding_side, tokenizer.truncation_side
+    return [rules, tokenizer.pad_token_id, tokenizer.model_max_length, *sides]

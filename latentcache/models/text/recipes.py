@@ -1,0 +1,175 @@
+"""How each family turns captions into embeddings. Each function agrees with its pipeline's `encode_prompt`."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable
+from dataclasses import dataclass
+from inspect import signature
+from typing import TYPE_CHECKING
+
+from latentcache.errors import UsageError, require
+from latentcache.models.families import Family
+from latentcache.models.text.tower import Reading, Tower
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+VERSION = 1  # part of every recipe: raise it when a change here changes an embedding
+
+_QWEN_TEMPLATE = (
+    "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, "
+    "spatial relationships of the objects and background:<|im_end|>\n"
+    "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+)
+_QWEN_PREFIX_TOKENS = 34
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """For each tensor name, a row for each caption. A caption is truncated if no encoder read it to its end."""
+
+    rows: dict[str, Tensor | list[Tensor]]
+    truncated: list[bool]
+
+
+def _sd(captions: list[str], _: int, clip: Tower) -> Embeddings:
+    reading = clip.read(captions, masked=getattr(clip.model.config, "use_attention_mask", False))
+    return Embeddings({"prompt_embeds": reading.output[0]}, reading.truncated)
+
+
+def _sdxl(captions: list[str], _: int, *clips: Tower) -> Embeddings:
+    states, (_first, second) = _side_by_side(captions, clips)
+    return Embeddings({"prompt_embeds": states, "pooled_prompt_embeds": second.output.text_embeds}, second.truncated)
+
+
+def _sd3(captions: list[str], length: int, clip_l: Tower, clip_g: Tower, t5: Tower) -> Embeddings:
+    import torch
+
+    states, short = _side_by_side(captions, (clip_l, clip_g))
+    long = t5.read(captions, length, masked=False)
+    widened = torch.nn.functional.pad(states, (0, long.output[0].shape[-1] - states.shape[-1]))
+    pooled = torch.cat([reading.output.text_embeds for reading in short], dim=-1)
+    embeds = torch.cat([widened, long.output[0]], dim=1)
+    return Embeddings({"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}, long.truncated)
+
+
+def _side_by_side(captions: list[str], clips: tuple[Tower, ...]) -> tuple[Tensor, list[Reading]]:
+    import torch
+
+    readings = [clip.read(captions, masked=False, layers=True) for clip in clips]
+    return torch.cat([reading.output.hidden_states[-2] for reading in readings], dim=-1), readings
+
+
+def _flux1(captions: list[str], length: int, clip: Tower, t5: Tower) -> Embeddings:
+    pooled = clip.read(captions, masked=False).output.pooler_output
+    long = t5.read(captions, length, masked=False)
+    return Embeddings({"prompt_embeds": long.output[0], "pooled_prompt_embeds": pooled}, long.truncated)
+
+
+def _flux2(captions: list[str], length: int, tower: Tower) -> Embeddings:
+    import torch
+    from diffusers.pipelines.flux2.system_messages import SYSTEM_MESSAGE
+
+    if tower.model.config.model_type == "qwen3":  # klein
+        texts = [tower.chat(("user", text), add_generation_prompt=True, enable_thinking=False) for text in captions]
+        reading, layers = tower.read(texts, length, layers=True), (9, 18, 27)
+    else:
+        system = ("system", [{"type": "text", "text": SYSTEM_MESSAGE}])
+        users = [("user", [{"type": "text", "text": text.replace("[IMG]", "")}]) for text in captions]
+        texts = [tower.chat(system, user) for user in users]
+        reading, layers = tower.read(texts, length, layers=True, special_tokens=False), (10, 20, 30)
+    states = torch.cat([reading.output.hidden_states[layer] for layer in layers], dim=-1)
+    return Embeddings({"prompt_embeds": states}, reading.truncated)
+
+
+def _hunyuan(captions: list[str], length: int, bert: Tower, t5: Tower) -> Embeddings:
+    short, long = bert.read(captions, 77), t5.read(captions, length)
+    first = {"prompt_embeds": short.output[0], "prompt_mask": short.mask}
+    return Embeddings(first | {"prompt_embeds_2": long.output[0], "prompt_mask_2": long.mask}, long.truncated)
+
+
+def _pixart(captions: list[str], length: int, t5: Tower) -> Embeddings:
+    reading = t5.read([text.lower().strip() for text in captions], length, fill=False)
+    return _unpadded(reading.output[0], reading.mask, reading.truncated)
+
+
+def _sana(captions: list[str], length: int, gemma: Tower) -> Embeddings:
+    from diffusers import SanaPipeline
+
+    instruction = "\n".join(signature(SanaPipeline.__call__).parameters["complex_human_instruction"].default)
+    # The first token is kept. So is the instruction's last, since it may have merged with the caption's first.
+    dropped = len(gemma.tokenizer.encode(instruction)) - 2
+    # The empty caption stands for the negative prompt, which the pipeline encodes without the instruction.
+    texts = [instruction + text.lower().strip() if text else "" for text in captions]
+    reading = gemma.read(texts, dropped + length, fill=False)
+    kept = reading.mask.clone()
+    kept[:, 1 : 1 + dropped] = False
+    return _unpadded(reading.output[0], kept, reading.truncated)
+
+
+def _qwen(captions: list[str], length: int, tower: Tower) -> Embeddings:
+    start = _QWEN_PREFIX_TOKENS
+    reading = tower.read([_QWEN_TEMPLATE.format(text) for text in captions], start + length, fill=False)
+    return _unpadded(reading.output[0][:, start:], reading.mask[:, start:], reading.truncated)
+
+
+def _z_image(captions: list[str], length: int, tower: Tower) -> Embeddings:
+    texts = [tower.chat(("user", text), add_generation_prompt=True, enable_thinking=True) for text in captions]
+    reading = tower.read(texts, length, fill=False, layers=True)
+    return _unpadded(reading.output.hidden_states[-2], reading.mask, reading.truncated)
+
+
+def _wan(captions: list[str], length: int, t5: Tower) -> Embeddings:
+    ftfy = require("ftfy", "text", "Cleaning captions for Wan")
+    texts = [" ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split()) for text in captions]
+    reading = t5.read(texts, length, fill=False)
+    return _unpadded(reading.output[0], reading.mask, reading.truncated)
+
+
+def _unpadded(states: Tensor, mask: Tensor, truncated: list[bool]) -> Embeddings:
+    embeds = [row[kept] for row, kept in zip(states, mask, strict=True)]
+    return Embeddings({"prompt_embeds": embeds, "prompt_mask": [kept[kept] for kept in mask]}, truncated)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    embed: Callable[..., Embeddings]
+    towers: tuple[dict[str, str], ...]  # for text_encoder, text_encoder_2, ...: the class for each accepted model type
+    tokens: int
+    adjustable: bool = True
+    dtype: str = "float16"  # bfloat16 for language models, whose hidden states come close to float16's limit
+
+    def length(self, max_tokens: int | None) -> int:
+        if max_tokens is None or max_tokens == self.tokens:
+            return self.tokens
+        if not self.adjustable:
+            raise UsageError(f"This family always reads {self.tokens} tokens. Leave out --max-tokens.")
+        if max_tokens < 2:
+            raise UsageError(f"--max-tokens is {max_tokens}, and must be at least 2.")
+        return max_tokens
+
+
+_CLIP = {"clip_text_model": "CLIPTextModel"}
+_PROJECTED_CLIP = {"clip_text_model": "CLIPTextModelWithProjection"}
+_T5 = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
+_QWEN3 = {"qwen3": "Qwen3Model"}
+_RECIPES = {
+    "sd": Recipe(_sd, (_CLIP,), 77, adjustable=False),
+    "sdxl": Recipe(_sdxl, (_CLIP, _PROJECTED_CLIP), 77, adjustable=False),
+    "sd3": Recipe(_sd3, (_PROJECTED_CLIP, _PROJECTED_CLIP, _T5), 256),
+    "flux1": Recipe(_flux1, (_CLIP, _T5), 512),
+    "flux2": Recipe(_flux2, ({"mistral3": "Mistral3ForConditionalGeneration"} | _QWEN3,), 512, dtype="bfloat16"),
+    "hunyuan": Recipe(_hunyuan, ({"bert": "BertModel"}, _T5), 256, adjustable=False),
+    "pixart": Recipe(_pixart, (_T5,), 300),
+    "sana": Recipe(_sana, ({"gemma2": "Gemma2Model"},), 300, dtype="bfloat16"),
+    "qwen": Recipe(_qwen, ({"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"},), 512, dtype="bfloat16"),
+    "z-image": Recipe(_z_image, (_QWEN3,), 512, dtype="bfloat16"),
+    "wan": Recipe(_wan, (_T5,), 512),
+}
+
+
+def recipe_of(family: Family) -> Recipe:
+    if family.text is None:
+        raise UsageError(f"The {family.name} model has no text encoder. Leave out --text-embeddings.")
+    return _RECIPES[family.text]

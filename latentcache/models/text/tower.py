@@ -1,0 +1,60 @@
+"""One tokenizer and the model that reads its tokens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Reading:
+    output: Any  # the model's
+    mask: Tensor  # true for the tokens that are not padding
+    truncated: list[bool]
+
+
+@dataclass(frozen=True)
+class Tower:
+    tokenizer: Any
+    model: Any
+    chat_template: str | None
+
+    def read(
+        self,
+        texts: list[str],
+        length: int | None = None,
+        *,
+        masked: bool = True,
+        fill: bool = True,
+        layers: bool = False,
+        special_tokens: bool = True,
+    ) -> Reading:
+        """Run the model on at most `length` tokens of each text (by default, the tokenizer's limit).
+
+        `masked` hides the padding from the model. `fill` pads to `length`; without it, only to the longest text,
+        which is much less work where the denoiser never sees the padding. `layers` keeps the hidden states.
+        """
+        length = length or self.tokenizer.model_max_length
+        padding = {"padding": "max_length"} if fill else {"padding": "longest", "padding_side": "right"}
+        common = {"truncation": True, "add_special_tokens": special_tokens}
+        one_more = self.tokenizer(texts, max_length=length + 1, **common).input_ids
+        tokens = self.tokenizer(
+            texts, max_length=length, return_attention_mask=True, return_tensors="pt", **common, **padding
+        ).to(self.model.device)
+        output = self.model(
+            input_ids=tokens.input_ids,
+            attention_mask=tokens.attention_mask if masked else None,
+            output_hidden_states=layers,
+            **({"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}),
+        )
+        return Reading(output, tokens.attention_mask.bool(), [len(ids) > length for ids in one_more])
+
+    def chat(self, *messages: tuple[str, Any], **options: bool) -> str:
+        """The text of a conversation of (role, content) pairs."""
+        conversation = [{"role": role, "content": content} for role, content in messages]
+        return self.tokenizer.apply_chat_template(
+            conversation, chat_template=self.chat_template, tokenize=False, **options
+        )

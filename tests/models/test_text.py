@@ -1,0 +1,185 @@
+import json
+import shutil
+import sys
+
+import diffusers
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.models import FAMILIES, files, get_family
+from latentcache.models.text import TextEncoder, identify_text, text_stamp
+from tests.models.oracle import assert_same_embeddings, downloaded, encode_prompt, pipeline_for, stacked
+from tests.tiny_pipelines import tiny_pipeline
+
+CPU = torch.device("cpu")
+ONE_OF_EACH = [*{family.text: name for name, family in FAMILIES.items() if family.has_text}.values(), "flux2-klein"]
+CAPTIONS = ["A Red fox", "  caf&amp;eacute;，\n 猫 [IMG] {} “quoted” ", "long " * 120, "A Red fox"]
+PIXART = get_family("pixart-sigma")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    pipeline_for("pixart-sigma").save_pretrained(tmp_path / "pixart")
+    return tmp_path / "pixart"
+
+
+def embed(family, location, captions, **options):
+    embeddings = TextEncoder(family, location, device=CPU, **options).encode(captions)
+    return stacked([each.tensors for each in embeddings]), [each.truncated for each in embeddings]
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_embeddings_from_a_folder_equal_encode_prompt(name, tmp_path):
+    family, pipe = get_family(name.removesuffix("-klein")), pipeline_for(name)
+    pipe.save_pretrained(tmp_path)
+    assert json.loads(json.dumps(identify_text(family, tmp_path))) == identify_text(family, pipe)
+
+    found, truncated = embed(family, tmp_path, CAPTIONS)
+    expected = encode_prompt(name, pipe, CAPTIONS)
+    assert found.keys() == expected.keys()
+    assert_same_embeddings(found, expected)
+    assert truncated == [False, False, True, False]
+
+    negative = {"complex_human_instruction": None} if name == "sana" else {}
+    assert_same_embeddings(embed(family, pipe, [""])[0], encode_prompt(name, pipe, [""], **negative))
+
+
+def test_a_pretrained_encoder_equals_encode_prompt():
+    repo = downloaded("google-t5/t5-small")
+    tokenizer, encoder = (
+        transformers.AutoTokenizer.from_pretrained(repo),
+        transformers.T5EncoderModel.from_pretrained(repo),
+    )
+    pipe = diffusers.PixArtSigmaPipeline(tokenizer, encoder, vae=None, transformer=None, scheduler=None)
+    captions = ["A lighthouse at dusk, seen from the sea.", "", "fox " * 400]
+    found, truncated = embed(PIXART, repo, captions)
+    assert_same_embeddings(found, encode_prompt("pixart-sigma", pipe, captions))
+    assert truncated == [False, False, True]
+    assert identify_text(PIXART, repo) == identify_text(PIXART, pipe)
+
+
+@pytest.mark.parametrize("name", ["sd3", "flux1", "sana", "qwen-image", "wan21"])
+def test_max_tokens_is_the_pipelines_max_sequence_length(name):
+    pipe = pipeline_for(name)
+    found, _ = embed(get_family(name), pipe, CAPTIONS, max_tokens=40)
+    assert_same_embeddings(found, encode_prompt(name, pipe, CAPTIONS, max_sequence_length=40))
+
+
+def test_a_caption_that_just_fits_is_not_truncated():
+    assert embed(PIXART, pipeline_for("pixart-sigma"), ["x" * 9, "x" * 10], max_tokens=10)[1] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "message"), [("sdxl", 150, "77"), ("flux1", 0, "at least"), ("builtin", None, "no text")]
+)
+def test_impossible_requests_are_refused_before_anything_is_loaded(name, tokens, message):
+    with pytest.raises(UsageError, match=message):
+        identify_text(get_family(name), "/absent", tokens)
+
+
+def test_a_pipeline_in_training_mode_gives_no_dropout_and_is_left_so():
+    pipe = tiny_pipeline("pixart-sigma")
+    expected = encode_prompt("pixart-sigma", pipe, CAPTIONS)
+    pipe.text_encoder.train()
+    assert_same_embeddings(embed(PIXART, pipe, CAPTIONS)[0], expected)
+    assert all(module.training for module in pipe.text_encoder.modules())
+
+
+def test_batches_shrink_until_they_fit():
+    pipe, room = tiny_pipeline("pixart-sigma"), 2
+    captions = [f"caption {'x' * i}" for i in range(7)]
+    expected = encode_prompt("pixart-sigma", pipe, captions)
+
+    def allocate(_, __, keywords):
+        if len(keywords["input_ids"]) > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    pipe.text_encoder.register_forward_pre_hook(allocate, with_kwargs=True)
+    assert_same_embeddings(embed(PIXART, pipe, captions)[0], expected)
+    room = 0
+    with pytest.raises(LatentCacheError, match="--max-tokens"):
+        embed(PIXART, pipe, captions)
+
+
+def test_an_embedding_that_overflows_is_refused():
+    pipe = tiny_pipeline("pixart-sigma")
+    pipe.text_encoder.encoder.final_layer_norm.weight.data *= 1e6
+    with pytest.raises(LatentCacheError, match="'a fox' is not finite"):
+        embed(PIXART, pipe, ["a fox"])
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+def edit_weights(folder, change):
+    path = folder / "text_encoder/model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda folder: edit_weights(folder, lambda t: t["encoder.final_layer_norm.weight"].add_(1e-3)),
+        lambda folder: edit_json(folder / "text_encoder/config.json", lambda c: c.update(layer_norm_epsilon=0.1)),
+        lambda folder: edit_json(folder / "tokenizer/tokenizer.json", lambda t: t.update(normalizer={"type": "NFKC"})),
+    ],
+    ids=["weights", "config", "tokenizer"],
+)
+def test_identity_and_stamp_follow_the_files_and_not_their_place(folder, edit, monkeypatch):
+    assert text_stamp(PIXART, folder) is None
+    monkeypatch.setattr(files, "_SETTLED_NS", 0)
+    identity, stamp = identify_text(PIXART, folder), text_stamp(PIXART, folder)
+    assert identify_text(PIXART, shutil.copytree(folder, folder.with_name("copy"))) == identity
+    assert identify_text(PIXART, folder, 120) != identity
+    assert text_stamp(PIXART, folder) == stamp
+    edit(folder)
+    assert identify_text(PIXART, folder) != identity
+    assert text_stamp(PIXART, folder) != stamp
+
+
+def test_sharded_half_precision_files_load(folder):
+    shutil.rmtree(folder / "text_encoder")
+    pipe = tiny_pipeline("pixart-sigma")
+    pipe.text_encoder.half().save_pretrained(folder / "text_encoder", variant="fp16", max_shard_size="5KB")
+    pipe.text_encoder.float()
+    assert len(list(folder.glob("text_encoder/*.safetensors"))) > 1
+    assert_same_embeddings(embed(PIXART, folder, CAPTIONS)[0], encode_prompt("pixart-sigma", pipe, CAPTIONS))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: edit_weights(f, lambda t: t.pop("encoder.final_layer_norm.weight")), "no tensor encoder.final"),
+        (lambda f: (f / "text_encoder/model.safetensors").write_bytes(b"short"), "Cannot load"),
+        (lambda f: (f / "text_encoder/model.safetensors").rename(f / "text_encoder/pytorch_model.bin"), "never read"),
+        (lambda f: (f / "tokenizer/tokenizer.json").unlink(), "vocabulary"),
+        (lambda f: edit_json(f / "text_encoder/config.json", lambda c: c.update(model_type="bert")), "does not fit"),
+    ],
+)
+def test_a_bad_folder_gets_one_clear_line(folder, damage, message):
+    damage(folder)
+    with pytest.raises(LatentCacheError, match=message) as caught:
+        TextEncoder(PIXART, folder, device=CPU)
+    assert str(folder) in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_another_familys_pipeline_is_refused():
+    with pytest.raises(LatentCacheError, match="does not fit pixart-sigma"):
+        identify_text(PIXART, pipeline_for("flux1"))
+    with pytest.raises(LatentCacheError, match="text_encoder_2"):
+        identify_text(get_family("sdxl"), pipeline_for("sd21"))
+
+
+def test_without_transformers_the_error_gives_the_extra(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(LatentCacheError, match=r"\[text\]"):
+        TextEncoder(PIXART, folder, device=CPU)
