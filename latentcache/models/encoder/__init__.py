@@ -2,12 +2,19 @@
 
 from typing import TYPE_CHECKING
 
+from latentcache.errors import UsageError
+
 if TYPE_CHECKING:
     from latentcache.models.encoder.encoder import Encoder, Pending
 
-__all__ = ["PRECISIONS", "Encoder", "Pending"]
+__all__ = ["PRECISIONS", "Encoder", "Pending", "check_precision"]
 
 PRECISIONS = ("auto", "float32", "float16", "bfloat16")
+
+
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise UsageError(f"{precision!r} is not a precision. Use one of: {', '.join(PRECISIONS)}.")
 
 
 def __getattr__(name: str) -> object:

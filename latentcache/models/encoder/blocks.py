@@ -1,27 +1,27 @@
-"""The built-in model as one matrix product on bytes."""
+"""The built-in model as one convolution on bytes."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from latentcache.models.builtin import BLOCK, LOGVAR, whole_number_basis
+from latentcache.models.encoder.transfer import with_padding
 
 
 class BlockTransform:
-    """Gives the same bits for an image on any device and in any batch, because its sums are exact."""
+    """Its sums are of whole numbers, and so exact: an image's latent does not depend on its batch or its layout."""
 
     def __init__(self, device: torch.device, logvar: bool) -> None:
         patterns, gains = whole_number_basis()
-        self.patterns = patterns.permute(0, 2, 3, 1).flatten(1).float().to(device)
-        self.centres = (127.5 * patterns.sum((1, 2, 3))).float().view(-1, 1, 1, 1).to(device)
-        self.gains = (gains / 127.5).float().view(-1, 1, 1, 1).to(device)
+        padded = functional.pad(patterns, (0, 0, 0, 0, 0, 1)).float().to(device)
+        self.filters = {count: padded[:, :count].contiguous(memory_format=torch.channels_last) for count in (3, 4)}
+        self.centres = (-127.5 * patterns.sum((1, 2, 3))).float().to(device)
+        self.gains = (gains / 127.5).float().view(-1, 1, 1).to(device)
         self.logvar = logvar
 
     def __call__(self, images: Tensor) -> Tensor:
-        count, rows, columns = len(images), images.shape[1] // BLOCK, images.shape[2] // BLOCK
-        blocks = images.reshape(count, rows, BLOCK, columns, BLOCK * 3).transpose(2, 3)
-        blocks = blocks.to(torch.float32, memory_format=torch.contiguous_format)
-        sums = (self.patterns @ blocks.view(-1, BLOCK * BLOCK * 3).T).view(-1, count, rows, columns)
-        mean = sums.sub_(self.centres).mul_(self.gains).transpose(0, 1)
+        pixels = with_padding(images).permute(0, 3, 1, 2).float()
+        mean = functional.conv2d(pixels, self.filters[pixels.shape[1]], self.centres, BLOCK).mul_(self.gains)
         return torch.cat([mean, torch.full_like(mean, LOGVAR)], dim=1) if self.logvar else mean

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.builtin import BuiltinVae
 from latentcache.models.devices import choose_device, is_out_of_memory
-from latentcache.models.encoder import PRECISIONS
+from latentcache.models.encoder import check_precision
 from latentcache.models.encoder.paths import Path, Paths
 from latentcache.models.encoder.transfer import Transfer
 
@@ -48,8 +48,7 @@ class Encoder:
         dtype: str = "float16",
         batch_size: int | None = None,
     ) -> None:
-        if precision not in PRECISIONS:
-            raise UsageError(f"{precision!r} is not a precision. Use one of: {', '.join(PRECISIONS)}.")
+        check_precision(precision)
         if dtype not in ("float16", "float32"):
             raise UsageError(f"Latents cannot be stored as {dtype!r}. Use float16 or float32.")
         if batch_size is not None and batch_size < 1:
@@ -79,7 +78,8 @@ class Encoder:
         The result is (B, C, h, w), or (B, 2C, h, w) with the log-variance.
         """
         parts = self._start(images, self._precision)
-        return Pending(partial(self._finish, images, parts))
+        narrow = self._chosen[self._precision].precision != "float32"
+        return Pending(partial(self._redo_overflows, images, parts) if narrow else partial(_gather, parts))
 
     def _start(self, images: Sequence[Tensor], precision: str) -> list[Callable[[], np.ndarray]]:
         height, width, _ = images[0].shape
@@ -123,10 +123,8 @@ class Encoder:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).empty_cache()
 
-    def _finish(self, images: Sequence[Tensor], parts: list[Callable[[], np.ndarray]]) -> np.ndarray:
+    def _redo_overflows(self, images: Sequence[Tensor], parts: list[Callable[[], np.ndarray]]) -> np.ndarray:
         latents = _gather(parts)
-        if self.describe()["precision"] == "float32":
-            return latents
         overflowed = np.flatnonzero(~np.isfinite(latents).all(axis=(1, 2, 3)))
         if len(overflowed):
             if "float32" not in self._chosen:

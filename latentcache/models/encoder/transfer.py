@@ -16,6 +16,10 @@ class Transfer:
 
     def upload(self, images: Sequence[Tensor]) -> Tensor:
         """Stack (H, W, 3) bytes on the device."""
+        padded = [with_padding(image) for image in images]
+        return self._stack(padded if len({image.shape for image in padded}) == 1 else images)[..., :3]
+
+    def _stack(self, images: Sequence[Tensor]) -> Tensor:
         if self._copies is None or any(image.is_cuda for image in images):
             images = [image.to(self.device) for image in images]
             return images[0][None] if len(images) == 1 else torch.stack(images)
@@ -44,3 +48,15 @@ class Transfer:
             return pinned.numpy().copy()
 
         return wait
+
+
+def with_padding(pixels: Tensor) -> Tensor:
+    """RGB that is a view of RGBX, as decoders give it, with its fourth byte back: whole rows copy many times faster."""
+    if pixels.stride()[-2:] != (4, 1):
+        return pixels
+    last = pixels.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(pixels.shape, pixels.stride(), strict=True)
+    )
+    if last + 1 >= pixels.untyped_storage().nbytes():
+        return pixels
+    return pixels.as_strided((*pixels.shape[:-1], 4), pixels.stride())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 TILE = 128  # pixels that share one record of moments
 _ELEMENTS = 4096  # what one program of a streaming kernel holds: 32 values in each of 128 threads
+_RACE_ELEMENTS = 2**26
 
 
 class TritonOperators(Operators):
@@ -70,7 +72,7 @@ class TritonOperators(Operators):
 
 def launch(kernel: Any, grid: tuple[int, int], *arguments: object, **constants: object) -> None:
     """Every kernel starts here, where it can also be counted or compiled for another device."""
-    kernel[grid](*arguments, **constants)
+    kernel[grid](*arguments, **constants, enable_fp_fusion=True)
 
 
 def _over(out: Tensor, tile: int, block: int, kernel: Any, *arguments: object, **constants: object) -> None:
@@ -113,7 +115,7 @@ def _in_triton(x: Tensor, conv: Conv, onto: Tensor | None) -> Features:
 def own_kernel_wins(conv: Conv, residual: bool) -> bool:
     """Whether our convolution agrees with cuDNN's and beats it, on activations too large for the device's cache."""
     outputs, _, _, inputs = conv.weight.shape
-    shape = (1, 2**17 // max(inputs, outputs), 512)
+    shape = (1, max(1, _RACE_ELEMENTS // (512 * max(inputs, outputs))), 512)
     generator = torch.Generator(conv.weight.device).manual_seed(0)
     try:
         x = conv.weight.new_empty((*shape, inputs)).uniform_(-1, 1, generator=generator)
@@ -134,4 +136,4 @@ def _milliseconds(run: Callable[[], object]) -> float:
         run()
         mark.record()
     marks[-1].synchronize()
-    return min(start.elapsed_time(end) for start, end in zip(marks[:-1], marks[1:], strict=True))
+    return min(start.elapsed_time(end) for start, end in pairwise(marks))

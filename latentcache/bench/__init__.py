@@ -1,0 +1,1 @@
+"""`latentcache bench`: our encoding beside the usual loops, from JPEG files to latents on disk."""

@@ -1,0 +1,66 @@
+"""What the contenders are given: a VAE, a folder of photographs and a time to fill."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor, nn
+
+from latentcache.models.encoder.check import texture
+from latentcache.models.families import get_family
+from latentcache.models.vae import identify_vae, load_vae
+
+_DISTINCT_PICTURES = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: str
+    model: str
+    vae: str | None
+    device: str
+    precision: str
+    width: int
+    height: int
+    seconds: float
+    profile: bool
+
+    def path(self, name: str) -> Path:
+        return Path(self.folder, name)
+
+    def photos(self) -> list[Path]:
+        return sorted(self.path("photos").iterdir())
+
+    def pixels(self, photo: Path) -> Tensor:
+        """Decode and resize as trainers do."""
+        with Image.open(photo) as image:
+            fitted = ImageOps.fit(image.convert("RGB"), (self.width, self.height), Image.Resampling.LANCZOS)
+        return torch.from_numpy(np.array(fitted))
+
+
+def build_vae(model: str, vae: str | None) -> nn.Module:
+    """The given VAE, or the family's full-size architecture with seeded weights."""
+    family = get_family(model)
+    if vae is not None:
+        identify_vae(family, vae)
+        return load_vae(family, vae)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return family.vae.build().eval()
+
+
+def write_photos(folder: Path, count: int, size: tuple[int, int]) -> None:
+    """JPEG files of (width, height). A serial number after each picture keeps it from being a duplicate."""
+    folder.mkdir()
+    pictures = []
+    for seed in range(min(count, _DISTINCT_PICTURES)):
+        file = io.BytesIO()
+        Image.fromarray(texture(size[1], size[0], seed).numpy()).save(file, "JPEG", quality=90)
+        pictures.append(file.getvalue())
+    for index in range(count):
+        (folder / f"{index:05}.jpg").write_bytes(pictures[index % len(pictures)] + str(index).encode())

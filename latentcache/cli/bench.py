@@ -1,0 +1,32 @@
+"""`latentcache bench`."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from latentcache.cli import options
+
+
+def bench(
+    model: Annotated[str, typer.Option(metavar="NAME", help="The family whose VAE is measured.")] = "sdxl",
+    vae: Annotated[str | None, typer.Option(metavar="FOLDER|FILE|REPO", help="Real weights, not seeded ones.")] = None,
+    device: options.Device = None,
+    precision: Annotated[str, typer.Option(help="Ours: auto, float32, float16 or bfloat16.")] = "auto",
+    resolution: Annotated[int | None, typer.Option(help="Default: 1024, or less on a slow device.")] = None,
+    seconds: Annotated[float, typer.Option(help="About how long each contender encodes.")] = 25,
+    compiled: Annotated[bool, typer.Option("--compile/--no-compile", help="Run the torch.compile loop too.")] = True,
+    profile: Annotated[bool, typer.Option("--profile", help="List the kernels that take the most time.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Measure encoding on this device beside three diffusers loops. Downloads nothing; takes under 8 minutes."""
+    from latentcache.bench.race import race, table
+    from latentcache.errors import LatentCacheError
+
+    report = race(
+        model, vae, device, precision, resolution, seconds, compiled, profile, lambda line: print(line, file=sys.stderr)
+    )
+    print(json.dumps(report, indent=2) if as_json else table(report))
+    if failure := report["results"][0].get("failure"):
+        raise LatentCacheError(f"latentcache's own run failed: {failure}. Try a lower --resolution.")

@@ -1,0 +1,95 @@
+"""Bytes moved outside convolutions for one 1024² image in 16 bits: counted from tensor shapes, so it needs no GPU.
+
+Target: at most 40% of the stock module's.
+"""
+
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from latentcache.models import get_family
+from latentcache.models.encoder import triton_operators
+from latentcache.models.encoder.fused import Fused
+from latentcache.models.encoder.stock import Stock
+
+NOWHERE = torch.device("meta")
+aten = torch.ops.aten
+
+
+def size(*values):
+    return sum(value.nbytes for value in tree_leaves(values) if isinstance(value, torch.Tensor))
+
+
+class Traffic(TorchDispatchMode):
+    """Each operator or kernel reads its inputs once and writes its outputs once.
+
+    `hidden` has the passes that torch makes inside an operator on CUDA: GroupNorm reads its input a second time, and
+    the bias is added to cuDNN's output by a kernel of its own.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.visible = self.hidden = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        result = operator(*arguments, **(keywords or {}))
+        kind = operator.overloadpacket
+        if kind is aten.convolution:
+            self.hidden += 0 if arguments[2] is None else 2 * size(result)
+            if arguments[0].is_contiguous(memory_format=torch.channels_last):  # as on a real device
+                result = result.contiguous(memory_format=torch.channels_last)
+        elif not (operator.is_view or kind is aten._unsafe_view or "empty" in kind.__name__):
+            self.visible += size(arguments, result)
+            self.hidden += size(arguments[0]) if kind is aten.native_group_norm else 0
+        return result
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        if kernel is triton_operators.kernels.convolve:
+            _, _, bias, residual, _, moments, *_ = arguments
+            arguments = bias, residual, moments  # what it moves beyond a plain convolution
+        self.visible += size(arguments)
+
+    def attention(self, query, key, value, **_):
+        """A fused kernel, on both sides: the scores never reach memory."""
+        self.visible += size(query, key, value, query)
+        return query.new_empty(query.shape)
+
+
+@torch.no_grad()
+def count(run):
+    images = torch.empty(1, 1024, 1024, 3, dtype=torch.uint8, device=NOWHERE)
+    with (
+        Traffic() as traffic,
+        patch.object(triton_operators, "launch", traffic.launch),
+        patch("torch.nn.functional.scaled_dot_product_attention", traffic.attention),
+    ):
+        run(images)
+    return traffic
+
+
+def count_all():
+    with NOWHERE:
+        vae = get_family("sdxl").vae.build()
+
+    def fused(own_convolutions):
+        return Fused(vae, triton_operators.TritonOperators(own_convolutions), NOWHERE, torch.float16, logvar=False)
+
+    return {
+        "stock": count(Stock(vae, NOWHERE, torch.float16, logvar=False)),
+        "Triton convolutions": count(fused(True)),
+        "cuDNN convolutions": count(fused(False)),
+    }
+
+
+if __name__ == "__main__":
+    counts = count_all()
+    stock = counts["stock"]
+    print(f"{'':22}{'one pass an operator':>22}{'as CUDA runs them':>22}")
+    for name, traffic in counts.items():
+        total = traffic.visible + traffic.hidden
+        print(
+            f"{name:22}{traffic.visible / 1e9:12.2f} GB{traffic.visible / stock.visible:7.1%}"
+            f"{total / 1e9:12.2f} GB{total / (stock.visible + stock.hidden):7.1%}"
+        )
