@@ -1,0 +1,117 @@
+"""From a load to batches: stack, send to the device, sample the posterior, normalise."""
+
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, pixel_unshuffle
+
+from latentcache.stream.fetch import gather
+from latentcache.stream.kinds import Kinds
+from latentcache.stream.load import Embeddings, Load
+from latentcache.stream.options import Batch, Contents
+from latentcache.stream.shuffle import draw
+
+_LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
+_LARGE = 32 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
+
+
+class Assembler:
+    """Makes batches that share no memory with their load."""
+
+    def __init__(self, kinds: Kinds, contents: Contents) -> None:
+        self._kinds, self._device, self._dtype = kinds, contents.device, contents.dtype
+        self._on_cpu, self._pinned = self._device.type == "cpu", self._device.type == "cuda"
+        self._fold = kinds.normalisation.fold
+        self._shift, self._scale = self._constant(kinds.normalisation.shift), self._constant(kinds.normalisation.scale)
+        self._shifted = any(kinds.normalisation.shift)
+
+    def assemble(self, load: Load, slots: slice, bucket: tuple[int, int]) -> Batch:
+        geometry = load.geometry[slots]
+        small = {
+            "weights": load.weights[slots].copy(),
+            "original_size": geometry[:, 0:2].copy(),
+            "crop_top_left": geometry[:, 2:4].copy(),
+            "target_size": geometry[:, 4:6].copy(),
+            "time_ids": geometry[:, :6].astype(np.float32),
+            "flipped": geometry[:, 6].astype(bool),
+        }
+        batch: Batch = {"latents": self._latents(load, slots, bucket, "latent", "logvar")}
+        batch |= {name: values[slots] for name, values in load.strings.items()}
+        batch |= {name: self._send(torch.from_numpy(values)) for name, values in small.items()}
+        batch["model"] = self._kinds.model
+        if "pair" in load.starts:
+            batch["pair_latents"] = self._latents(load, slots, bucket, "pair", "pair_logvar")
+        if "mask" in load.starts:
+            masks = self._stack(load, slots, bucket, "mask", absent=255).div_(255)
+            batch["masks"] = (avg_pool2d(masks, self._fold) if self._fold > 1 else masks).to(self._dtype)
+        if load.metadata:
+            batch["metadata"] = {name: values[slots] for name, values in load.metadata.items()}
+        if load.embeddings:
+            batch = {name: self._text(load.embeddings, slots, name) for name in self._kinds.empty_text} | batch
+        return batch
+
+    def _latents(self, load: Load, slots: slice, bucket: tuple[int, int], mean: str, logvar: str) -> Tensor:
+        latents = self._stack(load, slots, bucket, mean)
+        if logvar in load.starts:
+            deviation = self._stack(load, slots, bucket, logvar).clamp_(*_LOGVAR_RANGE).mul_(0.5)
+            seeds = draw(load.noise[slots], int(mean == "pair")).tolist()
+            generator = torch.Generator(self._device)
+            # One sample at a time, so that not even the rounding depends on which others share its batch.
+            for latent, spread, seed in zip(latents, deviation, seeds, strict=True):
+                noise = torch.empty_like(latent).normal_(generator=generator.manual_seed(seed >> 1))
+                latent += noise.mul_(spread.exp_())
+        # `Normalisation.apply`, in place and without sending its constants to the device each time.
+        if self._fold > 1:
+            latents = pixel_unshuffle(latents, self._fold)
+        if self._shifted:
+            latents.sub_(self._shift)
+        return latents.mul_(self._scale).to(self._dtype)
+
+    def _stack(self, load: Load, slots: slice, bucket: tuple[int, int], name: str, absent: int = 0) -> Tensor:
+        """One kind of tensor for a batch, as float32 on the device."""
+        dtype, shape = self._kinds.stored(name, bucket)
+        starts, length = load.starts[name][slots], prod(shape) * dtype.itemsize
+        places = starts.tolist()
+        if length < _LARGE and min(places) >= 0:
+            stacked = torch.from_numpy(gather(load.buffer, starts, length)).view(dtype).view(-1, *shape)
+            return self._send(stacked).float()
+        # A device is sent the stored dtype, which is half the bytes.
+        stacked = self._empty((len(places), *shape), torch.float32 if self._on_cpu else dtype)
+        for row, start in zip(stacked.view(len(places), -1), places, strict=True):
+            row.copy_(_view(load.buffer, start, length, dtype)) if start >= 0 else row.fill_(absent)
+        return self._send(stacked).float()
+
+    def _text(self, embeddings: Embeddings, slots: slice, name: str) -> Tensor:
+        """One tensor of the embeddings, padded with zeros to the longest in the batch."""
+        empty, tensors = self._kinds.empty_text[name], []
+        for start, layout in zip(embeddings.starts[slots], embeddings.layouts[slots], strict=True):
+            if layout is None:
+                tensors.append(empty)
+            else:
+                dtype, shape, offset, length = layout[name]
+                tensors.append(_view(embeddings.buffer, start + offset, length, dtype).view(shape))
+        stacked = self._empty((len(tensors), max(map(len, tensors)), *empty.shape[1:]), empty.dtype)
+        for row, tensor in zip(stacked, tensors, strict=True):
+            row[: len(tensor)] = tensor
+            row[len(tensor) :] = 0
+        stacked = self._send(stacked)
+        return stacked.to(self._dtype) if stacked.is_floating_point() else stacked
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pinned)
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        if self._on_cpu:
+            return tensor
+        return (tensor.pin_memory() if self._pinned else tensor).to(self._device, non_blocking=self._pinned)
+
+    def _constant(self, values: tuple[float, ...]) -> Tensor:
+        tensor = torch.tensor(values, dtype=torch.float32, device=self._device)
+        return tensor.view(-1, 1, 1)
+
+
+def _view(buffer: np.ndarray, start: int, length: int, dtype: torch.dtype) -> Tensor:
+    data = buffer[start : start + length]
+    return torch.from_numpy(data.copy() if start % dtype.itemsize else data).view(dtype)

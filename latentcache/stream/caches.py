@@ -1,0 +1,46 @@
+"""The caches behind a stream, by label."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from latentcache.errors import UsageError
+from latentcache.storage import Location
+from latentcache.store import Cache
+
+One = Location | Cache
+Caches = One | Sequence[One] | Mapping[str, One]
+
+
+def open_caches(caches: Caches, snapshot: int | str | None) -> dict[str, Cache]:
+    """A lone cache has no label. Those of a list are labelled by their folders, and those of a dict by its keys."""
+    if isinstance(caches, Mapping):
+        opened = {str(label): _open(cache, snapshot) for label, cache in caches.items()}
+    elif isinstance(caches, list | tuple):
+        opened = _label([_open(cache, snapshot) for cache in caches])
+    else:
+        opened = {"": _open(caches, snapshot)}
+    if not opened:
+        raise UsageError("A stream needs at least one cache.")
+    return opened
+
+
+def any_unpinned(caches: Caches) -> bool:
+    each = caches.values() if isinstance(caches, Mapping) else caches if isinstance(caches, list | tuple) else [caches]
+    return not all(isinstance(cache, Cache) for cache in each)
+
+
+def _open(cache: object, snapshot: int | str | None) -> Cache:
+    if isinstance(cache, Cache):
+        return cache if snapshot is None else Cache(cache.storage, snapshot)
+    if not isinstance(cache, str | os.PathLike):
+        raise UsageError(f"A cache is a path, a URL or what lc.open returns, not {type(cache).__name__}.")
+    return Cache(cache, snapshot)
+
+
+def _label(caches: list[Cache]) -> dict[str, Cache]:
+    if len(caches) == 1:
+        return {"": caches[0]}
+    labels = [os.path.basename(cache.storage.root) for cache in caches]
+    if len(set(labels)) < len(labels):
+        labels = [str(position) for position in range(len(caches))]
+    return dict(zip(labels, caches, strict=True))

@@ -1,0 +1,24 @@
+"""Caption augmentation, decided by each sample's own random bits."""
+
+from latentcache.stream.options import Contents
+from latentcache.stream.shuffle import draw
+
+_LINE, _TAGS = range(2)
+
+
+def augment(caption: str, bits: int, contents: Contents) -> str:
+    if contents.pick_line:
+        lines = [line for line in map(str.strip, caption.split("\n")) if line] or [""]
+        caption = lines[draw(bits, _LINE) % len(lines)]
+    if contents.shuffle_tags:
+        lines = enumerate(caption.split("\n"))
+        caption = "\n".join(_shuffle_tags(line, contents.keep_tags, draw(bits, _TAGS, n)) for n, line in lines)
+    return caption
+
+
+def _shuffle_tags(line: str, keep: int, bits: int) -> str:
+    tags = [tag for tag in map(str.strip, line.split(",")) if tag]
+    for last in range(len(tags) - 1, keep, -1):
+        other = keep + draw(bits, last) % (last + 1 - keep)
+        tags[last], tags[other] = tags[other], tags[last]
+    return ", ".join(tags)

@@ -1,0 +1,154 @@
+"""The threads that keep batches ready. They live as long as one loop over the stream."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import fields, is_dataclass
+from itertools import islice, repeat
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from latentcache.errors import DamageError
+from latentcache.stream.batch import Assembler
+from latentcache.stream.fetch import Buffers
+from latentcache.stream.kinds import Kinds
+from latentcache.stream.load import Load, Loader
+from latentcache.stream.options import Contents, Reading
+from latentcache.stream.schedule import Position, Schedule, Step
+
+_REMOTE_THREADS = 16
+_BATCHES_AHEAD = 2
+_LARGE_SAMPLE = 256 << 10  # on a disk, samples this large gain nothing from being read with their neighbours
+_SMALL_LOAD = 8 << 20
+_GROWTH = 8  # loads start at one step and grow by this factor, so that the first batch comes at once
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Ready(NamedTuple):
+    step: Step
+    batch: Any
+    problems: list[tuple[tuple[int, int], DamageError]]
+    copied: torch.cuda.Event | None = None
+
+
+def feed(
+    schedule: Schedule,
+    position: Position,
+    rank: int,
+    kinds: Kinds,
+    contents: Contents,
+    reading: Reading,
+    buffers: Buffers,
+) -> Generator[Ready, None, None]:
+    """One rank's batches for the rest of an epoch. Closing the generator ends every thread."""
+    remote = any(cache.storage.remote for cache in schedule.mix.caches)
+    loaders = 2 if remote else reading.threads or 1
+    limit = (reading.read_ahead_mb << 20) // (loaders + 1)
+    stop = threading.Event()
+    with ExitStack() as stack:
+
+        def threads(count: int) -> ThreadPoolExecutor:
+            pool = ThreadPoolExecutor(count, "latentcache", _heed if remote else None, (stop,))
+            stack.callback(pool.shutdown, cancel_futures=True)
+            return pool
+
+        run = threads(reading.threads or _REMOTE_THREADS).map if remote else map
+        loader, assembler = Loader(schedule.mix, kinds, contents, buffers, run), Assembler(kinds, contents)
+
+        def load(steps: list[Step]) -> tuple[list[Step], Load]:
+            return steps, loader.load(schedule.slots(steps, rank))
+
+        groups = _groups(schedule, position, limit, remote, bool(kinds.empty_text))
+        ready = _batches(_ahead(threads(loaders), load, groups, loaders), schedule, loader, assembler, contents)
+        if contents.transform or contents.device.type != "cpu":
+            ready = _in_background(threads(1), ready, contents.device)
+        stack.callback(stop.set)
+        yield from ready
+
+
+def _heed(stop: threading.Event) -> None:
+    from latentcache.storage.remote import give_up_when
+
+    give_up_when(stop)
+
+
+def _groups(schedule: Schedule, position: Position, limit: int, remote: bool, text: bool) -> Iterator[list[Step]]:
+    """Steps to load together. The more there are, the more of a block is read in one request."""
+    sizes = schedule.mix.sample_bytes + schedule.mix.text_bytes * text
+    if not remote and sizes.min() > _LARGE_SAMPLE:
+        limit = min(limit, _SMALL_LOAD)
+    sample_bytes = sizes.tolist()
+    group: list[Step] = []
+    held, longest = 0.0, 1
+    for step in schedule.steps(position):
+        group.append(step)
+        held += step.size * sample_bytes[step.bucket]
+        if held >= limit or len(group) == longest or step.last:
+            yield group
+            group, held, longest = [], 0.0, len(group) * _GROWTH
+
+
+def _batches(
+    loads: Iterable[tuple[list[Step], Load]],
+    schedule: Schedule,
+    loader: Loader,
+    assembler: Assembler,
+    contents: Contents,
+) -> Iterator[Ready]:
+    for steps, load in loads:
+        start = 0
+        for step in steps:
+            slots = slice(start, start := start + step.size)
+            batch = assembler.assemble(load, slots, schedule.mix.buckets[step.bucket])
+            batch["loss_divisor"] = max(step.real, 1) / schedule.world_size
+            problems = [problem for slot, problem in load.problems.items() if slots.start <= slot < slots.stop]
+            yield Ready(step, contents.transform(batch) if contents.transform else batch, problems)
+        loader.release(load)
+
+
+def _ahead(pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterator[T], depth: int) -> Iterator[R]:
+    """`map`, with `depth` more results on their way whenever one is handed over."""
+    pending: deque[Future[R]] = deque(pool.submit(function, item) for item in islice(items, depth))
+    while pending:
+        result = pending.popleft().result()
+        pending.extend(pool.submit(function, item) for item in islice(items, 1))
+        yield result
+
+
+def _in_background(pool: ThreadPoolExecutor, batches: Iterator[Ready], device: torch.device) -> Iterator[Ready]:
+    """Run a generator in the pool's one thread, and on a GPU in a stream of its own, beside the training step."""
+    side = torch.cuda.Stream(device) if device.type == "cuda" else None
+    if side:
+        side.wait_stream(torch.cuda.current_stream(device))  # for the normalisation's constants
+
+    def advance(_: None) -> Ready | None:
+        if side is None:
+            return next(batches, None)
+        with torch.cuda.device(device), torch.cuda.stream(side):
+            ready = next(batches, None)
+            return ready and ready._replace(copied=side.record_event())
+
+    for ready in _ahead(pool, advance, repeat(None), _BATCHES_AHEAD):
+        if ready is None:
+            return
+        if ready.copied:
+            torch.cuda.current_stream(device).wait_event(ready.copied)
+            _hand_over(ready.batch, torch.cuda.current_stream(device))
+        yield ready
+
+
+def _hand_over(value: Any, stream: torch.cuda.Stream) -> None:
+    """Keep the allocator from giving a batch's memory to the next one while the training step still reads it."""
+    if isinstance(value, torch.Tensor):
+        if value.is_cuda:
+            value.record_stream(stream)
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            _hand_over(item, stream)
+    elif is_dataclass(value):
+        _hand_over([getattr(value, field.name) for field in fields(value)], stream)

@@ -1,0 +1,136 @@
+"""The tensors that a stream's batches hold, as the caches' recipes and the options decide."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+import torch
+
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.store import Cache, index, layout
+from latentcache.store.sealed import damage
+from latentcache.stream import members
+from latentcache.stream.fetch import Buffers, fetch, gather
+from latentcache.stream.members import Layout
+from latentcache.stream.mix import Mix
+from latentcache.stream.options import Contents
+
+_LATENT_DTYPES = {"float16": torch.float16, "float32": torch.float32}
+
+
+class Kinds:
+    def __init__(self, mix: Mix, contents: Contents) -> None:
+        cache = mix.caches[0]
+        _require_alike(mix.caches)
+        self.model, self.normalisation = cache.snapshot.model, cache.snapshot.normalisation
+        self._read_recipe(cache, mix)
+        sampled = contents.posterior == "sample"
+        if sampled and not cache.snapshot.recipe.get("logvar"):
+            raise UsageError(
+                f"{cache.storage.root} holds only the posterior's mean. "
+                "Encode it with --logvar, or leave out posterior='sample'."
+            )
+        paired = bool(cache.snapshot.options.get("pairs"))
+        masked = any(other.snapshot.options.get("masks") for other in mix.caches)
+        wanted = {"latent": True, "logvar": sampled, "pair": paired, "pair_logvar": paired and sampled, "mask": masked}
+        self.names = [name for name, needed in wanted.items() if needed]
+        self.empty_text = _read_empty_text(mix) if _wants_text(mix.caches, contents) else {}
+
+    def _read_recipe(self, cache: Cache, mix: Mix) -> None:
+        recipe, fold = cache.snapshot.recipe, self.normalisation.fold
+        try:
+            self.channels, self.factor = int(recipe["channels"]), int(recipe["factor"])
+            self._dtype = _LATENT_DTYPES[recipe["dtype"]]
+            sound = self.channels > 0 and self.factor > 0
+        except (LookupError, TypeError, ValueError, OverflowError):
+            sound = False
+        if not (
+            sound
+            and {len(self.normalisation.shift), len(self.normalisation.scale)} <= {1, self.channels * fold**2}
+            and all(side % (self.factor * fold) == 0 for bucket in mix.buckets for side in bucket)
+            and all(
+                prod(self.stored("latent", bucket)[1]) * self._dtype.itemsize <= min(size, index.MAX_SAMPLE_BYTES)
+                for bucket, size in zip(mix.buckets, mix.sample_bytes.tolist(), strict=True)
+            )
+        ):
+            raise damage(
+                cache.storage, layout.snapshot_file(cache.snapshot.number), "its recipe does not fit its shards"
+            )
+
+    def stored(self, name: str, bucket: tuple[int, int]) -> tuple[torch.dtype, tuple[int, int, int]]:
+        """The dtype and shape of one sample's tensor in its shard."""
+        height, width = bucket[1] // self.factor, bucket[0] // self.factor
+        return (torch.uint8, (1, height, width)) if name == "mask" else (self._dtype, (self.channels, height, width))
+
+    def shape(self, bucket: tuple[int, int]) -> tuple[int, int, int]:
+        """The shape of one normalised latent."""
+        (channels, height, width), fold = self.stored("latent", bucket)[1], self.normalisation.fold
+        return channels * fold**2, height // fold, width // fold
+
+    def offsets(self, layout: Layout, bucket: tuple[int, int], variant: int) -> dict[str, int] | None:
+        """Where a variant's tensors lie in a span, or None if they are not what they should be."""
+        offsets = {}
+        for name in self.names:
+            tensor = layout.get(f"{name}.{variant}" if variant else name)
+            if tensor is None and name == "mask":  # from a cache without masks, mixed with one that has them
+                continue
+            if tensor is None or tensor[:2] != self.stored(name, bucket):
+                return None
+            offsets[name] = tensor.offset
+        return offsets
+
+    def fits_text(self, layout: Layout) -> bool:
+        """Whether an embedding can share a batch with the empty caption's: only first axes may differ."""
+        return layout.keys() == self.empty_text.keys() and all(
+            (len(layout[name].shape), layout[name].dtype, layout[name].shape[1:])
+            == (empty.ndim, empty.dtype, empty.shape[1:])
+            for name, empty in self.empty_text.items()
+        )
+
+
+def _require_alike(caches: Sequence[Cache]) -> None:
+    first = caches[0]
+    for other in caches[1:]:
+        ours, theirs = (
+            {**s.recipe, "normalisation": s.normalisation, "pairs": bool(s.options.get("pairs"))}
+            for s in (first.snapshot, other.snapshot)
+        )
+        if different := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+            raise UsageError(
+                f"{first.storage.root} and {other.storage.root} cannot share a stream: they differ in "
+                f"{', '.join(different)}. Encode them with the same model and options."
+            )
+
+
+def _wants_text(caches: Sequence[Cache], contents: Contents) -> bool:
+    texts = [cache.snapshot.text for cache in caches]
+    if not (any(texts) if contents.text_embeddings is None else contents.text_embeddings):
+        return False
+    for cache, text in zip(caches, texts, strict=True):
+        if text is None or (texts[0] and text.recipe != texts[0].recipe):
+            lack = "no text embeddings" if text is None else f"other text embeddings than {caches[0].storage.root}"
+            raise UsageError(
+                f"{cache.storage.root} has {lack}. Encode it with --text-embeddings, or pass text_embeddings=False."
+            )
+    if contents.pick_line or contents.shuffle_tags:
+        raise UsageError(
+            f"{'shuffle_tags' if contents.shuffle_tags else 'pick_line'} cannot change cached text embeddings. "
+            "Leave it out, or pass text_embeddings=False and encode the captions while training."
+        )
+    return True
+
+
+def _read_empty_text(mix: Mix) -> dict[str, torch.Tensor]:
+    cache = mix.caches[0]
+    if not (cache.snapshot.text and mix.shards["text_size"].all()):
+        raise LatentCacheError(f"Some shards of {cache.storage.root} lack text embeddings. Encode it again.")
+    spans = fetch([(cache.storage, cache.snapshot.text.empty)], np.zeros(1, int), np.zeros(1, int), Buffers())
+    layouts, _ = members.layouts(spans)
+    if layouts and not (layouts[0] and all(tensor.shape for tensor in layouts[0].values())):
+        spans.condemn(0, "is not a text embedding")
+    if spans.problems:
+        raise spans.problems[0]
+    return {
+        name: torch.from_numpy(gather(spans.buffer, spans.starts + offset, length)).view(dtype).view(shape)
+        for name, (dtype, shape, offset, length) in layouts[0].items()
+    }

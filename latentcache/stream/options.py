@@ -1,0 +1,125 @@
+"""A stream's options, checked once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import isfinite
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from latentcache.errors import UsageError
+
+Batch = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which samples an epoch holds, and how often."""
+
+    subsets: Sequence[str] | None
+    repeats: Mapping[str, float] | None
+    weights: Mapping[str, float] | None
+    validation: bool
+
+    def __post_init__(self) -> None:
+        for name in ("repeats", "weights"):
+            values = getattr(self, name)
+            if values is not None and not (isinstance(values, Mapping) and all(map(_is_amount, values.values()))):
+                raise UsageError(f"{name} must map names of subsets to numbers of 0 or more, not {values!r}.")
+        if self.repeats and self.weights:
+            raise UsageError("Give repeats or weights, not both: each decides how often a subset appears.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pacing:
+    """How an epoch is cut into steps."""
+
+    batch_size: int | None
+    token_budget: int | None
+    patch_size: int
+    seed: int
+    shuffle: bool
+    leftovers: str | None
+    run_length: int
+    largest_first: bool
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "token_budget", "patch_size", "run_length", "seed"):
+            if (value := getattr(self, name)) is not None or name not in ("batch_size", "token_budget"):
+                object.__setattr__(self, name, whole_number(name, value, least=0 if name == "seed" else 1))
+        if self.leftovers is not None:
+            check_choice("leftovers", self.leftovers, ("short", "pad", "drop"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What a batch holds, and where."""
+
+    posterior: str
+    metadata: Sequence[str]
+    text_embeddings: bool | None
+    caption_dropout: float
+    pick_line: bool
+    shuffle_tags: bool
+    keep_tags: int
+    device: torch.device
+    dtype: torch.dtype
+    transform: Callable[[Batch], Any] | None
+
+    def __post_init__(self) -> None:
+        check_choice("posterior", self.posterior, ("mean", "sample"))
+        if not (_is_amount(self.caption_dropout) and self.caption_dropout <= 1):
+            raise UsageError(f"caption_dropout must lie between 0 and 1, not {self.caption_dropout!r}.")
+        if whole_number("keep_tags", self.keep_tags, least=0) and not self.shuffle_tags:
+            raise UsageError("keep_tags does nothing alone. Add shuffle_tags=True.")
+        if not (isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point):
+            raise UsageError(f"dtype must be a floating-point type such as torch.bfloat16, not {self.dtype!r}.")
+        if self.transform is not None and not callable(self.transform):
+            raise UsageError(f"transform must be a function of a batch, not {self.transform!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How far ahead, and how widely, a stream reads."""
+
+    threads: int | None
+    read_ahead_mb: int
+
+    def __post_init__(self) -> None:
+        whole_number("read_ahead_mb", self.read_ahead_mb, least=1)
+        if self.threads is not None:
+            whole_number("threads", self.threads, least=1)
+
+
+def whole_number(name: str, value: Any, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+    return int(value)
+
+
+def names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
+    """One name or several, as a tuple."""
+    if isinstance(value, str):
+        return (value,)
+    if not (isinstance(value, list | tuple | set) and all(isinstance(item, str) for item in value)):
+        raise UsageError(f"{name} must be a name or a list of names, not {value!r}.")
+    return tuple(value)
+
+
+def find_device(name: str | int | torch.device | None) -> torch.device:
+    """The device with its index filled in: a new thread's current GPU is the first, whichever this thread has set."""
+    try:
+        return torch.empty(0, device="cpu" if name is None else name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"device={name!r} cannot be used here ({cause}). Leave it out for the CPU.") from None
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, Real) and isfinite(value) and float(value) >= 0
+
+
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

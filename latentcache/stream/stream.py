@@ -1,0 +1,365 @@
+"""The loader that a training loop holds."""
+
+import logging
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any, Literal, NamedTuple, NoReturn, Self
+
+import torch
+from torch.utils.data import get_worker_info
+
+from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
+from latentcache.store import Cache
+from latentcache.stream import ranks
+from latentcache.stream.caches import Caches, any_unpinned, open_caches
+from latentcache.stream.feed import Ready, feed
+from latentcache.stream.fetch import Buffers
+from latentcache.stream.kinds import Kinds
+from latentcache.stream.mix import Mix
+from latentcache.stream.options import (
+    Batch,
+    Contents,
+    Pacing,
+    Reading,
+    Selection,
+    check_choice,
+    find_device,
+    names,
+    whole_number,
+)
+from latentcache.stream.schedule import Position, Schedule
+from latentcache.stream.state import State
+
+logger = logging.getLogger(__name__)
+
+_MUCH_PADDING = 0.1
+_NOT_A_DATASET = (
+    "LatentStream is the loader itself: it already batches, shards by rank and reads ahead, and a DataLoader "
+    "would lose or repeat samples. Loop over it directly: for batch in stream."
+)
+
+
+class _Data(NamedTuple):
+    mix: Mix
+    kinds: Kinds
+
+
+class LatentStream:
+    """Batches of one shape from a cache, ready for the denoiser. It is the loader: do not wrap it in a DataLoader.
+
+    All ranks take the same number of steps, in the same bucket at each, and an epoch holds each sample once (or its
+    subset's repeats). A finished loop moves on to the next epoch; one that was left early carries on where it stopped.
+
+    Args:
+        cache: A path, a URL or an open cache; or a list or a dict of them, all of one recipe.
+        batch_size: Samples for each rank; 1 by default. With `token_budget`, the most that a batch may hold.
+        seed: Decides the order and every random choice. The same on all ranks.
+        shuffle: False gives the samples in stored order, bucket by bucket.
+        leftovers: For a bucket's last batch: "short" (the default for one process), "pad" with repeats of weight 0
+            (the default for several), or "drop".
+        rank, world_size, group: The data-parallel place, if it is not the one in the whole job.
+        device, dtype: Where tensors arrive, and the dtype of latents, masks and text embeddings.
+        posterior: "mean", or "sample" for a cache encoded with logvar.
+        transform: A function of a batch, run ahead of use in a thread. The loop gets what it returns.
+        subsets: The subsets to read, by name; all by default.
+        repeats: Times an epoch for each sample of the named subsets, in place of the cache's own. May be fractions.
+        weights: Each subset's share of an epoch.
+        validation: Read the held-out samples instead, the same batches on every pass.
+        endless: Go from epoch to epoch in one loop. The stream then has no length.
+        run_length: Steps in a row that share a bucket.
+        largest_first: Begin each epoch with its largest batch, so that running out of memory shows at once.
+        token_budget, patch_size: Fit each bucket's batch to this many tokens a rank; a token is a square of
+            `patch_size` latent pixels.
+        caption_dropout: The share of captions that become empty.
+        pick_line: Use one line of each caption in each epoch.
+        shuffle_tags, keep_tags: Shuffle a caption's comma-separated tags, after the first `keep_tags`.
+        text_embeddings: Whether batches hold the cached text embeddings. By default they do if the cache has them.
+        metadata: Columns of the source to put in `batch["metadata"]`.
+        snapshot: A snapshot's number or tag; the newest by default.
+        new_snapshot: When a loaded state is from another snapshot: "error", or "next_epoch" to finish its epoch
+            on that one and then move.
+        max_damaged: Damaged samples that each rank logs and gives weight 0, before the next one raises.
+        threads: Reads in flight: 1 on a disk and 16 on a remote store by default.
+        read_ahead_mb: Roughly the memory that samples waiting to be used may take.
+    """
+
+    def __init__(
+        self,
+        cache: Caches,
+        batch_size: int | None = None,
+        *,
+        seed: int = 0,
+        shuffle: bool = True,
+        leftovers: Literal["short", "pad", "drop"] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
+        device: str | int | torch.device | None = None,
+        dtype: torch.dtype = torch.float32,
+        posterior: Literal["mean", "sample"] = "mean",
+        transform: Callable[[Batch], Any] | None = None,
+        subsets: str | Sequence[str] | None = None,
+        repeats: Mapping[str, float] | None = None,
+        weights: Mapping[str, float] | None = None,
+        validation: bool = False,
+        endless: bool = False,
+        run_length: int = 1,
+        largest_first: bool = False,
+        token_budget: int | None = None,
+        patch_size: int = 2,
+        caption_dropout: float = 0.0,
+        pick_line: bool = False,
+        shuffle_tags: bool = False,
+        keep_tags: int = 0,
+        text_embeddings: bool | None = None,
+        metadata: str | Sequence[str] = (),
+        snapshot: int | str | None = None,
+        new_snapshot: Literal["error", "next_epoch"] = "error",
+        max_damaged: int = 0,
+        threads: int | None = None,
+        read_ahead_mb: int = 128,
+    ) -> None:
+        self._selection = Selection(
+            subsets=None if subsets is None else names("subsets", subsets),
+            repeats=repeats,
+            weights=weights,
+            validation=bool(validation),
+        )
+        self._pacing = Pacing(
+            batch_size=batch_size,
+            token_budget=token_budget,
+            patch_size=patch_size,
+            seed=seed,
+            shuffle=bool(shuffle),
+            leftovers=leftovers,
+            run_length=run_length,
+            largest_first=bool(largest_first),
+        )
+        self._contents = Contents(
+            posterior=posterior,
+            metadata=names("metadata", metadata),
+            text_embeddings=text_embeddings,
+            caption_dropout=caption_dropout,
+            pick_line=pick_line,
+            shuffle_tags=shuffle_tags,
+            keep_tags=keep_tags,
+            device=find_device(device),
+            dtype=dtype,
+            transform=transform,
+        )
+        self._reading = Reading(threads=threads, read_ahead_mb=read_ahead_mb)
+        check_choice("new_snapshot", new_snapshot, ("error", "next_epoch"))
+        self._endless, self._may_move = endless, new_snapshot == "next_epoch"
+        self._max_damaged = whole_number("max_damaged", max_damaged, least=0)
+        self._damaged: set[tuple[int, int]] = set()
+
+        self._caches = open_caches(cache, snapshot)
+        self._peers = ranks.Peers(rank, world_size, group, pinned=snapshot is not None or not any_unpinned(cache))
+        self._opened = self._data = self._prepare(self._caches)  # they differ while a loaded epoch is being finished
+        self._position = Position(0)
+        self._just_finished = self._loaded = self._skip_pass = False
+        self._loops: weakref.WeakSet[Generator] = weakref.WeakSet()
+        self._schedule: Schedule | None = None
+        self._current()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._position.epoch
+
+    @property
+    def step(self) -> int:
+        """The batches of that epoch that have been handed out."""
+        return self._position.step
+
+    @property
+    def shapes(self) -> list[tuple[int, int, int, int]]:
+        """Every shape that `batch["latents"]` takes, the largest first."""
+        schedule = self._current()
+        sizes = schedule.sizes(Position(0))
+        if self.step:  # an epoch that began with another global batch ends with other short batches
+            sizes += [size for size in schedule.sizes(self._position) if size not in sizes]
+        return [(size, *self._data.kinds.shape(schedule.mix.buckets[bucket])) for bucket, size in sizes]
+
+    def __len__(self) -> int:
+        """The steps of the current epoch, with those already taken."""
+        if self._endless:
+            raise TypeError("An endless stream has no length.")
+        return self._current().length(self._position)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        if get_worker_info() is not None:
+            raise UsageError(_NOT_A_DATASET)
+        loop = self._loop()
+        self._loops.add(loop)
+        return loop
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise UsageError(_NOT_A_DATASET)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. Straight after `load_state_dict`, naming the saved epoch keeps the place."""
+        epoch = whole_number("epoch", epoch, least=0)
+        # A script that saved during an epoch's last step resumes that epoch, of which nothing is left.
+        self._skip_pass = self._loaded and self._just_finished and epoch == self.epoch - 1
+        if not (self._skip_pass or (self._loaded and epoch == self.epoch)):
+            self._data = self._data if epoch == self.epoch else self._opened
+            self._position, self._just_finished, self._loaded = Position(epoch), False, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed out, as plain JSON. It is the same on all ranks."""
+        mix, seed, shuffle = self._data.mix, self._pacing.seed, self._pacing.shuffle
+        return State(self._position, self._just_finished, seed, shuffle, *_snapshots(mix), mix.fingerprint).to_json()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved place, with any number of ranks and any batch size. Nothing before it is read."""
+        saved = State.from_json(state)
+        for name in ("seed", "shuffle"):
+            if (theirs := getattr(saved, name)) != (ours := getattr(self._pacing, name)):
+                raise UsageError(f"This state was saved with {name}={theirs}, not {ours}. Pass {name}={theirs}.")
+        data = self._data_for(saved)
+        if data is None:
+            data, saved = self._opened, saved._replace(position=Position(saved.position.epoch + 1))
+        saved.check(data.mix)
+        position = saved.position._replace(run_left=min(saved.position.run_left, self._pacing.run_length - 1))
+        self._data, self._position, self._just_finished = data, position, saved.just_finished
+        self._loaded, self._skip_pass = True, False
+
+    def close(self) -> None:
+        """End the threads of unfinished loops. `break` does that too, unless the iterator is still held."""
+        for loop in list(self._loops):
+            loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_loops": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _loops=weakref.WeakSet())
+
+    def _loop(self) -> Generator[Any, None, None]:
+        skip, self._skip_pass, self._loaded = self._skip_pass, False, False
+        if self._selection.validation and not self._endless:
+            self._position = Position(self.epoch)
+        self._current()
+        self._peers.warn_if_unchecked(self._data.mix.caches[0])
+        buffers, finished = Buffers(), skip
+        while self._endless or not finished:
+            finished = yield from self._rest_of_epoch(buffers)
+        self._just_finished = False
+
+    def _rest_of_epoch(self, buffers: Buffers) -> Generator[Any, None, bool]:
+        """False if the stream was sent elsewhere meanwhile, and what was read ahead is of no use."""
+        schedule, position = self._current(), self._position
+        batches = feed(
+            schedule, position, self._peers.share.rank, self._data.kinds, self._contents, self._reading, buffers
+        )
+        with closing(batches):
+            for ready in batches:
+                self._tolerate(ready)
+                # Before the yield: a framework that knows the length never comes back after the last batch.
+                self._position = position = ready.step.after
+                self._just_finished = self._loaded = False
+                if ready.step.last:
+                    batches.close()
+                    self._finish_epoch()
+                yield ready.batch
+                if ready.step.last:
+                    return True
+                if self._position is not position:
+                    return False
+        self._finish_epoch()  # a loaded epoch had less than a batch left, and that is dropped
+        return True
+
+    def _finish_epoch(self) -> None:
+        replay = self._selection.validation and not self._endless
+        self._position, self._just_finished = Position(self.epoch + (not replay)), not replay
+        self._data = self._opened
+
+    def _tolerate(self, ready: Ready) -> None:
+        for sample, error in ready.problems:
+            if sample in self._damaged:
+                continue
+            if len(self._damaged) >= self._max_damaged:
+                raise (
+                    DamageError(f"{error} That is more than max_damaged={self._max_damaged}.")
+                    if self._damaged
+                    else error
+                )
+            self._damaged.add(sample)
+            logger.warning("%s It has weight 0 (%d of at most %d).", error, len(self._damaged), self._max_damaged)
+
+    def _prepare(self, caches: Mapping[str, Cache]) -> _Data:
+        mix = Mix(caches, self._selection)
+        return _Data(mix, Kinds(mix, self._contents))
+
+    def _current(self) -> Schedule:
+        """The schedule for the job as it is now: a framework may start its ranks after the stream is made."""
+        schedule, (_, world_size) = self._schedule, self._peers.refresh()
+        if schedule is None or schedule.mix is not self._data.mix or schedule.world_size != world_size:
+            schedule = self._schedule = Schedule(self._data.mix, self._pacing, world_size, self._data.kinds.factor)
+            _review(schedule)
+        if self._peers.due:
+            mix = self._opened.mix
+            pinned = [f"{number} ({checksum[:8]})" for number, checksum in zip(*_snapshots(mix), strict=True)]
+            facts = {"snapshot": ", ".join(pinned), "the choice of subsets": mix.fingerprint, **asdict(self._pacing)}
+            self._peers.compare(mix.caches[0], facts)
+        return schedule
+
+    def _data_for(self, saved: State) -> _Data | None:
+        """The samples that a state's epoch is made of; None if they are gone and the stream may move on."""
+        numbers, checksums = _snapshots(self._opened.mix)
+        if saved.checksums == checksums:
+            return self._opened
+        if len(saved.snapshots) != len(numbers):
+            raise UsageError(f"This state is for {len(saved.snapshots)} caches, but the stream reads {len(numbers)}.")
+        theirs, ours = (", ".join(map(str, each)) for each in (saved.snapshots, numbers))
+        root = self._opened.mix.caches[0].storage.root
+        foreign = LatentCacheError(f"This state is for snapshot {theirs} of another cache than {root}. Check the path.")
+        if saved.snapshots == numbers:
+            raise foreign
+        if not self._may_move:
+            raise LatentCacheError(
+                f"This state is for snapshot {theirs}, but the stream reads snapshot {ours} of {root}. "
+                f"Open snapshot {theirs} to stay on it, or pass new_snapshot='next_epoch' to move once its epoch ends."
+            )
+        if not saved.position.step:
+            return self._opened
+        try:
+            pairs = zip(self._caches.items(), saved.snapshots, strict=True)
+            data = self._prepare({label: Cache(cache.storage, number) for (label, cache), number in pairs})
+        except MissingError:
+            logger.warning("Snapshot %s of %s is gone, so the rest of its epoch is skipped.", theirs, root)
+            return None
+        if _snapshots(data.mix)[1] != saved.checksums:
+            raise foreign
+        return data
+
+
+def _snapshots(mix: Mix) -> tuple[list[int], list[str]]:
+    return [cache.snapshot.number for cache in mix.caches], [cache.snapshot.checksum for cache in mix.caches]
+
+
+def _review(schedule: Schedule) -> None:
+    """Speak up about batches that are too large for the buckets."""
+    remedy = "Use a smaller batch, or encode with --min-bucket-size or --max-buckets."
+    if excluded := schedule.excluded():
+        if len(excluded) == len(schedule.totals):
+            raise UsageError(f"leftovers='drop' leaves nothing: no bucket fills a global batch. {remedy}")
+        listed = ", ".join("{}x{}".format(*schedule.mix.buckets[bucket]) for bucket in excluded[:10])
+        samples = sum(schedule.totals[bucket] for bucket in excluded)
+        message = f"leftovers='drop' never shows the {samples} samples of {len(excluded)} small buckets ({listed})."
+        warnings.warn(f"{message} {remedy}", stacklevel=4)
+    if (padding := schedule.padding()) > _MUCH_PADDING:
+        warnings.warn(f"{padding:.0%} of each epoch is padding, with weight 0. {remedy}", stacklevel=4)
