@@ -23,6 +23,7 @@ from latentcache.buckets.geometry import (
     whole_number,
 )
 from latentcache.buckets.lists import Limits, check_limits, largest_first, parse_sizes
+from latentcache.buckets.merging import next_best, surviving_buckets
 from latentcache.buckets.presets import PUBLISHED, check_preset, preset_sizes
 from latentcache.errors import DamageError, UsageError
 
@@ -137,21 +138,8 @@ class Buckets:
         first = replace(self, _open=()).place_all(images)[0].astype(np.float64)
         placed = first.all(axis=1)
         images, copies, first = images[placed].astype(np.float64), copies[placed], first[placed]
-        members = _group(first, np.arange(len(first)))
-        counts = {bucket: int(copies[rows].sum()) for bucket, rows in members.items()}
-        stuck: set[Size] = set()
-        while len(counts) > 1 and (thin := [b for b, count in counts.items() if count < min_size and b not in stuck]):
-            bucket = min(thin, key=lambda b: (counts[b], b[0] * b[1], b))
-            rows, others = members[bucket], largest_first(counts.keys() - {bucket})
-            moved = rules.next_best(images[rows], first[rows], np.array(others, float), self.max_crop, self.upscale)
-            if not moved.all():
-                stuck.add(bucket)
-                continue
-            del counts[bucket]
-            for target, arrivals in _group(moved, rows).items():
-                members[target] = np.concatenate([members[target], arrivals])
-                counts[target] += int(copies[arrivals].sum())
-        return replace(self, _open=largest_first(counts), _fitted=True)
+        opened = surviving_buckets(images, copies, first, min_size, self.max_crop, self.upscale)
+        return replace(self, _open=opened, _fitted=True)
 
     def place(self, width: int, height: int) -> Placement | None:
         """Where an image of this size goes, or None if no bucket fits. `refusal` says why."""
@@ -163,7 +151,7 @@ class Buckets:
         images, index, _ = tally(image_sizes(sizes))
         bucket, resized = np.zeros((2, len(images), 2), np.int32)
         real = np.flatnonzero(images.all(axis=1))
-        chunk = max(_PAIRS_AT_ONCE // max(len(self.sizes), len(self._open), 1), 256)
+        chunk = max(_PAIRS_AT_ONCE // max(len(self.sizes), 32), 256)
         for start in range(0, len(real), chunk):
             rows = real[start : start + chunk]
             bucket[rows], resized[rows] = self._place(images[rows].astype(np.float64))
@@ -171,16 +159,27 @@ class Buckets:
 
     def refusal(self, width: int, height: int) -> str:
         """Why `place` gives None for this size, and the remedy. Images with one cause get the same words."""
-        if width < 1 or height < 1:
-            return "has no pixels"
-        if replace(self, max_crop=1.0).place(width, height):
-            remedy = "raise --max-crop, or pass --refit" if self._fitted else "raise --max-crop, or add buckets"
-            return f"would lose more than {self.max_crop * 100:g}% of its area in its bucket; {remedy}"
-        if self._rule == _UNLISTED:
-            return "has a side that kohya's rule rounds down to nothing; lower --step, or leave out --no-upscale"
-        if not self.upscale and replace(self, max_crop=1.0, upscale=True).place(width, height):
-            return "is too small for every bucket; lower --resolution, or leave out --no-upscale"
-        return "is too elongated for these buckets; choose other --buckets, or crop it"
+        return self.refusals([(width, height)])[0]
+
+    def refusals(self, sizes: Iterable[Size] | np.ndarray) -> list[str]:
+        """`refusal` for many sizes."""
+        images = image_sizes(sizes)
+        remedy = "raise --max-crop, or pass --refit" if self._fitted else "raise --max-crop, or add buckets"
+        causes = {
+            "it has no pixels": ~images.all(axis=1),
+            f"it would lose more than {self.max_crop * 100:g}% of its area in its bucket; {remedy}": (
+                replace(self, max_crop=1.0).place_all(images)[0].all(axis=1)
+            ),
+            "kohya's rule rounds one of its sides down to nothing; lower --step, or leave out --no-upscale": (
+                np.full(len(images), self._rule == _UNLISTED)
+            ),
+            "it is too small for every bucket; lower --resolution, or leave out --no-upscale": (
+                replace(self, max_crop=1.0, upscale=True).place_all(images)[0].all(axis=1)
+            ),
+            "it is too elongated for these buckets; choose other --buckets, or crop it": np.ones(len(images), bool),
+        }
+        reasons = list(causes)
+        return [reasons[cause] for cause in np.argmax(list(causes.values()), axis=0).tolist()]
 
     def to_json(self) -> dict[str, Any]:
         """All that decides a placement, as plain JSON."""
@@ -217,8 +216,8 @@ class Buckets:
         if self._open:
             opened = np.array(self._open, np.float64)
             closed = np.flatnonzero(fits & ~np.isin(bucket @ (2.0**32, 1), opened @ (2.0**32, 1)))
-            moved = rules.next_best(images[closed], bucket[closed], opened, self.max_crop, self.upscale)
-            rows, moved = closed[moved.all(axis=1)], moved[moved.all(axis=1)]
+            moves = next_best(images[closed], bucket[closed], opened, self.max_crop, self.upscale)
+            rows, moved = closed[moves >= 0], opened[moves[moves >= 0]]
             bucket[rows], resized[rows] = moved, rules.cover(images[rows], moved)
         fits &= resized.max(axis=1) <= MAX_IMAGE_SIDE
         return bucket * fits[:, None], resized * fits[:, None]
@@ -234,12 +233,6 @@ class Buckets:
                 bucket[small] = rule.choose(images[small], np.array(rung, np.float64), upscale=True)
             bucket[rules.enlarges(images, bucket)] = 0
         return bucket, rule.resize(images, bucket)
-
-
-def _group(buckets: np.ndarray, rows: np.ndarray) -> dict[Size, np.ndarray]:
-    distinct, index, counts = tally(buckets)
-    runs = np.split(rows[np.argsort(index, kind="stable")], np.cumsum(counts))
-    return dict(zip(as_tuples(distinct), runs[:-1], strict=True))
 
 
 def _lists(sizes: Iterable[Size]) -> list[list[int]]:

@@ -48,7 +48,8 @@ class Fitting:
             split = np.searchsorted(self._ratios, np.sqrt(ratios[:j] * ratios[j]))
             between = self._wider(at[:j], split, ratios[:j]) + self._narrower(split, at[j], ratios[j])
             options = loss[:-1, :j] + between
-            self._previous[1:, j], loss[1:, j] = options.argmin(axis=1), options.min(axis=1)
+            self._previous[1:, j] = best = options.argmin(axis=1)
+            loss[1:, j] = options[np.arange(most - 1), best]
         self._loss = loss + self._wider(at, len(self._ratios), ratios)
 
     def _narrower(self, start: np.ndarray | int, stop: np.ndarray, ratio: np.ndarray) -> np.ndarray:

@@ -110,14 +110,3 @@ def kohya_without_upscaling(images: np.ndarray, budget: int, step: int) -> tuple
     resized = np.where((area(images) > budget)[:, None], shrunk, images)
     buckets = resized // step * step
     return buckets * buckets.all(axis=1, keepdims=True), resized
-
-
-def next_best(images: np.ndarray, first: np.ndarray, others: np.ndarray, max_crop: float, upscale: bool) -> np.ndarray:
-    """For images that must leave their `first` bucket, the best of the `others`, or 0×0."""
-    images = images[:, None]
-    whole = area(cover(images, others))
-    barred = ((whole - area(others)) / whole > max_crop) | (not upscale and enlarges(images, others))
-    # The least crop wins among buckets of about the same area. Beyond that, a change of area counts like a crop.
-    growth = area(others) / area(first)[:, None]
-    cost = mismatch(images, others) * np.maximum(np.maximum(growth, 1 / growth) / 1.2, 1)
-    return others[np.where(barred, np.inf, cost).argmin(axis=1)] * ~barred.all(axis=1, keepdims=True)

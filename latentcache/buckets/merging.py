@@ -1,0 +1,48 @@
+"""Empties buckets that hold too few images into their neighbours."""
+
+import numpy as np
+
+from latentcache.buckets.geometry import Size, area, as_tuples, cropped_share, tally
+from latentcache.buckets.lists import largest_first
+from latentcache.buckets.rules import cover, enlarges, mismatch
+
+_SIMILAR_AREA = 1.2
+
+
+def next_best(images: np.ndarray, first: np.ndarray, others: np.ndarray, max_crop: float, upscale: bool) -> np.ndarray:
+    """For images that must leave their `first` bucket, the index of the best of the `others`, or -1."""
+    factor = mismatch(images[:, None], others)
+    # The least crop wins among buckets of about the same area. Beyond that, a change of area counts like a crop.
+    growth = area(others) / area(first)[:, None]
+    cost = factor * np.maximum(np.maximum(growth, 1 / growth), _SIMILAR_AREA)
+    cost[(factor * (1 - max_crop) > 1) | (not upscale and enlarges(images[:, None], others))] = np.inf
+    best = cost.argmin(axis=1)
+    fits = np.isfinite(cost.min(axis=1)) & (cropped_share(others[best], cover(images, others[best])) <= max_crop)
+    return np.where(fits, best, -1)
+
+
+def surviving_buckets(
+    images: np.ndarray, copies: np.ndarray, first: np.ndarray, min_size: int, max_crop: float, upscale: bool
+) -> tuple[Size, ...]:
+    """Close thin buckets one at a time, thinnest first, so that two thin ones can add up to a full one."""
+    distinct, index, _ = tally(first)
+    names = largest_first(as_tuples(distinct))
+    positions = {name: position for position, name in enumerate(names)}
+    home = np.array([positions[name] for name in as_tuples(distinct)], np.intp)[index]
+    sizes, counts = np.array(names, np.float64), np.bincount(home, copies, len(names))
+    members = np.split(np.argsort(home, kind="stable"), np.cumsum(np.bincount(home)))
+    is_open, waiting = np.ones(len(names), bool), counts < min_size
+    while waiting.any() and is_open.sum() > 1:
+        thinnest = np.flatnonzero(waiting & (counts == counts[waiting].min()))[-1]
+        is_open[thinnest] = waiting[thinnest] = False
+        rows, others = members[thinnest], np.flatnonzero(is_open)
+        moves = next_best(images[rows], first[rows], sizes[others], max_crop, upscale)
+        if (moves < 0).any():
+            is_open[thinnest] = True
+            continue
+        for move in np.unique(moves):
+            target, arrivals = others[move], rows[moves == move]
+            members[target] = np.concatenate([members[target], arrivals])
+            counts[target] += copies[arrivals].sum()
+            waiting[target] &= counts[target] < min_size
+    return as_tuples(sizes[is_open])

@@ -1,0 +1,34 @@
+"""`latentcache export`."""
+
+from typing import Annotated
+
+import typer
+
+from latentcache.cli import options as o
+from latentcache.cli.printing import counted, say, say_skips
+from latentcache.errors import LatentCacheError, UsageError
+
+
+def export(
+    cache: o.CachePath,
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The images' folder, or one to copy over it.")],
+    format: Annotated[str, typer.Option(metavar="kohya", help="The .npz files of kohya's sd-scripts.")] = "kohya",
+    resolution: Annotated[int | None, typer.Option(help="Export only this one of the cache's resolutions.")] = None,
+    snapshot: o.SnapshotName = None,
+) -> None:
+    """Write a cache's latents as the files of another trainer."""
+    if format != "kohya":
+        raise UsageError(f"There is no export format {format!r}. Use --format kohya.")
+
+    from latentcache.export import export_kohya
+    from latentcache.store import Cache
+
+    result = export_kohya(Cache(cache, snapshot), folder, resolution)
+    say(f"Wrote {counted(result.files, 'file')} under {folder}. sd-scripts finds them beside the images, with:")
+    for flags in result.flags:
+        say(f"  {flags}")
+    if result.skipped:
+        say(f"Left out {counted(len(result.skipped), 'image')}:")
+        say_skips(result.skipped)
+    if not result.files:
+        raise LatentCacheError(f"No sample of {cache} could be exported, for the reasons above.")

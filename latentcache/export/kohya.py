@@ -1,0 +1,236 @@
+"""The .npz files in which kohya's sd-scripts keeps a latent beside each image."""
+
+import io
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import lcm
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from latentcache.buckets import Buckets, Size
+from latentcache.errors import DamageError, LatentCacheError, UsageError
+from latentcache.hashing import ID, digest
+from latentcache.pipeline.options import Options, merge_options
+from latentcache.pipeline.progress import progress_bar
+from latentcache.pipeline.wanted import sample_keys
+from latentcache.storage import Location, is_remote
+from latentcache.storage.base import disk_errors
+from latentcache.store import Cache, Sample, Skip, Subset
+from latentcache.store.shard import read_samples
+
+log = logging.getLogger(__name__)
+
+_STRIDE = 8
+_MAX_NAME_BYTES = 255
+
+
+@dataclass(frozen=True)
+class _Convention:
+    suffix: str
+    tagged: bool  # keys end in the latent's size, so one file can hold several resolutions
+    shift: float = 0.0  # what sd-scripts applies before it stores a latent, whatever the VAE's configuration says
+    scale: float = 1.0
+
+
+_CONVENTIONS = {
+    "sd15": _Convention("_sd.npz", tagged=False),
+    "sd21": _Convention("_sd.npz", tagged=False),
+    "sdxl": _Convention("_sdxl.npz", tagged=False),
+    "sd3": _Convention("_sd3.npz", tagged=True),
+    "sd35": _Convention("_sd3.npz", tagged=True),
+    "flux1": _Convention("_flux.npz", tagged=True, shift=0.1159, scale=0.3611),
+}
+
+
+@dataclass
+class Exported:
+    """What an export wrote, and the sd-scripts flags under which it finds the latents of each resolution."""
+
+    files: int = 0
+    skipped: list[Skip] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+
+
+def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) -> Exported:
+    """Write one file for each image under `folder`, at the place that the image has under its source."""
+    convention = _convention(cache)
+    if is_remote(folder):
+        raise UsageError(f"sd-scripts reads its latents from a disk, and {folder} is a URL. Give a local folder.")
+    writer, result = _Writer(Path(folder)), Exported()
+    options = merge_options(cache.snapshot.options, {}, [])
+    for side in _resolutions(cache, convention, resolution):
+        shapes = []
+        for sample, subset, bucket in _samples(cache, side):
+            try:
+                about = sample.description()
+                height, width = map(int, about["original_size"])
+                arrays = _arrays(sample, about["crops"], (width, height), bucket, convention)
+                path = _path(sample, subset, about["path"])
+            except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+                raise DamageError(f"Sample {sample.key.hex()} is not valid. Encode the cache afresh.") from error
+            writer.write(path, f"{os.path.splitext(path)[0]}_{width:04}x{height:04}{convention.suffix}", arrays)
+            shapes.append((width, height, *bucket))
+        _warn_of_other_buckets(np.array(shapes), _kohya_buckets(options, side), convention)
+        result.flags.append(_flags(options, side))
+    result.files, result.skipped = writer.files, [Skip(*skip) for skip in sorted(writer.skipped.items())]
+    return result
+
+
+def _convention(cache: Cache) -> _Convention:
+    model = cache.snapshot.model
+    if model not in _CONVENTIONS:
+        raise LatentCacheError(
+            f"{cache.storage.root} holds {model} latents, and kohya's format is written only for "
+            f"{', '.join(_CONVENTIONS)}. Encode with one of those as --model."
+        )
+    if cache.snapshot.recipe.get("vae_config", {}).get("kind") == "tiny":
+        raise LatentCacheError(
+            f"{cache.storage.root} was encoded by a tiny autoencoder, whose latents sd-scripts would scale wrongly. "
+            "Encode with the family's full VAE."
+        )
+    return _CONVENTIONS[model]
+
+
+def _resolutions(cache: Cache, convention: _Convention, wanted: int | None) -> list[int]:
+    held = sorted({cache.snapshot.subsets[subset].resolution for subset in np.unique(cache.shards["subset"])})
+    choice = f"Choose one of {', '.join(map(str, held))} with --resolution."
+    if wanted is not None and wanted not in held:
+        raise UsageError(f"{cache.storage.root} has no latents at resolution {wanted}. {choice}")
+    if wanted is None and len(held) > 1 and not convention.tagged:
+        raise UsageError(f"kohya's {cache.snapshot.model} files hold one resolution. {choice}")
+    return held if wanted is None else [wanted]
+
+
+def _samples(cache: Cache, resolution: int) -> Iterator[tuple[Sample, Subset, Size]]:
+    resolutions = np.array([subset.resolution for subset in cache.snapshot.subsets])
+    positions = np.flatnonzero(resolutions[cache.shards["subset"]] == resolution)
+    total = int(cache.shards["count"][positions].sum())
+    with progress_bar("Exporting", total, "samples", shown=True) as progress:
+        for position in positions:
+            row = cache.shards[position]
+            for sample in read_samples(cache.storage, cache.shard(position)):
+                yield sample, cache.snapshot.subsets[row["subset"]], (int(row["width"]), int(row["height"]))
+                progress.update()
+
+
+def _path(sample: Sample, subset: Subset, name: str) -> str:
+    """With several sources, each gets the folder of its label: the start of its group that went into the key."""
+    parts = subset.group.split("/")
+    for label in ("/".join(parts[:count]) for count in range(1, len(parts) + 1)):
+        hashed = np.frombuffer(digest(f"{label}\0{name}".encode(errors="surrogatepass")), ID)
+        if sample_keys(hashed, subset.resolution).tobytes() == sample.key:
+            return f"{label}/{name}"
+    return str(name)
+
+
+def _arrays(sample: Sample, crops: list[Any], size: Size, bucket: Size, form: _Convention) -> dict[str, np.ndarray]:
+    tensors, random = sample.arrays(), np.random.default_rng(list(sample.key))
+
+    def latent(variant: int) -> np.ndarray:
+        suffix = f".{variant}" if variant else ""
+        value = tensors["latent" + suffix].astype(np.float32)
+        if "logvar" in tensors:
+            spread = np.exp(tensors["logvar" + suffix].astype(np.float32) / 2)
+            value += spread * random.standard_normal(value.shape, np.float32)
+        return (value - np.float32(form.shift)) * np.float32(form.scale)
+
+    arrays = {"latents": latent(0), "original_size": np.array(size, np.int64), "crop_ltrb": _crop_box(size, bucket)}
+    if flipped := [variant for variant, crop in enumerate(crops) if crop[2]]:
+        arrays["latents_flipped"] = latent(flipped[0])
+    if "mask" in tensors:
+        # sd-scripts averages this back down to the latent's size, which undoes the repeating exactly.
+        arrays["alpha_mask"] = tensors["mask"][0].repeat(_STRIDE, 0).repeat(_STRIDE, 1) / np.float32(255)
+    tag = f"_{bucket[1] // _STRIDE}x{bucket[0] // _STRIDE}" if form.tagged else ""
+    return {name + tag: array for name, array in arrays.items()}
+
+
+def _crop_box(size: Size, bucket: Size) -> np.ndarray:
+    """Not the crop that was made: kohya records where the whole image would lie if it were fitted inside the bucket."""
+    ratio = size[0] / size[1]
+    box = (bucket[1] * ratio, bucket[1]) if bucket[0] / bucket[1] > ratio else (bucket[0], bucket[0] / ratio)
+    corner = (np.array(bucket, np.float64) - box) // 2
+    return np.concatenate([corner, corner + box])
+
+
+class _Writer:
+    """Replaces the files of earlier exports whole, so that no stale key survives, and adds to those of this one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._owners: dict[PurePath, str | None] = {}  # the image of each file; None where two images want it
+        self.files = 0
+        self.skipped: dict[str, str] = {}
+
+    def write(self, image: str, name: str, arrays: dict[str, np.ndarray]) -> None:
+        place = PurePath(name)
+        if place.anchor or ".." in place.parts or "\0" in name:
+            self.skipped[image] = "its path leads out of the folder"
+        elif any(len(part.encode(errors="replace")) > _MAX_NAME_BYTES for part in place.parts):
+            self.skipped[image] = "its name leaves no room for kohya's suffix; shorten it"
+        elif place not in self._owners:
+            self._save(self._folder / place, arrays)
+            self._owners[place] = image
+            self.files += 1
+        elif self._owners[place] == image:
+            with disk_errors("read", self._folder / place), np.load(self._folder / place) as earlier:
+                arrays = dict(earlier) | arrays
+            self._save(self._folder / place, arrays)
+        else:
+            self._withdraw(place, image)
+
+    def _withdraw(self, place: PurePath, image: str) -> None:
+        reason = "sd-scripts would give it the latent of another image with its stem and size; rename one"
+        if rival := self._owners[place]:
+            with disk_errors("remove", self._folder / place):
+                (self._folder / place).unlink()
+            self._owners[place] = None
+            self.files -= 1
+            self.skipped[rival] = reason
+        self.skipped[image] = reason
+
+    def _save(self, path: Path, arrays: dict[str, Any]) -> None:
+        archive = io.BytesIO()
+        np.savez(archive, **arrays)
+        # sd-scripts stops at a truncated file, so none may be left under its name.
+        staged = path.with_name(f".latentcache-{os.getpid()}.part")
+        try:
+            with disk_errors("write", path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                staged.write_bytes(archive.getbuffer())
+                staged.replace(path)
+        finally:
+            with suppress(OSError):
+                staged.unlink()
+
+
+def _flags(options: Options, resolution: int) -> str:
+    """sd-scripts chooses each image's bucket itself. Under these settings it chooses as the kohya preset does."""
+    sizes = np.array(_kohya_buckets(options, resolution).sizes)
+    sides = (
+        f"--min_bucket_reso {sizes.min()} --max_bucket_reso {sizes.max()}" if options.upscale else "--bucket_no_upscale"
+    )
+    return (
+        f"--cache_latents --cache_latents_to_disk --enable_bucket --resolution {resolution} "
+        f"--bucket_reso_steps {lcm(options.step, options.family.multiple)} {sides}"
+    )
+
+
+def _kohya_buckets(options: Options, resolution: int) -> Buckets:
+    step, limits = lcm(options.step, options.family.multiple), {}
+    if options.buckets == "kohya":
+        limits = {"min_side": options.min_side, "max_side": options.max_side}
+    return Buckets.preset("kohya", resolution, options.upscale, step=min(step, resolution), **limits)
+
+
+def _warn_of_other_buckets(shapes: np.ndarray, buckets: Buckets, convention: _Convention) -> None:
+    if others := int((buckets.place_all(shapes[:, :2])[0] != shapes[:, 2:]).any(axis=1).sum()):
+        outcome = "encode them again" if convention.tagged else "load them unchecked, and fail on a mixed batch"
+        log.warning(
+            f"sd-scripts will choose another bucket for {others:,} of these {len(shapes):,} images, and so {outcome}. "
+            "Encode with --buckets kohya, then export again."
+        )

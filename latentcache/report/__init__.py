@@ -1,0 +1,1 @@
+"""Plans, pages and pictures for people. Only pictures need torch."""

@@ -1,0 +1,88 @@
+"""Sets bucket lists side by side on one dataset, and recommends one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from math import lcm
+
+from latentcache.buckets import PRESETS, BucketOptions
+from latentcache.errors import UsageError
+from latentcache.report.layout import Layout, lay_out
+
+FITTED_COUNTS = (1, 2, 3, 4, 6, 8, 12, 17, 24, 32)
+_AREA_TOLERANCE = 0.1  # a list of larger or smaller buckets is another resolution, and not a better list
+_WORTH_A_FLAG = 0.001  # of waste
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How one set of options does."""
+
+    name: str
+    options: BucketOptions
+    buckets: int
+    mean_crop: float
+    skipped: int
+    padding: float
+    waste: float
+    steps: int
+    fill: float
+
+    @classmethod
+    def of(cls, name: str, options: BucketOptions, layout: Layout) -> "Choice":
+        costs = layout.mean_crop, layout.refused, layout.padding, layout.waste
+        return cls(name, options, len(layout.buckets), *costs, layout.steps, layout.fill)
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.name.startswith("fitted")
+
+
+@dataclass(frozen=True)
+class Advice:
+    choices: list[Choice]
+    recommended: Choice
+
+
+def advise(layout: Layout, options: BucketOptions, multiple: int) -> Advice:
+    """Set `layout`, which `options` gave, against the default list, fitted lists and presets with the same limits."""
+    options = replace(options, step=lcm(options.step, multiple))
+    plain = replace(options, buckets=None, max_buckets=None, min_bucket_size=None)
+    choices = [Choice.of("default" if options == plain else "current", options, layout)]
+    for name, tried in _trials(plain, layout.batch_size):
+        if name == choices[0].name:
+            continue
+        try:
+            choice = Choice.of(name, tried, lay_out(layout.samples, tried, multiple, layout.batch_size)[0])
+        except UsageError:  # a preset that this model or these limits rule out
+            continue
+        # More buckets than the dataset can use give the same list again.
+        if not (choice.is_fitted and choices[-1].is_fitted and choice.waste == choices[-1].waste):
+            choices.append(choice)
+    usual = choices[0].fill
+    fair = [choice for choice in choices if abs(choice.fill - usual) <= _AREA_TOLERANCE * usual] if usual else choices
+    least = min(choice.waste for choice in fair)
+    return Advice(choices, next(choice for choice in fair if choice.waste <= least + _WORTH_A_FLAG))
+
+
+def _trials(plain: BucketOptions, batch_size: int) -> Iterator[tuple[str, BucketOptions]]:
+    """The simplest come first, and win a near tie."""
+    yield "default", plain
+    if batch_size > 1:
+        yield "default, merged", replace(plain, min_bucket_size=batch_size)
+    for count in FITTED_COUNTS:
+        yield f"fitted {count}", replace(plain, max_buckets=count)
+    for name in PRESETS:
+        yield name, replace(plain, buckets=name, min_side=None, max_side=None)
+
+
+def flags(options: BucketOptions) -> list[str]:
+    """The command-line words for the options that are not at their defaults."""
+    words = []
+    for field in fields(options):
+        value = getattr(options, field.name)
+        if value == field.default:
+            continue
+        if isinstance(value, tuple):
+            value = ",".join(f"{width}x{height}" for width, height in value)
+        words += ["--no-upscale"] if field.name == "upscale" else [f"--{field.name.replace('_', '-')}", str(value)]
+    return words

@@ -1,0 +1,150 @@
+"""Where a dataset's samples fall, and what that costs in crop and in padding."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil
+
+import numpy as np
+
+from latentcache.buckets import BucketOptions, Buckets, Size, choose_buckets, cropped_share, tally
+from latentcache.buckets.geometry import area, as_tuples
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One row for each image at each resolution."""
+
+    sizes: np.ndarray  # (N, 2), of the source images
+    resolutions: np.ndarray
+    repeats: np.ndarray  # how often an epoch shows it: 0 for validation
+    scale: float = 1.0  # the samples that each row stands for, where only some were read
+
+    def by_resolution(self) -> dict[int, np.ndarray]:
+        return {side: self.resolutions == side for side in np.unique(self.resolutions).tolist()}
+
+
+@dataclass(frozen=True)
+class BucketUse:
+    size: Size
+    images: int
+    shown: int  # in an epoch, with repeats
+    mean_crop: float | None = None  # None if none of its samples was read
+    worst_crop: float | None = None
+    enlarged: int = 0  # images
+    worst_enlargement: float = 1.0  # of a side; 1 if none is enlarged
+
+    @property
+    def name(self) -> str:
+        return f"{self.size[0]}x{self.size[1]}"
+
+    def steps(self, batch_size: int) -> int:
+        return -(-self.shown // batch_size)
+
+    def padding(self, batch_size: int) -> int:
+        """The places that its last batch has left."""
+        return -self.shown % batch_size
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Samples in their buckets. `bucket` and `resized` are 0×0 for a sample that has none."""
+
+    samples: Samples
+    bucket: np.ndarray
+    resized: np.ndarray
+    batch_size: int
+    counts: dict[Size, tuple[int, int]] | None = None  # each bucket's images and shown, where rows are only some
+
+    @cached_property
+    def placed(self) -> np.ndarray:
+        return self.bucket[:, 0] > 0
+
+    @cached_property
+    def crops(self) -> np.ndarray:
+        return cropped_share(self.bucket, self.resized)
+
+    @cached_property
+    def enlargements(self) -> np.ndarray:
+        return np.maximum(*(self.resized / self.samples.sizes).T).clip(1)
+
+    @cached_property
+    def buckets(self) -> list[BucketUse]:
+        """Those in use, from the tallest to the widest."""
+        sizes, index, rows = tally(self.bucket)
+        scale = self.samples.scale
+
+        def total(values: np.ndarray) -> np.ndarray:
+            return np.bincount(index, values, len(sizes))
+
+        def worst(values: np.ndarray) -> np.ndarray:
+            result = np.zeros(len(sizes))
+            np.maximum.at(result, index, values)
+            return result
+
+        shown, enlarged = total(self.samples.repeats) * scale, total(self.enlargements > 1) / rows
+        crops, worst_crops, enlargements = total(self.crops) / rows, worst(self.crops), worst(self.enlargements)
+        uses = []
+        for i, size in enumerate(as_tuples(sizes)):
+            if size != (0, 0):
+                images, times = self.counts[size] if self.counts else (round(rows[i] * scale), round(shown[i]))
+                crop = float(crops[i]), float(worst_crops[i])
+                uses.append(BucketUse(size, images, times, *crop, round(enlarged[i] * images), float(enlargements[i])))
+        if self.counts:
+            unread = self.counts.keys() - {use.size for use in uses}
+            uses += [BucketUse(size, *self.counts[size]) for size in unread]
+        return sorted(uses, key=lambda use: (use.size[0] / use.size[1], use.size))
+
+    @property
+    def count(self) -> int:
+        return sum(use.images for use in self.buckets)
+
+    def largest(self, count: int) -> list[BucketUse]:
+        """The fullest buckets, still from the tallest to the widest."""
+        fullest = set(sorted(self.buckets, key=lambda use: -use.images)[:count])
+        return [use for use in self.buckets if use in fullest]
+
+    @property
+    def enlarged(self) -> int:
+        return sum(use.enlarged for use in self.buckets)
+
+    @property
+    def refused(self) -> int:
+        return round(int((~self.placed).sum()) * self.samples.scale)
+
+    @property
+    def mean_crop(self) -> float:
+        return float(self.crops[self.placed].mean()) if self.placed.any() else 0.0
+
+    @property
+    def steps(self) -> int:
+        return sum(use.steps(self.batch_size) for use in self.buckets)
+
+    @property
+    def padding(self) -> float:
+        """The share of an epoch's places that hold no sample."""
+        return sum(use.padding(self.batch_size) for use in self.buckets) / max(self.steps * self.batch_size, 1)
+
+    @property
+    def waste(self) -> float:
+        """Crop, skipped images and padding in one number: the share lost to any of them."""
+        return 1 - (1 - self.mean_crop) * self.count / max(self.count + self.refused, 1) * (1 - self.padding)
+
+    @property
+    def fill(self) -> float:
+        """The mean bucket area, over the square of the resolution."""
+        return float((area(self.bucket) / self.samples.resolutions**2.0).sum() / max(self.placed.sum(), 1))
+
+
+def lay_out(
+    samples: Samples, options: BucketOptions, multiple: int, batch_size: int
+) -> tuple[Layout, dict[int, Buckets]]:
+    """Place samples as `encode` would. Also gives the buckets of each resolution."""
+    bucket, resized = np.zeros((2, len(samples.sizes), 2), np.int32)
+    if options.min_bucket_size:  # a row may stand for many samples
+        options = replace(options, min_bucket_size=ceil(options.min_bucket_size / samples.scale))
+    chosen = {}
+    for resolution, rows in samples.by_resolution().items():
+        sizes = samples.sizes[rows]
+        chosen[resolution] = choose_buckets(options, resolution, multiple, sizes)
+        bucket[rows], resized[rows] = chosen[resolution].place_all(sizes)
+    return Layout(samples, bucket, resized, batch_size), chosen

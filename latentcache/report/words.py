@@ -1,0 +1,62 @@
+"""The tables and sentences that the terminal and the page share."""
+
+from latentcache.report.advice import Advice, Choice, flags
+from latentcache.report.dataset import Dataset
+from latentcache.report.layout import BucketUse
+
+BUCKET_HEADINGS = ("Bucket", "Images", "Latent", "Mean crop", "Worst crop", "Enlarged", "Steps", "Padding")
+CHOICE_HEADINGS = ("List", "Buckets", "Crop", "Padding", "Skipped", "Waste", "Steps", "Area")
+WASTE = (
+    "Waste is the share lost to crop, padding or skipping. Area is the mean bucket over the square of the "
+    "resolution; a list that changes it by more than a tenth is not recommended."
+)
+
+
+def bucket_cells(dataset: Dataset, use: BucketUse, times: str = "x") -> list[str]:
+    batch_size = dataset.layout.batch_size
+    return [
+        times.join(map(str, use.size)),
+        f"{use.images:,}",
+        times.join(map(str, dataset.latent_shape(use.size))),
+        *("?" if share is None else f"{share:.1%}" for share in (use.mean_crop, use.worst_crop)),
+        f"{use.enlarged:,} (to {use.worst_enlargement:.2f}{times})" if use.enlarged else "0",
+        f"{use.steps(batch_size):,}",
+        f"{use.padding(batch_size):,}",
+    ]
+
+
+def choice_cells(choice: Choice) -> list[str]:
+    shares = [f"{choice.mean_crop:.2%}", f"{choice.padding:.2%}", f"{choice.skipped:,}", f"{choice.waste:.2%}"]
+    return [choice.name, f"{choice.buckets:,}", *shares, f"{choice.steps:,}", f"{choice.fill:.0%}"]
+
+
+def verdict(advice: Advice) -> str:
+    best, current = advice.recommended, advice.choices[0]
+    if best is current:
+        return f"keep the {best.name} list, which wastes {best.waste:.1%}."
+    return f"{best.name}, which wastes {best.waste:.1%} where the {current.name} list wastes {current.waste:.1%}."
+
+
+def choice_flags(dataset: Dataset, choice: Choice) -> list[str]:
+    return ["--resolution", ",".join(map(str, dataset.resolutions)), *flags(choice.options)]
+
+
+def recommended_flags(dataset: Dataset, advice: Advice) -> str:
+    return " ".join(choice_flags(dataset, advice.recommended))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_size(size: float) -> str:
+    for unit in ("kB", "MB", "GB", "TB"):
+        size /= 1000
+        if size < 999.5 or unit == "TB":
+            break
+    return f"{size:.{1 if size < 99.95 else 0}f} {unit}"
+
+
+def one_line(text: str) -> str:
+    """Text from a user's files, with line breaks and terminal controls spelled out."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
