@@ -1,36 +1,48 @@
 """Items from inside tars and zips. An archive is a tree, so it may hold any layout that a folder may."""
 
-import errno
+import copy
 import io
-import zipfile
-from abc import abstractmethod
-from collections.abc import Container, Iterator
-from typing import IO
+import json
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import lru_cache
+from itertools import groupby
+from typing import IO, cast
 
-from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.errors import BadInputError
 from latentcache.sources import limits
 from latentcache.sources.base import Item
-from latentcache.sources.entries import Entry, blank_item, read_entry
-from latentcache.sources.files import MISSING, failure
-from latentcache.sources.headers import not_an_image
+from latentcache.sources.entries import Entry, Sidecars, blank_item, read_entry
+from latentcache.sources.files import MISSING
 from latentcache.sources.layout import Walk
-from latentcache.sources.names import IMAGES, join, printable, split_extension
+from latentcache.sources.members import Member
+from latentcache.sources.names import is_image, is_litter, join, printable
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.tars import DAMAGED, Member, Tar, clean_name
+from latentcache.sources.tars import Tar
 from latentcache.sources.trees import Listing, Tree, index_folders
+from latentcache.sources.zips import Zip
 
 ZIP_PART_BYTES = 128 * limits.MIB
 ZIP_PARTS = 64  # at most, since a worker may have to read the zip's directory again for each
-_KEPT_TEXT_BYTES = 256 * limits.MIB
+_KEPT_BYTES = 256 * limits.MIB  # of a tar's captions
 _PLACE = ("subset", "repeats", "validation", "class_words", "warning")
+_REPEATED = "the archive has another file of this name"
+_zip_lock = threading.Lock()
 
 
 class ArchiveTree(Tree):
-    def __init__(self, root: str, members: dict[str, Member]) -> None:
-        self.root, self._members = root, members
-        self._listings = index_folders(members)
+    def __init__(self, root: str, members: Iterable[Member], fetch: Callable[[Member], bytes]) -> None:
+        self.root, self.fetch = root, fetch
+        self._members: dict[str, Member] = {}
+        self._replaced: list[Member] = []
+        self._listings: dict[str, Listing] = {}
+        for member in members:
+            if member.name in self._members and is_image(member.name):
+                self._replaced.append(self._members[member.name])
+            self._members[member.name] = member  # the later of two counts, as in unpacking
 
     def listing(self, folder: str) -> Listing:
+        self._listings = self._listings or index_folders(filter(None, self._members))
         return self._listings.get(folder) or Listing([], [])
 
     def is_file(self, path: str) -> bool:
@@ -46,12 +58,11 @@ class ArchiveTree(Tree):
         member = self._member(path)
         if member.size > limit:
             raise BadInputError(limits.too_large(what, limit))
-        return self._bytes(member)
+        return self.fetch(member)
 
-    def entries(self, outer: Entry, options: SourceOptions) -> list[Entry]:
+    def entries(self, place: Entry, options: SourceOptions) -> list[Entry]:
         """The inputs, in the order in which their images lie."""
-        place: Entry = {key: outer[key] for key in _PLACE if key in outer}  # type: ignore[assignment, literal-required]
-        entries = list(Walk(self, options).entries(place))
+        entries = [*Walk(self, options).entries(place), *(_repeated(member, place) for member in self._replaced)]
         for entry in entries:
             if "container" in entry:
                 entry["problem"] = "an archive or table inside an archive is not read; unpack the outer one"
@@ -69,114 +80,142 @@ class ArchiveTree(Tree):
             raise BadInputError(MISSING)
         return member
 
-    @abstractmethod
-    def _bytes(self, member: Member) -> bytes: ...
 
-
-class TarTree(ArchiveTree):
-    """One pass finds the members and keeps the captions, so that a second can take the images in order."""
-
-    def __init__(self, file: IO[bytes], root: str) -> None:
-        self._tar = Tar(file, root)
-        self._kept: dict[int, bytes] = {}
-        self.problem: str | None = None
-        members, room = {}, _KEPT_TEXT_BYTES
-        try:
-            for member in self._tar.members():
-                if member.name:
-                    members[member.name] = member  # of two with one name, the later counts, as in unpacking
-                if member.size <= limits.CAPTION_BYTES // 16 and split_extension(member.name)[1] not in IMAGES:
-                    if (room := room - member.size) > 0:
-                        self._kept[member.offset] = self._tar.read(member.offset, member.size)
-                    elif self._tar.compressed:
-                        raise BadInputError("the archive has too much text to be read compressed; decompress it")
-        except BadInputError as error:
-            self.problem = str(error)
-        super().__init__(root, members)
-
-    def _bytes(self, member: Member) -> bytes:
-        kept = self._kept.get(member.offset)
-        return self._tar.read(member.offset, member.size) if kept is None else kept
-
-
-class ZipTree(ArchiveTree):
-    def __init__(self, file: IO[bytes], root: str) -> None:
-        self.root = root
-        if reason := not_an_image(file.read(256)):
-            raise BadInputError(reason)
-        try:
-            self._zip = zipfile.ZipFile(file)
-        except Exception as error:
-            raise _zip_failure(error, root) from error
-        self._infos = {info.header_offset: info for info in self._zip.infolist() if not info.filename.endswith("/")}
-        members = (Member(_zip_name(info), offset, info.file_size) for offset, info in self._infos.items())
-        super().__init__(root, {member.name: member for member in members if member.name})
-
-    def _bytes(self, member: Member) -> bytes:
-        info = self._infos[member.offset]
-        if info.flag_bits & 1:
-            raise BadInputError("the zip is encrypted; unpack it")
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise BadInputError("the zip uses a compression other than Deflate; unpack it")
-        try:
-            with self._zip.open(info) as file:
-                return file.read(member.size + 1)  # an unbounded read would trust the stream over the stated size
-        except Exception as error:
-            raise _zip_failure(error, self.root) from error
-
-
-def _zip_name(info: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 names without the flag that says so."""
-    try:
-        return clean_name(info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode())
-    except UnicodeError:
-        return clean_name(info.filename)
-
-
-def _zip_failure(error: Exception, where: str) -> Exception:
-    cause = error.__context__ if isinstance(error, zipfile.BadZipFile) else error
-    if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
-        return failure(cause, where)
-    return error if isinstance(error, LatentCacheError) else BadInputError(DAMAGED)
+def _repeated(member: Member, place: Entry) -> Entry:
+    return {**place, "path": f"{member.name}#{member.offset}", "problem": _REPEATED}
 
 
 def count_zip_parts(size: int) -> int:
     return min(size // ZIP_PART_BYTES + 1, ZIP_PARTS)
 
 
-def read_tar(
-    tree: Tree, entry: Entry, prefix: str, options: SourceOptions, names: Container[str] | None
-) -> Iterator[Item]:
-    with tree.open(entry["path"], entry["size"]) as file:
-        tar = TarTree(file, tree.url(entry["path"]))
-        yield from _items(tar, tar.entries(entry, options), prefix, options, names)
-    if tar.problem:
-        yield blank_item({**entry, "problem": tar.problem}, entry["path"])
+class ArchiveReader:
+    """Reads one unit: a tar, or the inputs whose images begin in one stretch of a zip."""
 
+    def __init__(
+        self, tree: Tree, entry: Entry, prefix: str, options: SourceOptions, names: Container[str] | None
+    ) -> None:
+        self._tree, self._entry, self._prefix, self._options, self._names = tree, entry, prefix, options, names
+        self._where = tree.url(entry["path"])
+        self._place = cast(Entry, {key: value for key, value in entry.items() if key in _PLACE})
 
-def read_zip(
-    tree: Tree, entry: Entry, prefix: str, options: SourceOptions, names: Container[str] | None
-) -> Iterator[Item]:
-    """The inputs whose images begin in one stretch of the zip."""
-    size, parts = entry["size"], count_zip_parts(entry["size"])
-    with tree.open(entry["path"], size) as file:
+    def read_zip(self, stamp: str | None) -> Iterator[Item]:
+        size, part = self._entry["size"], self._entry["part"]
+        parts = count_zip_parts(size)
+        question = (self._tree, self._entry["path"], size, json.dumps(self._place), self._options, stamp)
         try:
-            archive = ZipTree(file, tree.url(entry["path"]))
-            entries = archive.entries(entry, options)
+            if parts == 1 or stamp is None:
+                archive, entries = _zip_contents.__wrapped__(*question)
+            else:
+                with _zip_lock:  # or each thread would build a directory of its own
+                    archive, entries = _zip_contents(*question)
         except BadInputError:
-            if entry["part"]:
+            if part:
                 return  # the first part reports it
             raise
-        own = [
-            inner for inner in entries if min(max(archive.offset(inner), 0) * parts // size, parts - 1) == entry["part"]
-        ]
-        yield from _items(archive, own, prefix, options, names)
+        with self._tree.open(self._entry["path"], size) as file:
+            archive = copy.copy(archive)
+            archive.fetch = Zip(file, self._where).read
+            own = (entry for entry in entries if min(archive.offset(entry) * parts // size, parts - 1) == part)
+            yield from self._items(archive, own)
+
+    def read_tar(self) -> Iterator[Item]:
+        """One pass finds the members and keeps the captions, and a second takes the images in order.
+
+        img2dataset's samples are known to be whole, so the first pass yields them and the second has nothing to do.
+        """
+        with self._tree.open(self._entry["path"], self._entry["size"]) as file:
+            scan = _TarScan(
+                Tar(file, self._where), self._options.caption_ext, lambda path: self._wanted(path) is not None
+            )
+            for members in scan.samples():
+                sidecars = Sidecars((member.name for member in members), self._options.caption_ext)
+                images = (member.name for member in members if is_image(member.name))
+                entries = (sidecars.attach({**self._place, "path": name}) for name in images)
+                yield from self._items(ArchiveTree(self._where, members, scan.fetch), entries)
+            archive = ArchiveTree(self._where, scan.members, scan.fetch)
+            yield from self._items(archive, map(scan.checked, archive.entries(self._place, self._options)))
+        if scan.problem:
+            yield blank_item({**self._entry, "problem": scan.problem}, self._entry["path"])
+
+    def _items(self, archive: Tree, entries: Iterable[Entry]) -> Iterator[Item]:
+        for entry in entries:
+            if (name := self._wanted(entry["path"])) is not None:
+                yield read_entry(archive, entry, name, self._options)
+
+    def _wanted(self, path: str) -> str | None:
+        name = printable(join(self._prefix, path))
+        return name if self._names is None or name in self._names else None
 
 
-def _items(
-    archive: Tree, entries: list[Entry], prefix: str, options: SourceOptions, names: Container[str] | None
-) -> Iterator[Item]:
-    for entry in entries:
-        name = printable(join(prefix, entry["path"]))
-        if names is None or name in names:
-            yield read_entry(archive, entry, name, options)
+class _TarScan:
+    """The first pass over a tar."""
+
+    def __init__(self, tar: Tar, caption_ext: str | None, wanted: Callable[[str], bool]) -> None:
+        self._tar, self._wanted = tar, wanted
+        self._texts = (".json", caption_ext) if caption_ext else (".json", ".txt", ".caption")
+        self._kept: dict[Member, bytes] = {}
+        self._room = _KEPT_BYTES
+        self._keys: set[str] = set()
+        self.members: list[Member] = []  # those that `samples` has not given
+        self.problem: str | None = None
+
+    def samples(self) -> Iterator[list[Member]]:
+        """Run through the whole tar, giving the img2dataset samples that it starts with."""
+        in_samples = True
+        try:
+            for key, neighbours in groupby(self._tar.members(), _key):
+                for member in neighbours:
+                    self._take(member, in_samples)
+                if in_samples := in_samples and self._is_sample(key):
+                    self._keys.add(key)
+                    yield self.members
+                    self.members, self._kept, self._room = [], {}, _KEPT_BYTES
+        except BadInputError as error:
+            self.problem = str(error)
+
+    def fetch(self, member: Member) -> bytes:
+        return self._kept[member] if member in self._kept else self._tar.read(member)
+
+    def checked(self, entry: Entry) -> Entry:
+        """Refuse an image that repeats a sample's name, or whose caption may have been cut off."""
+        key = entry["path"].rpartition(".")[0]
+        if key in self._keys:
+            return {**entry, "path": f"{entry['path']}#2", "problem": _REPEATED}
+        if self.problem and key == _key(self.members[-1]) and not ("caption_file" in entry or "caption" in entry):
+            return {**entry, "problem": self.problem}
+        return entry
+
+    def _take(self, member: Member, images_too: bool) -> None:
+        self.members.append(member)
+        if is_image(member.name):
+            keep = images_too and member.size <= self._room and self._wanted(member.name)
+        else:
+            keep = member.size <= limits.CAPTION_BYTES and member.name.lower().endswith(self._texts)
+            if keep and member.size > self._room and self._tar.compressed:
+                raise BadInputError("the archive has too much text to be read while compressed; decompress it")
+        if keep and member.size <= self._room:
+            self._kept[member] = self._tar.read(member)
+            self._room -= member.size
+
+    def _is_sample(self, key: str) -> bool:
+        """img2dataset's JSON repeats the key."""
+        repeated = key in self._keys or len({member.name for member in self.members}) < len(self.members)
+        if "/" in key or is_litter(key) or repeated:
+            return False
+        mark = f'"key": "{key}"'.encode(errors="replace")
+        return any(member.name.endswith(".json") and mark in data for member, data in self._kept.items())
+
+
+def _key(member: Member) -> str:
+    return member.name.rpartition(".")[0]
+
+
+@lru_cache(maxsize=2)
+def _zip_contents(
+    tree: Tree, path: str, size: int, place: str, options: SourceOptions, stamp: str | None
+) -> tuple[ArchiveTree, list[Entry]]:
+    with tree.open(path, size) as file:
+        zip_file = Zip(file, tree.url(path))
+        archive = ArchiveTree(tree.url(path), zip_file.members(), zip_file.read)
+        return archive, archive.entries(json.loads(place), options)

@@ -1,6 +1,8 @@
 """From an image file's bytes to sRGB pixels."""
 
 import io
+import math
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +10,15 @@ from PIL import Image, ImageFile
 
 from latentcache.errors import LatentCacheError
 from latentcache.sources.colour import to_srgb
-from latentcache.sources.headers import Size, damage, open_image, turned
+from latentcache.sources.headers import Header, Size, damage, find_orientation, opener, read_header, turned
 from latentcache.sources.options import Colour
 
-# A JPEG is decoded at 1/2, 1/4 or 1/8 of its size only while that leaves this much more than is needed.
-DRAFT_MARGIN = 1.5
+# A JPEG can be decoded at 1/8, 1/4 or 1/2 of its size for less work. No fixed margin over the needed size makes that
+# safe: at 1.5 times, smooth photographs stay within 55 dB of a full decode and busy ones fall to 38. The squared
+# error follows the draft's own detail over the cube of the margin, so a draft is judged once it is decoded.
+# For each divisor: the margin from which a draft is likely to pass, and the worst error seen for a unit of detail.
+_DRAFTS = {8: (2.5, 0.018), 4: (2.0, 0.018), 2: (1.5, 0.0095)}
+_ALLOWED_ERROR = 1.6  # 45 dB is 2.05, and rounding takes the rest
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +30,28 @@ class Picture:
     extent: tuple[float, float]  # the width and height that the image covers; a draft's last pixels reach past it
     orientation: int  # as in EXIF
     size: Size  # upright, and as large as the file says
+
+
+class _RefusingTruncation:
+    """Training code often tells Pillow to fill a truncated image with grey. Suspend that while any thread decodes."""
+
+    def __init__(self) -> None:
+        self._lock, self._threads, self._was_set = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._threads += 1
+            self._was_set |= bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+            ImageFile.LOAD_TRUNCATED_IMAGES = False
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._threads -= 1
+            if self._was_set and not self._threads:
+                ImageFile.LOAD_TRUNCATED_IMAGES, self._was_set = True, False
+
+
+_refusing_truncation = _RefusingTruncation()
 
 
 def decode(
@@ -38,36 +66,62 @@ def decode(
 
     `at_least` is the largest upright size that it will be resized to, and `alpha` keeps the alpha channel too.
     """
-    image, kind, orientation = open_image(io.BytesIO(data), max_pixels)
-    size = turned(image.size, orientation)
+    header = read_header(io.BytesIO(data), max_pixels)
     try:
-        extent = _draft(image, turned(at_least, orientation)) if at_least and kind == "JPEG" else None
-        pixels = _load(image, kind)
-        colours, opacity = to_srgb(image, image.info.get("icc_profile"))
+        if at_least and header.kind == "JPEG":
+            margin = min(side / max(needed, 1) for side, needed in zip(header.size, at_least, strict=True))
+            for divisor, (least_margin, error_per_detail) in _DRAFTS.items():
+                if margin / divisor >= least_margin:
+                    picture = _decode(header, data, background, alpha, divisor)
+                    if error_per_detail * _detail(picture.pixels) <= _ALLOWED_ERROR * (margin / divisor) ** 3:
+                        return picture
+                    header = read_header(io.BytesIO(data), max_pixels)
+        return _decode(header, data, background, alpha)
     except LatentCacheError:
         raise
     except MemoryError as error:
         raise LatentCacheError(
-            f"Out of memory decoding a {size[0]}×{size[1]} image. Lower --max-pixels to skip such images."
+            f"Out of memory decoding a {header.size[0]}×{header.size[1]} image. Lower --max-pixels to skip such images."
         ) from error
     except Exception as error:
-        raise damage(kind, error) from error
+        raise damage(header.kind, error) from error
+
+
+def _decode(header: Header, data: bytes, background: Colour, keep_alpha: bool, divisor: int = 1) -> Picture:
+    image, orientation = (header.image, header.orientation) if header.image else _open_jxl(data)
+    draft = image.draft(None, (image.width // divisor, image.height // divisor)) if divisor > 1 else None
+    with _refusing_truncation:
+        pixels = _load(image, header.kind)
+    if not draft and turned(image.size, orientation) != header.size:
+        raise ValueError("the header gives another size")
+    colours, opacity = to_srgb(image, image.info.get("icc_profile"))
     if opacity is not None and opacity.getextrema() != (255, 255):
         flat = Image.new("RGB", colours.size, tuple(background))
         flat.paste(colours, mask=opacity)
         colours = flat
     if pixels is None or colours is not image:
         pixels = _copy_pixels(colours)
-    kept = np.asarray(opacity) if alpha and opacity is not None else None
-    return Picture(pixels, kept, extent or colours.size, orientation, size)
+    alpha = np.asarray(opacity) if keep_alpha and opacity is not None else None
+    return Picture(pixels, alpha, draft[1][2:] if draft else image.size, orientation, header.size)
 
 
-def _draft(image: Image.Image, needed: Size) -> tuple[float, float] | None:
-    width, height = (max(1, int(np.ceil(side * DRAFT_MARGIN))) for side in needed)
-    if 2 * width > image.width or 2 * height > image.height:
-        return None
-    drafted = image.draft(None, (width, height))
-    return drafted[1][2:] if drafted else None
+def _open_jxl(data: bytes) -> tuple[ImageFile.ImageFile, int]:
+    """The decoder turns the pixels upright, unless they are those of a JPEG that was repacked."""
+    file = io.BytesIO(data)
+    image = opener("JPEG XL")(file)
+    return image, find_orientation(image, "JPEG", file) if getattr(image, "jpeg", False) else 1
+
+
+def _detail(pixels: np.ndarray) -> float:
+    """The mean square of the Laplacian, over a sample of rows that is out of step with JPEG's blocks."""
+    if min(pixels.shape[:2]) < 16:
+        return math.inf
+    step, channels = len(pixels) // 128 | 1, pixels.shape[2]
+    rows = pixels.reshape(len(pixels), -1)
+    middle = rows[1:-1:step].astype(np.int16)
+    laplacian = (4 * middle - rows[:-2:step] - rows[2::step])[:, channels:-channels]
+    laplacian -= middle[:, 2 * channels :] + middle[:, : -2 * channels]
+    return float(np.square(laplacian, dtype=np.float32).mean()) * channels / min(channels, 3)
 
 
 def _load(image: ImageFile.ImageFile, kind: str) -> np.ndarray | None:

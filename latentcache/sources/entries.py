@@ -42,8 +42,8 @@ class Sidecars:
     """Finds the files that lie beside the images of one folder."""
 
     def __init__(self, names: Iterable[str], caption_ext: str | None) -> None:
-        self._extensions = (caption_ext,) if caption_ext else (".txt", ".caption")
-        wanted = {".json", *(split_extension(f"a{extension}")[1] for extension in self._extensions)}
+        extensions = (caption_ext,) if caption_ext else (".txt", ".caption")
+        wanted = {".json", *(split_extension(f"a{extension}")[1] for extension in extensions)}
         self._names: dict[str, str] = {}
         self._present = set()
         for name in names:
@@ -53,7 +53,7 @@ class Sidecars:
                 self._names[name] = name
                 if not name.isascii() or not name.endswith(extension):
                     self._names.setdefault(normal(stem) + extension, name)
-        self._extensions = tuple(e for e in self._extensions if split_extension(f"a{e}")[1] in self._present)
+        self._extensions = tuple(e for e in extensions if split_extension(f"a{e}")[1] in self._present)
 
     def attach(self, entry: Entry) -> Entry:
         folder, slash, name = entry["path"].rpartition("/")
@@ -113,7 +113,7 @@ def _describe(item: Item, tree: Tree, entry: Entry, options: SourceOptions) -> N
         item.caption = from_json or item.caption
     if "caption_file" in entry and options.caption_ext != ".json" and (options.caption_ext or not item.caption):
         item.caption, warning = _read_caption(tree, entry["caption_file"])
-        item.warning = warning or item.warning
+        item.warning = warning or (None if "metadata" in entry else item.warning)
     if item.caption is None:
         item.caption = entry.get("class_words") if from_json is None else from_json
 

@@ -3,10 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Collection, Container, Iterator
 from functools import cache
-from importlib.util import find_spec
 
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.sources.archives import count_zip_parts, read_tar, read_zip
+from latentcache.sources.archives import ArchiveReader, count_zip_parts
 from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.embedded import count_row_groups, read_rows
 from latentcache.sources.entries import Entry, Sidecars, blank_item, read_entry
@@ -16,8 +15,6 @@ from latentcache.sources.options import SourceOptions
 from latentcache.sources.patterns import matches
 from latentcache.sources.tables import Table
 from latentcache.sources.trees import Tree
-
-_READER_VERSION = 1  # raise it when the same files would give other items, so that they are read again
 
 
 class TreeSource(Source):
@@ -44,9 +41,9 @@ class TreeSource(Source):
         prefix = "" if entry["path"] == self.lone_file else entry["path"]
         try:
             if entry["container"] == "tar":
-                yield from read_tar(self.tree, entry, prefix, self.options, names)
+                yield from ArchiveReader(self.tree, entry, prefix, self.options, names).read_tar()
             elif entry["container"] == "zip":
-                yield from read_zip(self.tree, entry, prefix, self.options, names)
+                yield from ArchiveReader(self.tree, entry, prefix, self.options, names).read_zip(unit.stamp)
             else:
                 yield from read_rows(self.tree, entry, self.options, names)
         except BadInputError as error:
@@ -70,7 +67,7 @@ class TreeSource(Source):
             )
 
     def _stamp(self, entry: Entry) -> str | None:
-        stamps = [_reader_stamp(), repr(entry)]
+        stamps = [repr(entry)]
         if "problem" not in entry:
             for path in (entry["path"], entry.get("caption_file"), entry.get("json_file")):
                 if path is not None:
@@ -113,9 +110,3 @@ class TableSource(TreeSource):
                 yield entry
             else:
                 yield sidecars(entry["path"].rpartition("/")[0]).attach(entry)
-
-
-@cache
-def _reader_stamp() -> str:
-    """Installing a decoder makes files readable that were skipped."""
-    return f"{_READER_VERSION}" + "".join(str(int(bool(find_spec(name)))) for name in ("pillow_heif", "pillow_jxl"))

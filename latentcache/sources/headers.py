@@ -2,17 +2,18 @@
 
 import errno
 import io
+import os
 import struct
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from latentcache.errors import BadInputError, LatentCacheError, install_hint
-from latentcache.sources import limits
+from latentcache.sources import jxl, limits
 from latentcache.sources.files import failure, open_file
 
 Size = tuple[int, int]
@@ -40,32 +41,41 @@ _SIGNATURES = {
     "JPEG XL": (b"\xff\x0a", b"\0\0\0\x0cJXL "),
 }
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_UPRIGHT_FROM_DECODER = ("TIFF", "HEIC", "JPEG XL")
 
 # Sound pictures carry editing histories and workflows that pass Pillow's 1 MiB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 * limits.MIB)
 
 
+class Header(NamedTuple):
+    kind: str
+    size: Size  # upright
+    orientation: int  # as in EXIF, and still to be applied
+    image: ImageFile.ImageFile | None  # with no pixels read yet; None if it cannot be opened without them
+
+
 def probe(data: bytes | Path, max_pixels: int | None = None) -> Size:
     """An image's upright (width, height), from its header alone."""
-    with open(open_file(data)[0], "rb") if isinstance(data, Path) else io.BytesIO(data) as file:
-        image, _, orientation = open_image(file, max_pixels)
-        return turned(image.size, orientation)
+    with open(open_file(data)[0], "rb", 4096) if isinstance(data, os.PathLike) else io.BytesIO(data) as file:
+        return read_header(file, max_pixels).size
 
 
 def turned(size: Size, orientation: int) -> Size:
     return (size[1], size[0]) if orientation >= 5 else size
 
 
-def open_image(file: IO[bytes], max_pixels: int | None) -> tuple[ImageFile.ImageFile, str, int]:
-    """The image with no pixels read yet, its format, and the EXIF orientation that is still to be applied."""
+def read_header(file: IO[bytes], max_pixels: int | None) -> Header:
     kind = "image"
     try:
         kind = _identify(file.read(256))
         file.seek(0)
-        image = _opener(kind)(file)
-        _check_size(image.size, limits.PIXELS if max_pixels is None else max_pixels)
-        return image, kind, _orientation(image, kind, file)
+        open_image = opener(kind)
+        if kind == "JPEG XL":
+            image, (size, orientation) = None, jxl.read_header(file)
+        else:
+            image = open_image(file)
+            size, orientation = image.size, find_orientation(image, kind, file)
+        _check_size(size, limits.PIXELS if max_pixels is None else max_pixels)
+        return Header(kind, turned(size, orientation), orientation, image)
     except LatentCacheError:
         raise
     except Exception as error:
@@ -110,7 +120,7 @@ def not_an_image(start: bytes) -> str | None:
 
 
 @cache
-def _opener(kind: str) -> Callable[[IO[bytes]], ImageFile.ImageFile]:
+def opener(kind: str) -> Callable[[IO[bytes]], ImageFile.ImageFile]:
     module, name = _OPENERS[kind]
     try:
         return getattr(import_module(module), name)
@@ -126,8 +136,8 @@ def _check_size(size: Size, max_pixels: int) -> None:
         Image.MAX_IMAGE_PIXELS = pixels  # some plug-ins check again while they decode
 
 
-def _orientation(image: Image.Image, kind: str, file: IO[bytes]) -> int:
-    if kind in _UPRIGHT_FROM_DECODER:
+def find_orientation(image: Image.Image, kind: str, file: IO[bytes]) -> int:
+    if kind in ("TIFF", "HEIC"):  # their decoders turn the pixels themselves
         return 1
     if kind == "PNG" and "exif" not in image.info and (exif := _late_png_exif(file)):
         image.info["exif"] = exif

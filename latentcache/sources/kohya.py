@@ -98,14 +98,23 @@ class KohyaSource(Source):
         source: TreeSource
         if "metadata_file" in settings:
             folder, _, file = self._locate(settings["metadata_file"]).rpartition("/")
-            tree = open_tree(self._locate(settings["image_dir"]) if "image_dir" in settings else folder)
+            tree = self._folder(settings["image_dir"]) if "image_dir" in settings else open_tree(folder)
             source = TableSource(tree, options, open_tree(folder), file, settings.get("caption_separator", ","))
         else:
-            source = _TopImages(open_tree(self._locate(settings["image_dir"])), options)
+            source = _TopImages(self._folder(settings["image_dir"]), options)
         for other in self._subsets:
             if other.source.tree.root == source.tree.root and _same_input(other.settings, settings):
                 return  # one folder at several resolutions
         self._subsets.append(_Subset(self._name(source.tree.root), source, settings))
+
+    def _folder(self, path: str) -> Tree:
+        tree = open_tree(self._locate(path))
+        try:
+            if any(tree.listing("")):
+                return tree
+        except BadInputError:
+            pass
+        raise BadInputError(f"{path!r} is not a folder, or is empty")
 
     def _locate(self, path: str) -> str:
         """kohya starts relative paths at the working folder. The file's own folder is tried first."""
@@ -114,7 +123,7 @@ class KohyaSource(Source):
             if posixpath.isabs(path) or ".." in path.split("/"):
                 raise BadInputError(f"{path!r} is not below the file's own folder")
             return self._home.url(posixpath.normpath(path)).removesuffix("/.")
-        for candidate in (self._home.url(os.path.expanduser(path)), path):
+        for candidate in (self._home.url(os.path.expanduser(path)), path) if "\0" not in path else ():
             if os.path.exists(candidate):
                 return os.path.abspath(candidate).replace(os.sep, "/")
         raise BadInputError(f"{path!r} does not exist")

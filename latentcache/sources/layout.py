@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 from latentcache.errors import BadInputError
 from latentcache.sources import limits
@@ -72,7 +73,7 @@ class Walk:
         has_train = any(split_of(name) == "train" for name in folders)
         for name in folders:
             path = join(folder, name)
-            if self._tree.url(path) not in self._ignored and self._tree.enters(path, self._links):
+            if self._tree.url(path) not in self._ignored and (not whole or self._tree.enters(path, self._links)):
                 inner = self._place_of_folder(path, name, place, has_train)
                 yield from self._folder(path, inner, whole or path in (self._chosen or ()))
         if table is not None:
@@ -129,9 +130,17 @@ class Walk:
             elif extension in _UNREAD_ARCHIVES or extension in _UNREAD_IMAGES:
                 remedy = "unpack it" if extension in _UNREAD_ARCHIVES else "export it as JPEG, PNG or TIFF"
                 yield {**place, "path": path, "problem": f"{extension} files are not read; {remedy}"}
+            elif extension == ".toml" and not folder:
+                self._point_out(name)
             elif container_of(name) and not is_table(name):
                 containers.append(name)
         yield from _containers(prefix, containers, place, folders)
+
+    def _point_out(self, name: str) -> None:
+        """A kohya `.toml` is used only when it is named, since it often holds the paths of another machine."""
+        with suppress(BadInputError):
+            if b"datasets.subsets" in self._tree.read(name, limits.ROW_BYTES):
+                logger.warning("To use its subsets and repeats, give %s as the source.", self._tree.url(name))
 
     def _place_of_folder(self, path: str, name: str, outer: Entry, has_train: bool) -> Entry:
         if not self._tables and (kohya := kohya_folder(name)):

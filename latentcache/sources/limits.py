@@ -3,10 +3,10 @@
 MIB = 1 << 20
 
 PIXELS = 180_000_000  # by default; about where Pillow draws its own line
-IMAGE_BYTES = 1024 * MIB  # one image file or archive member
+IMAGE_BYTES = 512 * MIB  # one image file or archive member
 CAPTION_BYTES = 1 * MIB
 ROW_BYTES = 16 * MIB  # one row of a metadata file, or one JSON sidecar
-DOCUMENT_BYTES = 1024 * MIB  # a metadata file that has to be parsed whole
+DOCUMENT_BYTES = 512 * MIB  # a metadata file that has to be parsed whole
 ROW_GROUP_BYTES = 8192 * MIB  # of a parquet file, uncompressed
 ARCHIVE_MEMBERS = 10_000_000
 FOLDER_DEPTH = 64

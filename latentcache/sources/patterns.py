@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from latentcache.errors import BadInputError, MissingError, UsageError
 from latentcache.sources import limits
@@ -25,7 +25,7 @@ def is_pattern(text: str) -> bool:
 def expand_braces(pattern: str) -> list[str]:
     try:
         patterns = list(islice(braceexpand(pattern, escape=False), _MOST_NAMES + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # unbalanced, so the braces are part of a name
         return [pattern]
     if len(patterns) > _MOST_NAMES:
         raise UsageError(f"{pattern} stands for more than {_MOST_NAMES:,} names. Use * instead.")
@@ -48,7 +48,7 @@ def matches(tree: Tree, patterns: list[str]) -> list[str]:
             yield folder
         elif parts[0] == "**":
             yield from match(folder, parts[1:] or ["*"])
-            for name in listing(folder)[0].folders:
+            for name in sorted(listing(folder)[0].folders):
                 if folder.count("/") < limits.FOLDER_DEPTH and tree.enters(join(folder, name), links):
                     yield from match(join(folder, name), parts)
         else:

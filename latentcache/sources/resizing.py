@@ -14,6 +14,7 @@ from latentcache.sources.headers import Size, turned
 if TYPE_CHECKING:
     import torch
 
+_CPU = "cpu"
 _LOBES = 3
 _BAND = 256  # output pixels for each matrix product: enough to fill a GPU, and few of the weights are zero
 # For each EXIF orientation, the axes to reverse. From 5 on, rows and columns then change places.
@@ -25,7 +26,7 @@ def resize(picture: Picture, size: Size, device: torch.device | None = None) -> 
     import torch
 
     stored = turned(size, picture.orientation)
-    if device is not None and device.type != "cpu":
+    if device is not None and device.type != _CPU:
         pixels = resize_by_products(picture, stored, device)
     elif stored == picture.extent:
         pixels = torch.from_numpy(picture.pixels)

@@ -6,6 +6,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -23,6 +24,8 @@ Rows = Iterator[tuple[int, Row | str]]
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30  # how far down the header is looked for
+_JSON = json.JSONDecoder(strict=False)  # people type line breaks and tabs into captions
+_NOT_SPACE = re.compile(r"[^\s\x1a\ufeff]")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,20})?")
 
 
@@ -38,6 +41,7 @@ class RowReader:
         self._file_columns = (simplified(image_column),) if image_column else FILE_COLUMNS
         self._encoding = "utf-8"
         self.warning: str | None = None
+        self.numeric: set[str] = set()  # the columns of a CSV that hold nothing but numbers, still as text
 
     def rows(self) -> Rows:
         extension = split_extension(self._path)[1]
@@ -82,11 +86,10 @@ class RowReader:
                 return self._json_lines()
         text = self._tree.read(self._path, limits.DOCUMENT_BYTES, "it").decode(self._encoding)
         try:
-            return _document_rows(parse_json(text), self._file_columns)
+            values = _json_values(text)
         except json.JSONDecodeError as error:
-            if error.msg == "Extra data" and error.lineno <= 3:
-                return self._json_lines()
             raise BadInputError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
+        return _document_rows(values[0] if len(values) == 1 else values, self._file_columns)
 
     def _json_lines(self) -> Rows:
         for number, line in enumerate(self._lines(), 1):
@@ -103,14 +106,14 @@ class RowReader:
         named = [name for name in header if name]
         if repeated := [name for name in set(named) if named.count(name) > 1]:
             raise BadInputError(f"the header has the column {repeated[0][:40]!r} twice")
-        rows = [(number, _csv_row(header, cells)) for number, cells in self._records(skipped, separator, header)]
-        # A column is numeric only if all of it is. The caption column is turned back to text, digit for digit.
-        for name in named:
-            cells = [row for _, row in rows if isinstance(row, dict)]
-            if all(not row[name] or _NUMBER.fullmatch(row[name]) for row in cells):
-                for row in cells:
-                    row[name] = _number(row[name])
-        return iter(rows)
+        failures = []
+        for quoting in ("strict", "spaced", "none") if separator == "\t" else ("strict", "spaced"):
+            try:
+                self.numeric = _numeric_columns(named, self._records(skipped, separator, header, quoting))
+                return self._records(skipped, separator, header, quoting)
+            except BadInputError as error:
+                failures.append(error)
+        raise failures[0]
 
     def _find_header(self) -> tuple[int, str, list[str]]:
         """The number of lines up to and including the header, the separator, and the column names."""
@@ -130,29 +133,43 @@ class RowReader:
         *_, number, separator, header = max(candidates, key=lambda candidate: candidate[:3])
         return -number, separator, header
 
-    def _records(self, skipped: int, separator: str, header: list[str]) -> Iterator[tuple[int, list[str]]]:
-        lines = islice(self._lines(), skipped, None)
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    def _records(self, skipped: int, separator: str, header: list[str], quoting: str) -> Rows:
+        lines: Iterator[str] = islice(self._lines(), skipped, None)
+        if quoting == "spaced":  # columns lined up with spaces after the closing quotes
+            lines = map(partial(re.compile(f'" +(?={re.escape(separator)}|\\r?$)').sub, '"'), lines)
+        quote = None if quoting == "none" else '"'
+        reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
         number = skipped + 1
         try:
             for record in reader:
                 cells = [cell.strip() for cell in record]
                 if any(cell.strip("\x1a") for cell in cells) and cells != header:
-                    yield number, cells
+                    yield number, _csv_row(header, cells)
                 number = skipped + reader.line_num + 1
         except csv.Error as error:
-            raise BadInputError(
-                f'line {number} has a stray quote; put the field in quotes, and write " as ""'
-            ) from error
+            remedy = 'put the whole field in quotes, and write " as ""'
+            raise BadInputError(f"line {number} has a stray quote; {remedy}") from error
 
 
 def parse_json(text: str) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError:
-        raise
-    except (RecursionError, ValueError) as error:
-        raise BadInputError("the JSON is nested too deeply, or holds an endless number") from error
+    values = _json_values(text)
+    if len(values) != 1:
+        raise json.JSONDecodeError("Expecting one value", text, 0)
+    return values[0]
+
+
+def _json_values(text: str) -> list[Any]:
+    """One value, or several with only space between them."""
+    values, position = [], 0
+    while start := _NOT_SPACE.search(text, position):
+        try:
+            value, position = _JSON.raw_decode(text, start.start())
+        except json.JSONDecodeError:
+            raise
+        except (RecursionError, ValueError) as error:
+            raise BadInputError("the JSON is nested too deeply, or holds an endless number") from error
+        values.append(value)
+    return values
 
 
 def _document_rows(document: Any, file_columns: tuple[str, ...]) -> Rows:
@@ -179,26 +196,17 @@ def _split(line: str, separator: str) -> list[str]:
         return []
 
 
+def _numeric_columns(columns: list[str], rows: Rows) -> set[str]:
+    numeric = set(columns)
+    for _, row in rows:
+        if isinstance(row, dict):
+            numeric -= {name for name in numeric if row[name] and not _NUMBER.fullmatch(row[name])}
+    return numeric
+
+
 def _csv_row(header: list[str], cells: list[str]) -> Row | str:
     last = max(index for index, name in enumerate(header) if name)
     if any(cells[last + 1 :]):
         return "the row has more fields than the header; put quotes around fields that hold the separator"
     cells += [""] * (len(header) - len(cells))
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
-
-
-class _Decimal(float):
-    """A number that remembers how it was written."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
-
-
-def _number(text: str) -> int | float | None:
-    if "." not in text and text != "-0":
-        return int(text) if text else None
-    number = _Decimal(text)
-    number.text = text
-    return number

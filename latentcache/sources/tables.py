@@ -44,10 +44,10 @@ class Table:
                 self._add({"path": label, "problem": row})
                 continue
             columns.update(dict.fromkeys(row))
-            names = self._take_names(row)
+            names = self._take_names(row, where)
             listed += len(names)
             for name in names:
-                self._add(self._entry(name, row, folder, where, reader.warning))
+                self._add(self._entry(name, row, folder, where, reader))
             if not names and any(row.values()):
                 self._add({"path": label, "problem": "the row names no image"})
         self._check(where, list(columns), listed)
@@ -73,9 +73,9 @@ class Table:
         if wanted_caption and find_column(columns, wanted_caption) is None:
             raise UsageError(f"{where} has no column {wanted_caption!r}. It has {list_columns(columns)}.")
 
-    def _take_names(self, row: Row) -> list[str]:
+    def _take_names(self, row: Row, where: str) -> list[str]:
         """Remove the column that names the row's images, and give their names."""
-        column = self._file_column(row)
+        column = self._file_column(row, where)
         if column is None:
             return []
         value = row.pop(column)
@@ -84,7 +84,7 @@ class Table:
         names = (str(name).strip() for name in (value if isinstance(value, list) else [value]) if name is not None)
         return [name for name in names if name]
 
-    def _file_column(self, row: Row) -> str | None:
+    def _file_column(self, row: Row, where: str) -> str | None:
         if self._options.image_column:
             return find_column(row, self._options.image_column)
         for known in FILE_COLUMNS:
@@ -93,7 +93,9 @@ class Table:
         likely = [c for c in row if simplified(c).endswith(("filename", "filenames"))]
         likely = likely or [c for c, v in row.items() if isinstance(v, str) and is_image(v) and "://" not in v]
         if len(likely) > 1:
-            raise UsageError(f"Several columns name images: {list_columns(likely)}. Pass --image-column.")
+            raise UsageError(
+                f"{where} has several columns that name images: {list_columns(likely)}. Pass --image-column."
+            )
         return likely[0] if likely else None
 
     def _append_tags(self, row: Row) -> None:
@@ -108,7 +110,7 @@ class Table:
             lines = (caption or "").strip().splitlines()
             row[caption_column] = "\n".join(line + self._tag_separator + tags for line in lines if line) or tags
 
-    def _entry(self, name: str, row: Row, folder: str, where: str, warning: str | None) -> Entry:
+    def _entry(self, name: str, row: Row, folder: str, where: str, reader: RowReader) -> Entry:
         entry: Entry = {"path": name}
         try:
             entry["path"] = self._place(name, folder)
@@ -116,11 +118,13 @@ class Table:
             caption, entry["metadata"], guessed = describe(row, self._options.caption_column, where)
         except BadInputError as error:
             return {"path": entry["path"], "problem": str(error)}
+        for column in reader.numeric.intersection(entry["metadata"]):
+            entry["metadata"][column] = json.loads(row[column] or "null")
         if caption is not None:
             entry["caption"] = caption
-        elif self._options.caption_column is None and any(isinstance(value, str) for value in row.values()):
+        elif self._options.caption_column is None and any(isinstance(v, str) for v in entry["metadata"].values()):
             guessed = f"no caption among the columns {list_columns(row)}; --caption-column names one"
-        if warning := guessed or warning:
+        if warning := guessed or reader.warning:
             entry["warning"] = warning
         return entry
 

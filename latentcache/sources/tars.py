@@ -1,70 +1,55 @@
-"""Tar archives, plain or compressed. `tarfile` takes ten times as long over each header, and trusts their sizes."""
+"""Tar archives, plain or compressed. `tarfile` is slow over each header, and trusts the sizes in them."""
 
 import bz2
 import gzip
 import lzma
 import posixpath
+import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, NamedTuple, cast
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
 from latentcache.errors import BadInputError
 from latentcache.sources import limits
-from latentcache.sources.files import failure
-from latentcache.sources.headers import not_an_image
+from latentcache.sources.members import DAMAGED, TOO_MANY, ArchiveFile, Member, clean_name
 
-DAMAGED = "the archive is damaged or truncated; download or copy it again"
 _BLOCK = 512
 _EMPTY = bytes(_BLOCK)
 _LONGEST_PADDING = 8 * limits.MIB  # between archives that were joined, and at the end
-_DECOMPRESSORS = {b"\x1f\x8b\x08": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ\0": lzma.open}
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh\d1AY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
 
 
-class Member(NamedTuple):
-    name: str
-    offset: int
-    size: int
-    link: str | None = None  # the member that holds its bytes
-
-
-class Tar:
+class Tar(ArchiveFile):
     """Reading is cheapest in the order of the members, as a compressed archive can only start again."""
 
     def __init__(self, file: IO[bytes], where: str) -> None:
-        self._file, self._where = file, where
-        with self._reading():
-            start = file.read(256)
-            file.seek(0)
-        if reason := not_an_image(start):
-            raise BadInputError(reason)
-        start = b"BZh9" + start[4:] if start.startswith(b"BZh") else start  # the digit is the level
+        super().__init__(file, where)
+        file.seek(0)
         for signature, decompressor in _DECOMPRESSORS.items():
-            if start.startswith(signature):
-                self._file = cast(IO[bytes], decompressor(file))  # type: ignore[operator]
+            if re.match(signature, self._start):
+                self._file = decompressor(file)
         self.compressed = self._file is not file
 
-    def read(self, offset: int, size: int) -> bytes:
-        with self._reading():
-            self._file.seek(offset)
-            data = self._file.read(size)
-        if len(data) < size:
-            raise BadInputError(DAMAGED)
-        return data
+    def read(self, member: Member) -> bytes:
+        return self._read(member.offset, member.size)
 
     def members(self) -> Iterator[Member]:
         """The files and links, up to the end or to the first damage, which raises `BadInputError`."""
         offset, padding, count = 0, 0, 0
         extended: dict[bytes, bytes] = {}
-        while header := self._header(offset):
+        while len(header := self._read(offset, _BLOCK, whole=False)) == _BLOCK:
             offset += _BLOCK
             padding = padding + _BLOCK if header == _EMPTY else 0
-            if padding > _LONGEST_PADDING:  # a download that set its space aside and never filled it
+            if padding > _LONGEST_PADDING:  # space that a download never filled
                 raise BadInputError(DAMAGED)
             if padding:
                 continue
             if (count := count + 1) > limits.ARCHIVE_MEMBERS:
-                raise BadInputError(f"the archive has more than {limits.ARCHIVE_MEMBERS:,} members")
+                raise BadInputError(TOO_MANY)
             kind, size = header[156:157], _checked_size(header)
             if kind in b"xLK":
                 extended |= self._extension(kind, offset, size)
@@ -77,17 +62,11 @@ class Tar:
         if not padding:
             raise BadInputError(DAMAGED)
 
-    def _header(self, offset: int) -> bytes:
-        with self._reading():
-            self._file.seek(offset)
-            header = self._file.read(_BLOCK)
-        return header if len(header) == _BLOCK else b""
-
     def _extension(self, kind: bytes, offset: int, size: int) -> dict[bytes, bytes]:
         """What a GNU or pax header says about the next member."""
         if size > limits.MIB:
             raise BadInputError(DAMAGED)
-        data = self.read(offset, size)
+        data = self._read(offset, size)
         if kind != b"x":
             return {b"path" if kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
         fields, start = {}, 0
@@ -100,20 +79,6 @@ class Tar:
                 fields[key] = value
             start = stop
         return fields
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            if isinstance(error, OSError) and error.errno:
-                raise failure(error, self._where) from error
-            raise BadInputError(DAMAGED) from error
-
-
-def clean_name(name: str) -> str:
-    """A member's name as a path in the archive's tree. Nothing is unpacked, so it cannot lead anywhere else."""
-    return posixpath.normpath("/" + name.replace("\\", "/").lstrip("/"))[1:]
 
 
 def _member(header: bytes, extended: dict[bytes, bytes], offset: int, size: int) -> Member:
