@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from latentcache.errors import MissingError
 from latentcache.storage import Storage
 from latentcache.store.layout import FORMAT
 from latentcache.store.sealed import damage
@@ -92,6 +93,15 @@ def read_rows(storage: Storage, shard: Shard, start: int = 0, stop: int | None =
     if not sound.all():
         raise damage(storage, shard.index, f"row {start + int(sound.argmin())} is wrong or missing")
     return rows
+
+
+def salvage_rows(storage: Storage, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that an index still has, and which of them are sound."""
+    try:
+        data = storage.read(shard.index, *shard.row_range(0, shard.count))
+    except MissingError:
+        data = b""
+    return parse_rows(shard, 0, len(data) // row_dtype(shard.tensor_count).itemsize, data)
 
 
 def parse_rows(shard: Shard, start: int, stop: int, data: bytes) -> tuple[np.ndarray, np.ndarray]:

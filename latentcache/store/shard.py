@@ -74,6 +74,12 @@ class ShardWriter:
         self._tensor_count = self._written = 0
         self.count = self.size = 0
 
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abandon()
+
     def add(self, sample: Sample) -> None:
         key = sample.key.hex()
         members = {f"{key}.safetensors": sample.tensors, f"{key}.json": sample.json, f"{key}.txt": sample.caption}
@@ -86,15 +92,17 @@ class ShardWriter:
         self._append(span)
 
     def close(self) -> Shard:
-        self._append(TAR_END)
-        self._spill()
-        shard = Shard(self._folder, self._name, self.count, self._tensor_count, self.size, self._hash.digest())
-        self._storage.commit(self._staged, shard.tar)
+        with self:
+            self._append(TAR_END)
+            self._spill()
+            shard = Shard(self._folder, self._name, self.count, self._tensor_count, self.size, self._hash.digest())
+            self._storage.commit(self._staged, shard.tar)
         # The index goes last: it marks the shard as complete.
         self._storage.write(shard.index, index.pack_header(shard, self._recipe) + self._rows)
         return shard
 
     def abandon(self) -> None:
+        """Remove the unfinished file, if there is one."""
         with suppress(OSError):
             self._staged.unlink()
 
@@ -148,12 +156,20 @@ def read_samples(storage: Storage, shard: Shard, rows: np.ndarray | None = None)
 
 
 def split_span(row: np.void, span: memoryview) -> Sample:
-    key, sample_id, _, _, tensors_length, json_length, caption_length = row.item()[:7]
-    members, start = [], BLOCK
-    for length in (tensors_length, json_length, caption_length):
-        members.append(bytes(span[start : start + length]))
-        start += padded(length)
-    return Sample(key, sample_id, row["tensor_ids"].tobytes(), *members)
+    place = row.item()
+    return Sample(place[0], place[1], row["tensor_ids"].tobytes(), *split_members(place, span))
+
+
+def split_members(place: tuple, span: memoryview) -> tuple[bytes, bytes, bytes]:
+    """The tensors, the JSON and the caption in a span."""
+    tensors_length, json_length, caption_length = place[4:7]
+    json_start = BLOCK + padded(tensors_length)
+    caption_start = json_start + padded(json_length)
+    return (
+        bytes(span[BLOCK : BLOCK + tensors_length]),
+        bytes(span[json_start : json_start + json_length]),
+        bytes(span[caption_start : caption_start + caption_length]),
+    )
 
 
 def is_whole(storage: Storage, name: str, expected: bytes) -> bool:

@@ -128,14 +128,23 @@ def publish(storage: Storage, generation: int, draft: Snapshot, shards: np.ndarr
 
 
 def commit(storage: Storage, generation: int, number: int, header: bytes) -> None:
-    # The listing catches a winner whose number gc has freed since.
-    if current_generation(storage) != generation or not storage.create(layout.snapshot_file(number), header):
-        raise LatentCacheError(
-            f"Another writer published a snapshot of {storage.root} while this one ran, so this one published nothing. "
-            "The cache is whole and the work is kept: run the same command again."
-        )
+    require_generation(storage, generation)  # this catches a winner whose number gc has freed since
+    if not storage.create(layout.snapshot_file(number), header):
+        raise _overtaken(storage)
     with suppress(LatentCacheError):  # the snapshot stands without the hint
         mark_latest(storage, number)
+
+
+def require_generation(storage: Storage, generation: int) -> None:
+    if current_generation(storage) != generation:
+        raise _overtaken(storage)
+
+
+def _overtaken(storage: Storage) -> LatentCacheError:
+    return LatentCacheError(
+        f"Another writer published a snapshot of {storage.root} while this one ran, so this one published nothing. "
+        "The cache is whole and the work is kept: run the same command again."
+    )
 
 
 def read_tag(storage: Storage, tag: str) -> int | None:

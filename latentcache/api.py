@@ -1,0 +1,58 @@
+"""The functions that join a cache to its VAE."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.models.families import get_family
+from latentcache.models.vae import VaeIdentity, decode_latents, identify_vae, load_vae
+from latentcache.pipeline.options import MODULE
+from latentcache.pipeline.recipe import object_needed
+from latentcache.storage import Location
+from latentcache.store import Cache
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+
+def open(path: Location, snapshot: int | str | None = None, vae: Any = None) -> Cache:
+    """Open the newest snapshot of a cache, or the one with this number or tag.
+
+    With `vae`, a module or a location, refuse a cache that was made with other weights.
+    """
+    cache = Cache(path, snapshot)
+    if vae is not None:
+        _require_vae(cache, vae)
+    return cache
+
+
+def decode(cache: Cache | Location, latents: Tensor, vae: Any = None) -> list[Image]:
+    """The pictures that a batch of normalised latents stands for. Pass `vae` as a module to load it only once."""
+    cache = cache if isinstance(cache, Cache) else Cache(cache)
+    snapshot = cache.snapshot
+    batch = latents[None] if latents.ndim == 3 else latents
+    channels = snapshot.recipe["channels"] * snapshot.normalisation.fold**2
+    if batch.ndim != 4 or batch.shape[1] != channels:
+        raise UsageError(f"decode needs latents of shape (B, {channels}, h, w), not {tuple(latents.shape)}.")
+    module = cache_vae(cache, vae, device=batch.device)
+    return decode_latents(module, snapshot.normalisation.invert(batch.detach().float()))
+
+
+def cache_vae(cache: Cache, vae: Any = None, device: Any = "cpu") -> Any:
+    """The VAE that made a cache, checked. One that is loaded here is put on `device`."""
+    location = cache.snapshot.options.get("vae") if vae is None else vae
+    if location == MODULE:
+        raise object_needed("vae")
+    module = load_vae(get_family(cache.snapshot.model), location)
+    _require_vae(cache, module)
+    return module if hasattr(location, "parameters") else module.to(device)
+
+
+def _require_vae(cache: Cache, vae: Any) -> None:
+    if not VaeIdentity.from_json(cache.snapshot.vae).matches(identify_vae(get_family(cache.snapshot.model), vae)):
+        raise LatentCacheError(
+            f"{cache.storage.root} was made with other VAE weights than these. "
+            "Use the VAE that `latentcache info` names, or encode again with this one."
+        )

@@ -1,0 +1,62 @@
+"""The command line: arguments and printing. Commands import what they need late, so that `--help` is quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from latentcache import __version__
+from latentcache.cli import bench, demo, encode, export, info, models, plan, report, upkeep
+from latentcache.cli.printing import plain
+from latentcache.errors import LatentCacheError, UsageError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (
+    demo.demo,
+    plan.plan,
+    encode.encode,
+    info.info,
+    report.report,
+    report.preview,
+    upkeep.verify,
+    upkeep.gc,
+    upkeep.copy,
+    export.export,
+    models.models,
+    bench.bench,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Encode images to VAE latents once, and stream shape-uniform batches to a UNet or DiT."""
+
+
+class _Format(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + plain(record.getMessage())
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Format())
+    log = logging.getLogger("latentcache")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="latentcache")
+    except LatentCacheError as error:
+        print(f"error: {plain(error)}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,104 @@
+"""`latentcache verify`, `gc` and `copy`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from latentcache.cli import options as o
+from latentcache.cli.printing import byte_progress, byte_size, counted, say, say_json
+
+
+def verify(
+    cache: o.CachePath,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Set damage aside, so that the next encode redoes only that.")
+    ] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Check every byte of a cache, and name each damaged shard and sample."""
+    from latentcache.storage import open_storage
+    from latentcache.store.repair import repair as set_aside
+    from latentcache.store.verify import verify as check
+
+    storage = open_storage(cache)
+    with byte_progress("Checking") as show:
+        verdict = check(storage, show)
+    repaired = set_aside(storage, verdict) if repair and verdict.faults else None
+    if as_json:
+        counts = {"snapshots": verdict.snapshots, "shards": verdict.shards, "bytes": verdict.bytes}
+        say_json(counts | {"faults": list(map(asdict, verdict.faults)), "repair": repaired and asdict(repaired)})
+    else:
+        _say_verdict(verdict, repaired)
+    if verdict.faults and (not repaired or repaired.remaining):
+        raise typer.Exit(1)
+
+
+def gc(
+    cache: o.CachePath,
+    keep: Annotated[int, typer.Option(help="Keep this many of the newest snapshots.")] = 1,
+    grace: Annotated[float, typer.Option(metavar="DAYS", help="Keep snapshots superseded this recently.")] = 14,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
+    as_json: o.Json = False,
+) -> None:
+    """Remove old snapshots, and the shards that nothing lists."""
+    from latentcache.storage import open_storage
+    from latentcache.store.gc import collect, find_garbage
+
+    storage = open_storage(cache)
+    garbage = find_garbage(storage, keep, grace)
+    if not dry_run:
+        collect(storage, garbage)
+    if as_json:
+        totals = {"files": len(garbage.files), "bytes": garbage.size, "dry_run": dry_run}
+        say_json({"snapshots": garbage.snapshots, "spared": garbage.spared, **totals})
+        return
+    what = f"{counted(len(garbage.snapshots), 'snapshot')}: {counted(len(garbage.files), 'file')}"
+    say(f"{'Would remove' if dry_run else 'Removed'} {what}, {byte_size(garbage.size)}.")
+    for number, why in sorted(garbage.spared.items()):
+        say(f"Snapshot {number} stays: it is {why}.")
+
+
+def copy(
+    cache: o.CachePath,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new folder or URL, or an earlier copy.")],
+    snapshot: o.SnapshotName = None,
+    as_json: o.Json = False,
+) -> None:
+    """Copy a snapshot to another folder or store, sending only what is missing there."""
+    from latentcache.storage import open_storage
+    from latentcache.store import Cache
+    from latentcache.store.copy import copy as send
+
+    with byte_progress("Copying") as show:
+        copied = send(Cache(cache, snapshot), open_storage(destination), show)
+    if as_json:
+        say_json(asdict(copied))
+    else:
+        sent = f"{counted(copied.shards_sent, 'shard')} sent ({byte_size(copied.bytes_sent)})"
+        say(f"Snapshot {copied.snapshot} is in {destination}: {sent}, {copied.shards_present:,} already there.")
+
+
+def _say_verdict(verdict: Any, repaired: Any) -> None:
+    for fault in verdict.faults:
+        sample = f": {fault.key}{f' ({fault.path})' if fault.path else ''}" if fault.key else ""
+        say(f"{fault.file}: {fault.cause}{sample}")
+    checked = f"{counted(verdict.snapshots, 'snapshot')} and {counted(verdict.shards, 'shard')}"
+    found = counted(len(verdict.faults), "fault") if verdict.faults else "all sound"
+    say(f"Checked {checked} ({byte_size(verdict.bytes)}): {found}.")
+    if verdict.set_aside:
+        say(f"Set aside earlier: {counted(verdict.set_aside, 'file')}. Older snapshots that need them are incomplete.")
+    if repaired is None:
+        if verdict.faults:
+            say("Run `latentcache verify --repair`, then encode again: only what is damaged is redone.")
+        return
+    if repaired.snapshot is None:
+        say("No sound snapshot is left, but the shards are. Encode again with the first run's options.")
+    else:
+        older = ", which rests on an older one" if repaired.fell_back else ""
+        say(
+            f"Readers now get snapshot {repaired.snapshot}{older}. It lacks {counted(repaired.lost, 'damaged sample')}."
+        )
+        say("Encode again to bring the cache up to date.")
+    for name in repaired.remaining:
+        say(f"{name} cannot be repaired. Restore it or delete it, unless a later release wrote it.")

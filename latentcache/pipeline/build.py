@@ -1,0 +1,166 @@
+"""Steps 3 and 4 as a loop: plan, run the tasks, and plan again from what is in storage.
+
+A dead worker, a damaged donor and an interrupted run all leave the same thing: tensors that no donor has.
+So all three are mended by the next turn of the loop.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+
+from latentcache.errors import LatentCacheError
+from latentcache.hashing import NO_ID, IdLookup
+from latentcache.pipeline.donors import Donor, Donors
+from latentcache.pipeline.executors import Executors
+from latentcache.pipeline.feed import encode_tasks
+from latentcache.pipeline.pack import CheckTask, PackTask
+from latentcache.pipeline.plan import Kept, Plan, is_current
+from latentcache.pipeline.progress import progress_bar
+from latentcache.pipeline.summary import Summary
+from latentcache.pipeline.tasks import Job, Task
+from latentcache.pipeline.text import EMPTY_CAPTION, TextPlan
+from latentcache.pipeline.wanted import Wanted
+from latentcache.storage import Storage
+from latentcache.store import Shard
+from latentcache.store.layout import TEXT_FOLDER
+from latentcache.store.snapshot import require_generation
+
+_FRUITLESS_TURNS = 3
+_MOST_TURNS = 40
+_SHARDS_WORTH_WORKERS = 64
+
+
+class Build:
+    """Brings the cache's shards to what is wanted. It publishes nothing."""
+
+    def __init__(
+        self, job: Job, wanted: Wanted, reuse: list[Storage], listed: set[str], executors: Executors, summary: Summary
+    ) -> None:
+        self._job, self._wanted, self._listed = job, wanted, listed
+        self._executors, self._summary = executors, summary
+        self._latents = Donors([job.storage, *reuse], "shards", job.recipe_id)
+        self._texts = Donors([job.storage, *reuse], TEXT_FOLDER, job.text_recipe_id)
+        self._trusted = set(listed)  # listed, written by this run, or read and found sound
+        self._packed: set[str] = set()
+        self._through_vae = np.zeros(len(wanted.samples), bool)
+        self._text_ids = wanted.tensor_ids[:0]
+        self.plan = self._plan()
+
+    def latents(self) -> list[Kept]:
+        """The shards of the next snapshot."""
+        for _ in self._turns(self._latents):
+            if len(self.plan.makers):
+                self._encode()
+            else:
+                kept, built = self.plan.pack()
+                checks = self._checks(self._latents, [k.donor for k in kept])
+                if not built and not checks:
+                    self._summary.encoded = int((self._through_vae & self._wanted.live).sum())
+                    return kept
+                tasks = chain(checks, map(self._pack_task, built))
+                self._packed = {k.donor.shard.tar for k in kept} | self._copy(
+                    self._latents, tasks, len(checks) + len(built)
+                )
+            self.plan = self._plan()
+        raise AssertionError
+
+    def text_plan(self, shards: list[np.ndarray]) -> TextPlan:
+        self._texts.refresh()
+        return TextPlan(self._job, self._wanted, [*shards, EMPTY_CAPTION], self._texts, self._listed)
+
+    def companions(self, kept: list[Kept]) -> list[Shard]:
+        """The companion of each shard, and then the empty caption's."""
+        for _ in self._turns(self._texts):
+            plan = self.text_plan([k.samples for k in kept])
+            found = [donor for donor in plan.companions if donor]
+            checks, lacking = self._checks(self._texts, found), len(plan.companions) - len(found)
+            if len(plan.makers):
+                self._embed(plan)
+            elif lacking or checks:
+                self._copy(self._texts, chain(checks, plan.pack_tasks()), len(checks) + lacking)
+            else:
+                self._text_ids = plan.text_ids
+                return [donor.shard for donor in found]
+        raise AssertionError
+
+    def retire(self, listed: set[str]) -> None:
+        """After publishing, delete this generation's pieces whose every tensor is now in a listed shard."""
+        for donors, stored in (
+            (self._latents, self._wanted.tensor_ids[self._wanted.live]),
+            (self._texts, self._text_ids),
+        ):
+            pieces = [
+                d for d in donors.all if d.own and is_current(d, self._job.generation) and d.shard.tar not in listed
+            ]
+            lookup = IdLookup(np.append(stored if pieces else stored[:0], NO_ID))
+            for piece in pieces:
+                if (lookup.find(piece.rows["tensor_ids"]) >= 0).all():
+                    self._job.storage.delete(piece.shard.index)
+                    self._job.storage.delete(piece.shard.tar)
+
+    def _plan(self) -> Plan:
+        self._latents.refresh()
+        return Plan(self._wanted, self._latents, self._listed, self._packed, self._job.generation)
+
+    def _turns(self, donors: Donors) -> Iterator[None]:
+        """Go on while turns bring something new, and while no other writer has published."""
+        fruitless, state = 0, None
+        for _ in range(_MOST_TURNS):
+            self._executors.check_stop()
+            require_generation(self._job.storage, self._job.generation)
+            yield
+            previous, state = state, (len(donors.all), sum(d.whole for d in donors.all), len(self._wanted.skips))
+            fruitless = fruitless + 1 if state == previous else 0
+            if fruitless > _FRUITLESS_TURNS:
+                break
+        raise LatentCacheError(
+            f"The workers' shards do not appear in {self._job.storage.root}. "
+            "Check that all machines share that storage, and that workers are not being killed."
+        )
+
+    def _encode(self) -> None:
+        summary, plan, executor = self._summary, self.plan, self._executors.for_models()
+        self._through_vae[plan.through_vae] = True
+        bad, failed, started = {}, {}, time.perf_counter()
+        with progress_bar("Encoding", len(plan.makers), "images", self._job.progress) as bar:
+            for outcome in executor.map_and_release(encode_tasks(plan, executor.size), bar.update):
+                bar.update(min(outcome.done, len(plan.makers) - bar.n) if outcome.done else 0)
+                bad |= outcome.bad
+                failed |= outcome.failed
+                self._trusted.update(outcome.written)
+                summary.encoder |= outcome.encoder
+                for stage, seconds in outcome.seconds.items():
+                    summary.stage_seconds[stage] = summary.stage_seconds.get(stage, 0) + seconds / executor.size
+        summary.encode_seconds += time.perf_counter() - started
+        self._wanted.fail(bad, lasting=True)
+        self._wanted.fail({item: reason for item, reason in failed.items() if item not in bad}, lasting=False)
+        self._wanted.fail_again(self._wanted.skips if bad else ())  # their duplicates
+
+    def _embed(self, plan: TextPlan) -> None:
+        with progress_bar("Embedding", len(plan.makers), "captions", self._job.progress) as bar:
+            for result in self._executors.for_models().map_and_release(plan.embed_tasks()):
+                bar.update(result.done)
+                self._trusted.update(result.written)
+                self._summary.captions_truncated += result.truncated
+        self._summary.captions_encoded += int((plan.makers >= 0).sum())
+
+    def _pack_task(self, samples: np.ndarray) -> PackTask:
+        parts = self._latents.parts(self._latents.find(self._wanted.tensor_ids[samples].ravel()))
+        return PackTask(parts, self._wanted.orders(samples), self._wanted.variants)
+
+    def _checks(self, donors: Donors, chosen: list[Donor]) -> list[Task]:
+        unchecked = {id(donor) for donor in chosen if donor.shard.tar not in self._trusted}
+        return [CheckTask(n, d.storage, d.shard) for n, d in enumerate(donors.all) if id(d) in unchecked]
+
+    def _copy(self, donors: Donors, tasks: Iterable[Task], count: int) -> set[str]:
+        damaged, written = [], set()
+        with progress_bar("Packing", count, "shards", self._job.progress) as bar:
+            for packed in self._executors.for_files(large=count > _SHARDS_WORTH_WORKERS).map(tasks):
+                bar.update()
+                written.update(packed.written)
+                damaged += packed.damaged
+        donors.reject(damaged)
+        self._trusted |= written
+        return written

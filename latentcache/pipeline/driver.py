@@ -1,0 +1,196 @@
+"""The one driver: scan, plan, encode, pack, publish."""
+
+import json
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from latentcache.buckets import BucketOptions, Buckets, choose_buckets
+from latentcache.errors import LatentCacheError
+from latentcache.pipeline import guards
+from latentcache.pipeline.build import Build
+from latentcache.pipeline.catalogue import Catalogue
+from latentcache.pipeline.executors import Executors
+from latentcache.pipeline.interrupts import stop_on_signals
+from latentcache.pipeline.memo import Memo
+from latentcache.pipeline.plan import Kept, Plan
+from latentcache.pipeline.scan import scan
+from latentcache.pipeline.summary import Summary
+from latentcache.pipeline.tasks import Job
+from latentcache.pipeline.wanted import Wanted
+from latentcache.storage import Storage
+from latentcache.store import Cache, Shard, Snapshot, Text, tables
+from latentcache.store.cache import count_by_bucket
+from latentcache.store.gc import find_garbage
+from latentcache.store.snapshot import claim, publish, read_tag, write_tag
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What applies to this run alone."""
+
+    force: bool = False
+    rehash: bool = False
+    refit: bool = False
+    strict: bool = False
+    dry_run: bool = False
+    tag: str | None = None
+
+
+class Driver:
+    def __init__(self, job: Job, executors: Executors, previous: Cache | None, flags: Flags, names: list[str]) -> None:
+        self._job, self._executors, self._previous, self._flags, self._names = job, executors, previous, flags, names
+        self._memo = Memo(job.storage, writable=not flags.dry_run)
+        self._started = time.perf_counter()
+        self.summary = Summary(dry_run=flags.dry_run, snapshot=previous.snapshot.number if previous else None)
+
+    def scan(self) -> Catalogue:
+        catalogue = scan(self._job, self._executors, self._memo, self._flags.rehash)
+        guards.require_images(catalogue, self._names)
+        rows, summary = catalogue.rows, self.summary
+        summary.scanned, summary.warnings = len(rows), catalogue.warnings()
+        summary.missing_captions = int((rows["ok"] & ~rows["captioned"]).sum())
+        return catalogue
+
+    def scan_only(self) -> Summary:
+        catalogue = self.scan()
+        self.summary.skipped = [tables.Skip(*problem) for problem in catalogue.problems()]
+        self._memo.tidy(catalogue, self._flags.rehash)
+        self.summary.seconds = time.perf_counter() - self._started
+        return self.summary
+
+    def run(self, draft: Snapshot, reuse: list[Storage]) -> Summary:
+        job, flags, previous, summary = self._job, self._flags, self._previous, self.summary
+        catalogue = self.scan()
+        buckets = self._buckets(catalogue)
+        wanted = Wanted(job, catalogue, buckets)
+        if previous and not flags.rehash:
+            wanted.fail_again(previous.skipped())
+        guards.require_samples(wanted, flags.strict)
+        listed = {shard.tar for shard in previous.listed()} if previous else set()
+        build = Build(job, wanted, reuse, listed, self._executors, summary)
+        self._announce(build)
+        if not flags.dry_run:
+            claim(job.storage)
+            options = draft.options | {"bucket_lists": {str(r): b.to_json() for r, b in buckets.items()}}
+            with stop_on_signals(self._executors.stop):
+                skips_known = len(wanted.skips)
+                kept = sorted(build.latents(), key=lambda k: k.donor.shard.tar)
+                if len(wanted.skips) > skips_known:
+                    guards.require_samples(wanted, flags.strict)
+                    self._guard_removal(build.plan)
+                self._publish(replace(draft, options=options, encoded_with=summary.encoder), build, wanted, kept)
+            with suppress(LatentCacheError):  # the snapshot stands without these
+                self._memo.tidy(catalogue, flags.rehash)
+                summary.reclaimable_bytes = find_garbage(job.storage).size
+        bucket = wanted.samples["bucket"][wanted.live]
+        summary.samples, summary.buckets = len(wanted), count_by_bucket(bucket[:, 0], bucket[:, 1])
+        summary.reused, summary.skipped = summary.samples - summary.encoded, _sorted(wanted.skips)
+        summary.seconds = time.perf_counter() - self._started
+        return summary
+
+    def _buckets(self, catalogue: Catalogue) -> dict[int, Buckets]:
+        """A fitted list stays as it is, or else each added image could move all the others."""
+        options, rows = self._job.options, catalogue.rows
+        stored = self._previous.snapshot.options if self._previous else {}
+        same = all(_equal(stored.get(name), value) for name, value in options.of(BucketOptions).items())
+        keep = options.fitted and same and stored.get("model") == options.model and not self._flags.refit
+        lists = dict(stored.get("bucket_lists", {})) if keep else {}
+        sizes = np.stack([rows["width"][rows["ok"]], rows["height"][rows["ok"]]], axis=1)
+        return {
+            resolution: Buckets.from_json(lists[str(resolution)])
+            if str(resolution) in lists
+            else choose_buckets(options, resolution, options.family.multiple, sizes)
+            for resolution in options.resolutions
+        }
+
+    def _announce(self, build: Build) -> None:
+        plan, summary = build.plan, self.summary
+        kept, built = plan.pack()
+        summary.encoded = len(plan.through_vae)
+        summary.bytes_to_encode = plan.size(plan.makers)
+        # A shard of new samples alone is written once, by the encoder.
+        whole = np.zeros(len(plan.wanted.samples), bool)
+        whole[plan.makers[plan.made.all(axis=1)]] = True
+        summary.bytes_to_rewrite = sum(plan.size(samples) for samples in built if not whole[samples].all())
+        summary.bytes_needed = summary.bytes_to_encode + summary.bytes_to_rewrite
+        if self._flags.dry_run and self._job.text_recipe:
+            summary.captions_encoded = int((build.text_plan([k.samples for k in kept] + built).makers >= 0).sum())
+        self._guard_removal(plan)
+        log.info(
+            f"{len(plan.wanted):,} samples: {summary.encoded:,} to encode, {len(plan.wanted) - summary.encoded:,} to "
+            f"reuse; {summary.removed:,} to remove, {len(plan.wanted.skips):,} skipped."
+        )
+
+    def _guard_removal(self, plan: Plan) -> None:
+        if self._previous is None:
+            return
+        removed = self.summary.removed = guards.count_removed(self._previous, plan)
+        if 2 * removed > len(self._previous):
+            need_force(
+                self._flags,
+                f"This run would remove {removed:,} of the {len(self._previous):,} samples in "
+                f"{self._job.storage.root}. Check the source's path, and that its disk is mounted.",
+            )
+
+    def _publish(self, draft: Snapshot, build: Build, wanted: Wanted, kept: list[Kept]) -> None:
+        job, previous, summary, tag = self._job, self._previous, self.summary, self._flags.tag
+        companions: Sequence[Shard | None] = [None] * len(kept)
+        if job.text_recipe is not None:
+            *companions, empty = build.companions(kept)
+            draft = replace(draft, text=Text(job.text_recipe, empty))
+        used = [wanted.subsets[wanted.samples["subset"][k.samples[0]]] for k in kept]
+        numbers = {subset: n for n, subset in enumerate(sorted(set(used), key=lambda subset: subset.name))}
+        draft = replace(draft, subsets=tuple(numbers))
+        rows = [tables.shard_row(k.donor.shard, numbers[s], c) for k, s, c in zip(kept, used, companions, strict=True)]
+        table, skips = np.array(rows, tables.SHARDS), _sorted(wanted.skips)
+        changed = previous is None or _differs(previous, draft, table, skips)
+        number = previous.snapshot.number if previous and not changed else job.generation + 1
+        if tag and (tagged := read_tag(job.storage, tag)) not in (None, number):
+            need_force(self._flags, f"The tag {tag!r} already names snapshot {tagged}. The work is kept.")
+        if changed:
+            self._executors.check_stop()
+            if previous and not draft.encoded_with:
+                draft = replace(draft, encoded_with=previous.snapshot.encoded_with)
+            publish(job.storage, job.generation, draft, table, skips)
+            shards = [*(k.donor.shard for k in kept), *companions, draft.text.empty if draft.text else None]
+            with suppress(LatentCacheError):  # gc removes what is left
+                build.retire({shard.tar for shard in shards if shard})
+        if tag:
+            write_tag(job.storage, tag, number)
+        summary.snapshot, summary.published = number, changed
+
+
+def need_force(flags: Flags, message: str) -> None:
+    if not (flags.force or flags.dry_run):
+        raise LatentCacheError(f"{message} If this is what you want, add --force.")
+    log.warning(message if flags.force else f"{message} A real run needs --force.")
+
+
+def _differs(previous: Cache, draft: Snapshot, table: np.ndarray, skips: list[tables.Skip]) -> bool:
+    old = previous.snapshot
+    # Where the dataset lies is a record only: moving it changes nothing.
+    same_options = _equal(old.options | {"sources": None}, draft.options | {"sources": None})
+    return not (
+        same_options
+        and _equal(old.vae, draft.vae)
+        and (old.subsets, old.text and old.text.empty) == (draft.subsets, draft.text and draft.text.empty)
+        and previous.shards.tobytes() == table.tobytes()
+        and list(previous.skipped()) == skips
+    )
+
+
+def _equal(a: Any, b: Any) -> bool:
+    """Equal as JSON, in which a tuple is a list."""
+    return json.loads(json.dumps(a)) == json.loads(json.dumps(b))
+
+
+def _sorted(skips: list[tables.Skip]) -> list[tables.Skip]:
+    return sorted(skips, key=lambda skip: (skip.path, skip.reason))

@@ -1,0 +1,276 @@
+"""Step 3, from the device on: batch by bucket, run the VAE and write, each on a thread of its own."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import Empty, Queue
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from safetensors.numpy import save
+
+from latentcache.errors import LatentCacheError
+from latentcache.models.devices import choose_device
+from latentcache.models.vae import identify_vae, load_vae
+from latentcache.pipeline.options import MODULE
+from latentcache.pipeline.recipe import differences, latent_recipe, object_needed
+from latentcache.pipeline.shelf import Shelf
+from latentcache.pipeline.tasks import Worker
+from latentcache.pipeline.variants import Slot, Variants
+from latentcache.pipeline.wanted import Order
+from latentcache.store.layout import bucket_folder
+
+if TYPE_CHECKING:
+    import torch
+
+_WAITING_BYTES = 512 << 20  # pixels that may wait for their buckets' batches to fill
+_FEW_CORES = 4
+_HOPELESS_AFTER = 16
+_NOT_FINITE = "the VAE's output is not finite, even in float32; check --vae, or store with --dtype float32"
+
+
+@dataclass
+class Draft:
+    """A sample on its way: the images still to encode, and the tensors that are ready."""
+
+    item: int
+    order: Order
+    images: list[tuple[torch.Tensor, list[Slot]]] = field(default_factory=list)
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    outstanding: int = 0
+    finite: bool = True
+
+
+@dataclass
+class Outcome:
+    """What a worker has to tell since it last reported."""
+
+    done: int = 0
+    bad: dict[int, str] = field(default_factory=dict)  # items that will fail until their bytes change
+    failed: dict[int, str] = field(default_factory=dict)
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    written: list[str] = field(default_factory=list)
+    encoder: dict[str, str] = field(default_factory=dict)
+
+
+_Entry = tuple[Draft, Any, list[Slot]]  # one image of a draft, and the slots that it fills
+
+
+class Encoding:
+    """A loaded VAE with its queues, all of them bounded."""
+
+    def __init__(self, worker: Worker) -> None:
+        import torch
+
+        self.job, self._worker = worker.job, worker
+        self._device = choose_device(worker.device)
+        self._encoder = self._load()
+        few_cores = self._device.type == "cuda" and worker.cores <= _FEW_CORES
+        on_device = self.job.resize_on == "device" or (self.job.resize_on == "auto" and few_cores)
+        self.resize_device = self._device if on_device else None
+        self._variants, self._shelf = Variants(self.job.options), Shelf(self.job, self.job.recipe_id)
+        self._all_slots = self._by_image(self._variants.slots)
+        self._waiting: dict[tuple[int, ...], list[_Entry]] = defaultdict(list)
+        self._waiting_bytes = 0
+        self._batching, self._reporting = threading.Lock(), threading.Lock()
+        self._batches: Queue[list[_Entry] | None] = Queue(2)
+        self._pending: Queue[tuple[list[_Entry], Any] | None] = Queue(2)
+        self._outcome, self._finite = Outcome(), Counter[bool]()
+        self._error: BaseException | None = None
+        # torch's thread count is kept for each thread. Decoding is already parallel, so each decoder gets one.
+        self._torch_threads = torch.get_num_threads()
+        worker.run_on_each_thread(lambda: _use_threads(1))
+        self._threads = [_start(self._run_device, "device"), _start(self._run_writer, "write")]
+
+    def slots_to_make(self, order: Order) -> dict[str, list[Slot]]:
+        """The slots that have an id, by the file that they are made from."""
+        if any(order.id):
+            return self._all_slots
+        slots = enumerate(self._variants.slots)
+        return self._by_image([slot for i, slot in slots if any(order.tensor_ids[16 * i : 16 * i + 16])])
+
+    def add(self, draft: Draft) -> None:
+        """Queue a draft. This waits while the device is behind."""
+        self._raise_error()
+        images, draft.images = draft.images, []
+        draft.outstanding = len(images) or 1
+        if not images:
+            self._pending.put(([(draft, None, [])], None))
+        bucket = tuple(draft.order.bucket)
+        with self._batching:
+            for image, slots in images:
+                self._waiting[bucket].append((draft, image, slots))
+                self._waiting_bytes += 3 * bucket[0] * bucket[1]
+                if len(self._waiting[bucket]) >= self._encoder.batch_size(*bucket):
+                    self._send(bucket)
+            if self._waiting_bytes > _WAITING_BYTES:
+                self._send(max(self._waiting, key=lambda size: len(self._waiting[size]) * size[0] * size[1]))
+
+    def refuse(self, item: int, reason: str, samples: int, lasting: bool) -> None:
+        with self._reporting:
+            (self._outcome.bad if lasting else self._outcome.failed)[item] = reason
+        self._count(samples)
+
+    def spent(self, stage: str, seconds: float) -> None:
+        parallel = self._worker.threads if stage in ("decoding", "source storage") else 1
+        with self._reporting:
+            self._outcome.seconds[stage] += seconds / parallel
+
+    def outcome(self) -> Outcome:
+        self._raise_error()
+        with self._reporting:
+            outcome, self._outcome = self._outcome, Outcome()
+        return outcome
+
+    def close(self) -> Outcome:
+        import torch
+
+        with self._batching:
+            for bucket in list(self._waiting):
+                self._send(bucket)
+        self._batches.put(None)
+        for thread in self._threads:
+            thread.join()
+        description = self._encoder.describe()
+        del self._encoder
+        free_device(self._device)
+        torch.set_num_threads(self._torch_threads)
+        self._outcome.written, self._outcome.encoder = self._shelf.close(), description
+        return self.outcome()
+
+    def _load(self) -> Any:
+        from latentcache.models.encoder import Encoder
+
+        job, options = self.job, self.job.options
+        if job.vae == MODULE:
+            raise object_needed("vae")
+        module = load_vae(options.family, job.vae)
+        if changed := differences(job.recipe, latent_recipe(options, identify_vae(options.family, module))):
+            raise LatentCacheError(
+                f"A worker's VAE is not the one that was planned for ({changed}). "
+                "Give every machine the same files, then run again with --rehash."
+            )
+        return Encoder(
+            module,
+            device=self._device,
+            precision=job.precision,
+            logvar=options.logvar,
+            dtype=options.dtype,
+            batch_size=job.batch_size,
+        )
+
+    def _send(self, bucket: tuple[int, ...]) -> None:
+        entries = self._waiting.pop(bucket)
+        self._waiting_bytes -= 3 * bucket[0] * bucket[1] * len(entries)
+        self._batches.put(entries)
+
+    def _run_device(self) -> None:
+        _use_threads(self._worker.cores)
+        while (entries := self._batches.get()) is not None:
+            if not self._worker.stop.is_set():
+                self._guarded(self._submit, entries)
+        self._pending.put(None)
+
+    def _submit(self, entries: list[_Entry]) -> None:
+        started = time.perf_counter()
+        pending = self._encoder.submit([image for _, image, _ in entries])
+        self.spent("device", time.perf_counter() - started)
+        self._pending.put(([(draft, None, slots) for draft, _, slots in entries], pending))
+
+    def _run_writer(self) -> None:
+        while True:
+            self._guarded(self._shelf.tick)
+            try:
+                batch = self._pending.get(timeout=0.1)
+            except Empty:
+                continue
+            if batch is None:
+                return
+            self._guarded(self._write, *batch)
+
+    def _write(self, entries: list[_Entry], pending: Any) -> None:
+        started = time.perf_counter()
+        latents = pending.result() if pending else np.zeros((1, 0))
+        ready, channels, done = time.perf_counter(), self.job.recipe["channels"], 0
+        for (draft, _, slots), latent, finite in zip(entries, latents, _finite_rows(latents), strict=True):
+            for slot in slots:
+                draft.tensors[slot.name] = latent[:channels] if slot.kind == "mean" else latent[channels:]
+            draft.finite &= finite
+            draft.outstanding -= 1
+            if not draft.outstanding:
+                self._store(draft)
+                done += 1
+        self._count(done)
+        self.spent("device", ready - started)
+        self.spent("cache storage", time.perf_counter() - ready)
+
+    def _store(self, draft: Draft) -> None:
+        self._finite[draft.finite] += 1
+        if not draft.finite:
+            if self._finite[False] >= _HOPELESS_AFTER and not self._finite[True]:
+                raise LatentCacheError(f"For every image so far, {_NOT_FINITE}.")
+            return self.refuse(draft.item, _NOT_FINITE, 0, lasting=False)
+        order = draft.order
+        tensors = {
+            slot.name: np.ascontiguousarray(draft.tensors[slot.name])
+            if slot.name in draft.tensors
+            else self._variants.blank(slot, *order.bucket)
+            for slot in self._variants.slots
+        }
+        return self._shelf.add((order.subset, *order.bucket), bucket_folder(*order.bucket), order.sample(save(tensors)))
+
+    def _count(self, samples: int) -> None:
+        with self._reporting:
+            if self._worker.on_progress:
+                self._worker.on_progress(samples)
+            else:
+                self._outcome.done += samples
+
+    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+        """After an error the threads only drain their queues, so that nothing waits on them for ever."""
+        if self._error is None:
+            try:
+                action(*arguments)
+            except BaseException as error:
+                self._error = error
+
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    @staticmethod
+    def _by_image(slots: list[Slot]) -> dict[str, list[Slot]]:
+        return {image: [slot for slot in slots if slot.image == image] for image in {slot.image for slot in slots}}
+
+
+def free_device(device: torch.device) -> None:
+    import torch
+
+    if device.type != "cpu":
+        gc.collect()
+        getattr(torch, device.type).empty_cache()
+
+
+def _finite_rows(latents: np.ndarray) -> list[bool]:
+    rows = latents.reshape(len(latents), -1)
+    if rows.dtype == np.float16:  # numpy has no fast isfinite for float16
+        return ((rows.view(np.uint16) & 0x7FFF).max(axis=1) < 0x7C00).tolist()
+    return np.isfinite(rows).all(axis=1).tolist()
+
+
+def _use_threads(count: int) -> None:
+    import torch
+
+    torch.get_num_threads()  # a thread's first call resets its count
+    torch.set_num_threads(count)
+
+
+def _start(target: Callable[[], None], name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"latentcache-{name}", daemon=True)
+    thread.start()
+    return thread

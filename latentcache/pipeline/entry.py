@@ -1,0 +1,149 @@
+"""`encode`: from a call's arguments to a job for the driver."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.models.encoder import check_precision
+from latentcache.pipeline.driver import Driver, Flags, need_force
+from latentcache.pipeline.executors import Executors, Placement, launch
+from latentcache.pipeline.options import absolute, check_range, is_object, merge_options
+from latentcache.pipeline.recipe import Identities, differences, latent_recipe
+from latentcache.pipeline.scan import as_list
+from latentcache.pipeline.summary import Summary
+from latentcache.pipeline.tasks import Job
+from latentcache.sources import Source, open_sources
+from latentcache.storage import Location, Storage, is_remote, open_storage
+from latentcache.store import Cache, Snapshot, layout
+from latentcache.store.snapshot import current_generation, refuse_newer_format, usable_numbers
+
+log = logging.getLogger(__name__)
+
+
+def encode(
+    source: Location | Source | Sequence[Location | Source],
+    cache: Location,
+    model: str | None = None,
+    *,
+    reuse: Location | Cache | Sequence[Location | Cache] = (),
+    unset: str | Sequence[str] = (),
+    tag: str | None = None,
+    force: bool = False,
+    rehash: bool = False,
+    refit: bool = False,
+    strict: bool = False,
+    dry_run: bool = False,
+    scan_only: bool = False,
+    device: Any = None,
+    devices: str | Sequence[str] | None = None,
+    executor: str | None = None,
+    threads: int | None = None,
+    worker_timeout: float = 120,
+    precision: str = "auto",
+    batch_size: int | None = None,
+    resize_on: str = "auto",
+    checkpoint_seconds: float = 300,
+    progress: bool = True,
+    **options: Any,
+) -> Summary:
+    """Make a cache of a dataset, or bring one up to date. Only what no donor has goes through the VAE.
+
+    The arguments are the flags of `latentcache encode`. `options` are those that the cache remembers, such as
+    `vae` (a location or a module), `resolution`, `buckets`, `upscale`, `flip` and `text_embeddings`.
+    """
+    if tag is not None:
+        layout.tag_file(tag)
+    check_range("checkpoint_seconds", checkpoint_seconds, 0, 1e9)
+    check_range("batch_size", 1 if batch_size is None else batch_size, 1, 65_536, whole=True)
+    precision = str(precision).removeprefix("torch.")
+    check_precision(precision)
+    if resize_on not in ("auto", "cpu", "device"):
+        raise UsageError(f"--resize-on cannot be {resize_on!r}. Choose from auto, cpu, device.")
+    if "no_upscale" in options:
+        options["upscale"] = not options.pop("no_upscale")
+    placement = Placement.parse(executor, device, devices, threads, worker_timeout)
+    flags = Flags(force, rehash, refit, strict, dry_run, tag)
+
+    def drive(executors: Executors) -> Summary:
+        locations, storage = as_list(source), open_storage(cache)
+        generation, previous = _open_for_writing(storage)
+        donors = [_open_donor(other) for other in ([reuse] if isinstance(reuse, Cache) else as_list(reuse))]
+        template = previous or next((_newest(donor) for donor in donors if model is None), None)
+        stored = template.snapshot.options if template else {}
+        merged = merge_options(stored, {"model": model, **options}, as_list(unset))
+        names = [type(place).__name__ if isinstance(place, Source) else absolute(place) for place in locations]
+        job = Job(
+            open_sources(locations, merged.source_options),
+            merged,
+            storage,
+            generation,
+            vae=options["vae"] if is_object(options.get("vae")) else merged.vae,
+            text_encoder=options["text_encoder"] if is_object(options.get("text_encoder")) else merged.text_encoder,
+            precision=precision,
+            batch_size=batch_size,
+            resize_on=resize_on,
+            checkpoint_seconds=checkpoint_seconds,
+            remote_sources=any(map(is_remote, names)),
+            progress=progress,
+        )
+        if scan_only:
+            return Driver(job, executors.serving(job), previous, flags, names).scan_only()
+        identities = Identities(storage, template.snapshot if template else None, rehash)
+        job, draft = _identify(job, identities, names)
+        _compare_recipes(job, previous, donors, flags)
+        summary = Driver(job, executors.serving(job), previous, flags, names).run(draft, donors)
+        if not dry_run:
+            identities.save()
+        return summary
+
+    return launch(placement, drive)
+
+
+def _open_for_writing(storage: Storage) -> tuple[int, Cache | None]:
+    if not storage.listable:
+        raise UsageError(f"{storage.root} cannot be written to. Give a folder or an object store as the cache.")
+    if not storage.remote and os.path.isfile(storage.root):
+        raise LatentCacheError(f"{storage.root} is a file, not a cache. Choose a new or empty folder.")
+    layout.require_cache_or_empty(storage)
+    refuse_newer_format(storage)
+    # The generation comes first: should a snapshot appear in between, this run is the one that loses.
+    return current_generation(storage), _newest(storage)
+
+
+def _newest(storage: Storage) -> Cache | None:
+    return Cache(storage) if usable_numbers(storage) else None
+
+
+def _open_donor(other: Location | Cache) -> Storage:
+    storage = other.storage if isinstance(other, Cache) else open_storage(other)
+    layout.require_cache(storage)
+    refuse_newer_format(storage)
+    if not storage.listable:
+        raise UsageError(f"{storage.root} cannot be listed. Fetch it with `latentcache copy`, and reuse the copy.")
+    return storage
+
+
+def _identify(job: Job, identities: Identities, sources: list[str]) -> tuple[Job, Snapshot]:
+    """The job with its recipes, and what is known so far of the next snapshot."""
+    options = job.options
+    vae = identities.vae(options, job.vae)
+    text = identities.text(options, job.text_encoder) if options.text_embeddings else None
+    job = replace(job, recipe=latent_recipe(options, vae), text_recipe=text)
+    stored = options.to_json() | {"sources": sources}
+    return job, Snapshot(options.family.name, job.recipe, vae.normalisation, (), stored, vae.to_json())
+
+
+def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage], flags: Flags) -> None:
+    if previous and (changed := differences(previous.snapshot.recipe, job.recipe)):
+        need_force(flags, f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay.")
+    old_text = previous.snapshot.text if previous else None
+    if old_text and job.text_recipe and differences(old_text.recipe, job.text_recipe):
+        need_force(flags, f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay.")
+    for other in filter(None, map(_newest, donors)):
+        if changed := differences(other.snapshot.recipe, job.recipe):
+            log.warning("The recipe of %s differs in %s, so its latents cannot be reused.", other.storage.root, changed)
+    if job.options.model == "builtin":
+        log.info("The builtin model is for trying a dataset: its latents match no pretrained denoiser.")

@@ -1,0 +1,149 @@
+"""The two kinds of executor: this process, and a pool of workers elsewhere that may die."""
+
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from latentcache.errors import LatentCacheError
+from latentcache.pipeline.interrupts import Interrupted
+from latentcache.pipeline.tasks import Job, Release, Task, Worker
+
+log = logging.getLogger(__name__)
+
+_DEATHS_ALONE = 2  # before a task that cannot be split is given up
+_DEATHS_IN_A_ROW = 8  # for each worker, with no task finished in between
+
+
+class Executor(ABC):
+    size: int
+
+    @abstractmethod
+    def map(self, tasks: Iterable[Task]) -> Iterator[Any]:
+        """The tasks' results, in any order. Tasks are drawn as workers become free."""
+
+    @abstractmethod
+    def map_and_release(self, tasks: Iterable[Task], on_progress: Callable[[int], Any] | None = None) -> Iterator[Any]:
+        """The tasks' results, and then what each worker reports on closing its shards and unloading its model."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop the workers, once they have saved what is finished."""
+
+
+class Inline(Executor):
+    size = 1
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        worker.is_apart = False
+
+    def map(self, tasks: Iterable[Task]) -> Iterator[Any]:
+        return (task.run(self._worker) for task in tasks)
+
+    def map_and_release(self, tasks: Iterable[Task], on_progress: Callable[[int], Any] | None = None) -> Iterator[Any]:
+        self._worker.on_progress = on_progress
+        yield from self.map(tasks)
+        yield from filter(None, [self._worker.release()])
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+class WorkerDied(Exception):
+    """The worker died during a task, and the next call starts another."""
+
+
+class WorkerGone(Exception):
+    """The worker cannot be reached or replaced."""
+
+
+class Link(ABC):
+    """The driver's end of one worker."""
+
+    name: str
+
+    @abstractmethod
+    def call(self, task: Task) -> Any:
+        """Run a task and wait for its result."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ask the worker to stop, even during a call, and wait while it saves."""
+
+
+class Pool(Executor):
+    def __init__(self, job: Job, links: Sequence[Link], stop: threading.Event) -> None:
+        self._job, self._stop = job, stop
+        self._all, self._links = links, list(links)
+        self._callers = ThreadPoolExecutor(2 * len(links), "latentcache-call")
+        self._busied: set[Link] = set()
+        self.size = len(links)
+
+    def map(self, tasks: Iterable[Task]) -> Iterator[Any]:
+        fresh, again = ((task, 0) for task in tasks), deque[tuple[Task, int]]()
+        running: dict[Future[Any], tuple[Link, Task, int]] = {}
+        idle, deaths_in_a_row = deque(self._links), 0
+        while True:
+            while idle and (entry := again.popleft() if again else next(fresh, None)):
+                link = idle.popleft()
+                self._busied.add(link)
+                running[self._callers.submit(link.call, entry[0])] = link, *entry
+            if not running:
+                return
+            for future in self._finished(running):
+                link, task, deaths = running.pop(future)
+                try:
+                    result = future.result()
+                except WorkerGone as error:
+                    self._drop(link, error)
+                    again.append((task, deaths))
+                    continue
+                except WorkerDied as error:
+                    log.warning("%s died (%s). Its work is done again.", link.name, error)
+                    deaths_in_a_row += 1
+                    if deaths_in_a_row > _DEATHS_IN_A_ROW * self.size:
+                        Task.give_up(task, self._job)
+                    if len(smaller := task.split()) > 1:
+                        again.extend((piece, 0) for piece in smaller)
+                    elif deaths + 1 < _DEATHS_ALONE:
+                        again.append((task, deaths + 1))
+                    else:
+                        yield task.give_up(self._job)
+                else:
+                    deaths_in_a_row = 0
+                    yield result
+                idle.append(link)
+
+    def map_and_release(self, tasks: Iterable[Task], on_progress: Callable[[int], Any] | None = None) -> Iterator[Any]:
+        self._busied.clear()
+        yield from self.map(tasks)
+        running = {self._callers.submit(link.call, Release()): link for link in self._links if link in self._busied}
+        while running:
+            for future in self._finished(running):
+                link = running.pop(future)
+                try:
+                    yield from filter(None, [future.result()])
+                except WorkerGone as error:
+                    self._drop(link, error)
+                except WorkerDied as error:  # the next plan finds what it had not saved
+                    log.warning("%s died (%s). Its work is done again.", link.name, error)
+
+    def close(self) -> None:
+        wait([self._callers.submit(link.close) for link in self._all])
+        self._callers.shutdown(wait=False)
+
+    def _finished(self, running: Iterable[Future[Any]]) -> set[Future[Any]]:
+        done = wait(running, timeout=0.1, return_when=FIRST_COMPLETED).done
+        if self._stop.is_set():
+            raise Interrupted
+        return done
+
+    def _drop(self, link: Link, error: WorkerGone) -> None:
+        self._links.remove(link)
+        if not self._links:
+            raise LatentCacheError(f"No worker is left: {link.name} {error}. The work is kept: run the same command.")
+        log.warning("%s %s. The others carry on with its work.", link.name, error)

@@ -1,0 +1,38 @@
+"""Tasks and their results as bytes, between the processes of one run."""
+
+import traceback
+from typing import Any
+
+from cloudpickle import dumps, loads
+
+from latentcache.errors import LatentCacheError
+from latentcache.pipeline.executors.base import WorkerDied
+from latentcache.pipeline.interrupts import Interrupted
+from latentcache.pipeline.tasks import Worker
+
+__all__ = ["answer", "dumps", "failure", "loads", "unwrap"]
+
+
+def answer(worker: Worker, message: bytes) -> bytes:
+    """Run the task in a message."""
+    try:
+        result = loads(message).run(worker)
+        worker.check_stop()
+        return dumps((result, None))
+    except Interrupted:
+        return dumps((None, WorkerDied("it was told to stop")))
+    except Exception as error:
+        return failure(error)
+
+
+def failure(error: BaseException) -> bytes:
+    if not isinstance(error, LatentCacheError):
+        error = RuntimeError(f"A worker failed:\n{''.join(traceback.format_exception(error))}")
+    return dumps((None, error))
+
+
+def unwrap(reply: bytes) -> Any:
+    result, error = loads(reply)
+    if error:
+        raise error
+    return result

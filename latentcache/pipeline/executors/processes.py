@@ -1,0 +1,110 @@
+"""One process for each device on this machine.
+
+They are plain subprocesses rather than `multiprocessing`'s, which would run the caller's script a second time.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import IO, Any
+
+from latentcache.errors import LatentCacheError
+from latentcache.pipeline.executors.base import Link, WorkerDied
+from latentcache.pipeline.executors.messages import answer, dumps, loads, unwrap
+from latentcache.pipeline.tasks import Job, Task, Worker
+
+_PROGRAM = "from latentcache.pipeline.executors.processes import serve; serve()"
+
+
+class ProcessLink(Link):
+    def __init__(self, number: int, job: Job, device: str, cores: int) -> None:
+        self.name = f"Worker {number} ({device})"
+        self._setup, self._cores = (job, device, cores), cores
+        self._process: Any = None
+        self._closed, self._lock = False, threading.Lock()
+
+    def call(self, task: Task) -> Any:
+        messages = [dumps(task)]
+        with self._lock:
+            if self._closed:
+                raise WorkerDied("it was closed")
+            if self._process is None:
+                self._process = self._start()
+                messages.insert(0, dumps(self._setup))
+            process = self._process
+        with suppress(OSError, ValueError):  # a closed pipe shows as a missing reply
+            for message in messages:
+                _send(process.stdin, message)
+        try:
+            if (reply := _receive(process.stdout)) is None:
+                raise WorkerDied(f"exit status {process.wait()}")
+            return unwrap(reply)
+        except WorkerDied:
+            _end(process)
+            process.stdout.close()
+            self._process = None
+            raise
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, process = True, self._process
+        if process:
+            _end(process)
+            process.stdout.close()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(self._cores)}
+        pipe = subprocess.PIPE
+        return subprocess.Popen([sys.executable, "-P", "-c", _PROGRAM], stdin=pipe, stdout=pipe, env=environment)
+
+
+def serve() -> None:
+    """A worker's life. The end of its input, which the driver's death brings too, tells it to save and leave."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not land among the replies
+    stop, inbox = threading.Event(), SimpleQueue[bytes]()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    logging.basicConfig(format="warning: %(message)s")
+
+    def listen() -> None:
+        while (message := _receive(requests)) is not None:
+            inbox.put(message)
+        stop.set()
+
+    if (setup := _receive(requests)) is None:
+        return
+    job, device, cores = loads(setup)
+    worker = Worker(job, device, cores, stop)
+    threading.Thread(target=listen, daemon=True).start()
+    while not stop.is_set():
+        with suppress(Empty, BrokenPipeError):
+            reply = answer(worker, inbox.get(timeout=0.05))
+            if not stop.is_set():
+                _send(replies, reply)
+    with suppress(LatentCacheError):  # the driver has heard of it, or has gone
+        worker.close()
+    os._exit(0)  # tearing down torch takes a second, and the listener may be in a read
+
+
+def _end(process: Any) -> None:
+    with suppress(OSError):
+        process.stdin.close()
+    process.wait()
+
+
+def _send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(len(message).to_bytes(8, "little"))
+    pipe.write(message)
+    pipe.flush()
+
+
+def _receive(pipe: IO[bytes]) -> bytes | None:
+    length = int.from_bytes(pipe.read(8), "little")
+    message = pipe.read(length)
+    return message if length and len(message) == length else None

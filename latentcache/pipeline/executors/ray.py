@@ -1,0 +1,96 @@
+"""One long-lived Ray actor for each GPU of a cluster. Pixels and latents never pass through the driver."""
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from latentcache.errors import require
+from latentcache.pipeline.executors.base import Link, WorkerDied, WorkerGone
+from latentcache.pipeline.executors.messages import answer, dumps, loads, unwrap
+from latentcache.pipeline.tasks import Job, Task, Worker
+
+ray: Any = require("ray", "ray", "--executor ray")
+
+
+def ray_links(job: Job, devices: Sequence[str] | None, threads: int | None, timeout: float) -> list[Link]:
+    """An actor for each GPU; without GPUs, one for each node. `devices` sets their kind and number instead."""
+    if not ray.is_initialized():
+        ray.init()
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    kinds = [name.partition(":")[0] for name in devices or ()] or ["cuda"] * gpus or ["cpu"] * len(nodes)
+    if "cuda" in kinds and gpus:
+        share = min(node["CPU"] // node["GPU"] for node in nodes if node.get("GPU"))
+    else:
+        share = min(node["CPU"] for node in nodes) // -(-len(kinds) // len(nodes))
+    setup = ray.put(dumps(job))
+    return [RayLink(number, setup, kind, threads or int(share), timeout) for number, kind in enumerate(kinds)]
+
+
+class Actor:
+    def __init__(self, job: bytes, device: str, cores: int) -> None:
+        self._worker = Worker(loads(job), device, cores, threading.Event())
+        self._busy = threading.Lock()
+
+    def run(self, message: bytes) -> bytes:
+        with self._busy:
+            return answer(self._worker, message)
+
+    def ping(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._worker.stop.set()
+        with self._busy:
+            self._worker.close()
+
+
+class RayLink(Link):
+    def __init__(self, number: int, job: Any, device: str, cores: int, timeout: float) -> None:
+        self.name, self._timeout = f"Ray actor {number}", timeout
+        self._reachable = False
+        self._actor = (
+            ray.remote(Actor)
+            .options(
+                num_cpus=cores,
+                num_gpus=int(device == "cuda"),
+                max_restarts=-1,
+                max_concurrency=4,
+                scheduling_strategy="SPREAD",
+            )
+            .remote(job, device, max(1, cores))
+        )
+
+    def call(self, task: Task) -> Any:
+        # Ray restarts the actor and retries once. A second death points to the task, which the pool then splits.
+        reply = self._actor.run.options(max_task_retries=1).remote(dumps(task))
+        heard = time.monotonic()
+        while not ray.wait([reply], timeout=1)[0]:
+            if self._answers():
+                heard = time.monotonic()
+            elif time.monotonic() > heard + self._timeout:  # its node is gone, and no other has room
+                self._reachable = False
+                ray.kill(self._actor)
+                raise WorkerGone(f"has not answered for {self._timeout:g} s")
+        self._reachable = True
+        try:
+            return unwrap(ray.get(reply))
+        except ray.exceptions.ActorDiedError as error:
+            raise WorkerGone(f"could not be restarted ({str(error).splitlines()[-1]})") from error
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+            raise WorkerDied(type(error).__name__) from error
+
+    def close(self) -> None:
+        with suppress(ray.exceptions.RayError):
+            if self._reachable:
+                ray.get(self._actor.close.remote(), timeout=self._timeout)
+        ray.kill(self._actor)
+
+    def _answers(self) -> bool:
+        with suppress(ray.exceptions.RayError):
+            ray.get(self._actor.ping.remote(), timeout=1)
+            self._reachable = True
+            return True
+        return False

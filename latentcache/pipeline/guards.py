@@ -1,0 +1,51 @@
+"""Refusals that stand between a slip of the hand and a changed cache."""
+
+from collections import Counter
+
+import numpy as np
+
+from latentcache.errors import LatentCacheError
+from latentcache.hashing import IdLookup
+from latentcache.pipeline.catalogue import Catalogue
+from latentcache.pipeline.plan import Plan
+from latentcache.pipeline.wanted import Wanted, sample_keys
+from latentcache.store import Cache, Skip, index
+from latentcache.store.tables import shard_of
+
+
+def require_images(catalogue: Catalogue, names: list[str]) -> None:
+    """An empty source is more often a wrong path or an unmounted disk than a wish."""
+    sources = np.searchsorted(np.cumsum(catalogue.listing.counts()), catalogue.units, side="right")
+    for name, count in zip(names, np.bincount(sources, minlength=len(names)), strict=True):
+        if not count:
+            raise LatentCacheError(f"{name} holds no images. Check the path, and that its disk is mounted.")
+
+
+def require_samples(wanted: Wanted, strict: bool) -> None:
+    if not len(wanted):
+        raise LatentCacheError(f"No images could be used. {_describe(wanted.skips)}")
+    if strict and wanted.skips:
+        raise LatentCacheError(f"--strict allows no skipped input. {_describe(wanted.skips)}")
+
+
+def count_removed(previous: Cache, plan: Plan) -> int:
+    """The previous snapshot's samples that have no successor, by name or by content."""
+    wanted = plan.wanted
+    kept = {k.donor.shard.tar for k in plan.kept}
+    changed = [shard for shard in map(shard_of, previous.shards) if shard.tar not in kept]
+    if not changed:
+        return 0
+    names = wanted.catalogue.rows["name"][np.unique(wanted.samples["item"][wanted.live])]
+    resolutions = {subset.resolution for subset in previous.snapshot.subsets}
+    old = [index.salvage_rows(previous.storage, shard) for shard in changed]
+    keys = np.concatenate([rows["key"][sound] for rows, sound in old])
+    latents = np.concatenate([rows["tensor_ids"][sound, 0] for rows, sound in old])
+    by_name = IdLookup(np.concatenate([sample_keys(names, resolution) for resolution in resolutions])).find(keys)
+    unnamed = latents[by_name < 0]
+    return int((IdLookup(wanted.tensor_ids[wanted.live, 0]).find(unnamed) < 0).sum()) if len(unnamed) else 0
+
+
+def _describe(skips: list[Skip]) -> str:
+    reason, count = Counter(skip.reason for skip in skips).most_common(1)[0]
+    example = next(skip.path for skip in skips if skip.reason == reason)
+    return f"Of {len(skips):,} skipped, {count:,} such as {example!r} had this reason: {reason.rstrip('.')}."

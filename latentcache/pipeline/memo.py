@@ -1,0 +1,96 @@
+"""Earlier scans, kept in the cache so that unchanged files are not read again. Losing them costs only time."""
+
+import json
+import re
+import secrets
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from latentcache.errors import MissingError
+from latentcache.hashing import digest
+from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group
+from latentcache.storage import Storage
+from latentcache.store.snapshot import MAX_REPEATS, claim
+
+_PART = re.compile(r"memo/[0-9a-f]{32}\.scan")
+_PART_ROWS = 50_000
+_PART_SECONDS = 60
+_MAX_PART_BYTES = 1 << 30
+_SPARE_PARTS = 8
+
+
+class Memo:
+    """Files of scanned rows, each under the id of its unit. A changed file has a new id, so no row is ever outdated."""
+
+    def __init__(self, storage: Storage, writable: bool) -> None:
+        self._storage, self._writable = storage, writable
+        self._parts = [entry.name for entry in storage.entries("memo") if _PART.fullmatch(entry.name)]
+        self._stored_rows = 0
+        self._pending: list[bytes] = []
+        self._pending_rows, self._flushed = 0, time.monotonic()
+
+    def chunks(self) -> Iterator[Chunk]:
+        for name in self._parts:
+            try:
+                chunks = list(_parse(self._storage.read(name, 0, _MAX_PART_BYTES)))
+            except (MissingError, ValueError, TypeError, RecursionError):
+                continue
+            self._stored_rows += sum(len(chunk.rows) for chunk in chunks)
+            yield from chunks
+
+    def add(self, chunk: Chunk) -> None:
+        if self._writable and len(chunk.rows):
+            head = json.dumps([len(chunk.rows), len(chunk.heap), chunk.groups, chunk.warnings])
+            self._pending += [head.encode(), b"\n", chunk.rows.tobytes(), chunk.heap]
+            self._pending_rows += len(chunk.rows)
+            if self._pending_rows >= _PART_ROWS or time.monotonic() > self._flushed + _PART_SECONDS:
+                self.flush()
+
+    def flush(self) -> None:
+        if self._pending:
+            claim(self._storage)
+            name, data = f"memo/{secrets.token_hex(16)}.scan", b"".join(self._pending)
+            self._storage.write(name, digest(data) + data)
+            self._parts.append(name)
+            self._stored_rows += self._pending_rows
+        self._pending, self._pending_rows, self._flushed = [], 0, time.monotonic()
+
+    def tidy(self, catalogue: Catalogue, rewrite: bool) -> None:
+        """Keep only the catalogue's rows, once most rows are dead or the files are many."""
+        live = np.flatnonzero(worth_remembering(catalogue.rows, catalogue.units, catalogue.listing.stamped))
+        many = len(self._parts) > _SPARE_PARTS + 2 * len(live) // _PART_ROWS
+        if not self._writable or not (rewrite or many or self._stored_rows > 1.9 * len(live)):
+            return
+        old, self._parts = self._parts, []
+        units = catalogue.units[live]
+        for positions in np.split(live, np.unique(np.searchsorted(units, units[::_PART_ROWS]))[1:]):
+            self.add(catalogue.chunk(positions))
+        self.flush()
+        for name in old:
+            self._storage.delete(name)
+
+
+def worth_remembering(rows: np.ndarray, units: np.ndarray, stamped: np.ndarray) -> np.ndarray:
+    """A unit with no usable item is read in every run, as its fault may pass."""
+    return stamped[units] & np.isin(units, units[rows["ok"]])
+
+
+def _parse(data: bytes) -> Iterator[Chunk]:
+    if digest(memoryview(data)[16:]) != data[:16]:
+        raise ValueError("checksum")
+    start = 16
+    while start < len(data):
+        end = data.index(b"\n", start)
+        count, heap_bytes, groups, warnings = json.loads(data[start:end])
+        if min(count, heap_bytes) < 1:
+            raise ValueError("empty")
+        rows = np.frombuffer(data, ROWS, count, end + 1)
+        start = end + 1 + rows.nbytes + heap_bytes
+        groups = [Group(str(name), min(max(1, int(repeats)), MAX_REPEATS), bool(v)) for name, repeats, v in groups]
+        chunk = Chunk(rows, data[start - heap_bytes : start], groups, list(map(str, warnings)))
+        inside = (rows["offset"] < heap_bytes) & (rows["offset"] + rows["length"] <= len(chunk.heap))
+        if not (inside & (rows["group"] < len(groups)) & (rows["warning"] < len(warnings))).all():
+            raise ValueError("out of range")
+        yield chunk

@@ -1,0 +1,125 @@
+"""The options that decide what a cache holds. A cache remembers them, so a later run may leave them out."""
+
+import os
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from latentcache.buckets import BucketOptions
+from latentcache.errors import UsageError
+from latentcache.models.families import Family, get_family
+from latentcache.sources import SourceOptions, parse_colour
+
+MODULE = "<module>"  # stands for a model that was passed as an object
+MAX_CROPS = 16
+_TEXT_SAMPLES_PER_SHARD = 1024  # keeps a companion of FLUX's 4 MB embeddings to 4 GB
+_SAMPLES_PER_SHARD = 100_000
+
+
+@dataclass(frozen=True)
+class Options(BucketOptions, SourceOptions):
+    model: str | None = None
+    vae: str | None = None
+    resolution: Any = None  # kept as a sorted tuple; None is the model's own
+    background: Any = "white"  # kept as (red, green, blue)
+    max_pixels: int | None = None
+    flip: bool = False
+    crops: int = 1
+    logvar: bool = False
+    dtype: str = "float16"
+    validation: float = 0.0
+    text_embeddings: bool = False
+    text_encoder: str | None = None
+    max_tokens: int | None = None
+    shard_megabytes: float = 256
+
+    def __post_init__(self) -> None:
+        BucketOptions.__post_init__(self)
+        SourceOptions.__post_init__(self)
+        if self.resolution is not None:
+            listed = self.resolution if isinstance(self.resolution, list | tuple) else [self.resolution]
+            for side in listed or [None]:
+                check_range("resolution", side, 8, 16_384, whole=True)
+            object.__setattr__(self, "resolution", tuple(sorted(set(listed))))
+            if len(self.resolution) > 1 and isinstance(self.buckets, tuple):
+                raise UsageError("A list of buckets has one resolution. Give one --resolution, or leave out --buckets.")
+        colour = self.background if isinstance(self.background, str) else ",".join(map(str, self.background))
+        object.__setattr__(self, "background", parse_colour(colour))
+        check_range("crops", self.crops, 1, MAX_CROPS, whole=True)
+        check_range("validation", self.validation, 0, 1)
+        check_range("shard_megabytes", self.shard_megabytes, 0.001, 4096)
+        for name in ("max_pixels", "max_tokens"):
+            if getattr(self, name) is not None:
+                check_range(name, getattr(self, name), 1, 2**40, whole=True)
+        if self.dtype not in ("float16", "float32"):
+            raise UsageError(f"Latents cannot be stored as {self.dtype!r}. Use --dtype float16 or float32.")
+        if self.model is not None:
+            object.__setattr__(self, "model", self.family.name)
+            if self.text_embeddings and not self.family.has_text:
+                raise UsageError(f"The model {self.model} has no text encoder. Leave out --text-embeddings.")
+
+    @property
+    def family(self) -> Family:
+        if self.model is None:
+            raise UsageError("A new cache needs --model, such as --model sdxl. `latentcache models` lists them.")
+        return get_family(self.model)
+
+    @property
+    def resolutions(self) -> tuple[int, ...]:
+        return self.resolution or (self.family.resolution,)
+
+    @property
+    def source_options(self) -> SourceOptions:
+        return SourceOptions(**self.of(SourceOptions))
+
+    def of(self, group: type) -> dict[str, Any]:
+        """The values of one base class's options."""
+        return {field.name: getattr(self, field.name) for field in fields(group)}
+
+    def fullness(self, size: float, count: int) -> float:
+        """The share of one shard that these samples fill."""
+        most = _TEXT_SAMPLES_PER_SHARD if self.text_embeddings else _SAMPLES_PER_SHARD
+        return max(size / (self.shard_megabytes * 2**20), count / most)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def merge_options(stored: dict[str, Any], given: dict[str, Any], unset: list[str]) -> Options:
+    """This run's options: those given, then those of the cache, then the defaults."""
+    names = {field.name for field in fields(Options)}
+    forgotten = {name.lstrip("-").replace("-", "_") for name in unset}
+    if unknown := sorted((given.keys() | forgotten) - names):
+        raise UsageError(f"encode has no option {unknown[0]!r}. Those that a cache keeps: {', '.join(sorted(names))}.")
+    given = {name: _storable(name, value) for name, value in given.items() if value is not None}
+    if "model" in given and get_family(given["model"]).name != stored.get("model"):
+        forgotten |= {"vae", "text_encoder", "max_tokens"}
+    if "text_encoder" in given:
+        given.setdefault("text_embeddings", True)
+    try:
+        return Options(**{name: stored[name] for name in (stored.keys() & names) - forgotten} | given)
+    except (TypeError, AttributeError) as error:
+        raise UsageError(f"An option has the wrong type: {error}.") from error
+
+
+def check_range(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
+    if not isinstance(value, int if whole else int | float) or not low <= value <= high:
+        kind = "a whole number" if whole else "a number"
+        raise UsageError(f"--{name.replace('_', '-')} must be {kind} from {low} to {high}, not {value!r}.")
+
+
+def is_object(model: Any) -> bool:
+    return model is not None and not isinstance(model, str | os.PathLike)
+
+
+def absolute(location: str | os.PathLike[str]) -> str:
+    """A local path made independent of the working folder. A repository's name or a URL stays as it is."""
+    path = os.path.expanduser(location)
+    return os.path.abspath(path) if os.path.exists(path) else os.fspath(location)
+
+
+def _storable(name: str, value: Any) -> Any:
+    if name in ("vae", "text_encoder"):
+        return MODULE if is_object(value) else absolute(value)
+    if name in ("masks", "pairs") and value != "alpha" and not is_object(value):
+        return absolute(value)
+    return value

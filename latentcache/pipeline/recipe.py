@@ -1,0 +1,103 @@
+"""Recipes: all that decides a latent or an embedding, besides the image or the caption."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from latentcache import __version__
+from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
+from latentcache.hashing import digest_json
+from latentcache.models.vae import VaeIdentity, identify_vae, vae_stamp
+from latentcache.pipeline.options import MODULE, Options
+from latentcache.sources import PREPROCESSING_VERSION
+from latentcache.storage import Storage
+from latentcache.store import Snapshot
+from latentcache.store.sealed import read_sealed, seal
+
+_PART_NAMES = {
+    "vae_weights": "the VAE's weights",
+    "vae_config": "the VAE's configuration",
+    "channels": "the latent channels",
+    "factor": "the VAE's downscale factor",
+    "preprocessing": "the preprocessing version",
+    "background": "the background colour",
+    "logvar": "whether the log-variance is stored",
+    "dtype": "the stored dtype",
+}
+
+
+def latent_recipe(options: Options, vae: VaeIdentity) -> dict[str, Any]:
+    if options.logvar and not vae.has_posterior:
+        raise UsageError("This VAE has no posterior, so there is no log-variance to store. Leave out --logvar.")
+    return {
+        "vae_weights": vae.weights,
+        "vae_config": vae.config,
+        "channels": options.family.channels,
+        "factor": options.family.factor,
+        "preprocessing": PREPROCESSING_VERSION,
+        "background": list(options.background),
+        "logvar": options.logvar,
+        "dtype": options.dtype,
+    }
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """The parts in which two recipes differ, in words. Empty if they are the same."""
+    changed = (part for part in new | old if digest_json(old.get(part)) != digest_json(new.get(part)))
+    return ", ".join(_PART_NAMES.get(part, part) for part in changed)
+
+
+@dataclass
+class Identities:
+    """Identifies models, and remembers in the cache what files with a given stamp turned out to be."""
+
+    storage: Storage
+    previous: Snapshot | None
+    rehash: bool
+    _learnt: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def vae(self, options: Options, vae: Any) -> VaeIdentity:
+        if vae == MODULE:
+            return VaeIdentity.from_json(self._required(self.previous and self.previous.vae, "vae"))
+        family = options.family
+        stamp = vae_stamp(family, vae)
+        return VaeIdentity.from_json(self._recall(["vae"], stamp, lambda: identify_vae(family, vae).to_json()))
+
+    def text(self, options: Options, location: Any) -> dict[str, Any]:
+        from latentcache.models.text import identify_text, text_stamp
+
+        if location == MODULE:
+            same = self.previous and self.previous.options.get("max_tokens") == options.max_tokens
+            text = self.previous.text if self.previous and same else None
+            return self._required(text and text.recipe, "text_encoder")
+        family, tokens = options.family, options.max_tokens
+        stamp = text_stamp(family, location)
+        return self._recall(["text", family.name, tokens], stamp, lambda: identify_text(family, location, tokens))
+
+    def save(self) -> None:
+        for name, identity in self._learnt.items():
+            self.storage.write(name, seal({"identity": identity}))
+
+    def _recall(self, kind: list[Any], stamp: str | None, identify: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        if stamp is None:
+            return identify()
+        name = f"memo/{digest_json([__version__, kind, stamp]).hex()}.model"
+        with suppress(MissingError, DamageError, KeyError, TypeError, ValueError):
+            if not self.rehash:
+                return dict(read_sealed(self.storage, name)["identity"])
+        self._learnt[name] = identify()
+        return self._learnt[name]
+
+    @staticmethod
+    def _required(stored: Any, option: str) -> dict[str, Any]:
+        if not stored:
+            raise object_needed(option)
+        return stored
+
+
+def object_needed(option: str) -> LatentCacheError:
+    return LatentCacheError(
+        f"This cache was made with a {option} that was passed as an object. "
+        f"Pass {option}= again, or name its files with --{option.replace('_', '-')}."
+    )

@@ -1,0 +1,189 @@
+"""Step 1: learn each item's name, size, hash and caption."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL
+
+from latentcache import __version__
+from latentcache.errors import BadInputError
+from latentcache.hashing import IdLookup, digest, digest_json
+from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group, Listing
+from latentcache.pipeline.executors import Executors, Placement
+from latentcache.pipeline.memo import Memo, worth_remembering
+from latentcache.pipeline.options import Options
+from latentcache.pipeline.progress import progress_bar
+from latentcache.pipeline.tasks import KILLED_WORKER, Job, Task, Worker, pieces
+from latentcache.sources import Item, Source, SourceOptions, Unit, content, open_sources, probe
+from latentcache.store.snapshot import MAX_REPEATS
+
+_ROWS_PER_TASK = 1024
+_UNITS_WORTH_WORKERS = 20_000
+_SAMPLED_BYTES = 16_384
+_ASPECT_TOLERANCE = 0.02
+
+
+def survey(sources: Any, options: SourceOptions | None = None, max_pixels: int | None = None) -> Catalogue:
+    """Catalogue a dataset from its image headers alone. Equal `content` marks likely duplicates."""
+    options = options or SourceOptions()
+    job = Job(open_sources(as_list(sources), options), Options(max_pixels=max_pixels), headers_only=True)
+    with Executors(Placement("inline")) as executors:
+        return scan(job, executors.serving(job))
+
+
+def as_list(locations: Any) -> list[Any]:
+    return [locations] if isinstance(locations, str | os.PathLike | Source) else list(locations)
+
+
+def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool = False) -> Catalogue:
+    listing = Listing(job.sources, _salt(job.options))
+    catalogue, units = Catalogue(job.sources, listing), IdLookup(listing.ids)
+    unread = np.ones(len(listing), bool)
+    for chunk in memo.chunks() if memo and not rehash else ():
+        found = units.find(chunk.rows["unit"])
+        found[found >= 0] = np.where(unread[found[found >= 0]], found[found >= 0], -1)
+        unread[found[found >= 0]] = False
+        catalogue.add(chunk, found)
+    positions = np.flatnonzero(unread)
+    executor = executors.for_files(large=len(positions) > _UNITS_WORTH_WORKERS)
+    tasks = _Tasks(listing, positions, executor.size)
+    try:
+        with progress_bar("Scanning", len(positions), "files", job.progress) as bar:
+            for chunk, count in executor.map(tasks):
+                found = units.find(chunk.rows["unit"])
+                catalogue.add(chunk, found)
+                tasks.learn(count, len(found))
+                bar.update(count)
+                if memo:
+                    memo.add(replace(chunk, rows=chunk.rows[worth_remembering(chunk.rows, found, listing.stamped)]))
+    finally:
+        if memo:
+            memo.flush()
+    catalogue.finish()
+    return catalogue
+
+
+@dataclass
+class ScanTask(Task):
+    units: list[tuple[int, bytes, Unit]]  # source, id, unit
+
+    def run(self, worker: Worker) -> tuple[Chunk, int]:
+        found: list[list[_Found]] = [[] for _ in self.units]
+
+        def read(position: int, source: int, unit_id: bytes, unit: Unit) -> None:
+            label = worker.job.sources[source].label
+            for item in worker.job.sources[source].read(unit):
+                worker.check_stop()
+                found[position].append(_Found(unit_id, label, item, worker.job))
+
+        worker.run_all(partial(read, position, *unit) for position, unit in enumerate(self.units))
+        return _chunk(item for items in found for item in items), len(self.units)
+
+    def split(self) -> Sequence[Task]:
+        return [ScanTask(units) for units in pieces(self.units)]
+
+    def give_up(self, job: Job) -> tuple[Chunk, int]:
+        source, unit_id, unit = self.units[0]
+        return _chunk([_Found(unit_id, job.sources[source].label, Item(unit.name, problem=KILLED_WORKER), job)]), 1
+
+
+class _Tasks:
+    """Cuts units into tasks of about equal work, though only reading a unit shows how many items it has."""
+
+    def __init__(self, listing: Listing, positions: np.ndarray, workers: int) -> None:
+        self._listing, self._positions = listing, positions
+        self._most = max(1, len(positions) // (4 * workers))
+        self._size = 1
+
+    def learn(self, units: int, rows: int) -> None:
+        self._size = max(1, min(_ROWS_PER_TASK * units // max(rows, 1), 8 * units, self._most))
+
+    def __iter__(self) -> Iterator[ScanTask]:
+        listing, start = self._listing, 0
+        while positions := self._positions[start : start + self._size].tolist():
+            start += len(positions)
+            yield ScanTask([(listing.source(p), listing.ids[p].tobytes(), listing.unit(p)) for p in positions])
+
+
+class _Found:
+    """An item without its pixels."""
+
+    __slots__ = ("captioned", "group", "hashes", "ok", "record", "size", "warning")
+
+    def __init__(self, unit_id: bytes, label: str, item: Item, job: Job) -> None:
+        problem, caption = item.problem, item.caption or ""
+        self.size, contents = (0, 0), [b""] * 3
+        if problem is None:
+            try:
+                self.size, contents = _measure(item, job)
+            except BadInputError as error:
+                problem = str(error)
+        self.record = json.dumps([item.name, caption, item.metadata, problem]).encode()
+        name = digest(f"{label}\0{item.name}".encode(errors="surrogatepass"))
+        self.hashes = (unit_id, name, *contents, digest(caption.encode(errors="replace")), digest(self.record))
+        self.group = Group("/".join(filter(None, [label, item.subset])) or "default", item.repeats, item.validation)
+        self.ok, self.captioned, self.warning = problem is None, bool(caption), item.warning or ""
+
+
+def _measure(item: Item, job: Job) -> tuple[tuple[int, int], list[bytes]]:
+    """An item's size, and the hashes of its image, mask and pair."""
+    if not 1 <= item.repeats <= MAX_REPEATS:
+        raise BadInputError(f"its repeats must be from 1 to {MAX_REPEATS:,}")
+    size, image = _measure_file(item.image, job)
+    hashes = [image]
+    for role, partner in (("mask", item.mask), ("paired image", item.pair)):
+        try:
+            (width, height), partner_hash = (size, b"") if partner is None else _measure_file(partner, job)
+        except BadInputError as error:
+            raise BadInputError(f"its {role} cannot be used: {error}") from error
+        if abs(width * size[1] / (height * size[0]) - 1) > _ASPECT_TOLERANCE:
+            raise BadInputError(f"its {role} has another aspect ratio, and would be stretched; crop the two alike")
+        hashes.append(partner_hash)
+    return size, hashes
+
+
+def _measure_file(file: bytes | Path, job: Job) -> tuple[tuple[int, int], bytes]:
+    if not job.headers_only:
+        data = content(file)
+        return probe(data, job.options.max_pixels), digest(data)
+    size = probe(file, job.options.max_pixels)
+    if isinstance(file, bytes):
+        return size, digest(b"%d" % len(file) + _sample(file, len(file)))
+    try:
+        with file.open("rb") as stream:
+            length = os.fstat(stream.fileno()).st_size
+            stream.seek(length // 2)
+            return size, digest(b"%d" % length + stream.read(_SAMPLED_BYTES))
+    except OSError as error:
+        raise BadInputError(f"it cannot be read: {error.strerror}") from error
+
+
+def _sample(data: bytes, length: int) -> bytes:
+    """Bytes from the middle, as files from one camera begin alike."""
+    return data[length // 2 : length // 2 + _SAMPLED_BYTES]
+
+
+def _chunk(items: Iterable[_Found]) -> Chunk:
+    groups: dict[Group, int] = {}
+    warnings: dict[str, int] = {}
+    rows, heap = [], bytearray()
+    for item in items:
+        labels = groups.setdefault(item.group, len(groups)), warnings.setdefault(item.warning, len(warnings))
+        rows.append((*item.hashes, len(heap), len(item.record), *item.size, *labels, item.ok, item.captioned))
+        heap += item.record
+    return Chunk(np.array(rows, ROWS), bytes(heap), list(groups), list(warnings))
+
+
+def _salt(options: Options) -> bytes:
+    """All that changes how the same file is read. Under another salt the memo matches nothing."""
+    plugins = [find_spec(name) is not None for name in ("pillow_heif", "pillow_jxl")]
+    return digest_json([__version__, PIL.__version__, plugins, options.of(SourceOptions), options.max_pixels])

@@ -1,0 +1,43 @@
+"""What a run did, or would do."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from latentcache.store import Skip
+
+
+@dataclass
+class Summary:
+    """The result of `encode`. After a dry run it holds what a real run would do."""
+
+    samples: int = 0
+    encoded: int = 0  # samples that went through the VAE
+    reused: int = 0
+    removed: int = 0  # samples of the previous snapshot whose images have gone
+    skipped: list[Skip] = field(default_factory=list)
+    buckets: dict[str, int] = field(default_factory=dict)
+    snapshot: int | None = None  # the cache's newest snapshot after the run
+    published: bool = False
+    dry_run: bool = False
+    scanned: int = 0  # inputs found, usable or not
+    missing_captions: int = 0
+    captions_encoded: int = 0
+    captions_truncated: int = 0  # of those encoded
+    warnings: dict[str, int] = field(default_factory=dict)  # what was guessed in reading, and for how many inputs
+    bytes_to_encode: int = 0  # these three are the plan's estimates, without text embeddings
+    bytes_to_rewrite: int = 0
+    bytes_needed: int = 0
+    reclaimable_bytes: int = 0  # what `gc` would free now
+    seconds: float = 0.0
+    encode_seconds: float = 0.0
+    stage_seconds: dict[str, float] = field(default_factory=dict)  # time busy, for each worker's stages
+    encoder: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def bottleneck(self) -> str | None:
+        """The busiest stage: "decoding", "device", "source storage" or "cache storage"."""
+        return max(self.stage_seconds, key=self.stage_seconds.__getitem__, default=None)
+
+    def to_json(self) -> dict[str, Any]:
+        skipped = [{"path": skip.path, "reason": skip.reason} for skip in self.skipped]
+        return asdict(self) | {"skipped": skipped, "bottleneck": self.bottleneck}

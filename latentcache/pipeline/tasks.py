@@ -1,0 +1,148 @@
+"""Tasks, the workers that run them, and the job that they all share."""
+
+from __future__ import annotations
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from latentcache.errors import LatentCacheError
+from latentcache.hashing import digest_json
+from latentcache.pipeline.interrupts import Interrupted
+from latentcache.pipeline.options import Options
+from latentcache.sources import Source
+from latentcache.storage import Storage, open_storage
+
+KILLED_WORKER = "it killed its worker each time that it was read; replace the file, or try again with --rehash"
+_PIECES = 16
+_REMOTE_THREADS = 16
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every worker needs to know."""
+
+    sources: Sequence[Source]
+    options: Options
+    storage: Storage = field(default_factory=lambda: open_storage(os.devnull))
+    generation: int = 0
+    recipe: dict[str, Any] = field(default_factory=dict)
+    text_recipe: dict[str, Any] | None = None
+    vae: Any = None  # a location or a module
+    text_encoder: Any = None
+    precision: str = "auto"
+    batch_size: int | None = None
+    resize_on: str = "auto"
+    checkpoint_seconds: float = 300
+    remote_sources: bool = False
+    headers_only: bool = False
+    progress: bool = True
+
+    @property
+    def recipe_id(self) -> bytes:
+        return digest_json(self.recipe)
+
+    @property
+    def text_recipe_id(self) -> bytes:
+        return digest_json(self.text_recipe)
+
+
+class Task(ABC):
+    """Work that is safe to do twice."""
+
+    @abstractmethod
+    def run(self, worker: Worker) -> Any: ...
+
+    def split(self) -> Sequence[Task]:
+        """Smaller tasks that do the same, to find the input that kills a worker. Just one if there are none."""
+        return [self]
+
+    def give_up(self, job: Job) -> Any:
+        """The result of a task that cannot be split and keeps killing its worker."""
+        raise LatentCacheError("Workers keep dying. Check their logs and free memory, then run the same command.")
+
+
+class Model(Protocol):
+    def close(self) -> Any:
+        """Save what is finished and free the device."""
+
+
+M = TypeVar("M", bound=Model)
+
+
+class Worker:
+    """One device, its share of the cores, and the one model that it has loaded."""
+
+    def __init__(self, job: Job, device: str | None, cores: int, stop: threading.Event) -> None:
+        self.job, self.device, self.cores, self.stop = job, device, cores, stop
+        self.threads = max(cores, _REMOTE_THREADS) if job.remote_sources else cores
+        self.on_progress: Callable[[int], object] | None = None  # set where the bar is in this process
+        self.is_apart = True  # from the driver, so that it may see other files
+        self._pool = ThreadPoolExecutor(self.threads, "latentcache-read")
+        self._model: Any = None
+
+    def model(self, kind: Callable[[Worker], M]) -> M:
+        if type(self._model) is not kind:
+            self.release()
+            self._model = kind(self)
+        return self._model
+
+    def release(self) -> Any:
+        model, self._model = self._model, None
+        return model.close() if model else None
+
+    def check_stop(self) -> None:
+        if self.stop.is_set():
+            raise Interrupted
+
+    def run_all(self, calls: Iterable[Callable[[], object]]) -> None:
+        """Make these calls on the worker's threads, drawing each only when a thread is free."""
+        remaining, lock, failed = iter(calls), threading.Lock(), threading.Event()
+
+        def drain() -> None:
+            try:
+                while not failed.is_set():
+                    self.check_stop()
+                    with lock:
+                        call = next(remaining, None)
+                    if call is None:
+                        return
+                    call()
+            except BaseException:
+                failed.set()
+                raise
+
+        for future in wait([self._pool.submit(drain) for _ in range(self.threads)]).done:
+            future.result()
+
+    def run_on_each_thread(self, call: Callable[[], object]) -> None:
+        everyone = threading.Barrier(self.threads)
+        wait([self._pool.submit(lambda: (call(), everyone.wait())) for _ in range(self.threads)])
+
+    def close(self) -> None:
+        try:
+            self.release()
+        finally:
+            self._pool.shutdown(cancel_futures=True)
+
+
+class Release(Task):
+    """Close the worker's open shards and unload its model."""
+
+    def run(self, worker: Worker) -> Any:
+        return worker.release()
+
+
+def pieces(items: list[T]) -> list[list[T]]:
+    size = -(-len(items) // _PIECES)
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,164 @@
+"""The samples that the sources and the options call for."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latentcache.buckets import Buckets
+from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows, first_occurrences
+from latentcache.pipeline.catalogue import Catalogue, Record
+from latentcache.pipeline.tasks import Job
+from latentcache.pipeline.variants import Variants, unit_interval
+from latentcache.store import Sample, Skip, Subset
+
+_MAX_RESIZED_PIXELS = 1 << 28
+_TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
+_SAME_NAME = "an earlier input has the same name; rename one of them"
+
+SAMPLES = np.dtype(
+    [
+        ("item", "<i8"),  # the row in the catalogue
+        ("key", "V16"),
+        ("id", "V16"),
+        ("subset", "<u4"),
+        ("bucket", "<i4", 2),
+        ("resized", "<i4", 2),
+    ]
+)
+
+
+class Order(NamedTuple):
+    """All that a worker needs to write one sample, besides its tensors."""
+
+    key: bytes
+    id: bytes
+    tensor_ids: bytes
+    subset: int
+    record: bytes
+    content: bytes
+    original: list[int]
+    bucket: list[int]
+    resized: list[int]
+    crops: list[list[int]]
+
+    def sample(self, tensors: bytes) -> Sample:
+        record = Record.parse(self.record)
+        description = {
+            "path": record.name,
+            "original_size": self.original[::-1],
+            "resized_size": self.resized[::-1],
+            "target_size": self.bucket[::-1],
+            "crops": self.crops,
+            "metadata": record.metadata,
+            "content": self.content.hex(),
+        }
+        return Sample.build(self.key, self.id, self.tensor_ids, tensors, description, record.caption)
+
+
+class Wanted:
+    """Each input is either in `samples` or in `skips`."""
+
+    def __init__(self, job: Job, catalogue: Catalogue, buckets: dict[int, Buckets]) -> None:
+        self.catalogue, self.variants = catalogue, Variants(job.options)
+        self.skips = [Skip(name, reason) for name, reason in catalogue.problems()]
+        rows = catalogue.rows
+        usable = np.flatnonzero(rows["ok"])
+        unique = first_occurrences(rows["name"][usable]) == np.arange(len(usable))
+        self.skips += [Skip(catalogue.name(item), _SAME_NAME) for item in usable[~unique].tolist()]
+        self.subsets: list[Subset] = []
+        self.samples = np.concatenate(
+            [self._place(usable[unique], *pair, len(buckets) > 1) for pair in buckets.items()]
+        )
+        samples = self.samples
+        self.tensor_ids = self.variants.tensor_ids(
+            job.recipe_id, rows, samples["item"], samples["bucket"], samples["resized"]
+        )
+        samples["id"] = digest_rows(b"", samples["key"], self.tensor_ids, rows["record"][samples["item"]])
+        self.live = np.ones(len(samples), bool)  # False once a sample has failed
+        self.by_id = IdLookup(samples["id"])
+
+    def __len__(self) -> int:
+        return int(self.live.sum())
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """The position of the live sample with each id, or -1."""
+        found = self.by_id.find(ids)
+        return np.where((found >= 0) & self.live[found], found, -1)
+
+    def fail(self, reasons: dict[int, str], lasting: bool) -> None:
+        """Move items to the skip list. A lasting fault is not tried again until the files change."""
+        items = np.fromiter(reasons, np.int64)
+        self.live &= ~np.isin(self.samples["item"], items)
+        for item, files in zip(reasons, self._files(items).tolist(), strict=True):
+            self.skips.append(Skip(self.catalogue.name(item), reasons[item], files.hex() if lasting else None))
+
+    def fail_again(self, earlier: Iterable[Skip]) -> None:
+        """Skip the items whose very bytes have failed before."""
+        reasons = {skip.content: skip.reason for skip in earlier if _is_id(skip.content)}
+        if reasons:
+            items = np.unique(self.samples["item"][self.live])
+            found = IdLookup(np.frombuffer(bytes.fromhex("".join(map(str, reasons))), ID)).find(self._files(items))
+            texts = list(reasons.values())
+            self.fail({int(i): texts[f] for i, f in zip(items[found >= 0], found[found >= 0], strict=True)}, True)
+
+    def orders(self, positions: np.ndarray, made: np.ndarray | None = None) -> list[Order]:
+        """Orders for these samples. Slots that are not `made` lose their ids, and so does their sample."""
+        samples, tensor_ids = self.samples[positions], self.tensor_ids[positions]
+        if made is not None:
+            tensor_ids[~made], samples["id"][~made.all(axis=1)] = NO_ID, NO_ID
+        rows = self.catalogue.rows[samples["item"]]
+        geometry = rows["content"], samples["bucket"], samples["resized"]
+        columns = (
+            samples["key"],
+            samples["id"],
+            tensor_ids.view(f"V{tensor_ids.shape[1] * 16}")[:, 0],
+            samples["subset"],
+            np.array(self.catalogue.records(samples["item"]), object),
+            rows["content"],
+            np.stack([rows["width"], rows["height"]], axis=1),
+            samples["bucket"],
+            samples["resized"],
+            np.stack([self.variants.crop(variant, *geometry) for variant in range(self.variants.count)], axis=1),
+        )
+        return list(map(Order, *(column.tolist() for column in columns)))
+
+    def _files(self, items: np.ndarray) -> np.ndarray:
+        return digest_rows(b"", *(self.catalogue.rows[column][items] for column in ("content", "mask", "pair")))
+
+    def _place(self, items: np.ndarray, resolution: int, buckets: Buckets, several: bool) -> np.ndarray:
+        rows = self.catalogue.rows
+        sizes = np.stack([rows["width"][items], rows["height"][items]], axis=1).astype(np.int64)
+        bucket, resized = buckets.place_all(sizes)
+        fits = (bucket[:, 0] > 0) & (resized.prod(axis=1, dtype=np.int64) <= _MAX_RESIZED_PIXELS)
+        for item, size, width in zip(*(array[~fits].tolist() for array in (items, sizes, bucket[:, 0])), strict=True):
+            reason = _TOO_THIN if width else buckets.refusal(*size)
+            self.skips.append(Skip(self.catalogue.name(item), f"at {resolution}: {reason}" if several else reason))
+        samples = np.zeros(int(fits.sum()), SAMPLES)
+        samples["item"], samples["bucket"], samples["resized"] = items[fits], bucket[fits], resized[fits]
+        samples["key"] = sample_keys(rows["name"][items[fits]], resolution)
+        samples["subset"] = self._add_subsets(items[fits], resolution, several)
+        return samples
+
+    def _add_subsets(self, items: np.ndarray, resolution: int, several: bool) -> np.ndarray:
+        rows, groups = self.catalogue.rows, self.catalogue.groups
+        held_out = unit_interval(rows["content"][items], 1) < self.variants.options.validation
+        held_out &= ~np.array([group.validation for group in groups], bool)[rows["group"][items]]
+        codes, inverse = np.unique(rows["group"][items].astype(np.int64) * 2 + held_out, return_inverse=True)
+        uses = Counter(group.name for group in groups)
+        subsets = []
+        for number, held in (divmod(code, 2) for code in codes.tolist()):
+            group, repeats, is_split = groups[number]
+            name = group + f"*{repeats}" * (uses[group] > 1) + f"@{resolution}" * several + "/validation" * held
+            subsets.append(Subset(name, group, 1 if held else repeats, resolution, bool(held) or is_split))
+        self.subsets += subsets
+        return inverse + len(self.subsets) - len(subsets)
+
+
+def sample_keys(names: np.ndarray, resolution: int) -> np.ndarray:
+    return digest_rows(b"%d:" % resolution, names)
+
+
+def _is_id(text: Any) -> bool:
+    return isinstance(text, str) and len(text) == 32 and not text.strip("0123456789abcdef")

@@ -1,0 +1,92 @@
+"""Copy one snapshot to another store: only what is missing, checked on the way, and published last."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from xxhash import xxh3_128
+
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.storage import Storage
+from latentcache.storage.base import disk_errors
+from latentcache.store import index, layout
+from latentcache.store.cache import Cache
+from latentcache.store.index import Shard
+from latentcache.store.sealed import damage
+from latentcache.store.snapshot import (
+    claim,
+    commit,
+    read_snapshot,
+    read_tag,
+    read_tags,
+    refuse_newer_format,
+    snapshot_numbers,
+    write_tag,
+)
+
+_THREADS = 8
+
+
+@dataclass
+class Copied:
+    snapshot: int
+    shards_sent: int
+    shards_present: int
+    bytes_sent: int
+
+
+def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], object] = lambda *_: None) -> Copied:
+    """The copy has the same number and checksum, so a training run's saved state fits either."""
+    source, snapshot = cache.storage, cache.snapshot
+    if not destination.listable:
+        raise UsageError(f"{destination.root} cannot be written to. Give a folder or an object store.")
+    layout.require_cache_or_empty(destination)
+    refuse_newer_format(destination)
+    numbers = snapshot_numbers(destination)
+    generation = max(numbers, default=0)
+    present = snapshot.number in numbers and read_snapshot(destination, snapshot.number).checksum == snapshot.checksum
+    if generation >= snapshot.number and not present:
+        raise LatentCacheError(
+            f"{destination.root} is already at snapshot {generation}, so it cannot take this snapshot "
+            f"{snapshot.number}. Copy to a new folder, or update it with `latentcache encode --reuse`."
+        )
+    claim(destination)
+    sizes, listed = {entry.name: entry.size for entry in destination.entries()}, cache.listed()
+    missing = [s for s in listed if (sizes.get(s.tar), sizes.get(s.index)) != (s.size, s.row_range(0, s.count)[1])]
+    sent, total = 0, sum(shard.size for shard in missing)
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        for size in pool.map(lambda shard: _copy_shard(source, destination, shard), missing):
+            on_progress(sent := sent + size, total)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if not present:
+        for table in (snapshot.shards, snapshot.skipped):
+            _copy_file(source, destination, table.name, bytes.fromhex(table.hash))
+        commit(destination, generation, snapshot.number, snapshot.to_bytes())
+    for tag, number in read_tags(source).items():
+        if number == snapshot.number and read_tag(destination, tag) is None:
+            write_tag(destination, tag, number)
+    return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent)
+
+
+def _copy_shard(source: Storage, destination: Storage, shard: Shard) -> int:
+    recipe = index.read_header(source, shard.folder, shard.name)[1]
+    rows = index.read_rows(source, shard)
+    _copy_file(source, destination, shard.tar, shard.hash)
+    destination.write(shard.index, index.pack_header(shard, recipe) + rows.tobytes())
+    return shard.size
+
+
+def _copy_file(source: Storage, destination: Storage, name: str, expected: bytes) -> None:
+    staged, actual = destination.staging_path(name), xxh3_128()
+    try:
+        with disk_errors("write", staged), staged.open("wb") as file:
+            for block in source.blocks(name):
+                actual.update(block)
+                file.write(block)
+        if actual.digest() != expected:
+            raise damage(source, name, "its checksum differs")
+        destination.commit(staged, name)
+    finally:
+        staged.unlink(missing_ok=True)

@@ -1,0 +1,46 @@
+"""A cache in plain values, for `info`."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from latentcache.errors import DamageError, MissingError
+from latentcache.store.cache import Cache
+from latentcache.store.snapshot import read_tags, usable_numbers
+
+
+def describe(cache: Cache) -> dict[str, Any]:
+    snapshot, shards = cache.snapshot, cache.shards
+    counts = np.bincount(shards["subset"], shards["count"], len(snapshot.subsets))
+    tags = read_tags(cache.storage)
+    return {
+        "location": cache.storage.root,
+        "snapshot": snapshot.number,
+        "model": snapshot.model,
+        "samples": len(cache),
+        "shards": len(shards),
+        "bytes": int(shards["size"].sum() + shards["text_size"].sum()),
+        "skipped_count": snapshot.skipped.rows,
+        "buckets": cache.buckets,
+        "subsets": [asdict(s) | {"samples": int(n)} for s, n in zip(snapshot.subsets, counts, strict=True)],
+        "recipe": snapshot.recipe,
+        "text_recipe": snapshot.text.recipe if snapshot.text else None,
+        "normalisation": snapshot.normalisation.to_json(),
+        "options": {name: value for name, value in snapshot.options.items() if name != "bucket_lists"},
+        "encoded_with": snapshot.encoded_with,
+        "snapshots": [
+            {"number": number, "tags": [tag for tag in tags if tags[tag] == number], **_state(cache, number)}
+            for number in usable_numbers(cache.storage)
+        ],
+    }
+
+
+def _state(cache: Cache, number: int) -> dict[str, Any]:
+    try:
+        other = cache if number == cache.snapshot.number else Cache(cache.storage, number)
+    except (DamageError, MissingError):
+        return {"created": None, "samples": None}
+    created = datetime.fromtimestamp(other.snapshot.created, UTC)
+    return {"created": created.isoformat(timespec="seconds"), "samples": len(other)}

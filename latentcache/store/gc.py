@@ -1,0 +1,77 @@
+"""Remove old snapshots, and the files of ours that no snapshot needs."""
+
+import time
+from dataclasses import dataclass, field
+
+from latentcache.errors import UsageError
+from latentcache.storage import Entry, Storage
+from latentcache.store import layout
+from latentcache.store.cache import Cache
+from latentcache.store.snapshot import read_tags, refuse_newer_format, snapshot_numbers, usable_numbers
+
+GRACE_DAYS = 14.0
+_STAGING_SECONDS = 3600  # a file that nobody has added to for this long is not being written
+
+
+@dataclass
+class Garbage:
+    snapshots: list[int] = field(default_factory=list)
+    files: list[Entry] = field(default_factory=list)  # in an order that is safe to stop at any point
+    spared: dict[int, str] = field(default_factory=dict)  # old snapshots that stay, and why
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.files)
+
+
+def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS) -> Garbage:
+    """What `collect` would remove. A damaged snapshot raises, since nothing then says which files it needs."""
+    if keep < 1 or not grace_days >= 0:
+        raise UsageError("--keep must be at least 1, and --grace at least 0.")
+    layout.require_cache(storage)
+    refuse_newer_format(storage)
+    if not storage.listable:
+        raise UsageError(f"{storage.root} cannot be written to. Run gc where the cache is stored.")
+    now, grace = time.time(), grace_days * 86_400
+    entries = list(storage.entries())
+    generation, numbers = max(snapshot_numbers(storage), default=0), usable_numbers(storage)
+    tagged = set(read_tags(storage).values())
+    garbage, needed, released = Garbage(), set[str](), set[str]()
+    superseded = now
+    for age, number in enumerate(reversed(numbers)):
+        cache = Cache(storage, number)
+        if age >= keep and (number in tagged or now - superseded < grace):
+            garbage.spared[number] = "tagged" if number in tagged else "superseded within the grace period"
+        elif age >= keep:
+            garbage.snapshots.insert(0, number)
+        (needed if age < keep or number in garbage.spared else released).update(_files(cache))
+        superseded = min(cache.snapshot.created, now)
+
+    def is_garbage(entry: Entry) -> bool:
+        idle = max(0.0, now - entry.modified)
+        if entry.name in needed or entry.name in released:
+            return entry.name not in needed
+        if layout.STAGED_SMALL_FILE.fullmatch(entry.name):
+            return idle >= _STAGING_SECONDS
+        match = layout.SHARD.fullmatch(entry.name) or layout.TABLE.fullmatch(entry.name)
+        # A file of the newest generation belongs to an encode that is running or was interrupted.
+        if not match or not numbers or layout.generation_of(match["unique"]) >= min(generation, numbers[-1]):
+            return False
+        return idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
+
+    files = list(filter(is_garbage, entries))
+    asides = {layout.aside_file(entry.name) for entry in files}
+    files += [entry for entry in entries if entry.name in asides]
+    garbage.files = sorted(files, key=lambda e: (not e.name.startswith("snapshots/"), not e.name.endswith(".idx")))
+    return garbage
+
+
+def collect(storage: Storage, garbage: Garbage) -> None:
+    for entry in garbage.files:
+        storage.delete(entry.name)
+
+
+def _files(cache: Cache) -> set[str]:
+    snapshot = cache.snapshot
+    files = {layout.snapshot_file(snapshot.number), snapshot.shards.name, snapshot.skipped.name}
+    return files.union(*((shard.tar, shard.index) for shard in cache.listed()))
