@@ -18,6 +18,7 @@ from tests.tiny import tiny_vae
 
 PRETRAINED = [name for name in FAMILIES if name != "builtin"]
 WIDTH, HEIGHT, LEFT = 96, 64, 3
+_NOT_INPUTS = {"return_dict", "attention_kwargs", "joint_attention_kwargs"}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def crops(photos, batch):
 
 @torch.no_grad()
 def stock_latents(vae, photos, batch):
-    pixels = torch.from_numpy(crops(photos, batch)).permute(0, 3, 1, 2) / 127.5 - 1
+    pixels = torch.from_numpy(crops(photos, batch)).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
     output = vae.encode(pixels.unsqueeze(2) if "z_dim" in vae.config else pixels)
     return output.latent_dist.mode() if hasattr(output, "latent_dist") else output[0]
 
@@ -97,7 +98,7 @@ def assert_same_arguments(ours, theirs, name):
     if isinstance(ours, torch.Tensor):
         torch.testing.assert_close(ours.float(), theirs.float().expand_as(ours), rtol=1e-6, atol=1e-5, msg=name)
     elif isinstance(ours, dict):
-        given = {key for key, value in theirs.items() if value is not None} - {"return_dict"}
+        given = {key for key, value in theirs.items() if value is not None} - _NOT_INPUTS
         assert given <= ours.keys()
         for key, value in ours.items():
             assert_same_arguments(value, theirs.get(key), key)
@@ -178,7 +179,8 @@ def test_families_that_share_a_vae_share_latents(donor, name, photos, tmp_path):
     assert (summary.encoded, summary.reused) == (0, 2)
     (batch,) = lc.LatentStream(tmp_path / "cache", batch_size=2, device="cpu")
     assert batch["model"] == name
-    assert_equal_in_float16(batch["latents"], streamed(photos, tmp_path / "fresh", model=name, vae=ours)["latents"])
+    fresh = streamed(photos, tmp_path / "fresh", model=name, vae=ours)
+    assert_equal_in_float16(batch["latents"], fresh["latents"][[fresh["paths"].index(p) for p in batch["paths"]]])
 
 
 def test_an_unknown_family_names_the_nearest():

@@ -1,0 +1,27 @@
+"""`latentcache demo`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from latentcache.cli.options import Device, Vae
+
+
+def demo(
+    folder: Annotated[str | None, typer.Argument(help="Take a few of these images. Default: drawn ones.")] = None,
+    out: Annotated[Path, typer.Option(help="Where the cache and the picture go.", file_okay=False)] = Path(
+        "latentcache-demo"
+    ),
+    model: Annotated[
+        str | None, typer.Option(help="Default: sdxl, or builtin if its VAE cannot be downloaded.", metavar="NAME")
+    ] = None,
+    vae: Vae = None,
+    device: Device = None,
+    steps: Annotated[int, typer.Option(help="Training steps for each model.", min=1)] = 80,
+) -> None:
+    """Encode a few images, train a small UNet and a small DiT on them, and show the decoded latents."""
+    from latentcache.demo import run_demo
+
+    run_demo(folder, out, model=model, vae=vae, device=device, steps=steps, say=partial(print, flush=True))

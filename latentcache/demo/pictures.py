@@ -1,0 +1,84 @@
+"""The demo's dataset: drawn landscapes, or a handful of the user's images."""
+
+from collections.abc import Container, Iterable, Iterator
+from colorsys import hsv_to_rgb
+from io import BytesIO
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.sources import Item, Source, Unit, content, open_sources, probe
+
+_SIZES = ((960, 640), (640, 900), (700, 700), (1280, 560))
+_RIDGES = 4
+
+
+class Handful(Source):
+    """A few images, held in memory."""
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self.items = {item.name: item for item in items}
+
+    def units(self) -> Iterable[Unit]:
+        return map(Unit, self.items)
+
+    def read(self, unit: Unit, names: Container[str] | None = None) -> Iterable[Item]:
+        return [self.items[unit.name]]
+
+
+def pick(location: str, count: int, but_not: Path) -> Handful:
+    """Up to `count` readable images from all over a dataset. `but_not` is the picture that the demo writes."""
+    (source,) = open_sources([location])
+    units = list(source.units())
+    items = (item for i in np.random.default_rng(0).permutation(len(units)) for item in source.read(units[i]))
+    handful = Handful(
+        islice(_readable(i for i in items if Path(location, i.name).resolve() != but_not.resolve()), count)
+    )
+    if not handful.items:
+        raise LatentCacheError(f"{location} has no readable image. Name another folder, or none for drawn pictures.")
+    return handful
+
+
+def _readable(items: Iterable[Item]) -> Iterator[Item]:
+    for item in items:
+        if item.problem:
+            continue
+        try:
+            data = content(item.image)
+            probe(data)
+        except BadInputError:
+            continue
+        yield Item(item.name, data, item.caption or "")
+
+
+def draw(count: int) -> Handful:
+    """Landscapes of mixed shapes."""
+    items = []
+    for seed, size in zip(range(count), cycle(_SIZES)):
+        file = BytesIO()
+        _landscape(*size, np.random.default_rng(seed)).save(file, "JPEG", quality=95)
+        items.append(Item(f"hills-{seed:02}.jpg", file.getvalue(), "hills under a low sun"))
+    return Handful(items)
+
+
+def _landscape(width: int, height: int, random: np.random.Generator) -> Image.Image:
+    hue = random.random()
+    sky = np.linspace(_colour(hue, 0.65, 0.65), _colour(hue + 0.3, 0.35, 1), height).astype(np.uint8)
+    picture = Image.fromarray(sky[:, None]).resize((width, height))
+    pen, unit = ImageDraw.Draw(picture), min(width, height)
+    pen.circle((random.uniform(0.2, 0.8) * width, random.uniform(0.2, 0.4) * height), unit / 8, (255, 246, 214))
+    across = np.linspace(0, width, 200)
+    for ridge in range(_RIDGES):
+        waves = sum(np.sin(across / unit * 4 * k + random.uniform(0, 7)) / k for k in (1, 2.3, 5.1, 11))
+        outline = zip(across, (0.5 + 0.11 * ridge) * height + waves * unit / 20, strict=True)
+        pen.polygon([(0, height), *outline, (width, height)], _colour(hue + 0.1, 0.4 + ridge / 10, 0.7 - ridge / 7))
+    # Lettering shows at a glance whether a picture came back sharp and the right way round.
+    pen.text((width / 2, height * 0.92), f"{width} x {height}", "white", ImageFont.load_default(unit // 9), anchor="mm")
+    return picture
+
+
+def _colour(hue: float, saturation: float, value: float) -> tuple[int, ...]:
+    return tuple(round(255 * level) for level in hsv_to_rgb(hue % 1, saturation, value))

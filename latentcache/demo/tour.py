@@ -1,0 +1,94 @@
+"""The demo's steps."""
+
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from latentcache import api
+from latentcache.demo import pictures, training
+from latentcache.demo.comparison import Row, side_by_side
+from latentcache.errors import MissingError
+from latentcache.models import Family, get_family, load_vae
+from latentcache.models.devices import choose_device
+from latentcache.models.files import HubRefusalError, HubUnreachableError
+from latentcache.pipeline import encode
+from latentcache.sources import content
+from latentcache.store import Cache
+from latentcache.stream import LatentStream
+
+_SHOWN = 4
+_BATCH_SIZE = 3
+
+
+def run_demo(
+    folder: str | None,
+    out: Path,
+    *,
+    model: str | None = None,
+    vae: str | None = None,
+    device: str | None = None,
+    steps: int,
+    say: Callable[[str], None] = print,
+) -> None:
+    """Encode a few images of `folder`, or drawn ones, into `out`; train on them; and write a picture there."""
+    where, sheet = choose_device(device), out / "comparison.png"
+    count, resolution = (12, 256) if where.type == "cpu" else (48, 512)
+    source = pictures.draw(count) if folder is None else pictures.pick(folder, count, sheet)
+    family, module = _choose_model(model, vae, say)
+
+    origin = "drawn pictures" if folder is None else f"images from {folder}"
+    say(f"1. Encoding {len(source.items)} {origin} with {family.name}, at resolution {resolution} on {where}.")
+    path = out / f"cache-{family.name}"
+    summary = encode(
+        source,
+        path,
+        model=family.name,
+        vae=None if family.repo is None else module,
+        resolution=resolution,
+        step=32,
+        device=str(where),
+        force=True,  # the cache is the demo's own, and the last run may have had other images
+    )
+    cache = api.open(path)
+    say(f"   {summary.encoded} encoded, {summary.reused} reused and {len(summary.skipped)} skipped, into {path}")
+    say("   Buckets: " + ", ".join(f"{bucket} ({samples})" for bucket, samples in cache.buckets.items()))
+
+    say(f"2. Streaming them into two small diffusers models, for {steps} steps each.")
+    for name, build in (("UNet", training.small_unet), ("DiT", training.small_dit)):
+        torch.manual_seed(0)
+        stream = LatentStream(cache, _BATCH_SIZE, device=where, endless=True)
+        denoiser, predict = build(stream.shapes[0][1])
+        losses, quarter = training.train(denoiser.to(where), predict, stream, steps), max(1, steps // 4)
+        say(f"   {name} loss: {fmean(losses[:quarter]):.3f} -> {fmean(losses[-quarter:]):.3f}")
+
+    say("3. Decoding streamed latents.")
+    rows = _rows(cache, source, module.to(where), where)
+    side_by_side(rows).save(sheet)
+    say(f"   They agree with their crops to {fmean(row.psnr for row in rows):.1f} dB. See {sheet}")
+    say(f"Next: latentcache encode PHOTOS CACHE --model {'sdxl' if family.repo is None else family.name}")
+
+
+def _choose_model(model: str | None, vae: str | None, say: Callable[[str], None]) -> tuple[Family, torch.nn.Module]:
+    family = get_family(model or "sdxl")
+    try:
+        return family, load_vae(family, vae)
+    except (HubUnreachableError, HubRefusalError, MissingError):
+        if model or vae:
+            raise
+    say(f"Could not get {family.default_vae} from the Hugging Face Hub, so this run uses the builtin model instead.")
+    return _choose_model("builtin", None, say)
+
+
+def _rows(cache: Cache, source: pictures.Handful, module: torch.nn.Module, device: torch.device) -> list[Row]:
+    """One sample from each of the first few buckets that the stream visits."""
+    resized = {about["path"]: about["resized_size"] for about in (sample.description() for sample in cache.samples())}
+    batches = {batch["latents"].shape: batch for batch in LatentStream(cache, 1, device=device)}
+    rows = []
+    for batch in list(batches.values())[:_SHOWN]:
+        (path,), ((top, left),) = batch["paths"], batch["crop_top_left"].tolist()
+        (decoded,) = api.decode(cache, batch["latents"], vae=module)
+        height, width = resized[path]
+        rows.append(Row.of(content(source.items[path].image), (width, height), (left, top), decoded))
+    return rows

@@ -1,0 +1,67 @@
+"""A small UNet and a small DiT, trained from scratch on a stream by flow matching."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from latentcache.stream import LatentStream
+
+_WIDTH = 64
+
+
+def small_unet(channels: int) -> tuple[Any, Callable[..., Tensor]]:
+    from diffusers import UNet2DConditionModel
+
+    unet = UNet2DConditionModel(
+        in_channels=channels,
+        out_channels=channels,
+        block_out_channels=(_WIDTH // 2, _WIDTH),
+        down_block_types=("DownBlock2D",) * 2,
+        up_block_types=("UpBlock2D",) * 2,
+        mid_block_type="UNetMidBlock2D",
+        layers_per_block=1,
+        norm_num_groups=8,
+    )
+    return unet, lambda noisy, timesteps: unet(noisy, timesteps, None).sample
+
+
+def small_dit(channels: int) -> tuple[Any, Callable[..., Tensor]]:
+    from diffusers import SD3Transformer2DModel
+
+    width = max(_WIDTH, 8 * channels)  # twice what a patch holds
+    dit = SD3Transformer2DModel(
+        in_channels=channels,
+        out_channels=channels,
+        num_layers=2,
+        num_attention_heads=2,
+        attention_head_dim=width // 2,
+        caption_projection_dim=width,
+        joint_attention_dim=1,
+        pooled_projection_dim=1,
+    )
+
+    def predict(noisy: Tensor, timesteps: Tensor) -> Tensor:
+        no_text = noisy.new_zeros(len(noisy), 1, 1)
+        return dit(noisy, encoder_hidden_states=no_text, pooled_projections=no_text[:, 0], timestep=timesteps).sample
+
+    return dit, predict
+
+
+def train(model: Any, predict: Callable[..., Tensor], stream: LatentStream, steps: int) -> list[float]:
+    """The loss at each step."""
+    optimiser = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    losses = []
+    for batch in tqdm(islice(stream, steps), total=steps, unit="step", leave=False, disable=None):
+        latents = batch["latents"]
+        noise, level = torch.randn_like(latents), torch.rand(len(latents), device=latents.device)
+        prediction = predict(latents.lerp(noise, level.view(-1, 1, 1, 1)), level * 1000)
+        loss = (prediction - (noise - latents)).square().mean()
+        loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        losses.append(loss.item())
+    return losses

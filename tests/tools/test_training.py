@@ -1,0 +1,115 @@
+"""The LoRA scripts, on small pipelines."""
+
+import os
+import subprocess
+import sys
+from argparse import Namespace
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+from safetensors.torch import load_file
+
+import latentcache as lc
+from tests.support import ROOT, make_folder
+from tests.tiny_pipelines import tiny_pipeline
+
+SCRIPTS = {"sdxl": "train_sdxl_lora", "flux1": "train_flux_lora"}
+LORA = "pytorch_lora_weights.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def scripts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="module", params=SCRIPTS)
+def job(request, tmp_path_factory):
+    name, root = request.param, tmp_path_factory.mktemp("training")
+    tiny_pipeline(name).save_pretrained(root / "base")
+    options = {"model": name, "vae": root / "base", "buckets": "64x32,32x64", "step": 32, "device": "cpu"}
+    options |= {"text_embeddings": True, "text_encoder": root / "base", "max_tokens": 77}
+
+    def encode(role, count, first=0):
+        lc.encode(make_folder(root / f"{role} photos", count, ((64, 32), (32, 64)), first), root / role, **options)
+
+    def arguments(out, *more, cache="instance"):
+        return list(map(str, [root / cache, "--base", root / "base", "--out", out, "--learning-rate", 0.01, *more]))
+
+    def train(*given, **named):
+        import_module(SCRIPTS[name]).main(arguments(*given, **named))
+        return load_file(given[0] / LORA)
+
+    encode("instance", 6)
+    encode("class", 4, first=10)
+    return SimpleNamespace(name=name, root=root, encode=encode, arguments=arguments, train=train)
+
+
+@torch.no_grad()
+def loss_on_fixed_noise(job, denoiser):
+    method = import_module(SCRIPTS[job.name]).method(Namespace(base=job.root / "base"))
+    generator, batches = torch.Generator().manual_seed(1), list(lc.LatentStream(job.root / "instance", 3))
+    return sum(import_module("train_common").batch_loss(denoiser, method, batch, generator) for batch in batches * 4)
+
+
+def test_the_loss_falls_in_a_pipeline_that_loads_the_output(job, tmp_path):
+    lora = job.train(tmp_path, "--steps", 50, "--batch-size", 3)
+    pipe = tiny_pipeline(job.name)
+    denoiser = pipe.components.get("unet") or pipe.transformer
+    before = loss_on_fixed_noise(job, denoiser)
+    pipe.load_lora_weights(tmp_path, weight_name=LORA)
+    assert sum("lora_" in name for name, _ in denoiser.named_parameters()) == len(lora)
+    assert loss_on_fixed_noise(job, denoiser) < 0.98 * before  # a frozen random model leaves little to gain
+
+
+def test_a_resumed_run_ends_on_the_same_weights_though_its_cache_has_grown(job, tmp_path):
+    job.encode("growing", 6)
+    options = ["--class-cache", job.root / "class", "--accumulate", 2, "--caption-dropout", 0.3]
+    whole = job.train(tmp_path / "whole", *options, "--steps", 5, "--checkpoint-every", 2, cache="growing")
+    early = job.train(tmp_path / "parts", *options, "--steps", 2, cache="growing")
+    torch.testing.assert_close(early, load_file(tmp_path / "whole/step-2" / LORA), rtol=0, atol=0)
+    job.encode("growing", 9)
+    with pytest.raises(SystemExit, match="Add --resume"):
+        job.train(tmp_path / "parts")
+    with pytest.raises(SystemExit, match="--rank 16"):
+        job.train(tmp_path / "parts", "--resume", "--rank", 4)
+    resumed = job.train(tmp_path / "parts", *options, "--steps", 5, "--resume", cache="growing")
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_class_images_count_by_their_weight(job, tmp_path):
+    alone = job.train(tmp_path / "alone", "--steps", 2)
+    prior = ["--steps", 2, "--class-cache", job.root / "class", "--prior-weight"]
+    torch.testing.assert_close(job.train(tmp_path / "zero", *prior, 0), alone)
+    assert any(
+        not torch.allclose(alone[name], weight) for name, weight in job.train(tmp_path / "one", *prior, 1).items()
+    )
+
+
+def test_mixed_precision_with_gradient_checkpointing(job, tmp_path):
+    lora = job.train(tmp_path, "--steps", 2, "--mixed-precision", "bf16", "--gradient-checkpointing")
+    assert all(weight.dtype == torch.float32 and weight.isfinite().all() for weight in lora.values())
+    assert any(weight.any() for name, weight in lora.items() if "lora_B" in name or "lora.up" in name)
+
+
+def test_another_familys_cache_is_refused(job, tmp_path):
+    (other,) = set(SCRIPTS) - {job.name}
+    with pytest.raises(SystemExit, match=f"--model {other}"):
+        import_module(SCRIPTS[other]).main(job.arguments(tmp_path))
+
+
+@pytest.mark.parametrize("job", ["flux1"], indirect=True)
+def test_two_processes(job, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", ROOT / "tools/train_flux_lora.py"]
+    arguments = job.arguments(tmp_path, "--steps", 3, "--class-cache", job.root / "class")
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(launch + arguments, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("step 3/3") == 1
+    assert all(weight.isfinite().all() for weight in load_file(tmp_path / LORA).values())

@@ -1,0 +1,203 @@
+"""The loop that the LoRA scripts share: options, prior preservation, accumulation, checkpoints."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from peft import LoraConfig, get_peft_model_state_dict
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+import latentcache as lc
+
+Batch = dict[str, Any]
+CHECKPOINT = "checkpoint.safetensors"
+
+
+@dataclass(frozen=True)
+class Method:
+    """What differs between families."""
+
+    family: str
+    load: Callable[[torch.dtype], Any]  # gives the denoiser
+    layers: list[str]  # that get an adapter
+    corrupt: Callable[[Tensor, torch.Generator], tuple[Tensor, Tensor, Tensor]]  # gives noisy, timesteps, target
+    save: Callable[[Path, dict[str, Tensor]], None]
+
+
+def parse_options(description: str | None, base: str, argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("cache", help="a cache made with --text-embeddings")
+    add("--out", type=Path, required=True, help="the folder for the LoRA and its checkpoint")
+    add("--base", default=base, help="the pipeline's folder or repository; only its denoiser is loaded")
+    add("--class-cache", help="a cache of class images, for DreamBooth's prior preservation")
+    add("--prior-weight", type=float, default=1.0, help="the weight of the class images' loss")
+    add("--steps", type=positive, default=1000, help="optimiser steps in all")
+    add("--batch-size", type=positive, default=1, help="on each device")
+    add("--accumulate", type=positive, default=1, help="batches in each optimiser step")
+    add("--learning-rate", type=float, default=1e-4, help="AdamW's, constant")
+    add("--rank", type=positive, default=16, help="the LoRA's rank, and its alpha")
+    add("--caption-dropout", type=float, default=0.0, help="the share of samples that get the empty caption")
+    add("--mixed-precision", choices=["no", "bf16", "fp16"], help="left out, Accelerate's setting")
+    add("--gradient-checkpointing", action="store_true", help="less memory, more time")
+    add("--checkpoint-every", type=positive, default=250, help="steps")
+    add("--resume", action="store_true", help="carry on from the checkpoint in --out, if there is one")
+    add("--seed", type=int, default=0, help="of the order, the noise and the LoRA's first weights")
+    return parser.parse_args(argv)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def train(method: Method, options: argparse.Namespace) -> None:
+    try:
+        Run(method, options).finish()
+    except lc.LatentCacheError as error:
+        sys.exit(f"error: {error}")
+
+
+class Run:
+    def __init__(self, method: Method, options: argparse.Namespace) -> None:
+        self.method, self.options = method, options
+        self.accelerator = Accelerator(mixed_precision=options.mixed_precision)
+        tensors, state = read_checkpoint(options)
+        self.step = state.get("step", 0)
+        paths = {"instance": options.cache, "class": options.class_cache}
+        # A resumed run stays on its snapshots, even if the caches have been updated since.
+        self.caches = {role: lc.open(p, snapshot=state.get(role, {}).get("snapshot")) for role, p in paths.items() if p}
+        self.streams = {role: self.open_stream(cache, state.get(role)) for role, cache in self.caches.items()}
+        self.denoiser = self.load_denoiser()
+        self.adapter = {name: weight for name, weight in self.denoiser.named_parameters() if weight.requires_grad}
+        optimiser = torch.optim.AdamW(self.adapter.values(), lr=options.learning_rate)
+        if state:
+            self.restore(optimiser, tensors, state)
+        self.model, self.optimiser = self.accelerator.prepare(self.denoiser, optimiser)
+
+    def open_stream(self, cache: lc.Cache, saved: dict[str, Any] | None) -> lc.LatentStream:
+        if cache.snapshot.model != self.method.family:
+            raise lc.LatentCacheError(
+                f"{cache.storage.root} is for {cache.snapshot.model}. Encode with --model {self.method.family}."
+            )
+        stream = lc.LatentStream(
+            cache,
+            batch_size=self.options.batch_size,
+            seed=self.options.seed,
+            rank=self.accelerator.process_index,
+            world_size=self.accelerator.num_processes,
+            device=self.accelerator.device,
+            endless=True,
+            text_embeddings=True,
+            caption_dropout=self.options.caption_dropout,
+        )
+        if saved:
+            stream.load_state_dict(saved["stream"])
+        return stream
+
+    def load_denoiser(self) -> Any:
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.accelerator.mixed_precision, torch.float32)
+        denoiser = self.method.load(dtype).requires_grad_(False).train()
+        torch.manual_seed(self.options.seed)
+        rank = self.options.rank
+        denoiser.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=self.method.layers))
+        for weight in denoiser.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.float()  # small updates vanish in 16 bits
+        if self.options.gradient_checkpointing:
+            denoiser.enable_gradient_checkpointing()
+        return denoiser.to(self.accelerator.device)
+
+    def finish(self) -> None:
+        options = self.options
+        feeds = [(iter(s), options.prior_weight if role == "class" else 1.0) for role, s in self.streams.items()]
+        losses = []
+        while self.step < options.steps:
+            losses.append(self.take_step(feeds * options.accumulate))
+            self.step += 1
+            if self.step % 10 == 0 or self.step == options.steps:
+                loss = self.accelerator.reduce(torch.stack(losses).mean(), "mean")
+                self.accelerator.print(f"step {self.step}/{options.steps}  loss {loss:.4f}", flush=True)
+                losses.clear()
+            if self.step % options.checkpoint_every == 0 and self.step < options.steps:
+                self.save(options.out / f"step-{self.step}")
+        self.save(options.out)
+        for stream in self.streams.values():
+            stream.close()
+        self.accelerator.end_training()
+
+    def take_step(self, feeds: list[tuple[Iterator[Batch], float]]) -> Tensor:
+        # Noise follows from the step's number, so a checkpoint needs no generator state.
+        seed = np.random.SeedSequence([self.options.seed, self.step, self.accelerator.process_index])
+        generator = torch.Generator(self.accelerator.device).manual_seed(int(seed.generate_state(1, np.uint64)[0]))
+        total = torch.zeros((), device=self.accelerator.device)
+        for number, (feed, weight) in enumerate(feeds, 1):
+            with self.accelerator.no_sync(self.model) if number < len(feeds) else nullcontext():
+                loss = batch_loss(self.model, self.method, next(feed), generator) * weight / self.options.accumulate
+                self.accelerator.backward(loss)
+            total += loss.detach()
+        self.accelerator.clip_grad_norm_(self.adapter.values(), 1.0)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return total
+
+    def save(self, folder: Path) -> None:
+        """Write the LoRA to `folder`, and replace the checkpoint."""
+        if not self.accelerator.is_main_process:
+            return
+        self.method.save(folder, get_peft_model_state_dict(self.denoiser))
+        tensors = {f"{name}/weight": weight.detach() for name, weight in self.adapter.items()}
+        for name, weight in self.adapter.items():
+            tensors |= {f"{name}/{key}": value for key, value in self.optimiser.state.get(weight, {}).items()}
+        scaler = self.accelerator.scaler
+        state = {"step": self.step, "rank": self.options.rank, "scaler": scaler and scaler.state_dict()}
+        for role, stream in self.streams.items():
+            state[role] = {"snapshot": self.caches[role].snapshot.number, "stream": stream.state_dict()}
+        partial = self.options.out / f"{CHECKPOINT}.partial"
+        save_file(tensors, partial, {"state": json.dumps(state)})
+        partial.replace(self.options.out / CHECKPOINT)
+
+    def restore(self, optimiser: torch.optim.Optimizer, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        moments = {}
+        for index, (name, weight) in enumerate(self.adapter.items()):
+            weight.data.copy_(tensors[f"{name}/weight"])
+            if f"{name}/step" in tensors:
+                moments[index] = {key: tensors[f"{name}/{key}"] for key in ("step", "exp_avg", "exp_avg_sq")}
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+        if self.accelerator.scaler and state["scaler"]:
+            self.accelerator.scaler.load_state_dict(state["scaler"])
+
+
+def batch_loss(model: Any, method: Method, batch: Batch, generator: torch.Generator) -> Tensor:
+    noisy, timesteps, target = method.corrupt(batch["latents"], generator)
+    prediction = lc.denoiser_output(batch, model(**lc.denoiser_inputs(model, batch, noisy, timesteps)))
+    error = (prediction.float() - target).square() * batch.get("masks", 1)
+    return (error.mean((1, 2, 3)) * batch["weights"]).sum() / batch["loss_divisor"]
+
+
+def noise_like(latents: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(latents.shape, device=latents.device, generator=generator)
+
+
+def read_checkpoint(options: argparse.Namespace) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    path = options.out / CHECKPOINT
+    if not path.exists():
+        return {}, {}
+    if not options.resume:
+        raise lc.LatentCacheError(f"{options.out} holds an earlier run. Add --resume, or choose another --out.")
+    with safe_open(path, "pt") as file:
+        names, state = file.keys(), json.loads(file.metadata()["state"])
+        if state["rank"] != options.rank:
+            raise lc.LatentCacheError(f"{path} has rank {state['rank']}. Resume with --rank {state['rank']}.")
+        return {name: file.get_tensor(name).clone() for name in names}, state
