@@ -66,6 +66,7 @@ def ours(job: Job, vae: nn.Module, device: torch.device) -> Result:
         buckets=f"{job.width}x{job.height}",
         device=job.device,
         precision=job.precision,
+        progress=False,
     )
     return result | {"images": summary.encoded, "seconds": time.perf_counter() - start}
 

@@ -125,8 +125,8 @@ class Encoder:
 
     def _redo_overflows(self, images: Sequence[Tensor], parts: list[Callable[[], np.ndarray]]) -> np.ndarray:
         latents = _gather(parts)
-        overflowed = np.flatnonzero(~np.isfinite(latents).all(axis=(1, 2, 3)))
-        if len(overflowed):
+        overflowed = np.flatnonzero(~np.isfinite(latents).all(axis=(1, 2, 3))).tolist()
+        if overflowed:
             if "float32" not in self._chosen:
                 log.warning("An image overflowed %s. Such images are redone in float32.", self.describe()["precision"])
             latents[overflowed] = _gather(self._start([images[index] for index in overflowed], "float32"))

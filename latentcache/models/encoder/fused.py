@@ -68,6 +68,7 @@ class Fused:
         self.grouped = not is_a(vae, *VIDEO_CLASSES)
         self.patch = 1 if self.grouped else vae.config.get("patch_size") or 1
         encoder = vae.encoder
+        self.wide = _around_attention(encoder) if self.grouped else []
         self.stem = self._stem(encoder.conv_in)
         self.steps = [step for block in (*encoder.down_blocks, encoder.mid_block) for step in self._steps(block)]
         self.last_norm = self._norm(encoder.conv_norm_out if self.grouped else encoder.norm_out)
@@ -77,7 +78,7 @@ class Fused:
         x = self.operators.convolve(Features(self._pixels(images)), self.stem)
         for step in self.steps:
             x = step(x)
-        latents = self.head(self.operators.normalise(x, self.last_norm)).flip(1, 2).permute(0, 3, 1, 2)
+        latents = self.head(self.operators.normalise(x, self.last_norm, self.dtype)).flip(1, 2).permute(0, 3, 1, 2)
         if self.logvar:
             latents.chunk(2, dim=1)[1].clamp_(-30, 20)
         return latents
@@ -143,7 +144,7 @@ class Fused:
         bias = torch.cat([_bias(layer) for layer in projections]).to(self.device, self.dtype)
 
         def attention(x: Features) -> Features:
-            tokens = operators.normalise(x, norm).flatten(1, 2)
+            tokens = operators.normalise(x, norm, weight.dtype).flatten(1, 2)
             query, key, value = functional.linear(tokens, weight, bias)[:, None].chunk(3, dim=-1)
             mixed = functional.scaled_dot_product_attention(query, key, value)
             return operators.convolve(Features(mixed.reshape(x.values.shape).contiguous()), output, onto=x.values)
@@ -180,7 +181,8 @@ class Fused:
 
     def _scaled(self, layer: Any) -> Conv:
         """A layer that reads a norm's output and writes at the residual stream's scale."""
-        return self._conv(_filters(layer).mul_(self.scale), _bias(layer) * self.scale)
+        conv = self._conv(_filters(layer).mul_(self.scale), _bias(layer) * self.scale)
+        return replace(conv, wide=layer in self.wide)
 
     def _conv(self, weight: Tensor, bias: Tensor | None) -> Conv:
         weight = weight.to(self.device, self.dtype).contiguous()
@@ -188,6 +190,12 @@ class Fused:
 
     def _float(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.device, torch.float32).contiguous()
+
+
+def _around_attention(encoder: Any) -> list[nn.Module]:
+    """Rounding the stream after these three layers is most of SDXL's error in float16. There it is 1/16 of its size."""
+    [attention], last = encoder.mid_block.attentions, encoder.down_blocks[-1].resnets[-1]
+    return [last.conv2, encoder.mid_block.resnets[0].conv2, *(attention.to_out if attention else ())]
 
 
 def _filters(layer: Any) -> Tensor:

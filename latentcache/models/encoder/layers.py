@@ -17,6 +17,7 @@ class Conv:
     stride: int = 1
     measured: bool = False  # a GroupNorm reads the output
     inner: bool = False  # nothing but a norm reads the output
+    wide: bool = False  # the sum with the residual is kept in float32
 
     def padding(self, x: Tensor) -> tuple[int, int]:
         if self.stride == 2:

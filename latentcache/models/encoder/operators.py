@@ -18,14 +18,14 @@ class Operators:
     def __init__(self) -> None:
         self._winograds: dict[Conv, winograd.Winograd] = {}
 
-    def normalise(self, x: Features, norm: Norm) -> Tensor:
-        return _normaliser(x.values, norm)(x.values, torch.empty_like(x.values))
+    def normalise(self, x: Features, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
+        return _normaliser(x.values, norm)(x.values, torch.empty_like(x.values, dtype=dtype))
 
     def convolve(self, x: Features, conv: Conv, norm: Norm | None = None, onto: Tensor | None = None) -> Features:
         """`onto + conv(norm(x))`, which may overwrite `onto`."""
         if norm is None or not winograd.suits(conv):
-            y = conv(x.values if norm is None else self.normalise(x, norm))
-            return Features(y if onto is None else y.add_(onto))
+            y = conv(x.values if norm is None else self.normalise(x, norm, conv.weight.dtype))
+            return Features(y if onto is None else (y.float() if conv.wide else y).add_(onto))
         if conv not in self._winograds:
             self._winograds[conv] = winograd.Winograd(conv)
         results = [

@@ -23,11 +23,11 @@ from latentcache.models.encoder.stock import Stock, is_a
 
 log = logging.getLogger(__name__)
 
-# The error on the probes up to which `auto` takes a format. SDXL's encoder in float16 averages under 2% but reaches 3%
-# on single images, as it does in the TF32 that a GPU would use instead.
-_TOLERANCE = {"float32": 0.005, "float16": 0.04, "bfloat16": 0.02}
-# The error that a format asked for by name may explain. SDXL's encoder loses up to 9% in bfloat16.
-_PLAUSIBLE = _TOLERANCE | {"bfloat16": 0.15}
+# The error on the probes up to which `auto` takes a format. float16 has some slack for an unlucky image, since the TF32
+# that a GPU would use instead is no finer.
+_TOLERANCE = {"float32": 0.005, "float16": 0.03, "bfloat16": 0.02}
+# The error that a format asked for by name may explain. SDXL's encoder loses up to 12% in bfloat16.
+_PLAUSIBLE = _TOLERANCE | {"bfloat16": 0.2}
 # A smaller network on a CPU spends its time outside the arithmetic, so a narrower format would only cost accuracy.
 _LARGE_NETWORK = 10_000_000
 

@@ -31,9 +31,9 @@ class TritonOperators(Operators):
         self._own_convolutions = own_convolutions
         self._winners: dict[tuple[object, ...], bool] = {}
 
-    def normalise(self, x: Features, norm: Norm) -> Tensor:
+    def normalise(self, x: Features, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
         count, height, width, channels = x.values.shape
-        pixels, out = height * width, torch.empty_like(x.values)
+        pixels, out = height * width, torch.empty_like(x.values, dtype=dtype)
         if isinstance(norm, GroupNorm):
             affine = out.new_empty((count, 2, channels), dtype=torch.float32)
             group = channels // norm.groups
@@ -53,7 +53,7 @@ class TritonOperators(Operators):
 
     def convolve(self, x: Features, conv: Conv, norm: Norm | None = None, onto: Tensor | None = None) -> Features:
         convolve = _in_triton if self._prefers_own(conv, onto is not None) else _in_cudnn
-        return convolve(x.values if norm is None else self.normalise(x, norm), conv, onto)
+        return convolve(x.values if norm is None else self.normalise(x, norm, conv.weight.dtype), conv, onto)
 
     def _prefers_own(self, conv: Conv, residual: bool) -> bool:
         weight = conv.weight
@@ -61,7 +61,7 @@ class TritonOperators(Operators):
             return False
         if self._own_convolutions is not None:
             return self._own_convolutions
-        kind = (weight.shape, residual, conv.measured)
+        kind = (weight.shape, residual, conv.measured, conv.wide)
         if kind not in self._winners:
             eligible = (
                 weight.is_cuda and weight.itemsize == 2 and torch.cuda.get_device_capability(weight.device)[0] >= 8
@@ -92,16 +92,18 @@ def _in_cudnn(x: Tensor, conv: Conv, onto: Tensor | None) -> Features:
     y = conv(x, with_bias=False)
     moments = _moments_for(y, conv)
     out = y if onto is not None or (conv.bias is not None and not conv.inner) else None
+    if conv.wide:
+        out = torch.empty_like(y, dtype=torch.float32)
     if out is not None or moments is not None:
         block = min(64, next_power_of_2(y.shape[3]))
         _over(y, TILE, block, kernels.finish, y, conv.bias, onto, out, moments, y.shape[1] * y.shape[2], num_warps=8)
-    return Features(y, conv.bias if out is None else None, moments)
+    return Features(y, conv.bias, moments) if out is None else Features(out, None, moments)
 
 
 def _in_triton(x: Tensor, conv: Conv, onto: Tensor | None) -> Features:
     """Bias, residual and moments are all dealt with while the tile is still in registers."""
     count, height, width, inputs = x.shape
-    y = x.new_empty((count, height, width, len(conv.weight)))
+    y = x.new_empty((count, height, width, len(conv.weight)), dtype=torch.float32 if conv.wide else None)
     moments = _moments_for(y, conv)
     depth = next(depth for depth in (64, 32, 16) if inputs % depth == 0)
     block = min(128, max(16, next_power_of_2(y.shape[3])))

@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 
 
-@pytest.mark.parametrize("family", ["sdxl", "qwen-image", "wan22"])
+@pytest.mark.parametrize("family", ["flux1", "qwen-image"])
 def test_the_full_size_architectures(family):
     vae, batch = full_vae(family), images(1, 48, 32)
     latents = Fused(vae, Operators(), CPU, torch.float32, logvar=True)(torch.stack(batch))

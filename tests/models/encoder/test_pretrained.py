@@ -19,7 +19,7 @@ def photos(every):
 
 @pytest.mark.parametrize("repo", ["stabilityai/sdxl-vae", "stabilityai/sd-vae-ft-mse"])
 def test_float32_equals_stock_with_and_without_rescaling(repo):
-    vae, batch = pretrained(repo), photos(30)
+    vae, batch = pretrained(repo), photos(99)
     expected = stock_latents(vae, batch)
     encoder = Encoder(vae, "cpu", "float32", dtype="float32")
     assert error(encoder.submit(batch).result(), expected) < 5e-4
@@ -29,7 +29,7 @@ def test_float32_equals_stock_with_and_without_rescaling(repo):
 
 
 def test_sdxl_in_float16_is_finite_and_within_two_percent(caplog):
-    vae, batch = pretrained("stabilityai/sdxl-vae"), photos(4)
+    vae, batch = pretrained("stabilityai/sdxl-vae"), photos(12)
     encoder = Encoder(vae, "cpu", "float16")
     with TensorCores():
         latents = encoder.submit(batch).result()

@@ -1,0 +1,56 @@
+"""The pretrained SDXL encoder in rescaled float16, against stock diffusers in float32, on a folder of photographs.
+
+Target: finite, and within 2% on average. On a CPU every weight and activation is rounded to float16 and products are
+summed in float32, as on tensor cores.
+
+    encoder_precision.py FOLDER                                 every photograph, small
+    encoder_precision.py FOLDER --size 1216x832 --photos 3      a minute or more each on a CPU
+"""
+
+import argparse
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import torch
+from diffusers import AutoencoderKL
+from PIL import Image, ImageOps
+
+from latentcache.models.devices import choose_device
+from latentcache.models.encoder.check import exact_float32
+from latentcache.models.encoder.paths import Paths
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+from tests.models.encoder.oracle import TensorCores, error, stock_latents
+
+
+@torch.inference_mode()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--size", default="160x128")
+    parser.add_argument("--photos", type=int, help="this many, evenly spaced")
+    arguments = parser.parse_args()
+    size, files = tuple(map(int, arguments.size.split("x"))), sorted(arguments.folder.glob("*.jpg"))
+    files = [files[i] for i in np.linspace(0, len(files), arguments.photos or len(files), endpoint=False, dtype=int)]
+    device = choose_device(None)
+    vae = AutoencoderKL.from_pretrained("stabilityai/sdxl-vae").to(device)
+    path, errors = None, []
+    for file in files:
+        image = torch.from_numpy(
+            np.array(ImageOps.fit(Image.open(file).convert("RGB"), size, Image.Resampling.LANCZOS))
+        )
+        with TensorCores() if device.type == "cpu" else nullcontext():
+            # The bare path, so that no overflow is hidden by a second try in float32.
+            path = path or Paths(vae, device, logvar=False).choose("float16", image)
+            latent = path.run(image[None].to(device))
+        with exact_float32():
+            errors.append(error(latent, stock_latents(vae, [image])))
+        print(f"{errors[-1]:7.2%}  {file.name}", flush=True)
+    print(f"{path.name} in {path.precision} on {device}, {len(files)} photographs at {arguments.size}")
+    print(f"mean {np.mean(errors):.2%}, worst {np.max(errors):.2%}, not finite {np.sum(~np.isfinite(errors))}")
+
+
+if __name__ == "__main__":
+    main()
