@@ -19,7 +19,7 @@ def demo(
     ] = None,
     vae: Vae = None,
     device: Device = None,
-    steps: Annotated[int, typer.Option(help="Training steps for each model.", min=1)] = 80,
+    steps: Annotated[int, typer.Option(help="Training steps for each model.", min=1)] = 100,
 ) -> None:
     """Encode a few images, train a small UNet and a small DiT on them, and show the decoded latents."""
     from latentcache.demo import run_demo

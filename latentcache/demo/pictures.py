@@ -76,7 +76,7 @@ def _landscape(width: int, height: int, random: np.random.Generator) -> Image.Im
         outline = zip(across, (0.5 + 0.11 * ridge) * height + waves * unit / 20, strict=True)
         pen.polygon([(0, height), *outline, (width, height)], _colour(hue + 0.1, 0.4 + ridge / 10, 0.7 - ridge / 7))
     # Lettering shows at a glance whether a picture came back sharp and the right way round.
-    pen.text((width / 2, height * 0.92), f"{width} x {height}", "white", ImageFont.load_default(unit // 9), anchor="mm")
+    pen.text((width / 2, height * 0.85), f"{width} x {height}", "white", ImageFont.load_default(unit // 9), anchor="mm")
     return picture
 
 

@@ -18,7 +18,7 @@ from latentcache.sources import content
 from latentcache.store import Cache
 from latentcache.stream import LatentStream
 
-_SHOWN = 4
+_SHOWN = 3
 _BATCH_SIZE = 3
 
 
@@ -45,7 +45,7 @@ def run_demo(
         source,
         path,
         model=family.name,
-        vae=None if family.repo is None else module,
+        vae=vae or family.default_vae,  # left out, it would be the last run's
         resolution=resolution,
         step=32,
         device=str(where),
@@ -67,7 +67,7 @@ def run_demo(
     rows = _rows(cache, source, module.to(where), where)
     side_by_side(rows).save(sheet)
     say(f"   They agree with their crops to {fmean(row.psnr for row in rows):.1f} dB. See {sheet}")
-    say(f"Next: latentcache encode PHOTOS CACHE --model {'sdxl' if family.repo is None else family.name}")
+    say("For a dataset of your own: latentcache encode PHOTOS CACHE --model sdxl")
 
 
 def _choose_model(model: str | None, vae: str | None, say: Callable[[str], None]) -> tuple[Family, torch.nn.Module]:

@@ -48,8 +48,8 @@ def stock_latents(vae, photos, batch):
     return output.latent_dist.mode() if hasattr(output, "latent_dist") else output[0]
 
 
-def assert_equal_in_float16(found, expected):
-    torch.testing.assert_close(found, expected, rtol=2**-11, atol=1e-4 * float(expected.abs().max()))
+def assert_equal_in_float16(found, expected, noise=1e-4):
+    torch.testing.assert_close(found, expected, rtol=2**-11, atol=noise * float(expected.abs().max()))
 
 
 def as_the_pipeline_keeps_them(name, pipe, latents):
@@ -147,9 +147,10 @@ def test_a_streamed_batch_is_what_the_pipeline_gives_its_denoiser(name, photos, 
 def test_the_default_pretrained_vaes(name, repo, scale, photos, tmp_path):
     vae = AutoencoderKL.from_pretrained(downloaded(repo))
     batch = streamed(photos, tmp_path / "cache", model=name, precision="float32")
-    assert_equal_in_float16(batch["latents"], stock_latents(vae, photos, batch) * scale)
+    # SDXL's encoder amplifies rounding: in float32, stock differs from float64 by 4e-4 of the largest value.
+    assert_equal_in_float16(batch["latents"], stock_latents(vae, photos, batch) * scale, noise=1e-3)
     cache = lc.open(tmp_path / "cache", vae=vae)
-    assert psnr(lc.decode(cache, batch["latents"])[0], crops(photos, batch)[0]) > 25
+    assert psnr(lc.decode(cache, batch["latents"][:1])[0], crops(photos, batch)[0]) > 25
 
 
 def test_a_tiny_autoencoder_is_already_at_the_denoisers_scale(photos, tmp_path):

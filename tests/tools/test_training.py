@@ -113,3 +113,15 @@ def test_two_processes(job, tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("step 3/3") == 1
     assert all(weight.isfinite().all() for weight in load_file(tmp_path / LORA).values())
+
+
+@torch.no_grad()
+def test_masks_and_weights_scale_the_loss(job):
+    method = import_module(SCRIPTS[job.name]).method(Namespace(base=job.root / "base"))
+    denoiser, (batch, _) = method.load(torch.float32), lc.LatentStream(job.root / "instance", 3)
+
+    def loss(**changes):
+        return import_module("train_common").batch_loss(denoiser, method, batch | changes, torch.Generator())
+
+    assert loss(masks=torch.full_like(batch["latents"][:, :1], 0.25)) == pytest.approx(loss() / 4)
+    assert loss(weights=torch.zeros(3)) == 0 < loss()
