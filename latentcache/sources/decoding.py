@@ -16,9 +16,9 @@ from latentcache.sources.options import Colour
 # A JPEG can be decoded at 1/8, 1/4 or 1/2 of its size for less work. No fixed margin over the needed size makes that
 # safe: at 1.5 times, smooth photographs stay within 55 dB of a full decode and busy ones fall to 38. The squared
 # error follows the draft's own detail over the cube of the margin, so a draft is judged once it is decoded.
-# For each divisor: the margin from which a draft is likely to pass, and the worst error seen for a unit of detail.
-_DRAFTS = {8: (2.5, 0.018), 4: (2.0, 0.018), 2: (1.5, 0.0095)}
-_ALLOWED_ERROR = 1.6  # 45 dB is 2.05, and rounding takes the rest
+# For each divisor: the margin from which a draft is worth trying, and the most that this quotient may be.
+# On test photographs, the first to come near 45 dB had quotients of 137, 138 and 188.
+_DRAFTS = {8: (2.5, 120), 4: (2.0, 120), 2: (1.5, 175)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,10 +70,10 @@ def decode(
     try:
         if at_least and header.kind == "JPEG":
             margin = min(side / max(needed, 1) for side, needed in zip(header.size, at_least, strict=True))
-            for divisor, (least_margin, error_per_detail) in _DRAFTS.items():
+            for divisor, (least_margin, most_detail) in _DRAFTS.items():
                 if margin / divisor >= least_margin:
                     picture = _decode(header, data, background, alpha, divisor)
-                    if error_per_detail * _detail(picture.pixels) <= _ALLOWED_ERROR * (margin / divisor) ** 3:
+                    if _detail(picture.pixels) <= most_detail * (margin / divisor) ** 3:
                         return picture
                     header = read_header(io.BytesIO(data), max_pixels)
         return _decode(header, data, background, alpha)
@@ -116,12 +116,13 @@ def _detail(pixels: np.ndarray) -> float:
     """The mean square of the Laplacian, over a sample of rows that is out of step with JPEG's blocks."""
     if min(pixels.shape[:2]) < 16:
         return math.inf
-    step, channels = len(pixels) // 128 | 1, pixels.shape[2]
+    step, channels = len(pixels) // 64 | 1, pixels.shape[2]
     rows = pixels.reshape(len(pixels), -1)
     middle = rows[1:-1:step].astype(np.int16)
     laplacian = (4 * middle - rows[:-2:step] - rows[2::step])[:, channels:-channels]
     laplacian -= middle[:, 2 * channels :] + middle[:, : -2 * channels]
-    return float(np.square(laplacian, dtype=np.float32).mean()) * channels / min(channels, 3)
+    values = laplacian.astype(np.float32).ravel()
+    return float(np.einsum("i,i", values, values)) / len(values) * channels / min(channels, 3)
 
 
 def _load(image: ImageFile.ImageFile, kind: str) -> np.ndarray | None:
@@ -129,7 +130,8 @@ def _load(image: ImageFile.ImageFile, kind: str) -> np.ndarray | None:
     if image.mode != "RGB" or kind not in ("JPEG", "PNG") or "transparency" in image.info:
         image.load()
         return None
-    pixels = np.zeros((image.height, image.width, 4), np.uint8)
+    allocate = np.empty if kind == "JPEG" else np.zeros  # a PNG's stream may end before its last row
+    pixels = allocate((image.height, image.width, 4), np.uint8)
     image.im = target = _view(pixels, "RGB")
     image.load()
     return pixels if image.im is target else None

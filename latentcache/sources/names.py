@@ -40,7 +40,7 @@ def is_litter(name: str) -> bool:
 
 def normal(name: str) -> str:
     """The form in which names are compared: macOS stores accents apart from their letters."""
-    return name if name.isascii() else unicodedata.normalize("NFC", name)
+    return name if name.isascii() else unicodedata.normalize("NFC", printable(name))
 
 
 def printable(name: str) -> str:

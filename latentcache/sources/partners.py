@@ -14,7 +14,7 @@ from latentcache.sources import limits
 from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.folders import TreeSource
 from latentcache.sources.kohya import KohyaSource
-from latentcache.sources.names import CACHE_MARKER, is_image, join, normal, printable, split_extension
+from latentcache.sources.names import CACHE_MARKER, is_image, join, normal, split_extension
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.trees import open_tree
 
@@ -68,7 +68,7 @@ class Partners:
         for path in map(normal, (join(label, name), name, _CONTAINER.sub("", name, count=1))):
             stem = split_extension(path)[0] if is_image(path) else path
             if paths := self._index().get(path) or self._index().get(stem):  # a.jpg.png, then a.png
-                return [found for found in paths if normal(printable(found)) == path] or paths
+                return [found for found in paths if normal(found) == path] or paths
         return []
 
     def _index(self) -> dict[str, list[str]]:
@@ -76,7 +76,7 @@ class Partners:
             if self._paths is None:
                 paths: dict[str, list[str]] = {}
                 for path in self._images("", set()):
-                    paths.setdefault(normal(printable(split_extension(path)[0])), []).append(path)
+                    paths.setdefault(normal(split_extension(path)[0]), []).append(path)
                 self._paths = paths
             return self._paths
 

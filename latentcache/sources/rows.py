@@ -26,7 +26,8 @@ _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30  # how far down the header is looked for
 _JSON = json.JSONDecoder(strict=False)  # people type line breaks and tabs into captions
 _NOT_SPACE = re.compile(r"[^\s\x1a\ufeff]")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})(\.[0-9]{1,20})?")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})((\.[0-9]{1,20})([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?")
+_NO_NUMBER = ("", "nan", "inf", "-inf", "na", "n/a", "#n/a", "null", "none")
 
 
 class NotATableError(BadInputError):
@@ -62,7 +63,8 @@ class RowReader:
                 decoder = codecs.getincrementaldecoder(encoding)()
                 try:
                     while block := file.read(limits.MIB):
-                        if "\0" in decoder.decode(block) or (encoding == "cp1252" and not is_western(block)):
+                        decoder.decode(block)
+                        if encoding == "cp1252" and not is_western(block):
                             raise unknown_encoding("it")
                     decoder.decode(b"", final=True)
                 except UnicodeError:
@@ -142,7 +144,7 @@ class RowReader:
         number = skipped + 1
         try:
             for record in reader:
-                cells = [cell.strip() for cell in record]
+                cells = [cell.strip().rstrip("\0") for cell in record]
                 if any(cell.strip("\x1a") for cell in cells) and cells != header:
                     yield number, _csv_row(header, cells)
                 number = skipped + reader.line_num + 1
@@ -196,12 +198,22 @@ def _split(line: str, separator: str) -> list[str]:
         return []
 
 
+def as_number(cell: str) -> int | float | None:
+    """A cell of a numeric column."""
+    return json.loads(cell) if _NUMBER.fullmatch(cell) else None
+
+
 def _numeric_columns(columns: list[str], rows: Rows) -> set[str]:
-    numeric = set(columns)
+    possible, certain = set(columns), set()
     for _, row in rows:
-        if isinstance(row, dict):
-            numeric -= {name for name in numeric if row[name] and not _NUMBER.fullmatch(row[name])}
-    return numeric
+        if isinstance(row, str):
+            continue
+        for name in list(possible):
+            if _NUMBER.fullmatch(row[name]):
+                certain.add(name)
+            elif row[name].lower() not in _NO_NUMBER:
+                possible.remove(name)
+    return possible & certain
 
 
 def _csv_row(header: list[str], cells: list[str]) -> Row | str:

@@ -11,7 +11,7 @@ from latentcache.sources.columns import FILE_COLUMNS, Row, as_caption, describe,
 from latentcache.sources.entries import Entry
 from latentcache.sources.names import is_image, join, normal, printable, split_extension
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.rows import NotATableError, RowReader
+from latentcache.sources.rows import NotATableError, RowReader, as_number
 from latentcache.sources.trees import LocalTree, Tree
 
 TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".json")
@@ -119,7 +119,7 @@ class Table:
         except BadInputError as error:
             return {"path": entry["path"], "problem": str(error)}
         for column in reader.numeric.intersection(entry["metadata"]):
-            entry["metadata"][column] = json.loads(row[column] or "null")
+            entry["metadata"][column] = as_number(row[column])
         if caption is not None:
             entry["caption"] = caption
         elif self._options.caption_column is None and any(isinstance(v, str) for v in entry["metadata"].values()):

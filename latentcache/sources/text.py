@@ -14,7 +14,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_CONTROLS = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
+_CONTROLS = re.compile("[\x01-\x08\x0e-\x19\x1c-\x1f]|\0[^\0\r\n]")  # NULs may only pad the end of a line
 _HIGH_BYTES = re.compile(rb"[\x80-\xff]")
 _HIGH_RUN = re.compile(rb"[\x80-\x9f\xa1-\xff]{4}")
 _UTF8_LETTER = re.compile(rb"[\xc3-\xc5][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
@@ -29,7 +29,7 @@ def decode_text(data: bytes, what: str) -> tuple[str, str | None]:
         if encoding or not is_western(data):
             raise unknown_encoding(what) from None
         text, warning = data.decode("cp1252"), WINDOWS_1252
-    if _CONTROLS.search(text):
+    if _CONTROLS.search(text) or (text and not text.strip("\0")):
         raise unknown_encoding(what)
     return text, warning
 
@@ -42,7 +42,7 @@ def declared_encoding(start: bytes) -> str | None:
     if b"\0" not in start:
         return None
     even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) * 4 < len(start):
+    if abs(even - odd) * 4 < len(start) or len(start) % 2:
         return None
     return "utf-16-le" if odd > even else "utf-16-be"
 
@@ -66,4 +66,4 @@ def unknown_encoding(what: str) -> BadInputError:
 
 def tidy(caption: str) -> str:
     """Line ends as \\n, and nothing blank or invisible at either end."""
-    return caption.replace("\r\n", "\n").replace("\r", "\n").strip().strip("\ufeff\x1a").strip()
+    return caption.replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").strip().strip("\ufeff\x1a").strip()

@@ -7,6 +7,7 @@ import tarfile
 import zipfile
 
 from latentcache.sources import SourceOptions, content, open_sources
+from latentcache.storage import open_storage
 from tests.support import picture
 
 CAPTIONS = ["a café, at night", 'a "quoted" word; 猫', "two\nlines", "007", "tab\tand | bar", "plain"]
@@ -29,6 +30,13 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(as_bytes(data))
     return folder
+
+
+def upload(url, files):
+    storage = open_storage(url)
+    for name, data in files.items():
+        storage.write(name, as_bytes(data))
+    return url
 
 
 def as_bytes(data):

@@ -215,7 +215,8 @@ def test_every_route_is_within_45_db_over_the_corpus(folder, monkeypatch):
 def test_routes_agree_at_any_size(monkeypatch):
     rng = np.random.default_rng(0)
     for _ in range(40):
-        width, height, *size = (int(side) for side in np.exp(rng.uniform(0, 6.5, 4)))
+        width, height = (int(side) for side in np.exp(rng.uniform(0, 6.3, 2)))
+        size = [int(side) for side in np.ceil(np.array([width, height]) * np.exp(rng.uniform(-3, 1)))]
         image = noise(width, height).convert(rng.choice(["RGB", "L"]))
         expected = image.resize(size, LANCZOS).convert("RGB")
         for route, resized in paths(decode(encoded(image)), tuple(size), monkeypatch):

@@ -74,6 +74,7 @@ def test_a_new_sidecar_changes_the_stamp(tmp_path, settled):
         "café “x”\nb".encode("utf-16-le"),
         "café “x”\nb".encode("utf-16-be"),
         "café “x”\nb".encode("utf-32"),
+        "café “x”\0\nb\0\0\0".encode(),
         "  café “x”\rb\n\n".encode("cp1252"),
     ],
 )
@@ -91,10 +92,11 @@ def test_caption_encodings(tmp_path, data):
         "белая кошка".encode("cp1251"),
         "café and café".encode()[:-1],
         PNG,
+        bytes(100),
         b"x" * (2**20 + 1),
         b"version https://git-lfs.github.com/spec/v1",
     ],
-    ids=["Shift-JIS", "GBK", "Cyrillic", "cut off", "binary", "too long", "LFS"],
+    ids=["Shift-JIS", "GBK", "Cyrillic", "cut off", "binary", "zeroed", "too long", "LFS"],
 )
 def test_a_caption_that_would_be_garbled_is_refused(tmp_path, data):
     assert outcomes(write(tmp_path, {"a.png": PNG, "a.txt": data}))["a.png"].startswith("!its caption file")

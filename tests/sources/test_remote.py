@@ -9,7 +9,7 @@ from latentcache.sources import open_sources
 from latentcache.storage import open_storage
 from latentcache.storage.remote import RemoteStorage
 from tests.minio import minio  # noqa: F401
-from tests.sources.datasets import IMAGES, PAIRS, PNG, as_bytes, img2dataset, layouts, pairs, parquet, read, tar, zipped
+from tests.sources.datasets import IMAGES, PAIRS, PNG, img2dataset, layouts, pairs, parquet, read, tar, upload, zipped
 
 LAYOUTS = layouts()
 
@@ -17,13 +17,6 @@ LAYOUTS = layouts()
 @pytest.fixture
 def bucket(minio):  # noqa: F811
     return minio.bucket()
-
-
-def upload(url, files):
-    storage = open_storage(url)
-    for name, data in files.items():
-        storage.write(name, as_bytes(data))
-    return url
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -37,6 +37,7 @@ SAVED = {
     "joined": ("metadata.csv", table(ROWS[:2]) + "\ufeff" + table(ROWS[::2])),
     "spaces": ("metadata.csv", 'file_name , text\na.png , "café, “x”; y"  \n"sub/b.png" , 007\n'),
     "other names": ("metadata.csv", table([["picture", "BLIP caption"], *ROWS[1:]])),
+    "padded": ("metadata.csv", table(ROWS).replace("007", "007\0\0")),
     "backslashes": ("metadata.csv", table(ROWS).replace("sub/", ".\\sub\\")),
     "jsonl mark": ("metadata.jsonl", lines(OBJECTS).replace("\n", "\r\n\r\n").encode("utf-8-sig")),
     "jsonl utf-16": ("metadata.jsonl", lines(OBJECTS).encode("utf-16")),
@@ -112,7 +113,7 @@ def test_an_unquoted_separator_does_not_cut_a_caption_short(folder):
 
 
 def test_other_columns_travel_as_plain_values(folder):
-    write(folder, {"metadata.csv": "file_name,text,score,code\na.png,1.50,6.5,007\nsub/b.png,2,,12\n"})
+    write(folder, {"metadata.csv": "file_name,text,score,code\na.png,1.50,6.5E+00,007\nsub/b.png,2,n/a,12\n"})
     assert [(item.caption, item.metadata) for item in read(folder).values()] == [
         ("1.50", {"score": 6.5, "code": "007"}),
         ("2", {"score": None, "code": "12"}),

@@ -1,0 +1,108 @@
+"""Decoding and resizing 12-megapixel JPEGs on one core, in CPU time.
+
+Targets: 4 times Pillow's open and Lanczos, and 2.5 times OpenCV's area resize (pip install opencv-python-headless).
+The photographs in FOLDER are enlarged or reduced to 4032×3024 and saved as a camera would. Without one, they are made.
+"""
+
+import argparse
+import io
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from latentcache.sources import decode, resize
+
+CAMERA = (4032, 3024)
+TARGET = (1195, 896)  # covers the 1152×896 bucket
+TARGETS = {"Pillow": 4.0, "OpenCV": 2.5}
+
+
+def photographs(folder: Path | None, count: int) -> list[Image.Image]:
+    """The folder's largest photographs, or noise with the falling spectrum of one."""
+    if folder is None:
+        return [made_picture(np.random.default_rng(seed)) for seed in range(count)]
+    images = [Image.open(path) for path in sorted(folder.glob("*.jpg"))]
+    images.sort(key=lambda image: -image.width * image.height)
+    return [image.convert("RGB").resize(CAMERA, Image.Resampling.LANCZOS) for image in images[:count]]
+
+
+def made_picture(rng: np.random.Generator) -> Image.Image:
+    planes = torch.zeros(1, 3, 3, 4)
+    for octave in range(10):
+        size = (CAMERA[1] >> (9 - octave), CAMERA[0] >> (9 - octave))
+        planes = torch.nn.functional.interpolate(planes, size, mode="bilinear")
+        planes += torch.from_numpy(rng.normal(0, 30 * 0.75**octave, (3 if octave < 4 else 1, *size)).astype("f"))
+    return Image.fromarray((planes[0] + 128).clamp(0, 255).byte().permute(1, 2, 0).numpy())
+
+
+def saved(image: Image.Image, progressive: bool) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=92, progressive=progressive)
+    return buffer.getvalue()
+
+
+def methods() -> dict[str, Callable[[bytes], object]]:
+    def entropy_decoding(data: bytes) -> None:
+        """At an eighth of the size, hardly anything is left but the Huffman decoding that every method needs."""
+        image = Image.open(io.BytesIO(data))
+        image.draft("L", (1, 1))
+        image.load()
+
+    found: dict[str, Callable[[bytes], object]] = {
+        "latentcache": lambda data: resize(decode(data, at_least=TARGET), TARGET),
+        "Pillow": lambda data: Image.open(io.BytesIO(data)).resize(TARGET, Image.Resampling.LANCZOS),
+        "entropy decoding alone": entropy_decoding,
+    }
+    try:
+        import cv2
+    except ImportError:
+        print("OpenCV is not installed, so it is left out.", file=sys.stderr)
+        return found
+    cv2.setNumThreads(1)
+
+    def opencv(data: bytes) -> np.ndarray:
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+        return cv2.resize(pixels, TARGET, interpolation=cv2.INTER_AREA)
+
+    return found | {"OpenCV": opencv}
+
+
+def measure(files: list[bytes], rounds: int) -> None:
+    timed = methods()
+    seconds = {name: np.full(len(files), np.inf) for name in timed}
+    for _ in range(rounds):
+        for index, data in enumerate(files):
+            for name, method in timed.items():
+                started = time.process_time()
+                method(data)
+                seconds[name][index] = min(seconds[name][index], time.process_time() - started)
+    for name, times in seconds.items():
+        ratio = (
+            f"  {times.sum() / seconds['latentcache'].sum():.2f}× (target {TARGETS[name]}×)" if name in TARGETS else ""
+        )
+        print(f"  {name:24}{1000 * times.mean():6.1f} ms{ratio}")
+    errors = [np.mean((np.asarray(timed["latentcache"](f), "f") - np.asarray(timed["Pillow"](f))) ** 2) for f in files]
+    print(f"  worst agreement with Pillow: {10 * np.log10(255**2 / max(errors)):.1f} dB (at least 45)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, metavar="FOLDER")
+    parser.add_argument("--count", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    images = photographs(arguments.folder, arguments.count)
+    for progressive, title in (False, "Baseline, as cameras write"), (True, "Progressive"):
+        files = [saved(image, progressive) for image in images]
+        print(f"{title}: {len(files)} JPEGs of {np.mean([len(data) for data in files]) / 1e6:.1f} MB")
+        measure(files, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
