@@ -60,7 +60,7 @@ def key(number):
 
 
 def numbers(batch):
-    return [int(path.removesuffix(".png")) for path in batch["paths"]]
+    return [int(path.removesuffix(".png") or -1) for path in batch["paths"]]
 
 
 def real(batches):
@@ -129,3 +129,18 @@ def _write(storage, folder, samples):
     for sample in samples:
         writer.add(sample)
     return writer.close()
+
+
+def assert_same(ours, theirs):
+    """Two runs of batches are equal, bit for bit."""
+    for one, other in zip(ours, theirs, strict=True):
+        assert one.keys() == other.keys()
+        for name, value in one.items():
+            assert torch.equal(value, other[name]) if torch.is_tensor(value) else value == other[name], name
+
+
+def assert_true_latents(batches, channels=4):
+    for batch in batches:
+        for number, weight, latent in zip(numbers(batch), batch["weights"], batch["latents"], strict=True):
+            raw = tensor(max(number, 0), "latent", (latent.shape[2] * FACTOR, latent.shape[1] * FACTOR), channels)
+            assert not weight or np.array_equal(latent, (raw.astype(np.float32) - 0.25) * 0.5)

@@ -247,7 +247,8 @@ def _status(error: Exception) -> int | None:
         if isinstance(reply, dict):
             slow = reply.get("Error", {}).get("Code") == "RequestTimeout"  # which S3 sends as 400
             return 408 if slow else reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        status = getattr(reply, "status_code", None) or getattr(cause, "status", None) or getattr(cause, "code", None)
+        own = "code" if type(cause).__name__ == "HttpError" else "status"  # aiohttp's `code` is 400 for a cut reply
+        status = getattr(reply, "status_code", None) or getattr(cause, own, None)
         if isinstance(status, int):
             return status
     return None

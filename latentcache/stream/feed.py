@@ -33,6 +33,7 @@ class Ready(NamedTuple):
     step: Step
     batch: Any
     problems: list[tuple[tuple[int, int], DamageError]]
+    columns: set[str]
     copied: torch.cuda.Event | None = None
 
 
@@ -107,7 +108,7 @@ def _batches(
             batch = assembler.assemble(load, slots, schedule.mix.buckets[step.bucket])
             batch["loss_divisor"] = max(step.real, 1) / schedule.world_size
             problems = [problem for slot, problem in load.problems.items() if slots.start <= slot < slots.stop]
-            yield Ready(step, contents.transform(batch) if contents.transform else batch, problems)
+            yield Ready(step, contents.transform(batch) if contents.transform else batch, problems, load.columns)
         loader.release(load)
 
 

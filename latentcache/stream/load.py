@@ -40,6 +40,7 @@ class Load:
     noise: np.ndarray  # seeds for the posterior
     starts: dict[str, np.ndarray]  # of each kind of tensor in the buffer; -1 where a sample has none
     metadata: dict[str, list[Any]]
+    columns: set[str]  # of metadata that any of the samples has
     embeddings: Embeddings | None
     problems: dict[int, tuple[tuple[int, int], DamageError]]  # with the sample's shard and row
 
@@ -76,7 +77,7 @@ class Loader:
             "paths": _pick(described.paths, order),
             "subsets": _pick(self._subsets, self._mix.member_of[shard].tolist()),
         }
-        extras = _pick(described.metadata, order) if described.metadata else []
+        extras = _pick(described.metadata, order) if described.metadata and self._contents.metadata else []
         return Load(
             buffer=spans.buffer,
             strings=strings,
@@ -85,6 +86,7 @@ class Loader:
             noise=draw(bits, _NOISE),
             starts=starts,
             metadata={name: [extra.get(name) for extra in extras] for name in self._contents.metadata},
+            columns=set().union(*extras),
             embeddings=embeddings,
             problems={i: ((int(shard[i]), int(row[i])), spans.problems[order[i]]) for i in damaged.tolist()},
         )

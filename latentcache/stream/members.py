@@ -15,8 +15,16 @@ from latentcache.stream.fetch import Spans, gather
 
 _MAX_HEADER_BYTES = 64 << 10
 _DTYPES = {
-    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "BOOL": torch.bool,
-    "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
 }
 _INVALID = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
@@ -102,16 +110,16 @@ def descriptions(spans: Spans, *, metadata: bool) -> Descriptions:
     )
 
 
-def _slices(spans: Spans, starts: np.ndarray, lengths: np.ndarray) -> list[memoryview]:
+def _slices(spans: Spans, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:
     lengths = lengths.copy()
     lengths[list(spans.problems)] = 0
-    view = spans.buffer.data
-    return [view[start:stop] for start, stop in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
+    view = spans.buffer.data  # thousands of live views would set off the garbage collector; bytes do not
+    return [view[start:stop].tobytes() for start, stop in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
 
 
-def _parse(spans: Spans, sample: int, text: memoryview) -> tuple[str, list[int], list[list[int]], dict[str, Any]]:
+def _parse(spans: Spans, sample: int, text: bytes) -> tuple[str, list[int], list[list[int]], dict[str, Any]]:
     try:
-        value = json.loads(bytes(text))
+        value = json.loads(text)
         (height, width), (target_height, target_width) = value["original_size"], value["target_size"]
         sizes = [int(side) for side in (height, width, target_height, target_width)]
         crops = [[int(top), int(left), int(flipped)] for top, left, flipped in value["crops"]]
@@ -132,7 +140,7 @@ _USUAL = re.compile(
 )
 
 
-def _scan(texts: Sequence[memoryview]) -> Descriptions | None:
+def _scan(texts: Sequence[bytes]) -> Descriptions | None:
     """Read JSON that begins as `encode` writes it, all at once: parsing each would take longer than reading it did."""
     joined = b"\0".join([b"", *texts]).decode(errors="replace")
     parts = _USUAL.split(joined)

@@ -14,7 +14,8 @@ from latentcache.stream.shuffle import draw, permute, permute_blocks, permute_la
 # Neighbours are read together in blocks of up to this many samples and bytes, if a bucket has enough such blocks.
 BLOCK_SAMPLES = 32
 BLOCK_BYTES = 512 << 10
-MIN_BLOCKS = 1024
+MIN_BLOCKS = 256
+SMALL_BUCKET = 2048  # and below this many samples, there are too few requests to be worth sparing
 _MAX_EPOCH = 1 << 50  # `permute` takes square roots in floating point
 
 
@@ -74,7 +75,7 @@ class Mix:
         distinct = np.add.reduceat(count, buckets)
         self.sample_bytes = np.add.reduceat(self.shards["size"].astype(float), buckets) / distinct
         self.text_bytes = np.add.reduceat(self.shards["text_size"].astype(float), buckets) / distinct
-        fitting = np.minimum(BLOCK_BYTES // self.sample_bytes, distinct // MIN_BLOCKS)
+        fitting = np.minimum(BLOCK_BYTES // self.sample_bytes, distinct // MIN_BLOCKS) * (distinct >= SMALL_BUCKET)
         self.blocks = fitting.clip(1, BLOCK_SAMPLES).astype(np.int64)
         self.fingerprint = digest(np.stack([self.member_of[parts], quotas]).astype("<i8").tobytes()).hex()[:16]
 

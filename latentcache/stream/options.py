@@ -57,7 +57,7 @@ class Contents:
     """What a batch holds, and where."""
 
     posterior: str
-    metadata: Sequence[str]
+    metadata: tuple[str, ...]
     text_embeddings: bool | None
     caption_dropout: float
     pick_line: bool

@@ -9,7 +9,7 @@ import numpy as np
 
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64's constants
 _MASK = (1 << 64) - 1
-_ROUNDS = 4  # of two half-rounds; fewer leave the orders of a handful of samples visibly uneven
+_ROUNDS = 8  # fewer leave the orders of a handful of samples visibly uneven
 
 
 def draw(key: Any, *labels: Any) -> Any:
@@ -31,7 +31,7 @@ def below(bits: np.ndarray, limit: Any) -> np.ndarray:
 def permute(index: np.ndarray, count: np.ndarray, key: np.ndarray) -> np.ndarray:
     """Where a random permutation of range(count) sends `index`.
 
-    A Feistel network shuffles the smallest square that holds `count`, and is applied again to what lands outside.
+    A Feistel network shuffles a square that holds `count`, and is applied again to what lands outside.
     """
     result = _shuffle_square(index, count, key)
     outside = np.flatnonzero(result >= count)
@@ -42,9 +42,9 @@ def permute(index: np.ndarray, count: np.ndarray, key: np.ndarray) -> np.ndarray
 
 
 def _shuffle_square(index: np.ndarray, count: np.ndarray, key: np.ndarray) -> np.ndarray:
-    side = np.ceil(np.sqrt(count)).astype(np.uint64)
+    side = 2 * np.ceil(np.sqrt(count) / 2).astype(np.uint64)  # an odd side would give only even permutations
     left, right = np.divmod(index.astype(np.uint64), side)
-    for number in range(2 * _ROUNDS):
+    for number in range(_ROUNDS):
         bits = (right + key + (number * _GOLDEN & _MASK)) * _FIRST
         bits = (bits ^ bits >> 32) * _SECOND
         left += (bits >> 32) * side >> 32

@@ -1,7 +1,6 @@
 """The loader that a training loop holds."""
 
 import logging
-import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -11,14 +10,15 @@ from typing import Any, Literal, NamedTuple, NoReturn, Self
 import torch
 from torch.utils.data import get_worker_info
 
-from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
+from latentcache.errors import LatentCacheError, MissingError, UsageError
 from latentcache.store import Cache
 from latentcache.stream import ranks
 from latentcache.stream.caches import Caches, any_unpinned, open_caches
-from latentcache.stream.feed import Ready, feed
+from latentcache.stream.feed import feed
 from latentcache.stream.fetch import Buffers
 from latentcache.stream.kinds import Kinds
 from latentcache.stream.mix import Mix
+from latentcache.stream.notices import Inspector, review
 from latentcache.stream.options import (
     Batch,
     Contents,
@@ -35,7 +35,6 @@ from latentcache.stream.state import State
 
 logger = logging.getLogger(__name__)
 
-_MUCH_PADDING = 0.1
 _NOT_A_DATASET = (
     "LatentStream is the loader itself: it already batches, shards by rank and reads ahead, and a DataLoader "
     "would lose or repeat samples. Loop over it directly: for batch in stream."
@@ -153,8 +152,7 @@ class LatentStream:
         self._reading = Reading(threads=threads, read_ahead_mb=read_ahead_mb)
         check_choice("new_snapshot", new_snapshot, ("error", "next_epoch"))
         self._endless, self._may_move = endless, new_snapshot == "next_epoch"
-        self._max_damaged = whole_number("max_damaged", max_damaged, least=0)
-        self._damaged: set[tuple[int, int]] = set()
+        self._inspector = Inspector(whole_number("max_damaged", max_damaged, least=0), self._contents.metadata)
 
         self._caches = open_caches(cache, snapshot)
         self._peers = ranks.Peers(rank, world_size, group, pinned=snapshot is not None or not any_unpinned(cache))
@@ -267,7 +265,7 @@ class LatentStream:
         )
         with closing(batches):
             for ready in batches:
-                self._tolerate(ready)
+                self._inspector.inspect(ready)
                 # Before the yield: a framework that knows the length never comes back after the last batch.
                 self._position = position = ready.step.after
                 self._just_finished = self._loaded = False
@@ -287,19 +285,6 @@ class LatentStream:
         self._position, self._just_finished = Position(self.epoch + (not replay)), not replay
         self._data = self._opened
 
-    def _tolerate(self, ready: Ready) -> None:
-        for sample, error in ready.problems:
-            if sample in self._damaged:
-                continue
-            if len(self._damaged) >= self._max_damaged:
-                raise (
-                    DamageError(f"{error} That is more than max_damaged={self._max_damaged}.")
-                    if self._damaged
-                    else error
-                )
-            self._damaged.add(sample)
-            logger.warning("%s It has weight 0 (%d of at most %d).", error, len(self._damaged), self._max_damaged)
-
     def _prepare(self, caches: Mapping[str, Cache]) -> _Data:
         mix = Mix(caches, self._selection)
         return _Data(mix, Kinds(mix, self._contents))
@@ -309,7 +294,7 @@ class LatentStream:
         schedule, (_, world_size) = self._schedule, self._peers.refresh()
         if schedule is None or schedule.mix is not self._data.mix or schedule.world_size != world_size:
             schedule = self._schedule = Schedule(self._data.mix, self._pacing, world_size, self._data.kinds.factor)
-            _review(schedule)
+            review(schedule)
         if self._peers.due:
             mix = self._opened.mix
             pinned = [f"{number} ({checksum[:8]})" for number, checksum in zip(*_snapshots(mix), strict=True)]
@@ -349,17 +334,3 @@ class LatentStream:
 
 def _snapshots(mix: Mix) -> tuple[list[int], list[str]]:
     return [cache.snapshot.number for cache in mix.caches], [cache.snapshot.checksum for cache in mix.caches]
-
-
-def _review(schedule: Schedule) -> None:
-    """Speak up about batches that are too large for the buckets."""
-    remedy = "Use a smaller batch, or encode with --min-bucket-size or --max-buckets."
-    if excluded := schedule.excluded():
-        if len(excluded) == len(schedule.totals):
-            raise UsageError(f"leftovers='drop' leaves nothing: no bucket fills a global batch. {remedy}")
-        listed = ", ".join("{}x{}".format(*schedule.mix.buckets[bucket]) for bucket in excluded[:10])
-        samples = sum(schedule.totals[bucket] for bucket in excluded)
-        message = f"leftovers='drop' never shows the {samples} samples of {len(excluded)} small buckets ({listed})."
-        warnings.warn(f"{message} {remedy}", stacklevel=4)
-    if (padding := schedule.padding()) > _MUCH_PADDING:
-        warnings.warn(f"{padding:.0%} of each epoch is padding, with weight 0. {remedy}", stacklevel=4)

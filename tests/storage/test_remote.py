@@ -1,12 +1,18 @@
+import json
+import os
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from latentcache.errors import LatentCacheError, MissingError, UsageError
+from latentcache.storage import protocols
+from latentcache.storage.protocols import S3
 from latentcache.storage.remote import RemoteStorage
 from tests.minio import minio  # noqa: F401
+from tests.web import serving
 
 
 @pytest.fixture
@@ -60,3 +66,112 @@ def test_a_restart_is_outlasted(s3, minio):  # noqa: F811
 def test_an_unknown_scheme_is_refused():
     with pytest.raises(UsageError, match="s3://"):
         RemoteStorage("ftp://127.0.0.1/cache")
+
+
+def test_listings_are_paged_and_never_cached(s3, monkeypatch):
+    call = S3._call
+    small_pages = {"list_objects_v2": {"MaxKeys": 3}}
+    monkeypatch.setattr(S3, "_call", lambda self, name, **rest: call(self, name, **rest, **small_pages.get(name, {})))
+    assert not list(s3.entries("many"))
+    for number in range(8):
+        RemoteStorage(s3.root).write(f"many/{number}", b"x")
+    s3.write("many-more/8", b"x")
+    entries = list(s3.entries("many"))
+    assert sorted(entry.name for entry in entries) == [f"many/{number}" for number in range(8)]
+    assert all(entry.etag and abs(entry.modified - time.time()) < 600 for entry in entries)
+
+
+@pytest.mark.parametrize("rival", [False, True])
+def test_create_knows_its_own_object_after_a_lost_reply(s3, monkeypatch, rival):
+    put, lost = S3.put, []
+
+    def lose_the_first_reply(self, name, data, writer=None):
+        if not lost:
+            lost.append(put(self, name, data, "a rival with the same bytes" if rival else writer))
+            raise ConnectionResetError
+        put(self, name, data, writer)
+
+    monkeypatch.setattr(S3, "put", lose_the_first_reply)
+    assert s3.create("snapshot", b"header") is not rival
+    assert s3.read("snapshot", 0, 99) == b"header"
+
+
+def test_a_store_that_ignores_the_condition_is_refused(s3, monkeypatch):
+    put = S3.put
+    monkeypatch.setattr(S3, "put", lambda self, name, data, writer=None: put(self, name, data))
+    s3.write("old", b"old")
+    assert not s3.create("old", b"new") and s3.read("old", 0, 9) == b"old"
+    with pytest.raises(LatentCacheError, match="no conditional put"):
+        s3.create("new", b"new")
+    assert not s3.exists("new")
+
+
+def test_a_public_bucket_needs_no_credentials(s3, monkeypatch, tmp_path):
+    s3.write("a", b"public")
+    bucket = s3.root.split("/")[2]
+    rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": f"arn:aws:s3:::{bucket}/*"}
+    s3._store()._call("put_bucket_policy", Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+    for name in [name for name in os.environ if name.startswith("AWS_") and "ENDPOINT" not in name]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert RemoteStorage(s3.root).read("a", 0, 9) == b"public"
+
+
+@pytest.fixture
+def web(tmp_path):
+    (tmp_path / "a b#").write_bytes(b"0123456789")
+    (tmp_path / "empty").touch()
+    with serving(tmp_path) as server:
+        yield server
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_http_reads_ranges_even_from_a_server_that_ignores_them(web, ranges, caplog):
+    web.ranges, storage = ranges, RemoteStorage(web.url)
+    assert storage.read_ranges("a b#", [(0, 2), (2, 5), (8, 99), (10, 12)]) == [b"01", b"234", b"89", b""]
+    assert storage.exists("empty") and not storage.exists("nothing")
+    assert ("ignores range requests" in caplog.text) != ranges
+    with pytest.raises(LatentCacheError, match="can only be read"):
+        storage.create("new", b"")
+    with pytest.raises(LatentCacheError, match="no listings"):
+        list(storage.entries())
+
+
+def test_what_passes_is_retried_and_what_does_not_is_asked_once(web, monkeypatch):
+    monkeypatch.setattr(protocols, "SILENCE_SECONDS", 0.3)
+    storage = RemoteStorage(web.url)
+    web.faults += [503, 429, "cut", "stall"]
+    assert storage.read("a b#", 0, 10) == b"0123456789" and not web.faults
+    for status, message in ((403, "a b#: access denied"), (404, "a b# does not exist"), (400, "a b#: HTTP 400")):
+        web.faults.append(status)  # a second attempt would succeed
+        with pytest.raises(LatentCacheError, match=message):
+            RemoteStorage(web.url).read("a b#", 0, 10)
+
+
+def test_retries_end(web, monkeypatch):
+    monkeypatch.setenv("LATENTCACHE_RETRY_SECONDS", "0.2")
+    web.faults += [500] * 99
+    with pytest.raises(LatentCacheError, match=r"a b#: HTTP 500\. Gave up .* LATENTCACHE_RETRY_SECONDS"):
+        RemoteStorage(web.url).read("a b#", 0, 10)
+
+
+def test_a_hub_repository_is_listed_and_read(tmp_path, monkeypatch):
+    def reply(name, value):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(json.dumps(value))
+
+    file = {"type": "file", "path": "cache/snapshots/1.json", "size": 6, "oid": "abc"}
+    reply("api/datasets/me/set/index", {"id": "me/set"})
+    reply("api/datasets/me/set/tree/main/cache/snapshots/index", [file])
+    reply("api/datasets/me/set/tree/main/cache/index", [{"type": "directory", "path": "cache/snapshots", "oid": "d"}])
+    reply("datasets/me/set/resolve/main/cache/snapshots/1.json", "text")
+    monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with serving(tmp_path) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        storage = RemoteStorage("hf://datasets/me/set/cache")
+        assert [entry[:2] for entry in storage.entries("snapshots")] == [("snapshots/1.json", 6)]
+        assert not list(storage.entries("tags"))
+        assert storage.read("snapshots/1.json", 1, 5) == b"text"
+        assert server.last_headers["authorization"] == "Bearer hf_dummy"

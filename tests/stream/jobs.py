@@ -1,0 +1,113 @@
+"""What the ranks of test_distributed.py run: python -m tests.stream.jobs JOB CACHE FOLDER."""
+
+import os
+import re
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import latentcache as lc
+from tests.support import ROOT
+
+GLOBAL_BATCH, EPOCHS, SAVE_EVERY = 4, 2, 3
+RECIPES = ("A bare loop", "Accelerate", "Lightning", "torch.distributed.checkpoint")
+
+
+class Interrupted(Exception):
+    pass
+
+
+def printed(heading):
+    """The first block of code under a heading of the streaming page."""
+    page = (ROOT / "docs/streaming.md").read_text()
+    return re.search(rf"# {re.escape(heading)}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
+
+
+def unet():
+    from diffusers import UNet2DModel
+
+    blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
+    return UNet2DModel(None, 4, 4, block_out_channels=(8, 8), layers_per_block=1, norm_num_groups=2, **blocks)
+
+
+def train(recipe, cache, checkpoint, build, stop_at=None, stop=None):
+    """Run a recipe as the docs print it, and return the weights and the keys of each step."""
+    torch.manual_seed(0)
+    model, seen = build(), []
+
+    def per_sample_loss(model, batch):
+        if len(seen) == stop_at:
+            dist.barrier()  # the last checkpoint is whole
+            stop()
+        seen.append(batch["keys"])
+        latents = batch["latents"]
+        prediction = model(latents, 10).sample if build is unet else model(latents)
+        return (prediction - latents.flip(1)).square().mean((1, 2, 3))
+
+    names = {
+        "torch": torch, "lc": lc, "per_sample_loss": per_sample_loss, "device": "cpu", "__name__": "recipe",
+        "model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9),
+        "cache": cache, "checkpoint": checkpoint, "epochs": EPOCHS, "save_every": SAVE_EVERY,
+        "batch_size": GLOBAL_BATCH // dist.get_world_size(), "devices": 1, "nodes": 2,
+    }
+    exec(printed("Leftovers and the loss") + printed(recipe), names)
+    return {"weights": torch.nn.utils.parameters_to_vector(model.parameters()).detach(), "seen": seen}
+
+
+def report(folder, name, result):
+    torch.save(result, folder / f"{name}-{dist.get_rank()}.pt")
+
+
+def until_killed(cache, folder):
+    report(folder, "whole", train(RECIPES[0], cache, folder / "unused", unet))
+    train(RECIPES[0], cache, folder / "checkpoint", unet, 7, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def resume(cache, folder):
+    report(folder, "resumed", train(RECIPES[0], cache, folder / "checkpoint", unet))
+    frameworks(cache, folder)
+    disagreements(cache, folder)
+
+
+def frameworks(cache, folder):
+    def interrupt():
+        raise Interrupted
+
+    def small():
+        return torch.nn.Conv2d(4, 4, 3, padding=1)
+
+    for recipe in RECIPES:
+        results = {"whole": train(recipe, cache, folder / f"{recipe}-whole", small)}
+        for stop_at in (7, 13):  # saved in the middle of an epoch, and at its last step
+            checkpoint = folder / f"{recipe}-{stop_at}"
+            with suppress(Interrupted):
+                train(recipe, cache, checkpoint, small, stop_at, interrupt)
+            dist.barrier()
+            results[stop_at] = train(recipe, cache, checkpoint, small)
+        report(folder, recipe, results)
+
+
+def disagreements(cache, folder):
+    rank, errors = dist.get_rank(), []
+    for options in ({"snapshot": 1 + rank}, {"seed": rank}):
+        if rank == 0:
+            lc.LatentStream(cache, **options)
+        dist.barrier()
+        if rank == 1:
+            with pytest.raises(lc.LatentCacheError) as caught:
+                lc.LatentStream(cache, **options)
+            errors.append(str(caught.value))
+    replica = [dist.new_group([member]) for member in range(2)][rank]  # as under tensor parallelism
+    keys = [key for batch in lc.LatentStream(cache, 2, group=replica) for key in batch["keys"]]
+    report(folder, "ranks", {"errors": errors, "keys": keys})
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    {"until_killed": until_killed, "resume": resume}[sys.argv[1]](sys.argv[2], Path(sys.argv[3]))
+    dist.destroy_process_group()
