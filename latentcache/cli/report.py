@@ -25,7 +25,7 @@ def report(
     snapshot: o.SnapshotName = None,
     source: Moved = None,
     samples: Annotated[int, o.option("Cache", "Read at most this many samples. Default: 2000.")] = 2000,
-    decode: Annotated[int, typer.Option(min=0, max=24, help="Latents to decode.", rich_help_panel="Cache")] = 4,
+    decode: Annotated[int, o.option("Cache", "Decode this many latents, up to 16. Default: 4.")] = 4,
     device: o.Device = None,
     model: o.Model = None,
     vae: o.Vae = None,

@@ -108,7 +108,7 @@ def _resolutions(cache: Cache, convention: _Convention, wanted: int | None) -> l
 
 def _samples(cache: Cache, resolution: int) -> Iterator[tuple[Sample, Subset, Size]]:
     resolutions = np.array([subset.resolution for subset in cache.snapshot.subsets])
-    positions = np.flatnonzero(resolutions[cache.shards["subset"]] == resolution)
+    positions = np.flatnonzero(resolutions[cache.shards["subset"]] == resolution).tolist()
     total = int(cache.shards["count"][positions].sum())
     with progress_bar("Exporting", total, "samples", shown=True) as progress:
         for position in positions:
@@ -221,10 +221,9 @@ def _flags(options: Options, resolution: int) -> str:
 
 
 def _kohya_buckets(options: Options, resolution: int) -> Buckets:
-    step, limits = lcm(options.step, options.family.multiple), {}
-    if options.buckets == "kohya":
-        limits = {"min_side": options.min_side, "max_side": options.max_side}
-    return Buckets.preset("kohya", resolution, options.upscale, step=min(step, resolution), **limits)
+    step = min(lcm(options.step, options.family.multiple), resolution)
+    least, most = (options.min_side, options.max_side) if options.buckets == "kohya" else (None, None)
+    return Buckets.preset("kohya", resolution, options.upscale, step=step, min_side=least, max_side=most)
 
 
 def _warn_of_other_buckets(shapes: np.ndarray, buckets: Buckets, convention: _Convention) -> None:

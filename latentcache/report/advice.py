@@ -58,17 +58,24 @@ def advise(layout: Layout, options: BucketOptions, multiple: int) -> Advice:
         # More buckets than the dataset can use give the same list again.
         if not (choice.is_fitted and choices[-1].is_fitted and choice.waste == choices[-1].waste):
             choices.append(choice)
-    usual = choices[0].fill
-    fair = [choice for choice in choices if abs(choice.fill - usual) <= _AREA_TOLERANCE * usual] if usual else choices
+    return Advice(choices, _recommend(choices))
+
+
+def _recommend(choices: list[Choice]) -> Choice:
+    """The least waste among lists of the current area that skip no more images than the current or the default one."""
+    usual = next((choice.fill for choice in choices if choice.buckets), 0)
+    fair = [choice for choice in choices if abs(choice.fill - usual) <= _AREA_TOLERANCE * usual]
+    allowed = min(choice.skipped for choice in fair[:2] if choice is fair[0] or choice.name == "default")
+    fair = [choice for choice in fair if choice.skipped <= allowed]
     least = min(choice.waste for choice in fair)
-    return Advice(choices, next(choice for choice in fair if choice.waste <= least + _WORTH_A_FLAG))
+    return next(choice for choice in fair if choice.waste <= least + _WORTH_A_FLAG)
 
 
 def _trials(plain: BucketOptions, batch_size: int) -> Iterator[tuple[str, BucketOptions]]:
     """The simplest come first, and win a near tie."""
     yield "default", plain
     if batch_size > 1:
-        yield "default, merged", replace(plain, min_bucket_size=batch_size)
+        yield "merged", replace(plain, min_bucket_size=batch_size)
     for count in FITTED_COUNTS:
         yield f"fitted {count}", replace(plain, max_buckets=count)
     for name in PRESETS:

@@ -76,10 +76,13 @@ def aspect_chart(layout: Layout) -> Html:
     for use, x in zip(uses, marks, strict=True):
         title = tag("title", f"{use.size[0]}×{use.size[1]}: {use.images:,}")
         parts.append(tag("circle", title, cx=axes.x(x), cy=_BOTTOM + 10, r=3.5, class_="mark"))
-    parts += [axes.label(log2(r), name, _BOTTOM + 34) for name, r in _RATIOS.items() if abs(log2(r)) <= reach]
+    for name, x in zip(_RATIOS, np.log2(list(_RATIOS.values())), strict=True):
+        if abs(x) <= reach:
+            parts.append(tag("g", axes.label(x, name, _BOTTOM + 34), class_="minor" if x % 1 else None))
     legend = {name: text for name, text in _CROP_BANDS.items() if name != "lost" or layout.refused}
-    title = "Images by aspect ratio, with the buckets marked"
-    return _chart(title, parts, legend | {"mark round": "bucket"}, _HEIGHT + 14)
+    return _chart(
+        "Images by aspect ratio, with the buckets marked", parts, legend | {"mark round": "bucket"}, _HEIGHT + 14
+    )
 
 
 def tradeoff_chart(advice: Advice, layout: Layout) -> Html:
@@ -101,7 +104,7 @@ def tradeoff_chart(advice: Advice, layout: Layout) -> Html:
     legend = {
         "crop": "crop of the best list",
         "padding": f"its padding in batches of {layout.batch_size}",
-        "other round": "presets",
+        "other round": "other lists",
         "mark round": "this list",
     }
     return _chart("Mean crop and padding against the number of buckets", parts, legend)

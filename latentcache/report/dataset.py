@@ -54,6 +54,11 @@ class Dataset(ABC):
         """Each of these rows, in any order, with its image file if that can still be read."""
 
     @property
+    def about(self) -> str:
+        """One line to go under the title."""
+        return f"{self.family.name} at {', '.join(map(str, self.resolutions))}"
+
+    @property
     def skip_count(self) -> int:
         return sum(group.count for group in self.skipped)
 

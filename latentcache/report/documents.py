@@ -2,19 +2,18 @@
 
 import io
 import logging
-import time
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.pipeline.options import check_range
 from latentcache.report import words
 from latentcache.report.advice import advise
 from latentcache.report.dataset import Dataset
 from latentcache.report.page import Contents, Latents, render
 from latentcache.report.pictures import make_tiles
-from latentcache.report.planned import Planned
 from latentcache.report.sheet import PICTURE_BOX, contact_sheet
 from latentcache.report.statistics import Channels, outliers
 from latentcache.report.stored import Stored
@@ -22,15 +21,17 @@ from latentcache.storage.base import disk_errors
 
 log = logging.getLogger(__name__)
 
-_CROPS = _OUTLIERS = 8
-_BOX = (400, 400)
+CROPS = OUTLIERS = 8
+BOX = (400, 400)
+MOST_DECODED = 16  # with these limits, even pictures of noise keep a page under 10 MB
 
 
 def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None, device: str | None = None) -> None:
     """`decoded` is the number of a cache's latents to decode."""
+    check_range("decode", decoded, 0, MOST_DECODED, whole=True)
     _prepare(out)
     layout, notices = dataset.layout, []
-    worst, odd, pictures = dataset.worst_crops(_CROPS), [], {}
+    worst, odd, pictures = dataset.worst_crops(CROPS), [], {}
     if isinstance(dataset, Stored):
         odd = outliers(dataset.moments)
         try:
@@ -40,7 +41,7 @@ def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None,
                 raise
             notices.append(f"No latent was decoded. {error}")
             log.warning(notices[-1])
-    tiles = make_tiles(dataset, [*worst, *(row for row, _ in odd[:_OUTLIERS]), *pictures], _BOX, pictures)
+    tiles = make_tiles(dataset, [*worst, *(row for row, _ in odd[:OUTLIERS]), *pictures], BOX, pictures)
     if layout.samples.scale > 1:
         notices.append(
             f"Crops, statistics and other lists are estimates from {len(layout.bucket):,} random samples "
@@ -52,9 +53,9 @@ def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None,
             "Grey shapes stand in for them."
         )
     advice = advise(layout, dataset.options, dataset.family.multiple)
-    contents = Contents(dataset, advice, _about(dataset), [tiles[row] for row in worst], notices=notices)
+    contents = Contents(dataset, advice, [tiles[row] for row in worst], notices=notices)
     if isinstance(dataset, Stored):
-        shown = [(tiles[row], why) for row, why in odd[:_OUTLIERS]]
+        shown = [(tiles[row], why) for row, why in odd[:OUTLIERS]]
         contents.latents = Latents(Channels.of(dataset.moments), shown, len(odd), [tiles[row] for row in pictures])
     _write(out, render(contents).encode())
 
@@ -77,16 +78,6 @@ def _decode(dataset: Stored, count: int, vae: Any, device: str | None) -> dict[i
     rows = dataset.spread(count)
     pictures = dataset.decode(rows, vae, device) if rows else {}
     return {row: pictures[row] for row in rows}
-
-
-def _about(dataset: Dataset) -> str:
-    settings = f"{dataset.family.name} at {', '.join(map(str, dataset.resolutions))}"
-    if isinstance(dataset, Stored):
-        snapshot = dataset.cache.snapshot
-        return f"Snapshot {snapshot.number}, {time.strftime('%d %B %Y', time.gmtime(snapshot.created))} · {settings}"
-    assert isinstance(dataset, Planned)
-    duplicates = words.counted(dataset.duplicates, "likely duplicate")
-    return f"Plan for {settings} · {duplicates} · {words.counted(dataset.missing_captions, 'missing caption')}"
 
 
 def _prepare(out: Path) -> None:

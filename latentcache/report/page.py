@@ -38,7 +38,6 @@ class Latents:
 class Contents:
     dataset: Dataset
     advice: Advice
-    about: str  # the line under the title
     worst_crops: list[Tile]
     latents: Latents | None = None
     notices: list[str] = field(default_factory=list)
@@ -56,7 +55,7 @@ def render(contents: Contents) -> str:
         tag("style", Html((files(__package__) / "report.css").read_text(encoding="utf-8"))),
     ]
     body = [
-        tag("header", tag("h1", title), tag("p", contents.about)),
+        tag("header", tag("h1", title), tag("p", dataset.about)),
         (tag("p", notice, class_="notice") for notice in contents.notices),
         _figures(dataset),
         _charts(dataset, contents.advice) if dataset.layout.count else None,
@@ -79,7 +78,7 @@ def _figures(dataset: Dataset) -> Html:
         f"samples, {dataset.skip_count:,} skipped": f"{layout.count:,}",
         "buckets": f"{len(layout.buckets):,}",
         "mean crop": f"{layout.mean_crop:.1%}",
-        f"padding in batches of {layout.batch_size:,}": f"{layout.padding:.1%}",
+        f"padding at batch {layout.batch_size:,}": f"{layout.padding:.1%}",
         "steps an epoch": f"{layout.steps:,}",
         "cache size": words.byte_size(dataset.size),
     }
@@ -170,7 +169,7 @@ def _skipped(dataset: Dataset) -> Html:
     for group in dataset.skipped[:_REASONS]:
         paths = [tag("li", tag("bdi", shorten(path))) for path in group.examples]
         more = tag("li", f"and {group.count - len(paths):,} more") if group.count > len(paths) else None
-        summary = tag("summary", tag("b", f"{group.count:,}"), " ", shorten(group.reason, 400))
+        summary = tag("summary", tag("b", f"{group.count:,}:"), " ", shorten(group.reason, 400))
         groups.append(tag("details", summary, tag("ul", paths, more), open="" if dataset.skip_count <= 20 else None))
     rest = dataset.skipped[_REASONS:]
     others = tag("p", f"And {sum(group.count for group in rest):,} for other reasons.") if rest else None

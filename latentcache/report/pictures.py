@@ -42,7 +42,7 @@ def _tile(dataset: Dataset, entry: Entry, data: bytes | None, box: Size, decoded
     whole = _shade(shrink(pixels, small) if pixels else Image.new("RGB", small, _ABSENT), entry)
     if not decoded:
         return Tile(entry, whole, pixels is not None)
-    shown = _within(entry.bucket, box)
+    shown = _within(entry.bucket, small)
     if not pixels:
         return Tile(entry, whole, False, decoded=shrink(decoded, shown))
     (left, top), (width, height) = entry.crop, entry.bucket

@@ -14,18 +14,19 @@ from latentcache.pipeline.guards import require_images
 from latentcache.pipeline.options import Options
 from latentcache.report.dataset import Dataset, Entry, group_skips, last_part
 from latentcache.report.layout import Samples, lay_out
+from latentcache.report.words import counted
 from latentcache.sources import content
 
-DEFAULT_MODEL = "sdxl"
+_SAME_NAME = "an earlier input has the same name; rename one of them"
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding, JSON and the index row
 
 
 class Planned(Dataset):
     """`options` are those of `encode`."""
 
-    def __init__(self, sources: Sequence[Any], batch_size: int, **options: Any) -> None:
+    def __init__(self, sources: Sequence[Any], batch_size: int, model: str = "sdxl", **options: Any) -> None:
         whole_number("--batch-size", batch_size, 2**24)
-        given = Options(**{"model": DEFAULT_MODEL} | options)
+        given = Options(model=model, **options)
         self.title, self.family = ", ".join(map(last_part, sources)), given.family
         self.options, self.resolutions = BucketOptions(**given.of(BucketOptions)), list(given.resolutions)
         self.background, self.max_pixels = given.background, given.max_pixels
@@ -33,6 +34,8 @@ class Planned(Dataset):
         require_images(catalogue, list(map(str, sources)))
 
         usable = np.flatnonzero(catalogue.rows["ok"])
+        unique = first_occurrences(catalogue.rows["name"][usable]) == np.arange(len(usable))
+        usable, self._namesakes = usable[unique], usable[~unique].tolist()
         self._items = np.tile(usable, len(self.resolutions))
         rows = catalogue.rows
         repeats = np.array([0 if group.validation else group.repeats for group in catalogue.groups])
@@ -51,9 +54,15 @@ class Planned(Dataset):
         self.size = int(latents + rows["length"][self._items[placed]].sum() + placed.sum() * _SAMPLE_OVERHEAD)
         self.skipped = group_skips(self.skips())
 
+    @property
+    def about(self) -> str:
+        faults = counted(self.duplicates, "likely duplicate"), counted(self.missing_captions, "missing caption")
+        return " · ".join([f"Plan for {super().about}", *faults])
+
     def skips(self) -> Iterator[tuple[str, str]]:
         """The path of each input that would be left out, and the reason."""
         yield from self._catalogue.problems()
+        yield from ((self._catalogue.name(item), _SAME_NAME) for item in self._namesakes)
         for resolution, rows in self.layout.samples.by_resolution().items():
             refused = np.flatnonzero(rows & ~self.layout.placed)
             sizes, index, _ = tally(self.layout.samples.sizes[refused])

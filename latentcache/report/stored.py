@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -61,6 +62,13 @@ class Stored(Dataset):
         self._files: list[tuple[str, str]] = []  # each row's path, and the hash of its bytes
         self.moments = np.stack(list(self._survey()))
         self.layout = self._layout(batch_size)
+
+    @property
+    def about(self) -> str:
+        snapshot = self.cache.snapshot
+        return (
+            f"Snapshot {snapshot.number}, {time.strftime('%d %B %Y', time.gmtime(snapshot.created))} · {super().about}"
+        )
 
     def load(self, rows: list[int]) -> Iterator[tuple[int, Entry, bytes | None]]:
         """Only the very bytes that were encoded count as a sample's source."""

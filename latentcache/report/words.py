@@ -4,11 +4,11 @@ from latentcache.report.advice import Advice, Choice, flags
 from latentcache.report.dataset import Dataset
 from latentcache.report.layout import BucketUse
 
-BUCKET_HEADINGS = ("Bucket", "Images", "Latent", "Mean crop", "Worst crop", "Enlarged", "Steps", "Padding")
-CHOICE_HEADINGS = ("List", "Buckets", "Crop", "Padding", "Skipped", "Waste", "Steps", "Area")
+BUCKET_HEADINGS = ("Bucket", "Images", "Mean crop", "Worst crop", "Enlarged", "Latent", "Steps", "Padding")
+CHOICE_HEADINGS = ("List", "Buckets", "Waste", "Crop", "Padding", "Skipped", "Steps", "Area")
 WASTE = (
     "Waste is the share lost to crop, padding or skipping. Area is the mean bucket over the square of the "
-    "resolution; a list that changes it by more than a tenth is not recommended."
+    "resolution; a list that changes it by over a tenth, or skips more images, is not recommended."
 )
 
 
@@ -17,24 +17,31 @@ def bucket_cells(dataset: Dataset, use: BucketUse, times: str = "x") -> list[str
     return [
         times.join(map(str, use.size)),
         f"{use.images:,}",
-        times.join(map(str, dataset.latent_shape(use.size))),
         *("?" if share is None else f"{share:.1%}" for share in (use.mean_crop, use.worst_crop)),
         f"{use.enlarged:,} (to {use.worst_enlargement:.2f}{times})" if use.enlarged else "0",
+        times.join(map(str, dataset.latent_shape(use.size))),
         f"{use.steps(batch_size):,}",
         f"{use.padding(batch_size):,}",
     ]
 
 
 def choice_cells(choice: Choice) -> list[str]:
-    shares = [f"{choice.mean_crop:.2%}", f"{choice.padding:.2%}", f"{choice.skipped:,}", f"{choice.waste:.2%}"]
-    return [choice.name, f"{choice.buckets:,}", *shares, f"{choice.steps:,}", f"{choice.fill:.0%}"]
+    shares = [f"{share:.2%}" for share in (choice.waste, choice.mean_crop, choice.padding)]
+    return [
+        choice.name,
+        f"{choice.buckets:,}",
+        *shares,
+        f"{choice.skipped:,}",
+        f"{choice.steps:,}",
+        f"{choice.fill:.0%}",
+    ]
 
 
 def verdict(advice: Advice) -> str:
     best, current = advice.recommended, advice.choices[0]
     if best is current:
         return f"keep the {best.name} list, which wastes {best.waste:.1%}."
-    return f"{best.name}, which wastes {best.waste:.1%} where the {current.name} list wastes {current.waste:.1%}."
+    return f"the {best.name} list. It wastes {best.waste:.1%}, and the {current.name} one {current.waste:.1%}."
 
 
 def choice_flags(dataset: Dataset, choice: Choice) -> list[str]:
