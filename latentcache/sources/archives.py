@@ -3,9 +3,10 @@
 import copy
 import io
 import json
+import re
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import IO, cast
 
@@ -22,11 +23,10 @@ from latentcache.sources.tars import Tar
 from latentcache.sources.trees import Listing, Tree, index_folders
 from latentcache.sources.zips import Zip
 
-ZIP_PART_BYTES = 128 * limits.MIB
-ZIP_PARTS = 64  # at most, since a worker may have to read the zip's directory again for each
 _KEPT_BYTES = 256 * limits.MIB  # of a tar's captions
 _PLACE = ("subset", "repeats", "validation", "class_words", "warning")
 _REPEATED = "the archive has another file of this name"
+_FIELD = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>(?:[a-z_]+\.)?\w+)")
 _zip_lock = threading.Lock()
 
 
@@ -85,10 +85,6 @@ def _repeated(member: Member, place: Entry) -> Entry:
     return {**place, "path": f"{member.name}#{member.offset}", "problem": _REPEATED}
 
 
-def count_zip_parts(size: int) -> int:
-    return min(size // ZIP_PART_BYTES + 1, ZIP_PARTS)
-
-
 class ArchiveReader:
     """Reads one unit: a tar, or the inputs whose images begin in one stretch of a zip."""
 
@@ -100,8 +96,7 @@ class ArchiveReader:
         self._place = cast(Entry, {key: value for key, value in entry.items() if key in _PLACE})
 
     def read_zip(self, stamp: str | None) -> Iterator[Item]:
-        size, part = self._entry["size"], self._entry["part"]
-        parts = count_zip_parts(size)
+        size, part, parts = self._entry["size"], self._entry["part"], self._entry["parts"]
         question = (self._tree, self._entry["path"], size, json.dumps(self._place), self._options, stamp)
         try:
             if parts == 1 or stamp is None:
@@ -131,10 +126,11 @@ class ArchiveReader:
             for members in scan.samples():
                 sidecars = Sidecars((member.name for member in members), self._options.caption_ext)
                 images = (member.name for member in members if is_image(member.name))
-                entries = (sidecars.attach({**self._place, "path": name}) for name in images)
+                entries = [sidecars.attach({**self._place, "path": name}) for name in images]
                 yield from self._items(ArchiveTree(self._where, members, scan.fetch), entries)
             archive = ArchiveTree(self._where, scan.members, scan.fetch)
-            yield from self._items(archive, map(scan.checked, archive.entries(self._place, self._options)))
+            entries = _by_field(archive, archive.entries(self._place, self._options), self._options)
+            yield from self._items(archive, map(scan.checked, entries))
         if scan.problem:
             yield blank_item({**self._entry, "problem": scan.problem}, self._entry["path"])
 
@@ -205,6 +201,24 @@ class _TarScan:
             return False
         mark = f'"key": "{key}"'.encode(errors="replace")
         return any(member.name.endswith(".json") and mark in data for member, data in self._kept.items())
+
+
+def _by_field(archive: Tree, entries: list[Entry], options: SourceOptions) -> list[Entry]:
+    """WebDataset ends a key at its first dot, so `7.image.jpg` and `7.depth.png` are fields that share `7.txt`."""
+    sidecars = cache(lambda folder: Sidecars(archive.listing(folder).files, options.caption_ext))
+    chosen = []
+    for entry in entries:
+        if (match := _FIELD.fullmatch(entry["path"])) is None:
+            continue
+        if options.image_column in (match["field"], match["field"].partition(".")[0]):
+            chosen.append(entry)
+        if "." in match["field"] and entry.keys().isdisjoint(("caption_file", "json_file", "caption")):
+            found = sidecars(entry["path"].rpartition("/")[0]).attach({"path": f"{match['key']}.jpg"})
+            if len(found) > 1:
+                entry.update({**found, "path": entry["path"]})
+                if not options.image_column:
+                    entry["warning"] = "each image field of a WebDataset sample was taken; --image-column chooses one"
+    return chosen or entries
 
 
 def _key(member: Member) -> str:

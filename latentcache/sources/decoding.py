@@ -66,7 +66,10 @@ def decode(
 
     `at_least` is the largest upright size that it will be resized to, and `alpha` keeps the alpha channel too.
     """
-    header = read_header(io.BytesIO(data), max_pixels)
+    header = read_header(file := io.BytesIO(data), max_pixels)
+    if header.kind == "JPEG" and data.endswith(bytes(16)) and data.find(b"\xff\xd9", file.tell()) < 0:
+        # A download that set its space aside and stopped. The zeros would decode without complaint.
+        raise damage("JPEG", EOFError("truncated"))
     try:
         if at_least and header.kind == "JPEG":
             margin = min(side / max(needed, 1) for side, needed in zip(header.size, at_least, strict=True))

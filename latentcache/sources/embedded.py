@@ -1,7 +1,8 @@
 """Items from the rows of parquet and Arrow files that embed their images."""
 
 import posixpath
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 from latentcache.errors import BadInputError, UsageError
@@ -13,43 +14,51 @@ from latentcache.sources.options import SourceOptions
 from latentcache.sources.parquet import group_rows, image_column, open_parquet, reading, stream_rows
 from latentcache.sources.trees import Tree
 
-NO_IMAGES = "the table has no column of embedded images; --image-column names one"
+
+def holds_images(tree: Tree, path: str, options: SourceOptions) -> bool:
+    with tree.open(path) as file, reading(file, tree.url(path)):
+        return image_column(open_parquet(file).schema_arrow, options.image_column, tree.url(path)) is not None
 
 
-def count_row_groups(tree: Tree, entry: Entry, options: SourceOptions) -> int:
+def read_parquet(tree: Tree, entry: Entry, options: SourceOptions) -> Iterator[Item]:
+    """This part's share of the row groups."""
+    where = tree.url(entry["path"])
+    with tree.open(entry["path"], entry["size"]) as file:
+        try:
+            with reading(file, where):
+                parquet = open_parquet(file)
+                column = _check_columns(parquet.schema_arrow, options, where)
+                counts = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+        except BadInputError:
+            if entry["part"]:
+                return  # the first part reports it
+            raise
+        for group, (first, end) in enumerate(pairwise(accumulate(counts, initial=0))):
+            if group * entry["parts"] // len(counts) != entry["part"]:
+                continue
+            try:
+                with reading(file, where):
+                    for number, row in enumerate(group_rows(parquet, group), first):
+                        yield _item(entry, number, row, column, options, where)
+            except BadInputError as error:
+                yield blank_item({**entry, "problem": str(error)}, f"{entry['path']}/{first}-{end - 1}")
+
+
+def read_arrow(tree: Tree, entry: Entry, options: SourceOptions) -> Iterator[Item]:
     where = tree.url(entry["path"])
     with tree.open(entry["path"], entry["size"]) as file, reading(file, where):
-        parquet = open_parquet(file)
-        _check_columns(parquet.schema_arrow, options, where)
-        return parquet.num_row_groups
+        from pyarrow import ipc
 
-
-def read_rows(tree: Tree, entry: Entry, options: SourceOptions, names: Container[str] | None) -> Iterator[Item]:
-    """One row group of a parquet file, or the whole of an Arrow stream."""
-    where = tree.url(entry["path"])
-    with tree.open(entry["path"], entry["size"]) as file, reading(file, where):
-        if entry["container"] == "parquet":
-            parquet = open_parquet(file)
-            if entry["part"] >= parquet.num_row_groups:
-                raise BadInputError("the file changed while it was being read")
-            first = sum(parquet.metadata.row_group(group).num_rows for group in range(entry["part"]))
-            schema, rows = parquet.schema_arrow, group_rows(parquet, entry["part"])
-        else:
-            from pyarrow import ipc
-
-            stream = ipc.open_stream(file)
-            first, schema, rows = 0, stream.schema, stream_rows(stream)
-        column = _check_columns(schema, options, where)
-        for number, row in enumerate(rows, first):
-            item = _item(entry, number, row, column, options, where)
-            if names is None or item.name in names:
-                yield item
+        stream = ipc.open_stream(file)
+        column = _check_columns(stream.schema, options, where)
+        for number, row in enumerate(stream_rows(stream)):
+            yield _item(entry, number, row, column, options, where)
 
 
 def _check_columns(schema: Any, options: SourceOptions, where: str) -> str:
     column = image_column(schema, options.image_column, where)
     if column is None:
-        raise BadInputError(NO_IMAGES)
+        raise BadInputError("the table has no column of embedded images; --image-column names one")
     if options.caption_column and find_column(schema.names, options.caption_column) is None:
         raise UsageError(f"{where} has no column {options.caption_column!r}. It has {list_columns(schema.names)}.")
     return column

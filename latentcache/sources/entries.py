@@ -36,6 +36,7 @@ class Entry(TypedDict, total=False):
     container: str  # "tar", "zip", "parquet" or "arrow"
     size: int
     part: int
+    parts: int
 
 
 class Sidecars:

@@ -5,16 +5,20 @@ from collections.abc import Collection, Container, Iterator
 from functools import cache
 
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.sources.archives import ArchiveReader, count_zip_parts
+from latentcache.sources.archives import ArchiveReader
 from latentcache.sources.base import Item, Source, Unit
-from latentcache.sources.embedded import count_row_groups, read_rows
+from latentcache.sources.embedded import read_arrow, read_parquet
 from latentcache.sources.entries import Entry, Sidecars, blank_item, read_entry
 from latentcache.sources.layout import Walk
+from latentcache.sources.limits import MIB
 from latentcache.sources.names import printable
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.patterns import matches
 from latentcache.sources.tables import Table
 from latentcache.sources.trees import Tree
+
+PART_BYTES = 128 * MIB
+_MOST_PARTS = 64  # a worker may have to read the file's directory again for each
 
 
 class TreeSource(Source):
@@ -44,27 +48,25 @@ class TreeSource(Source):
                 yield from ArchiveReader(self.tree, entry, prefix, self.options, names).read_tar()
             elif entry["container"] == "zip":
                 yield from ArchiveReader(self.tree, entry, prefix, self.options, names).read_zip(unit.stamp)
+            elif entry["container"] == "parquet":
+                yield from read_parquet(self.tree, entry, self.options)
             else:
-                yield from read_rows(self.tree, entry, self.options, names)
+                yield from read_arrow(self.tree, entry, self.options)
         except BadInputError as error:
             yield blank_item({**entry, "problem": str(error)}, unit.name)
 
     def _parts(self, entry: Entry) -> Iterator[Unit]:
-        name, kind = printable(entry["path"]), entry["container"]
-        stamp = self._stamp(entry)
+        """Zips and parquet files can be read from anywhere, so large ones are shared out. Listing opens none."""
+        name, stamp = printable(entry["path"]), self._stamp(entry)
         try:
-            entry["size"] = self.tree.size(entry["path"])
-            if kind == "parquet":
-                count = count_row_groups(self.tree, entry, self.options)
-            else:
-                count = count_zip_parts(entry["size"]) if kind == "zip" else 1
+            size = self.tree.size(entry["path"])
         except BadInputError as error:
             yield Unit(name, None, {**entry, "problem": str(error)})
             return
-        for part in range(count):
-            yield Unit(
-                f"{name}#{part}" if part else name, stamp and f"{stamp} {self.lone_file!r}", {**entry, "part": part}
-            )
+        parts = min(size // PART_BYTES + 1, _MOST_PARTS) if entry["container"] in ("zip", "parquet") else 1
+        for part in range(parts):
+            detail = {**entry, "size": size, "part": part, "parts": parts}
+            yield Unit(f"{name}#{part}" if part else name, stamp and f"{stamp} {self.lone_file!r}", detail)
 
     def _stamp(self, entry: Entry) -> str | None:
         stamps = [repr(entry)]

@@ -149,12 +149,13 @@ class Walk:
 
 
 def _containers(prefix: str, names: list[str], place: Entry, folders: Collection[str]) -> Iterator[Entry]:
-    # img2dataset writes a parquet file without pixels beside each tar or folder.
+    # img2dataset writes a parquet file without pixels beside each tar or folder, and `datasets` leaves caches.
     shards = {name.partition(".")[0] for name in names if container_of(name) == "tar"}.union(folders)
     has_train = any(split_of(name) == "train" for name in names)
     for name in names:
         stem, extension = split_extension(name)
-        if not (extension == ".parquet" and stem in shards and stem.isdigit()):
+        companion = extension == ".parquet" and stem in shards and stem.isdigit()
+        if not (companion or (extension == ".arrow" and stem.startswith("cache-"))):
             inner = _place_of_split(name, place) if has_train else place
             yield {**inner, "path": prefix + name, "container": container_of(name) or ""}
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError
 from latentcache.sources.base import Source
-from latentcache.sources.embedded import NO_IMAGES, count_row_groups
+from latentcache.sources.embedded import holds_images
 from latentcache.sources.folders import FolderSource, TableSource
 from latentcache.sources.kohya import KohyaSource
 from latentcache.sources.layout import container_of
@@ -83,10 +83,9 @@ def _open_file(tree: Tree, name: str, options: SourceOptions) -> Source:
 
 def _lacks_images(tree: Tree, name: str, options: SourceOptions) -> bool:
     try:
-        count_row_groups(tree, {"path": name, "size": tree.size(name)}, options)
-    except BadInputError as error:
-        return str(error) == NO_IMAGES
-    return False
+        return not holds_images(tree, name, options)
+    except BadInputError:
+        return False  # reading it will say what is wrong
 
 
 def _split_pattern(location: str) -> tuple[str, str]:

@@ -20,9 +20,6 @@ _BATCH_ROWS = 32
 def reading(file: IO[bytes], where: str) -> Iterator[None]:
     """Tell what pyarrow raises for a bad file from a failure of the storage, which passes through it."""
     pyarrow = require("pyarrow", "parquet", f"Reading {where}")
-    if reason := not_an_image(file.read(256)):
-        raise BadInputError(reason)
-    file.seek(0)
     try:
         yield
     except LatentCacheError:
@@ -30,7 +27,9 @@ def reading(file: IO[bytes], where: str) -> Iterator[None]:
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:
         if isinstance(error, OSError) and error.errno:
             raise failure(error, where) from error
-        raise BadInputError("the table is damaged or truncated; download or copy it again") from error
+        file.seek(0)
+        reason = not_an_image(file.read(256)) or "the table is damaged or truncated; download or copy it again"
+        raise BadInputError(reason) from error
 
 
 def open_parquet(file: IO[bytes]) -> Any:

@@ -140,14 +140,15 @@ class Table:
         raise BadInputError("the metadata file names a URL, or a path outside its own folder")
 
     def _find(self, path: str) -> str:
-        """The name on disk, which may differ in its Unicode form or, as kohya allows, by an extension."""
+        """The name on disk, which may differ in Unicode form, in letter case or, as kohya allows, by an extension."""
         if self._tree.is_file(path):
             return path
         found = "/" if path.startswith("/") else ""
         for part in path.lstrip("/").split("/"):
-            matches = self._names_in(found).get(normal(part), [])
+            names = self._names_in(found)
+            matches = names.get(normal(part)) or names.get(normal(part).casefold(), [])
             if len(matches) > 1:
-                raise BadInputError("the metadata file's name for it fits several files; give the extension")
+                raise BadInputError("the metadata file's name for it fits several files; give it exactly")
             if not matches:
                 raise BadInputError("listed in the metadata file, but missing")
             found = posixpath.join(found, matches[0])
@@ -158,11 +159,13 @@ class Table:
             listing = self._tree.listing(folder)
         except BadInputError:
             return {}
-        exact = {normal(name): [name] for name in listing.files + listing.folders}
-        stems: dict[str, list[str]] = {}
-        for name in filter(is_image, listing.files):
-            stems.setdefault(normal(split_extension(name)[0]), []).append(name)
-        return stems | exact
+        names = listing.files + listing.folders
+        loose: dict[str, list[str]] = {}
+        for name in names:
+            loose.setdefault(normal(name).casefold(), []).append(name)
+            if is_image(name):
+                loose.setdefault(normal(split_extension(name)[0]), []).append(name)
+        return loose | {normal(name): [name] for name in names}
 
     def _add(self, entry: Entry) -> None:
         if (earlier := self._entries.get(entry["path"])) is not None:

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from latentcache.sources import archives, open_sources, trees
+from latentcache.sources import folders, open_sources, trees
 from latentcache.sources.ranges import RangeReader
 from tests.sources.datasets import (
     IMAGES,
@@ -19,6 +19,7 @@ from tests.sources.datasets import (
     img2dataset,
     outcomes,
     pairs,
+    parquet,
     read,
     tar,
     write,
@@ -61,6 +62,14 @@ def test_tars_that_reuse_keys(tmp_path):
     items = read(write(tmp_path, {"updated.tar": tar([("a.png", PNG), ("a.png", IMAGES[1])])}) / "updated.tar")
     assert items.pop("a.png").image == IMAGES[1]
     assert ["another file" in item.problem for item in items.values()] == [True]
+
+
+def test_webdataset_fields_with_dots(tmp_path):
+    write(tmp_path, {"a.tar": tar({"0.image.jpg": PNG, "0.depth.png": PNG, "0.txt": "zero", "0.5 b.png": PNG})})
+    assert outcomes(tmp_path / "a.tar") == {"0.image.jpg": "zero", "0.depth.png": "zero", "0.5 b.png": None}
+    assert "--image-column" in read(tmp_path / "a.tar")["0.depth.png"].warning
+    for field in ("image", "image.jpg"):
+        assert outcomes(tmp_path / "a.tar", image_column=field) == {"0.image.jpg": "zero"}
 
 
 def test_img2dataset_metadata_travels(tmp_path):
@@ -127,13 +136,17 @@ def test_a_member_past_the_limit_costs_no_memory(tmp_path, claimed):
     assert peak < 2 << 20
 
 
-def test_a_large_zip_is_shared_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "ZIP_PART_BYTES", 10_000)
+@pytest.mark.parametrize("name", ["a.zip", "a.parquet"])
+def test_a_large_file_is_shared_out(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(folders, "PART_BYTES", 10_000)
     monkeypatch.setattr(trees, "SETTLE_NS", 0)
-    write(tmp_path, {"a.zip": zipped(images() | captions())})
+    rows = [{"image": image, "text": caption} for _, image, caption in ROWS]
+    data = zipped(images() | captions()) if name == "a.zip" else parquet(rows, row_group_size=1)
+    write(tmp_path, {name: data})
     (source,) = open_sources([tmp_path])
     assert sum(bool(list(source.read(unit))) for unit in source.units()) >= 3
     assert pairs(read(tmp_path)) == PAIRS
+    assert outcomes(write(tmp_path, {name: data[:-30]})).keys() == {name}
 
 
 def test_a_range_reader_is_a_file():

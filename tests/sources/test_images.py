@@ -109,6 +109,11 @@ def test_damaged_exif_and_profiles_do_not_spoil_a_picture():
         assert np.array_equal(pixels(encoded(SCENE, **options)), SCENE)
 
 
+def test_bytes_after_the_end_of_a_jpeg_are_ignored():
+    data = encoded(SCENE, "JPEG")
+    assert np.array_equal(pixels(data + b"\xff\xdaa film" + bytes(100)), pixels(data))
+
+
 def test_a_large_text_chunk_is_accepted():
     info = PngImagePlugin.PngInfo()
     info.add_text("workflow", "x" * 3_000_000, zip=True)
@@ -149,9 +154,10 @@ def test_transparency_is_laid_over_the_background_and_can_be_kept():
         (b"\n<!DOCTYPE html><html>", "HTML page"),
         (b"%!PS-Adobe-3.0 EPSF-3.0", "not an image"),
         (encoded(noise(99, 99), "JPEG")[:3000], "JPEG file is truncated"),
+        (encoded(noise(99, 99), "JPEG")[:3000] + bytes(50_000), "JPEG file is truncated"),
         (encoded(SCENE)[:8] + chunk(b"IHDR", struct.pack(">IIB4x", 60_000, 60_000, 8)) + chunk(b"IDAT", b""), "pixels"),
     ],
-    ids=["empty", "LFS", "HTML", "PostScript", "truncated", "bomb"],
+    ids=["empty", "LFS", "HTML", "PostScript", "truncated", "unfilled", "bomb"],
 )
 def test_bad_files_have_their_own_reasons(data, reason):
     with pytest.raises(BadInputError, match=reason):

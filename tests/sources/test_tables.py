@@ -37,6 +37,7 @@ SAVED = {
     "joined": ("metadata.csv", table(ROWS[:2]) + "\ufeff" + table(ROWS[::2])),
     "spaces": ("metadata.csv", 'file_name , text\na.png , "café, “x”; y"  \n"sub/b.png" , 007\n'),
     "other names": ("metadata.csv", table([["picture", "BLIP caption"], *ROWS[1:]])),
+    "names in capitals": ("metadata.csv", table(ROWS).replace("sub/b.png", "SUB/B.PNG")),
     "padded": ("metadata.csv", table(ROWS).replace("007", "007\0\0")),
     "backslashes": ("metadata.csv", table(ROWS).replace("sub/", ".\\sub\\")),
     "jsonl mark": ("metadata.jsonl", lines(OBJECTS).replace("\n", "\r\n\r\n").encode("utf-8-sig")),
