@@ -2,16 +2,24 @@
 
 import logging
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from latentcache import __version__
 from latentcache.cli import bench, demo, encode, export, info, models, plan, report, upkeep
 from latentcache.cli.printing import plain
 from latentcache.errors import LatentCacheError, UsageError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+class _PlainHelp(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.rich_markup_mode = None  # importing rich would take most of the time
+        super().format_help(ctx, formatter)
+
+
+app = typer.Typer(cls=_PlainHelp, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     demo.demo,
     plan.plan,

@@ -30,26 +30,31 @@ def ray_links(job: Job, devices: Sequence[str] | None, threads: int | None, time
 
 
 class Actor:
-    def __init__(self, job: bytes, device: str, cores: int) -> None:
-        self._worker = Worker(loads(job), device, cores, threading.Event())
-        self._busy = threading.Lock()
+    """The job comes with each task, as a reference: Ray cannot restart an actor whose constructor needed one."""
 
-    def run(self, message: bytes) -> bytes:
+    def __init__(self, device: str, cores: int) -> None:
+        self._device, self._cores = device, cores
+        self._worker: Worker | None = None
+        self._stop, self._busy = threading.Event(), threading.Lock()
+
+    def run(self, job: list[Any], message: bytes) -> bytes:
         with self._busy:
+            self._worker = self._worker or Worker(loads(ray.get(job[0])), self._device, self._cores, self._stop)
             return answer(self._worker, message)
 
     def ping(self) -> None:
         pass
 
     def close(self) -> None:
-        self._worker.stop.set()
+        self._stop.set()
         with self._busy:
-            self._worker.close()
+            if self._worker:
+                self._worker.close()
 
 
 class RayLink(Link):
     def __init__(self, number: int, job: Any, device: str, cores: int, timeout: float) -> None:
-        self.name, self._timeout = f"Ray actor {number}", timeout
+        self.name, self._job, self._timeout = f"Ray actor {number}", job, timeout
         self._reachable = False
         self._actor = (
             ray.remote(Actor)
@@ -60,12 +65,12 @@ class RayLink(Link):
                 max_concurrency=4,
                 scheduling_strategy="SPREAD",
             )
-            .remote(job, device, max(1, cores))
+            .remote(device, max(1, cores))
         )
 
     def call(self, task: Task) -> Any:
         # Ray restarts the actor and retries once. A second death points to the task, which the pool then splits.
-        reply = self._actor.run.options(max_task_retries=1).remote(dumps(task))
+        reply = self._actor.run.options(max_task_retries=1).remote([self._job], dumps(task))
         heard = time.monotonic()
         while not ray.wait([reply], timeout=1)[0]:
             if self._answers():

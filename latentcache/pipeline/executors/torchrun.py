@@ -5,6 +5,7 @@ There are no collectives, so a slow rank delays nobody. Each rank counts up a he
 
 import itertools
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -27,6 +28,13 @@ def is_launched() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1 and {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
 
 
+def _loopback_socket(host: str, port: int) -> int | None:
+    """The store listens on every interface by default, which a job on one machine does not need."""
+    with suppress(OSError):  # in use: this process already hosts a store there
+        return socket.create_server((host, port)).detach() if host.startswith("127.") else None
+    return None
+
+
 class Rank:
     """This process's connection to the others."""
 
@@ -42,8 +50,15 @@ class Rank:
         host, port = environment["MASTER_ADDR"], int(environment["MASTER_PORT"])
         hosts = self.number == 0 and environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         try:
-            wait = timedelta(seconds=timeout)
-            store = TCPStore(host, port, is_master=hosts, timeout=wait, wait_for_workers=False, multi_tenant=True)
+            store = TCPStore(
+                host,
+                port,
+                is_master=hosts,
+                timeout=timedelta(seconds=timeout),
+                wait_for_workers=False,
+                multi_tenant=True,
+                master_listen_fd=_loopback_socket(host, port) if hosts else None,
+            )
         except DistError as error:
             raise LatentCacheError(f"Rank 0 does not answer at {host}:{port}. Check that it was started.") from error
         self._store = PrefixStore(f"latentcache/{environment.get('TORCHELASTIC_RESTART_COUNT')}/{next(_calls)}", store)

@@ -1,0 +1,145 @@
+import errno
+import itertools
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import latentcache as lc
+from latentcache.storage import LocalStorage, open_storage
+from latentcache.storage.base import disk_errors
+from latentcache.store.gc import collect, find_garbage
+from tests.awkward import Awkward
+from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, by_path, contents, encode, faults, fresh
+from tests.support import ROOT, make_folder, picture, run
+
+STORAGE_CALLS = ["read_ranges", "exists", "entries", "write", "create", "staging_path", "commit", "delete"]
+
+
+@pytest.mark.parametrize("fault", ["once", "from then on", "after taking effect"])
+def test_a_fault_at_every_storage_call_of_an_update(tmp_path, monkeypatch, fault):
+    source, base = make_folder(tmp_path / "photos", 4, sizes=[(64, 64), (96, 64)]), tmp_path / "base"
+    encode(source, base)
+    before = contents(base)
+    make_folder(source, 1, sizes=[(64, 64)], first=20)
+    (source / "001.txt").write_text("edited")
+    after = fresh(source)
+
+    def faulty(method, calls, at):
+        def call(storage, *arguments):
+            number = next(calls)
+            if number == at or (number > at and fault == "from then on"):
+                if fault == "after taking effect":
+                    method(storage, *arguments)
+                with disk_errors("write", storage.root):
+                    raise OSError(errno.ENOSPC, "No space left on device")
+            return method(storage, *arguments)
+
+        return call
+
+    for at in itertools.count():
+        cache, calls = shutil.copytree(base, tmp_path / f"cache{at}"), itertools.count()
+        with monkeypatch.context() as patch:
+            for name in STORAGE_CALLS:
+                patch.setattr(LocalStorage, name, faulty(getattr(LocalStorage, name), calls, at))
+            try:
+                encode(source, cache)
+            except lc.LatentCacheError as error:
+                assert "No space left" in str(error)
+        assert_same(contents(cache), before if lc.open(cache).snapshot.number == 1 else after)
+        encode(source, cache)
+        assert_same(contents(cache), after)
+        assert faults(cache) == []
+        if next(calls) <= at:
+            break
+    assert at > 40
+
+
+def start_slow_run(tmp_path, **options):
+    source = Awkward(make_folder(tmp_path / "photos", 60), tmp_path / "notes", delay=0.05)
+    program = f"""
+import latentcache as lc
+from tests.awkward import Awkward
+source = Awkward({str(source.folder)!r}, {str(source.notes)!r}, delay=0.05)
+lc.encode(source, {str(tmp_path / "cache")!r}, threads=1, batch_size=1, **{SMALL | options!r})
+"""
+    process = subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stderr=subprocess.DEVNULL)
+    while source.reads() < 30:
+        assert process.poll() is None
+        time.sleep(0.01)
+    return source, process
+
+
+@pytest.mark.parametrize(
+    ("number", "options"),
+    [
+        (signal.SIGINT, {}),
+        (signal.SIGTERM, {}),
+        (signal.SIGTERM, {"executor": "processes"}),
+        (signal.SIGKILL, {"checkpoint_seconds": 0.1}),
+    ],
+    ids=["ctrl-c", "sigterm", "sigterm with workers", "kill -9"],
+)
+def test_a_stopped_run_keeps_its_work(tmp_path, through_vae, number, options):
+    source, process = start_slow_run(tmp_path, **options)
+    process.send_signal(number)
+    assert process.wait(60) != 0
+    cache = tmp_path / "cache"
+    with pytest.raises(lc.LatentCacheError, match="no finished snapshot"):
+        lc.open(cache)
+    collect(storage := open_storage(cache), find_garbage(storage, grace_days=0))
+    encode(source.folder, cache)
+    in_flight = 15 if number == signal.SIGKILL else 5
+    assert 0 < through_vae() <= 60 - source.reads() + in_flight
+    assert_fresh(source.folder, cache)
+    assert len(list(cache.glob("shards/*/*.idx"))) == 3
+
+
+def test_a_full_disk_is_one_clear_line_and_harms_nothing(tmp_path):
+    source, cache = make_folder(tmp_path / "photos", 3), tmp_path / "cache"
+    encode(source, cache)
+    make_folder(source, 30, first=10)
+    limit = resource.RLIMIT_FSIZE, (30_000, 30_000)
+    result = run("encode", source, cache, *SMALL_FLAGS, preexec_fn=lambda: resource.setrlimit(*limit))
+    assert result.returncode == 1 and "Free some space" in result.stderr and "Traceback" not in result.stderr
+    assert len(contents(cache)) == 3 and not list(cache.rglob("*.part"))
+    encode(source, cache)
+    assert_fresh(source, cache)
+
+
+class Meddling(Awkward):
+    """Does something between the scan and the encoding."""
+
+    def __init__(self, folder, notes, action):
+        super().__init__(folder, notes)
+        self.actions = [action]
+
+    def read(self, unit, names=None):
+        if names and self.actions:
+            self.actions.pop()()
+        return super().read(unit, names)
+
+
+def test_a_file_that_changes_after_the_scan_is_not_stored_as_the_old_one(tmp_path):
+    folder, cache = make_folder(tmp_path / "photos", 3), tmp_path / "cache"
+    original = (folder / "000.png").read_bytes()
+    source = Meddling(folder, tmp_path / "notes", lambda: picture(96, 64, 77).save(folder / "000.png"))
+    [skip] = encode(source, cache, threads=1).skipped
+    assert skip.path == "000.png" and "changed" in skip.reason
+    (folder / "000.png").write_bytes(original)
+    assert encode(folder, cache).encoded == 1
+    assert_fresh(folder, cache)
+
+
+def test_of_two_writers_the_loser_is_told_and_keeps_its_work(tmp_path):
+    folder, cache = make_folder(tmp_path / "photos", 6), tmp_path / "cache"
+    rival = make_folder(tmp_path / "rival", 4)
+    with pytest.raises(lc.LatentCacheError, match="Another writer"):
+        encode(Meddling(folder, tmp_path / "notes", lambda: encode(rival, cache)), cache, threads=1)
+    assert len(by_path(cache)) == 4 and faults(cache) == []
+    assert encode(folder, cache).encoded == 0
+    assert_fresh(folder, cache)

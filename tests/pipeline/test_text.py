@@ -1,0 +1,107 @@
+import gc
+import shutil
+import weakref
+
+import pytest
+import torch
+
+import latentcache as lc
+from latentcache.models.encoder import Encoder
+from latentcache.models.text import TextEncoder
+from latentcache.storage import open_storage
+from latentcache.store.repair import repair
+from latentcache.store.verify import verify
+from tests.caches import encode, faults, flip_bit
+from tests.support import make_folder
+from tests.tiny_pipelines import tiny_pipeline
+
+
+@pytest.fixture(scope="module")
+def pipe():
+    return tiny_pipeline("sd15")
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """The captions that reach the real text encoder. Calling it gives them and forgets them."""
+    captions, embed = [], TextEncoder.encode
+    monkeypatch.setattr(TextEncoder, "encode", lambda self, texts: captions.extend(texts) or embed(self, texts))
+    return lambda: (sorted(captions), captions.clear())[0]
+
+
+def with_text(pipe, source, cache, **options):
+    return encode(source, cache, model="sd15", vae=pipe.vae, text_encoder=pipe, **options)
+
+
+def assert_embeddings_fit_captions(pipe, cache):
+    for batch in lc.LatentStream(cache, batch_size=4):
+        with torch.no_grad():
+            expected = pipe.encode_prompt(batch["captions"], "cpu", 1, False)[0]
+        torch.testing.assert_close(batch["prompt_embeds"].float(), expected, atol=0.02, rtol=0.02)
+    assert faults(cache) == []
+
+
+def test_only_new_captions_are_embedded(pipe, tmp_path, through_vae, embedded):
+    source, cache = make_folder(tmp_path / "photos", 6), tmp_path / "cache"
+    for name in ("000.txt", "001.txt", "003.txt"):
+        (source / name).write_text("a dog")
+    encode(source, cache, model="sd15", vae=pipe.vae)
+    through_vae()
+    assert with_text(pipe, source, cache, dry_run=True).captions_encoded == 4
+    assert with_text(pipe, source, cache).captions_encoded == 4
+    assert embedded() == ["", "a dog", "picture 2", "picture 4", "picture 5"]
+    assert len(list(cache.glob("text/*.tar"))) == 4
+    assert not lc.encode(source, cache).published
+
+    (source / "002.txt").write_text(long := "a very long caption " * 40)
+    shutil.copy(source / "004.png", source / "copy.png")
+    assert with_text(pipe, source, cache).captions_truncated == 1
+    assert embedded() == [long.strip()]
+    with_text(pipe, source, tmp_path / "other", reuse=cache)
+    assert (embedded(), through_vae()) == ([], 0)
+    for each in (cache, tmp_path / "other"):
+        assert_embeddings_fit_captions(pipe, each)
+
+
+def test_other_text_encoders_need_force_and_no_vae(pipe, tmp_path, through_vae):
+    source, cache, other = make_folder(tmp_path / "photos", 2), tmp_path / "cache", tiny_pipeline("sd15", seed=1)
+    with_text(pipe, source, cache)
+    through_vae()
+    with pytest.raises(lc.LatentCacheError, match=r"text encoders.*--force"):
+        encode(source, cache, model="sd15", vae=pipe.vae, text_encoder=other)
+    encode(source, cache, model="sd15", vae=pipe.vae, text_encoder=other, force=True)
+    assert through_vae() == 0
+    assert_embeddings_fit_captions(other, cache)
+
+
+@pytest.mark.parametrize("part", ["companion", "empty caption", "shard"])
+def test_a_repair_redoes_only_the_damaged_side(pipe, tmp_path, through_vae, embedded, part):
+    source, cache = make_folder(tmp_path / "photos", 6), tmp_path / "cache"
+    with_text(pipe, source, cache)
+    opened = lc.open(cache)
+    shard = {"companion": opened.companion(0), "empty caption": opened.snapshot.text.empty, "shard": opened.shard(0)}
+    flip_bit(cache / shard[part].tar, 700)
+    repair(storage := open_storage(cache), verify(storage))
+    through_vae(), embedded()
+    with_text(pipe, source, cache)
+    assert (through_vae(), len(embedded())) == ((1, 0) if part == "shard" else (0, 1))
+    assert_embeddings_fit_captions(pipe, cache)
+
+
+def test_the_vae_is_unloaded_before_the_text_encoders_load(pipe, tmp_path, monkeypatch):
+    encoders, alive = weakref.WeakSet(), []
+    start_vae, start_text = Encoder.__init__, TextEncoder.__init__
+
+    def watch_vae(self, *arguments, **options):
+        encoders.add(self)
+        start_vae(self, *arguments, **options)
+
+    def watch_text(self, *arguments, **options):
+        gc.collect()
+        alive.append(len(encoders))
+        start_text(self, *arguments, **options)
+
+    monkeypatch.setattr(Encoder, "__init__", watch_vae)
+    monkeypatch.setattr(TextEncoder, "__init__", watch_text)
+    with_text(pipe, make_folder(tmp_path / "photos", 2), tmp_path / "cache")
+    assert alive == [0]

@@ -1,0 +1,28 @@
+import errno
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from latentcache.errors import MissingError
+from latentcache.storage import open_storage
+
+
+def refuse_links(*_):
+    raise OSError(errno.EPERM, "Operation not permitted")
+
+
+@pytest.mark.parametrize("link", [os.link, refuse_links])
+def test_one_creator_wins_with_or_without_hard_links(tmp_path, monkeypatch, link):
+    monkeypatch.setattr(os, "link", link)
+    storage = open_storage(tmp_path)
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: storage.create("a/b", b"%d" % number), range(8)))
+    assert sum(won) == 1
+    assert storage.read("a/b", 0, 2**50) == b"%d" % won.index(True)
+    assert os.listdir(tmp_path / "a") == ["b"]
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(MissingError, match="nothing"):
+        open_storage(tmp_path).read("nothing", 0, 1)

@@ -1,0 +1,63 @@
+import os
+import time
+
+import pytest
+
+import latentcache as lc
+from latentcache.storage import open_storage
+from latentcache.store.gc import collect, find_garbage
+from tests.caches import contents, encode, faults, files
+from tests.support import make_folder
+
+
+@pytest.fixture
+def cache(tmp_path):
+    source = make_folder(tmp_path / "photos", 3)
+    for number in range(1, 5):
+        (source / "000.txt").write_text(f"edit {number}")
+        encode(source, tmp_path / "cache", tag="kept" if number == 2 else None)
+    return tmp_path / "cache"
+
+
+def gc(cache, **options):
+    collect(storage := open_storage(cache), find_garbage(storage, **options))
+    return sorted(int(path.stem) for path in cache.glob("snapshots/0*.json"))
+
+
+def test_what_gc_spares(cache):
+    assert gc(cache) == [1, 2, 3, 4]
+    assert gc(cache, keep=2, grace_days=0) == [2, 3, 4]
+    assert gc(cache, grace_days=0) == [2, 4]
+    assert [len(contents(cache, snapshot)) for snapshot in ("kept", 4)] == [3, 3]
+    assert len(list(cache.glob("shards/*/*.tar"))) == 4 and len(list(cache.glob("tables/*"))) == 4
+    assert faults(cache) == []
+    with pytest.raises(lc.LatentCacheError, match="gc may have removed it"):
+        lc.open(cache, 1)
+
+
+def test_grace_counts_from_when_a_snapshot_was_superseded(cache, tmp_path, monkeypatch):
+    later = time.time() + 15 * 86_400
+    monkeypatch.setattr(time, "time", lambda: later)
+    (tmp_path / "photos/000.txt").write_text("a fortnight later")
+    assert encode(tmp_path / "photos", cache).reclaimable_bytes > 0
+    assert gc(cache) == [2, 4, 5]
+
+
+def test_gc_deletes_only_our_files(cache):
+    foreign = ["notes.txt", "shards/64x64/mine.tar", "snapshots/old.json", "tables/results.csv", "text/a.idx"]
+    for name in foreign:
+        (cache / name).parent.mkdir(exist_ok=True)
+        (cache / name).write_text("mine")
+        os.utime(cache / name, (0, 0))
+    gc(cache, grace_days=0)
+    assert all((cache / name).exists() for name in foreign)
+
+
+def test_gc_refuses_a_folder_that_is_not_a_cache(tmp_path):
+    folder = make_folder(tmp_path / "photos")
+    (folder / "snapshots").mkdir()
+    (folder / "snapshots/000001.json").write_text("{}")
+    before = files(folder)
+    with pytest.raises(lc.LatentCacheError, match="not a cache"):
+        gc(folder, grace_days=0)
+    assert files(folder) == before

@@ -1,0 +1,92 @@
+"""The whole pipeline, from a folder of photographs to a published snapshot.
+
+With --model builtin: against a per-image loop that writes .npz files (target: 4 times).
+With a real VAE: against our encoder alone on ready tensors (target: 95%), and a plain diffusers loop.
+Imports and loading the VAE are left out on every side.
+"""
+
+import argparse
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+import latentcache as lc
+from latentcache.models.devices import choose_device
+from latentcache.models.encoder import Encoder
+from latentcache.models.families import get_family
+from latentcache.models.vae import load_vae
+
+
+def cropped(path: Path, buckets: Any) -> np.ndarray:
+    image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    placement = buckets.place(*image.size)
+    (left, top), (width, height) = placement.crop, placement.bucket
+    image = image.resize(placement.resized, Image.Resampling.LANCZOS)
+    return np.array(image.crop((left, top, left + width, top + height)))
+
+
+@torch.inference_mode()
+def per_image_loop(paths: list[Path], buckets: Any, vae: Any, device: torch.device, out: Path) -> None:
+    out.mkdir()
+    for path in paths:
+        pixels = torch.from_numpy(cropped(path, buckets)).to(device).permute(2, 0, 1)[None].contiguous() / 127.5 - 1
+        np.savez(out / f"{path.name}.npz", latents=vae.encode(pixels).latent_dist.mode()[0].cpu().numpy())
+
+
+def encoder_alone(encoder: Encoder, images: list[torch.Tensor]) -> None:
+    by_shape: dict[torch.Size, list[torch.Tensor]] = {}
+    for image in images:
+        by_shape.setdefault(image.shape, []).append(image)
+    for pending in [encoder.submit(batch) for batch in by_shape.values()]:
+        pending.result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="photographs, such as ../shared/corpus/photos")
+    parser.add_argument("--model", default="builtin")
+    parser.add_argument("--resolution", type=int, default=1024)
+    parser.add_argument("--count", type=int, default=200, help="use at most this many, evenly spread")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    buckets, device = lc.Buckets.generate(arguments.resolution), choose_device(None)
+    found = [p for p in sorted(arguments.folder.iterdir()) if p.suffix.lower() in (".jpg", ".jpeg", ".png")]
+    found = [path for path in found if buckets.place(*Image.open(path).size)]
+    paths = found[:: -(-len(found) // arguments.count)]
+    vae = load_vae(get_family(arguments.model), None).to(device)
+    with tempfile.TemporaryDirectory() as scratch:
+        source, out = Path(scratch, "photos"), Path(scratch, "out")
+        source.mkdir()
+        for path in paths:
+            shutil.copy(path, source)
+        options = {"model": arguments.model, "vae": vae, "resolution": arguments.resolution, "progress": False}
+        methods: dict[str, Callable[[], object]] = {
+            "latentcache": lambda: lc.encode(source, out, **options),
+            "per-image loop": lambda: per_image_loop(paths, buckets, vae, device, out),
+        }
+        if arguments.model != "builtin":
+            encoder, ready = Encoder(vae, device=device), [torch.from_numpy(cropped(p, buckets)) for p in paths]
+            encoder.submit([ready[0][:64, :64]]).result()  # its self-check
+            methods["encoder alone"] = lambda: encoder_alone(encoder, ready)
+        best = dict.fromkeys(methods, float("inf"))
+        for _ in range(arguments.rounds):
+            for name, method in methods.items():
+                started = time.perf_counter()
+                method()
+                best[name] = min(best[name], time.perf_counter() - started)
+                shutil.rmtree(out, ignore_errors=True)
+    print(f"{len(paths)} photographs, {arguments.model} at {arguments.resolution} on {device}")
+    for name, seconds in best.items():
+        ratio = seconds / best["latentcache"]
+        print(f"{name:<16}{len(paths) / seconds:9.3f} images/s   latentcache is {ratio:.2f}× as fast")
+
+
+if __name__ == "__main__":
+    main()
