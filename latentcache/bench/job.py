@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,12 +56,13 @@ def build_vae(model: str, vae: str | None) -> nn.Module:
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int]) -> None:
-    """JPEG files of (width, height). A serial number after each picture keeps it from being a duplicate."""
+    """JPEG files of (width, height), on at most a quarter of the free disk. A serial number makes each one unique."""
     folder.mkdir()
     pictures = []
     for seed in range(min(count, _DISTINCT_PICTURES)):
         file = io.BytesIO()
         Image.fromarray(texture(size[1], size[0], seed).numpy()).save(file, "JPEG", quality=90)
         pictures.append(file.getvalue())
-    for index in range(count):
+    room = shutil.disk_usage(folder).free // (4 * len(pictures[0]))
+    for index in range(max(2, min(count, room))):
         (folder / f"{index:05}.jpg").write_bytes(pictures[index % len(pictures)] + str(index).encode())

@@ -58,7 +58,7 @@ def race(
     with torch.cuda.device(target) if target.type == "cuda" else nullcontext():
         peak = measures.matmul_peak(target)
     resolution = resolution or next(
-        (side for side in _RESOLUTIONS if measures.operations(module, *_bucket(side)) < 1.5 * peak), _RESOLUTIONS[-1]
+        (side for side in _RESOLUTIONS if measures.operations(module, *_bucket(side)) < 4 * peak), _RESOLUTIONS[-1]
     )
     width, height = _bucket(resolution)
     operations = measures.operations(module, width, height)
@@ -67,7 +67,7 @@ def race(
     with tempfile.TemporaryDirectory(prefix="latentcache-bench-") as folder:
         job = Job(folder, model, vae, str(target), precision, width, height, seconds, profile)
         count = int(np.clip(seconds * peak / operations, 2, _MOST_PHOTOS))
-        say(f"Writing {count} photographs")
+        say("Writing photographs")
         write_photos(job.path("photos"), count, (3 * resolution, 2 * resolution))
         _write_expected(job, module, target)
         for index, name in enumerate(names):

@@ -10,6 +10,15 @@ from latentcache.errors import UsageError
 if TYPE_CHECKING:
     import torch
 
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "allocate memory",
+    "not enough memory",
+    "_alloc_failed",  # cuBLAS and cuDNN
+    "unable to find an engine",  # cuDNN, when no workspace fits
+    "invalid buffer size",  # MPS
+)
+
 
 def visible_devices() -> list[str]:
     """Every CUDA device; without one, Apple's GPU; without that, the CPU."""
@@ -45,7 +54,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether a smaller batch might cure this error. Only CUDA's own allocator has a class for it."""
     import torch
 
-    signs = ("out of memory", "allocate memory", "not enough memory", "_alloc_failed", "invalid buffer size")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
     )

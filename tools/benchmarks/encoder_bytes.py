@@ -1,8 +1,9 @@
 """Bytes moved outside convolutions for one 1024² image in 16 bits: counted from tensor shapes, so it needs no GPU.
 
-Target: at most 40% of the stock module's.
+Targets: at most 40% of the stock module's, and activations that leave room for weights and workspace in 4 GB.
 """
 
+import weakref
 from unittest.mock import patch
 
 import torch
@@ -31,7 +32,8 @@ class Traffic(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.visible = self.hidden = 0
+        self.visible = self.hidden = self.peak = 0
+        self.alive = weakref.WeakSet()
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         result = operator(*arguments, **(keywords or {}))
@@ -43,6 +45,9 @@ class Traffic(TorchDispatchMode):
         elif not (operator.is_view or kind is aten._unsafe_view or "empty" in kind.__name__):
             self.visible += size(arguments, result)
             self.hidden += size(arguments[0]) if kind is aten.native_group_norm else 0
+        if not operator.is_view:
+            self.alive.update(value.untyped_storage() for value in tree_leaves(result))
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.alive))
         return result
 
     def launch(self, kernel, grid, *arguments, **constants):
@@ -86,10 +91,10 @@ def count_all():
 if __name__ == "__main__":
     counts = count_all()
     stock = counts["stock"]
-    print(f"{'':22}{'one pass an operator':>22}{'as CUDA runs them':>22}")
+    print(f"{'':22}{'one pass an operator':>22}{'as CUDA runs them':>22}{'most alive':>15}")
     for name, traffic in counts.items():
         total = traffic.visible + traffic.hidden
         print(
             f"{name:22}{traffic.visible / 1e9:12.2f} GB{traffic.visible / stock.visible:7.1%}"
-            f"{total / 1e9:12.2f} GB{total / (stock.visible + stock.hidden):7.1%}"
+            f"{total / 1e9:12.2f} GB{total / (stock.visible + stock.hidden):7.1%}{traffic.peak / 1e9:12.2f} GB"
         )

@@ -8,7 +8,6 @@ summed in float32, as on tensor cores.
 """
 
 import argparse
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -20,8 +19,6 @@ from PIL import Image, ImageOps
 from latentcache.models.devices import choose_device
 from latentcache.models.encoder.check import exact_float32
 from latentcache.models.encoder.paths import Paths
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.models.encoder.oracle import TensorCores, error, stock_latents
 
 

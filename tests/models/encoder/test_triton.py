@@ -89,8 +89,9 @@ def test_a_new_bucket_compiles_nothing(monkeypatch, own_convolutions):
         assert all(parameter.do_not_specialize for parameter in kernel.params if types.get(parameter.name) == "i32")
 
 
-def test_bytes_moved_outside_convolutions():
+def test_bytes_moved_outside_convolutions_and_bytes_alive():
     counts = encoder_bytes.count_all()
     stock, own, cudnn = counts.values()
+    assert 0.5e9 < own.peak < 1.2e9 and cudnn.peak < 1.2e9
     assert own.visible + own.hidden <= 0.4 * stock.visible
     assert cudnn.visible + cudnn.hidden <= 0.42 * (stock.visible + stock.hidden)
