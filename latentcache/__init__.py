@@ -1,6 +1,7 @@
 """Encode images to VAE latents once, and stream shape-uniform batches to a UNet or DiT."""
 
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
@@ -20,9 +21,24 @@ _HOMES = {
     "encode": "pipeline",
     "open": "api",
 }
+__all__ = list(_HOMES)
 
+if TYPE_CHECKING:
+    # ruff: noqa: F401
+    from latentcache.api import decode, open
+    from latentcache.buckets import Buckets
+    from latentcache.errors import LatentCacheError
+    from latentcache.models.denoisers import denoiser_inputs, denoiser_output
+    from latentcache.pipeline import Summary, encode
+    from latentcache.sources import Item, Source, Unit
+    from latentcache.store import Cache
+    from latentcache.stream import LatentStream
+else:
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'latentcache' has no attribute {name!r}")
-    return getattr(import_module(f"latentcache.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'latentcache' has no attribute {name!r}")
+        return getattr(import_module(f"latentcache.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -123,7 +123,7 @@ class Build:
     def _encode(self) -> None:
         summary, plan, executor = self._summary, self.plan, self._executors.for_models()
         self._through_vae[plan.through_vae] = True
-        bad, failed, started = {}, {}, time.perf_counter()
+        bad, failed, started = dict[int, str](), dict[int, str](), time.perf_counter()
         with progress_bar("Encoding", len(plan.makers), "images", self._job.progress) as bar:
             for outcome in executor.map_and_release(encode_tasks(plan, executor.size), bar.update):
                 bar.update(min(outcome.done, len(plan.makers) - bar.n) if outcome.done else 0)

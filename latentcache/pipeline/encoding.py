@@ -170,7 +170,9 @@ class Encoding:
         self._batches.put(entries)
 
     def _run_device(self) -> None:
-        _use_threads(self._worker.cores)
+        # The builtin model is so cheap that its threads would only wait for cores that are busy decoding.
+        cores = self._worker.cores // 4 if self.job.options.model == "builtin" else self._worker.cores
+        _use_threads(max(1, min(cores, self._torch_threads)))
         while (entries := self._batches.get()) is not None:
             if not self._worker.stop.is_set():
                 self._guarded(self._submit, entries)

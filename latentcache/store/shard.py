@@ -156,7 +156,7 @@ def read_samples(storage: Storage, shard: Shard, rows: np.ndarray | None = None)
 
 
 def split_span(row: np.void, span: memoryview) -> Sample:
-    place = row.item()
+    place: Any = row.item()
     return Sample(place[0], place[1], row["tensor_ids"].tobytes(), *split_members(place, span))
 
 

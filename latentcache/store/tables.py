@@ -62,12 +62,13 @@ def shard_row(shard: Shard, subset: int, companion: Shard | None = None) -> tupl
 
 
 def shard_of(row: np.void) -> Shard:
-    name, _, width, height, count, tensor_count, size, tar_hash = row.item()[:8]
+    values: Any = row.item()
+    name, _, width, height, count, tensor_count, size, tar_hash = values[:8]
     return Shard(layout.bucket_folder(width, height), name.hex(), count, tensor_count, size, tar_hash)
 
 
 def companion_of(row: np.void) -> Shard | None:
-    name, size, tar_hash = row.item()[8:]
+    name, size, tar_hash = row["text_name"].tobytes(), int(row["text_size"]), row["text_hash"].tobytes()
     return Shard(layout.TEXT_FOLDER, name.hex(), int(row["count"]), 1, size, tar_hash) if size else None
 
 

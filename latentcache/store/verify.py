@@ -14,7 +14,7 @@ from latentcache.store import index, layout
 from latentcache.store.cache import Cache
 from latentcache.store.index import Shard
 from latentcache.store.sealed import NewerFormatError, read_sealed
-from latentcache.store.shard import is_whole, read_spans, split_members
+from latentcache.store.shard import is_whole, read_spans, split_span
 from latentcache.store.snapshot import read_tag, tag_names, usable_numbers
 
 _THREADS = 8
@@ -137,5 +137,5 @@ def _sample_fault(storage: Storage, shard: Shard, row: np.void) -> Fault:
     path = None
     with suppress(LatentCacheError, ValueError, LookupError, TypeError, RecursionError):
         span = storage.read(shard.tar, int(row["offset"]), int(row["offset"] + row["length"]))
-        path = str(json.loads(split_members(row.item(), memoryview(span))[1])["path"])
+        path = str(json.loads(split_span(row, memoryview(span)).json)["path"])
     return Fault(shard.tar, "a sample is damaged", row["key"].tobytes().hex(), path)

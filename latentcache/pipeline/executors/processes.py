@@ -58,7 +58,7 @@ class ProcessLink(Link):
             process.stdout.close()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(self._cores)}
+        environment = {"OMP_NUM_THREADS": str(self._cores), **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         pipe = subprocess.PIPE
         return subprocess.Popen([sys.executable, "-P", "-c", _PROGRAM], stdin=pipe, stdout=pipe, env=environment)
 
