@@ -72,7 +72,7 @@ def _landscape(width: int, height: int, random: np.random.Generator) -> Image.Im
     pen.circle((random.uniform(0.2, 0.8) * width, random.uniform(0.2, 0.4) * height), unit / 8, (255, 246, 214))
     across = np.linspace(0, width, 200)
     for ridge in range(_RIDGES):
-        waves = sum(np.sin(across / unit * 4 * k + random.uniform(0, 7)) / k for k in (1, 2.3, 5.1, 11))
+        waves = np.sum([np.sin(across / unit * 4 * k + random.uniform(0, 7)) / k for k in (1, 2.3, 5.1, 11)], axis=0)
         outline = zip(across, (0.5 + 0.11 * ridge) * height + waves * unit / 20, strict=True)
         pen.polygon([(0, height), *outline, (width, height)], _colour(hue + 0.1, 0.4 + ridge / 10, 0.7 - ridge / 7))
     # Lettering shows at a glance whether a picture came back sharp and the right way round.

@@ -60,8 +60,8 @@ def run_demo(
         torch.manual_seed(0)
         stream = LatentStream(cache, _BATCH_SIZE, device=where, endless=True)
         denoiser, predict = build(stream.shapes[0][1])
-        losses, quarter = training.train(denoiser.to(where), predict, stream, steps), max(1, steps // 4)
-        say(f"   {name} loss: {fmean(losses[:quarter]):.3f} -> {fmean(losses[-quarter:]):.3f}")
+        before, after = training.train(denoiser.to(where), predict, stream, steps)
+        say(f"   {name} loss: {before:.3f} -> {after:.3f}")
 
     say("3. Decoding streamed latents.")
     rows = _rows(cache, source, module.to(where), where)

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 from tqdm import tqdm
 
 from latentcache.stream import LatentStream
 
 _WIDTH = 64
+_TRIAL_BATCHES = 8
 
 
 def small_unet(channels: int) -> tuple[Any, Callable[..., Tensor]]:
@@ -51,17 +54,23 @@ def small_dit(channels: int) -> tuple[Any, Callable[..., Tensor]]:
     return dit, predict
 
 
-def train(model: Any, predict: Callable[..., Tensor], stream: LatentStream, steps: int) -> list[float]:
-    """The loss at each step."""
-    optimiser = torch.optim.AdamW(model.parameters(), lr=2e-3)
-    losses = []
+def train(model: Any, predict: Callable[..., Tensor], stream: LatentStream, steps: int) -> tuple[float, float]:
+    """The loss before and after, on the same batches and the same noise."""
+    trial = [_noised(batch["latents"]) for batch in islice(stream, _TRIAL_BATCHES)]
+
+    @torch.no_grad()
+    def trial_loss() -> float:
+        return fmean(mse_loss(predict(noisy, timesteps), target).item() for noisy, timesteps, target in trial)
+
+    before, optimiser = trial_loss(), torch.optim.AdamW(model.parameters(), lr=2e-3)
     for batch in tqdm(islice(stream, steps), total=steps, unit="step", leave=False, disable=None):
-        latents = batch["latents"]
-        noise, level = torch.randn_like(latents), torch.rand(len(latents), device=latents.device)
-        prediction = predict(latents.lerp(noise, level.view(-1, 1, 1, 1)), level * 1000)
-        loss = (prediction - (noise - latents)).square().mean()
-        loss.backward()
+        noisy, timesteps, target = _noised(batch["latents"])
+        mse_loss(predict(noisy, timesteps), target).backward()
         optimiser.step()
         optimiser.zero_grad()
-        losses.append(loss.item())
-    return losses
+    return before, trial_loss()
+
+
+def _noised(latents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    noise, level = torch.randn_like(latents), torch.rand(len(latents), device=latents.device)
+    return latents.lerp(noise, level.view(-1, 1, 1, 1)), level * 1000, noise - latents

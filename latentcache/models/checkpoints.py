@@ -56,7 +56,9 @@ def _read(path: Path) -> Tensors:
                 if name.startswith(wanted)
             }
     except (OSError, SafetensorError) as error:
-        raise LatentCacheError(f"Cannot read {path} as safetensors: {first_line(error)}. Download it again.") from error
+        raise LatentCacheError(
+            f"Cannot read {path} as safetensors: {first_line(error)}. Check --vae, or download it again."
+        ) from error
 
 
 def _with_diffusers_names(tensors: Tensors) -> Tensors:

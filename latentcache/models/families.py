@@ -1,4 +1,4 @@
-"""The table of model families. Nothing else in the package names one."""
+"""The table of model families."""
 
 from dataclasses import dataclass
 from difflib import get_close_matches

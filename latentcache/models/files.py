@@ -95,7 +95,12 @@ class Repository(Folder):
         return self._failure or (super().lacks(what) if self._exists else self._unknown())
 
     def _explain(self, error: Exception) -> LatentCacheError | None:
-        from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+        from huggingface_hub.errors import (
+            GatedRepoError,
+            HFValidationError,
+            OfflineModeIsEnabled,
+            RepositoryNotFoundError,
+        )
 
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, RepositoryNotFoundError | HFValidationError) and not isinstance(error, GatedRepoError):
@@ -107,8 +112,9 @@ class Repository(Folder):
             )
         if status == 404:
             return None  # a mirror does not say whether the file or the repository is missing
+        cause = "offline mode is on" if isinstance(error, OfflineModeIsEnabled) else first_line(error)
         return HubUnreachableError(
-            f"Cannot reach the Hugging Face Hub ({first_line(error)}), and {self.location} is neither downloaded "
+            f"Cannot reach the Hugging Face Hub ({cause}), and {self.location} is neither downloaded "
             f"nor a local path. Check the network and HF_HUB_OFFLINE, or give {self.option} a local copy."
         )
 

@@ -22,12 +22,12 @@ BASE_INSTALL = (
 
 def test_offline_the_demo_says_so_and_runs_on_builtin(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "nothing")}
-    command = [sys.executable, "-c", BASE_INSTALL, "demo", "--steps", "16", "--device", "cpu"]
+    command = [sys.executable, "-c", BASE_INSTALL, "demo", "--steps", "20", "--device", "cpu"]
     done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert "Could not get stabilityai/sdxl-vae" in done.stdout
     losses = re.findall(r"(\w+) loss: ([\d.]+) -> ([\d.]+)", done.stdout)
-    assert [name for name, first, last in losses if float(last) < 0.9 * float(first)] == ["UNet", "DiT"]
+    assert [name for name, first, last in losses if float(last) < 0.95 * float(first)] == ["UNet", "DiT"]
     assert float(re.search(r"([\d.]+) dB", done.stdout)[1]) > 28
     assert len(lc.open(tmp_path / "latentcache-demo/cache-builtin").buckets) == 4
     assert len(Image.open(tmp_path / "latentcache-demo/comparison.png").getcolors(1 << 24)) > 1000

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import AutoencoderKL
+from diffusers.image_processor import VaeImageProcessor
 from PIL import Image
 
 import latentcache as lc
@@ -150,7 +151,9 @@ def test_the_default_pretrained_vaes(name, repo, scale, photos, tmp_path):
     # SDXL's encoder amplifies rounding: in float32, stock differs from float64 by 4e-4 of the largest value.
     assert_equal_in_float16(batch["latents"], stock_latents(vae, photos, batch) * scale, noise=1e-3)
     cache = lc.open(tmp_path / "cache", vae=vae)
-    assert psnr(lc.decode(cache, batch["latents"][:1])[0], crops(photos, batch)[0]) > 25
+    with torch.no_grad():
+        (expected,) = VaeImageProcessor().postprocess(vae.decode(batch["latents"][:1] / scale).sample)
+    assert psnr(lc.decode(cache, batch["latents"][:1])[0], expected) > 50
 
 
 def test_a_tiny_autoencoder_is_already_at_the_denoisers_scale(photos, tmp_path):

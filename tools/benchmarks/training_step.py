@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from diffusers import UNet2DConditionModel
+from diffusers.utils import logging
 from peft import LoraConfig
 from PIL import Image
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
@@ -49,7 +50,7 @@ def cached_batches(root, images, vae, text, device):
     (root / "photos").mkdir()
     for i, image in enumerate(images):
         Image.fromarray(image).save(root / f"photos/{i}.png")
-    options = {"model": "sd15", "vae": vae, "resolution": images.shape[1], "device": str(device)}
+    options = {"model": "sd15", "vae": vae, "resolution": images.shape[1], "device": str(device), "progress": False}
     lc.encode(
         root / "photos", root / "cache", default_caption=CAPTION, text_embeddings=True, text_encoder=text, **options
     )
@@ -86,6 +87,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device")
     options = parser.parse_args()
+    logging.set_verbosity_error()
     device = choose_device(options.device)
     unet, vae, text = build_models(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
     optimiser = torch.optim.AdamW([weight for weight in unet.parameters() if weight.requires_grad], lr=1e-5)
