@@ -133,7 +133,7 @@ class Driver:
         if self._previous is None:
             return
         removed = self.summary.removed = guards.count_removed(self._previous, plan)
-        if 2 * removed > len(self._previous):
+        if 2 * removed > len(self._previous) and not self._flags.force:
             need_force(
                 self._flags,
                 f"This run would remove {removed:,} of the {len(self._previous):,} samples in "
