@@ -11,7 +11,8 @@ class Unit(NamedTuple):
     """What is read in one go: an image file with its caption, a tar, a row group."""
 
     name: str  # unique in its source
-    # Changes whenever anything that `read` yields could change. With None, the unit is read in every run.
+    # Changes whenever what `read` yields for the same name and detail could change.
+    # With None, the unit is read in every run.
     stamp: str | None = None
     detail: Any = None  # whatever else `read` needs, as plain JSON
 

@@ -42,20 +42,25 @@ def list_columns(columns: Iterable[str]) -> str:
 
 def describe(row: Row, caption_column: str | None, where: str, guess: bool = True) -> Description:
     """Split a row into its caption and its metadata. With `guess`, a column like `blip_caption` will do."""
-    warning = None
-    if caption_column is not None:
-        columns = [column] if (column := find_column(row, caption_column)) is not None else []
-    else:
-        columns = [column for column in row if simplified(column) in CAPTION_COLUMNS]
-        if not columns and guess:
-            columns = [c for c in row if _LIKELY_CAPTION.fullmatch(simplified(c)) and _is_text(row[c])]
-            if columns:
-                warning = f"captions were taken from the column {columns[0]!r}; --caption-column chooses another"
-    captions = {column: as_caption(row[column]) for column in columns}
-    if len({caption for caption in captions.values() if caption}) > 1:
-        raise UsageError(f"{where} has several caption columns: {list_columns(columns)}. Pass --caption-column.")
-    caption = max((c for c in captions.values() if c is not None), key=len, default=None)
-    return Description(caption, plain({k: v for k, v in row.items() if k not in captions}), warning)
+    columns, warning = _caption_columns(tuple(row), caption_column), None
+    if not columns and caption_column is None and guess:
+        columns = [c for c in row if _LIKELY_CAPTION.fullmatch(simplified(c)) and _is_text(row[c])]
+        if columns:
+            warning = f"captions were taken from the column {columns[0]!r}; --caption-column chooses another"
+    caption = None
+    for column in columns:
+        text = as_caption(row[column])
+        if caption and text and text != caption:
+            raise UsageError(f"{where} has several caption columns: {list_columns(columns)}. Pass --caption-column.")
+        caption = caption or (caption if text is None else text)
+    return Description(caption, {printable(k): plain(v, 1) for k, v in row.items() if k not in columns}, warning)
+
+
+@lru_cache(maxsize=256)
+def _caption_columns(columns: tuple[str, ...], wanted: str | None) -> list[str]:
+    if wanted is None:
+        return [column for column in columns if simplified(column) in CAPTION_COLUMNS]
+    return [] if (column := find_column(columns, wanted)) is None else [column]
 
 
 def as_caption(value: Any) -> str | None:

@@ -9,7 +9,7 @@ from latentcache.sources import limits
 from latentcache.sources.base import Item
 from latentcache.sources.columns import Description, describe
 from latentcache.sources.headers import not_an_image
-from latentcache.sources.names import normal, printable, split_extension
+from latentcache.sources.names import IMAGES, is_table, normal, printable, split_extension
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.rows import parse_json
 from latentcache.sources.text import decode_text, tidy
@@ -43,36 +43,42 @@ class Sidecars:
     """Finds the files that lie beside the images of one folder."""
 
     def __init__(self, names: Iterable[str], caption_ext: str | None) -> None:
+        # This runs for every file in every run, so plain names take a short way.
+        self._names = set(names)
+        endings = {name[name.rfind(".") :] for name in self._names}
+        present = {ending.lower() for ending in endings}
         extensions = (caption_ext,) if caption_ext else (".txt", ".caption")
-        wanted = {".json", *(split_extension(f"a{extension}")[1] for extension in extensions)}
-        self._names: dict[str, str] = {}
-        self._present = set()
-        for name in names:
-            stem, extension = split_extension(name)
-            if extension in wanted:
-                self._present.add(extension)
-                self._names[name] = name
-                if not name.isascii() or not name.endswith(extension):
-                    self._names.setdefault(normal(stem) + extension, name)
-        self._extensions = tuple(e for e in extensions if split_extension(f"a{e}")[1] in self._present)
+        self._extensions = [extension for extension in extensions if extension[extension.rfind(".") :] in present]
+        self._has_json = ".json" in present
+        self._respelled: dict[str, str] = {}
+        if endings != present or not all(map(str.isascii, self._names)):
+            for name in sorted(self._names):
+                stem, extension = split_extension(name)
+                if extension not in IMAGES and (spelling := normal(stem) + extension) != name:
+                    self._respelled[spelling] = name
 
     def attach(self, entry: Entry) -> Entry:
         folder, slash, name = entry["path"].rpartition("/")
-        stems = (name, name.rpartition(".")[0])
-        found = [match for extension in self._extensions for stem in stems if (match := self._find(stem, extension))]
-        if found:
-            entry["caption_file"] = folder + slash + found[0]
-            if split_extension(found[0])[1] != split_extension(found[-1])[1]:
-                entry["warning"] = "a .txt caption was used though a .caption lies beside it; --caption-ext chooses"
-        if ".json" in self._present:
-            match = self._find(stems[0], ".json") or self._find(stems[1], ".json")
-            if match:
-                entry["json_file"] = folder + slash + match
+        stem = name.rpartition(".")[0]
+        for extension in self._extensions:
+            if found := self._find(name, stem, extension):
+                if "caption_file" in entry:
+                    entry["warning"] = "a .txt caption was used though a .caption lies beside it; --caption-ext chooses"
+                else:
+                    entry["caption_file"] = folder + slash + found
+        if self._has_json and (found := self._find(name, stem, ".json")) and not is_table(found):
+            entry["json_file"] = folder + slash + found
         return entry
 
-    def _find(self, stem: str, extension: str) -> str | None:
-        match = self._names.get(stem + extension)
-        return match if match or stem.isascii() else self._names.get(normal(stem) + extension)
+    def _find(self, name: str, stem: str, extension: str) -> str | None:
+        for start in (name, stem):
+            if start + extension in self._names:
+                return start + extension
+            if self._respelled or not start.isascii():
+                spelling = normal(start) + extension
+                if found := self._respelled.get(spelling, spelling if spelling in self._names else None):
+                    return found
+        return None
 
 
 def blank_item(entry: Entry, name: str) -> Item:
@@ -114,7 +120,7 @@ def _describe(item: Item, tree: Tree, entry: Entry, options: SourceOptions) -> N
         item.caption = from_json or item.caption
     if "caption_file" in entry and options.caption_ext != ".json" and (options.caption_ext or not item.caption):
         item.caption, warning = _read_caption(tree, entry["caption_file"])
-        item.warning = warning or (None if "metadata" in entry else item.warning)
+        item.warning = warning or (None if "metadata" in entry else item.warning)  # the row's caption is not used
     if item.caption is None:
         item.caption = entry.get("class_words") if from_json is None else from_json
 

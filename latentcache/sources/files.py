@@ -29,10 +29,8 @@ def content(data: bytes | Path) -> bytes:
 
 
 def read_file(path: str | Path, limit: int, what: str = "the file") -> bytes:
-    descriptor, size = open_file(path)
+    descriptor, size = open_file(path, limit, what)
     try:
-        if size > limit:
-            raise BadInputError(limits.too_large(what, limit))
         data = os.read(descriptor, size)
         while len(data) < size and (more := os.read(descriptor, size - len(data))):
             data += more
@@ -43,7 +41,7 @@ def read_file(path: str | Path, limit: int, what: str = "the file") -> bytes:
         os.close(descriptor)
 
 
-def open_file(path: str | Path) -> tuple[int, int]:
+def open_file(path: str | Path, limit: int | None = None, what: str = "the file") -> tuple[int, int]:
     """A regular file's descriptor, which the caller closes, and its size."""
     try:
         descriptor = os.open(path, _FLAGS)
@@ -51,9 +49,13 @@ def open_file(path: str | Path) -> tuple[int, int]:
     except OSError as error:
         raise failure(error, path) from error
     if not stat.S_ISREG(status.st_mode):
-        os.close(descriptor)
-        raise BadInputError("not a regular file")
-    return descriptor, status.st_size
+        problem = "not a regular file"
+    elif limit is not None and status.st_size > limit:
+        problem = limits.too_large(what, limit)
+    else:
+        return descriptor, status.st_size
+    os.close(descriptor)
+    raise BadInputError(problem)
 
 
 def failure(error: OSError, path: str | Path) -> LatentCacheError:

@@ -69,14 +69,14 @@ class TreeSource(Source):
             yield Unit(f"{name}#{part}" if part else name, stamp and f"{stamp} {self.lone_file!r}", detail)
 
     def _stamp(self, entry: Entry) -> str | None:
-        stamps = [repr(entry)]
-        if "problem" not in entry:
-            for path in (entry["path"], entry.get("caption_file"), entry.get("json_file")):
-                if path is not None:
-                    if (stamp := self.tree.stamp(path)) is None:
-                        return None
-                    stamps.append(stamp)
-        return "|".join(stamps)
+        if "problem" in entry:
+            return "skipped"
+        stamp = self.tree.stamp(entry["path"])
+        if "caption_file" in entry:
+            stamp = stamp and (more := self.tree.stamp(entry["caption_file"])) and stamp + more
+        if "json_file" in entry:
+            stamp = stamp and (more := self.tree.stamp(entry["json_file"])) and stamp + more
+        return stamp
 
 
 class FolderSource(TreeSource):

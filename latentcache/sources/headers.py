@@ -55,7 +55,11 @@ class Header(NamedTuple):
 
 def probe(data: bytes | Path, max_pixels: int | None = None) -> Size:
     """An image's upright (width, height), from its header alone."""
-    with open(open_file(data)[0], "rb", 4096) if isinstance(data, os.PathLike) else io.BytesIO(data) as file:
+    with (
+        open(open_file(data, limits.IMAGE_BYTES)[0], "rb")
+        if isinstance(data, os.PathLike)
+        else io.BytesIO(data) as file
+    ):
         return read_header(file, max_pixels).size
 
 

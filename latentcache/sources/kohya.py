@@ -109,12 +109,9 @@ class KohyaSource(Source):
 
     def _folder(self, path: str) -> Tree:
         tree = open_tree(self._locate(path))
-        try:
-            if any(tree.listing("")):
-                return tree
-        except BadInputError:
-            pass
-        raise BadInputError(f"{path!r} is not a folder, or is empty")
+        if not (os.path.isdir(tree.root) if isinstance(tree, LocalTree) else any(tree.listing(""))):
+            raise BadInputError(f"{path!r} is not a folder")
+        return tree
 
     def _locate(self, path: str) -> str:
         """kohya starts relative paths at the working folder. The file's own folder is tried first."""

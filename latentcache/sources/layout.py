@@ -11,6 +11,7 @@ from latentcache.sources.names import (
     CACHE_MARKER,
     IMAGES,
     TARS,
+    is_table,
     join,
     kohya_folder,
     printable,
@@ -19,7 +20,7 @@ from latentcache.sources.names import (
 )
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.rows import NotATableError
-from latentcache.sources.tables import Table, is_table
+from latentcache.sources.tables import Table
 from latentcache.sources.trees import Listing, Tree
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ class Walk:
 
     def _narrowed(self, folder: str, listing: Listing, whole: bool) -> Listing:
         if whole or self._chosen is None:
-            return Listing(sorted(listing.files), sorted(listing.folders))
+            return Listing(sorted([name for name in listing.files if name[-4:] != ".txt"]), sorted(listing.folders))
         chosen, on_the_way = self._chosen, self._on_the_way
         return Listing(
             sorted(name for name in listing.files if join(folder, name) in chosen),
@@ -93,7 +94,7 @@ class Walk:
     def _table(self, folder: str, listing: Listing) -> Table | None:
         """The folder's metadata file, if it has one."""
         tables = {}
-        for name in sorted(filter(is_table, listing.files)):
+        for name in sorted(name for name in listing.files if name[0] in "Mm" and is_table(name)):
             path, table = join(folder, name), Table(self._tree, self._options)
             where = printable(self._tree.url(path))
             try:
@@ -115,7 +116,7 @@ class Walk:
     def _files(
         self, folder: str, names: list[str], beside: list[str], place: Entry, folders: Collection[str] = ()
     ) -> Iterator[Entry]:
-        sidecars = Sidecars((name for name in beside if not is_table(name)), self._options.caption_ext)
+        sidecars = Sidecars(beside, self._options.caption_ext)
         prefix, containers = f"{folder}/" if folder else "", []
         for name in names:
             path, extension = prefix + name, split_extension(name)[1]
@@ -125,8 +126,6 @@ class Walk:
                 yield {**place, "path": path, "problem": "not listed in the metadata file"}
             elif extension in IMAGES:
                 yield sidecars.attach({**place, "path": path})
-            elif extension == ".txt":
-                continue
             elif extension in _UNREAD_ARCHIVES or extension in _UNREAD_IMAGES:
                 remedy = "unpack it" if extension in _UNREAD_ARCHIVES else "export it as JPEG, PNG or TIFF"
                 yield {**place, "path": path, "problem": f"{extension} files are not read; {remedy}"}

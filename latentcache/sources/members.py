@@ -11,6 +11,7 @@ from latentcache.sources.files import failure
 from latentcache.sources.headers import not_an_image
 
 DAMAGED = "the archive is damaged or truncated; download or copy it again"
+REPEATED = "the archive has another file of this name"
 TOO_MANY = f"the archive has more than {limits.ARCHIVE_MEMBERS:,} members"
 
 

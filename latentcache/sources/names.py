@@ -13,6 +13,7 @@ CACHE_MARKER = "latentcache.json"
 _LITTER = frozenset(["__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"])
 # A leading zero, a year or a date numbers a folder; it does not ask for repeats.
 _KOHYA_FOLDER = re.compile(r"([1-9][0-9]{0,2}|1000)_(.*[^\W\d_].*)")
+_TABLE = re.compile(r"metadata\.(jsonl|ndjson|csv|tsv|parquet|json)|meta_(cap|cap_dd|clean|lat)\.json", re.IGNORECASE)
 _SPLITS = {
     "train": "train|training",
     "validation": "validation|valid|val|dev",
@@ -28,6 +29,11 @@ def split_extension(name: str) -> tuple[str, str]:
 
 def is_image(name: str) -> bool:
     return split_extension(name)[1] in IMAGES
+
+
+def is_table(name: str) -> bool:
+    """Whether a metadata file of this name describes its folder."""
+    return _TABLE.fullmatch(name) is not None
 
 
 def join(folder: str, name: str) -> str:

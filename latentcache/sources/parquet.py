@@ -40,7 +40,10 @@ def open_parquet(file: IO[bytes]) -> Any:
 
 
 def group_rows(parquet: Any, group: int) -> Iterator[Row]:
-    if parquet.metadata.row_group(group).total_byte_size > limits.ROW_GROUP_BYTES:
+    stated = parquet.metadata.row_group(group)
+    if stated.total_byte_size > limits.IMAGE_BYTES * max(stated.num_rows, 1):
+        raise BadInputError(limits.too_large("a row", limits.IMAGE_BYTES))
+    if stated.total_byte_size > limits.ROW_GROUP_BYTES:
         raise BadInputError(limits.too_large("a row group", limits.ROW_GROUP_BYTES))
     for batch in parquet.iter_batches(_BATCH_ROWS, row_groups=[group], use_threads=False):
         yield from batch.to_pylist()

@@ -15,12 +15,9 @@ from latentcache.sources.rows import NotATableError, RowReader, as_number
 from latentcache.sources.trees import LocalTree, Tree
 
 TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".json")
-_TABLE_NAME = re.compile(r"metadata\.(jsonl|ndjson|csv|tsv|parquet|json)|meta_(cap|cap_dd|clean|lat)\.json", re.I)
+_PLAIN = re.compile(r"[^./:][^/:]*(/[^./][^/]*)*")
+_ENCODE = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|\w+://")
-
-
-def is_table(name: str) -> bool:
-    return name[:4].lower() == "meta" and _TABLE_NAME.fullmatch(name) is not None
 
 
 class Table:
@@ -131,6 +128,8 @@ class Table:
     def _place(self, name: str, folder: str) -> str:
         """The path in the tree that a row's file name stands for."""
         name = name.replace("\\", "/")
+        if _PLAIN.fullmatch(name):
+            return join(folder, name)
         base = self._tree.url(folder).rstrip("/") + "/"
         relative = posixpath.normpath(name.removeprefix(base))
         if not _ABSOLUTE.match(name.removeprefix(base)) and relative.split("/")[0] != "..":
@@ -170,7 +169,7 @@ class Table:
     def _add(self, entry: Entry) -> None:
         if (earlier := self._entries.get(entry["path"])) is not None:
             entry = _merge(json.loads(earlier), entry)
-        self._entries[entry["path"]] = json.dumps(entry, separators=(",", ":"))
+        self._entries[entry["path"]] = _ENCODE(entry)
 
 
 def _merge(first: Entry, second: Entry) -> Entry:

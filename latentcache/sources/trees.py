@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from xxhash import xxh3_128_hexdigest
+
 from latentcache.errors import BadInputError, LatentCacheError, MissingError
 from latentcache.sources import limits
 from latentcache.sources.files import MISSING, failure, open_file, read_file
@@ -84,9 +86,11 @@ class LocalTree(Tree):
         try:
             with os.scandir(self.url(folder)) as entries:
                 for entry in entries:
-                    if not is_litter(entry.name):
-                        is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-                        (listing.folders if is_folder else listing.files).append(entry.name)
+                    if entry.is_file(follow_symlinks=False) or not os.path.isdir(entry):
+                        if entry.name[0] != ".":
+                            listing.files.append(entry.name)
+                    elif not is_litter(entry.name):
+                        listing.folders.append(entry.name)
         except OSError as error:
             raise failure(error, self.url(folder)) from error
         return listing
@@ -111,13 +115,13 @@ class LocalTree(Tree):
 
     def stamp(self, path: str) -> str | None:
         try:
-            status = os.stat(self.url(path))
+            status = os.stat(path if path[0] == "/" else self._prefix + path)
         except OSError:
             return None
-        now = time.time_ns()
-        if abs(now - status.st_ctime_ns) < SETTLE_NS or abs(now - status.st_mtime_ns) < SETTLE_NS:
+        now, modified, changed = time.time_ns(), status.st_mtime_ns, status.st_ctime_ns
+        if abs(now - changed) < SETTLE_NS or abs(now - modified) < SETTLE_NS:
             return None
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+        return xxh3_128_hexdigest(b"%d %d %d %d" % (status.st_size, modified, changed, status.st_ino))
 
     def enters(self, folder: str, seen: set[str]) -> bool:
         """Each folder is read once, however many links lead to it."""

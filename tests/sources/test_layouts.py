@@ -7,8 +7,8 @@ import unicodedata
 
 import pytest
 
-from latentcache.errors import LatentCacheError, MissingError, UsageError
-from latentcache.sources import Item, Source, SourceOptions, Unit, content, open_sources, parse_colour, trees
+from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError
+from latentcache.sources import Item, Source, SourceOptions, Unit, content, open_sources, parse_colour, probe, trees
 from tests.sources.datasets import IMAGES, PAIRS, PNG, layouts, lines, outcomes, pairs, parquet, read, tar, write
 
 LAYOUTS = layouts()
@@ -20,7 +20,10 @@ def settled(monkeypatch):
 
 
 def stamps(location, **options):
-    return {unit.name: unit.stamp for unit in open_sources([location], SourceOptions(**options))[0].units()}
+    """What decides whether each unit is read again."""
+    return {
+        unit.name: unit.stamp and unit[1:] for unit in open_sources([location], SourceOptions(**options))[0].units()
+    }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -181,8 +184,9 @@ def test_files_that_cannot_be_read_have_their_own_reasons(tmp_path):
         reasons["locked.png"] = "permission"
     items = read(tmp_path)
     for name, reason in reasons.items():
-        with pytest.raises(LatentCacheError, match=reason):
-            content(items[name].image)
+        for use in (content, probe):
+            with pytest.raises(BadInputError, match=reason):
+                use(items[name].image)
 
 
 def test_kohya_folders_are_subsets(tmp_path):

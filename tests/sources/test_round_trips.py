@@ -1,6 +1,8 @@
 """Datasets through `encode`, the stream and `decode`, with the built-in model."""
 
 import io
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,9 +12,9 @@ from PIL import Image
 import latentcache as lc
 from latentcache.models.builtin import BuiltinVae
 from tests.minio import minio  # noqa: F401
-from tests.sources.datasets import CAPTIONS, IMAGES, PNG, encoded, layouts, lines, upload, write
+from tests.sources.datasets import CAPTIONS, IMAGES, PNG, ROWS, encoded, layouts, lines, upload, write
 from tests.sources.references import managed, png_by_hand
-from tests.support import picture, psnr, shared
+from tests.support import ROOT, picture, psnr, shared
 
 LAYOUTS = layouts()
 
@@ -148,3 +150,13 @@ def test_awkward_names_and_a_cache_inside_its_source(tmp_path):
         summary = encode(tmp_path, tmp_path / "cache")
         assert (summary.samples, summary.skipped) == (6, [])
     assert {batch["paths"][0] for batch in batches(tmp_path / "cache")} == {*names[:-1], "caf\\xe9.png"}
+
+
+def test_the_source_in_the_docs_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with closing(sqlite3.connect("photos.db")) as database, database:
+        database.execute("CREATE TABLE photos (album, name, jpeg, caption, edited)")
+        database.executemany("INSERT INTO photos VALUES ('trip', ?, ?, ?, 1)", ROWS[:2])
+    exec((ROOT / "docs/sources.md").read_text().split("```python")[1].split("```")[0], {})
+    found = sorted((batch["paths"][0], batch["captions"][0]) for batch in batches("cache"))
+    assert found == [(f"trip/{name}", caption) for name, _, caption in ROWS[:2]]
