@@ -97,7 +97,7 @@ def _open(places: list[str], batch_size: int, samples: int, **options: Any) -> A
         _refuse(options.keys() - set(_FOR_CACHES), f"{places[0]} is a cache, whose options are settled")
         return Stored(Cache(places[0], options.get("snapshot")), batch_size, samples, options.get("source"))
     _refuse(options.keys() & set(_FOR_CACHES), f"{places[0]} is not a cache")
-    return Planned(places, batch_size, **options | {"resolution": o.resolutions(options.get("resolution"))})
+    return Planned(places, batch_size, resolution=o.resolutions(options.pop("resolution", None)), **options)
 
 
 def _refuse(names: set[str], why: str) -> None:

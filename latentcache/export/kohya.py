@@ -210,10 +210,9 @@ class _Writer:
 
 def _flags(options: Options, resolution: int) -> str:
     """sd-scripts chooses each image's bucket itself. Under these settings it chooses as the kohya preset does."""
-    sizes = np.array(_kohya_buckets(options, resolution).sizes)
-    sides = (
-        f"--min_bucket_reso {sizes.min()} --max_bucket_reso {sizes.max()}" if options.upscale else "--bucket_no_upscale"
-    )
+    sides = "--bucket_no_upscale"
+    if sizes := _kohya_buckets(options, resolution).sizes:
+        sides = f"--min_bucket_reso {np.min(sizes)} --max_bucket_reso {max(np.max(sizes), resolution)}"
     return (
         f"--cache_latents --cache_latents_to_disk --enable_bucket --resolution {resolution} "
         f"--bucket_reso_steps {lcm(options.step, options.family.multiple)} {sides}"
