@@ -9,8 +9,8 @@ from typer.core import TyperGroup
 
 from latentcache import __version__
 from latentcache.cli import bench, demo, encode, export, info, models, plan, report, upkeep
-from latentcache.cli.printing import plain
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.phrases import plain
 
 
 class _PlainHelp(TyperGroup):

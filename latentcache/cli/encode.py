@@ -8,7 +8,8 @@ import typer
 
 from latentcache.cli import options as o
 from latentcache.cli.options import option
-from latentcache.cli.printing import byte_size, counted, say, say_buckets, say_json, say_skips
+from latentcache.cli.printing import say, say_buckets, say_json, say_skips
+from latentcache.phrases import byte_size, counted
 
 _ADVICE = {
     "decoding": "More cores for each device, smaller source images or --resize-on device would help.",

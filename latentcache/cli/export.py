@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from latentcache.cli import options as o
-from latentcache.cli.printing import counted, say, say_skips
+from latentcache.cli.printing import say, say_skips
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.phrases import counted
 
 
 def export(

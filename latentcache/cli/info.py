@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from latentcache.cli import options as o
-from latentcache.cli.printing import byte_size, counted, plain, say, say_buckets, say_json
+from latentcache.cli.printing import say, say_buckets, say_json
+from latentcache.phrases import byte_size, counted, plain
 
 
 def info(

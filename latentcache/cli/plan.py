@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from latentcache.cli import options as o
-from latentcache.cli.printing import byte_size, counted, say, say_json
+from latentcache.cli.printing import say, say_json
 from latentcache.errors import LatentCacheError
+from latentcache.phrases import byte_size, counted
 
 BatchSize = Annotated[int, typer.Option(metavar="N", help="The global batch size, over all GPUs.")]
 

@@ -1,20 +1,15 @@
 """Text for a terminal."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\ud800-\udfff]")
+from latentcache.phrases import counted, plain
+
 _EXAMPLES = 3
 _REASONS = 12
-
-
-def plain(text: object) -> str:
-    """One line that cannot steer the terminal, whatever a file's name or a stranger's cache holds."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def say(text: str = "") -> None:
@@ -23,18 +18,6 @@ def say(text: str = "") -> None:
 
 def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def byte_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if size < 999.5 or unit == "TB":
-            break
-        size /= 1000
-    return f"{size:.3g} {unit}" if size < 999.5 else f"{size:,.0f} {unit}"
 
 
 def say_buckets(buckets: dict[str, int]) -> None:

@@ -7,8 +7,9 @@ import typer
 
 from latentcache.cli import options as o
 from latentcache.cli.plan import BatchSize
-from latentcache.cli.printing import byte_size, say
+from latentcache.cli.printing import say
 from latentcache.errors import UsageError
+from latentcache.phrases import byte_size
 
 Places = Annotated[list[str], typer.Argument(metavar="CACHE|SOURCE...", help="A cache, or a dataset to plan.")]
 Out = Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")]

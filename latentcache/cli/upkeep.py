@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from latentcache.cli import options as o
-from latentcache.cli.printing import byte_progress, byte_size, counted, say, say_json
+from latentcache.cli.printing import byte_progress, say, say_json
+from latentcache.phrases import byte_size, counted
 
 
 def verify(

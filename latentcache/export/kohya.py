@@ -14,7 +14,8 @@ import numpy as np
 
 from latentcache.buckets import Buckets, Size
 from latentcache.errors import DamageError, LatentCacheError, UsageError
-from latentcache.hashing import ID, digest
+from latentcache.hashing import ID
+from latentcache.pipeline.catalogue import name_id
 from latentcache.pipeline.options import Options, merge_options
 from latentcache.pipeline.progress import progress_bar
 from latentcache.pipeline.wanted import sample_keys
@@ -122,7 +123,7 @@ def _path(sample: Sample, subset: Subset, name: str) -> str:
     """With several sources, each gets the folder of its label: the start of its group that went into the key."""
     parts = subset.group.split("/")
     for label in ("/".join(parts[:count]) for count in range(1, len(parts) + 1)):
-        hashed = np.frombuffer(digest(f"{label}\0{name}".encode(errors="surrogatepass")), ID)
+        hashed = np.frombuffer(name_id(label, name), ID)
         if sample_keys(hashed, subset.resolution).tobytes() == sample.key:
             return f"{label}/{name}"
     return str(name)

@@ -37,6 +37,10 @@ ROWS = np.dtype(
 )
 
 
+def name_id(label: str, name: str) -> bytes:
+    return digest(f"{label}\0{name}".encode(errors="surrogatepass"))
+
+
 class Record(NamedTuple):
     """An item's text."""
 

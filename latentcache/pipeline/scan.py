@@ -17,7 +17,7 @@ import PIL
 from latentcache import __version__
 from latentcache.errors import BadInputError
 from latentcache.hashing import IdLookup, digest, digest_json
-from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group, Listing
+from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group, Listing, name_id
 from latentcache.pipeline.executors import Executors, Placement
 from latentcache.pipeline.memo import Memo, worth_remembering
 from latentcache.pipeline.options import Options
@@ -128,7 +128,7 @@ class _Found:
             except BadInputError as error:
                 problem = str(error)
         self.record = json.dumps([item.name, caption, item.metadata, problem]).encode()
-        name = digest(f"{label}\0{item.name}".encode(errors="surrogatepass"))
+        name = name_id(label, item.name)
         self.hashes = (unit_id, name, *contents, digest(caption.encode(errors="replace")), digest(self.record))
         self.group = Group("/".join(filter(None, [label, item.subset])) or "default", item.repeats, item.validation)
         self.ok, self.captioned, self.warning = problem is None, bool(caption), item.warning or ""

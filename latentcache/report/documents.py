@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image
 
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.phrases import counted
 from latentcache.pipeline.options import check_range
-from latentcache.report import words
 from latentcache.report.advice import advise
 from latentcache.report.dataset import Dataset
 from latentcache.report.page import Contents, Latents, render
@@ -49,7 +49,7 @@ def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None,
         )
     if missing := sum(not tile.found for tile in tiles.values()):
         notices.append(
-            f"Of the {words.counted(len(tiles), 'source image')} to show, {missing} cannot be read or changed since. "
+            f"Of the {counted(len(tiles), 'source image')} to show, {missing} cannot be read or changed since. "
             "Grey shapes stand in for them."
         )
     advice = advise(layout, dataset.options, dataset.family.multiple)

@@ -10,13 +10,13 @@ from PIL import Image
 
 from latentcache import __version__
 from latentcache.buckets import Size, cropped_share
+from latentcache.phrases import byte_size, counted
 from latentcache.report import charts, words
 from latentcache.report.advice import Advice
 from latentcache.report.dataset import Dataset
 from latentcache.report.markup import Html, join, row, shorten, table, tag
 from latentcache.report.pictures import Tile
 from latentcache.report.statistics import Channels
-from latentcache.report.words import counted
 
 # With these limits and those on pictures, the page's size does not depend on the dataset's.
 _BUCKET_ROWS = 100
@@ -80,7 +80,7 @@ def _figures(dataset: Dataset) -> Html:
         "mean crop": f"{layout.mean_crop:.1%}",
         f"padding at batch {layout.batch_size:,}": f"{layout.padding:.1%}",
         "steps an epoch": f"{layout.steps:,}",
-        "cache size": words.byte_size(dataset.size),
+        "cache size": byte_size(dataset.size),
     }
     return tag(
         "dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items()), class_="figures"

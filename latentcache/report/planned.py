@@ -9,12 +9,12 @@ from latentcache.buckets import BucketOptions, Placement, tally
 from latentcache.buckets.geometry import area, as_tuples, whole_number
 from latentcache.errors import BadInputError
 from latentcache.hashing import first_occurrences
+from latentcache.phrases import counted
 from latentcache.pipeline import survey
 from latentcache.pipeline.guards import require_images
 from latentcache.pipeline.options import Options
 from latentcache.report.dataset import Dataset, Entry, group_skips, last_part
 from latentcache.report.layout import Samples, lay_out
-from latentcache.report.words import counted
 from latentcache.sources import content
 
 _SAME_NAME = "an earlier input has the same name; rename one of them"

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from PIL import Image, ImageDraw, ImageFont
 
+from latentcache.phrases import plain
 from latentcache.report.pictures import Tile
-from latentcache.report.words import one_line
 
 PICTURE_BOX = (378, 240)
 _WIDTH, _MARGIN, _GAP, _LABEL, _NARROWEST = 1600, 24, 4, 44, 190
@@ -37,7 +37,7 @@ def _card(tile: Tile) -> Image.Image:
         x += picture.width + _GAP
     entry, draw, font = tile.entry, ImageDraw.Draw(card), ImageFont.load_default(14)
     # Pillow's own font has little beyond ASCII, and an escape says more than an empty box.
-    name = one_line(entry.name[-200:]).encode("ascii", "backslashreplace").decode()
+    name = plain(entry.name[-200:]).encode("ascii", "backslashreplace").decode()
     while draw.textlength(name, font) > card.width:
         name = "..." + name[4:]
     note = "{}x{} to {}x{}".format(*entry.size, *entry.bucket) + ("" if tile.psnr is None else f", {tile.psnr:.1f} dB")

@@ -50,20 +50,3 @@ def choice_flags(dataset: Dataset, choice: Choice) -> list[str]:
 
 def recommended_flags(dataset: Dataset, advice: Advice) -> str:
     return " ".join(choice_flags(dataset, advice.recommended))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def byte_size(size: float) -> str:
-    for unit in ("kB", "MB", "GB", "TB"):
-        size /= 1000
-        if size < 999.5 or unit == "TB":
-            break
-    return f"{size:.{1 if size < 99.95 else 0}f} {unit}"
-
-
-def one_line(text: str) -> str:
-    """Text from a user's files, with line breaks and terminal controls spelled out."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
