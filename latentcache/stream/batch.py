@@ -1,5 +1,6 @@
 """From a load to batches: stack, send to the device, sample the posterior, normalise."""
 
+from collections.abc import Callable
 from math import prod
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, pixel_unshuffle
 
-from latentcache.stream.fetch import gather
+from latentcache.stream.fetch import aligned, gather
 from latentcache.stream.kinds import Kinds
 from latentcache.stream.load import Embeddings, Load
 from latentcache.stream.options import Batch, Contents
@@ -15,6 +16,8 @@ from latentcache.stream.shuffle import draw
 
 _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
 _LARGE = 32 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
+
+InPlace = Callable[[Tensor], Tensor]
 
 
 class Assembler:
@@ -44,7 +47,7 @@ class Assembler:
         if "pair" in load.starts:
             batch["pair_latents"] = self._latents(load, slots, bucket, "pair", "pair_logvar")
         if "mask" in load.starts:
-            masks = self._stack(load, slots, bucket, "mask", absent=255).div_(255)
+            masks = self._stack(load, slots, bucket, "mask").div_(255)
             batch["masks"] = (avg_pool2d(masks, self._fold) if self._fold > 1 else masks).to(self._dtype)
         if load.metadata:
             batch["metadata"] = {name: values[slots] for name, values in load.metadata.items()}
@@ -53,35 +56,46 @@ class Assembler:
         return batch
 
     def _latents(self, load: Load, slots: slice, bucket: tuple[int, int], mean: str, logvar: str) -> Tensor:
+        if logvar not in load.starts and self._fold == 1:
+            return self._stack(load, slots, bucket, mean, then=self._normalise).to(self._dtype)
         latents = self._stack(load, slots, bucket, mean)
         if logvar in load.starts:
-            deviation = self._stack(load, slots, bucket, logvar).clamp_(*_LOGVAR_RANGE).mul_(0.5)
             seeds = draw(load.noise[slots], int(mean == "pair")).tolist()
-            generator = torch.Generator(self._device)
-            # One sample at a time, so that not even the rounding depends on which others share its batch.
-            for latent, spread, seed in zip(latents, deviation, seeds, strict=True):
-                noise = torch.empty_like(latent).normal_(generator=generator.manual_seed(seed >> 1))
-                latent += noise.mul_(spread.exp_())
-        # `Normalisation.apply`, in place and without sending its constants to the device each time.
-        if self._fold > 1:
-            latents = pixel_unshuffle(latents, self._fold)
-        if self._shifted:
-            latents.sub_(self._shift)
-        return latents.mul_(self._scale).to(self._dtype)
+            self._add_noise(latents, self._stack(load, slots, bucket, logvar), seeds)
+        return self._normalise(pixel_unshuffle(latents, self._fold) if self._fold > 1 else latents).to(self._dtype)
 
-    def _stack(self, load: Load, slots: slice, bucket: tuple[int, int], name: str, absent: int = 0) -> Tensor:
+    def _add_noise(self, means: Tensor, logvars: Tensor, seeds: list[int]) -> None:
+        generator = torch.Generator(self._device)
+        # One sample at a time, so that not even the rounding depends on which others share its batch.
+        for mean, log_deviation, seed in zip(means, logvars.clamp_(*_LOGVAR_RANGE).mul_(0.5), seeds, strict=True):
+            mean += (
+                torch.empty_like(mean).normal_(generator=generator.manual_seed(seed >> 1)).mul_(log_deviation.exp_())
+            )
+
+    def _normalise(self, folded: Tensor) -> Tensor:
+        """`Normalisation.apply` after its fold: in place, and without sending the constants to the device again."""
+        return (folded.sub_(self._shift) if self._shifted else folded).mul_(self._scale)
+
+    def _stack(
+        self, load: Load, slots: slice, bucket: tuple[int, int], name: str, then: InPlace = lambda tensor: tensor
+    ) -> Tensor:
         """One kind of tensor for a batch, as float32 on the device."""
         dtype, shape = self._kinds.stored(name, bucket)
         starts, length = load.starts[name][slots], prod(shape) * dtype.itemsize
         places = starts.tolist()
         if length < _LARGE and min(places) >= 0:
             stacked = torch.from_numpy(gather(load.buffer, starts, length)).view(dtype).view(-1, *shape)
-            return self._send(stacked).float()
+            return then(self._send(stacked).float())
         # A device is sent the stored dtype, which is half the bytes.
         stacked = self._empty((len(places), *shape), torch.float32 if self._on_cpu else dtype)
-        for row, start in zip(stacked.view(len(places), -1), places, strict=True):
-            row.copy_(_view(load.buffer, start, length, dtype)) if start >= 0 else row.fill_(absent)
-        return self._send(stacked).float()
+        for row, start in zip(stacked.unbind(), places, strict=True):
+            if start >= 0:
+                row.copy_(_view(load.buffer, start, length, dtype).view(shape))
+            else:
+                row.fill_(255 if name == "mask" else 0)
+            if self._on_cpu:
+                then(row)  # while it is still in the processor's cache
+        return stacked if self._on_cpu else then(self._send(stacked).float())
 
     def _text(self, embeddings: Embeddings, slots: slice, name: str) -> Tensor:
         """One tensor of the embeddings, padded with zeros to the longest in the batch."""
@@ -100,7 +114,10 @@ class Assembler:
         return stacked.to(self._dtype) if stacked.is_floating_point() else stacked
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pinned)
+        if self._pinned:
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+        # numpy asks for huge pages. With torch's small ones, a large batch spends most of its time on page faults.
+        return torch.from_numpy(aligned(prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     def _send(self, tensor: Tensor) -> Tensor:
         if self._on_cpu:

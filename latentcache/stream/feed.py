@@ -21,8 +21,6 @@ from latentcache.stream.schedule import Position, Schedule, Step
 
 _REMOTE_THREADS = 16
 _BATCHES_AHEAD = 2
-_LARGE_SAMPLE = 256 << 10  # on a disk, samples this large gain nothing from being read with their neighbours
-_SMALL_LOAD = 8 << 20
 _GROWTH = 8  # loads start at one step and grow by this factor, so that the first batch comes at once
 
 T = TypeVar("T")
@@ -64,7 +62,7 @@ def feed(
         def load(steps: list[Step]) -> tuple[list[Step], Load]:
             return steps, loader.load(schedule.slots(steps, rank))
 
-        groups = _groups(schedule, position, limit, remote, bool(kinds.empty_text))
+        groups = _groups(schedule, position, limit, bool(kinds.empty_text))
         ready = _batches(_ahead(threads(loaders), load, groups, loaders), schedule, loader, assembler, contents)
         if contents.transform or contents.device.type != "cpu":
             ready = _in_background(threads(1), ready, contents.device)
@@ -78,12 +76,9 @@ def _heed(stop: threading.Event) -> None:
     give_up_when(stop)
 
 
-def _groups(schedule: Schedule, position: Position, limit: int, remote: bool, text: bool) -> Iterator[list[Step]]:
+def _groups(schedule: Schedule, position: Position, limit: int, text: bool) -> Iterator[list[Step]]:
     """Steps to load together. The more there are, the more of a block is read in one request."""
-    sizes = schedule.mix.sample_bytes + schedule.mix.text_bytes * text
-    if not remote and sizes.min() > _LARGE_SAMPLE:
-        limit = min(limit, _SMALL_LOAD)
-    sample_bytes = sizes.tolist()
+    sample_bytes = (schedule.mix.sample_bytes + schedule.mix.text_bytes * text).tolist()
     group: list[Step] = []
     held, longest = 0.0, 1
     for step in schedule.steps(position):

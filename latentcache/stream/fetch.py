@@ -18,6 +18,7 @@ from latentcache.store.shard import padded
 
 _REQUEST_BYTES = 4 << 20  # longer runs are split, so that they download side by side
 _DISK_BYTES = 512 << 10  # so that what was just read is still in the processor's cache when it is hashed
+_LINE = 64
 _DISK_GAP_BYTES = 32 << 10
 _GAP_SHARE = 0.04  # of a sample's size may be spent on other ranks' index rows, to spare a request
 
@@ -57,10 +58,16 @@ class Buffers:
         except IndexError:
             buffer = np.empty(0, np.uint8)
         # Pages are not committed until they are written, so a size that an index merely claims costs nothing.
-        return buffer if len(buffer) >= size else np.empty(size + size // 8, np.uint8)
+        return buffer if len(buffer) >= size else aligned(size + size // 8)
 
     def give_back(self, buffer: np.ndarray) -> None:
         self._free.append(buffer)
+
+
+def aligned(size: int) -> np.ndarray:
+    """Fresh bytes that begin on a cache line. On AMD processors a read into any others takes over twice as long."""
+    memory = np.empty(size + _LINE, np.uint8)
+    return memory[-memory.ctypes.data % _LINE :][:size]
 
 
 def fetch(sources: Sequence[Source], source: np.ndarray, row: np.ndarray, buffers: Buffers, run: Map = map) -> Spans:
@@ -94,14 +101,15 @@ def _read_rows(
     lengths = (offsets + width)[firsts + counts - 1] - offsets[firsts]
     places = np.cumsum(lengths) - lengths
     starts = offsets + np.repeat(places - offsets[firsts], counts)
-    buffer = np.empty(lengths.sum(), np.uint8)
+    buffer = aligned(int(lengths.sum()))
     view, ends = buffer.data, starts + width - 8
     received = np.zeros(len(firsts), np.int64)
     requests = _requests(source[firsts], offsets[firsts], places, lengths)
     _read(sources, "index", requests, view, received.__setitem__, run)
 
     triples = zip(starts.tolist(), ends.tolist(), (seed + row).tolist(), strict=True)
-    checksums = np.array([xxh3_64_intdigest(view[start:end], seed) for start, end, seed in triples], np.uint64)
+    data = buffer.tobytes()  # quicker to slice than a view
+    checksums = np.array([xxh3_64_intdigest(data[start:end], seed) for start, end, seed in triples], np.uint64)
     rows = gather(buffer, starts, index.PLACE.itemsize).view(index.PLACE)[:, 0]
     sound = (ends + 8 <= np.repeat(places + received, counts)) & (
         checksums == gather(buffer, ends, 8).view("<u8")[:, 0]

@@ -114,7 +114,9 @@ def _slices(spans: Spans, starts: np.ndarray, lengths: np.ndarray) -> list[bytes
     lengths = lengths.copy()
     lengths[list(spans.problems)] = 0
     view = spans.buffer.data  # thousands of live views would set off the garbage collector; bytes do not
-    return [view[start:stop].tobytes() for start, stop in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
+    return [
+        view[start:stop].tobytes() for start, stop in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+    ]
 
 
 def _parse(spans: Spans, sample: int, text: bytes) -> tuple[str, list[int], list[list[int]], dict[str, Any]]:
@@ -131,31 +133,28 @@ def _parse(spans: Spans, sample: int, text: bytes) -> tuple[str, list[int], list
         return "", [0] * 4, [[0] * 3], {}
 
 
-_NUMBER = r"\d{1,9}+"
+_NUMBER = "[0-9]{1,9}+"
 _PAIR, _CROP = rf"\[{_NUMBER},{_NUMBER}\]", rf"\[{_NUMBER},{_NUMBER},[01]\]"
-_USUAL = re.compile(
-    rf'\0\{{"path":("[^"\\\0]*+(?:\\[^\0][^"\\\0]*+)*+"),"original_size":({_PAIR}),"resized_size":{_PAIR},'
-    rf'"target_size":({_PAIR}),"crops":\[({_CROP}(?:,{_CROP})*+)\][,}}]',
-    re.ASCII,
-)
+_STRING = r'"[^"\\\0]*+(?:\\[^\0][^"\\\0]*+)*+"'
+_GEOMETRY = rf'"original_size":{_PAIR},"resized_size":{_PAIR},"target_size":{_PAIR},"crops":\[{_CROP}(?:,{_CROP})*+\]'
+_USUAL = re.compile(rf'\0\{{"path":({_STRING}),({_GEOMETRY})[,}}]')
+_NOT_NUMBERS = bytes(set(range(128)) - set(b"0123456789,"))
 
 
 def _scan(texts: Sequence[bytes]) -> Descriptions | None:
     """Read JSON that begins as `encode` writes it, all at once: parsing each would take longer than reading it did."""
-    joined = b"\0".join([b"", *texts]).decode(errors="replace")
-    parts = _USUAL.split(joined)
-    if len(parts) != 5 * len(texts) + 1 or joined.count("\0") != len(texts):
+    joined = b"\0".join([b"", *texts])
+    parts = _USUAL.split(joined.decode(errors="replace"))
+    if len(parts) != 3 * len(texts) + 1 or joined.count(0) != len(texts):
         return None
     try:
-        paths = json.loads(f"[{','.join(parts[1::5])}]")
+        paths = json.loads(f"[{','.join(parts[1::3])}]")
     except ValueError:
         return None
-    original, target, crops = (_numbers(parts[column::5]) for column in (2, 3, 4))
-    one_each = len(crops) == 3 * len(texts)
-    variants = np.ones(len(texts), int) if one_each else np.array([text.count("[") for text in parts[4::5]])
-    sizes = np.hstack([original.reshape(-1, 2), target.reshape(-1, 2)])
-    return Descriptions(paths, sizes, crops.reshape(-1, 3), variants, None)
-
-
-def _numbers(lists: list[str]) -> np.ndarray:
-    return np.fromstring(",".join(lists).encode().translate(None, b"[]"), np.int64, sep=",")
+    # Each sample has six sizes, then its crops: all of them in threes.
+    numbers = np.fromstring(",".join(parts[2::3]).encode().translate(None, _NOT_NUMBERS), np.int64, sep=",")
+    one_each = len(numbers) == 9 * len(texts)
+    variants = np.ones(len(texts), int) if one_each else np.array([text.count("[") - 4 for text in parts[2::3]])
+    firsts = np.cumsum(variants + 2) - variants - 2
+    sizes = numbers[3 * firsts[:, None] + [0, 1, 4, 5]]
+    return Descriptions(paths, sizes, np.delete(numbers.reshape(-1, 3), [firsts, firsts + 1], axis=0), variants, None)

@@ -160,6 +160,7 @@ class LatentStream:
         self._position = Position(0)
         self._just_finished = self._loaded = self._skip_pass = False
         self._loops: weakref.WeakSet[Generator] = weakref.WeakSet()
+        self._buffers = Buffers()
         self._schedule: Schedule | None = None
         self._current()
 
@@ -230,9 +231,10 @@ class LatentStream:
         self._loaded, self._skip_pass = True, False
 
     def close(self) -> None:
-        """End the threads of unfinished loops. `break` does that too, unless the iterator is still held."""
+        """End the threads of unfinished loops, as `break` does unless the iterator is still held, and free buffers."""
         for loop in list(self._loops):
             loop.close()
+        self._buffers = Buffers()
 
     def __enter__(self) -> Self:
         return self
@@ -241,7 +243,7 @@ class LatentStream:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_loops": None}
+        return self.__dict__ | {"_loops": None, "_buffers": Buffers()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _loops=weakref.WeakSet())
@@ -252,16 +254,16 @@ class LatentStream:
             self._position = Position(self.epoch)
         self._current()
         self._peers.warn_if_unchecked(self._data.mix.caches[0])
-        buffers, finished = Buffers(), skip
+        finished = skip
         while self._endless or not finished:
-            finished = yield from self._rest_of_epoch(buffers)
+            finished = yield from self._rest_of_epoch()
         self._just_finished = False
 
-    def _rest_of_epoch(self, buffers: Buffers) -> Generator[Any, None, bool]:
+    def _rest_of_epoch(self) -> Generator[Any, None, bool]:
         """False if the stream was sent elsewhere meanwhile, and what was read ahead is of no use."""
         schedule, position = self._current(), self._position
         batches = feed(
-            schedule, position, self._peers.share.rank, self._data.kinds, self._contents, self._reading, buffers
+            schedule, position, self._peers.share.rank, self._data.kinds, self._contents, self._reading, self._buffers
         )
         with closing(batches):
             for ready in batches:

@@ -50,10 +50,20 @@ def train(recipe, cache, checkpoint, build, stop_at=None, stop=None):
         return (prediction - latents.flip(1)).square().mean((1, 2, 3))
 
     names = {
-        "torch": torch, "lc": lc, "per_sample_loss": per_sample_loss, "device": "cpu", "__name__": "recipe",
-        "model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9),
-        "cache": cache, "checkpoint": checkpoint, "epochs": EPOCHS, "save_every": SAVE_EVERY,
-        "batch_size": GLOBAL_BATCH // dist.get_world_size(), "devices": 1, "nodes": 2,
+        "torch": torch,
+        "lc": lc,
+        "per_sample_loss": per_sample_loss,
+        "device": "cpu",
+        "__name__": "recipe",
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9),
+        "cache": cache,
+        "checkpoint": checkpoint,
+        "epochs": EPOCHS,
+        "save_every": SAVE_EVERY,
+        "batch_size": GLOBAL_BATCH // dist.get_world_size(),
+        "devices": 1,
+        "nodes": 2,
     }
     exec(printed("Leftovers and the loss") + printed(recipe), names)
     return {"weights": torch.nn.utils.parameters_to_vector(model.parameters()).detach(), "seen": seen}
