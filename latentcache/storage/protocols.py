@@ -205,7 +205,7 @@ class Hub(Http):
         super().__init__(self._hub.url(f"{self._folder}/_").removesuffix("/_"), build_hf_headers())
 
     def page(self, folder: str, token: str | None) -> Page:
-        found = self._hub.find(f"{self._folder}/{folder}".rstrip("/"), detail=True, refresh=True)
+        found: Any = self._hub.find(f"{self._folder}/{folder}".rstrip("/"), detail=True, refresh=True)
         entries = [
             Entry(path[len(self._folder) + 1 :], row["size"], 0.0, row.get("blob_id") or row.get("xet_hash"))
             for path, row in found.items()

@@ -11,8 +11,8 @@ def augment(caption: str, bits: int, contents: Contents) -> str:
         lines = [line for line in map(str.strip, caption.split("\n")) if line] or [""]
         caption = lines[draw(bits, _LINE) % len(lines)]
     if contents.shuffle_tags:
-        lines = enumerate(caption.split("\n"))
-        caption = "\n".join(_shuffle_tags(line, contents.keep_tags, draw(bits, _TAGS, n)) for n, line in lines)
+        numbered = enumerate(caption.split("\n"))
+        caption = "\n".join(_shuffle_tags(line, contents.keep_tags, draw(bits, _TAGS, n)) for n, line in numbered)
     return caption
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
+from functools import partial
 from itertools import islice, repeat
 from typing import Any, NamedTuple, TypeVar
 
@@ -52,7 +53,7 @@ def feed(
     with ExitStack() as stack:
 
         def threads(count: int) -> ThreadPoolExecutor:
-            pool = ThreadPoolExecutor(count, "latentcache", _heed if remote else None, (stop,))
+            pool = ThreadPoolExecutor(count, "latentcache", partial(_heed, stop) if remote else None)
             stack.callback(pool.shutdown, cancel_futures=True)
             return pool
 

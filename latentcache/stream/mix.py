@@ -104,7 +104,7 @@ class Mix:
                 turn, count[partial], self.blocks[bucket[partial]], draw(key, part[partial])
             )
         sample += self._part_first[part]
-        shard = np.searchsorted(self._first_sample, sample, "right") - 1
+        shard = self._first_sample.searchsorted(np.asarray(sample), "right") - 1
         return Places(shard, sample - self._first_sample[shard], repeat)
 
 

@@ -1,6 +1,7 @@
 """What all ranks together download in an epoch from a real MinIO server, counted by a relay in front of it.
 
-The ranks run one after another in this process, each opening the snapshot for itself. Set MINIO to the server's program.
+The ranks run one after another in this process, each opening the snapshot for itself.
+Set MINIO to the server's program.
 """
 
 import argparse

@@ -37,7 +37,7 @@ def states(cache):
     """The state after several steps of one rank's epoch."""
     stream = lc.LatentStream(cache, BATCH_SIZE, rank=0, world_size=RANKS)
     wanted = {len(stream) // 2, len(stream) - 1}
-    return {0: None} | {stream.step: stream.state_dict() for _ in stream if stream.step in wanted}
+    return [None, *(stream.state_dict() for _ in stream if stream.step in wanted)]
 
 
 def megabytes(field):
@@ -66,8 +66,8 @@ def main():
         cache = build(folder)
         print(f"{len(cache):,} samples in {len(cache.shards):,} shards, {RANKS:,} ranks (targets: 3 s, 300 MB)")
         print("from step  first batch      peak  later peak  open files")
-        for step, state in states(cache).items():
-            print(f"{step:9,}", end="", flush=True)
+        for state in states(cache):
+            print(f"{state['step'] if state else 0:9,}", end="", flush=True)
             subprocess.run([sys.executable, __file__, "--measure", folder, json.dumps(state)], check=True)
     return None
 
