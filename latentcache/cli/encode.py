@@ -121,7 +121,8 @@ def _say_summary(summary: Any, cache: str) -> None:
         say(f"Bottleneck: {summary.bottleneck}. {_ADVICE.get(summary.bottleneck, '')}")
     _say_inputs(summary)
     if summary.reclaimable_bytes:
-        say(f"`latentcache gc` would free {byte_size(summary.reclaimable_bytes)}.")
+        size = byte_size(summary.reclaimable_bytes)
+        say(f"Older snapshots hold {size}. `latentcache gc` frees that after 14 days, or now with --grace 0.")
 
 
 def _say_inputs(summary: Any) -> None:

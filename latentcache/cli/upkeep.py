@@ -25,7 +25,7 @@ def verify(
     storage = open_storage(cache)
     with byte_progress("Checking") as show:
         verdict = check(storage, show)
-    repaired = set_aside(storage, verdict) if repair and verdict.faults else None
+    repaired = set_aside(storage, verdict) if repair and (verdict.faults or verdict.restored) else None
     if as_json:
         counts = {"snapshots": verdict.snapshots, "shards": verdict.shards, "bytes": verdict.bytes}
         say_json(counts | {"faults": list(map(asdict, verdict.faults)), "repair": repaired and asdict(repaired)})
@@ -78,6 +78,8 @@ def copy(
     else:
         sent = f"{counted(copied.shards_sent, 'shard')} sent ({byte_size(copied.bytes_sent)})"
         say(f"Snapshot {copied.snapshot} is in {destination}: {sent}, {copied.shards_present:,} already there.")
+        if copied.newest != copied.snapshot:
+            say(f"Its newest snapshot is {copied.newest}, so readers must ask for snapshot {copied.snapshot}.")
 
 
 def _say_verdict(verdict: Any, repaired: Any) -> None:
@@ -87,19 +89,27 @@ def _say_verdict(verdict: Any, repaired: Any) -> None:
     checked = f"{counted(verdict.snapshots, 'snapshot')} and {counted(verdict.shards, 'shard')}"
     found = counted(len(verdict.faults), "fault") if verdict.faults else "all sound"
     say(f"Checked {checked} ({byte_size(verdict.bytes)}): {found}.")
-    if verdict.set_aside:
-        say(f"Set aside earlier: {counted(verdict.set_aside, 'file')}. Older snapshots that need them are incomplete.")
+    for name in verdict.incomplete:
+        say(f"Snapshot {name} is incomplete: it needs a file that an earlier repair set aside.")
+    if verdict.restored and not repaired:
+        say(
+            f"Sound again: {counted(len(verdict.restored), 'shard')} that had been set aside. --repair takes them back."
+        )
     if repaired is None:
         if verdict.faults:
             say("Run `latentcache verify --repair`, then encode again: only what is damaged is redone.")
         return
     if repaired.snapshot is None:
         say("No sound snapshot is left, but the shards are. Encode again with the first run's options.")
-    else:
-        older = ", which rests on an older one" if repaired.fell_back else ""
+    elif repaired.fell_back:
         say(
-            f"Readers now get snapshot {repaired.snapshot}{older}. It lacks {counted(repaired.lost, 'damaged sample')}."
+            f"Readers now get snapshot {repaired.snapshot}, which is out of date. Encode again: the newer shards are kept."
         )
-        say("Encode again to bring the cache up to date.")
+    elif repaired.lost:
+        say(
+            f"Snapshot {repaired.snapshot} lacks {counted(repaired.lost, 'damaged sample')}. Encode again to redo them."
+        )
+    else:
+        say(f"Snapshot {repaired.snapshot} has all its samples.")
     for name in repaired.remaining:
         say(f"{name} cannot be repaired. Restore it or delete it, unless a later release wrote it.")

@@ -21,7 +21,7 @@ from latentcache.pipeline.progress import progress_bar
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.tasks import Job, Task
 from latentcache.pipeline.text import EMPTY_CAPTION, TextPlan
-from latentcache.pipeline.wanted import Wanted
+from latentcache.pipeline.wanted import Failure, Wanted
 from latentcache.storage import Storage
 from latentcache.store import Shard
 from latentcache.store.layout import TEXT_FOLDER
@@ -123,20 +123,18 @@ class Build:
     def _encode(self) -> None:
         summary, plan, executor = self._summary, self.plan, self._executors.for_models()
         self._through_vae[plan.through_vae] = True
-        bad, failed, started = dict[int, str](), dict[int, str](), time.perf_counter()
+        failures, started = dict[int, Failure](), time.perf_counter()
         with progress_bar("Encoding", len(plan.makers), "images", self._job.progress) as bar:
             for outcome in executor.map_and_release(encode_tasks(plan, executor.size), bar.update):
                 bar.update(min(outcome.done, len(plan.makers) - bar.n) if outcome.done else 0)
-                bad |= outcome.bad
-                failed |= outcome.failed
+                failures |= outcome.failures
                 self._trusted.update(outcome.written)
                 summary.encoder |= outcome.encoder
                 for stage, seconds in outcome.seconds.items():
                     summary.stage_seconds[stage] = summary.stage_seconds.get(stage, 0) + seconds / executor.size
         summary.encode_seconds += time.perf_counter() - started
-        self._wanted.fail(bad, lasting=True)
-        self._wanted.fail({item: reason for item, reason in failed.items() if item not in bad}, lasting=False)
-        self._wanted.fail_again(self._wanted.skips if bad else ())  # their duplicates
+        self._wanted.fail(failures)
+        self._wanted.fail_again(self._wanted.skips if failures else ())  # the duplicates of a file that kills workers
 
     def _embed(self, plan: TextPlan) -> None:
         with progress_bar("Embedding", len(plan.makers), "captions", self._job.progress) as bar:

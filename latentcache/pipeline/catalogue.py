@@ -5,6 +5,7 @@ import tempfile
 import threading
 import weakref
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -125,7 +126,7 @@ class Listing:
         return np.diff([0, *self._source_ends]).tolist()
 
     def source(self, position: int) -> int:
-        return next(source for source, end in enumerate(self._source_ends) if position < end)
+        return bisect_right(self._source_ends, position)
 
     def unit(self, position: int) -> Unit:
         start, stop = self._ends[position : position + 2]

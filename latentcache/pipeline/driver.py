@@ -12,6 +12,7 @@ import numpy as np
 
 from latentcache.buckets import BucketOptions, Buckets, choose_buckets
 from latentcache.errors import LatentCacheError
+from latentcache.models.families import FAMILIES
 from latentcache.pipeline import guards
 from latentcache.pipeline.build import Build
 from latentcache.pipeline.catalogue import Catalogue
@@ -26,7 +27,7 @@ from latentcache.pipeline.wanted import Wanted
 from latentcache.storage import Storage
 from latentcache.store import Cache, Shard, Snapshot, Text, tables
 from latentcache.store.cache import count_by_bucket
-from latentcache.store.gc import find_garbage
+from latentcache.store.gc import superseded_bytes
 from latentcache.store.snapshot import claim, publish, read_tag, write_tag
 
 log = logging.getLogger(__name__)
@@ -66,12 +67,13 @@ class Driver:
         self.summary.seconds = time.perf_counter() - self._started
         return self.summary
 
-    def run(self, draft: Snapshot, reuse: list[Storage]) -> Summary:
+    def run(self, draft: Snapshot, reuse: list[Storage], stored: dict[str, Any]) -> Summary:
+        """`stored` holds the options of this cache, or for a new one those of the first cache to reuse."""
         job, flags, previous, summary = self._job, self._flags, self._previous, self.summary
         catalogue = self.scan()
-        buckets = self._buckets(catalogue)
+        buckets = self._buckets(catalogue, stored)
         wanted = Wanted(job, catalogue, buckets)
-        if previous and not flags.rehash:
+        if previous and previous.snapshot.recipe_id == job.recipe_id and not flags.rehash:
             wanted.fail_again(previous.skipped())
         guards.require_samples(wanted, flags.strict)
         listed = {shard.tar for shard in previous.listed()} if previous else set()
@@ -89,19 +91,18 @@ class Driver:
                 self._publish(replace(draft, options=options, encoded_with=summary.encoder), build, wanted, kept)
             with suppress(LatentCacheError):  # the snapshot stands without these
                 self._memo.tidy(catalogue, flags.rehash)
-                summary.reclaimable_bytes = find_garbage(job.storage).size
+                summary.reclaimable_bytes = superseded_bytes(job.storage)
         bucket = wanted.samples["bucket"][wanted.live]
         summary.samples, summary.buckets = len(wanted), count_by_bucket(bucket[:, 0], bucket[:, 1])
         summary.reused, summary.skipped = summary.samples - summary.encoded, _sorted(wanted.skips)
         summary.seconds = time.perf_counter() - self._started
         return summary
 
-    def _buckets(self, catalogue: Catalogue) -> dict[int, Buckets]:
+    def _buckets(self, catalogue: Catalogue, stored: dict[str, Any]) -> dict[int, Buckets]:
         """A fitted list stays as it is, or else each added image could move all the others."""
         options, rows = self._job.options, catalogue.rows
-        stored = self._previous.snapshot.options if self._previous else {}
         same = all(_equal(stored.get(name), value) for name, value in options.of(BucketOptions).items())
-        keep = options.fitted and same and stored.get("model") == options.model and not self._flags.refit
+        keep = options.fitted and same and self._same_multiple(stored) and not self._flags.refit
         lists = dict(stored.get("bucket_lists", {})) if keep else {}
         sizes = np.stack([rows["width"][rows["ok"]], rows["height"][rows["ok"]]], axis=1)
         return {
@@ -110,6 +111,10 @@ class Driver:
             else choose_buckets(options, resolution, options.family.multiple, sizes)
             for resolution in options.resolutions
         }
+
+    def _same_multiple(self, stored: dict[str, Any]) -> bool:
+        family = FAMILIES.get(str(stored.get("model")))
+        return family is not None and family.multiple == self._job.options.family.multiple
 
     def _announce(self, build: Build) -> None:
         plan, summary = build.plan, self.summary
@@ -120,7 +125,7 @@ class Driver:
         whole = np.zeros(len(plan.wanted.samples), bool)
         whole[plan.makers[plan.made.all(axis=1)]] = True
         summary.bytes_to_rewrite = sum(plan.size(samples) for samples in built if not whole[samples].all())
-        summary.bytes_needed = summary.bytes_to_encode + summary.bytes_to_rewrite
+        summary.bytes_needed = summary.bytes_to_encode + max(summary.bytes_to_rewrite, plan.merging_allowance())
         if self._flags.dry_run and self._job.text_recipe:
             summary.captions_encoded = int((build.text_plan([k.samples for k in kept] + built).makers >= 0).sum())
         self._guard_removal(plan)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
+import logging
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import Empty, Queue
@@ -22,15 +23,16 @@ from latentcache.pipeline.recipe import differences, latent_recipe, object_neede
 from latentcache.pipeline.shelf import Shelf
 from latentcache.pipeline.tasks import Worker
 from latentcache.pipeline.variants import Slot, Variants
-from latentcache.pipeline.wanted import Order
+from latentcache.pipeline.wanted import Failure, Order
 from latentcache.store.layout import bucket_folder
 
 if TYPE_CHECKING:
     import torch
 
+log = logging.getLogger(__name__)
+
 _WAITING_BYTES = 512 << 20  # pixels that may wait for their buckets' batches to fill
 _FEW_CORES = 4
-_HOPELESS_AFTER = 16
 _NOT_FINITE = "the VAE's output is not finite, even in float32; check --vae, or store with --dtype float32"
 
 
@@ -43,7 +45,7 @@ class Draft:
     images: list[tuple[torch.Tensor, list[Slot]]] = field(default_factory=list)
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     outstanding: int = 0
-    finite: bool = True
+    not_finite: str | None = None  # the file whose latent is not
 
 
 @dataclass
@@ -51,8 +53,7 @@ class Outcome:
     """What a worker has to tell since it last reported."""
 
     done: int = 0
-    bad: dict[int, str] = field(default_factory=dict)  # items that will fail until their bytes change
-    failed: dict[int, str] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)  # by item
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     written: list[str] = field(default_factory=list)
     encoder: dict[str, str] = field(default_factory=dict)
@@ -80,7 +81,7 @@ class Encoding:
         self._batching, self._reporting = threading.Lock(), threading.Lock()
         self._batches: Queue[list[_Entry] | None] = Queue(2)
         self._pending: Queue[tuple[list[_Entry], Any] | None] = Queue(2)
-        self._outcome, self._finite = Outcome(), Counter[bool]()
+        self._outcome, self._warned = Outcome(), False
         self._error: BaseException | None = None
         # torch's thread count is kept for each thread. Decoding is already parallel, so each decoder gets one.
         self._torch_threads = torch.get_num_threads()
@@ -111,9 +112,9 @@ class Encoding:
             if self._waiting_bytes > _WAITING_BYTES:
                 self._send(max(self._waiting, key=lambda size: len(self._waiting[size]) * size[0] * size[1]))
 
-    def refuse(self, item: int, reason: str, samples: int, lasting: bool) -> None:
+    def refuse(self, item: int, failure: Failure, samples: int) -> None:
         with self._reporting:
-            (self._outcome.bad if lasting else self._outcome.failed)[item] = reason
+            self._outcome.failures[item] = failure
         self._count(samples)
 
     def spent(self, stage: str, seconds: float) -> None:
@@ -202,7 +203,8 @@ class Encoding:
         for (draft, _, slots), latent, finite in zip(entries, latents, _finite_rows(latents), strict=True):
             for slot in slots:
                 draft.tensors[slot.name] = latent[:channels] if slot.kind == "mean" else latent[channels:]
-            draft.finite &= finite
+            if not finite:
+                draft.not_finite = slots[0].image
             draft.outstanding -= 1
             if not draft.outstanding:
                 self._store(draft)
@@ -212,11 +214,11 @@ class Encoding:
         self.spent("cache storage", time.perf_counter() - ready)
 
     def _store(self, draft: Draft) -> None:
-        self._finite[draft.finite] += 1
-        if not draft.finite:
-            if self._finite[False] >= _HOPELESS_AFTER and not self._finite[True]:
-                raise LatentCacheError(f"For every image so far, {_NOT_FINITE}.")
-            return self.refuse(draft.item, _NOT_FINITE, 0, lasting=False)
+        if draft.not_finite:
+            if not self._warned:
+                log.warning("An image is skipped, as others like it will be: %s.", _NOT_FINITE)
+            self._warned = True
+            return self.refuse(draft.item, Failure(_NOT_FINITE, draft.not_finite), 0)
         order = draft.order
         tensors = {
             slot.name: np.ascontiguousarray(draft.tensors[slot.name])

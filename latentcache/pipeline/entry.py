@@ -10,7 +10,7 @@ from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.encoder import check_precision
 from latentcache.pipeline.driver import Driver, Flags, need_force
 from latentcache.pipeline.executors import Executors, Placement, launch
-from latentcache.pipeline.options import absolute, check_range, is_object, merge_options
+from latentcache.pipeline.options import Options, absolute, check_range, is_object, merge_options
 from latentcache.pipeline.recipe import Identities, differences, latent_recipe
 from latentcache.pipeline.scan import as_list
 from latentcache.pipeline.summary import Summary
@@ -70,10 +70,12 @@ def encode(
     def drive(executors: Executors) -> Summary:
         locations, storage = as_list(source), open_storage(cache)
         generation, previous = _open_for_writing(storage)
-        donors = [_open_donor(other) for other in ([reuse] if isinstance(reuse, Cache) else as_list(reuse))]
-        template = previous or next((_newest(donor) for donor in donors if model is None), None)
+        donors = [_open_donor(other) for other in ([reuse] if isinstance(reuse, Cache) else as_list(reuse or ()))]
+        template = previous or next(filter(None, map(_newest, donors)), None)
         stored = template.snapshot.options if template else {}
-        merged = merge_options(stored, {"model": model, **options}, as_list(unset))
+        merged = merge_options(
+            stored if previous or not model else {}, {"model": model, **options}, as_list(unset or ())
+        )
         names = [type(place).__name__ if isinstance(place, Source) else absolute(place) for place in locations]
         job = Job(
             open_sources(locations, merged.source_options),
@@ -93,8 +95,10 @@ def encode(
             return Driver(job, executors.serving(job), previous, flags, names).scan_only()
         identities = Identities(storage, template.snapshot if template else None, rehash)
         job, draft = _identify(job, identities, names)
+        draft = replace(draft, lineage=previous.snapshot.lineage) if previous else draft
+        _warn_of_left_folders(stored, names, merged, options)
         _compare_recipes(job, previous, donors, flags)
-        summary = Driver(job, executors.serving(job), previous, flags, names).run(draft, donors)
+        summary = Driver(job, executors.serving(job), previous, flags, names).run(draft, donors, stored)
         if not dry_run:
             identities.save()
         return summary
@@ -134,6 +138,15 @@ def _identify(job: Job, identities: Identities, sources: list[str]) -> tuple[Job
     job = replace(job, recipe=latent_recipe(options, vae), text_recipe=text)
     stored = options.to_json() | {"sources": sources}
     return job, Snapshot(options.family.name, job.recipe, vae.normalisation, (), stored, vae.to_json())
+
+
+def _warn_of_left_folders(stored: dict[str, Any], sources: list[str], options: Options, given: dict[str, Any]) -> None:
+    for name in ("masks", "pairs"):
+        folder = getattr(options, name)
+        if folder not in (None, "alpha") and not given.get(name) and stored.get("sources") != sources:
+            log.warning(
+                "The source has moved, but its %s are still read from %s. --%s changes that.", name, folder, name
+            )
 
 
 def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage], flags: Flags) -> None:

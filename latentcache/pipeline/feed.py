@@ -18,7 +18,7 @@ from latentcache.pipeline.catalogue import Record
 from latentcache.pipeline.encoding import Draft, Encoding, Outcome
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.tasks import KILLED_WORKER, Job, Task, Worker, pieces
-from latentcache.pipeline.wanted import Order
+from latentcache.pipeline.wanted import Failure, Order
 from latentcache.sources import Item, Unit, content, decode, resize, resize_mask
 
 if TYPE_CHECKING:
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 _SAMPLES_PER_TASK = 512
 _CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
 _ROLES = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
+
+
+class _Undecodable(Exception):
+    """Carries a Failure."""
 
 
 class Request(NamedTuple):
@@ -90,7 +94,7 @@ class EncodeTask(Task):
         return [EncodeTask(requests) for requests in pieces(self.requests)]
 
     def give_up(self, job: Job) -> Outcome:
-        return Outcome(bad={self.requests[0].item: KILLED_WORKER})
+        return Outcome(failures={self.requests[0].item: Failure(KILLED_WORKER, None)})
 
     def _calls(self, job: Job, encoding: Encoding) -> Iterator[Callable[[], None]]:
         for _, run in groupby(self.requests, key=lambda request: (request.source, request.unit.name)):
@@ -122,13 +126,13 @@ def _prepare_all(encoding: Encoding, found: Any) -> None:
         try:
             files = _files(request, item)
         except BadInputError as error:
-            encoding.refuse(request.item, str(error), len(request.orders), lasting=False)
+            encoding.refuse(request.item, Failure(str(error), None, lasting=False), len(request.orders))
             continue
         read = time.perf_counter()
         try:
             drafts = _drafts(encoding, request, files)
-        except BadInputError as error:
-            encoding.refuse(request.item, str(error), len(request.orders), lasting=True)
+        except _Undecodable as error:
+            encoding.refuse(request.item, error.args[0], len(request.orders))
             continue
         encoding.spent("source storage", read - started)
         encoding.spent("decoding", time.perf_counter() - read)
@@ -168,7 +172,7 @@ def _drafts(encoding: Encoding, request: Request, files: dict[str, bytes]) -> li
                 alpha=role == "content" and options.masks == "alpha",
             )
         except BadInputError as error:
-            raise BadInputError(f"{_ROLES[role]}{error}") from error
+            raise _Undecodable(Failure(f"{_ROLES[role]}{error}", role)) from error
         for draft, slots in uses:
             _fill(draft, slots, picture, encoding)
     return drafts

@@ -12,6 +12,8 @@ from latentcache.pipeline.wanted import Wanted, sample_keys
 from latentcache.store import Cache, Skip, index
 from latentcache.store.tables import shard_of
 
+_MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
+
 
 def require_images(catalogue: Catalogue, names: list[str]) -> None:
     """An empty source is more often a wrong path or an unmounted disk than a wish."""
@@ -24,6 +26,11 @@ def require_images(catalogue: Catalogue, names: list[str]) -> None:
 def require_samples(wanted: Wanted, strict: bool) -> None:
     if not len(wanted):
         raise LatentCacheError(f"No images could be used. {_describe(wanted.skips)}")
+    if len(wanted.subsets) > _MOST_SUBSETS:
+        raise LatentCacheError(
+            f"These sources make {len(wanted.subsets):,} subsets, and a cache holds {_MOST_SUBSETS:,}. "
+            "Give many archives as one source: their folder, or a pattern in quotes."
+        )
     if strict and wanted.skips:
         raise LatentCacheError(f"--strict allows no skipped input. {_describe(wanted.skips)}")
 

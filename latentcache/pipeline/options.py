@@ -1,8 +1,11 @@
 """The options that decide what a cache holds. A cache remembers them, so a later run may leave them out."""
 
+import json
 import os
 from dataclasses import asdict, dataclass, fields
 from typing import Any
+
+import numpy as np
 
 from latentcache.buckets import BucketOptions
 from latentcache.errors import UsageError
@@ -96,9 +99,11 @@ def merge_options(stored: dict[str, Any], given: dict[str, Any], unset: list[str
     if "text_encoder" in given:
         given.setdefault("text_embeddings", True)
     try:
-        return Options(**{name: stored[name] for name in (stored.keys() & names) - forgotten} | given)
+        options = Options(**{name: stored[name] for name in (stored.keys() & names) - forgotten} | given)
+        json.dumps(options.to_json())
     except (TypeError, AttributeError) as error:
         raise UsageError(f"An option has the wrong type: {error}.") from error
+    return options
 
 
 def check_range(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
@@ -118,6 +123,10 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 
 def _storable(name: str, value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if name == "dtype":
+        return str(value).removeprefix("torch.")
     if name in ("vae", "text_encoder"):
         return MODULE if is_object(value) else absolute(value)
     if name in ("masks", "pairs") and value != "alpha" and not is_object(value):

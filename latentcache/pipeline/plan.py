@@ -70,6 +70,11 @@ class Plan:
                 built += np.array_split(shuffled, min(ceil(fullness), len(pool)))
         return staying, built
 
+    def merging_allowance(self) -> int:
+        """Room to merge the small shards that checkpoints and several workers leave: up to one shard for each group."""
+        full = self.wanted.variants.options.shard_megabytes * 2**20
+        return int(sum(min(self.size(new), full) for _, new in split_by(self._groups(self.makers), self.makers)))
+
     def size(self, samples: np.ndarray) -> int:
         """About how many bytes these samples take in shards."""
         variants, chosen = self.wanted.variants, self.wanted.samples[samples]
@@ -82,18 +87,19 @@ class Plan:
     def _merge(self, kept: list[Kept], loose: np.ndarray) -> tuple[list[Kept], np.ndarray, float]:
         """Pool a group's loose samples with its undersized shards.
 
-        An old shard joins only a pool of half its size or more. So a group keeps few shards,
-        and a small update never rewrites a large one.
+        A tiny shard always joins. A larger one joins only a pool of half its size or more that still has room.
+        So a group keeps few shards, and neither a small update nor a long run's checkpoints cause much copying.
         """
         measure = self.wanted.variants.options.fullness
         fullness = {id(k): measure(k.donor.shard.size, k.donor.shard.count) for k in kept}
         small = sorted((k for k in kept if fullness[id(k)] < _UNDERSIZED), key=lambda k: fullness[id(k)])
-        merged = [k for k in small if not k.settled]
+        merged = [k for k in small if not k.settled][: 0 if len(loose) else 1]
         total = measure(self.size(loose), len(loose)) + sum(fullness[id(k)] for k in merged)
-        for old in (k for k in small if k.settled):
-            if total and fullness[id(old)] <= max(_ALWAYS_MERGED, 2 * total):
-                merged.append(old)
-                total += fullness[id(old)]
+        for other in (k for k in small if total and k is not next(iter(merged), None)):
+            share = fullness[id(other)]
+            if share <= _ALWAYS_MERGED or (share <= 2 * total and total + share <= 1):
+                merged.append(other)
+                total += share
         if len(merged) == 1 and not len(loose):
             return kept, loose, 0
         gone = set(map(id, merged))

@@ -19,6 +19,7 @@ from latentcache.errors import BadInputError
 from latentcache.hashing import IdLookup, digest, digest_json
 from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group, Listing, name_id
 from latentcache.pipeline.executors import Executors, Placement
+from latentcache.pipeline.interrupts import stop_on_signals
 from latentcache.pipeline.memo import Memo, worth_remembering
 from latentcache.pipeline.options import Options
 from latentcache.pipeline.progress import progress_bar
@@ -57,7 +58,7 @@ def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool 
     executor = executors.for_files(large=len(positions) > _UNITS_WORTH_WORKERS)
     tasks = _Tasks(listing, positions, executor.size)
     try:
-        with progress_bar("Scanning", len(positions), "files", job.progress) as bar:
+        with stop_on_signals(executors.stop), progress_bar("Scanning", len(positions), "files", job.progress) as bar:
             for chunk, count in executor.map(tasks):
                 found = units.find(chunk.rows["unit"])
                 catalogue.add(chunk, found)
@@ -68,6 +69,7 @@ def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool 
     finally:
         if memo:
             memo.flush()
+    executors.check_stop()
     catalogue.finish()
     return catalogue
 

@@ -27,7 +27,7 @@ class Summary:
     bytes_to_encode: int = 0  # these three are the plan's estimates, without text embeddings
     bytes_to_rewrite: int = 0
     bytes_needed: int = 0
-    reclaimable_bytes: int = 0  # what `gc` would free now
+    reclaimable_bytes: int = 0  # what `gc` frees once the grace period is over
     seconds: float = 0.0
     encode_seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=dict)  # time busy, for each worker's stages

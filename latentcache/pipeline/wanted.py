@@ -29,6 +29,14 @@ SAMPLES = np.dtype(
 )
 
 
+class Failure(NamedTuple):
+    """Why an item could not be encoded."""
+
+    reason: str
+    file: str | None  # the catalogue column of the file at fault, if that is known
+    lasting: bool = True  # it is not tried again until its files or the recipe change
+
+
 class Order(NamedTuple):
     """All that a worker needs to write one sample, besides its tensors."""
 
@@ -87,12 +95,19 @@ class Wanted:
         found = self.by_id.find(ids)
         return np.where((found >= 0) & self.live[found], found, -1)
 
-    def fail(self, reasons: dict[int, str], lasting: bool) -> None:
-        """Move items to the skip list. A lasting fault is not tried again until the files change."""
-        items = np.fromiter(reasons, np.int64)
+    def fail(self, failures: dict[int, Failure]) -> None:
+        """Move items to the skip list, and with them all others that have the same faulty file."""
+        rows, failures = self.catalogue.rows, dict(failures)
+        for column in {failure.file for failure in failures.values() if failure.file}:
+            faulty = [item for item, failure in failures.items() if failure.file == column]
+            items = np.unique(self.samples["item"][self.live])
+            found = IdLookup(rows[column][faulty]).find(rows[column][items])
+            sharing = zip(items[found >= 0].tolist(), found[found >= 0].tolist(), strict=True)
+            failures = {item: failures[faulty[first]] for item, first in sharing} | failures
+        items = np.fromiter(failures, np.int64)
         self.live &= ~np.isin(self.samples["item"], items)
-        for item, files in zip(reasons, self._files(items).tolist(), strict=True):
-            self.skips.append(Skip(self.catalogue.name(item), reasons[item], files.hex() if lasting else None))
+        for (item, failure), files in zip(failures.items(), self._files(items).tolist(), strict=True):
+            self.skips.append(Skip(self.catalogue.name(item), failure.reason, files.hex() if failure.lasting else None))
 
     def fail_again(self, earlier: Iterable[Skip]) -> None:
         """Skip the items whose very bytes have failed before."""
@@ -100,8 +115,8 @@ class Wanted:
         if reasons:
             items = np.unique(self.samples["item"][self.live])
             found = IdLookup(np.frombuffer(bytes.fromhex("".join(map(str, reasons))), ID)).find(self._files(items))
-            texts = list(reasons.values())
-            self.fail({int(i): texts[f] for i, f in zip(items[found >= 0], found[found >= 0], strict=True)}, True)
+            known = [Failure(reason, None) for reason in reasons.values()]
+            self.fail({int(i): known[f] for i, f in zip(items[found >= 0], found[found >= 0], strict=True)})
 
     def orders(self, positions: np.ndarray, made: np.ndarray | None = None) -> list[Order]:
         """Orders for these samples. Slots that are not `made` lose their ids, and so does their sample."""

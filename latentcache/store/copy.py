@@ -33,6 +33,7 @@ class Copied:
     shards_sent: int
     shards_present: int
     bytes_sent: int
+    newest: int  # the snapshot that the destination's readers get
 
 
 def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], object] = lambda *_: None) -> Copied:
@@ -45,6 +46,8 @@ def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], o
     numbers = snapshot_numbers(destination)
     generation = max(numbers, default=0)
     present = snapshot.number in numbers and read_snapshot(destination, snapshot.number).checksum == snapshot.checksum
+    if generation and Cache(destination).snapshot.lineage != snapshot.lineage:
+        raise LatentCacheError(f"{destination.root} holds another cache. Copy to a new folder.")
     if generation >= snapshot.number and not present:
         raise LatentCacheError(
             f"{destination.root} is already at snapshot {generation}, so it cannot take this snapshot "
@@ -52,7 +55,12 @@ def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], o
         )
     claim(destination)
     sizes, listed = {entry.name: entry.size for entry in destination.entries()}, cache.listed()
-    missing = [s for s in listed if (sizes.get(s.tar), sizes.get(s.index)) != (s.size, s.row_range(0, s.count)[1])]
+    missing = [
+        shard
+        for shard in listed
+        if (sizes.get(shard.tar), sizes.get(shard.index)) != (shard.size, shard.row_range(0, shard.count)[1])
+        or layout.aside_file(shard.tar) in sizes
+    ]
     sent, total = 0, sum(shard.size for shard in missing)
     pool = ThreadPoolExecutor(_THREADS)
     try:
@@ -67,7 +75,7 @@ def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], o
     for tag, number in read_tags(source).items():
         if number == snapshot.number and read_tag(destination, tag) is None:
             write_tag(destination, tag, number)
-    return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent)
+    return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent, max(generation, snapshot.number))
 
 
 def _copy_shard(source: Storage, destination: Storage, shard: Shard) -> int:
@@ -75,6 +83,7 @@ def _copy_shard(source: Storage, destination: Storage, shard: Shard) -> int:
     rows = index.read_rows(source, shard)
     _copy_file(source, destination, shard.tar, shard.hash)
     destination.write(shard.index, index.pack_header(shard, recipe) + rows.tobytes())
+    destination.delete(layout.aside_file(shard.tar))
     return shard.size
 
 

@@ -34,7 +34,8 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
         raise UsageError(f"{storage.root} cannot be written to. Run gc where the cache is stored.")
     now, grace = time.time(), grace_days * 86_400
     entries = list(storage.entries())
-    generation, numbers = max(snapshot_numbers(storage), default=0), usable_numbers(storage)
+    modified = {entry.name: entry.modified for entry in entries if entry.name.startswith(("snapshots/", "damaged/"))}
+    in_use, numbers = snapshot_numbers(storage), usable_numbers(storage)
     tagged = set(read_tags(storage).values())
     garbage, needed, released = Garbage(), set[str](), set[str]()
     superseded = now
@@ -45,17 +46,20 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
         elif age >= keep:
             garbage.snapshots.insert(0, number)
         (needed if age < keep or number in garbage.spared else released).update(_files(cache))
-        superseded = min(cache.snapshot.created, now)
+        # A copy of a snapshot supersedes the one before when it arrives, not when it was made.
+        superseded = min(max(cache.snapshot.created, modified.get(layout.snapshot_file(number), now)), now)
+    # Readers may still be on a snapshot that was set aside, and nothing says which files it lists.
+    set_aside = max((modified.get(layout.aside_file(layout.snapshot_file(n)), 0) for n in in_use), default=0)
 
     def is_garbage(entry: Entry) -> bool:
-        idle = max(0.0, now - entry.modified)
+        idle = max(0.0, now - max(entry.modified, set_aside))
         if entry.name in needed or entry.name in released:
             return entry.name not in needed
         if layout.STAGED_SMALL_FILE.fullmatch(entry.name):
             return idle >= _STAGING_SECONDS
         match = layout.SHARD.fullmatch(entry.name) or layout.TABLE.fullmatch(entry.name)
         # A file of the newest generation belongs to an encode that is running or was interrupted.
-        if not match or not numbers or layout.generation_of(match["unique"]) >= min(generation, numbers[-1]):
+        if not match or not numbers or layout.generation_of(match["unique"]) >= numbers[-1]:
             return False
         return idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
 
@@ -64,6 +68,18 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
     files += [entry for entry in entries if entry.name in asides]
     garbage.files = sorted(files, key=lambda e: (not e.name.startswith("snapshots/"), not e.name.endswith(".idx")))
     return garbage
+
+
+def superseded_bytes(storage: Storage) -> int:
+    """The shards that `gc` frees once the grace period is over. This reads only the newest and the tagged snapshots."""
+    numbers = usable_numbers(storage)
+    if len(numbers) < 2:
+        return 0
+    staying = {numbers[-1], *read_tags(storage).values()}.intersection(numbers)
+    needed = set[str]().union(*(_files(Cache(storage, number)) for number in staying))
+    entries = (e for folder in ("shards", layout.TEXT_FOLDER) for e in storage.entries(folder) if e.name not in needed)
+    matches = ((entry, layout.SHARD.fullmatch(entry.name)) for entry in entries)
+    return sum(entry.size for entry, match in matches if match and layout.generation_of(match["unique"]) < numbers[-1])
 
 
 def collect(storage: Storage, garbage: Garbage) -> None:

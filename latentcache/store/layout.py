@@ -40,7 +40,7 @@ def snapshot_file(number: int) -> str:
 
 
 def tag_file(tag: str) -> str:
-    if not re.fullmatch(_TAG, tag):
+    if not (isinstance(tag, str) and re.fullmatch(_TAG, tag)):
         raise UsageError(f"{tag!r} cannot be a tag. Begin with a letter, and use letters, digits, '.', '_' and '-'.")
     return f"tags/{tag}.json"
 

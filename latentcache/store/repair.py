@@ -33,31 +33,48 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
     generation, numbers = current_generation(storage), usable_numbers(storage)
     sound = [number for number in numbers if number not in verdict.damaged_snapshots]
     result = Repair(max(sound, default=None), fell_back=sound[-1:] != numbers[-1:])
-    mendable = set(map(layout.snapshot_file, verdict.damaged_snapshots))
+    mendable = set(map(layout.snapshot_file, verdict.damaged_snapshots + verdict.damaged_skip_lists))
     small = (fault.file for fault in verdict.faults if fault.file.startswith(("tags/", "snapshots/")))
     result.remaining = [name for name in small if name not in mendable]
+    damaged = {
+        tar: s for tar, s in verdict.damaged_shards.items() if not _reindex(storage, s, verdict.recipes.get(tar))
+    }
     cache = Cache(storage, sound[-1]) if sound else None
     listed = {shard.tar for shard in cache.listed()} if cache else set()
-    for tar, shard in verdict.damaged_shards.items():
+    for tar, shard in damaged.items():
         if shard and tar not in listed:
             with suppress(DamageError, MissingError):  # without its header, nothing says what recipe it had
                 _rewrite(storage, shard, index.read_header(storage, shard.folder, shard.name)[1], generation)
-    if cache and listed & verdict.damaged_shards.keys():
-        _republish(cache, verdict, generation, result)
-    for name in [*verdict.damaged_shards, *mendable]:
+    if cache and (listed & damaged.keys() or sound[-1] in verdict.damaged_skip_lists):
+        _republish(cache, damaged, verdict, generation, result)
+    skip_lists = [Cache(storage, number).snapshot.skipped.name for number in verdict.damaged_skip_lists]
+    for name in [*damaged, *skip_lists, *map(layout.snapshot_file, verdict.damaged_snapshots)]:
         storage.write(layout.aside_file(name), b"")
+    for name in verdict.restored:
+        storage.delete(layout.aside_file(name))
     mark_latest(storage, result.snapshot or 0)
     return result
 
 
-def _republish(cache: Cache, verdict: Verdict, generation: int, result: Repair) -> None:
-    storage, draft, damaged = cache.storage, cache.snapshot, verdict.damaged_shards
+def _reindex(storage: Storage, shard: Shard | None, recipe: bytes | None) -> bool:
+    """Write a listed shard again under its own name, if its tar is whole. The same samples give the same bytes."""
+    if not (shard and recipe and is_whole(storage, shard.tar, shard.hash)):
+        return False
+    with ShardWriter(storage, shard.folder, recipe, 0, shard.name) as writer:
+        for sample in _walk(storage, shard):
+            writer.add(sample)
+        return writer.close() == shard
+
+
+def _republish(cache: Cache, damaged: Container[str], verdict: Verdict, generation: int, result: Repair) -> None:
+    storage, draft = cache.storage, cache.snapshot
     text_recipe = digest_json(draft.text.recipe) if draft.text else b""
     if draft.text and draft.text.empty.tar in damaged:
         empty = _rewrite(storage, draft.text.empty, text_recipe, generation)
         # Without it the snapshot offers no embeddings, and the next encode finds the others as donors.
         draft = replace(draft, text=replace(draft.text, empty=empty) if empty else None)
-    rows = []
+    rows, skips = [], [] if draft.number in verdict.damaged_skip_lists else list(cache.skipped())
+    paths = {fault.key: fault.path for fault in verdict.faults if fault.path}
     for position, row in enumerate(cache.shards):
         shard: Shard | None = tables.shard_of(row)
         companion = cache.companion(position) if draft.text else None
@@ -66,12 +83,20 @@ def _republish(cache: Cache, verdict: Verdict, generation: int, result: Repair) 
             keys = set.intersection(*({sample.key for sample in _sound_samples(storage, part)} for part in pair))
             shard = _rewrite(storage, pair[0], draft.recipe_id, generation, keys)
             companion = companion and _rewrite(storage, companion, text_recipe, generation, keys)
-            result.lost += pair[0].count - len(keys)
+            lost = _name_lost(storage, pair[0], keys, paths)
+            skips += [Skip(name, _LOST) for name in lost]
+            result.lost += len(lost)
         if shard:
             rows.append(tables.shard_row(shard, int(row["subset"]), companion))
-    names = {fault.key: fault.path or f"sample {fault.key}" for fault in verdict.faults if fault.key}
-    skips = [*cache.skipped(), *(Skip(name, _LOST) for name in names.values())]
     result.snapshot = publish(storage, generation, draft, np.array(rows, tables.SHARDS), skips).number
+
+
+def _name_lost(storage: Storage, shard: Shard, saved: set[bytes], paths: dict[str | None, str]) -> list[str]:
+    """A name for each sample that was not saved: its path if that can still be read, else its key, else its shard."""
+    rows, sound = index.salvage_rows(storage, shard)
+    keys = [key.hex() for key in rows["key"][sound].tolist() if key not in saved]
+    names = [paths.get(key, f"sample {key}") for key in keys]
+    return names + [f"a sample of {shard.tar}"] * (shard.count - len(saved) - len(names))
 
 
 def _rewrite(
@@ -86,8 +111,6 @@ def _rewrite(
 
 def _sound_samples(storage: Storage, shard: Shard) -> Iterator[Sample]:
     rows, sound = index.salvage_rows(storage, shard)
-    if sound.sum() < shard.count and is_whole(storage, shard.tar, shard.hash):
-        return _walk(storage, shard)
     return filter(None, try_samples(storage, shard, rows[sound]))
 
 

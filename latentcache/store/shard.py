@@ -65,9 +65,9 @@ class Sample:
 class ShardWriter:
     """Builds one shard. It holds no file open, as a worker may have thousands of them."""
 
-    def __init__(self, storage: Storage, folder: str, recipe: bytes, generation: int) -> None:
+    def __init__(self, storage: Storage, folder: str, recipe: bytes, generation: int, name: str | None = None) -> None:
         self._storage, self._folder, self._recipe = storage, folder, recipe
-        self._name = unique_name(generation)
+        self._name = name or unique_name(generation)
         self._staged = storage.staging_path(f"{folder}/{self._name}.tar")
         self._hash = xxh3_128()
         self._buffer, self._rows = bytearray(), bytearray()

@@ -1,6 +1,7 @@
 """Snapshots: the headers that say what a cache holds, their numbers and their tags."""
 
 import re
+import secrets
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -14,7 +15,7 @@ from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
 from latentcache.store import index, layout, tables
 from latentcache.store.index import Shard
-from latentcache.store.sealed import damage, read_sealed, seal
+from latentcache.store.sealed import MAX_BYTES, damage, read_sealed, seal
 from latentcache.store.tables import Skip, TableFile
 
 MAX_REPEATS = 1_000_000
@@ -52,6 +53,7 @@ class Snapshot:
     vae: dict[str, Any] = field(default_factory=dict)  # the VAE's full identity
     text: Text | None = None
     encoded_with: dict[str, str] = field(default_factory=dict)  # device and precision: a record, not identity
+    lineage: str = field(default_factory=lambda: secrets.token_hex(16))  # shared by a cache's snapshots and its copies
     number: int = 0
     created: float = 0.0
     shards: TableFile = _NO_TABLE
@@ -128,6 +130,8 @@ def publish(storage: Storage, generation: int, draft: Snapshot, shards: np.ndarr
 
 
 def commit(storage: Storage, generation: int, number: int, header: bytes) -> None:
+    if len(header) > MAX_BYTES:
+        raise LatentCacheError(f"The snapshot of {storage.root} would be too large to read. Give fewer sources.")
     require_generation(storage, generation)  # this catches a winner whose number gc has freed since
     if not storage.create(layout.snapshot_file(number), header):
         raise _overtaken(storage)
@@ -193,6 +197,7 @@ def _parse(header: dict[str, Any]) -> Snapshot:
         vae=dict(header["vae"]),
         text=_parse_text(header["text"]) if header["text"] else None,
         encoded_with=dict(header["encoded_with"]),
+        lineage=str(header["lineage"]),
         number=int(header["number"]),
         created=min(max(0.0, float(header["created"])), 1e11),
         shards=_parse_table(header["shards"]),

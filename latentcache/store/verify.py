@@ -1,14 +1,17 @@
 """Check every byte of a cache, and name what is damaged."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from latentcache.errors import DamageError, LatentCacheError, MissingError
+from latentcache.hashing import digest_json
 from latentcache.storage import Storage
 from latentcache.store import index, layout
 from latentcache.store.cache import Cache
@@ -34,62 +37,84 @@ class Verdict:
     shards: int = 0
     bytes: int = 0
     faults: list[Fault] = field(default_factory=list)
-    set_aside: int = 0  # files that an earlier repair has dealt with
+    incomplete: list[str] = field(default_factory=list)  # older snapshots that need a shard which was set aside
+    restored: list[str] = field(default_factory=list)  # tars that were set aside, and are sound again
+    recipes: dict[str, bytes] = field(default_factory=dict)  # of the listed shards, by tar
     damaged_shards: dict[str, Shard | None] = field(default_factory=dict)  # by tar; None if nothing describes it
     damaged_snapshots: list[int] = field(default_factory=list)
+    damaged_skip_lists: list[int] = field(default_factory=list)
 
 
 def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda done, total: None) -> Verdict:
     """Check all snapshots and tags, the shards that they list, and the donors that they do not."""
     layout.require_cache(storage)
     asides = layout.asides(storage)
-    verdict = Verdict(set_aside=len(asides))
-    _check_small_files(storage, verdict)
-    shards = _listed_shards(storage, verdict, asides)
+    verdict = Verdict()
+    tags = _check_small_files(storage, verdict)
+    shards, listers = _listed_shards(storage, verdict, asides)
     _add_unlisted(storage, shards, verdict, asides)
     verdict.shards, total = len(shards), sum(shard.size for shard in shards.values())
+    newest, incomplete = max(usable_numbers(storage), default=0), set[int]()
     with ThreadPoolExecutor(_THREADS) as pool:
-        for shard, faults in zip(
-            shards.values(), pool.map(lambda s: _faults(storage, s), shards.values()), strict=True
-        ):
+        for shard, faults in zip(shards.values(), pool.map(partial(_faults, storage), shards.values()), strict=True):
             verdict.bytes += shard.size
             on_progress(verdict.bytes, total)
-            verdict.faults += faults
-            if faults:
+            set_aside = shard.tar in listers
+            if faults and set_aside and newest not in listers[shard.tar]:
+                incomplete.update(listers[shard.tar])
+            elif faults:
+                verdict.faults += faults
                 verdict.damaged_shards[shard.tar] = shard
+            elif set_aside:
+                verdict.restored.append(shard.tar)
+    verdict.incomplete = [
+        " ".join([str(n), *(f"({tag})" for tag in tags if tags[tag] == n)]) for n in sorted(incomplete)
+    ]
     return verdict
 
 
-def _check_small_files(storage: Storage, verdict: Verdict) -> None:
+def _check_small_files(storage: Storage, verdict: Verdict) -> dict[str, int | None]:
+    """Check the marker and the tags, and give the sound tags."""
     try:
         read_sealed(storage, layout.MARKER)
     except MissingError:
         pass
     except DamageError:
         verdict.faults.append(Fault(layout.MARKER, "its checksum differs"))
+    tags = {}
     for tag in tag_names(storage):
         try:
-            read_tag(storage, tag)
+            tags[tag] = read_tag(storage, tag)
         except (DamageError, NewerFormatError):
             verdict.faults.append(Fault(layout.tag_file(tag), "its checksum differs"))
+    return tags
 
 
-def _listed_shards(storage: Storage, verdict: Verdict, asides: set[str]) -> dict[str, Shard]:
+def _listed_shards(
+    storage: Storage, verdict: Verdict, asides: set[str]
+) -> tuple[dict[str, Shard], dict[str, list[int]]]:
+    """The shards that snapshots list; and for those that were set aside, the snapshots that do."""
     shards: dict[str, Shard] = {}
-    numbers = usable_numbers(storage)
-    for number in numbers:
+    listers = defaultdict(list)
+    for number in usable_numbers(storage):
         verdict.snapshots += 1
+        cache = None
         try:
             cache = Cache(storage, number)
-            sum(1 for _ in cache.skipped())
+            if layout.aside_file(cache.snapshot.skipped.name) not in asides:
+                sum(1 for _ in cache.skipped())
         except (DamageError, NewerFormatError) as error:
             verdict.faults.append(Fault(layout.snapshot_file(number), str(error).split(". Run `")[0]))
             # A later release's snapshot looks the same as one with a damaged version, and must not be set aside.
-            verdict.damaged_snapshots += [number] * isinstance(error, DamageError)
-            continue
-        # An older snapshot is known to be incomplete once a repair has replaced it.
-        shards |= {s.tar: s for s in cache.listed() if number == numbers[-1] or layout.aside_file(s.tar) not in asides}
-    return shards
+            if isinstance(error, DamageError):
+                (verdict.damaged_skip_lists if cache else verdict.damaged_snapshots).append(number)
+        if cache:
+            recipes = cache.snapshot.recipe_id, digest_json(cache.snapshot.text and cache.snapshot.text.recipe)
+            for shard in cache.listed():
+                shards[shard.tar], verdict.recipes[shard.tar] = shard, recipes[shard.folder == layout.TEXT_FOLDER]
+                if layout.aside_file(shard.tar) in asides:
+                    listers[shard.tar].append(number)
+    return shards, dict(listers)
 
 
 def _add_unlisted(storage: Storage, shards: dict[str, Shard], verdict: Verdict, asides: set[str]) -> None:

@@ -130,6 +130,17 @@ def test_masks_and_pairs_share_their_targets_geometry(tmp_path):
     assert_close(sample["tensors"]["pair.1"], reference_latent(control, sample, 1))
 
 
+def test_a_bad_pair_that_many_images_share_is_found_once(tmp_path):
+    source, pairs = make_folder(tmp_path / "photos", 50, sizes=[(64, 64)]), tmp_path / "pairs"
+    pairs.mkdir()
+    noise(64, 64).save(pairs / "000.png")
+    for number in range(1, 50):
+        (pairs / f"{number:03}.png").write_bytes((pairs / "000.png").read_bytes()[:3000])
+    summary = encode(source, tmp_path / "cache", pairs=pairs, flip=np.True_, max_crop=np.float32(0.5))
+    assert (summary.samples, len(summary.skipped)) == (1, 49)
+    assert all("paired image" in skip.reason for skip in summary.skipped)
+
+
 def test_a_mask_from_alpha(tmp_path):
     (source := tmp_path / "photos").mkdir()
     image = Image.new("RGBA", (64, 64))
@@ -248,6 +259,7 @@ def test_a_run_leaves_no_thread_and_no_changed_setting(tmp_path):
         {"precision": "int4"},
         {"device": "tpu"},
         {"executor": "slurm"},
+        {"devices": 2},
         {"tag": "../up"},
         {"text_embeddings": True},
         {"resolutoin": 64},

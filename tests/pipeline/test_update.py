@@ -206,6 +206,24 @@ def test_many_small_updates_leave_few_shards_and_full_ones_alone(tmp_path):
     assert full in lc.open(cache).listed()
 
 
+def test_the_checkpoints_of_a_long_run_are_mostly_not_copied(tmp_path, monkeypatch):
+    from latentcache.pipeline.pack import PackTask
+    from latentcache.pipeline.shelf import Shelf
+
+    added, add, copied, pack = [], Shelf.add, [], PackTask.run
+
+    def add_with_checkpoints(shelf, *arguments):
+        added.append(add(shelf, *arguments))
+        if len(added) % 10 == 0:
+            shelf._checkpoint = 0
+            shelf.tick()
+
+    monkeypatch.setattr(Shelf, "add", add_with_checkpoints)
+    monkeypatch.setattr(PackTask, "run", lambda task, worker: copied.append(len(task.orders)) or pack(task, worker))
+    encode(make_folder(tmp_path / "photos", 200, sizes=[(64, 64)]), tmp_path / "cache", shard_megabytes=0.2)
+    assert 0 < sum(copied) <= 50
+
+
 def test_tags_and_numbers_pin_snapshots(encoded):
     source, cache = encoded
     assert not encode(source, cache, tag="v1").published
@@ -230,7 +248,10 @@ def test_a_fitted_list_stays_until_it_is_refitted(tmp_path):
     make_folder(source, 12, sizes=[(64, 64)], first=10)
     second = lc.encode(source, cache)
     assert (second.encoded, second.buckets.keys()) == (12, first.buckets.keys())
-    assert lc.encode(source, cache, refit=True).buckets == {"64x64": 16}
+    for path in source.glob("00[0-2].*"):
+        path.unlink()
+    assert lc.encode(source, tmp_path / "subset", reuse=cache).encoded == 0
+    assert lc.encode(source, cache, refit=True).buckets == {"64x64": 13}
 
 
 def test_a_scan_alone_serves_the_later_run(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 
 import latentcache as lc
 from latentcache.storage import open_storage
+from latentcache.store.copy import copy
 from latentcache.store.gc import collect, find_garbage
 from tests.caches import contents, encode, faults, files
 from tests.support import make_folder
@@ -41,6 +42,17 @@ def test_grace_counts_from_when_a_snapshot_was_superseded(cache, tmp_path, monke
     (tmp_path / "photos/000.txt").write_text("a fortnight later")
     assert encode(tmp_path / "photos", cache).reclaimable_bytes > 0
     assert gc(cache) == [2, 4, 5]
+
+
+def test_grace_in_a_copy_counts_from_when_the_next_snapshot_arrived(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        long_ago = time.time() - 20 * 86_400
+        patch.setattr(time, "time", lambda: long_ago)
+        for count in (2, 3):
+            encode(make_folder(tmp_path / "photos", count), tmp_path / "cache")
+    for number in (1, 2):
+        copy(lc.open(tmp_path / "cache", number), open_storage(tmp_path / "copy"))
+    assert gc(tmp_path / "copy") == [1, 2]
 
 
 def test_gc_deletes_only_our_files(cache):

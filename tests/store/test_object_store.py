@@ -93,5 +93,5 @@ def test_copy_sends_only_what_is_missing_and_publishes_last(place, tmp_path):
     assert_same(contents(place), contents(cache))
     assert faults(place) == []
     encode(make_folder(tmp_path / "other", 2), tmp_path / "unrelated")
-    with pytest.raises(lc.LatentCacheError, match="already at snapshot 2"):
+    with pytest.raises(lc.LatentCacheError, match="holds another cache"):
         copy(lc.open(tmp_path / "unrelated"), open_storage(place))

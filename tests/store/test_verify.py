@@ -87,7 +87,8 @@ def test_a_repair_costs_only_the_damaged_sample(encoded, through_vae):
 
 
 @pytest.mark.parametrize(
-    ("lost", "images"), [("shards/64x64/*.idx", 0), ("shards/64x64/*.tar", 3), ("tables/*.shards", 0)]
+    ("lost", "images"),
+    [("shards/64x64/*.idx", 0), ("shards/64x64/*.tar", 3), ("tables/*.shards", 0), ("tables/*.skipped", 0)],
 )
 def test_a_repair_after_losing_a_file(encoded, through_vae, lost, images):
     source, cache = encoded
@@ -95,9 +96,24 @@ def test_a_repair_after_losing_a_file(encoded, through_vae, lost, images):
     assert faults(cache)
     mend(cache)
     assert faults(cache) == []
-    assert encode(source, cache).snapshot > 1
+    if lost != "tables/*.shards":
+        assert (len(lc.open(cache)), len(list(lc.open(cache).skipped()))) == (9 - images, images)
+    assert (encode(source, cache).snapshot == 1) == lost.endswith(".idx")
     assert through_vae() == images
     assert_fresh(source, cache)
+
+
+def test_a_shard_that_is_put_back_is_taken_back(encoded, through_vae):
+    source, cache = encoded
+    encode(source, cache, tag="v1")
+    tar = next(cache.glob("shards/*/*.tar"))
+    away = tar.rename(cache.parent / "away")
+    mend(cache)
+    assert verify(open_storage(cache)).incomplete == ["1 (v1)"]
+    away.rename(tar)
+    mend(cache)
+    assert verify(open_storage(cache)).incomplete == []
+    assert encode(source, cache).encoded == through_vae() == 0
 
 
 def test_a_damaged_newest_snapshot_is_an_error_until_it_is_repaired(encoded, through_vae):

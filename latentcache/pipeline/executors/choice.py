@@ -40,7 +40,9 @@ class Placement:
             raise UsageError(f"--executor cannot be {kind!r}. Choose from {', '.join(KINDS)}.")
         if device is not None and devices is not None:
             raise UsageError("Give --device or --devices, not both.")
-        listed = devices.split(",") if isinstance(devices, str) else devices or filter(None, [device])
+        if not isinstance(devices, str | Sequence | None):
+            raise UsageError(f"devices={devices!r} is not a list. Write devices=[0, 1].")
+        listed = devices.split(",") if isinstance(devices, str) else devices or [device] * (device is not None)
         names = tuple(f"cuda:{name}" if name.isdigit() else name for name in (str(name).strip() for name in listed))
         if kind in ("inline", "torchrun") and len(names) > 1:
             raise UsageError(f"With --executor {kind} a process has one device. Use --device.")
@@ -83,6 +85,8 @@ class Executors:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self.stop.set()
+        if kind is KeyboardInterrupt:  # not our Interrupted: this Ctrl-C will not wait
+            return
         # The first error is the one to report, and another SIGTERM must not cut the saving short.
         with suppress(*([LatentCacheError] if kind else [])), stop_on_signals(self.stop):
             for executor in self._started.values():
