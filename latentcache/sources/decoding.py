@@ -71,7 +71,7 @@ def decode(
         # A download that set its space aside and stopped. The zeros would decode without complaint.
         raise damage("JPEG", EOFError("truncated"))
     try:
-        if at_least and header.kind == "JPEG":
+        if at_least and header.kind == "JPEG" and header.image and header.image.mode != "CMYK":  # inks average badly
             margin = min(side / max(needed, 1) for side, needed in zip(header.size, at_least, strict=True))
             for divisor, (least_margin, most_detail) in _DRAFTS.items():
                 if margin / divisor >= least_margin:

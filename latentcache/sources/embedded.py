@@ -11,7 +11,7 @@ from latentcache.sources.base import Item
 from latentcache.sources.columns import Row, describe, find_column, list_columns
 from latentcache.sources.entries import Entry, blank_item
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.parquet import group_rows, image_column, open_parquet, reading, stream_rows
+from latentcache.sources.parquet import group_rows, image_column, open_parquet, open_stream, reading, stream_rows
 from latentcache.sources.trees import Tree
 
 
@@ -47,9 +47,7 @@ def read_parquet(tree: Tree, entry: Entry, options: SourceOptions) -> Iterator[I
 def read_arrow(tree: Tree, entry: Entry, options: SourceOptions) -> Iterator[Item]:
     where = tree.url(entry["path"])
     with tree.open(entry["path"], entry["size"]) as file, reading(file, where):
-        from pyarrow import ipc
-
-        stream = ipc.open_stream(file)
+        stream = open_stream(file, entry["size"])
         column = _check_columns(stream.schema, options, where)
         for number, row in enumerate(stream_rows(stream)):
             yield _item(entry, number, row, column, options, where)

@@ -55,11 +55,9 @@ class Header(NamedTuple):
 
 def probe(data: bytes | Path, max_pixels: int | None = None) -> Size:
     """An image's upright (width, height), from its header alone."""
-    with (
-        open(open_file(data, limits.IMAGE_BYTES)[0], "rb")
-        if isinstance(data, os.PathLike)
-        else io.BytesIO(data) as file
-    ):
+    if not isinstance(data, os.PathLike):
+        return read_header(io.BytesIO(data), max_pixels).size
+    with open(open_file(data, limits.IMAGE_BYTES)[0], "rb") as file:
         return read_header(file, max_pixels).size
 
 

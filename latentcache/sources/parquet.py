@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import IO, Any
 
 from latentcache.errors import BadInputError, LatentCacheError, UsageError, require
@@ -37,6 +38,18 @@ def open_parquet(file: IO[bytes]) -> Any:
 
     # With a buffer, a row group is read a page at a time, not whole.
     return ParquetFile(file, buffer_size=4 * limits.MIB, pre_buffer=False)
+
+
+def open_stream(file: IO[bytes], size: int) -> Any:
+    from pyarrow import ipc
+
+    def read(length: int) -> bytes:
+        """A damaged stream can ask for any length, and Python sets that much aside before it reads."""
+        if length > limits.ROW_GROUP_BYTES:
+            raise ValueError("a batch is too long")
+        return file.read(min(length, size))
+
+    return ipc.open_stream(SimpleNamespace(read=read, closed=False, close=lambda: None, mode="rb"))
 
 
 def group_rows(parquet: Any, group: int) -> Iterator[Row]:

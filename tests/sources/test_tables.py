@@ -1,5 +1,6 @@
 import datetime
 import json
+import tracemalloc
 import unicodedata
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentcache.errors import LatentCacheError, UsageError
-from tests.sources.datasets import IMAGES, PNG, lines, outcomes, parquet, read, table, write
+from tests.sources.datasets import IMAGES, PNG, arrow, lines, outcomes, parquet, read, table, write
 
 EXPECTED = {"a.png": "café, “x”; y", "sub/b.png": "007"}
 ROWS = [["file_name", "text"], *map(list, EXPECTED.items())]
@@ -178,6 +179,16 @@ def test_embedded_rows(tmp_path):
     expected = {"a.parquet/0/a.png": None, "a.parquet/1/a.png": "!the row has no embedded image"}
     assert outcomes(tmp_path, image_column="image") == expected
     assert [item.image for item in read(tmp_path, image_column="edges").values()] == [IMAGES[1]] * 2
+
+
+def test_an_arrow_stream_that_claims_too_much_costs_no_memory(tmp_path):
+    data = arrow([{"image": PNG}])
+    write(tmp_path, {"a.arrow": data[:4] + (2**31 - 8).to_bytes(4, "little") + data[8:]})
+    tracemalloc.start()
+    found = outcomes(tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert "damaged" in found["a.arrow"] and peak < 10 << 20
 
 
 def test_bad_tables_among_good_ones_are_listed(tmp_path):
