@@ -15,11 +15,11 @@ from latentcache.sources.entries import Entry, Sidecars, blank_item, read_entry
 from latentcache.sources.files import MISSING
 from latentcache.sources.layout import Walk
 from latentcache.sources.members import REPEATED, Member
-from latentcache.sources.names import is_image, join, printable
+from latentcache.sources.names import is_image, is_litter, join, printable
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tar_samples import TarScan, by_field
 from latentcache.sources.tars import Tar
-from latentcache.sources.trees import Listing, Tree, index_folders
+from latentcache.sources.trees import Listing, Tree
 from latentcache.sources.zips import Zip
 
 _PLACE = ("subset", "repeats", "validation", "class_words", "warning")
@@ -38,7 +38,7 @@ class ArchiveTree(Tree):
             self._members[member.name] = member  # the later of two counts, as in unpacking
 
     def listing(self, folder: str) -> Listing:
-        self._listings = self._listings or index_folders(filter(None, self._members))
+        self._listings = self._listings or _index_folders(filter(None, self._members))
         return self._listings.get(folder) or Listing([], [])
 
     def is_file(self, path: str) -> bool:
@@ -75,6 +75,24 @@ class ArchiveTree(Tree):
         if member is None or member.link is not None:
             raise BadInputError(MISSING)
         return member
+
+
+def _index_folders(paths: Iterable[str]) -> dict[str, Listing]:
+    """The listings of the folders that hold these files."""
+    listings = {"": Listing([], [])}
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        if folder not in listings:
+            parent = ""
+            for part in folder.split("/")[: limits.FOLDER_DEPTH + 1]:
+                if (child := join(parent, part)) not in listings:
+                    listings[child] = Listing([], [])
+                    if not is_litter(part):
+                        listings[parent].folders.append(part)
+                parent = child
+        if folder in listings and not is_litter(name):
+            listings[folder].files.append(name)
+    return listings
 
 
 def _repeated(member: Member, place: Entry) -> Entry:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from latentcache.sources.folders import TreeSource
 from latentcache.sources.kohya import KohyaSource
 from latentcache.sources.names import CACHE_MARKER, is_image, join, normal, split_extension
 from latentcache.sources.options import SourceOptions
+from latentcache.sources.packed import PackedMap
 from latentcache.sources.trees import open_tree
 
 _CONTAINER = re.compile(r".*?\.(?:tar|tar\.\w+|tgz|zip|(?:parquet|arrow)/\d+)/", re.IGNORECASE)
@@ -27,7 +28,7 @@ class Partners:
     def __init__(self, location: str, what: str) -> None:
         self.tree, self._what = open_tree(location), what
         self._lock = threading.Lock()
-        self._paths: dict[str, list[str]] | None = None
+        self._paths: PackedMap | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Partners, (self.tree.root, self._what)
@@ -53,9 +54,9 @@ class Partners:
         return self._stamp(self._find(label, name))
 
     def whole_stamp(self) -> str | None:
-        return self._stamp(sorted(path for paths in self._index().values() for path in paths))
+        return self._stamp(self._index().values())
 
-    def _stamp(self, paths: list[str]) -> str | None:
+    def _stamp(self, paths: Iterable[str]) -> str | None:
         hasher = xxh3_128()
         for path in paths:
             if (stamp := self.tree.stamp(path)) is None:
@@ -71,13 +72,10 @@ class Partners:
                 return [found for found in paths if normal(found) == path] or paths
         return []
 
-    def _index(self) -> dict[str, list[str]]:
+    def _index(self) -> PackedMap:
         with self._lock:
             if self._paths is None:
-                paths: dict[str, list[str]] = {}
-                for path in self._images("", set()):
-                    paths.setdefault(normal(split_extension(path)[0]), []).append(path)
-                self._paths = paths
+                self._paths = PackedMap((normal(split_extension(path)[0]), path) for path in self._images("", set()))
             return self._paths
 
     def _images(self, folder: str, links: set[str]) -> Iterator[str]:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -17,8 +17,9 @@ from latentcache.errors import BadInputError, LatentCacheError, MissingError
 from latentcache.sources import limits
 from latentcache.sources.files import MISSING, failure, open_file, read_file
 from latentcache.sources.names import is_litter, join
+from latentcache.sources.packed import PackedMap
 from latentcache.sources.ranges import RangeReader
-from latentcache.storage import Entry, is_remote, open_storage
+from latentcache.storage import is_remote, open_storage
 
 logger = logging.getLogger(__name__)
 
@@ -140,24 +141,6 @@ class LocalTree(Tree):
         return True
 
 
-def index_folders(paths: Iterable[str]) -> dict[str, Listing]:
-    """The listings of the folders that hold these files."""
-    listings = {"": Listing([], [])}
-    for path in paths:
-        folder, _, name = path.rpartition("/")
-        if folder not in listings:
-            parent = ""
-            for part in folder.split("/")[: limits.FOLDER_DEPTH + 1]:
-                if (child := join(parent, part)) not in listings:
-                    listings[child] = Listing([], [])
-                    if not is_litter(part):
-                        listings[parent].folders.append(part)
-                parent = child
-        if folder in listings and not is_litter(name):
-            listings[folder].files.append(name)
-    return listings
-
-
 class RemoteTree(Tree):
     """A prefix in an object store, listed once. Reading a file whole needs no listing."""
 
@@ -173,29 +156,46 @@ class RemoteTree(Tree):
         return RemoteTree, (self.root,)
 
     def refresh(self) -> None:
-        self._listed: tuple[dict[str, Entry], dict[str, Listing]] | None = None
+        self._listed: PackedMap | None = None
 
-    def _index(self) -> tuple[dict[str, Entry], dict[str, Listing]]:
+    def _index(self) -> PackedMap:
         with self._lock:
             if self._listed is None:
-                files = {entry.name: entry for entry in self._storage.entries()}
-                self._listed = files, index_folders(files)
+                self._listed = PackedMap(self._pairs())
             return self._listed
 
+    def _pairs(self) -> Iterator[tuple[str, str]]:
+        """A file's path leads to its size and ETag. A folder's, with a slash, leads to the names in it."""
+        folders = {""}
+        for entry in self._storage.entries():
+            if "//" in f"/{entry.name}":  # no path can name such a key
+                logger.warning("Ignoring %s: its key has an empty part.", self.url(entry.name))
+                continue
+            yield entry.name, f"{entry.size} {entry.etag or ''}"
+            folder, _, name = entry.name.rpartition("/")
+            yield f"{folder}/", name
+            while folder not in folders:
+                folders.add(folder)
+                folder, _, name = folder.rpartition("/")
+                yield f"{folder}/", f"{name}/"
+
     def listing(self, folder: str) -> Listing:
-        return self._index()[1].get(folder) or Listing([], [])
+        listing = Listing([], [])
+        for name in self._index().get(f"{folder}/"):
+            if not is_litter(name.rstrip("/")):
+                (listing.folders if name.endswith("/") else listing.files).append(name.rstrip("/"))
+        return listing
 
     def is_file(self, path: str) -> bool:
-        return path in self._index()[0]
+        return not path.endswith("/") and bool(self._index().get(path))
 
     def size(self, path: str) -> int:
         if not self.is_file(path):
             raise BadInputError(MISSING)
-        return self._index()[0][path].size
+        return int(self._index().get(path)[0].partition(" ")[0])
 
     def stamp(self, path: str) -> str | None:
-        entry = self._index()[0].get(path)
-        return f"{entry.size} {entry.etag}" if entry and entry.etag else None
+        return next((found for found in self._index().get(path) if not found.endswith(" ")), None)
 
     def open(self, path: str, size: int | None = None) -> IO[bytes]:
         return io.BufferedReader(RangeReader(partial(self._range, path), self.size(path) if size is None else size))
