@@ -102,9 +102,7 @@ def _say_verdict(verdict: Any, repaired: Any) -> None:
     if repaired.snapshot is None:
         say("No sound snapshot is left, but the shards are. Encode again with the first run's options.")
     elif repaired.fell_back:
-        say(
-            f"Readers now get snapshot {repaired.snapshot}, which is out of date. Encode again: the newer shards are kept."
-        )
+        say(f"Readers now get snapshot {repaired.snapshot}, which is out of date. Encode again to catch up.")
     elif repaired.lost:
         say(
             f"Snapshot {repaired.snapshot} lacks {counted(repaired.lost, 'damaged sample')}. Encode again to redo them."
