@@ -1,6 +1,6 @@
 """Caches written straight through the store, whose every value can be told from the sample's number."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import safetensors.numpy
@@ -76,7 +76,9 @@ def draft(subsets, channels=4, kinds=("latent",), normalisation=NORMALISATION, t
 
 def publish(location, header, rows):
     storage = open_storage(location)
-    snapshot.publish(storage, snapshot.current_generation(storage), header, np.array(rows, tables.SHARDS), [])
+    if generation := snapshot.current_generation(storage):
+        header = replace(header, lineage=Cache(storage).snapshot.lineage)
+    snapshot.publish(storage, generation, header, np.array(rows, tables.SHARDS), [])
     return Cache(location)
 
 

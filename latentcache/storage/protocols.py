@@ -119,7 +119,7 @@ class Gcs(Protocol):
     writable = True
 
     def __init__(self, root: str) -> None:
-        gcsfs = require("gcsfs.core", "gcs", "gs://")
+        gcsfs = require("gcsfs", "gcs", "gs://").core
         self._bucket, _, self._prefix = f"{root.partition('://')[2]}/".partition("/")
         emulated = {"token": "anon"} if os.environ.get("STORAGE_EMULATOR_HOST") else {}
         self._fs = gcsfs.GCSFileSystem(skip_instance_cache=True, requests_timeout=_timeout(), **emulated)

@@ -1,6 +1,7 @@
 """From a load to batches: stack, send to the device, sample the posterior, normalise."""
 
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
 import numpy as np
@@ -15,9 +16,14 @@ from latentcache.stream.options import Batch, Contents
 from latentcache.stream.shuffle import draw
 
 _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
+# Views are taken in numpy where they can be: each call to torch gives up the interpreter lock.
+_NUMPY = {torch.float16: "<f2", torch.float32: "<f4", torch.uint8: "u1"}
+_VALUES_AT_ONCE = 2 << 20
 _LARGE = 32 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
 
 InPlace = Callable[[Tensor], Tensor]
+Picked = slice | np.ndarray
+Cut = tuple[slice, tuple[int, int]]  # a batch's slots in its load, and its bucket
 
 
 class Assembler:
@@ -30,7 +36,30 @@ class Assembler:
         self._shift, self._scale = self._constant(kinds.normalisation.shift), self._constant(kinds.normalisation.scale)
         self._shifted = any(kinds.normalisation.shift)
 
-    def assemble(self, load: Load, slots: slice, bucket: tuple[int, int]) -> Batch:
+    def assemble(self, load: Load, cuts: Sequence[Cut]) -> Iterator[Batch]:
+        """The batches of a load, in order."""
+        waiting: dict[tuple[int, int], deque[slice]] = defaultdict(deque)
+        made: dict[tuple[int, int], deque[Tensor]] = defaultdict(deque)
+        for slots, bucket in cuts:
+            waiting[bucket].append(slots)
+        for slots, bucket in cuts:
+            if not made[bucket]:
+                made[bucket].extend(self._next_latents(load, waiting[bucket], bucket))
+            yield self._batch(load, slots, bucket, made[bucket].popleft())
+
+    def _next_latents(self, load: Load, waiting: deque[slice], bucket: tuple[int, int]) -> Sequence[Tensor]:
+        """The latents of a bucket's next batch, and on the CPU of several if they are small.
+
+        Each call into torch passes the interpreter lock to the reading thread and back, which costs more than the
+        arithmetic of one small batch.
+        """
+        size = (waiting[0].stop - waiting[0].start) * prod(self._kinds.shape(bucket))
+        count = min(max(_VALUES_AT_ONCE // size, 1), len(waiting)) if self._on_cpu else 1
+        slots = [np.arange(cut.start, cut.stop) for cut in (waiting.popleft() for _ in range(count))]
+        latents = self._latents(load, np.concatenate(slots), bucket, "latent", "logvar")
+        return latents.unsafe_split_with_sizes([len(each) for each in slots]) if count > 1 else [latents]
+
+    def _batch(self, load: Load, slots: slice, bucket: tuple[int, int], latents: Tensor) -> Batch:
         geometry = load.geometry[slots]
         small = {
             "weights": load.weights[slots].copy(),
@@ -40,7 +69,7 @@ class Assembler:
             "time_ids": geometry[:, :6].astype(np.float32),
             "flipped": geometry[:, 6].astype(bool),
         }
-        batch: Batch = {"latents": self._latents(load, slots, bucket, "latent", "logvar")}
+        batch: Batch = {"latents": latents}
         batch |= {name: values[slots] for name, values in load.strings.items()}
         batch |= {name: self._send(torch.from_numpy(values)) for name, values in small.items()}
         batch["model"] = self._kinds.model
@@ -55,7 +84,7 @@ class Assembler:
             batch = {name: self._text(load.embeddings, slots, name) for name in self._kinds.empty_text} | batch
         return batch
 
-    def _latents(self, load: Load, slots: slice, bucket: tuple[int, int], mean: str, logvar: str) -> Tensor:
+    def _latents(self, load: Load, slots: Picked, bucket: tuple[int, int], mean: str, logvar: str) -> Tensor:
         if logvar not in load.starts and self._fold == 1:
             return self._stack(load, slots, bucket, mean, then=self._normalise).to(self._dtype)
         latents = self._stack(load, slots, bucket, mean)
@@ -77,20 +106,21 @@ class Assembler:
         return (folded.sub_(self._shift) if self._shifted else folded).mul_(self._scale)
 
     def _stack(
-        self, load: Load, slots: slice, bucket: tuple[int, int], name: str, then: InPlace = lambda tensor: tensor
+        self, load: Load, slots: Picked, bucket: tuple[int, int], name: str, then: InPlace = lambda tensor: tensor
     ) -> Tensor:
         """One kind of tensor for a batch, as float32 on the device."""
         dtype, shape = self._kinds.stored(name, bucket)
         starts, length = load.starts[name][slots], prod(shape) * dtype.itemsize
         places = starts.tolist()
         if length < _LARGE and min(places) >= 0:
-            stacked = torch.from_numpy(gather(load.buffer, starts, length)).view(dtype).view(-1, *shape)
-            return then(self._send(stacked).float())
+            small = gather(load.buffer, starts, length).view(_NUMPY[dtype]).reshape(-1, *shape)
+            return then(self._send(torch.from_numpy(small)).float())
         # A device is sent the stored dtype, which is half the bytes.
         stacked = self._empty((len(places), *shape), torch.float32 if self._on_cpu else dtype)
         for row, start in zip(stacked.unbind(), places, strict=True):
             if start >= 0:
-                row.copy_(_view(load.buffer, start, length, dtype).view(shape))
+                stored = np.ndarray(shape, _NUMPY[dtype], load.buffer, start)
+                row.copy_(torch.from_numpy(stored if stored.flags.aligned else stored.copy()))
             else:
                 row.fill_(255 if name == "mask" else 0)
             if self._on_cpu:

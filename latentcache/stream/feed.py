@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
 from functools import partial
-from itertools import islice, repeat
+from itertools import accumulate, islice, repeat
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -98,10 +98,9 @@ def _batches(
     contents: Contents,
 ) -> Iterator[Ready]:
     for steps, load in loads:
-        start = 0
-        for step in steps:
-            slots = slice(start, start := start + step.size)
-            batch = assembler.assemble(load, slots, schedule.mix.buckets[step.bucket])
+        ends = zip(steps, accumulate(step.size for step in steps), strict=True)
+        cuts = [(slice(end - step.size, end), schedule.mix.buckets[step.bucket]) for step, end in ends]
+        for step, (slots, _), batch in zip(steps, cuts, assembler.assemble(load, cuts), strict=True):
             batch["loss_divisor"] = max(step.real, 1) / schedule.world_size
             problems = [problem for slot, problem in load.problems.items() if slots.start <= slot < slots.stop]
             yield Ready(step, contents.transform(batch) if contents.transform else batch, problems, load.columns)

@@ -18,6 +18,7 @@ class State(NamedTuple):
     shuffle: bool
     snapshots: list[int]
     checksums: list[str]
+    lineages: list[str]
     selection: str
 
     def to_json(self) -> dict[str, Any]:
@@ -35,9 +36,11 @@ class State(NamedTuple):
                 value[n] for n in ("epoch", "step", "bucket", "run_left", "seed")
             )
             position = Position(epoch, step, _counts(value["cursors"]), _counts(value["lanes"]), bucket, run_left)
-            snapshots, checksums = list(_counts(value["snapshots"])), [str(each) for each in value["checksums"]]
-            flags = bool(value["just_finished"]), bool(value["shuffle"])
-            return cls(position, flags[0], seed, flags[1], snapshots, checksums, str(value["selection"]))
+            checksums, lineages = ([str(each) for each in value[name]] for name in ("checksums", "lineages"))
+            pins = list(_counts(value["snapshots"])), checksums, lineages
+            return cls(
+                position, bool(value["just_finished"]), seed, bool(value["shuffle"]), *pins, str(value["selection"])
+            )
         except (LookupError, TypeError):
             raise _invalid() from None
 

@@ -299,14 +299,14 @@ class LatentStream:
             review(schedule)
         if self._peers.due:
             mix = self._opened.mix
-            pinned = [f"{number} ({checksum[:8]})" for number, checksum in zip(*_snapshots(mix), strict=True)]
+            pinned = [f"{number} ({checksum[:8]})" for number, checksum in zip(*_snapshots(mix)[:2], strict=True)]
             facts = {"snapshot": ", ".join(pinned), "the choice of subsets": mix.fingerprint, **asdict(self._pacing)}
             self._peers.compare(mix.caches[0], facts)
         return schedule
 
     def _data_for(self, saved: State) -> _Data | None:
         """The samples that a state's epoch is made of; None if they are gone and the stream may move on."""
-        numbers, checksums = _snapshots(self._opened.mix)
+        numbers, checksums, lineages = _snapshots(self._opened.mix)
         if saved.checksums == checksums:
             return self._opened
         if len(saved.snapshots) != len(numbers):
@@ -314,7 +314,7 @@ class LatentStream:
         theirs, ours = (", ".join(map(str, each)) for each in (saved.snapshots, numbers))
         root = self._opened.mix.caches[0].storage.root
         foreign = LatentCacheError(f"This state is for snapshot {theirs} of another cache than {root}. Check the path.")
-        if saved.snapshots == numbers:
+        if saved.lineages != lineages or saved.snapshots == numbers:
             raise foreign
         if not self._may_move:
             raise LatentCacheError(
@@ -334,5 +334,6 @@ class LatentStream:
         return data
 
 
-def _snapshots(mix: Mix) -> tuple[list[int], list[str]]:
-    return [cache.snapshot.number for cache in mix.caches], [cache.snapshot.checksum for cache in mix.caches]
+def _snapshots(mix: Mix) -> tuple[list[int], list[str], list[str]]:
+    snapshots = [cache.snapshot for cache in mix.caches]
+    return [s.number for s in snapshots], [s.checksum for s in snapshots], [s.lineage for s in snapshots]
