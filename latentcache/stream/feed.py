@@ -54,7 +54,7 @@ def feed(
 
         def threads(count: int) -> ThreadPoolExecutor:
             pool = ThreadPoolExecutor(count, "latentcache", partial(_heed, stop) if remote else None)
-            stack.callback(pool.shutdown, cancel_futures=True)
+            stack.callback(_shut_down, pool)
             return pool
 
         run = threads(reading.threads or _REMOTE_THREADS).map if remote else map
@@ -69,6 +69,12 @@ def feed(
             ready = _in_background(threads(1), ready, contents.device)
         stack.callback(stop.set)
         yield from ready
+
+
+def _shut_down(pool: ThreadPoolExecutor) -> None:
+    # The garbage collector may close a forgotten loop in a thread that the pool is itself waiting for.
+    inside = threading.current_thread().name.startswith(("latentcache", "fsspec"))
+    pool.shutdown(wait=not inside, cancel_futures=True)
 
 
 def _heed(stop: threading.Event) -> None:

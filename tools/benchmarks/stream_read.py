@@ -24,8 +24,11 @@ import numpy as np
 import torch
 import webdataset
 from torch.utils.data import DataLoader
+from xxhash import xxh3_64_intdigest
 
 import latentcache as lc
+from latentcache.store import index
+from latentcache.stream.fetch import aligned
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.synthetic import NORMALISATION, Part, write_cache
@@ -36,9 +39,10 @@ for unused in ("multimodal", "text", "vision"):  # Mosaic's example datasets, wh
 import litdata  # noqa: E402
 import streaming  # noqa: E402
 
-CASES = {"16x104x152": ((16, 104, 152), 1024, 8), "4x32x32": ((4, 32, 32), 32_768, 64)}  # shape, samples, batch
+CASES = {"16x104x152": ((16, 104, 152), 768, 8), "4x32x32": ((4, 32, 32), 24_576, 64)}  # shape, samples, batch
 CAPTION = "photograph {} of a lighthouse on a rocky shore at dusk, long exposure, calm sea, warm light".format
 SHARD_BYTES = 64 << 20
+OURS, FLOOR = "latentcache", "(bare read and hash)"
 
 
 def write_all(folder, shape, count):
@@ -101,6 +105,25 @@ def finished(batches, dtype):
         yield batch
 
 
+def floor(cache, shape, batch_size, dtype):
+    """The least that one thread must do: read, hash, convert, normalise. No shuffle, index check, JSON or caption."""
+    scratch, length = aligned(1 << 20), 2 * int(np.prod(shape))
+    for shard in cache.listed():
+        rows = index.read_rows(cache.storage, shard)
+        span, count = int(rows["length"][0]), len(rows)
+        assert (rows["length"] == span).all()
+        start, per_read = 512 + int(rows["tensors_length"][0]) - length, min(max((512 << 10) // span, 1), batch_size)
+        stored = np.ndarray((per_read, length // 2), np.float16, scratch, start, (span, 2))
+        with open(cache.storage.url(shard.tar), "rb", buffering=0) as file:
+            for first in range(0, count, batch_size):
+                batch = torch.empty(min(batch_size, count - first), length // 2, dtype=dtype)
+                for part in batch.split(per_read):
+                    xxh3_64_intdigest(scratch.data[: file.readinto(scratch.data[: len(part) * span])])
+                    part.copy_(torch.from_numpy(stored[: len(part)]))
+                    part.sub_(NORMALISATION.shift[0]).mul_(NORMALISATION.scale[0])
+                yield {"latents": batch}
+
+
 def readers(folder, shape, batch_size, dtype, workers):
     tars = sorted(map(str, (folder / "wds").iterdir()))
     mosaic = partial(streaming.StreamingDataset, local=str(folder / "mds"), batch_size=batch_size, shuffle=True)
@@ -110,14 +133,12 @@ def readers(folder, shape, batch_size, dtype, workers):
         "Mosaic": lambda: mosaic(shuffle_algo="py1s", num_canonical_nodes=1, predownload=16 * batch_size),
         "litData": lambda: litdata.StreamingDataset(str(folder / "lit"), shuffle=True),
     }
-    found = {"latentcache": lc.LatentStream(folder / "ours", batch_size, dtype=dtype).__iter__}
+    found = {OURS: lc.LatentStream(folder / "ours", batch_size, dtype=dtype).__iter__}
+    found[FLOOR] = partial(floor, lc.open(folder / "ours"), shape, batch_size, dtype)
     for name, make in datasets.items():
         dataset = make()
-        loader = DataLoader(
-            dataset, batch_size, num_workers=workers, collate_fn=partial(collate, shape), persistent_workers=True
-        )
+        loader = DataLoader(dataset, batch_size, num_workers=workers, collate_fn=partial(collate, shape))
         found[f"{name}, {workers} workers"] = partial(finished, loader.__iter__, dtype)
-        one_pass(found[f"{name}, {workers} workers"])  # forks the workers before this process reads the dataset
         found[name] = partial(finished, partial(in_process, dataset, shape, batch_size), dtype)
     return found
 
@@ -128,24 +149,37 @@ def one_pass(reader):
     return count, time.perf_counter() - started
 
 
+def trial(reader, seconds):
+    """A rate from the first batch on, so that starting workers does not count."""
+    batches, count = reader(), 0
+    next(batches)
+    started = time.perf_counter()
+    for batch in batches:
+        count += len(batch["latents"])
+        if time.perf_counter() - started > seconds:
+            break
+    return count / (time.perf_counter() - started)
+
+
 def measure(found, count, rounds):
-    rates = {name: [] for name in found}
-    for round_ in range(rounds + 1):
-        for name, reader in found.items():
-            best_peer = max((max(each, default=0) for peer, each in rates.items() if peer != "latentcache"))
-            if round_ > 1 and max(rates[name]) < best_peer / 2:  # out of the race
-                continue
-            seen, seconds = one_pass(reader)
+    """Try every reader briefly, then race those that are near the best over whole epochs, interleaved."""
+    # Mosaic's threads keep polling after an unfinished pass.
+    rates = {name: trial(reader, 60 if name == "Mosaic" else 1.5) for name, reader in found.items()}
+    best = max(rate for name, rate in rates.items() if name not in (OURS, FLOOR))
+    race = {name: [] for name, rate in rates.items() if name in (OURS, FLOOR) or rate > best / 2}
+    for _ in range(rounds):
+        for name, passes in race.items():
+            seen, seconds = one_pass(found[name])
             assert seen == count, f"{name} gave {seen} of {count} samples"
-            rates[name].append(count / seconds)
-    return {name: median(each[1:]) for name, each in rates.items()}  # the first pass warms up
+            passes.append(count / seconds)
+    return rates | {name: median(passes) for name, passes in race.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--case", choices=CASES, action="append")
     parser.add_argument("--dtype", choices=["float32", "float16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
     torch.set_num_threads(1)  # as under torchrun
@@ -159,8 +193,11 @@ def main():
         print(f"\n{case}: {count:,} samples in batches of {batch_size}, delivered as {options.dtype}")
         for reader, rate in sorted(rates.items(), key=lambda item: -item[1]):
             print(f"  {reader:24}{rate:10,.0f} samples/s")
-        ours = rates.pop("latentcache")
-        print(f"  {ours / max(rates.values()):.2f}× the fastest peer (target: 2×)")
+        ours, least = rates.pop(OURS), rates.pop(FLOOR)
+        best = max(rates.values())
+        print(
+            f"  {ours / best:.2f}× the fastest peer (target: 2×; a bare read and hash: {least / best:.2f}×)", flush=True
+        )
 
 
 if __name__ == "__main__":
