@@ -18,7 +18,7 @@ from safetensors.numpy import save
 from latentcache.errors import LatentCacheError
 from latentcache.models.devices import choose_device
 from latentcache.models.vae import identify_vae, load_vae
-from latentcache.pipeline.options import MODULE
+from latentcache.pipeline.options import MODULE, is_object
 from latentcache.pipeline.recipe import differences, latent_recipe, object_needed
 from latentcache.pipeline.shelf import Shelf
 from latentcache.pipeline.tasks import Worker
@@ -151,7 +151,9 @@ class Encoding:
         if job.vae == MODULE:
             raise object_needed("vae")
         module = load_vae(options.family, job.vae)
-        if changed := differences(job.recipe, latent_recipe(options, identify_vae(options.family, module))):
+        # Files may have changed since the plan, or differ between machines. A module cannot.
+        recipe = job.recipe if is_object(job.vae) else latent_recipe(options, identify_vae(options.family, module))
+        if changed := differences(job.recipe, recipe):
             raise LatentCacheError(
                 f"A worker's VAE is not the one that was planned for ({changed}). "
                 "Give every machine the same files, then run again with --rehash."
