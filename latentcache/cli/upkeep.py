@@ -27,7 +27,7 @@ def verify(
         verdict = check(storage, show)
     repaired = set_aside(storage, verdict) if repair and (verdict.faults or verdict.restored) else None
     if as_json:
-        counts = {"snapshots": verdict.snapshots, "shards": verdict.shards, "bytes": verdict.bytes}
+        counts = {"snapshots": verdict.snapshots, "shards": verdict.shards, "bytes": verdict.size}
         say_json(counts | {"faults": list(map(asdict, verdict.faults)), "repair": repaired and asdict(repaired)})
     else:
         _say_verdict(verdict, repaired)
@@ -88,7 +88,7 @@ def _say_verdict(verdict: Any, repaired: Any) -> None:
         say(f"{fault.file}: {fault.cause}{sample}")
     checked = f"{counted(verdict.snapshots, 'snapshot')} and {counted(verdict.shards, 'shard')}"
     found = counted(len(verdict.faults), "fault") if verdict.faults else "all sound"
-    say(f"Checked {checked} ({byte_size(verdict.bytes)}): {found}.")
+    say(f"Checked {checked} ({byte_size(verdict.size)}): {found}.")
     for name in verdict.incomplete:
         say(f"Snapshot {name} is incomplete: it needs a file that an earlier repair set aside.")
     if verdict.restored and not repaired:

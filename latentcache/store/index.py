@@ -67,18 +67,18 @@ def row_dtype(tensor_count: int) -> np.dtype:
 
 def pack_header(shard: Shard, recipe: bytes) -> bytes:
     header = _HEADER.pack(_MAGIC, FORMAT, shard.tensor_count, shard.count, shard.size, shard.hash, recipe)
-    return _with_checksum(header, _seed(shard.name))
+    return _with_checksum(header, seed_of(shard.name))
 
 
 def pack_row(name: str, position: int, place: tuple, tensor_ids: bytes) -> bytes:
-    return _with_checksum(_PLACE.pack(*place) + tensor_ids, _seed(name) + 1 + position)
+    return _with_checksum(_PLACE.pack(*place) + tensor_ids, seed_of(name) + 1 + position)
 
 
 def read_header(storage: Storage, folder: str, name: str) -> tuple[Shard, bytes]:
     """A shard as its index describes it, and the id of its recipe."""
     file = f"{folder}/{name}.idx"
     data = storage.read(file, 0, HEADER_BYTES)
-    if len(data) != HEADER_BYTES or data != _with_checksum(data[:-8], _seed(name)):
+    if len(data) != HEADER_BYTES or data != _with_checksum(data[:-8], seed_of(name)):
         raise damage(storage, file, "its header's checksum differs")
     magic, _, tensor_count, count, size, tar_hash, recipe = _HEADER.unpack(data[:-8])
     if magic != _MAGIC or not (0 < count <= MAX_SAMPLES and 0 < tensor_count <= MAX_TENSORS):
@@ -107,7 +107,7 @@ def salvage_rows(storage: Storage, shard: Shard) -> tuple[np.ndarray, np.ndarray
 def parse_rows(shard: Shard, start: int, stop: int, data: bytes) -> tuple[np.ndarray, np.ndarray]:
     """The rows in `data`, and which of them are sound. Rows that a short read lacks are not."""
     dtype = row_dtype(shard.tensor_count)
-    width, seed = dtype.itemsize, _seed(shard.name) + 1 + start
+    width, seed = dtype.itemsize, seed_of(shard.name) + 1 + start
     data = data.ljust((stop - start) * width, b"\0")
     rows = np.frombuffer(data, dtype, stop - start)
     checksums = [xxh3_64_intdigest(data[i * width : (i + 1) * width - 8], seed + i) for i in range(len(rows))]
@@ -116,7 +116,7 @@ def parse_rows(shard: Shard, start: int, stop: int, data: bytes) -> tuple[np.nda
     return rows, sound & inside & (rows["length"] <= MAX_SAMPLE_BYTES)
 
 
-def _seed(name: str) -> int:
+def seed_of(name: str) -> int:
     """Checksums depend on the shard's name and the row's position, so a misplaced row is as wrong as a flipped one."""
     return int(name[-15:], 16)
 

@@ -35,7 +35,7 @@ class Fault:
 class Verdict:
     snapshots: int = 0
     shards: int = 0
-    bytes: int = 0
+    size: int = 0
     faults: list[Fault] = field(default_factory=list)
     incomplete: list[str] = field(default_factory=list)  # older snapshots that need a shard which was set aside
     restored: list[str] = field(default_factory=list)  # tars that were set aside, and are sound again
@@ -57,8 +57,8 @@ def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda 
     newest, incomplete = max(usable_numbers(storage), default=0), set[int]()
     with ThreadPoolExecutor(_THREADS) as pool:
         for shard, faults in zip(shards.values(), pool.map(partial(_faults, storage), shards.values()), strict=True):
-            verdict.bytes += shard.size
-            on_progress(verdict.bytes, total)
+            verdict.size += shard.size
+            on_progress(verdict.size, total)
             set_aside = shard.tar in listers
             if faults and set_aside and newest not in listers[shard.tar]:
                 incomplete.update(listers[shard.tar])

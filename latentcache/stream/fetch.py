@@ -128,7 +128,7 @@ def _index_facts(storage: Storage, shard: Shard) -> tuple[int, int, int, int]:
     """The width of a row, the seed of the first row's checksum, the tar's size, and the gap worth reading across."""
     size = min(shard.size, 1 << 62)
     gap = int(size / shard.count * _GAP_SHARE) if storage.remote else _DISK_GAP_BYTES
-    return index.row_dtype(shard.tensor_count).itemsize, index._seed(shard.name) + 1, size, gap
+    return index.row_dtype(shard.tensor_count).itemsize, index.seed_of(shard.name) + 1, size, gap
 
 
 def _is_plausible(rows: np.ndarray, size: np.ndarray) -> np.ndarray:
