@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("--resolution", type=int, default=1024)
     parser.add_argument("--count", type=int, default=200, help="use at most this many, evenly spread")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-loop", action="store_true", help="leave out the per-image loop")
     arguments = parser.parse_args()
     buckets, device = lc.Buckets.generate(arguments.resolution), choose_device(None)
     found = [p for p in sorted(arguments.folder.iterdir()) if p.suffix.lower() in (".jpg", ".jpeg", ".png")]
@@ -75,6 +76,8 @@ def main() -> None:
             encoder, ready = Encoder(vae, device=device), [torch.from_numpy(cropped(p, buckets)) for p in paths]
             encoder.submit([ready[0][:64, :64]]).result()  # its self-check
             methods["encoder alone"] = lambda: encoder_alone(encoder, ready)
+        if arguments.no_loop:
+            del methods["per-image loop"]
         best = dict.fromkeys(methods, float("inf"))
         for _ in range(arguments.rounds):
             for name, method in methods.items():
