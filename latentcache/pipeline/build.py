@@ -94,7 +94,9 @@ class Build:
             pieces = [
                 d for d in donors.all if d.own and is_current(d, self._job.generation) and d.shard.tar not in listed
             ]
-            lookup = IdLookup(np.append(stored if pieces else stored[:0], NO_ID))
+            if not pieces:
+                continue
+            lookup = IdLookup(np.append(stored, NO_ID))
             for piece in pieces:
                 if (lookup.find(piece.rows["tensor_ids"]) >= 0).all():
                     self._job.storage.delete(piece.shard.index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -158,20 +159,13 @@ def _measure_file(file: bytes | Path, job: Job) -> tuple[tuple[int, int], bytes]
         data = content(file)
         return probe(data, job.options.max_pixels), digest(data)
     size = probe(file, job.options.max_pixels)
-    if isinstance(file, bytes):
-        return size, digest(b"%d" % len(file) + _sample(file, len(file)))
     try:
-        with file.open("rb") as stream:
-            length = os.fstat(stream.fileno()).st_size
-            stream.seek(length // 2)
+        with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+            length = stream.seek(0, os.SEEK_END)
+            stream.seek(length // 2)  # files from one camera begin alike
             return size, digest(b"%d" % length + stream.read(_SAMPLED_BYTES))
     except OSError as error:
         raise BadInputError(f"it cannot be read: {error.strerror}") from error
-
-
-def _sample(data: bytes, length: int) -> bytes:
-    """Bytes from the middle, as files from one camera begin alike."""
-    return data[length // 2 : length // 2 + _SAMPLED_BYTES]
 
 
 def _chunk(items: Iterable[_Found]) -> Chunk:
