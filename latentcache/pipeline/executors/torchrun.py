@@ -28,6 +28,10 @@ def is_launched() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1 and {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
 
 
+def launched_rank() -> int:
+    return int(os.environ["RANK"])
+
+
 def _loopback_socket(host: str, port: int) -> int | None:
     """The store listens on every interface by default, which a job on one machine does not need."""
     with suppress(OSError):  # in use: this process already hosts a store there

@@ -1,0 +1,15 @@
+"""Telling a snapshot that was removed while it was being read from one that is damaged."""
+
+from latentcache.errors import MissingError
+from latentcache.storage import Storage
+from latentcache.store import layout
+
+
+def require_not_removed(storage: Storage, number: int) -> None:
+    """Call this before reporting damage. `gc` deletes a snapshot's header first, and its other files afterwards."""
+    if not storage.exists(layout.snapshot_file(number)):
+        raise MissingError(
+            f"Snapshot {number} of {storage.root} was removed while it was being read, probably by `latentcache gc`. "
+            "Open the cache again; a stream with new_snapshot='next_epoch' takes the saved state. "
+            "To keep a snapshot from gc, tag it."
+        ) from None
