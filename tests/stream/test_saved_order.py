@@ -1,0 +1,48 @@
+"""States that the first release saved, and the batches that it gave after them. See order1/record.py."""
+
+import json
+import shutil
+import tarfile
+from itertools import islice
+
+import pytest
+
+from tests.stream.order1.record import HERE, open_stream, summarise, what_follows
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*padding", "ignore:.*never shows")
+CASES = json.loads((HERE / "cases.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("order1")
+    with tarfile.open(HERE / "caches.tar.xz") as archive:
+        archive.extractall(root, filter="data")
+    yield root
+    shutil.rmtree(root)
+
+
+def on_first_snapshot(case):
+    return case | {"options": case["options"] | {"snapshot": 1}}
+
+
+def assert_as_recorded(actual, recorded):
+    assert actual["first"] == recorded["first"]
+    assert actual["all"] == recorded["all"]
+    assert actual["latents"] == pytest.approx(recorded["latents"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_saved_state_is_followed_by_the_same_batches(root, name):
+    case = on_first_snapshot(CASES[name])
+    for actual, recorded in zip(what_follows(root, case), case["following"], strict=True):
+        assert_as_recorded(actual, recorded)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_new_run_comes_to_the_same_place(root, name):
+    case = on_first_snapshot(CASES[name])
+    stream = open_stream(root, case, rank=0)
+    assert_as_recorded(summarise(islice(stream, case["steps"])), case["before"])
+    # A distributed checkpoint refuses to load if today's state has a key that the saved one lacks.
+    assert stream.state_dict() | {"checksums": None} == case["state"] | {"checksums": None}
