@@ -1,6 +1,5 @@
 """`latentcache encode`."""
 
-import os
 import sys
 from typing import Annotated, Any
 
@@ -75,7 +74,7 @@ def encode(
     arguments = o.given(**locals() | {"resolution": o.resolutions(resolution), "sources": None, "as_json": None})
 
     from latentcache.pipeline import encode as run
-    from latentcache.pipeline.executors.torchrun import is_launched
+    from latentcache.pipeline.executors.torchrun import is_launched, launched_rank
 
     if executor is None and is_launched():
         arguments["executor"] = "torchrun"
@@ -84,7 +83,7 @@ def encode(
     except KeyboardInterrupt:
         print("\nStopped. What was encoded is kept: run the same command to carry on.", file=sys.stderr)
         raise typer.Exit(130) from None
-    if arguments.get("executor") == "torchrun" and os.environ["RANK"] != "0":
+    if arguments.get("executor") == "torchrun" and launched_rank() != 0:
         return
     if as_json:
         say_json(summary.to_json())

@@ -1,16 +1,18 @@
 """One snapshot of a cache, open for reading."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from latentcache.errors import LatentCacheError, MissingError
+from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.storage import Location, Storage, open_storage
 from latentcache.store import layout, tables
 from latentcache.store.index import Shard
+from latentcache.store.removal import require_not_removed
 from latentcache.store.shard import Sample, read_samples
-from latentcache.store.snapshot import read_snapshot, read_tag, usable_numbers
+from latentcache.store.snapshot import Subset, read_snapshot, read_tag, usable_numbers
 from latentcache.store.tables import Skip
 
 
@@ -55,30 +57,50 @@ class Cache:
 
     def samples(self) -> Iterator[Sample]:
         """Every sample, checked, in stored order."""
-        for row in self.shards:
-            yield from read_samples(self.storage, tables.shard_of(row))
+        with self._explaining_removal():
+            for row in self.shards:
+                yield from read_samples(self.storage, tables.shard_of(row))
 
     def skipped(self) -> Iterator[Skip]:
         """The inputs that are not samples, with their reasons."""
-        return tables.read_skipped(self.storage, self.snapshot.skipped)
+        with self._explaining_removal():
+            yield from tables.read_skipped(self.storage, self.snapshot.skipped)
 
-    def shard_urls(self, bucket: str | None = None, subset: str | None = None) -> list[str]:
-        """The tars of this snapshot, or those of one bucket ("1216x832") or one subset."""
+    def shard_urls(
+        self, bucket: str | None = None, subset: str | None = None, *, validation: bool = False
+    ) -> list[str]:
+        """The tars of this snapshot, or those of one bucket ("1216x832") or one subset.
+
+        Held-out samples are left out, unless `subset` names them. `validation=True` gives only those.
+        """
+        chosen = [_is_chosen(each, subset, validation) for each in self.snapshot.subsets]
         return [
             self.storage.url(tables.shard_of(row).tar)
             for row in self.shards
-            if bucket in (None, f"{row['width']}x{row['height']}")
-            and subset in (None, self.snapshot.subsets[row["subset"]].name)
+            if chosen[row["subset"]] and bucket in (None, f"{row['width']}x{row['height']}")
         ]
 
-    def webdataset(self, bucket: str | None = None, subset: str | None = None, **options: Any) -> Any:
+    def webdataset(
+        self, bucket: str | None = None, subset: str | None = None, *, validation: bool = False, **options: Any
+    ) -> Any:
         """A stock `webdataset.WebDataset` over these shards, with their members decoded and "latents" normalised."""
         from latentcache.store.stock import stock_pipeline
 
-        urls = self.shard_urls(bucket, subset)
+        urls = self.shard_urls(bucket, subset, validation=validation)
         if not urls:
-            raise LatentCacheError(f"No shard has bucket={bucket!r} and subset={subset!r}. See `latentcache info`.")
+            raise LatentCacheError(
+                f"No shard has bucket={bucket!r}, subset={subset!r} and validation={validation}. "
+                "See `latentcache info`."
+            )
         return stock_pipeline(urls, self.snapshot.normalisation, options)
+
+    @contextmanager
+    def _explaining_removal(self) -> Iterator[None]:
+        try:
+            yield
+        except (DamageError, MissingError):
+            require_not_removed(self.storage, self.snapshot.number)
+            raise
 
 
 def count_by_bucket(widths: np.ndarray, heights: np.ndarray, counts: np.ndarray | None = None) -> dict[str, int]:
@@ -86,6 +108,14 @@ def count_by_bucket(widths: np.ndarray, heights: np.ndarray, counts: np.ndarray 
     sizes, inverse = np.unique(widths.astype(np.int64) << 32 | heights.astype(np.int64), return_inverse=True)
     totals = zip((sizes >> 32).tolist(), (sizes & 0xFFFFFFFF).tolist(), np.bincount(inverse, counts), strict=True)
     return {f"{w}x{h}": int(total) for w, h, total in sorted(totals, key=lambda t: t[0] / t[1])}
+
+
+def _is_chosen(subset: Subset, name: str | None, validation: bool) -> bool:
+    if name is None:
+        return subset.validation == validation
+    if validation:
+        return subset.validation and not subset.full_names.isdisjoint([name, f"{name}/validation"])
+    return name in subset.full_names
 
 
 def _resolve(storage: Storage, snapshot: int | str | None) -> int:

@@ -31,6 +31,27 @@ class Subset:
     repeats: int
     resolution: int
     validation: bool = False
+    labels: tuple[str, ...] = ()  # if its source has had several: today's label, then the earlier ones
+
+    @property
+    def full_names(self) -> set[str]:
+        """Its name, and those that it had before sources were added or left out."""
+        return {group + self.name.removeprefix(self.group) for group in self._groups}
+
+    @property
+    def names(self) -> set[str]:
+        """All that it answers to: its full names, with and without their suffixes."""
+        return {*self.full_names, *self._groups, *(name.removesuffix("/validation") for name in self.full_names)}
+
+    @property
+    def _groups(self) -> list[str]:
+        return [self.group, *(regrouped(self.group, self.labels[0], label) for label in self.labels[1:])]
+
+
+def regrouped(group: str, label: str, new_label: str) -> str:
+    """What a group of the source with this label is called under another label."""
+    inner = "" if group == (label or "default") else group.removeprefix(f"{label}/" if label else "")
+    return "/".join(filter(None, [new_label, inner])) or "default"
 
 
 @dataclass(frozen=True)
@@ -67,6 +88,7 @@ class Snapshot:
     def to_bytes(self) -> bytes:
         header = asdict(self)
         del header["checksum"]
+        header["subsets"] = [{key: value for key, value in s.items() if value != ()} for s in header["subsets"]]
         if self.text:
             header["text"]["empty"]["hash"] = self.text.empty.hash.hex()
         return seal(header)
@@ -210,7 +232,8 @@ def _parse_subset(value: dict[str, Any]) -> Subset:
     repeats = int(value["repeats"])
     if not 1 <= repeats <= MAX_REPEATS:
         raise ValueError("repeats")
-    return Subset(str(value["name"]), str(value["group"]), repeats, int(value["resolution"]), bool(value["validation"]))
+    name, group, labels = str(value["name"]), str(value["group"]), value["labels"] if "labels" in value else ()
+    return Subset(name, group, repeats, int(value["resolution"]), bool(value["validation"]), tuple(map(str, labels)))
 
 
 def _parse_table(value: dict[str, Any]) -> TableFile:
