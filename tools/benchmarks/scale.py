@@ -9,10 +9,12 @@ import io
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,12 +22,14 @@ import numpy as np
 from PIL import Image
 
 SIZES = [(64, 64), (96, 64), (64, 96), (80, 60), (128, 64)]
-FLAGS = ["--model", "builtin", "--resolution", "64", "--step", "16", "--device", "cpu"]
+FLAGS = ["--model", "builtin", "--resolution", "64", "--step", "16"]
+ON_CPU = [*FLAGS, "--device", "cpu"]
 
 
 class Run(NamedTuple):
     seconds: float
-    megabytes: float
+    megabytes: float  # of the largest process
+    disk_megabytes: float  # read from the disk rather than the page cache
     encoded: int
 
 
@@ -37,13 +41,29 @@ def add_images(folder: Path, first: int, count: int) -> None:
         Image.fromarray(coarse).resize(SIZES[seed % len(SIZES)]).save(buffer := io.BytesIO(), "JPEG")
         pictures.append(buffer.getvalue())
     for number in range(first, first + count):
-        part = folder / f"{number // 1000:04}"
         if number % 1000 == 0 or number == first:
-            part.mkdir(parents=True, exist_ok=True)
+            (part := folder / f"{number // 1000:04}").mkdir(parents=True, exist_ok=True)
         (part / f"{number}.jpg").write_bytes(pictures[number % 100] + b"%d" % number)
         (part / f"{number}.txt").write_text(f"picture number {number}, made for a benchmark")
     os.sync()
     time.sleep(2.1)  # a file that has only just changed is not remembered
+
+
+def dataset(files: Path, count: int) -> Path:
+    """A folder of `count` images, made unless an earlier run left it."""
+    source = files / str(count)
+    if not source.exists():
+        add_images(unfinished := files / f"{count}.part", 0, count)
+        unfinished.rename(source)
+    shutil.rmtree(source / "more", ignore_errors=True)
+    return source
+
+
+def warm(source: Path) -> None:
+    """Read every file. Otherwise a small dataset would come from the page cache, and a large one from the disk."""
+    with ThreadPoolExecutor(8) as pool:
+        for folder in source.iterdir():
+            pool.submit(subprocess.run, ["cat", *os.listdir(folder)], cwd=folder, stdout=subprocess.DEVNULL)
 
 
 def encode(source: Path, cache: Path, flags: list[str], cores: int | None = None) -> Run:
@@ -57,41 +77,62 @@ def encode(source: Path, cache: Path, flags: list[str], cores: int | None = None
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"Failed: {' '.join(command)}")
-    return Run(time.perf_counter() - started, usage.ru_maxrss / 1024, json.loads(output)["encoded"])
+    seconds = time.perf_counter() - started
+    return Run(seconds, usage.ru_maxrss / 1024, usage.ru_inblock / 2048, json.loads(output)["encoded"])
+
+
+def first_run(source: Path, cache: Path, flags: list[str], rounds: int, cores: int | None = None) -> Run:
+    """The median of several runs into an empty cache."""
+    runs = []
+    for _ in range(rounds):
+        shutil.rmtree(cache, ignore_errors=True)
+        runs.append(encode(source, cache, flags, cores))
+    return statistics.median_low(runs)
 
 
 def show(what: str, run: Run, remark: str = "") -> None:
-    print(f"{what:<34}{run.seconds:8.1f} s{run.megabytes:7.0f} MB{run.encoded:10,} encoded  {remark}", flush=True)
+    figures = f"{run.seconds:8.1f} s{run.megabytes:7.0f} MB{run.disk_megabytes:7.0f} MB from disk"
+    print(f"{what:<30}{figures}{run.encoded:10,} encoded  {remark}", flush=True)
+
+
+def compare_workers(source: Path, cache: Path, rounds: int) -> None:
+    runs = []
+    for workers in (1, 2):
+        flags = [*FLAGS, "--executor", "processes", "--devices", ",".join(["cpu"] * workers), "--threads", "1"]
+        runs.append(first_run(source, cache, flags, rounds, cores=workers))
+        show(f"{workers} workers on {workers} cores", runs[-1], f"{runs[0].seconds / runs[-1].seconds:.2f}×")
+
+
+def update(source: Path, cache: Path, count: int, first: Run) -> None:
+    show("  nothing to do", encode(source, cache, ON_CPU))
+    add_images(source / "more", count, count // 100)
+    run = encode(source, cache, ON_CPU)
+    show("  1% more", run, f"{run.seconds / first.seconds:.1%} of the first run")
+    shutil.rmtree(source / "more")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("counts", type=int, nargs="*", default=[100_000], help="such as: 100000 1000000")
+    parser.add_argument("--files", type=Path, help="a folder in which the images are made once, and kept")
+    parser.add_argument("--rounds", type=int, default=3, help="of each first run; 0 only makes the images")
+    parser.add_argument("--largest-once", action="store_true", help="run the largest count for one round only")
+    parser.add_argument("--no-updates", action="store_true", help="leave out the runs on an existing cache")
     parser.add_argument("--no-workers", action="store_true", help="leave out the comparison of one worker with two")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        source, cache = Path(scratch, "photos"), Path(scratch, "cache")
-        made, smallest = 0, None
-        for count in sorted(arguments.counts):
-            add_images(source, made, count - made)
+        sources = {count: dataset(arguments.files or Path(scratch), count) for count in sorted(arguments.counts)}
+        cache, smallest = Path(scratch, "cache"), None
+        for count, source in sources.items() if arguments.rounds else ():
+            warm(source)
             if smallest is None and not arguments.no_workers:
-                runs = []
-                for workers in (1, 2):
-                    flags = [*FLAGS[:-2], "--executor", "processes", "--devices", ",".join(["cpu"] * workers)]
-                    runs.append(encode(source, cache, [*flags, "--threads", "1"], cores=workers))
-                    show(
-                        f"{workers} workers on {workers} cores", runs[-1], f"{runs[0].seconds / runs[-1].seconds:.2f}×"
-                    )
-                    shutil.rmtree(cache)
-            first = encode(source, cache, FLAGS)
+                compare_workers(source, cache, arguments.rounds)
+            rounds = 1 if arguments.largest_once and count == max(sources) else arguments.rounds
+            first = first_run(source, cache, ON_CPU, rounds)
             smallest = smallest or first
-            show(f"{count:,} images", first, f"{first.seconds / smallest.seconds:.1f}× the smallest")
-            show("  nothing to do", encode(source, cache, FLAGS))
-            add_images(source, count, count // 100)
-            update = encode(source, cache, FLAGS)
-            show("  1% more", update, f"{update.seconds / first.seconds:.1%} of the first run")
-            made = count + count // 100
-            shutil.rmtree(cache)
+            show(f"{count:,} images, {rounds} rounds", first, f"{first.seconds / smallest.seconds:.1f}× the smallest")
+            if not arguments.no_updates:
+                update(source, cache, count, first)
 
 
 if __name__ == "__main__":
