@@ -34,6 +34,8 @@ class Job:
     generation: int = 0
     recipe: dict[str, Any] = field(default_factory=dict)
     text_recipe: dict[str, Any] | None = None
+    text_identity: dict[str, Any] | None = None  # of the encoders as given; a cache may know them by an older recipe
+    embedding_bytes: int = 0  # the most that one caption takes in a companion
     vae: Any = None  # a location or a module
     text_encoder: Any = None
     precision: str = "auto"

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import threading
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,8 @@ class Partners:
         if not self._index():
             raise MissingError(f"{self.tree.root} does not exist or holds no images, so there is no {self._what}.")
 
-    def image(self, label: str, name: str) -> bytes | Path:
-        paths = self._find(label, name)
+    def image(self, labels: Sequence[str], name: str) -> bytes | Path:
+        paths = self._find(labels, name)
         if not paths:
             raise BadInputError(f"it has no {self._what}")
         if len(paths) > 1:
@@ -50,8 +50,8 @@ class Partners:
         except BadInputError as error:
             raise BadInputError(f"its {self._what}: {error}") from error
 
-    def stamp(self, label: str, name: str) -> str | None:
-        return self._stamp(self._find(label, name))
+    def stamp(self, labels: Sequence[str], name: str) -> str | None:
+        return self._stamp(self._find(labels, name))
 
     def whole_stamp(self) -> str | None:
         return self._stamp(self._index().values())
@@ -64,9 +64,10 @@ class Partners:
             hasher.update(f"{path!a} {stamp}\n".encode())
         return hasher.hexdigest()
 
-    def _find(self, label: str, name: str) -> list[str]:
+    def _find(self, labels: Sequence[str], name: str) -> list[str]:
         """Look in a folder named for the source, then at the top, then without the archive that holds the image."""
-        for path in map(normal, (join(label, name), name, _CONTAINER.sub("", name, count=1))):
+        labelled = (join(label, name) for label in labels if label)
+        for path in map(normal, (*labelled, name, _CONTAINER.sub("", name, count=1))):
             stem = split_extension(path)[0] if is_image(path) else path
             if paths := self._index().get(path) or self._index().get(stem):  # a.jpg.png, then a.png
                 return [found for found in paths if normal(found) == path] or paths
@@ -93,8 +94,10 @@ class Partners:
 class CompletedSource(Source):
     """A source under its label, with the options applied that mean the same for every layout."""
 
-    def __init__(self, source: Source, label: str, options: SourceOptions) -> None:
+    def __init__(self, source: Source, label: str, options: SourceOptions, labels: Sequence[str] = ()) -> None:
+        """`labels` are all that it has had, today's first. Any of them may name its folder of partners."""
         self.label, self._source, self._default_caption = label, source, options.default_caption
+        self._labels = tuple(labels) or (label,)
         self._partners = {}
         if options.masks not in (None, "alpha"):
             self._partners["mask"] = Partners(options.masks or "", "mask")
@@ -112,7 +115,7 @@ class CompletedSource(Source):
         whole = None
         for unit in self._source.units():
             if isinstance(self._source, TreeSource | KohyaSource) and "container" not in unit.detail:
-                stamps = [partners.stamp(self.label, unit.name) for partners in self._partners.values()]
+                stamps = [partners.stamp(self._labels, unit.name) for partners in self._partners.values()]
             else:  # there is no telling which partners the unit needs without reading it
                 stamps = whole = whole or [partners.whole_stamp() for partners in self._partners.values()]
             yield unit._replace(stamp=None if None in (unit.stamp, *stamps) else f"{unit.stamp}|{stamps}")
@@ -131,7 +134,7 @@ class CompletedSource(Source):
         try:
             for field, partners in self._partners.items():
                 if getattr(item, field) is None:
-                    changes[field] = partners.image(self.label, item.name)
+                    changes[field] = partners.image(self._labels, item.name)
         except BadInputError as error:
             changes["problem"] = str(error)
         return dataclasses.replace(item, **changes) if changes else item

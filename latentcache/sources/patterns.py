@@ -34,6 +34,7 @@ def expand_braces(pattern: str) -> list[str]:
 
 def matches(tree: Tree, patterns: list[str]) -> list[str]:
     """The files and folders that match. Every pattern must match something, or a shard could go missing unseen."""
+    unlisted: set[str] = set()
 
     @cache
     def listing(folder: str) -> tuple[Listing, dict[str, str]]:
@@ -41,6 +42,7 @@ def matches(tree: Tree, patterns: list[str]) -> list[str]:
             found = tree.listing(folder)
         except BadInputError:
             found = Listing([], [])
+            unlisted.add(folder)
         return found, {normal(name): name for name in found.files + found.folders}
 
     def match(folder: str, parts: list[str]) -> Iterator[str]:
@@ -53,6 +55,9 @@ def matches(tree: Tree, patterns: list[str]) -> list[str]:
                     yield from match(join(folder, name), parts)
         else:
             names, part = listing(folder)[1], normal(parts[0])
+            above, _, last = folder.rpartition("/")
+            if folder and folder in unlisted and last in listing(above)[0].folders:
+                yield folder  # the walk says why it cannot be read
             found = [part] if part in names else fnmatch.filter(names, part) if glob.has_magic(part) else []
             for name in found:
                 yield from match(join(folder, names[name]), parts[1:])

@@ -69,6 +69,8 @@ def serve() -> None:
     os.dup2(2, 1)  # a stray print must not land among the replies
     stop, inbox = threading.Event(), SimpleQueue[bytes]()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "SIGHUP"):  # a closed terminal, like Ctrl-C, is the driver's to act on
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     logging.basicConfig(format="warning: %(message)s")
 
