@@ -13,35 +13,43 @@ from queue import Empty, Queue
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from safetensors.numpy import save
 
 from latentcache.errors import LatentCacheError
-from latentcache.models.devices import choose_device
+from latentcache.models.devices import choose_device, is_out_of_memory
 from latentcache.models.vae import identify_vae, load_vae
 from latentcache.pipeline.options import MODULE, is_object
 from latentcache.pipeline.recipe import differences, latent_recipe, object_needed
 from latentcache.pipeline.shelf import Shelf
+from latentcache.pipeline.slots import Slots
 from latentcache.pipeline.tasks import Worker
-from latentcache.pipeline.variants import Slot, Variants
+from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.wanted import Failure, Order
+from latentcache.sources import resizing
+from latentcache.sources.memory import MemoryBudget
 from latentcache.store.layout import bucket_folder
 
 if TYPE_CHECKING:
     import torch
 
+    from latentcache.sources.device_resizing import DeviceResizer
+
 log = logging.getLogger(__name__)
 
 _WAITING_BYTES = 512 << 20  # pixels that may wait for their buckets' batches to fill
+_WAITING_SHARE = 16  # on a GPU, they may take no more than this fraction of its free memory
+_DECODING_BYTES, _DECODING_BYTES_PER_CORE = 1 << 30, 256 << 20  # the budget is the larger
 _FEW_CORES = 4
+_PIXELS_WORTH_A_DEVICE = 1 << 19  # launching its kernels takes as long as resizing a smaller picture here
 _NOT_FINITE = "the VAE's output is not finite, even in float32; check --vae, or store with --dtype float32"
 
 
-@dataclass
+@dataclass(slots=True)
 class Draft:
     """A sample on its way: the images still to encode, and the tensors that are ready."""
 
     item: int
     order: Order
+    slots: Slots
     images: list[tuple[torch.Tensor, list[Slot]]] = field(default_factory=list)
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     outstanding: int = 0
@@ -71,11 +79,13 @@ class Encoding:
         self.job, self._worker = worker.job, worker
         self._device = choose_device(worker.device)
         self._encoder = self._load()
-        few_cores = self._device.type == "cuda" and worker.cores <= _FEW_CORES
-        on_device = self.job.resize_on == "device" or (self.job.resize_on == "auto" and few_cores)
-        self.resize_device = self._device if on_device else None
-        self._variants, self._shelf = Variants(self.job.options), Shelf(self.job, self.job.recipe_id)
-        self._all_slots = self._by_image(self._variants.slots)
+        self._resizer = self._device_resizer()
+        self.cut = self._resizer.cut if self._resizer else resizing.cut
+        self.memory = MemoryBudget(max(_DECODING_BYTES, _DECODING_BYTES_PER_CORE * worker.cores))
+        self._shelf = Shelf(self.job, self.job.recipe_id)
+        self._most_waiting = _WAITING_BYTES
+        if self._resizer and self._device.type == "cuda":
+            self._most_waiting = min(_WAITING_BYTES, torch.cuda.mem_get_info(self._device)[0] // _WAITING_SHARE)
         self._waiting: dict[tuple[int, ...], list[_Entry]] = defaultdict(list)
         self._waiting_bytes = 0
         self._batching, self._reporting = threading.Lock(), threading.Lock()
@@ -83,33 +93,25 @@ class Encoding:
         self._pending: Queue[tuple[list[_Entry], Any] | None] = Queue(2)
         self._outcome, self._warned = Outcome(), False
         self._error: BaseException | None = None
-        # torch's thread count is kept for each thread. Decoding is already parallel, so each decoder gets one.
         self._torch_threads = torch.get_num_threads()
-        worker.run_on_each_thread(lambda: _use_threads(1))
-        self._threads = [_start(self._run_device, "device"), _start(self._run_writer, "write")]
+        self._threads = [self._start(self._run_device, "device"), self._start(self._run_writer, "write")]
 
-    def slots_to_make(self, order: Order) -> dict[str, list[Slot]]:
-        """The slots that have an id, by the file that they are made from."""
-        if any(order.id):
-            return self._all_slots
-        slots = enumerate(self._variants.slots)
-        return self._by_image([slot for i, slot in slots if any(order.tensor_ids[16 * i : 16 * i + 16])])
-
-    def add(self, draft: Draft) -> None:
-        """Queue a draft. This waits while the device is behind."""
+    def add(self, drafts: list[Draft]) -> None:
+        """Queue drafts. This waits while the device is behind."""
         self._raise_error()
-        images, draft.images = draft.images, []
-        draft.outstanding = len(images) or 1
-        if not images:
-            self._pending.put(([(draft, None, [])], None))
-        bucket = tuple(draft.order.bucket)
         with self._batching:
-            for image, slots in images:
-                self._waiting[bucket].append((draft, image, slots))
-                self._waiting_bytes += 3 * bucket[0] * bucket[1]
-                if len(self._waiting[bucket]) >= self._encoder.batch_size(*bucket):
-                    self._send(bucket)
-            if self._waiting_bytes > _WAITING_BYTES:
+            for draft in drafts:
+                images, draft.images = draft.images, []
+                draft.outstanding = len(images) or 1
+                if not images:
+                    self._pending.put(([(draft, None, [])], None))
+                width, height = bucket = tuple(draft.order.bucket)
+                for image, slots in images:
+                    self._waiting[bucket].append((draft, image, slots))
+                    self._waiting_bytes += 4 * width * height
+                    if len(self._waiting[bucket]) >= self._encoder.batch_size(width, height):
+                        self._send(bucket)
+            while self._waiting_bytes > self._most_waiting:
                 self._send(max(self._waiting, key=lambda size: len(self._waiting[size]) * size[0] * size[1]))
 
     def refuse(self, item: int, failure: Failure, samples: int) -> None:
@@ -117,10 +119,11 @@ class Encoding:
             self._outcome.failures[item] = failure
         self._count(samples)
 
-    def spent(self, stage: str, seconds: float) -> None:
-        parallel = self._worker.threads if stage in ("decoding", "source storage") else 1
+    def prepared(self, reading: float, decoding: float) -> None:
+        """Count the seconds that one of the decoding threads has spent."""
         with self._reporting:
-            self._outcome.seconds[stage] += seconds / parallel
+            self._outcome.seconds["source storage"] += reading / self._worker.threads
+            self._outcome.seconds["decoding"] += decoding / self._worker.threads
 
     def outcome(self) -> Outcome:
         self._raise_error()
@@ -167,9 +170,32 @@ class Encoding:
             batch_size=job.batch_size,
         )
 
+    def _device_resizer(self) -> DeviceResizer | None:
+        from latentcache.sources.device_resizing import DeviceResizer
+
+        kind, choice = self._device.type, self.job.resize_on
+        slow_here = self._worker.cores <= _FEW_CORES or not resizing.HAS_SIMD
+        wanted = choice == "device" or (choice == "auto" and kind == "cuda" and slow_here)
+        if not wanted or kind == "cpu":
+            return None
+        return DeviceResizer(self._device, is_out_of_memory, _PIXELS_WORTH_A_DEVICE if choice == "auto" else 0)
+
+    def _start(self, target: Callable[[], None], name: str) -> threading.Thread:
+        def run() -> None:
+            self._guarded(self._worker.use_device)
+            target()
+
+        thread = threading.Thread(target=run, name=f"latentcache-{name}", daemon=True)
+        thread.start()
+        return thread
+
+    def _spent(self, stage: str, seconds: float) -> None:
+        with self._reporting:
+            self._outcome.seconds[stage] += seconds
+
     def _send(self, bucket: tuple[int, ...]) -> None:
         entries = self._waiting.pop(bucket)
-        self._waiting_bytes -= 3 * bucket[0] * bucket[1] * len(entries)
+        self._waiting_bytes -= 4 * bucket[0] * bucket[1] * len(entries)
         self._batches.put(entries)
 
     def _run_device(self) -> None:
@@ -183,8 +209,11 @@ class Encoding:
 
     def _submit(self, entries: list[_Entry]) -> None:
         started = time.perf_counter()
-        pending = self._encoder.submit([image for _, image, _ in entries])
-        self.spent("device", time.perf_counter() - started)
+        images = [image for _, image, _ in entries]
+        if self._resizer:
+            self._resizer.hand_over(images)
+        pending = self._encoder.submit(images)
+        self._spent("device", time.perf_counter() - started)
         self._pending.put(([(draft, None, slots) for draft, _, slots in entries], pending))
 
     def _run_writer(self) -> None:
@@ -212,8 +241,8 @@ class Encoding:
                 self._store(draft)
                 done += 1
         self._count(done)
-        self.spent("device", ready - started)
-        self.spent("cache storage", time.perf_counter() - ready)
+        self._spent("device", ready - started)
+        self._spent("cache storage", time.perf_counter() - ready)
 
     def _store(self, draft: Draft) -> None:
         if draft.not_finite:
@@ -222,13 +251,8 @@ class Encoding:
             self._warned = True
             return self.refuse(draft.item, Failure(_NOT_FINITE, draft.not_finite), 0)
         order = draft.order
-        tensors = {
-            slot.name: np.ascontiguousarray(draft.tensors[slot.name])
-            if slot.name in draft.tensors
-            else self._variants.blank(slot, *order.bucket)
-            for slot in self._variants.slots
-        }
-        return self._shelf.add((order.subset, *order.bucket), bucket_folder(*order.bucket), order.sample(save(tensors)))
+        sample = order.sample(draft.slots.save(draft.tensors, order))
+        return self._shelf.add((order.subset, *order.bucket), bucket_folder(*order.bucket), sample)
 
     def _count(self, samples: int) -> None:
         with self._reporting:
@@ -248,10 +272,6 @@ class Encoding:
     def _raise_error(self) -> None:
         if self._error is not None:
             raise self._error
-
-    @staticmethod
-    def _by_image(slots: list[Slot]) -> dict[str, list[Slot]]:
-        return {image: [slot for slot in slots if slot.image == image] for image in {slot.image for slot in slots}}
 
 
 def free_device(device: torch.device) -> None:
@@ -274,9 +294,3 @@ def _use_threads(count: int) -> None:
 
     torch.get_num_threads()  # a thread's first call resets its count
     torch.set_num_threads(count)
-
-
-def _start(target: Callable[[], None], name: str) -> threading.Thread:
-    thread = threading.Thread(target=target, name=f"latentcache-{name}", daemon=True)
-    thread.start()
-    return thread

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +17,7 @@ import PIL
 
 from latentcache import __version__
 from latentcache.errors import BadInputError
-from latentcache.hashing import IdLookup, digest, digest_json
+from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
 from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group, Listing, name_id
 from latentcache.pipeline.executors import Executors, Placement
 from latentcache.pipeline.interrupts import stop_on_signals
@@ -25,13 +25,17 @@ from latentcache.pipeline.memo import Memo, worth_remembering
 from latentcache.pipeline.options import Options
 from latentcache.pipeline.progress import progress_bar
 from latentcache.pipeline.tasks import KILLED_WORKER, Job, Task, Worker, pieces
-from latentcache.sources import Item, Source, SourceOptions, Unit, content, open_sources, probe
+from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit, open_sources, probe
+from latentcache.sources.files import blocks, open_content, read_if_short
 from latentcache.store.snapshot import MAX_REPEATS
 
 _ROWS_PER_TASK = 1024
 _UNITS_WORTH_WORKERS = 20_000
+_SECONDS_TO_JUDGE, _SECONDS_WORTH_WORKERS = 1, 10
+_WHOLE_BYTES = 16 << 20  # a larger file is hashed piece by piece, or every thread might hold one
 _SAMPLED_BYTES = 16_384
 _ASPECT_TOLERANCE = 0.02
+_as_json = json.JSONEncoder(check_circular=False).encode
 
 
 def survey(sources: Any, options: SourceOptions | None = None, max_pixels: int | None = None) -> Catalogue:
@@ -40,6 +44,14 @@ def survey(sources: Any, options: SourceOptions | None = None, max_pixels: int |
     job = Job(open_sources(as_list(sources), options), Options(max_pixels=max_pixels), headers_only=True)
     with Executors(Placement("inline")) as executors:
         return scan(job, executors.serving(job))
+
+
+def with_supplied_partners(options: Options, catalogue: Catalogue) -> Options:
+    """The options, set to store the masks and pairs that came with items though no option asked for them."""
+    for name, column in (("masks", "mask"), ("pairs", "pair")):
+        if getattr(options, name) is None and (catalogue.rows[column] != NO_ID).any():
+            options = replace(options, **{name: FROM_ITEMS})  # type: ignore[arg-type]
+    return options
 
 
 def as_list(locations: Any) -> list[Any]:
@@ -56,14 +68,12 @@ def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool 
         unread[found[found >= 0]] = False
         catalogue.add(chunk, found)
     positions = np.flatnonzero(unread)
-    executor = executors.for_files(large=len(positions) > _UNITS_WORTH_WORKERS)
-    tasks = _Tasks(listing, positions, executor.size)
+    tasks = _Tasks(listing, positions)
     try:
         with stop_on_signals(executors.stop), progress_bar("Scanning", len(positions), "files", job.progress) as bar:
-            for chunk, count in executor.map(tasks):
+            for chunk, count in tasks.results(executors):
                 found = units.find(chunk.rows["unit"])
                 catalogue.add(chunk, found)
-                tasks.learn(count, len(found))
                 bar.update(count)
                 if memo:
                     memo.add(replace(chunk, rows=chunk.rows[worth_remembering(chunk.rows, found, listing.stamped)]))
@@ -102,18 +112,30 @@ class ScanTask(Task):
 class _Tasks:
     """Cuts units into tasks of about equal work, though only reading a unit shows how many items it has."""
 
-    def __init__(self, listing: Listing, positions: np.ndarray, workers: int) -> None:
+    def __init__(self, listing: Listing, positions: np.ndarray) -> None:
         self._listing, self._positions = listing, positions
-        self._most = max(1, len(positions) // (4 * workers))
-        self._size = 1
+        self._drawn, self._size = 0, 1
+        self._large = len(positions) > _UNITS_WORTH_WORKERS
 
-    def learn(self, units: int, rows: int) -> None:
-        self._size = max(1, min(_ROWS_PER_TASK * units // max(rows, 1), 8 * units, self._most))
+    def results(self, executors: Executors) -> Iterator[tuple[Chunk, int]]:
+        """A scan that turns out to be long, as one of a few large archives does, moves to more processes."""
+        total = len(self._positions)
+        while self._drawn < total:
+            executor = executors.for_files(self._large, scanning=True)
+            most, started, done = max(1, total // (4 * executor.size)), None, 0
+            for chunk, units in executor.map(self._draw()):
+                self._size = max(1, min(_ROWS_PER_TASK * units // max(len(chunk.rows), 1), 8 * units, most))
+                if started is None:  # the first result waited for its worker to start
+                    started = time.monotonic()
+                elif (elapsed := time.monotonic() - started) > _SECONDS_TO_JUDGE:
+                    self._large |= elapsed / (done + units) * (total - self._drawn) > _SECONDS_WORTH_WORKERS
+                done += units
+                yield chunk, units
 
-    def __iter__(self) -> Iterator[ScanTask]:
-        listing, start = self._listing, 0
-        while positions := self._positions[start : start + self._size].tolist():
-            start += len(positions)
+    def _draw(self) -> Iterator[ScanTask]:
+        listing, large = self._listing, self._large
+        while large == self._large and (positions := self._positions[self._drawn :][: self._size].tolist()):
+            self._drawn += len(positions)
             yield ScanTask([(listing.source(p), listing.ids[p].tobytes(), listing.unit(p)) for p in positions])
 
 
@@ -130,7 +152,7 @@ class _Found:
                 self.size, contents = _measure(item, job)
             except BadInputError as error:
                 problem = str(error)
-        self.record = json.dumps([item.name, caption, item.metadata, problem]).encode()
+        self.record = _as_json([item.name, caption, item.metadata, problem]).encode()
         name = name_id(label, item.name)
         self.hashes = (unit_id, name, *contents, digest(caption.encode(errors="replace")), digest(self.record))
         self.group = Group("/".join(filter(None, [label, item.subset])) or "default", item.repeats, item.validation)
@@ -144,8 +166,11 @@ def _measure(item: Item, job: Job) -> tuple[tuple[int, int], list[bytes]]:
     size, image = _measure_file(item.image, job)
     hashes = [image]
     for role, partner in (("mask", item.mask), ("paired image", item.pair)):
+        if partner is None:
+            hashes.append(b"")
+            continue
         try:
-            (width, height), partner_hash = (size, b"") if partner is None else _measure_file(partner, job)
+            (width, height), partner_hash = _measure_file(partner, job)
         except BadInputError as error:
             raise BadInputError(f"its {role} cannot be used: {error}") from error
         if abs(width * size[1] / (height * size[0]) - 1) > _ASPECT_TOLERANCE:
@@ -156,11 +181,12 @@ def _measure(item: Item, job: Job) -> tuple[tuple[int, int], list[bytes]]:
 
 def _measure_file(file: bytes | Path, job: Job) -> tuple[tuple[int, int], bytes]:
     if not job.headers_only:
-        data = content(file)
-        return probe(data, job.options.max_pixels), digest(data)
+        data = file if isinstance(file, bytes) else read_if_short(file, _WHOLE_BYTES)
+        size = probe(data, job.options.max_pixels)
+        return size, digest(data) if isinstance(data, bytes) else digest_blocks(blocks(data))
     size = probe(file, job.options.max_pixels)
     try:
-        with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+        with open_content(file) as stream:
             length = stream.seek(0, os.SEEK_END)
             stream.seek(length // 2)  # files from one camera begin alike
             return size, digest(b"%d" % length + stream.read(_SAMPLED_BYTES))

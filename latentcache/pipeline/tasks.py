@@ -7,15 +7,20 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import digest_json
+from latentcache.models.devices import choose_device
 from latentcache.pipeline.interrupts import Interrupted
 from latentcache.pipeline.options import Options
 from latentcache.sources import Source
 from latentcache.storage import Storage, open_storage
+
+if TYPE_CHECKING:
+    import torch
 
 KILLED_WORKER = "it killed its worker each time that it was read; replace the file, or try again with --rehash"
 _PIECES = 16
@@ -88,16 +93,27 @@ class Worker:
         self.is_apart = True  # from the driver, so that it may see other files
         self._pool = ThreadPoolExecutor(self.threads, "latentcache-read")
         self._model: Any = None
+        self._gpu: torch.device | None = None
+        self._bound = ExitStack()
 
     def model(self, kind: Callable[[Worker], M]) -> M:
         if type(self._model) is not kind:
             self.release()
+            self._bind()
             self._model = kind(self)
         return self._model
 
     def release(self) -> Any:
         model, self._model = self._model, None
-        return model.close() if model else None
+        with self._bound:
+            return model.close() if model else None
+
+    def use_device(self) -> None:
+        """Make the worker's GPU the calling thread's. A thread starts on GPU 0, and would open a context there."""
+        if self._gpu is not None:
+            import torch
+
+            torch.cuda.set_device(self._gpu)
 
     def check_stop(self) -> None:
         if self.stop.is_set():
@@ -109,6 +125,7 @@ class Worker:
 
         def drain() -> None:
             try:
+                self.use_device()
                 while not failed.is_set():
                     self.check_stop()
                     with lock:
@@ -123,15 +140,19 @@ class Worker:
         for future in wait([self._pool.submit(drain) for _ in range(self.threads)]).done:
             future.result()
 
-    def run_on_each_thread(self, call: Callable[[], object]) -> None:
-        everyone = threading.Barrier(self.threads)
-        wait([self._pool.submit(lambda: (call(), everyone.wait())) for _ in range(self.threads)])
-
     def close(self) -> None:
         try:
             self.release()
         finally:
             self._pool.shutdown(cancel_futures=True)
+
+    def _bind(self) -> None:
+        """The calling thread may be the user's, so it gets its own device back on release."""
+        import torch
+
+        if (device := choose_device(self.device)).type == "cuda":
+            self._gpu = device
+            self._bound.enter_context(torch.cuda.device(device))
 
 
 class Release(Task):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+FROM_ITEMS = "<items>"  # in a snapshot's options: its masks or pairs came with the items of a custom source
+
 
 class Unit(NamedTuple):
     """What is read in one go: an image file with its caption, a tar, a row group."""

@@ -1,11 +1,13 @@
 """Which column of a row names the image, which holds the caption, and what the rest become."""
 
 import datetime
+import json
 import math
 import re
 from collections.abc import Collection, Iterable
 from decimal import Decimal
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from latentcache.errors import BadInputError, UsageError
@@ -18,6 +20,8 @@ Row = dict[str, Any]
 FILE_COLUMNS = ("filename", "imagepath", "filepath", "imagefile", "imagefilename", "image", "file", "path", "filenames")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
 _LIKELY_CAPTION = re.compile(r"(?!neg).*(caption|text|prompt|description|tag)s?|caption(?!id|er|model|len|score).*")
+_TREES = (dict, list, tuple)
+_strict_json = json.JSONEncoder(allow_nan=False, ensure_ascii=False, check_circular=False).encode
 
 
 class Description(NamedTuple):
@@ -53,7 +57,8 @@ def describe(row: Row, caption_column: str | None, where: str, guess: bool = Tru
         if caption and text and text != caption:
             raise UsageError(f"{where} has several caption columns: {list_columns(columns)}. Pass --caption-column.")
         caption = caption or (caption if text is None else text)
-    return Description(caption, {printable(k): plain(v, 1) for k, v in row.items() if k not in columns}, warning)
+    metadata = {printable(k): v if _is_plain_tree(v) else plain(v, 1) for k, v in row.items() if k not in columns}
+    return Description(caption, metadata, warning)
 
 
 @lru_cache(maxsize=256)
@@ -92,9 +97,27 @@ def plain(value: Any, depth: int = 0) -> Any:
         return {printable(str(key)): plain(inner, depth + 1) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [plain(inner, depth + 1) for inner in value]
+    if hasattr(value, "tolist"):  # an array, a tensor or one of their numbers
+        return plain(value.tolist(), depth + 1)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return None if isinstance(value, bytes) else str(value)
+
+
+def _is_plain_tree(value: Any) -> bool:
+    """Whether this is a list or an object that `plain` would only copy, which for megabytes takes it seconds."""
+    if not isinstance(value, _TREES):
+        return False
+    try:
+        _strict_json(value).encode()
+    except (TypeError, ValueError, RecursionError):
+        return False
+    level = [value]
+    for _ in range(limits.VALUE_DEPTH):
+        inside = chain.from_iterable(tree.values() if isinstance(tree, dict) else tree for tree in level if tree)
+        if not (level := [inner for inner in inside if isinstance(inner, _TREES)]):
+            return True
+    return False
 
 
 def _is_text(value: Any) -> bool:

@@ -3,15 +3,17 @@
 import io
 import math
 import threading
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile
 
 from latentcache.errors import LatentCacheError
+from latentcache.sources import jpeg
 from latentcache.sources.colour import to_srgb
 from latentcache.sources.headers import Header, Size, damage, find_orientation, opener, read_header, turned
 from latentcache.sources.options import Colour
+from latentcache.sources.pixels import as_image, as_pixels, blank
 
 # A JPEG can be decoded at 1/8, 1/4 or 1/2 of its size for less work. No fixed margin over the needed size makes that
 # safe: at 1.5 times, smooth photographs stay within 55 dB of a full decode and busy ones fall to 38. The squared
@@ -19,10 +21,10 @@ from latentcache.sources.options import Colour
 # For each divisor: the margin from which a draft is worth trying, and the most that this quotient may be.
 # On test photographs, the first to come near 45 dB had quotients of 137, 138 and 188.
 _DRAFTS = {8: (2.5, 120), 4: (2.0, 120), 2: (1.5, 175)}
+_MARKS = (0x5B, 0xA4)  # any two values that differ in every mode
 
 
-@dataclass(frozen=True, slots=True)
-class Picture:
+class Picture(NamedTuple):
     """A decoded image. Its pixels lie as the file stores them: turning them upright is cheaper after resizing."""
 
     pixels: np.ndarray  # uint8 (H, W, 4) with an unused fourth channel, or (H, W, 1) for grey
@@ -61,25 +63,25 @@ def decode(
     background: Colour = (255, 255, 255),
     max_pixels: int | None = None,
     alpha: bool = False,
+    header: Header | None = None,
 ) -> Picture:
     """Decode the first frame to sRGB, laid over the background.
 
     `at_least` is the largest upright size that it will be resized to, and `alpha` keeps the alpha channel too.
+    A `header` that was read from these bytes is used up.
     """
-    header = read_header(file := io.BytesIO(data), max_pixels)
-    if header.kind == "JPEG" and data.endswith(bytes(16)) and data.find(b"\xff\xd9", file.tell()) < 0:
-        # A download that set its space aside and stopped. The zeros would decode without complaint.
-        raise damage("JPEG", EOFError("truncated"))
+    header = header or read_header(io.BytesIO(data), max_pixels)
     try:
-        if at_least and header.kind == "JPEG" and header.image and header.image.mode != "CMYK":  # inks average badly
-            margin = min(side / max(needed, 1) for side, needed in zip(header.size, at_least, strict=True))
+        if not isinstance(header.image, jpeg.Jpeg):
+            return _decode_other(header, data, background, alpha)
+        if at_least and header.image.mode != "CMYK":  # inks average badly
+            margin = min(header.size[0] / max(at_least[0], 1), header.size[1] / max(at_least[1], 1))
             for divisor, (least_margin, most_detail) in _DRAFTS.items():
                 if margin / divisor >= least_margin:
-                    picture = _decode(header, data, background, alpha, divisor)
+                    picture = _decode_jpeg(header, header.image, data, divisor)
                     if _detail(picture.pixels) <= most_detail * (margin / divisor) ** 3:
                         return picture
-                    header = read_header(io.BytesIO(data), max_pixels)
-        return _decode(header, data, background, alpha)
+        return _decode_jpeg(header, header.image, data, 1)
     except LatentCacheError:
         raise
     except MemoryError as error:
@@ -90,12 +92,24 @@ def decode(
         raise damage(header.kind, error) from error
 
 
-def _decode(header: Header, data: bytes, background: Colour, keep_alpha: bool, divisor: int = 1) -> Picture:
-    image, orientation = (header.image, header.orientation) if header.image else _open_jxl(data)
-    draft = image.draft(None, (image.width // divisor, image.height // divisor)) if divisor > 1 else None
+def _decode_jpeg(header: Header, stored: jpeg.Jpeg, data: bytes, divisor: int) -> Picture:
+    pixels = jpeg.decode(stored, data, divisor)
+    if stored.profile or stored.mode == "CMYK":
+        image = as_image(pixels, stored.mode)
+        if (colours := to_srgb(image, stored.profile)[0]) is not image:
+            pixels = as_pixels(colours)
+    return Picture(pixels, None, (stored.size[0] / divisor, stored.size[1] / divisor), header.orientation, header.size)
+
+
+def _decode_other(header: Header, data: bytes, background: Colour, keep_alpha: bool) -> Picture:
+    opened = header.image
+    image, orientation = (opened, header.orientation) if isinstance(opened, ImageFile.ImageFile) else _open_jxl(data)
+    if header.kind == "TIFF" and _lacks_strips(image):
+        raise EOFError("truncated")
     with _refusing_truncation:
-        pixels = _load(image, header.kind)
-    if not draft and turned(image.size, orientation) != header.size:
+        pixels = _load_png(image, data) if header.kind == "PNG" else None
+        image.load()
+    if turned(image.size, orientation) != header.size:
         raise ValueError("the header gives another size")
     colours, opacity = to_srgb(image, image.info.get("icc_profile"))
     if opacity is not None and opacity.getextrema() != (255, 255):
@@ -103,9 +117,9 @@ def _decode(header: Header, data: bytes, background: Colour, keep_alpha: bool, d
         flat.paste(colours, mask=opacity)
         colours = flat
     if pixels is None or colours is not image:
-        pixels = _copy_pixels(colours)
+        pixels = as_pixels(colours)
     alpha = np.asarray(opacity) if keep_alpha and opacity is not None else None
-    return Picture(pixels, alpha, draft[1][2:] if draft else image.size, orientation, header.size)
+    return Picture(pixels, alpha, image.size, orientation, header.size)
 
 
 def _open_jxl(data: bytes) -> tuple[ImageFile.ImageFile, int]:
@@ -128,24 +142,38 @@ def _detail(pixels: np.ndarray) -> float:
     return float(np.einsum("i,i", values, values)) / len(values) * channels / min(channels, 3)
 
 
-def _load(image: ImageFile.ImageFile, kind: str) -> np.ndarray | None:
-    """Decode, straight into an array if the format allows: copying out of Pillow is slow and holds the GIL."""
-    if image.mode != "RGB" or kind not in ("JPEG", "PNG") or "transparency" in image.info:
-        image.load()
-        return None
-    allocate = np.empty if kind == "JPEG" else np.zeros  # a PNG's stream may end before its last row
-    pixels = allocate((image.height, image.width, 4), np.uint8)
-    image.im = target = _view(pixels, "RGB")
-    image.load()
+def _lacks_strips(image: ImageFile.ImageFile) -> bool:
+    """Whether an uncompressed TIFF lists too few strips or tiles for its size. Pillow would leave the rest black."""
+    planes = len(image.getbands()) if getattr(image, "tag_v2", {}).get(284) == 2 else 1
+    boxes = [tile.extents for tile in image.tile if tile.codec_name == "raw" and tile.extents]
+    area = sum((right - left) * (bottom - top) for left, top, right, bottom in boxes)
+    return bool(boxes) and area < image.width * image.height * planes
+
+
+def _load_png(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
+    """Decode, and give the array that holds the pixels if they needed no conversion.
+
+    Pillow does not complain when the pixel data ends early. Interlaced or not, the last pixel to be written is one of
+    the four in the corner, so these are marked first. One that keeps two different marks is never written.
+    """
+    pixels = blank(image.size, image.mode) if image.mode in ("RGB", "L") else None
+    image.im = target = Image.core.new(image.mode, image.size) if pixels is None else as_image(pixels).im
+    if image.tile[0].extents != (0, 0, *image.size):  # an animation's first frame has to fill the picture
+        raise EOFError("truncated")
+    corner = {(max(0, image.width - across), max(0, image.height - down)) for across in (1, 2) for down in (1, 2)}
+    if unwritten := _keeping_mark(image, corner, _MARKS[0]):
+        again = opener("PNG")(io.BytesIO(data))
+        again.im = Image.core.new(again.mode, again.size)
+        if _keeping_mark(again, unwritten, _MARKS[1]):
+            raise EOFError("truncated")
     return pixels if image.im is target else None
 
 
-def _copy_pixels(image: Image.Image) -> np.ndarray:
-    pixels = np.empty((image.height, image.width, 4 if image.mode == "RGB" else 1), np.uint8)
-    _view(pixels, image.mode).paste(image.im, (0, 0, *image.size))
-    return pixels
-
-
-def _view(pixels: np.ndarray, mode: str) -> "Image.core.ImagingCore":
-    """Pillow's storage for an image, in the array's memory. `Image.frombuffer` does this too, but read-only."""
-    return Image.core.map_buffer(pixels, pixels.shape[1::-1], "raw", 0, (mode, 0, 1))
+def _keeping_mark(image: ImageFile.ImageFile, points: set[Size], mark: int) -> set[Size]:
+    """Load the image, and give those of the points that still have the value which they were given before."""
+    for point in points:
+        image.im.putpixel(point, mark)
+    marked = image.im.getpixel(point)
+    image.decodermaxblock = 1 << 24  # fewer returns to Python
+    image.load()
+    return {point for point in points if image.im.getpixel(point) == marked}

@@ -1,9 +1,12 @@
 """Reads local files, telling a bad file from a failing disk."""
 
 import errno
+import io
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.sources import limits
@@ -25,11 +28,37 @@ _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 def content(data: bytes | Path) -> bytes:
     """The bytes of an item's image, mask or pair."""
-    return read_file(data, limits.IMAGE_BYTES) if isinstance(data, os.PathLike) else data
+    return data if isinstance(data, bytes) else read_file(data, limits.IMAGE_BYTES)
+
+
+def read_if_short(path: Path, most: int) -> bytes | Path:
+    """An image file's bytes, unless there are more than `most`."""
+    descriptor, size = open_file(path, limits.IMAGE_BYTES)
+    if size <= most:
+        return _read_and_close(descriptor, size, path)
+    os.close(descriptor)
+    return path
+
+
+def open_content(data: bytes | Path) -> IO[bytes]:
+    return io.BytesIO(data) if isinstance(data, bytes) else open(open_file(data, limits.IMAGE_BYTES)[0], "rb")
+
+
+def blocks(path: Path) -> Iterator[bytes]:
+    """An image file, a mebibyte at a time."""
+    try:
+        with open_content(path) as file:
+            while block := file.read(limits.MIB):
+                yield block
+    except OSError as error:
+        raise failure(error, path) from error
 
 
 def read_file(path: str | Path, limit: int, what: str = "the file") -> bytes:
-    descriptor, size = open_file(path, limit, what)
+    return _read_and_close(*open_file(path, limit, what), path)
+
+
+def _read_and_close(descriptor: int, size: int, path: str | Path) -> bytes:
     try:
         data = os.read(descriptor, size)
         while len(data) < size and (more := os.read(descriptor, size - len(data))):

@@ -2,25 +2,23 @@
 
 import errno
 import io
-import os
 import struct
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from latentcache.errors import BadInputError, LatentCacheError, install_hint
-from latentcache.sources import jxl, limits
-from latentcache.sources.files import failure, open_file
+from latentcache.sources import jpeg, jxl, limits
+from latentcache.sources.files import failure, open_content
 
 Size = tuple[int, int]
 
 # Pillow's plug-ins are called by name: several others run programs or parse formats that no dataset holds.
 _OPENERS = {
-    "JPEG": ("PIL.JpegImagePlugin", "JpegImageFile"),
     "PNG": ("PIL.PngImagePlugin", "PngImageFile"),
     "WebP": ("PIL.WebPImagePlugin", "WebPImageFile"),
     "AVIF": ("PIL.AvifImagePlugin", "AvifImageFile"),
@@ -50,14 +48,12 @@ class Header(NamedTuple):
     kind: str
     size: Size  # upright
     orientation: int  # as in EXIF, and still to be applied
-    image: ImageFile.ImageFile | None  # with no pixels read yet; None if it cannot be opened without them
+    image: ImageFile.ImageFile | jpeg.Jpeg | None  # with no pixels read yet; None if it cannot be opened without them
 
 
 def probe(data: bytes | Path, max_pixels: int | None = None) -> Size:
     """An image's upright (width, height), from its header alone."""
-    if not isinstance(data, os.PathLike):
-        return read_header(io.BytesIO(data), max_pixels).size
-    with open(open_file(data, limits.IMAGE_BYTES)[0], "rb") as file:
+    with open_content(data) as file:
         return read_header(file, max_pixels).size
 
 
@@ -70,11 +66,15 @@ def read_header(file: IO[bytes], max_pixels: int | None) -> Header:
     try:
         kind = _identify(file.read(256))
         file.seek(0)
-        open_image = opener(kind)
-        if kind == "JPEG XL":
+        image: ImageFile.ImageFile | jpeg.Jpeg | None
+        if kind == "JPEG":
+            image = jpeg.read_header(file)
+            size, orientation = image.size, 1 if image.is_surely_upright else _stated_orientation(image.info)
+        elif kind == "JPEG XL":
+            opener(kind)  # a missing plug-in is reported by the scan
             image, (size, orientation) = None, jxl.read_header(file)
         else:
-            image = open_image(file)
+            image = opener(kind)(file)
             size, orientation = image.size, find_orientation(image, kind, file)
         _check_size(size, limits.PIXELS if max_pixels is None else max_pixels)
         return Header(kind, turned(size, orientation), orientation, image)
@@ -143,11 +143,16 @@ def find_orientation(image: Image.Image, kind: str, file: IO[bytes]) -> int:
         return 1
     if kind == "PNG" and "exif" not in image.info and (exif := _late_png_exif(file)):
         image.info["exif"] = exif
-    if image.info.keys().isdisjoint(("exif", "xmp", "Raw profile type exif")):
-        return 1
+    return (
+        1 if image.info.keys().isdisjoint(("exif", "xmp", "Raw profile type exif")) else _stated_orientation(image.info)
+    )
+
+
+def _stated_orientation(info: dict[Any, Any]) -> int:
+    holder = Image.Image()  # the PNG plug-in's own getexif would decode the pixels
+    holder.info = info
     try:
-        # The PNG plug-in's own getexif would decode the pixels.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        orientation = holder.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # damaged EXIF does not spoil the picture
         return 1
     return int(orientation) if orientation in range(1, 9) else 1  # type: ignore[arg-type]

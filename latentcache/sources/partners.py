@@ -12,14 +12,14 @@ from xxhash import xxh3_128
 from latentcache.errors import BadInputError, MissingError
 from latentcache.sources import limits
 from latentcache.sources.base import Item, Source, Unit
-from latentcache.sources.folders import TreeSource
-from latentcache.sources.kohya import KohyaSource
+from latentcache.sources.custom import checked_item, checked_unit
 from latentcache.sources.names import CACHE_MARKER, is_image, join, normal, split_extension
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.packed import PackedMap
 from latentcache.sources.trees import open_tree
 
 _CONTAINER = re.compile(r".*?\.(?:tar|tar\.\w+|tgz|zip|(?:parquet|arrow)/\d+)/", re.IGNORECASE)
+_TEXT_KEYS = frozenset(["caption_file", "json_file", "caption", "metadata"])
 
 
 class Partners:
@@ -98,6 +98,7 @@ class CompletedSource(Source):
         """`labels` are all that it has had, today's first. Any of them may name its folder of partners."""
         self.label, self._source, self._default_caption = label, source, options.default_caption
         self._labels = tuple(labels) or (label,)
+        self.is_custom = type(source).__module__.rpartition(".")[0] != __package__
         self._partners = {}
         if options.masks not in (None, "alpha"):
             self._partners["mask"] = Partners(options.masks or "", "mask")
@@ -106,15 +107,19 @@ class CompletedSource(Source):
 
     def units(self) -> Iterator[Unit]:
         if not self._partners:
-            return iter(self._source.units())
+            return self._units()
         return self._units_with_partners()
+
+    def _units(self) -> Iterator[Unit]:
+        units = self._source.units()
+        return (checked_unit(unit, self._source) for unit in units) if self.is_custom else iter(units)
 
     def _units_with_partners(self) -> Iterator[Unit]:
         for partners in self._partners.values():
             partners.refresh()
         whole = None
-        for unit in self._source.units():
-            if isinstance(self._source, TreeSource | KohyaSource) and "container" not in unit.detail:
+        for unit in self._units():
+            if not self.is_custom and "container" not in unit.detail:
                 stamps = [partners.stamp(self._labels, unit.name) for partners in self._partners.values()]
             else:  # there is no telling which partners the unit needs without reading it
                 stamps = whole = whole or [partners.whole_stamp() for partners in self._partners.values()]
@@ -122,6 +127,8 @@ class CompletedSource(Source):
 
     def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
         for item in self._source.read(unit, names):
+            if self.is_custom:
+                item = checked_item(item, self._source, with_metadata=names is None)
             if item.problem is not None:
                 yield item
             elif names is None or item.name in names:
@@ -138,3 +145,15 @@ class CompletedSource(Source):
         except BadInputError as error:
             changes["problem"] = str(error)
         return dataclasses.replace(item, **changes) if changes else item
+
+
+def is_custom(source: Source) -> bool:
+    """Whether the user's own code reads it."""
+    return not isinstance(source, CompletedSource) or source.is_custom
+
+
+def without_text(source: Source, unit: Unit) -> Unit:
+    """A unit that gives the same images. Its caption and metadata, which the scan has read, are not read again."""
+    if is_custom(source):
+        return unit
+    return Unit(unit.name, unit.stamp, {key: value for key, value in unit.detail.items() if key not in _TEXT_KEYS})

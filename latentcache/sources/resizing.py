@@ -1,128 +1,151 @@
-"""Lanczos resizing, by the fastest route that the device and the installed torch offer."""
+"""Lanczos resizing on the CPU, and cutting upright crops from the result."""
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from latentcache.sources.decoding import Picture
 from latentcache.sources.headers import Size, turned
+from latentcache.sources.pixels import as_image, as_pixels
 
 if TYPE_CHECKING:
     import torch
 
-_CPU = "cpu"
-_LOBES = 3
-_BAND = 256  # output pixels for each matrix product: enough to fill a GPU, and few of the weights are zero
+log = logging.getLogger(__name__)
+
 # For each EXIF orientation, the axes to reverse. From 5 on, rows and columns then change places.
-_FLIPS = {1: (), 2: (1,), 3: (0, 1), 4: (0,), 5: (), 6: (0,), 7: (0, 1), 8: (1,)}
+FLIPS = {1: (), 2: (1,), 3: (0, 1), 4: (0,), 5: (), 6: (0,), 7: (0, 1), 8: (1,)}
+_EVERY_CHANNEL = np.uint32(0x01010101)
+_loading = threading.Lock()
+_Pass = tuple[Any, Any, Any]  # source, target, options
+
+# It has no wheel for Linux or Windows on Arm.
+if HAS_SIMD := find_spec("cykooz_resizer") is not None:
+    import cykooz_resizer as simd
+    from cykooz_resizer import rust_lib
 
 
-def resize(picture: Picture, size: Size, device: torch.device | None = None) -> torch.Tensor:
-    """The upright picture at (width, height), as uint8 (H, W, 3) with any strides. The work is done on `device`."""
+class Window(NamedTuple):
+    """A part of an upright image, and whether it is then mirrored."""
+
+    rows: slice = slice(None)
+    columns: slice = slice(None)
+    flipped: bool = False
+
+
+class Cutting(NamedTuple):
+    """Windows to take from the upright picture, once it has this (width, height)."""
+
+    picture: Picture
+    size: Size
+    windows: Sequence[Window]
+
+
+def resize(picture: Picture, size: Size) -> torch.Tensor:
+    """The upright picture at (width, height), as uint8 (H, W, 3)."""
+    return cut([Cutting(picture, size, [Window()])])[0][0]
+
+
+def cut(cuttings: Sequence[Cutting]) -> list[list[torch.Tensor]]:
+    """The windows of each picture, as uint8 (H, W, 3).
+
+    Each is a view of rows with four bytes to a pixel, whatever the file was: only those copy at the speed of memory.
+    """
     import torch
 
-    stored = turned(size, picture.orientation)
-    if device is not None and device.type != _CPU:
-        pixels = resize_by_products(picture, stored, device)
-    elif stored == picture.extent:
-        pixels = torch.from_numpy(picture.pixels)
-    elif _torch_has_lanczos():
-        pixels = resize_with_torch(picture, stored)
-    else:
-        pixels = resize_with_pillow(picture, stored)
-    if flips := _FLIPS[picture.orientation]:
-        pixels = pixels.flip(flips)
-    if picture.orientation >= 5:
-        pixels = pixels.transpose(0, 1)
-    return pixels.expand(-1, -1, 3) if pixels.shape[2] == 1 else pixels[:, :, :3]
+    passes: list[_Pass] = []
+    resized = [_lanczos(picture, turned(size, picture.orientation), passes) for picture, size, _ in cuttings]
+    if passes:
+        run = rust_lib.RustResizer().resize_pil
+        for arguments in passes:
+            run(*arguments)
+    return [
+        [torch.from_numpy(_crop(pixels, picture.orientation, window))[..., :3] for window in windows]
+        for pixels, (picture, _, windows) in zip(resized, cuttings, strict=True)
+    ]
 
 
 def resize_mask(picture: Picture, size: Size, from_alpha: bool) -> np.ndarray:
     """The picture's alpha or its grey level, upright at (width, height), as uint8 (H, W)."""
     if not from_alpha:
-        plane = _as_pillow(picture.pixels).convert("L")
+        plane = as_image(picture.pixels).convert("L")
     elif picture.alpha is not None:
         plane = Image.fromarray(picture.alpha)
     else:
         return np.full(size[::-1], 255, np.uint8)
     # Lanczos would ring, and leak weight into what is masked out.
     plane = plane.resize(turned(size, picture.orientation), Image.Resampling.BILINEAR, (0, 0, *picture.extent))
-    mask = np.flip(np.asarray(plane), _FLIPS[picture.orientation])
-    return (mask.T if picture.orientation >= 5 else mask).copy()
+    return _upright(np.asarray(plane), picture.orientation).copy()
 
 
-def resize_with_torch(picture: Picture, size: Size) -> torch.Tensor:
-    """torch's vectorised 8-bit kernel, which reads four interleaved channels where they lie."""
-    import torch
-    from torch.nn.functional import interpolate
-
-    batch = torch.from_numpy(picture.pixels[None]).permute(0, 3, 1, 2)
-    if picture.extent == picture.pixels.shape[1::-1]:
-        batch = interpolate(batch, size[::-1], mode="lanczos", antialias=True)
-    else:
-        # Only a scale can say that the image ends within the last pixel. The nudge keeps the size from rounding down.
-        scales = [size[axis] / picture.extent[axis] * (1 + 1e-9) for axis in (1, 0)]
-        batch = interpolate(batch, scale_factor=scales, mode="lanczos", antialias=True)[:, :, : size[1], : size[0]]
-    return batch[0].permute(1, 2, 0)
+def _upright(plane: np.ndarray, orientation: int) -> np.ndarray:
+    plane = plane if orientation == 1 else np.flip(plane, FLIPS[orientation])
+    return plane.T if orientation >= 5 else plane
 
 
-def resize_with_pillow(picture: Picture, size: Size) -> torch.Tensor:
-    import torch
-
-    resized = _as_pillow(picture.pixels).resize(size, Image.Resampling.LANCZOS, (0, 0, *picture.extent))
-    return torch.from_numpy(np.array(resized).reshape(size[1], size[0], -1))
-
-
-def resize_by_products(picture: Picture, size: Size, device: torch.device) -> torch.Tensor:
-    """The same filter as matrix products, which every device has. Like Pillow, it rounds after each axis."""
-    import torch
-
-    planes = torch.from_numpy(picture.pixels).to(device)[:, :, :3].permute(2, 0, 1)
-    for extent, length in zip(picture.extent, size, strict=True):
-        if extent != length:
-            bands = _bands(planes.shape[2], extent, length, device)
-            parts = [planes[:, :, start : start + len(weights)].float() @ weights for start, weights in bands]
-            planes = torch.cat(parts, dim=2).round_().clamp_(0, 255).to(torch.uint8)
-        planes = planes.transpose(1, 2)
-    return planes.permute(1, 2, 0)
+def _crop(pixels: np.ndarray, orientation: int, window: Window) -> np.ndarray:
+    """The window as (H, W, 4). Any turning moves whole pixels, as 32-bit numbers."""
+    is_grey = pixels.shape[2] == 1
+    if orientation == 1 and not (is_grey or window.flipped):
+        return pixels[window.rows, window.columns]
+    plane = _upright((pixels if is_grey else pixels.view(np.uint32))[:, :, 0], orientation)
+    plane = plane[window.rows, window.columns][:, :: -1 if window.flipped else 1]
+    words = np.multiply(plane, _EVERY_CHANNEL, order="C", dtype=np.uint32) if is_grey else plane.copy()
+    return words[:, :, None].view(np.uint8)
 
 
-@lru_cache(maxsize=32)
-def _bands(pixels: int, extent: float, length: int, device: torch.device) -> list[tuple[int, torch.Tensor]]:
-    """For each run of output pixels, the first input pixel that it reads and its (inputs, outputs) weights."""
-    import torch
+def _lanczos(picture: Picture, size: Size, passes: list[_Pass]) -> np.ndarray:
+    """The array that holds the resized picture once the passes, to which this adds, have been run.
 
-    scale = extent / length
-    stretch = max(scale, 1.0)
-    bands = []
-    for first in range(0, length, _BAND):
-        last = min(first + _BAND, length)
-        start = max(0, int(first * scale - _LOBES * stretch))
-        stop = min(pixels, int(last * scale + _LOBES * stretch) + 1)
-        inputs = torch.arange(stop - start, device=device) + 0.5
-        centres = (torch.arange(last - first, device=device) + 0.5) * scale + (first * scale - start)
-        distance = (inputs[:, None] - centres) / stretch
-        weights = torch.sinc(distance) * torch.sinc(distance / _LOBES) * (distance.abs() < _LOBES)
-        bands.append((start, weights / weights.sum(dim=0)))
-    return bands
+    They go beneath `Resizer.resize_pil`, whose handling of modes takes longer than a small resize.
+    """
+    pixels, (across, down) = picture.pixels, picture.extent
+    if picture.extent == size:
+        return pixels
+    if not HAS_SIMD:
+        _warn_of_pillow()
+        return as_pixels(as_image(pixels).resize(size, Image.Resampling.LANCZOS, (0, 0, across, down)))
+    source, (rows, _, channels) = rust_lib.PilImageWrapper(as_image(pixels)), pixels.shape
+    # Rows first, as in Pillow. Left to itself the library begins with the columns, and as each pass clips its
+    # overshoot, text and line art would then be only 32 dB from Pillow's.
+    for extent, (width, height) in ((across, rows), (size[0], rows)), ((size[0], down), size):
+        if extent != (width, height):
+            target = rust_lib.PilImageWrapper(as_image(pixels := np.empty((height, width, channels), np.uint8)))
+            passes.append((source, target, _options().set_crop_box(0, 0, *extent)))
+            source = target
+    return pixels
 
 
 @cache
-def _torch_has_lanczos() -> bool:
-    import torch
+def _options() -> Any:
+    """The filter. The first resize also fixes the size of the library's thread pool, which only the environment sets.
 
-    try:
-        blank = torch.zeros((1, 4, 8, 8), dtype=torch.uint8)
-        torch.nn.functional.interpolate(blank, (4, 4), mode="lanczos", antialias=True)
-    except (ValueError, RuntimeError):
-        return False
-    return True
+    With a pool of one, it works on the thread that calls it: the decoding threads already fill the cores.
+    """
+    with _loading:
+        before = os.environ.get("RAYON_NUM_THREADS")
+        os.environ["RAYON_NUM_THREADS"] = "1"
+        options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.lanczos3), use_alpha=False)
+        simd.Resizer().resize(*(simd.ImageData(side, side, simd.PixelType.U8) for side in (256, 128)), options)
+        if before is None:
+            del os.environ["RAYON_NUM_THREADS"]
+        else:
+            os.environ["RAYON_NUM_THREADS"] = before
+    return options.rust_options
 
 
-def _as_pillow(pixels: np.ndarray) -> Image.Image:
-    mode = "L" if pixels.shape[2] == 1 else "RGBX"
-    return Image.frombuffer(mode, (pixels.shape[1], pixels.shape[0]), pixels, "raw", mode, 0, 1)
+@cache
+def _warn_of_pillow() -> None:
+    log.warning(
+        "Images are resized by Pillow, six times slower than need be. "
+        "Run `pip install cykooz-resizer`, which on this kind of machine may need Rust."
+    )

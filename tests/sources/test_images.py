@@ -12,7 +12,9 @@ import torch
 from PIL import Image, ImageCms, ImageFile, ImageOps, PngImagePlugin
 
 from latentcache.errors import BadInputError
-from latentcache.sources import decode, headers, probe, resize, resize_mask, resizing
+from latentcache.models.devices import is_out_of_memory
+from latentcache.sources import Cutting, Window, decode, headers, probe, resize, resize_mask, resizing
+from latentcache.sources.device_resizing import DeviceResizer
 from tests.sources.datasets import encoded
 from tests.sources.references import managed, png_by_hand
 from tests.support import picture, psnr, shared
@@ -43,13 +45,11 @@ def noise(width, height):
 
 def paths(decoded, size, monkeypatch):
     """The picture resized by each route. The device's route runs on the CPU here."""
-    yield "torch", resize(decoded, size)
+    yield "SIMD", resize(decoded, size)
     with monkeypatch.context() as patch:
-        patch.setattr(resizing, "_torch_has_lanczos", lambda: False)
+        patch.setattr(resizing, "HAS_SIMD", False)
         yield "Pillow", resize(decoded, size)
-    with monkeypatch.context() as patch:
-        patch.setattr(resizing, "_CPU", "none")
-        yield "device", resize(decoded, size, torch.device("cpu"))
+    yield "device", DeviceResizer(torch.device("cpu"), is_out_of_memory).cut([Cutting(decoded, size, [Window()])])[0][0]
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM", "HEIF", "JXL"])
@@ -240,10 +240,3 @@ def test_a_draft_is_kept_only_if_it_is_faithful(size, monkeypatch):
             assert (decoded.pixels.shape[1] < size[0]) == drafted
             expected = Image.open(io.BytesIO(data)).resize(target, LANCZOS).convert("RGB")
             assert all(psnr(resized, expected) >= 45 for _, resized in paths(decoded, target, monkeypatch))
-
-
-@pytest.mark.gpu
-def test_resizing_on_a_gpu():
-    image = noise(1500, 1001)
-    resized = resize(decode(encoded(image)), (640, 427), torch.device("cuda"))
-    assert resized.is_cuda and psnr(resized.cpu(), image.resize((640, 427), LANCZOS)) >= 50

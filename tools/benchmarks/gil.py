@@ -1,13 +1,12 @@
 """Processor time under the GIL for one 256² image, with the VAE stubbed. It caps what one process can feed a GPU.
 
 Target: half of what RELEASE takes, which is a folder that holds an earlier `latentcache` package.
-The time is measured, not sampled, so other work on the machine hardly matters. It needs Linux and a C compiler.
+It covers the scan, the encoding and the writing, but not the start-up. It needs Linux and a C compiler.
 """
 
 import argparse
 import ctypes
 import io
-import json
 import os
 import statistics
 import subprocess
@@ -15,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,8 @@ from PIL import Image
 
 HERE = Path(__file__).resolve().parent
 SIZES = [(300, 300), (384, 288), (288, 384), (420, 280)]
+OPTIONS = {"model": "builtin", "resolution": 256, "batch_size": 64, "progress": False}
+OPTIONS |= {"device": "cpu", "executor": "inline", "threads": 2}
 
 
 def make_images(folder: Path, count: int) -> None:
@@ -67,19 +69,23 @@ def stopwatch() -> Callable[[Callable[[], object]], tuple[float, int]]:
     return measure
 
 
-def measure_here(source: Path) -> None:
+def serve(source: Path) -> None:
+    """For each line of input, encode the folder and print what one more image costs."""
     import latentcache as lc
 
-    measure, options = stopwatch(), {"model": "builtin", "resolution": 256, "batch_size": 64, "progress": False}
-    options |= {"device": "cpu", "executor": "inline", "threads": 2}
+    assert Path(lc.__file__).is_relative_to(os.environ["PYTHONPATH"]), "that folder holds no latentcache"
+    measure = stopwatch()
     stub_vae()
-    with tempfile.TemporaryDirectory() as scratch:
-        assert lc.encode(str(source / "1?.jpg"), Path(scratch, "imports"), **options).encoded
-        cache, summaries = Path(scratch, "cache"), []
-        scan = measure(lambda: lc.encode(source, cache, scan_only=True, **options))
-        total = measure(lambda: summaries.append(lc.encode(source, Path(scratch, "whole"), **options)))
-    count = summaries[0].encoded
-    print(json.dumps({"whole run": total, "scan alone": scan, "count": count, "package": lc.__file__}))
+
+    def encode(images: str) -> tuple[float, int, int]:
+        with tempfile.TemporaryDirectory() as cache:
+            seconds, turns = measure(lambda: lc.encode(source / images, cache, **OPTIONS))
+            return seconds, turns, len(lc.open(cache))
+
+    encode("1?.jpg")  # for the imports
+    for _ in sys.stdin:
+        seconds, turns, count = np.subtract(encode(""), encode("1?.jpg"))
+        print(1000 * seconds / count, turns / count, flush=True)
 
 
 def main() -> None:
@@ -87,31 +93,32 @@ def main() -> None:
     parser.add_argument("release", nargs="?", type=Path, metavar="RELEASE")
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--serve", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.measure:
-        return measure_here(arguments.measure)
+    if arguments.serve:
+        return serve(arguments.serve)
     checkouts = {"this checkout": HERE.parent.parent} | ({"release": arguments.release} if arguments.release else {})
-    results: dict[str, list[dict]] = {name: [] for name in checkouts}
-    with tempfile.TemporaryDirectory() as scratch:
-        clock, source = Path(scratch, "gil_clock.so"), Path(scratch, "photos")
+    times: dict[str, list[float]] = {name: [] for name in checkouts}
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        clock, source, servers = Path(scratch, "gil_clock.so"), Path(scratch, "photos"), {}
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", HERE / "gil_clock.c", "-o", clock, "-ldl"], check=True)
         make_images(source, arguments.count)
+        for name, checkout in checkouts.items():
+            environment = os.environ | {"LD_PRELOAD": str(clock), "PYTHONPATH": str(checkout.resolve())}
+            command = [sys.executable, __file__, "--serve", source]
+            server = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
+            )
+            servers[name] = stack.enter_context(server)
         for _ in range(arguments.rounds):
-            for name, checkout in checkouts.items():
-                environment = os.environ | {"LD_PRELOAD": str(clock), "PYTHONPATH": str(checkout.resolve())}
-                command = [sys.executable, __file__, "--measure", source]
-                results[name].append(result := json.loads(subprocess.check_output(command, env=environment)))
-                assert Path(result["package"]).is_relative_to(checkout.resolve()), f"{checkout} holds no latentcache"
-    for part in ("whole run", "scan alone"):
-        medians = {}
-        for name, rounds in results.items():
-            seconds, turns = statistics.median_low(result[part] for result in rounds)
-            count = rounds[0]["count"]
-            medians[name] = seconds
-            print(f"{part:<12}{name:<15}{1000 * seconds / count:6.3f} ms an image, in {turns / count:4.1f} turns")
-        if arguments.release:
-            print(f"{part:<12}{medians['this checkout'] / medians['release']:.2f}× the release's time")
+            for name, server in servers.items():
+                print(file=server.stdin, flush=True)
+                milliseconds, turns = map(float, server.stdout.readline().split())
+                times[name].append(milliseconds)
+                print(f"{name:<15}{milliseconds:6.3f} ms an image, in {turns:4.1f} turns", flush=True)
+    if arguments.release:
+        ratio = statistics.median(np.divide(times["this checkout"], times["release"]))
+        print(f"From files to snapshot, {ratio:.2f}× the release's time under the GIL (target: 0.5)")
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -15,18 +16,20 @@ class Transfer:
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def upload(self, images: Sequence[Tensor]) -> Tensor:
-        """Stack (H, W, 3) bytes on the device."""
-        padded = [with_padding(image) for image in images]
-        return self._stack(padded if len({image.shape for image in padded}) == 1 else images)[..., :3]
+        """Stack (H, W, 3) bytes on the device. Some of them may be there already."""
+        on_host = [image for image in images if image.is_cpu]
+        if len(on_host) == len(images):
+            return self._from_host(images)[..., :3]
+        arrived = iter(self._from_host(on_host)[..., :3] if on_host else ())
+        return torch.stack([next(arrived) if image.is_cpu else image.to(self.device) for image in images])
 
-    def _stack(self, images: Sequence[Tensor]) -> Tensor:
-        if self._copies is None or any(image.is_cuda for image in images):
-            images = [image.to(self.device) for image in images]
-            return images[0][None] if len(images) == 1 else torch.stack(images)
+    def _from_host(self, images: Sequence[Tensor]) -> Tensor:
+        if self._copies is None and len(images) == 1:
+            return with_padding(images[0])[None].to(self.device)
         # torch's allocator holds pinned memory back from reuse until the copy that reads it has ended.
-        pinned = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, pin_memory=True)
-        for slot, image in zip(pinned, images, strict=True):
-            slot.copy_(image)
+        pinned = stage(images, pin=self._copies is not None)
+        if self._copies is None:
+            return pinned.to(self.device)
         with torch.cuda.stream(self._copies):
             batch = pinned.to(self.device, non_blocking=True)
         work = torch.cuda.current_stream(self.device)
@@ -50,13 +53,18 @@ class Transfer:
         return wait
 
 
+def stage(images: Sequence[Tensor], pin: bool) -> Tensor:
+    """The images in one block of host memory, with a fourth byte to each pixel if they all have one."""
+    padded = [with_padding(image) for image in images]
+    images = padded if all(image.shape[2] == 4 for image in padded) else images
+    block = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, pin_memory=pin)
+    return torch.stack(list(images), out=block)
+
+
 def with_padding(pixels: Tensor) -> Tensor:
     """RGB that is a view of RGBX, as decoders give it, with its fourth byte back: whole rows copy many times faster."""
-    if pixels.stride()[-2:] != (4, 1):
-        return pixels
-    last = pixels.storage_offset() + sum(
-        (size - 1) * step for size, step in zip(pixels.shape, pixels.stride(), strict=True)
-    )
-    if last + 1 >= pixels.untyped_storage().nbytes():
-        return pixels
-    return pixels.as_strided((*pixels.shape[:-1], 4), pixels.stride())
+    strides = pixels.stride()
+    if strides[-2:] == (4, 1):
+        with suppress(RuntimeError):  # its memory ends before the last pixel's fourth byte
+            return pixels.as_strided((*pixels.shape[:-1], 4), strides)
+    return pixels

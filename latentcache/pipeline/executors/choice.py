@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.devices import choose_device, visible_devices
-from latentcache.pipeline.executors.base import Executor, Inline, Link, Pool
+from latentcache.pipeline.executors.base import Executor, Inline, Pool
+from latentcache.pipeline.executors.crowding import IMAGES_WORTH_PROCESSES, processes_per_device
 from latentcache.pipeline.interrupts import Interrupted, stop_on_signals
-from latentcache.pipeline.options import check_range
+from latentcache.pipeline.options import check_range, is_object
 from latentcache.pipeline.tasks import Job, Worker, usable_cores
+from latentcache.sources.partners import is_custom
 
 if TYPE_CHECKING:
     from latentcache.pipeline.executors.torchrun import Rank
 
 KINDS = ("inline", "processes", "ray", "torchrun")
+_SCANNING, _PACKING, _CROWDED = "scanning", "packing", "crowded"  # the pools that serve one step
+_MOST_FILE_PROCESSES, _MOST_FILE_ACTORS = 64, 256  # more would only wait for the driver
 
 T = TypeVar("T")
 
@@ -100,20 +105,47 @@ class Executors:
         if self.stop.is_set():
             raise Interrupted
 
-    def for_models(self) -> Executor:
-        if "models" not in self._started:
-            self._started["models"] = self._start()
-        return self._started["models"]
-
-    def for_files(self, large: bool) -> Executor:
-        """The executor for scanning and packing."""
+    def for_models(self, images: int = 0) -> Executor:
+        """With the number of images to encode, a device may get several processes."""
         placement = self._placement
-        spread = placement.kind not in (None, "inline") or len(placement.devices) > 1
-        if spread or "models" in self._started or (large and placement.kind is None):
+        if images >= IMAGES_WORTH_PROCESSES and placement.kind in (None, "processes") and self._may_leave(models=True):
+            devices = self._devices()
+            cores = placement.threads or usable_cores() // len(devices)
+            if (copies := processes_per_device(devices, cores, self._job.options, images)) > 1:
+                return self._running(_CROWDED, lambda: self._processes(self._job, devices * copies, cores // copies))
+        return self._running("models", self._start)
+
+    def for_files(self, large: bool, scanning: bool = False) -> Executor:
+        """The executor for scanning and packing. Both are mostly Python, so a large job gets a process a core."""
+        kind = self._placement.kind
+        has_cores = large and (kind == "ray" or (kind in (None, "processes") and self._cores() > 1))
+        if has_cores and self._may_leave(sources=scanning):
+            return self._running(_SCANNING if scanning else _PACKING, lambda: self._one_for_each_core(scanning))
+        if self._is_spread or "models" in self._started or (large and kind is None):
             return self.for_models()
-        if "files" not in self._started:
-            self._started["files"] = self._inline(None)
-        return self._started["files"]
+        return self._running("files", lambda: self._inline(None))
+
+    @property
+    def _is_spread(self) -> bool:
+        """Whether the caller has asked for other processes."""
+        return self._placement.kind not in (None, "inline") or len(self._placement.devices) > 1
+
+    def _may_leave(self, sources: bool = False, models: bool = False) -> bool:
+        """Whether work may go to other processes. Unasked, it does not if it needs what the caller has set up here."""
+        job = self._job
+        own_sources = (sources or models) and any(map(is_custom, job.sources))
+        own_models = models and (is_object(job.vae) or is_object(job.text_encoder))
+        own_settings = getattr(sys.modules.get("fsspec.config"), "conf", None)
+        return self._is_spread or not (own_sources or own_models or own_settings)
+
+    def _running(self, name: str, start: Callable[[], Executor]) -> Executor:
+        """A pool for one step ends when the next step begins. On Ray, any pool holds the cores that another needs."""
+        if name not in self._started:
+            for other in list(self._started):
+                if other in (_SCANNING, _PACKING, _CROWDED) or self._placement.kind == "ray":
+                    self._started.pop(other).close()
+            self._started[name] = start()
+        return self._started[name]
 
     def _start(self) -> Executor:
         placement, job = self._placement, self._job
@@ -123,16 +155,34 @@ class Executors:
             from latentcache.pipeline.executors.ray import ray_links
 
             return Pool(job, ray_links(job, placement.devices, placement.threads, placement.timeout), self.stop)
-        # A CPU needs no check, which spares a driver of CPU workers the import of torch.
-        devices = [name if name == "cpu" else str(choose_device(name)) for name in placement.devices]
-        devices = devices or visible_devices()
+        devices = self._devices()
         if placement.kind == "inline" or (placement.kind is None and len(devices) == 1):
             return self._inline(devices[0])
+        return self._processes(job, devices, placement.threads or max(1, usable_cores() // len(devices)))
+
+    def _one_for_each_core(self, scanning: bool) -> Pool:
+        job = replace(self._job, sources=self._job.sources if scanning else (), vae=None, text_encoder=None)
+        if self._placement.kind == "ray":
+            from latentcache.pipeline.executors.ray import cluster_cores, ray_links
+
+            cores = min(cluster_cores(), _MOST_FILE_ACTORS)
+            return Pool(job, ray_links(job, ["cpu"] * cores, 1, self._placement.timeout), self.stop)
+        return self._processes(job, ["cpu"] * min(self._cores(), _MOST_FILE_PROCESSES), 1)
+
+    def _cores(self) -> int:
+        """Those that the run may use on this machine."""
+        threads = self._placement.threads
+        return min(usable_cores(), threads * len(self._devices())) if threads else usable_cores()
+
+    def _devices(self) -> list[str]:
+        # A CPU needs no check, which spares a driver of CPU workers the import of torch.
+        named = [name if name == "cpu" else str(choose_device(name)) for name in self._placement.devices]
+        return named or visible_devices()
+
+    def _processes(self, job: Job, devices: list[str], cores: int) -> Pool:
         from latentcache.pipeline.executors.processes import ProcessLink
 
-        cores = placement.threads or max(1, usable_cores() // len(devices))
-        links: list[Link] = [ProcessLink(number, job, device, cores) for number, device in enumerate(devices)]
-        return Pool(job, links, self.stop)
+        return Pool(job, [ProcessLink(number, job, device, cores) for number, device in enumerate(devices)], self.stop)
 
     def _inline(self, device: str | None) -> Inline:
         return Inline(Worker(self._job, device, self._placement.threads or usable_cores(), self.stop))

@@ -16,9 +16,7 @@ ray: Any = require("ray", "ray", "--executor ray")
 
 def ray_links(job: Job, devices: Sequence[str] | None, threads: int | None, timeout: float) -> list[Link]:
     """An actor for each GPU; without GPUs, one for each node. `devices` sets their kind and number instead."""
-    if not ray.is_initialized():
-        ray.init()
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    nodes = _nodes()
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     kinds = [name.partition(":")[0] for name in devices or ()] or ["cuda"] * gpus or ["cpu"] * len(nodes)
     if "cuda" in kinds and gpus:
@@ -27,6 +25,16 @@ def ray_links(job: Job, devices: Sequence[str] | None, threads: int | None, time
         share = min(node["CPU"] for node in nodes) // -(-len(kinds) // len(nodes))
     setup = ray.put(dumps(job))
     return [RayLink(number, setup, kind, threads or int(share), timeout) for number, kind in enumerate(kinds)]
+
+
+def cluster_cores() -> int:
+    return max(1, sum(int(node["CPU"]) for node in _nodes()))
+
+
+def _nodes() -> list[dict[str, float]]:
+    if not ray.is_initialized():
+        ray.init()
+    return [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
 
 
 class Actor:

@@ -1,0 +1,179 @@
+"""Step 3, on a decoding thread: from items to the crops that the device encodes.
+
+A group of small images goes through each stage together. Decoding or resizing an image drives the interpreter out of
+the processor's caches, so Python that runs between two such calls holds the GIL several times as long.
+"""
+
+from __future__ import annotations
+
+import io
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from latentcache.errors import BadInputError
+from latentcache.hashing import digest
+from latentcache.pipeline.encoding import Draft, Encoding
+from latentcache.pipeline.options import Options
+from latentcache.pipeline.slots import Cut, Slots
+from latentcache.pipeline.variants import Slot
+from latentcache.pipeline.wanted import Failure, Order
+from latentcache.sources import Cutting, Item, Picture, Unit, Window, content, decode, resize_mask
+from latentcache.sources.headers import read_header
+from latentcache.sources.memory import footprint
+
+CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
+ROLES = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
+UNCOUNTED_PIXELS = 1 << 22  # a thread decodes and resizes this many without asking the memory budget
+_NO_FILE = bytes(16)
+
+
+class Request(NamedTuple):
+    """One item, and the samples to make of it."""
+
+    item: int
+    name: str
+    source: int
+    unit: Unit
+    hashes: tuple[bytes, ...]  # in the order of ROLES
+    orders: list[Order]
+
+    @property
+    def pixels(self) -> int:
+        """Before and after resizing. The size of a partner is not in the catalogue, so it counts as large."""
+        if self.hashes[1:] != (_NO_FILE, _NO_FILE):
+            return UNCOUNTED_PIXELS
+        order = self.orders[-1]
+        return order.original[0] * order.original[1] + order.resized[0] * order.resized[1]
+
+
+Found = tuple[Request, Item, float]  # and the seconds that reading it took
+
+
+@dataclass(slots=True)
+class _File:
+    """One of an item's files. It is decoded once, for every resolution and variant."""
+
+    item: int
+    role: str
+    data: bytes
+    uses: list[tuple[Draft, list[Cut]]] = field(default_factory=list)
+
+
+def prepare(encoding: Encoding, slots: Slots, group: Iterable[Found]) -> None:
+    """Queue a draft for each sample of these items, or report why an item has none."""
+    found, options = list(group), encoding.job.options
+    large = [item for request, item, _ in found if request.pixels >= UNCOUNTED_PIXELS]
+    counted = [file for item in large for file in (item.image, item.mask, item.pair) if file is not None]
+    failures: dict[int, Failure] = {}
+    with encoding.memory.holding(footprint(counted, options.max_pixels)) if counted else nullcontext():
+        started = time.perf_counter()
+        drafts, files = _read(found, slots, failures)
+        read = time.perf_counter()
+        _cut(encoding, _decode(files, options, failures))
+        files.clear()
+    encoding.prepared(sum(seconds for *_, seconds in found) + read - started, time.perf_counter() - read)
+    for request, *_ in found if failures else ():
+        if request.item in failures:
+            encoding.refuse(request.item, failures[request.item], len(request.orders))
+    encoding.add([draft for draft in drafts if draft.item not in failures])
+
+
+def _read(found: list[Found], slots: Slots, failures: dict[int, Failure]) -> tuple[list[Draft], list[_File]]:
+    drafts, files = [], []
+    for request, item, _ in found:
+        try:
+            given = _contents(request, item)
+        except BadInputError as error:
+            failures[request.item] = Failure(str(error), None, lasting=False)
+            continue
+        for order in request.orders:
+            drafts.append(draft := Draft(request.item, order, slots))
+            for role, cuts in slots.to_make(order).items():
+                if role in given:
+                    given[role].uses.append((draft, cuts))
+                else:  # an item without a mask, among items that have one, counts in full
+                    draft.tensors |= {cut.mask.name: slots.full(cut.mask, order) for cut in cuts if cut.mask}
+        files += [file for file in given.values() if file.uses]
+    return drafts, files
+
+
+def _contents(request: Request, item: Item) -> dict[str, _File]:
+    """The item's files, which must be the very bytes that the scan hashed."""
+    if item.problem:
+        raise BadInputError(item.problem)
+    files = {}
+    for role, file, expected in zip(ROLES, (item.image, item.mask, item.pair), request.hashes, strict=True):
+        if file is not None:
+            files[role] = _File(request.item, role, content(file))
+        if expected != (_NO_FILE if file is None else digest(files[role].data)):
+            raise BadInputError(CHANGED)
+    return files
+
+
+def _decode(files: list[_File], options: Options, failures: dict[int, Failure]) -> list[tuple[_File, Picture]]:
+    def fail(file: _File, error: BadInputError) -> None:
+        failures.setdefault(file.item, Failure(f"{ROLES[file.role]}{error}", file.role))
+
+    pictures, calls = [], []
+    for file in files:
+        try:
+            header = read_header(io.BytesIO(file.data), options.max_pixels)
+        except BadInputError as error:
+            fail(file, error)
+            continue
+        largest = max([draft.order.resized for draft, _ in file.uses], key=sum)
+        background = (0, 0, 0) if file.role == "mask" else options.background  # transparent is masked out
+        calls.append(
+            (file, header, (largest[0], largest[1]), background, file.role == "content" and options.masks == "alpha")
+        )
+    calls.reverse()
+    while calls:  # a header holds on to Pillow's own copy of the pixels
+        file, header, at_least, background, alpha = calls.pop()
+        try:
+            pictures.append(
+                (file, decode(file.data, header=header, at_least=at_least, background=background, alpha=alpha))
+            )
+        except BadInputError as error:
+            fail(file, error)
+    return pictures
+
+
+def _cut(encoding: Encoding, pictures: list[tuple[_File, Picture]]) -> None:
+    cuttings, owners = [], []
+    for file, picture in pictures:
+        for draft, cuts in file.uses:
+            order = draft.order
+            by_crop: dict[tuple[int, ...], list[Slot]] = {}  # crops coincide when an image fits exactly
+            for variant, latents, _ in cuts:
+                if latents:
+                    by_crop.setdefault(tuple(order.crops[variant]), []).extend(latents)
+            if by_crop:
+                size = (order.resized[0], order.resized[1])
+                cuttings.append(Cutting(picture, size, [_window(order, crop) for crop in by_crop]))
+                owners.append((draft, by_crop.values()))
+            if masks := [cut.mask for cut in cuts if cut.mask]:
+                _fill_masks(draft, masks, picture)
+    for (draft, sharing), crops in zip(owners, encoding.cut(cuttings), strict=True):
+        draft.images += zip(crops, sharing, strict=True)
+
+
+def _fill_masks(draft: Draft, masks: list[Slot], picture: Picture) -> None:
+    order, factor = draft.order, draft.slots.factor
+    levels = resize_mask(picture, (order.resized[0], order.resized[1]), from_alpha=masks[0].kind == "alpha")
+    for slot in masks:
+        rows, columns, flipped = _window(order, order.crops[slot.variant])
+        area = levels[rows, columns][:, :: -1 if flipped else 1]
+        cells = area.reshape(area.shape[0] // factor, factor, -1, factor).mean(axis=(1, 3))
+        draft.tensors[slot.name] = cells.round().astype(np.uint8)[None]
+
+
+def _window(order: Order, crop: Sequence[int]) -> Window:
+    """A crop's rows and columns in the image before it is flipped."""
+    (top, left, flipped), (width, height) = crop, order.bucket
+    left = order.resized[0] - width - left if flipped else left
+    return Window(slice(top, top + height), slice(left, left + width), bool(flipped))

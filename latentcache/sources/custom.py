@@ -1,0 +1,75 @@
+"""Checks what a user's own `Source` yields. A wrong type is a fault of the program, and so stops the run."""
+
+import dataclasses
+import json
+import math
+import os
+from numbers import Real
+from typing import Any
+
+from latentcache.errors import BadInputError, UsageError
+from latentcache.sources.base import Item, Source, Unit
+from latentcache.sources.columns import plain
+
+_strict_json = json.JSONEncoder(allow_nan=False).encode
+_FILE = "Give an image file's bytes or its pathlib.Path; save an array or a PIL image to an io.BytesIO first"
+
+
+def checked_unit(unit: Any, source: Source) -> Unit:
+    if not isinstance(unit, Unit):
+        raise UsageError(f"{type(source).__name__}.units() gave {_kind(unit)}. It must give latentcache.Unit objects.")
+    try:
+        json.dumps(unit)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"The unit {unit.name!r} of {type(source).__name__} is not plain JSON ({error}). "
+            "Make its name and stamp strings, and its detail of strings, numbers, lists and dicts."
+        ) from error
+    return unit
+
+
+def checked_item(item: Any, source: Source, with_metadata: bool) -> Item:
+    """A copy of the item in plain types. Its metadata is looked at only where it will be stored."""
+    if not isinstance(item, Item):
+        raise UsageError(f"{type(source).__name__}.read() gave {_kind(item)}. It must give latentcache.Item objects.")
+    item = dataclasses.replace(item)
+
+    def wrong(field: str, remedy: str) -> UsageError:
+        where = f"the item {item.name!r} of {type(source).__name__}"
+        return UsageError(f"The {field} of {where} is {_kind(getattr(item, field))}. {remedy}.")
+
+    if not isinstance(item.name, str | int):
+        raise wrong("name", "Give a string")
+    if isinstance(item.caption, Real) and math.isnan(item.caption):  # a gap in a data frame
+        item.caption = None
+    for field in ("caption", "subset", "problem", "warning"):
+        if not isinstance(value := getattr(item, field), str | None) and (hasattr(value, "shape") or value):
+            raise wrong(field, "Give a string")
+    if not isinstance(item.repeats, Real) or item.repeats % 1:
+        raise wrong("repeats", "Give a whole number")
+    if getattr(item.validation, "shape", ()):
+        raise wrong("validation", "Give True or False")
+    item.repeats, item.validation = int(item.repeats), bool(item.validation)
+    for field in ("image", "mask", "pair") if item.problem is None else ():
+        if isinstance(value := getattr(item, field), bytearray | memoryview):
+            setattr(item, field, bytes(value))
+        elif not (isinstance(value, bytes | os.PathLike) or (value is None and field != "image")):
+            raise wrong(field, _FILE)
+    if with_metadata:
+        _make_strict(item)
+    return item
+
+
+def _make_strict(item: Item) -> None:
+    """Metadata that is strict JSON already stays as it is. The rest is converted like the values of a table."""
+    try:
+        _strict_json(item.metadata)
+    except (TypeError, ValueError, RecursionError):
+        try:
+            item.metadata = plain(item.metadata)
+        except BadInputError as error:
+            item.metadata, item.problem = {}, item.problem or str(error)
+
+
+def _kind(value: Any) -> str:
+    return repr(value) if value is None or isinstance(value, Real) else f"of type {type(value).__name__}"
