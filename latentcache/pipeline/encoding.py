@@ -65,6 +65,7 @@ class Outcome:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     written: list[str] = field(default_factory=list)
     encoder: dict[str, str] = field(default_factory=dict)
+    races: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 _Entry = tuple[Draft, Any, list[Slot]]  # one image of a draft, and the slots that it fills
@@ -140,7 +141,7 @@ class Encoding:
         self._batches.put(None)
         for thread in self._threads:
             thread.join()
-        description = self._encoder.describe()
+        description, self._outcome.races = self._encoder.describe(), self._encoder.races()
         del self._encoder
         free_device(self._device)
         torch.set_num_threads(self._torch_threads)
