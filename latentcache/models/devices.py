@@ -15,7 +15,6 @@ _OUT_OF_MEMORY = (
     "allocate memory",
     "not enough memory",
     "_alloc_failed",  # cuBLAS and cuDNN
-    "unable to find an engine",  # cuDNN, when no workspace fits
     "invalid buffer size",  # MPS
 )
 
@@ -57,3 +56,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
     )
+
+
+def is_cudnn_failure(error: BaseException) -> bool:
+    text = str(error).lower()
+    return isinstance(error, RuntimeError) and ("cudnn" in text or "unable to find an engine" in text)

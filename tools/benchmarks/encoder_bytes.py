@@ -1,4 +1,4 @@
-"""Bytes moved outside convolutions for one 1024² image in 16 bits: counted from tensor shapes, so it needs no GPU.
+"""Bytes moved outside convolutions and attention for one 1024² image in 16 bits, counted from tensor shapes.
 
 Targets: at most 40% of the stock module's, and activations that leave room for weights and workspace in 4 GB.
 """
@@ -11,9 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from latentcache.models import get_family
-from latentcache.models.encoder import triton_operators
 from latentcache.models.encoder.fused import Fused
+from latentcache.models.encoder.kernels import convolutions, tiles
+from latentcache.models.encoder.operators import Operators
+from latentcache.models.encoder.race import Referee
 from latentcache.models.encoder.stock import Stock
+from latentcache.models.encoder.triton_operators import TritonOperators
 
 NOWHERE = torch.device("meta")
 aten = torch.ops.aten
@@ -51,15 +54,20 @@ class Traffic(TorchDispatchMode):
         return result
 
     def launch(self, kernel, grid, *arguments, **constants):
-        if kernel is triton_operators.kernels.convolve:
+        if kernel is convolutions.convolve_runs:
             _, _, bias, residual, _, moments, *_ = arguments
             arguments = bias, residual, moments  # what it moves beyond a plain convolution
         self.visible += size(arguments)
 
     def attention(self, query, key, value, **_):
-        """A fused kernel, on both sides: the scores never reach memory."""
+        """The same on every side, so that the count compares the rest."""
         self.visible += size(query, key, value, query)
         return query.new_empty(query.shape)
+
+
+class PrefersRuns(Referee):
+    def choose(self, layer, entrants, trial):
+        return entrants.get("runs") or next(iter(entrants.values()))
 
 
 @torch.no_grad()
@@ -67,7 +75,7 @@ def count(run):
     images = torch.empty(1, 1024, 1024, 3, dtype=torch.uint8, device=NOWHERE)
     with (
         Traffic() as traffic,
-        patch.object(triton_operators, "launch", traffic.launch),
+        patch.object(tiles, "launch", traffic.launch),
         patch("torch.nn.functional.scaled_dot_product_attention", traffic.attention),
     ):
         run(images)
@@ -78,13 +86,14 @@ def count_all():
     with NOWHERE:
         vae = get_family("sdxl").vae.build()
 
-    def fused(own_convolutions):
-        return Fused(vae, triton_operators.TritonOperators(own_convolutions), NOWHERE, torch.float16, logvar=False)
+    def fused(operators):
+        return Fused(vae, operators, NOWHERE, torch.float16, logvar=False)
 
     return {
         "stock": count(Stock(vae, NOWHERE, torch.float16, logvar=False)),
-        "Triton convolutions": count(fused(True)),
-        "cuDNN convolutions": count(fused(False)),
+        "Triton convolutions": count(fused(TritonOperators(PrefersRuns(), 80))),
+        "cuDNN convolutions": count(fused(TritonOperators(Referee(), 80))),
+        "without Triton": count(fused(Operators())),
     }
 
 

@@ -6,8 +6,9 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +16,10 @@ from torch import Tensor, nn
 
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.builtin import BuiltinVae
-from latentcache.models.devices import choose_device, is_out_of_memory
+from latentcache.models.devices import choose_device, is_cudnn_failure, is_out_of_memory
 from latentcache.models.encoder import check_precision
 from latentcache.models.encoder.paths import Path, Paths
+from latentcache.models.encoder.race import one_line
 from latentcache.models.encoder.transfer import Transfer
 
 log = logging.getLogger(__name__)
@@ -72,6 +74,10 @@ class Encoder:
         name, precision = (path.name, path.precision) if path else self._paths.preferred(self._precision)
         return {"device": str(self.device), "precision": precision, "path": name}
 
+    def races(self) -> dict[str, dict[str, Any]]:
+        """For each kind of layer that has several kernels: the one in use, the times, and why any was left out."""
+        return {layer: asdict(result) for layer, result in self._paths.referee.results.items()}
+
     def submit(self, images: Sequence[Tensor]) -> Pending:
         """Start on equal-sized uint8 (H, W, 3) images, which must not change until the result has been taken.
 
@@ -102,16 +108,35 @@ class Encoder:
             latents = self._chosen[precision].run(self._transfer.upload(images))
             return self._transfer.download(latents.to(self._dtype).contiguous())
         except Exception as error:
-            if is_out_of_memory(error):
-                return None
             path = self._chosen.get(precision)
+            # cuDNN says the same when no workspace fits as when it is broken. Only a small image tells which.
+            if is_out_of_memory(error) or (is_cudnn_failure(error) and path and self._runs_when_small(path)):
+                return None
             if path is None or path.name == "stock":
+                if is_cudnn_failure(error):
+                    raise LatentCacheError(
+                        f"cuDNN does not work on {self.device}, even on a small image ({one_line(error)}). Check that "
+                        "the device has free memory and that LD_LIBRARY_PATH holds no other cuDNN, or reinstall torch."
+                    ) from error
                 raise
-            self._paths.abandon(f"failed ({error!r})")
+            if path.name == self._paths.name:  # another format may have given it up already
+                self._paths.abandon(error)
         del self._chosen[precision]
         return self._attempt(images, precision)
 
+    def _runs_when_small(self, path: Path) -> bool:
+        try:
+            path.run(torch.zeros((1, 64, 64, 3), dtype=torch.uint8, device=self.device))
+        except RuntimeError as error:
+            return is_out_of_memory(error)
+        return True
+
     def _shrink(self, count: int, width: int, height: int, precision: str) -> None:
+        if count == 1 and precision not in self._chosen:
+            raise LatentCacheError(
+                f"{self.device} has too little free memory to start the VAE. "
+                "End what else is using it, or choose another --device."
+            )
         if count == 1:
             narrower = " --precision auto," if precision == self._precision == "float32" else ""
             raise LatentCacheError(

@@ -5,6 +5,7 @@ Each rewrite is exact:
   above and to the left, where a convolution supplies it without a padded copy.
 - A still has only zeros before it in time, so a causal 3-D convolution is a 2-D one with its last slice.
 - Only norms and linear layers read the residual stream, so it can be scaled by a power of two to fit float16.
+- The attention's scale is multiplied into the query's weights.
 - The last two convolutions are multiplied together, and lose the channels that are not stored.
 """
 
@@ -140,14 +141,16 @@ class Fused:
 
     def _attention(self, norm_layer: Any, projections: list[Any], output_layer: Any) -> Step:
         operators, norm, output = self.operators, self._norm(norm_layer, silu=False), self._scaled(output_layer)
-        weight = torch.cat([_filters(layer).flatten(1) for layer in projections]).to(self.device, self.dtype)
-        bias = torch.cat([_bias(layer) for layer in projections]).to(self.device, self.dtype)
+        weight = torch.cat([_filters(layer).flatten(1) for layer in projections])
+        bias, channels = torch.cat([_bias(layer) for layer in projections]), weight.shape[1]
+        for tensor in (weight, bias):
+            tensor[:channels] /= channels**0.5
+        weight, bias = weight.to(self.device, self.dtype), bias.to(self.device, self.dtype)
 
         def attention(x: Features) -> Features:
             tokens = operators.normalise(x, norm, weight.dtype).flatten(1, 2)
-            query, key, value = functional.linear(tokens, weight, bias)[:, None].chunk(3, dim=-1)
-            mixed = functional.scaled_dot_product_attention(query, key, value)
-            return operators.convolve(Features(mixed.reshape(x.values.shape).contiguous()), output, onto=x.values)
+            mixed = operators.attend(functional.linear(tokens, weight, bias))
+            return operators.convolve(Features(mixed.view(x.values.shape)), output, onto=x.values)
 
         return attention
 

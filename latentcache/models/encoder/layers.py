@@ -54,9 +54,20 @@ Norm = GroupNorm | RmsNorm
 
 
 @dataclass(frozen=True)
+class Moments:
+    """The statistics of `height` × `width` pixels in tiles of `rows` × `columns`, which the edges cut short."""
+
+    values: Tensor  # (B, tiles, 2, C): the mean and the sum of squared deviations, bias included
+    height: int
+    width: int
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
 class Features:
     """An activation, with what its convolution left for the norm that reads it."""
 
     values: Tensor
     bias: Tensor | None = None  # still to be added; only after an inner convolution
-    moments: Tensor | None = None  # (B, tiles, 2, C): each tile's mean and sum of squared deviations, bias included
+    moments: Moments | None = None

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from latentcache.models.encoder import winograd
+from latentcache.models.encoder.attention import in_products, in_sdpa
 from latentcache.models.encoder.layers import Conv, Features, GroupNorm, Norm, RmsNorm
+from latentcache.models.encoder.race import Kernel, Referee, Trial
+
+_TRIAL_TOKENS = 104 * 152  # a megapixel's, ending within a tile
 
 
 class Operators:
     channel_multiple = 1  # what the image's channels are padded to
 
-    def __init__(self) -> None:
+    def __init__(self, referee: Referee | None = None) -> None:
+        self.referee = referee or Referee()
         self._winograds: dict[Conv, winograd.Winograd] = {}
 
     def normalise(self, x: Features, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
@@ -33,6 +39,31 @@ class Operators:
             for index, image in enumerate(x.values.split(1))
         ]
         return Features(results[0] if len(results) == 1 else torch.cat(results))
+
+    def attend(self, projected: Tensor) -> Tensor:
+        """See `attention.py`."""
+        layer = f"attention {projected.shape[2] // 3} in {format_of(projected.dtype)}"
+        return self.referee.choose(layer, self._attentions(projected), partial(_attention_trial, projected))(projected)
+
+    def _attentions(self, projected: Tensor) -> dict[str, Kernel]:
+        if projected.is_mps:  # where torch's own holds all the logits at once
+            return {"products": in_products}
+        return {"sdpa": in_sdpa, "products": in_products} if projected.is_cuda else {"sdpa": in_sdpa}
+
+
+def format_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def trial_values(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape).normal_(generator=torch.Generator(like.device).manual_seed(sum(shape)))
+
+
+def _attention_trial(like: Tensor) -> Trial:
+    channels = like.shape[2] // 3
+    projected = trial_values(like, 1, _TRIAL_TOKENS, 3 * channels)
+    projected[:, :, :channels] *= 3 / channels**0.5  # logits wide enough for a few keys to stand out
+    return Trial((projected,), lambda mixed: [mixed])
 
 
 def _normaliser(whole: Tensor, norm: Norm) -> Callable[[Tensor, Tensor], Tensor]:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import logging
 import math
-import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
 
 from latentcache.models.builtin import BuiltinVae
 from latentcache.models.devices import is_out_of_memory
+from latentcache.models.encoder import triton_support
 from latentcache.models.encoder.blocks import BlockTransform
 from latentcache.models.encoder.check import Check
 from latentcache.models.encoder.fused import Fused, can_fuse
 from latentcache.models.encoder.operators import Operators
+from latentcache.models.encoder.race import Race, Referee, Turns, is_responsive, one_line
 from latentcache.models.encoder.stock import Stock, is_a
+from latentcache.models.encoder.winners import Winners
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +47,23 @@ class Paths:
     def __init__(self, vae: nn.Module, device: torch.device, logvar: bool) -> None:
         self.vae, self.device, self.logvar = getattr(vae, "_orig_mod", vae), device, logvar
         self.name = _fastest(self.vae, device)
+        self.referee = _referee(self.name, device)
 
     def preferred(self, precision: str) -> tuple[str, str]:
         """The path and the format that `choose` tries first."""
         return self.name, self._formats(precision)[0]
 
-    def abandon(self, reason: str) -> None:
-        """Use the stock module from now on."""
-        reason = " ".join(reason.split())[:300]
-        log.warning("The %s encoder %s on %s. Using the slower stock module.", self.name, reason, self.device)
-        self.name = "stock"
+    def abandon(self, error: Exception | None) -> None:
+        """Use the next path from now on. With no error, this one disagreed with the stock module."""
+        if error and not is_responsive(self.device):  # no other path would run either
+            raise error
+        fault = f"failed ({one_line(error)})" if error else "disagrees with the stock module"
+        advice = triton_support.advice() if error and self.name == "triton" else ""
+        failed, self.name = self.name, "fused" if self.name == "triton" else "stock"
+        self.referee = _referee(self.name, self.device)
+        log.warning(
+            f"The {failed} encoder {fault} on {self.device}. Using the slower {self.name} one. {advice}".strip()
+        )
 
     def choose(self, precision: str, image: Tensor) -> Path:
         """Run the self-check on a small copy of `image`, and return what passed."""
@@ -68,15 +75,16 @@ class Paths:
             self.name = "stock"
             return self._build("float32")
         path = None
-        if self.name != "stock":
+        while path is None and self.name != "stock":
             try:
                 path = self._first_to_pass(check, formats, precision)
-                if path is None:
-                    self.abandon("disagrees with the stock module")
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                self.abandon(f"failed ({error!r})")
+                self.abandon(error)
+            else:
+                if path is None:
+                    self.abandon(None)
         path = path or self._first_to_pass(check, formats, precision) or self._build("float32")
         if precision not in ("auto", path.precision):
             log.warning("This VAE does not work in %s on %s. Using float32.", precision, self.device)
@@ -116,11 +124,11 @@ class Paths:
             return Path(self.name, format, BlockTransform(self.device, self.logvar))
         if self.name in ("stock", "channels-last"):
             return Path(self.name, format, Stock(self.vae, self.device, dtype, self.logvar, self.name != "stock"))
-        operators = Operators()
+        operators = Operators(self.referee)
         if self.name == "triton":
             from latentcache.models.encoder.triton_operators import TritonOperators
 
-            operators = TritonOperators()
+            operators = TritonOperators(self.referee, triton_support.architecture(self.device))
         return Path(self.name, format, Fused(self.vae, operators, self.device, dtype, self.logvar, scale))
 
 
@@ -135,16 +143,11 @@ def _fastest(vae: nn.Module, device: torch.device) -> str:
     if type(vae) is BuiltinVae:
         return "blocks"
     if can_fuse(vae):
-        return "triton" if _has_triton(device) else "fused"
+        return "triton" if triton_support.has_triton(device) else "fused"
     return "channels-last" if is_a(vae, "AutoencoderDC", "AutoencoderTiny") else "stock"
 
 
-def _has_triton(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-    if not find_spec("triton") or torch.cuda.get_device_capability(device)[0] < 7:
-        return False
-    if os.name == "posix" and not any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang"))):
-        log.warning("Triton needs a C compiler, and there is none. Install gcc for a faster encoder.")
-        return False
-    return True
+def _referee(path: str, device: torch.device) -> Referee:
+    if device.type == "cuda" and path in ("triton", "fused"):
+        return Race(Winners.of(device))
+    return Turns() if path == "triton" else Referee()

@@ -1,141 +1,107 @@
-"""The fused encoder's steps on our Triton kernels."""
+"""The fused encoder's steps on our Triton kernels, and which of those enter the race on which GPU."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable
-from itertools import pairwise
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
-from latentcache.models.encoder import kernels
+from latentcache.models.encoder.kernels import norms
+from latentcache.models.encoder.kernels.attention import in_tiles
+from latentcache.models.encoder.kernels.convolutions import in_cudnn, in_patches, in_runs
 from latentcache.models.encoder.layers import Conv, Features, GroupNorm, Norm
-from latentcache.models.encoder.operators import Operators
+from latentcache.models.encoder.operators import Operators, format_of, trial_values
+from latentcache.models.encoder.race import Kernel, Referee, Trial
 
-log = logging.getLogger(__name__)
-
-TILE = 128  # pixels that share one record of moments
-_ELEMENTS = 4096  # what one program of a streaming kernel holds: 32 values in each of 128 threads
-_RACE_ELEMENTS = 2**26
+# Activations too large for a GPU's cache, whose sides end within a tile.
+_TRIAL_ELEMENTS, _TRIAL_SIZE = 2**26, (203, 301)
+_CAP = 128  # registers: two programs then share a multiprocessor, and one multiplies while the other stores
+_in_small_patches = partial(in_patches, pixels=128, block=128, stages=3)
 
 
 class TritonOperators(Operators):
-    """`own_convolutions` says whether our kernel or cuDNN runs the 3×3 convolutions. None times both on the device."""
+    """`architecture` is the GPU's compute capability as one number, such as 90."""
 
     channel_multiple = 16  # the least depth of a tensor-core product
 
-    def __init__(self, own_convolutions: bool | None = None) -> None:
-        self._own_convolutions = own_convolutions
-        self._winners: dict[tuple[object, ...], bool] = {}
+    def __init__(self, referee: Referee, architecture: int) -> None:
+        super().__init__(referee)
+        self._architecture = architecture
+        self._geforce = architecture in (86, 89) or architecture // 10 == 12  # and their workstation twins
+        self._large_tiles = architecture // 10 in (9, 10)  # they take 227 kB of shared memory, not 99
 
     def normalise(self, x: Features, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
-        count, height, width, channels = x.values.shape
-        pixels, out = height * width, torch.empty_like(x.values, dtype=dtype)
+        out = torch.empty_like(x.values, dtype=dtype)
         if isinstance(norm, GroupNorm):
-            affine = out.new_empty((count, 2, channels), dtype=torch.float32)
-            group = channels // norm.groups
-            block = next_power_of_2(group)
-            launch(
-                kernels.group_affine, (norm.groups, count),
-                x.moments, norm.weight, norm.bias, x.bias, affine, pixels, norm.eps,
-                CHANNELS=channels, GROUP=group, TILE=TILE, BLOCK=block, STEP=max(1, _ELEMENTS // block), num_warps=8,
-            )  # fmt: skip
-            block = min(128, next_power_of_2(channels))
-            _over(out, _ELEMENTS // block, block, kernels.affine_silu, x.values, affine, out, pixels, SILU=norm.silu)
+            norms.group_norm(x, norm, out)
         else:
-            block = next_power_of_2(channels)
-            tile = max(1, _ELEMENTS // block)
-            _over(out, tile, block, kernels.rms_silu, x.values, x.bias, norm.weight, out, pixels, SILU=norm.silu)
+            norms.rms_norm(x, norm, out)
         return out
 
     def convolve(self, x: Features, conv: Conv, norm: Norm | None = None, onto: Tensor | None = None) -> Features:
-        convolve = _in_triton if self._prefers_own(conv, onto is not None) else _in_cudnn
-        return convolve(x.values if norm is None else self.normalise(x, norm, conv.weight.dtype), conv, onto)
+        entrants = self._convolutions(conv, residual=onto is not None)
+        kernel = self.referee.choose(_layer_name(conv, onto), entrants, partial(self._trial, conv, onto))
+        return kernel(x.values if norm is None else self.normalise(x, norm, conv.weight.dtype), conv, onto)
 
-    def _prefers_own(self, conv: Conv, residual: bool) -> bool:
-        weight = conv.weight
-        if weight.shape[1] != 3 or conv.stride != 1 or weight.shape[3] % 16:
-            return False
-        if self._own_convolutions is not None:
-            return self._own_convolutions
-        kind = (weight.shape, residual, conv.measured, conv.wide)
-        if kind not in self._winners:
-            eligible = (
-                weight.is_cuda and weight.itemsize == 2 and torch.cuda.get_device_capability(weight.device)[0] >= 8
-            )
-            self._winners[kind] = eligible and weight.shape[0] >= 64 and own_kernel_wins(conv, residual)
-        return self._winners[kind]
+    def _convolutions(self, conv: Conv, residual: bool) -> dict[str, Kernel]:
+        outputs, side, _, inputs = conv.weight.shape
+        entrants: dict[str, Kernel] = {"cudnn": in_cudnn}
+        if side != 3 or conv.stride != 1 or outputs % 16 or not self._suits_tensor_cores(conv.weight, inputs):
+            return entrants
+        if self._large_tiles:
+            entrants["patches 256x128"] = partial(in_patches, pixels=256, block=128, stages=4)
+            if outputs % 256 == 0:
+                entrants["patches 128x256"] = partial(in_patches, pixels=128, block=256, stages=4)
+            entrants["patches capped"] = partial(_in_small_patches, registers=_CAP)
+        else:
+            entrants["runs"] = in_runs
+            if self._architecture >= 90:
+                entrants["patches"] = _in_small_patches
+        if residual and not self._geforce:  # whose shared memory holds one program in any case
+            entrants["runs capped"] = partial(in_runs, registers=_CAP)
+        if self._geforce and conv.weight.dtype == torch.float16:
+            entrants["runs flushed"] = partial(in_runs, flush=True)
+            if self._architecture >= 90:
+                entrants["patches flushed"] = partial(_in_small_patches, flush=True)
+        return entrants
 
+    def _attentions(self, projected: Tensor) -> dict[str, Kernel]:
+        entrants = super()._attentions(projected)
+        if self._suits_tensor_cores(projected, projected.shape[2] // 3):
+            entrants["tiles 128"] = partial(in_tiles, block=128)
+            if self._large_tiles:
+                entrants["tiles 256"] = partial(in_tiles, block=256)
+            if self._geforce and projected.dtype == torch.float16:
+                entrants["tiles flushed"] = partial(in_tiles, block=128, flush=True)
+        return entrants
 
-def launch(kernel: Any, grid: tuple[int, int], *arguments: object, **constants: object) -> None:
-    """Every kernel starts here, where it can also be counted or compiled for another device."""
-    kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+    def _suits_tensor_cores(self, factor: Tensor, depth: int) -> bool:
+        return self._architecture >= 80 and factor.itemsize == 2 and depth % 16 == 0
 
+    def _trial(self, conv: Conv, onto: Tensor | None) -> Trial:
+        outputs, _, _, inputs = conv.weight.shape
+        height, width = _TRIAL_SIZE
+        shape = max(2, _TRIAL_ELEMENTS // (height * width * max(inputs, outputs))), height, width
+        x = trial_values(conv.weight, *shape, inputs)
+        spread = conv.weight.float().norm() / outputs**0.5  # the output's
+        residual = None if onto is None else trial_values(onto, *shape, outputs).mul_(spread)
+        ones = x.new_ones(outputs, dtype=torch.float32)
 
-def _over(out: Tensor, tile: int, block: int, kernel: Any, *arguments: object, **constants: object) -> None:
-    """Launch one program for each `tile` pixels and `block` channels of `out`."""
-    count, height, width, channels = out.shape
-    grid = cdiv(height * width, tile) * cdiv(channels, block), count
-    launch(kernel, grid, *arguments, CHANNELS=channels, TILE=tile, BLOCK=block, **constants)
+        def compared(y: Features) -> list[Tensor]:
+            """The last image, and what a norm makes of its moments."""
+            tensors = [y.values[-1] if y.bias is None else y.values[-1] + y.bias]
+            if conv.measured:
+                tensors.append(self.normalise(y, GroupNorm(ones, 0 * ones, outputs // 4, 1e-12, False), x.dtype)[-1])
+            return tensors
 
-
-def _moments_for(y: Tensor, conv: Conv) -> Tensor | None:
-    count, height, width, channels = y.shape
-    return y.new_empty((count, cdiv(height * width, TILE), 2, channels), dtype=torch.float32) if conv.measured else None
-
-
-def _in_cudnn(x: Tensor, conv: Conv, onto: Tensor | None) -> Features:
-    """torch would add the bias in a pass of its own. Here it joins the residual's pass, or waits for the norm."""
-    y = conv(x, with_bias=False)
-    moments = _moments_for(y, conv)
-    out = y if onto is not None or (conv.bias is not None and not conv.inner) else None
-    if conv.wide:
-        out = torch.empty_like(y, dtype=torch.float32)
-    if out is not None or moments is not None:
-        block = min(64, next_power_of_2(y.shape[3]))
-        _over(y, TILE, block, kernels.finish, y, conv.bias, onto, out, moments, y.shape[1] * y.shape[2], num_warps=8)
-    return Features(y, conv.bias, moments) if out is None else Features(out, None, moments)
-
-
-def _in_triton(x: Tensor, conv: Conv, onto: Tensor | None) -> Features:
-    """Bias, residual and moments are all dealt with while the tile is still in registers."""
-    count, height, width, inputs = x.shape
-    y = x.new_empty((count, height, width, len(conv.weight)), dtype=torch.float32 if conv.wide else None)
-    moments = _moments_for(y, conv)
-    depth = next(depth for depth in (64, 32, 16) if inputs % depth == 0)
-    block = min(128, max(16, next_power_of_2(y.shape[3])))
-    _over(
-        y, TILE, block, kernels.convolve, x, conv.weight, conv.bias, onto, y, moments, height, width,
-        INPUTS=inputs, DEPTH=depth, num_warps=8, num_stages=3,
-    )  # fmt: skip
-    return Features(y, None, moments)
+        return Trial((x, conv, residual), compared)
 
 
-def own_kernel_wins(conv: Conv, residual: bool) -> bool:
-    """Whether our convolution agrees with cuDNN's and beats it, on activations too large for the device's cache."""
+def _layer_name(conv: Conv, onto: Tensor | None) -> str:
+    """All that tells one race of convolutions from another."""
     outputs, _, _, inputs = conv.weight.shape
-    shape = (1, max(1, _RACE_ELEMENTS // (512 * max(inputs, outputs))), 512)
-    generator = torch.Generator(conv.weight.device).manual_seed(0)
-    try:
-        x = conv.weight.new_empty((*shape, inputs)).uniform_(-1, 1, generator=generator)
-        onto = x.new_zeros((*shape, outputs)) if residual else None
-        # The last rows alone are compared, to keep float32 copies small.
-        ours, theirs = _in_triton(x, conv, onto).values[:, -8:].float(), conv(x)[:, -8:].float()
-        if not (ours - theirs).norm() <= 0.02 * theirs.norm():
-            return False
-        return _milliseconds(lambda: _in_triton(x, conv, onto)) < 0.97 * _milliseconds(lambda: _in_cudnn(x, conv, onto))
-    except Exception:  # too little shared memory, say: cuDNN will do
-        log.debug("The Triton convolution does not run on this device.", exc_info=True)
-        return False
-
-
-def _milliseconds(run: Callable[[], object]) -> float:
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(9)]
-    for mark in marks:
-        run()
-        mark.record()
-    marks[-1].synchronize()
-    return min(start.elapsed_time(end) for start, end in pairwise(marks))
+    words = [f"convolution {inputs} to {outputs} in {format_of(conv.weight.dtype)}"]
+    words += [] if onto is None else [f"onto {format_of(onto.dtype)}"]
+    words += [name for name in ("inner", "wide", "measured") if getattr(conv, name)]
+    return " ".join(words)

@@ -27,6 +27,11 @@ def stock_latents(vae, batch, logvar=False):
     return (output[:, :, 0] if video else output).cpu().numpy()
 
 
+def attention(projected):
+    query, key, value = projected.double().chunk(3, dim=2)
+    return (query @ key.mT).softmax(2) @ value
+
+
 def error(got, expected):
     got, expected = (np.asarray(torch.as_tensor(x).cpu().double()) for x in (got, expected))
     assert got.shape == expected.shape

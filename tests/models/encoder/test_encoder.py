@@ -2,13 +2,14 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.models.encoder import Encoder, paths
+from latentcache.models.encoder import Encoder, paths, triton_support
 from latentcache.models.encoder.fused import Fused
 from tests.models.encoder.oracle import FAMILIES, TensorCores, error, images, inflated, stock_latents
 from tests.tiny import full_vae, tiny_vae
@@ -130,6 +131,55 @@ def test_an_image_too_large_alone_names_the_remedy(monkeypatch):
     limit_memory(monkeypatch, 20_000)
     with pytest.raises(LatentCacheError, match=r"One 192x128 image does not fit .* --resolution"):
         encoder_for(tiny_vae("sdxl"), batch_size=2).submit(images(2, 192, 128))
+
+
+def test_too_little_memory_to_start_is_not_blamed_on_the_image(monkeypatch):
+    limit_memory(monkeypatch, 0)
+    with pytest.raises(LatentCacheError, match="too little free memory to start"):
+        encoder_for(tiny_vae("sdxl")).submit(images(1))
+
+
+def cudnn_fails_beyond(monkeypatch, pixels):
+    convolve = torch.nn.functional.conv2d
+
+    def conv2d(x, *arguments):
+        if x[:, 0].numel() > pixels:
+            raise RuntimeError("GET was unable to find an engine to execute this computation")
+        return convolve(x, *arguments)
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", conv2d)
+
+
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_broken_cudnn_is_named(monkeypatch, started, hooked):
+    vae = tiny_vae("sdxl")
+    if hooked:
+        vae.encoder.register_forward_hook(lambda *_: None)
+    encoder = encoder_for(vae, batch_size=2)
+    if started:
+        encoder.submit(images(1))
+    cudnn_fails_beyond(monkeypatch, 0)
+    with pytest.raises(LatentCacheError, match=r"cuDNN does not work .* unable to find an engine .* reinstall torch"):
+        encoder.submit(images(2))
+
+
+def test_a_cudnn_that_lacks_only_its_workspace_halves_the_batch(monkeypatch):
+    vae, batch = tiny_vae("sdxl"), images(4)
+    expected, encoder = stock_latents(vae, batch), encoder_for(vae, batch_size=4)
+    cudnn_fails_beyond(monkeypatch, 3 * 96 * 64)
+    assert error(encoder.submit(batch).result(), expected) < 1e-5
+    assert encoder.batch_size(96, 64) == 2 and encoder.describe()["path"] == "fused"
+
+
+@pytest.mark.parametrize(("platform", "package"), [("win32", "triton-windows"), ("linux", "triton")])
+def test_a_gpu_without_triton_is_told_what_to_install(monkeypatch, caplog, platform, package):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    monkeypatch.setattr(triton_support, "find_spec", lambda name: None)
+    monkeypatch.setattr(triton_support, "sys", SimpleNamespace(platform=platform))
+    triton_support._warn_of_absence.cache_clear()
+    assert not triton_support.has_triton(torch.device("cuda"))
+    assert f"Install the {package} that" in caplog.text and "times as fast" in caplog.text
 
 
 def test_a_path_that_fails_later_gives_way_to_the_stock_module(monkeypatch, caplog):

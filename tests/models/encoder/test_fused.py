@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from latentcache.models.encoder import Encoder, winograd
+from latentcache.models.encoder import Encoder, attention, winograd
 from latentcache.models.encoder.fused import Fused
 from latentcache.models.encoder.layers import Conv, Features, GroupNorm
 from latentcache.models.encoder.operators import Operators
+from tests.models.encoder import oracle
 from tests.models.encoder.oracle import TensorCores, error, images, inflated, stock_latents
 from tests.tiny import full_vae, tiny_vae
 
@@ -77,3 +78,29 @@ def test_group_statistics_survive_a_large_mean_over_many_parts():
     norm = GroupNorm(torch.randn(128), torch.randn(128), 32, 1e-6, False)
     expected = functional.group_norm(x.double().permute(0, 3, 1, 2), 32, norm.weight.double(), norm.bias.double(), 1e-6)
     assert error(Operators().normalise(Features(x), norm), expected.permute(0, 2, 3, 1)) < 1e-4
+
+
+@seeded
+@given(st.integers(1, 5), st.integers(1, 40), st.integers(1, 3000), st.sampled_from([1, 4]))
+def test_chunks_hold_each_query_once_within_their_bound(count, tokens, most, multiple):
+    seen = torch.zeros(count, tokens)
+    for some, queries in attention.chunks(count, tokens, most, multiple):
+        seen[some, queries] += 1
+        assert queries.start % multiple == 0 and seen[some, queries].numel() * tokens < most + multiple * tokens
+    assert (seen == 1).all()
+
+
+@pytest.mark.parametrize("attend", [attention.in_sdpa, attention.in_products])
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 3e-4), (torch.float16, 1e-3)])
+@pytest.mark.parametrize("most", [500, 5000])
+def test_attention_keeps_its_logits_in_float32(monkeypatch, attend, dtype, limit, most):
+    monkeypatch.setattr(attention, "_MOST_LOGITS", most)
+    projected = torch.randn(3, 45, 3 * 16, generator=torch.Generator().manual_seed(0)).to(dtype)
+    projected[:, :, [0, 16]] = 40  # adds 1,600 to each logit, where float16 has steps of 1
+    assert error(attend(projected), oracle.attention(projected)) < limit
+
+
+def test_even_weights_over_many_tokens_do_not_underflow_float16(monkeypatch):
+    monkeypatch.setattr(attention, "chunks", lambda *_: [(slice(0, 1), slice(0, 1))])
+    projected = torch.ones(1, 3_000_000, 3, dtype=torch.float16)
+    assert attention.in_products(projected)[0, 0].item() == pytest.approx(1, abs=1e-3)

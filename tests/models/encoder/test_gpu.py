@@ -8,9 +8,11 @@ import torch
 
 from latentcache.errors import LatentCacheError
 from latentcache.models.builtin import BuiltinVae
-from latentcache.models.encoder import Encoder, paths
+from latentcache.models.encoder import Encoder, triton_support
+from latentcache.models.encoder.attention import in_products
 from latentcache.models.encoder.check import exact_float32
-from tests.models.encoder.oracle import FAMILIES, error, images, inflated, pretrained, stock_latents
+from latentcache.models.encoder.race import Referee
+from tests.models.encoder.oracle import FAMILIES, attention, error, images, inflated, pretrained, stock_latents
 from tests.tiny import full_vae
 
 pytestmark = pytest.mark.gpu
@@ -28,12 +30,38 @@ def test_every_full_size_class_passes_its_self_check(family, caplog):
     assert error(encoder.submit(batch).result(), expected_for(vae, batch)) < 0.02
     assert encoder.describe()["path"] == ("channels-last" if family in ("sana", "taesd") else "triton")
     assert not caplog.records
+    assert {layer: race["errors"] for layer, race in encoder.races().items() if race["errors"]} == {}
+
+
+def test_the_winners_are_remembered():
+    vae, batch = full_vae("sdxl"), images(1, 256, 256)
+    first, second = Encoder(vae, "cuda"), Encoder(vae, "cuda")
+    assert error(first.submit(batch).result(), second.submit(batch).result()) < 1e-3
+    assert second.races() == {layer: race | {"remembered": True} for layer, race in first.races().items()} != {}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_attention_as_products(dtype):
+    projected = torch.randn(2, 9000, 3 * 512, generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
+    projected[:, :, :512] /= 8
+    assert error(in_products(projected), attention(projected)) < max(4 * torch.finfo(dtype).eps, 1e-5)
+
+
+def test_attention_at_four_megapixels_takes_bounded_memory():
+    from latentcache.models.encoder.triton_operators import TritonOperators
+
+    projected = torch.randn(1, 256**2, 3 * 512, device="cuda", dtype=torch.float16) / 4
+    operators = TritonOperators(Referee(), triton_support.architecture(projected.device))
+    for name, kernel in operators._attentions(projected).items():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        assert kernel(projected).isfinite().all() and torch.cuda.max_memory_allocated() - before < 1e9, name
 
 
 @pytest.mark.parametrize("triton", [True, False])
 @pytest.mark.parametrize("weights", ["inflated", "stabilityai/sdxl-vae"])
 def test_sdxl_runs_in_float16_within_4_gb(monkeypatch, caplog, weights, triton):
-    monkeypatch.setattr(paths, "_has_triton", lambda device: triton)
+    monkeypatch.setattr(triton_support, "has_triton", lambda device: triton)
     vae = inflated(full_vae("sdxl")) if weights == "inflated" else pretrained(weights).cpu()
     batch, before = images(1, 1024, 1024), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
@@ -69,6 +97,7 @@ def test_submitting_does_not_wait_for_the_device():
 
 
 def test_an_activation_beyond_two_to_the_31_elements():
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 32e9:
         pytest.skip("needs 32 GB of device memory")
     encoder, [first, last] = Encoder(full_vae("sdxl"), "cuda", batch_size=17), images(2, 1024, 1024)

@@ -1,26 +1,44 @@
 """The Triton kernels against torch: on a GPU, or in the interpreter, where `test_triton.py` runs this file."""
 
 import os
+import subprocess
+import sysconfig
 
 import pytest
 import torch
 from torch.nn import functional
 
-from latentcache.models.encoder import Encoder
+from latentcache.models.encoder import Encoder, triton_support
+from latentcache.models.encoder.check import exact_float32
 from latentcache.models.encoder.fused import Fused
 from latentcache.models.encoder.layers import Conv, Features, GroupNorm, RmsNorm
-from tests.models.encoder.oracle import error, images, inflated, stock_latents
+from latentcache.models.encoder.race import Race, Referee, Turns
+from latentcache.models.encoder.winners import Winners
+from tests.models.encoder.oracle import attention, error, images, inflated, stock_latents
 from tests.tiny import tiny_vae
 
 triton = pytest.importorskip("triton")
-from latentcache.models.encoder import kernels, triton_operators  # noqa: E402
-from latentcache.models.encoder.check import exact_float32  # noqa: E402
+from latentcache.models.encoder import race, triton_operators  # noqa: E402
+from latentcache.models.encoder.kernels import attention as attention_kernels  # noqa: E402
+from latentcache.models.encoder.kernels import convolutions, norms, tiles  # noqa: E402
 from latentcache.models.encoder.triton_operators import TritonOperators  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3}
+
+
+def operators(referee=None):
+    return TritonOperators(referee or Referee(), triton_support.architecture(DEVICE))
+
+
+def entrants(offered):
+    """Our kernels for this GPU; in the interpreter, those for every GPU."""
+    architectures = (80, 90, 120) if INTERPRETED else [triton_support.architecture(DEVICE)]
+    found = {name: kernel for a in architectures for name, kernel in offered(TritonOperators(Referee(), a)).items()}
+    ours = {name: kernel for name, kernel in found.items() if name not in ("cudnn", "sdpa")}
+    return ours or pytest.skip("this GPU has no tensor cores that our kernels use")
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +63,7 @@ def passed_through(x, bias, onto=None, inner=False):
     """`x + bias + onto` as a convolution in cuDNN would leave it."""
     identity = torch.eye(x.shape[3], dtype=x.dtype, device=DEVICE)[:, None, None]
     conv = Conv(identity, bias, measured=True, inner=inner)
-    return TritonOperators(False).convolve(Features(x), conv, onto=onto)
+    return convolutions.in_cudnn(x, conv, onto)
 
 
 @pytest.mark.parametrize(
@@ -66,86 +84,121 @@ def test_group_norm_with_bias_and_residual(channels, groups, size, dtype, residu
     expected = x.double() + bias + onto * residual
     features = passed_through(x, bias, onto if residual else None, inner=not residual)
     assert error(features.values, expected if residual else x) < LIMITS[dtype]
-    assert error(TritonOperators().normalise(features, norm), group_norm(expected, norm)) < LIMITS[dtype]
+    assert error(operators().normalise(features, norm), group_norm(expected, norm)) < LIMITS[dtype]
 
 
 @pytest.mark.parametrize(("dtype", "mean", "spread"), [(torch.float32, 1000, 1), (torch.float16, 15_000, 300)])
 def test_large_means_over_more_tiles_than_one_step_merges(monkeypatch, dtype, mean, spread):
-    monkeypatch.setattr(triton_operators, "TILE", 8)
-    monkeypatch.setattr(triton_operators, "_ELEMENTS", 32)
+    monkeypatch.setattr(convolutions, "_TILE", 8)
+    monkeypatch.setattr(norms, "_ELEMENTS", 32)
     drift = torch.linspace(0, 4, 15, device=DEVICE).view(-1, 1, 1)
     x = (mean + spread * (normal(1, 15, 11, 8) + drift)).to(dtype)
     norm = GroupNorm(normal(8), normal(8), 2, 1e-9, silu=True)
-    assert error(TritonOperators().normalise(passed_through(x, None), norm), group_norm(x, norm)) < 5e-4
+    assert error(operators().normalise(passed_through(x, None), norm), group_norm(x, norm)) < 5e-4
 
 
 @pytest.mark.parametrize("channels", [96, 192, 384, 160, 320, 640])
 def test_rms_norm(channels):
     x, bias, weight = 3000 * normal(2, 5, 7, channels, dtype=torch.float16), 3000 * normal(channels), normal(channels)
     expected = functional.silu(functional.normalize(x.double() + bias, dim=3) * weight)
-    assert error(TritonOperators().normalise(Features(x, bias), RmsNorm(weight, True)), expected) < 1e-3
+    assert error(operators().normalise(Features(x, bias), RmsNorm(weight, True)), expected) < 1e-3
 
 
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "size"),
+    ("inputs", "outputs", "size", "residual", "wide"),
     [
-        (16, 128, (9, 15)),
-        (128, 256, (1, 131)),
-        (256, 512, (3, 1)),
-        (512, 512, (3, 5)),
-        (96, 192, (7, 5)),
-        (160, 320, (2, 3)),
+        (16, 128, (19, 17), None, False),
+        (32, 256, (1, 37), torch.float16, False),
+        (64, 512, (3, 1), torch.float16, True),
+        (128, 128, (17, 5), torch.float32, False),
+        (96, 160, (7, 5), torch.float16, False),
     ],
 )
-def test_convolution_and_its_moments(inputs, outputs, size):
-    x, onto = normal(2, *size, inputs, dtype=torch.float16), normal(2, *size, outputs, dtype=torch.float16)
-    conv = Conv(normal(outputs, 3, 3, inputs, dtype=torch.float16) / 16, normal(outputs), measured=True)
+def test_convolutions_and_their_moments(inputs, outputs, size, residual, wide):
+    x, onto = normal(2, *size, inputs, dtype=torch.float16), residual and normal(2, *size, outputs, dtype=residual)
+    conv = Conv(normal(outputs, 3, 3, inputs, dtype=torch.float16) / 16, normal(outputs), measured=True, wide=wide)
     planes = functional.conv2d(x.double().permute(0, 3, 1, 2), conv.weight.double().permute(0, 3, 1, 2), padding=1)
-    expected = planes.permute(0, 2, 3, 1) + conv.bias + onto
+    expected = planes.permute(0, 2, 3, 1) + conv.bias + (onto if residual else 0)
     norm = GroupNorm(normal(outputs), normal(outputs), 4, 1e-6, silu=True)
-    features = TritonOperators(True).convolve(Features(x), conv, onto=onto)
-    assert error(features.values, expected) < 1e-3
-    assert error(TritonOperators().normalise(features, norm), group_norm(expected, norm)) < 1e-3
+    for name, kernel in entrants(lambda operators: operators._convolutions(conv, bool(residual))).items():
+        features = kernel(x, conv, onto)
+        assert error(features.values, expected) < (1e-5 if wide and "flushed" not in name else 1e-3), name
+        assert error(operators().normalise(features, norm), group_norm(expected, norm)) < 1e-3, name
 
 
-def test_offsets_beyond_two_to_the_31():
+@pytest.mark.parametrize(
+    ("count", "tokens", "channels", "spread", "most"),
+    [(3, 1, 512, 1, 2), (2, 300, 48, 0, 2**28), (2, 300, 48, 30, 2**15), (3, 130, 384, 3, 2 * 130**2)],
+    ids=["one token", "even weights", "sharp weights, by queries", "by images"],
+)
+def test_attention(monkeypatch, count, tokens, channels, spread, most):
+    monkeypatch.setattr(attention_kernels, "_MOST_SCORES", most)
+    projected = normal(count, tokens, 3 * channels, dtype=torch.float16)
+    projected[:, :, :channels] *= spread / channels**0.5
+    projected[:, :, [0, channels]] = 40  # adds 1,600 to each logit, where float16 has steps of 1
+    for name, kernel in entrants(lambda operators: operators._attentions(projected)).items():
+        assert error(kernel(projected), attention(projected)) < 2e-3, name
+
+
+def test_offsets_beyond_two_to_the_31(monkeypatch):
     """Only the first tile of each image is launched, so on a CPU the rest of the memory is never touched."""
     side, channels = 4096, 128
-    x, y = torch.empty(2, 2, side * side, channels, dtype=torch.float16, device=DEVICE)
-    x[:, : side + 256] = normal(2, side + 256, channels)
-    sizes = {"CHANNELS": channels, "TILE": 128, "BLOCK": 128, "num_warps": 8}
-    tile, ones = x[:, :128].float(), torch.ones(2, 2, channels, device=DEVICE)
+    if not INTERPRETED:
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 19e9:
+            pytest.skip("needs 19 GB of device memory")
+    x, y = torch.empty(2, 2, side, side, channels, dtype=torch.float16, device=DEVICE)
+    x[:, :18, :256] = normal(2, 18, 256, channels)
+    launch, ones = tiles.launch, torch.ones(2, 2, channels, device=DEVICE)
+    monkeypatch.setattr(tiles, "launch", lambda kernel, grid, *given, **named: launch(kernel, (1, 2), *given, **named))
+    monkeypatch.setattr(convolutions, "_output", lambda x, conv: y)
+    corner = x[:, 0, :16].float()
 
-    def check(kernel, *arguments, expected, **constants):
-        y[:, :128] = 0
-        triton_operators.launch(kernel, (1, 2), *arguments, **sizes, **constants)
-        assert error(y[:, :128], expected) < 1e-3
+    def check(expected):
+        assert error(y[:, 0, :16], expected) < 1e-3
+        y[:, 0, :16] = 0
 
-    check(kernels.finish, x, None, x, y, None, side * side, expected=2 * tile)
-    check(kernels.affine_silu, x, ones, y, side * side, SILU=False, expected=tile + 1)
-    check(kernels.rms_silu, x, None, ones, y, side * side, SILU=False, expected=functional.normalize(tile, dim=2))
-    below = x.new_zeros(channels, 3, 3, channels)
-    below[:, 2, 1] = torch.eye(channels)
-    arguments = x, below, None, None, y, None, side, side
-    check(kernels.convolve, *arguments, INPUTS=channels, DEPTH=64, expected=x[:, side : side + 128])
+    tiles.launch_over(y, 32, 128, convolutions.finish, x, None, x, y, None, side * side)
+    check(2 * corner)
+    tiles.launch_over(y, 32, 128, norms.affine_silu, x, ones, y, side * side, SILU=False)
+    check(corner + 1)
+    norms.rms_norm(Features(x), RmsNorm(ones, silu=False), y)
+    check(functional.normalize(corner, dim=2))
+    below = Conv(x.new_zeros(channels, 3, 3, channels), None)
+    below.weight[:, 2, 1] = torch.eye(channels)
+    for kernel in entrants(lambda operators: operators._convolutions(below, residual=False)).values():
+        kernel(x, below, None)
+        check(x[:, 1, :16])
 
 
 @pytest.mark.parametrize("family", ["sdxl", "wan22"])
-@pytest.mark.parametrize(("dtype", "own"), [(torch.float32, False), (torch.float16, True)])
-def test_the_fused_module_agrees_with_diffusers(family, dtype, own):
+@pytest.mark.parametrize("dtype", LIMITS)
+def test_the_fused_module_agrees_with_diffusers(family, dtype):
     vae, batch = inflated(tiny_vae(family)), images(2, 32, 16)
-    latents = Fused(vae, TritonOperators(own), DEVICE, dtype, True, 1 / 64)(torch.stack(batch).to(DEVICE))
+    latents = Fused(vae, operators(Turns()), DEVICE, dtype, True, 1 / 64)(torch.stack(batch).to(DEVICE))
     assert error(latents, stock_latents(vae, batch, logvar=True)) < 3 * LIMITS[dtype]
 
 
-@pytest.mark.parametrize(("fault", "times", "wins"), [(0, (1, 2), True), (0, (2, 1), False), (1, (1, 2), False)])
-def test_our_convolution_is_used_only_if_right_and_faster(monkeypatch, fault, times, wins):
-    in_triton, clock = triton_operators._in_triton, iter(times)
-    monkeypatch.setattr(triton_operators, "_RACE_ELEMENTS", 1)
-    monkeypatch.setattr(triton_operators, "_milliseconds", lambda run: run() and next(clock))
-    monkeypatch.setattr(triton_operators, "_in_triton", lambda x, conv, onto: in_triton(x + fault, conv, onto))
-    conv = Conv(normal(16, 3, 3, 16, dtype=torch.float16), normal(16), measured=True)
-    assert triton_operators.own_kernel_wins(conv, residual=True) == wins
+@pytest.mark.parametrize("fault", ["none", "values", "moments"])
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_convolution_is_judged_by_its_values_and_its_moments(monkeypatch, tmp_path, fault, inner):
+    def ours(x, conv, onto):
+        features = convolutions.in_runs(x, conv, onto)
+        if fault != "none":
+            (features.values if fault == "values" else features.moments.values)[-1] *= 1.02
+        return features
+
+    monkeypatch.setattr(triton_operators, "_TRIAL_ELEMENTS", 1)
+    monkeypatch.setattr(triton_operators, "_TRIAL_SIZE", (9, 15))
+    monkeypatch.setattr(race, "milliseconds", lambda kernel, arguments: 1 if kernel is ours else 2)
+    monkeypatch.setattr(
+        TritonOperators, "_convolutions", lambda *_, **__: {"cudnn": convolutions.in_cudnn, "ours": ours}
+    )
+    conv = Conv(normal(16, 3, 3, 16, dtype=torch.float16), normal(16), measured=True, inner=inner)
+    x, referee = normal(1, 4, 4, 16, dtype=torch.float16), Race(Winners(tmp_path))
+    operators(referee).convolve(Features(x), conv, onto=None if inner else x)
+    [result] = referee.results.values()
+    assert (result.winner, list(result.errors)) == (("ours", []) if fault == "none" else ("cudnn", ["ours"]))
 
 
 @pytest.mark.parametrize(
@@ -153,16 +206,30 @@ def test_our_convolution_is_used_only_if_right_and_faster(monkeypatch, fault, ti
     [({}, None), ({"SILU": False}, "disagrees with the stock module"), ({"TILE": 3}, "failed")],
     ids=["sound", "wrong", "cannot launch"],
 )
-def test_the_self_check_on_a_kernel(monkeypatch, caplog, change, warning):
-    launch = triton_operators.launch
+def test_a_faulty_kernel_gives_way_to_the_fused_path(monkeypatch, caplog, change, warning):
+    launch = tiles.launch
 
     def changed(kernel, grid, *arguments, **constants):
-        launch(kernel, grid, *arguments, **constants | (change if kernel is kernels.affine_silu else {}))
+        launch(kernel, grid, *arguments, **constants | (change if kernel is norms.affine_silu else {}))
 
-    monkeypatch.setattr(triton_operators, "launch", changed)
+    monkeypatch.setattr(tiles, "launch", changed)
+    assert path_taken(monkeypatch) == ("fused" if warning else "triton")
+    assert warning in caplog.text if warning else not caplog.records
+
+
+def test_missing_python_headers_are_named(monkeypatch, caplog, tmp_path):
+    def build_launcher(*arguments, **constants):
+        raise subprocess.CalledProcessError(1, ["gcc", "cuda_utils.c"])
+
+    monkeypatch.setattr(tiles, "launch", build_launcher)
+    monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(tmp_path))
+    assert path_taken(monkeypatch) == "fused"
+    assert "CalledProcessError" in caplog.text and "Install Python's headers" in caplog.text
+
+
+def path_taken(monkeypatch):
     monkeypatch.setattr("latentcache.models.encoder.check._SMALL", (16, 32))  # the interpreter is slow
     vae, batch = tiny_vae("sdxl"), images(1, 24, 16)
     encoder = Encoder(vae, DEVICE, "float32", dtype="float32")
     assert error(encoder.submit(batch).result(), stock_latents(vae, batch)) < 1e-5
-    assert encoder.describe()["path"] == ("stock" if warning else "triton")
-    assert warning in caplog.text if warning else not caplog.records
+    return encoder.describe()["path"]

@@ -1,23 +1,28 @@
 """What can be known of the GPU path without a GPU."""
 
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image, ImageOps
 
+import latentcache as lc
 from latentcache.models import get_family
-from latentcache.models.encoder.fused import Fused
-from tests.support import ROOT
+from tests.models.encoder.oracle import error, stock_latents
+from tests.support import ROOT, run, shared
+from tests.tiny import seeded
 
-triton = pytest.importorskip("triton")
-from latentcache.models.encoder import triton_operators  # noqa: E402
-from tools.benchmarks import encoder_bytes  # noqa: E402
+pytest.importorskip("triton", "3.7", reason="earlier interpreters fail on a loop whose bound is an argument")
+from tools import compile_kernels
+from tools.benchmarks import encoder_bytes
 
-NOWHERE = torch.device("meta")
-POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
+INTERPRETER = os.environ | {"TRITON_INTERPRET": "1"}
 
 
 def test_the_kernels_in_the_interpreter():
@@ -31,67 +36,88 @@ def test_the_kernels_in_the_interpreter():
         "no:cacheprovider",
         Path(__file__).with_name("test_kernels.py"),
     ]
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
-    )
+    result = subprocess.run(command, cwd=ROOT, env=INTERPRETER, capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
 
 
-def launches(monkeypatch, family, dtype, own_convolutions, shape=(1, 64, 64, 3)):
-    """The kernel, argument types and constants of each launch that the full-size encoder makes."""
-    found = []
+def test_a_photograph_from_file_to_batch_in_the_interpreter(tmp_path):
+    narrow = get_family("sdxl").vae.but(block_out_channels=(16, 32, 32, 32), layers_per_block=1, norm_num_groups=4)
+    vae, photo = seeded(narrow.build, 0), sorted(shared("corpus/photos").glob("*.jpg"))[0]
+    vae.save_pretrained(tmp_path / "vae")
+    (tmp_path / "photos").mkdir()
+    shutil.copy(photo, tmp_path / "photos")
+    options = ["--vae", tmp_path / "vae", "--buckets", "96x64", "--device", "cpu", "--precision", "float16", "--json"]
+    result = run("encode", tmp_path / "photos", tmp_path / "cache", "--model", "sdxl", *options, env=INTERPRETER)
+    summary = json.loads(result.stdout)
+    assert summary["encoder"] == {"device": "cpu", "precision": "float16", "path": "triton"}
+    winners = {race["winner"] for race in summary["races"].values()}
+    assert winners == {"runs", "runs flushed", "patches", "patches flushed", "tiles flushed"}
 
-    def record(kernel, grid, *arguments, **constants):
-        types = [
-            POINTERS[a.dtype] if isinstance(a, torch.Tensor) else {int: "i32", float: "fp32"}.get(type(a), "constexpr")
-            for a in arguments
-        ]
-        found.append((kernel, dict(zip(kernel.arg_names, types, strict=False)), constants))
-
-    monkeypatch.setattr(triton_operators, "launch", record)
-    with NOWHERE:
-        vae = get_family(family).vae.build()
-    operators = triton_operators.TritonOperators(own_convolutions)
-    Fused(vae, operators, NOWHERE, dtype, logvar=False)(torch.empty(shape, dtype=torch.uint8, device=NOWHERE))
-    return found
+    [batch] = lc.LatentStream(tmp_path / "cache", 1)
+    upright = ImageOps.exif_transpose(Image.open(photo)).convert("RGB")
+    resized = ImageOps.cover(upright, (96, 64), Image.Resampling.LANCZOS)
+    top, left = batch["crop_top_left"][0].tolist()
+    pixels = torch.from_numpy(np.array(resized.crop((left, top, left + 96, top + 64))))
+    assert error(batch["latents"], stock_latents(vae, [pixels]) * vae.config.scaling_factor) < 0.01
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_the_kernels_compile_ahead_of_time(monkeypatch, tmp_path, architecture):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
+@pytest.mark.parametrize("architecture", compile_kernels.SHARED_BYTES)
+def test_the_kernels_compile_and_their_main_loops_do_not_spill(monkeypatch, tmp_path, architecture):
+    """Of each kernel's variants, the last in the network, which holds the most. `compile_kernels.py` takes all."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    runs = [("sdxl", torch.float16, True), ("sdxl", torch.float32, False), ("qwen-image", torch.bfloat16, True)]
-    # Of launches that differ only in their channel counts, the last and so the widest.
-    kinds = {(k, *types.values()): (k, types, c) for run in runs for k, types, c in launches(monkeypatch, *run)}
-    assert {kind[0].__name__ for kind in kinds} == {"convolve", "finish", "group_affine", "affine_silu", "rms_silu"}
-    for kernel, types, constants in kinds.values():
-        options = {name: constants.pop(name) for name in list(constants) if name.islower()} | {"enable_fp_fusion": True}
-        absent = {name: None for name in types if types[name] == "constexpr"}
-        aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(types.values()) if kind[0] == "*"}
-        source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants | absent, aligned)
-        compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
-        assert compiled.asm["cubin"] and f".target sm_{architecture}" in compiled.asm["ptx"]
-        assert compiled.metadata.shared <= 99 * 1024  # the least that any GPU from sm_80 on has
-        if kernel.__name__ == "convolve":  # on tensor cores, with loads that run ahead
-            assert "mma" in compiled.asm["ptx"] and "cp.async" in compiled.asm["ptx"]
+    launches = compile_kernels.launches("sdxl", torch.float16, architecture)
+    rms = [
+        x for x in compile_kernels.launches("qwen-image", torch.bfloat16, architecture) if "rms" in x.kernel.__name__
+    ]
+    variants = {}
+    for launch in launches + rms:
+        shape = [launch.constants.get(name) for name in ("FLUSH", "maxnreg", "ROWS", "BLOCK")]
+        is_product, name = "DEPTH" in launch.constants, launch.kernel.__name__
+        if launch.constants.get("BLOCK") > 4 or name != "finish":  # not the head's four channels
+            variants[name, *(shape if is_product else ())] = launch
+    expected = {"finish", "group_affine", "affine_silu", "rms_silu", "convolve_runs", "score", "mix"}
+    assert {name for name, *_ in variants} == expected | ({"convolve_patches"} if architecture >= 90 else set())
+    for launch in variants.values():
+        kernel = compile_kernels.examine(compile_kernels.compile_launch(launch, architecture))
+        assert not kernel.spills_in_loop and not kernel.waits_for_each_product, launch.constants
+        assert kernel.shared <= compile_kernels.SHARED_BYTES[architecture]
+        if "DEPTH" in launch.constants:  # on tensor cores, with loads that run ahead
+            used = " ".join(kernel.loop)
+            assert ("HGMMA" if architecture == 90 else "HMMA") in used
+            assert ("UTMALDG" if kernel.name == "convolve_patches" else "LDGSTS") in used
+            assert ("HMMA.16816.F16" in used) == bool(launch.constants.get("FLUSH"))
 
 
-@pytest.mark.parametrize("own_convolutions", [False, True])
-def test_a_new_bucket_compiles_nothing(monkeypatch, own_convolutions):
-    first, second = (
-        launches(monkeypatch, "sdxl", torch.float16, own_convolutions, shape)
-        for shape in ((1, 64, 96, 3), (5, 1216, 840, 3))
-    )
-    assert first == second
-    for kernel, types, _ in first:
-        assert all(parameter.do_not_specialize for parameter in kernel.params if types.get(parameter.name) == "i32")
+def test_a_spill_in_a_main_loop_is_seen(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    launch = next(x for x in compile_kernels.launches("sdxl", torch.float16, 80) if x.constants.get("maxnreg"))
+    launch.constants["maxnreg"] = 72
+    assert compile_kernels.examine(compile_kernels.compile_launch(launch, 80)).spills_in_loop
+
+
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_a_new_bucket_compiles_nothing(architecture):
+    def specialisations(shape):
+        """The constants, and the numbers that Triton is allowed to look at."""
+        return {
+            (
+                launch.kernel.__name__,
+                *launch.constants.items(),
+                *(
+                    value
+                    for parameter, value in zip(launch.kernel.params, launch.arguments, strict=False)
+                    if isinstance(value, int) and not parameter.do_not_specialize
+                ),
+            )
+            for launch in compile_kernels.launches("sdxl", torch.float16, architecture, shape)
+        }
+
+    assert specialisations((1, 64, 96, 3)) == specialisations((5, 1216, 1840, 3))
 
 
 def test_bytes_moved_outside_convolutions_and_bytes_alive():
     counts = encoder_bytes.count_all()
-    stock, own, cudnn = counts.values()
+    stock, own, cudnn, _ = counts.values()
     assert 0.5e9 < own.peak < 1.2e9 and cudnn.peak < 1.2e9
     assert own.visible + own.hidden <= 0.4 * stock.visible
     assert cudnn.visible + cudnn.hidden <= 0.42 * (stock.visible + stock.hidden)

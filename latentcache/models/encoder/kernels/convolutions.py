@@ -1,0 +1,163 @@
+"""Convolutions that also add the bias and the residual, and record the moments for the next GroupNorm."""
+
+# mypy: disable-error-code="no-untyped-def"
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentcache.models.encoder.kernels import tiles
+from latentcache.models.encoder.kernels.tiles import accumulate, own_offsets, own_tile
+from latentcache.models.encoder.layers import Conv, Features
+
+_TILE = 128  # pixels in a run
+_COLUMNS = 16  # of a patch
+
+
+def in_cudnn(x: Tensor, conv: Conv, onto: Tensor | None) -> Features:
+    """torch would add the bias in a pass of its own. Here it joins the residual's pass, or waits for the norm."""
+    y = conv(x, with_bias=False)
+    moments = tiles.empty_moments(y, 1, _TILE) if conv.measured else None
+    out = y if onto is not None or (conv.bias is not None and not conv.inner) else None
+    if conv.wide:
+        out = torch.empty_like(y, dtype=torch.float32)
+    if out is not None or moments is not None:
+        block, pixels = min(64, triton.next_power_of_2(y.shape[3])), y.shape[1] * y.shape[2]
+        arguments = y, conv.bias, onto, out, moments and moments.values, pixels
+        tiles.launch_over(y, _TILE, block, finish, *arguments, num_warps=8)
+    return Features(y, conv.bias, moments) if out is None else Features(out, None, moments)
+
+
+def in_runs(x: Tensor, conv: Conv, onto: Tensor | None, flush: bool = False, registers: int | None = None) -> Features:
+    """3×3 at stride 1, on runs of pixels that the threads load themselves. `registers` caps those of a thread."""
+    _, height, width, inputs = x.shape
+    y = _output(x, conv)
+    moments = tiles.empty_moments(y, 1, _TILE) if conv.measured else None
+    tiles.launch_over(
+        y, _TILE, min(128, max(16, triton.next_power_of_2(y.shape[3]))), convolve_runs,
+        x, conv.weight, conv.bias, onto, y, moments and moments.values, height, width, inputs,
+        DEPTH=tiles.depth_of(inputs), FLUSH=flush, num_warps=8, num_stages=3, maxnreg=registers,
+    )  # fmt: skip
+    return Features(y, None, moments)
+
+
+def in_patches(
+    x: Tensor, conv: Conv, onto: Tensor | None,
+    pixels: int, block: int, stages: int, flush: bool = False, registers: int | None = None,
+) -> Features:  # fmt: skip
+    """3×3 at stride 1, on patches of `pixels` pixels and `block` channels that the copy engine (TMA) moves."""
+    from triton.tools.tensor_descriptor import TensorDescriptor  # from Triton 3.4 on
+
+    count, height, width, inputs = x.shape
+    channels, rows, depth = len(conv.weight), pixels // _COLUMNS, tiles.depth_of(inputs)
+    y = _output(x, conv)
+    moments = tiles.empty_moments(y, rows, _COLUMNS) if conv.measured else None
+
+    def patches(tensor: Tensor | None, channels: int) -> object:
+        return None if tensor is None else TensorDescriptor.from_tensor(tensor, [1, rows, _COLUMNS, channels])
+
+    filters = TensorDescriptor.from_tensor(conv.weight.flatten(1), [block, depth])
+    programs = triton.cdiv(height, rows) * triton.cdiv(width, _COLUMNS) * triton.cdiv(channels, block)
+    tiles.launch(
+        convolve_patches, (programs, count),
+        patches(x, depth), filters, conv.bias, patches(onto, block), patches(y, block),
+        moments and moments.values, height, width, inputs, channels,
+        ROWS=rows, COLUMNS=_COLUMNS, DEPTH=depth, BLOCK=block, FLUSH=flush,
+        num_warps=8, num_stages=stages, maxnreg=registers,
+    )  # fmt: skip
+    return Features(y, None, moments)
+
+
+def _output(x: Tensor, conv: Conv) -> Tensor:
+    return x.new_empty((*x.shape[:3], len(conv.weight)), dtype=torch.float32 if conv.wide else None)
+
+
+@triton.jit(do_not_specialize=["pixels"])
+def finish(x, bias, residual, out, moments, pixels, channels, TILE: tl.constexpr, BLOCK: tl.constexpr):
+    offsets, inside = own_offsets(pixels, channels, TILE, BLOCK)
+    values = tl.load(x + offsets, inside, other=0.0).to(tl.float32)
+    _finish_run(values, bias, residual, out, moments, pixels, channels, TILE, BLOCK)
+
+
+@triton.jit(do_not_specialize=["height", "width"])
+def convolve_runs(
+    x, weight, bias, residual, out, moments, height, width, inputs, channels,
+    DEPTH: tl.constexpr, FLUSH: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """An implicit matrix product, DEPTH inputs of one tap a step."""
+    image, _, pixel, channel = own_tile(channels, TILE, BLOCK)
+    row, column = pixel // width, pixel % width
+    depth = tl.arange(0, DEPTH)
+    centres = x + (image * height * width + pixel)[:, None] * inputs + depth[None, :]
+    filters = weight + tl.minimum(channel, channels - 1)[None, :] * (9 * inputs) + depth[:, None]
+    total = tl.zeros((TILE, BLOCK), tl.float32)
+    for step in range(_steps(inputs, DEPTH)):
+        tap, start = step % 9, step // 9 * DEPTH
+        down, across = tap // 3 - 1, tap % 3 - 1
+        inside = (row + down >= 0) & (row + down < height) & (column + across >= 0) & (column + across < width)
+        pixels = tl.load(centres + ((down * width + across) * inputs + start), inside[:, None], other=0.0)
+        total = accumulate(total, pixels, tl.load(filters + (tap * inputs + start)), FLUSH)
+    _finish_run(total, bias, residual, out, moments, height * width, channels, TILE, BLOCK)
+
+
+@triton.jit(do_not_specialize=["height", "width"])
+def convolve_patches(
+    x, weight, bias, residual, out, moments, height, width, inputs, channels,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, FLUSH: tl.constexpr,
+):  # fmt: skip
+    """The same product through descriptors, which read zeros beyond an image's edges and write nothing there."""
+    blocks, across = tl.cdiv(channels, BLOCK), tl.cdiv(width, COLUMNS)
+    image, patch, first = tl.program_id(1), tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
+    top, left = patch // across * ROWS, patch % across * COLUMNS
+    # Transposed: as the left factor, a reshaped patch would pass through registers on its way to the tensor cores.
+    total = tl.zeros((BLOCK, ROWS * COLUMNS), tl.float32)
+    for step in range(_steps(inputs, DEPTH)):
+        tap, start = step % 9, step // 9 * DEPTH
+        pixels = x.load([image, top + tap // 3 - 1, left + tap % 3 - 1, start]).reshape(ROWS * COLUMNS, DEPTH)
+        total = accumulate(total, weight.load([first, tap * inputs + start]), pixels.T, FLUSH)
+
+    values, channel = total.T, first + tl.arange(0, BLOCK)
+    if bias is not None:
+        values += tl.load(bias + channel, channel < channels, other=0.0)[None, :]
+    if residual is not None:
+        values += residual.load([image, top, left, first]).reshape(ROWS * COLUMNS, BLOCK).to(tl.float32)
+    out.store([image, top, left, first], values.to(out.dtype).reshape(1, ROWS, COLUMNS, BLOCK))
+    if moments is not None:
+        rows, columns = tl.minimum(height - top, ROWS), tl.minimum(width - left, COLUMNS)
+        pixel = tl.arange(0, ROWS * COLUMNS)
+        inside = (pixel // COLUMNS < rows) & (pixel % COLUMNS < columns)
+        slot = moments + (image.to(tl.int64) * tl.cdiv(height, ROWS) * across + patch) * (2 * channels)
+        _record_moments(values, inside, rows * columns, slot, channel, channels)
+
+
+@triton.jit
+def _steps(inputs, DEPTH: tl.constexpr):
+    steps = 9 * (inputs // DEPTH)
+    tl.assume(steps > 0)  # in a loop that might not run, ptxas 12.8 makes Hopper wait for each product
+    return steps
+
+
+@triton.jit
+def _finish_run(values, bias, residual, out, moments, pixels, channels, TILE: tl.constexpr, BLOCK: tl.constexpr):
+    """Add the bias and the residual to a tile, store it and record its moments. Any of the four may be None."""
+    image, tile, pixel, channel = own_tile(channels, TILE, BLOCK)
+    offsets, inside = own_offsets(pixels, channels, TILE, BLOCK)
+    if bias is not None:
+        values += tl.load(bias + channel, channel < channels, other=0.0)[None, :]
+    if residual is not None:
+        values += tl.load(residual + offsets, inside, other=0.0).to(tl.float32)
+    if out is not None:
+        tl.store(out + offsets, values.to(out.dtype.element_ty), inside)
+    if moments is not None:
+        slot = moments + (image * tl.cdiv(pixels, TILE) + tile) * (2 * channels)
+        _record_moments(values, pixel < pixels, tl.minimum(pixels - tile * TILE, TILE), slot, channel, channels)
+
+
+@triton.jit
+def _record_moments(values, inside, count, slot, channel, channels):
+    """Store each channel's mean and squared deviations over the `count` pixels that are `inside` the image."""
+    # Deviations from the tile's own mean: a sum of plain squares would cancel when the mean is large.
+    mean = tl.sum(tl.where(inside[:, None], values, 0.0), 0) / count.to(tl.float32)
+    deviations = tl.where(inside[:, None], values - mean[None, :], 0.0)
+    tl.store(slot + channel, mean, channel < channels)
+    tl.store(slot + channels + channel, tl.sum(deviations * deviations, 0), channel < channels)

@@ -1,0 +1,63 @@
+"""What the kernels share: how an activation is cut into tiles, and how a program finds its own."""
+
+# mypy: disable-error-code="no-untyped-def"
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentcache.models.encoder.layers import Moments
+
+
+def launch(kernel: Any, grid: tuple[int, int], *arguments: object, **constants: object) -> None:
+    """Every kernel starts here, where it can also be counted or compiled for another device."""
+    kernel[grid](*arguments, **constants, enable_fp_fusion=True)
+
+
+def launch_over(out: Tensor, tile: int, block: int, kernel: Any, *arguments: object, **constants: object) -> None:
+    """Launch a program for each `tile` pixels and `block` channels of `out`. The channel count ends the arguments."""
+    count, height, width, channels = out.shape
+    grid = triton.cdiv(height * width, tile) * triton.cdiv(channels, block), count
+    launch(kernel, grid, *arguments, channels, TILE=tile, BLOCK=block, **constants)
+
+
+def empty_moments(out: Tensor, rows: int, columns: int) -> Moments:
+    """Room for the moments of `out`. Tiles of one row run on from each row of the image to the next."""
+    count, height, width, channels = out.shape
+    height, width = (1, height * width) if rows == 1 else (height, width)
+    tiles = triton.cdiv(height, rows) * triton.cdiv(width, columns)
+    return Moments(out.new_empty((count, tiles, 2, channels), dtype=torch.float32), height, width, rows, columns)
+
+
+def depth_of(channels: int) -> int:
+    """How many channels a matrix product takes in one step. They must be a multiple of 16."""
+    return next(depth for depth in (64, 32, 16) if channels % depth == 0)
+
+
+@triton.jit
+def own_tile(channels, TILE: tl.constexpr, BLOCK: tl.constexpr):
+    """This program's image, tile, pixels and channels. Neighbouring programs share pixels, and so the cache."""
+    blocks = (channels + BLOCK - 1) // BLOCK
+    tile = tl.program_id(0) // blocks
+    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    return tl.program_id(1).to(tl.int64), tile, tile * TILE + tl.arange(0, TILE), channel
+
+
+@triton.jit
+def own_offsets(pixels, channels, TILE: tl.constexpr, BLOCK: tl.constexpr):
+    """Where this program's tile lies in an activation, and which of its places exist."""
+    image, _, pixel, channel = own_tile(channels, TILE, BLOCK)
+    offsets = (image * pixels + pixel)[:, None] * channels + channel[None, :]
+    return offsets, (pixel < pixels)[:, None] & (channel < channels)[None, :]
+
+
+@triton.jit
+def accumulate(total, left, right, FLUSH: tl.constexpr):
+    """`total + left @ right`. FLUSH sums this one step in float16, which a GeForce card does twice as fast."""
+    if FLUSH:
+        total += tl.dot(left, right, out_dtype=tl.float16).to(tl.float32)
+    else:
+        total = tl.dot(left, right, total)
+    return total

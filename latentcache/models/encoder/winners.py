@@ -1,0 +1,78 @@
+"""The results of kernel races, kept between runs for each kind of device and each release."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from latentcache.errors import LatentCacheError
+from latentcache.hashing import digest, digest_json
+from latentcache.storage import LocalStorage
+
+_MOST_BYTES = 65_536
+
+
+@dataclass(frozen=True)
+class Result:
+    winner: str
+    milliseconds: dict[str, float] = field(default_factory=dict)  # of each entrant that agreed
+    errors: dict[str, str] = field(default_factory=dict)  # why each of the others was left out
+    remembered: bool = False  # from an earlier run
+
+
+class Winners:
+    """One small file for each result, so workers that start together need no lock. Losing a file only costs a race."""
+
+    def __init__(self, folder: str) -> None:
+        self._storage = LocalStorage(folder)
+
+    @classmethod
+    def of(cls, device: torch.device) -> Winners:
+        """A change of device, library or kernel starts a new folder."""
+        code = [digest(file.read_bytes()).hex() for file in sorted(Path(__file__).parent.rglob("*.py"))]
+        versions = [torch.__version__, torch.backends.cudnn.version(), _triton_version()]
+        name = digest_json([torch.cuda.get_device_name(device), versions, code]).hex()
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return cls(os.path.join(home, "latentcache", "races", name))
+
+    def recall(self, layer: str) -> Result | None:
+        with suppress(KeyError, TypeError, ValueError):
+            stored = self._read(layer)
+            return Result(str(stored["winner"]), dict(stored["milliseconds"]), remembered=True)
+        return None
+
+    def remember(self, layer: str, result: Result) -> None:
+        self._write(layer, asdict(result))
+
+    def crash_of(self, entrant: str) -> str | None:
+        return self._read(f"crash of {entrant}")
+
+    def remember_crash(self, entrant: str, error: str) -> None:
+        self._write(f"crash of {entrant}", error)
+
+    def _read(self, subject: str) -> Any:
+        with suppress(LatentCacheError, ValueError):
+            return json.loads(self._storage.read(_file(subject), 0, _MOST_BYTES))
+        return None
+
+    def _write(self, subject: str, value: Any) -> None:
+        with suppress(LatentCacheError):  # a read-only home
+            self._storage.write(_file(subject), json.dumps(value).encode())
+
+
+def _file(subject: str) -> str:
+    return f"{subject.replace(' ', '-')}.json"
+
+
+def _triton_version() -> str | None:
+    with suppress(ImportError):
+        import triton
+
+        return triton.__version__
+    return None
