@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
+import logging
 import shutil
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -18,104 +19,157 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from latentcache.bench import measures
-from latentcache.bench.job import Job, build_vae
+from latentcache.bench.job import ALL, FEW, Job, build_vae
 from latentcache.models.devices import choose_device
 from latentcache.models.encoder import Encoder
+from latentcache.models.encoder.operators import format_of
 from latentcache.models.encoder.stock import Stock
+from latentcache.pipeline import encode
+from latentcache.pipeline.tasks import usable_cores
 
 Result = dict[str, Any]
 
 
-def per_image(job: Job, vae: nn.Module, device: torch.device) -> Result:
-    """A trainer's caching loop: Pillow, one image at a time, float32."""
-    stock = Stock(vae, device, torch.float32, logvar=False)
-    return _loop(job, stock, device, (job.pixels(photo)[None] for photo in job.photos()), 1)
+class Contender(ABC):
+    def __init__(self, job: Job, device: torch.device, batch_size: int) -> None:
+        self.job, self.device, self.batch_size = job, device, batch_size
+        self.ready = [job.pixels(job.photos(FEW)[0])] * batch_size
+
+    @abstractmethod
+    def encode_ready(self, batches: int) -> np.ndarray:
+        """Encode the ready batch so many times, and give its latents."""
+
+    @abstractmethod
+    def encode_files(self, folder: str) -> tuple[int, float]:
+        """Write the latents of a folder's photographs to the output folder. Gives their number and the seconds."""
+
+    @abstractmethod
+    def describe(self) -> Result: ...
 
 
-def batched(job: Job, vae: nn.Module, device: torch.device, compiled: bool = False) -> Result:
+class Ours(Contender):
+    def __init__(self, job: Job, vae: nn.Module, device: torch.device) -> None:
+        super().__init__(job, device, job.batch_size)
+        self.vae, self.encoder = vae, Encoder(vae, device, job.precision)
+
+    def encode_ready(self, batches: int) -> np.ndarray:
+        return [pending.result() for pending in [self.encoder.submit(self.ready) for _ in range(batches)]][-1]
+
+    def encode_files(self, folder: str) -> tuple[int, float]:
+        job = self.job
+        summary = encode(
+            job.path(folder), job.path("output"), model=job.model, vae=self.vae, buckets=f"{job.side}x{job.side}",
+            device=job.device, precision=job.precision, progress=False,
+        )  # fmt: skip
+        self.bottleneck = summary.bottleneck
+        return summary.encoded, summary.seconds
+
+    def describe(self) -> Result:
+        result: Result = self.encoder.describe() | {"bottleneck": self.bottleneck, "races": self.encoder.races()}
+        if self.job.profile:
+            result["kernels"] = measures.top_kernels(lambda: self.encode_ready(1), self.device)
+        return result
+
+
+class Loop(Contender):
+    """A trainer's caching loop: Pillow, one image at a time, float32, an .npz for each."""
+
+    def __init__(self, job: Job, stock: Stock, device: torch.device, batch_size: int = 1) -> None:
+        super().__init__(job, device, batch_size)
+        self.stock = stock
+
+    def encode_ready(self, batches: int) -> np.ndarray:
+        images = torch.stack(self.ready).to(self.device)
+        return [self._encode(images) for _ in range(batches)][-1]
+
+    def encode_files(self, folder: str) -> tuple[int, float]:
+        """A slow loop stops when its time is spent."""
+        job, done, start = self.job, 0, time.perf_counter()
+        job.path("output").mkdir()
+        for images in self._batches(job.photos(folder)):
+            for latent in self._encode(images):
+                np.savez(job.path("output") / f"{done}.npz", latents=latent)
+                done += 1
+            seconds = time.perf_counter() - start
+            if seconds > job.seconds and done > job.batch_size:
+                break
+        return done, seconds
+
+    def describe(self) -> Result:
+        return {"precision": format_of(self.stock.dtype)}
+
+    def _batches(self, photos: list[Path]) -> Iterable[Tensor]:
+        return (self.job.pixels(photo)[None] for photo in photos)
+
+    @torch.inference_mode()
+    def _encode(self, images: Tensor) -> np.ndarray:
+        return self.stock(images.to(self.device, non_blocking=True)).half().cpu().numpy()
+
+
+class BatchedLoop(Loop):
     """A tuned diffusers loop: a worker on every core, pinned bytes, 16 bits on a GPU, and cuDNN's autotuner."""
-    torch.backends.cudnn.benchmark = True
-    dtype = getattr(torch, measures.fastest_format(device))
-    stock = Stock(vae, device, dtype, logvar=False, channels_last=compiled)
-    if compiled:
-        stock.vae.get_submodule("encoder").compile()
-    size = Encoder(vae, device).batch_size(job.width, job.height)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    loader: DataLoader = DataLoader(
-        job.photos(),  # type: ignore[arg-type]
-        size,
-        collate_fn=partial(_read_batch, job),
-        num_workers=1 if device.type == "cpu" else min(cores, 32),
-        pin_memory=device.type == "cuda",
-        drop_last=len(job.photos()) >= size,  # a short batch would be compiled afresh
-    )
-    return _loop(job, stock, device, loader, size)
+
+    def __init__(self, job: Job, vae: nn.Module, device: torch.device, compiled: bool = False) -> None:
+        torch.backends.cudnn.benchmark = True
+        stock = Stock(vae, device, getattr(torch, measures.fastest_format(device)), False, channels_last=compiled)
+        if compiled:
+            stock.vae.get_submodule("encoder").compile()
+        super().__init__(job, stock, device, job.batch_size)
+
+    def _batches(self, photos: list[Path]) -> Iterable[Tensor]:
+        return DataLoader(
+            photos,  # type: ignore[arg-type]
+            self.batch_size,
+            collate_fn=partial(_read_batch, self.job),
+            num_workers=1 if self.device.type == "cpu" else min(usable_cores(), 32),
+            pin_memory=self.device.type == "cuda",
+        )
 
 
-def ours(job: Job, vae: nn.Module, device: torch.device) -> Result:
-    """One whole `encode` call, with its scan, its self-check and its snapshot."""
-    from latentcache.pipeline import encode
-
-    result = _encoder_alone(job, vae, device)
-    start = time.perf_counter()
-    summary = encode(
-        job.path("photos"),
-        job.path("output"),
-        model=job.model,
-        vae=vae,
-        buckets=f"{job.width}x{job.height}",
-        device=job.device,
-        precision=job.precision,
-        progress=False,
-    )
-    return result | {"images": summary.encoded, "seconds": time.perf_counter() - start}
-
-
-CONTENDERS: dict[str, Callable[[Job, nn.Module, torch.device], Result]] = {
-    "latentcache": ours,
-    "per-image loop": per_image,
-    "batched loop": batched,
-    "compiled loop": partial(batched, compiled=True),
+CONTENDERS: dict[str, Callable[[Job, nn.Module, torch.device], Contender]] = {
+    "latentcache": Ours,
+    "per-image loop": lambda job, vae, device: Loop(job, Stock(vae, device, torch.float32, False), device),
+    "batched loop": BatchedLoop,
+    "compiled loop": partial(BatchedLoop, compiled=True),
 }
 
 
-def _encoder_alone(job: Job, vae: nn.Module, device: torch.device) -> Result:
-    """Warm the kernels up, then time ready tensors: the gap to the whole call is what feeding and writing cost."""
-    encoder = Encoder(vae, device, job.precision)
-    images = [job.pixels(job.photos()[0])] * encoder.batch_size(job.width, job.height)
-    latents = encoder.submit(images).result()
-    count = 8 if device.type == "cuda" else 1
-    seconds = measures.seconds(lambda: [p.result() for p in [encoder.submit(images) for _ in range(count)]], device)
-    result: Result = encoder.describe() | {"batch_size": len(images), "error": _error(job, latents[0])}
-    result["encoder_images_per_second"] = count * len(images) / seconds
-    if job.profile:
-        result["kernels"] = measures.top_kernels(lambda: encoder.submit(images).result(), device)
-    return result
+def measure(name: str, job: Job) -> Result:
+    """The same steps for all, so that nobody's start-up is counted and nobody's is hidden.
+
+    The rate is that of a long job less a short one, each run whole: workers, scans and self-checks cancel.
+    """
+    device, vae = choose_device(job.device), build_vae(job.model, job.vae)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+    def whole_job(folder: str) -> tuple[int, float]:
+        shutil.rmtree(job.path("output"), ignore_errors=True)
+        return contender.encode_files(folder)
+
+    start = time.perf_counter()
+    contender = CONTENDERS[name](job, vae, device)
+    error = _error(job, contender.encode_ready(1)[0])
+    whole_job(FEW)
+    warm_up = time.perf_counter() - start
+    batches = 8 if device.type == "cuda" else 1
+    alone = measures.seconds(lambda: contender.encode_ready(batches), device)
+    (few, short), (many, long) = whole_job(FEW), whole_job(ALL)
+    if long <= short:
+        return {"failure": "the job was too short to time; raise --seconds"}
+    return contender.describe() | {
+        "batch_size": contender.batch_size,
+        "error": error,
+        "warm_up_seconds": warm_up,
+        "images": many - few,
+        "seconds": long - short,
+        "encoder_images_per_second": batches * contender.batch_size / alone,
+        "peak_memory": measures.peak_memory(device),
+    }
 
 
 def _read_batch(job: Job, photos: list[Path]) -> Tensor:
     return torch.stack([job.pixels(photo) for photo in photos])
-
-
-@torch.inference_mode()
-def _loop(job: Job, stock: Stock, device: torch.device, batches: Iterable[Tensor], size: int) -> Result:
-    """Warm up, then write an .npz for each image until the time is spent. Starting the workers is not counted."""
-
-    def encode(images: Tensor) -> np.ndarray:
-        return stock(images.to(device, non_blocking=True)).half().cpu().numpy()
-
-    error = _error(job, encode(torch.stack([job.pixels(job.photos()[0])] * size))[0])
-    job.path("output").mkdir()
-    done, start = 0, None
-    for images in batches:
-        start = start or time.perf_counter()
-        for latent in encode(images):
-            np.savez(job.path("output") / f"{done}.npz", latents=latent)
-            done += 1
-        if (seconds := time.perf_counter() - start) > job.seconds:
-            break
-    precision = str(stock.dtype).removeprefix("torch.")
-    return {"precision": precision, "batch_size": size, "error": error, "images": done, "seconds": seconds}
 
 
 def _error(job: Job, latent: np.ndarray) -> float | None:
@@ -124,14 +178,7 @@ def _error(job: Job, latent: np.ndarray) -> float | None:
     return float(np.linalg.norm(latent - expected) / np.linalg.norm(expected)) if np.isfinite(latent).all() else None
 
 
-def main(name: str, job: Job) -> None:
-    device = choose_device(job.device)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    shutil.rmtree(job.path("output"), ignore_errors=True)
-    result = CONTENDERS[name](job, build_vae(job.model, job.vae), device)
-    job.path(f"{name}.json").write_text(json.dumps(result | {"peak_memory": measures.peak_memory(device)}))
-
-
 if __name__ == "__main__":
-    main(sys.argv[1], Job(**json.loads(sys.argv[2])))
+    logging.basicConfig(format="warning: %(message)s")
+    name, job = sys.argv[1], Job(**json.loads(sys.argv[2]))
+    job.path(f"{name}.json").write_text(json.dumps(measure(name, job)))

@@ -16,7 +16,10 @@ from latentcache.models.encoder.check import texture
 from latentcache.models.families import get_family
 from latentcache.models.vae import identify_vae, load_vae
 
+FEW, ALL = "few", "all"  # the folders of the short job, which is one batch, and of the long one
+
 _DISTINCT_PICTURES = 4
+_MOST_BYTES = 6 << 30
 
 
 @dataclass(frozen=True)
@@ -26,21 +29,21 @@ class Job:
     vae: str | None
     device: str
     precision: str
-    width: int
-    height: int
+    side: int
+    batch_size: int
     seconds: float
     profile: bool
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
 
-    def photos(self) -> list[Path]:
-        return sorted(self.path("photos").iterdir())
+    def photos(self, folder: str) -> list[Path]:
+        return sorted(self.path(folder).iterdir())
 
     def pixels(self, photo: Path) -> Tensor:
         """Decode and resize as trainers do."""
         with Image.open(photo) as image:
-            fitted = ImageOps.fit(image.convert("RGB"), (self.width, self.height), Image.Resampling.LANCZOS)
+            fitted = ImageOps.fit(image.convert("RGB"), (self.side, self.side), Image.Resampling.LANCZOS)
         return torch.from_numpy(np.array(fitted))
 
 
@@ -55,14 +58,15 @@ def build_vae(model: str, vae: str | None) -> nn.Module:
         return family.vae.build().eval()
 
 
-def write_photos(folder: Path, count: int, size: tuple[int, int]) -> None:
-    """JPEG files of (width, height), on at most a quarter of the free disk. A serial number makes each one unique."""
-    folder.mkdir()
+def write_photos(job: Job, count: int, size: tuple[int, int]) -> None:
+    """About `count` JPEG files of (width, height) in whole batches, on at most a quarter of the free disk."""
     pictures = []
     for seed in range(min(count, _DISTINCT_PICTURES)):
         file = io.BytesIO()
         Image.fromarray(texture(size[1], size[0], seed).numpy()).save(file, "JPEG", quality=90)
         pictures.append(file.getvalue())
-    room = shutil.disk_usage(folder).free // (4 * len(pictures[0]))
-    for index in range(max(2, min(count, room))):
-        (folder / f"{index:05}.jpg").write_bytes(pictures[index % len(pictures)] + str(index).encode())
+    room = min(shutil.disk_usage(job.folder).free // 4, _MOST_BYTES) // len(pictures[0])
+    for folder, batches in ((FEW, 1), (ALL, max(3, min(count, room) // job.batch_size))):
+        job.path(folder).mkdir()
+        for index in range(batches * job.batch_size):  # the serial number makes each one unique
+            (job.path(folder) / f"{index:05}.jpg").write_bytes(pictures[index % len(pictures)] + str(index).encode())

@@ -14,19 +14,23 @@ def bench(
     vae: Annotated[str | None, typer.Option(metavar="FOLDER|FILE|REPO", help="Real weights, not seeded ones.")] = None,
     device: options.Device = None,
     precision: Annotated[str, typer.Option(help="Ours: auto, float32, float16 or bfloat16.")] = "auto",
-    resolution: Annotated[int | None, typer.Option(help="Default: 1024, or less on a slow device.")] = None,
+    resolution: Annotated[
+        int | None, typer.Option(help="The square's side. Default: 1024, or less on a slow device.")
+    ] = None,
     seconds: Annotated[float, typer.Option(help="About how long each contender encodes.")] = 25,
     compiled: Annotated[bool, typer.Option("--compile/--no-compile", help="Run the torch.compile loop too.")] = True,
     profile: Annotated[bool, typer.Option("--profile", help="List the kernels that take the most time.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Measure encoding on this device beside three diffusers loops. Downloads nothing; takes under 8 minutes."""
-    from latentcache.bench.race import race, table
+    from latentcache.bench.run import run_bench
     from latentcache.errors import LatentCacheError
 
-    report = race(
-        model, vae, device, precision, resolution, seconds, compiled, profile, lambda line: print(line, file=sys.stderr)
-    )
-    print(json.dumps(report, indent=2) if as_json else table(report))
+    def say(lines: str) -> None:
+        print(lines, file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    report = run_bench(model, vae, device, precision, resolution, seconds, compiled, profile, say)
+    if as_json:
+        print(json.dumps(report, indent=2))
     if failure := report["results"][0].get("failure"):
-        raise LatentCacheError(f"latentcache's own run failed: {failure}. Try a lower --resolution.")
+        raise LatentCacheError(f"latentcache's own run failed: {failure.rstrip('.')}.")

@@ -1,11 +1,13 @@
 import json
+import time
 
+import numpy as np
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from latentcache.bench import measures, race
-from latentcache.bench.job import Job
+from latentcache.bench import contenders, measures, run, table
+from latentcache.bench.job import ALL, FEW, Job, write_photos
 from latentcache.cli import app
 from latentcache.errors import UsageError
 from latentcache.models import get_family
@@ -13,8 +15,10 @@ from tests.tiny import tiny_vae
 
 
 def test_each_contender_is_measured_from_files(tmp_path):
-    tiny_vae("sdxl").save_pretrained(tmp_path)
-    arguments = ["--vae", str(tmp_path), "--device", "cpu", "--resolution", "64", "--seconds", "0.005", "--no-compile"]
+    vae = tiny_vae("sdxl")
+    vae.register_to_config(scaling_factor=0.18215)  # SD 1.5's, which earns a warning
+    vae.save_pretrained(tmp_path)
+    arguments = ["--vae", str(tmp_path), "--device", "cpu", "--resolution", "64", "--seconds", "0.3", "--no-compile"]
     outcome = CliRunner().invoke(app, ["bench", *arguments, "--profile", "--json"], catch_exceptions=False)
     report = json.loads(outcome.stdout)
     assert [result["name"] for result in report["results"]] == ["latentcache", "per-image loop", "batched loop"]
@@ -22,18 +26,57 @@ def test_each_contender_is_measured_from_files(tmp_path):
         assert result["images"] >= 1 and result["images_per_second"] == result["images"] / result["seconds"]
         assert 0 < result["error"] < (1e-3 if result["precision"] == "float32" else 0.05)
         assert result["peak_memory"] > 1e8 and 0 < result["share_of_peak"] < 1
+        assert any("scaling factor" in warning for warning in result["warnings"])
     ours = report["results"][0]
     assert ours["path"] == "fused" and any("conv" in kernel["name"] for kernel in ours["kernels"])
 
-    report["results"].append({"name": "compiled loop", "failure": "not finished after 9 s"})
-    lines = race.table(report).splitlines()
+    assert report["bucket"] == [64, 64]
+    lines = outcome.stderr.splitlines()
     assert lines[5].split()[:4] == ["latentcache", "float32", "1", f"{ours['images_per_second']:.2f}"]
-    assert "not finished after 9 s" in lines[8] and ours["kernels"][0]["name"] in lines[13]
+    assert f"{ours['images_per_second'] / report['results'][2]['images_per_second']:.2f}x from files" in outcome.stderr
+    assert ours["kernels"][0]["name"] in outcome.stderr
+
+    times, errors = {"cudnn": 1.5, "runs": 1.25}, {"patches": "OutOfResources"}
+    ours["races"] = {"convolution": {"winner": "runs", "milliseconds": times, "errors": errors, "remembered": False}}
+    assert "convolution: runs\n    cudnn 1.5, runs 1.25\n    patches was left out: OutOfResources" in table.details(
+        report
+    )
+
+
+def test_each_row_is_said_before_the_next_contender_starts(monkeypatch, tmp_path):
+    tiny_vae("sdxl").save_pretrained(tmp_path)
+    events = []
+    monkeypatch.setattr(run, "_run", lambda name, *_: events.append(name) or {"failure": "no", "warnings": ["odd"]})
+    run.run_bench(vae=str(tmp_path), device="cpu", resolution=64, seconds=0.001, say=events.append)
+    assert events[1:-1] == [event for name in contenders.CONTENDERS for event in (name, f"{name:16} no\n    odd")]
+
+
+def test_start_up_is_left_out_of_the_rate(monkeypatch, tmp_path):
+    class SlowToStart(contenders.Contender):
+        def encode_ready(self, batches):
+            time.sleep(0.001)
+            return np.ones((2, 1))
+
+        def encode_files(self, folder):
+            count = len(self.job.photos(folder))
+            return count, 30 + count / 8
+
+        def describe(self):
+            return {}
+
+    job = Job(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 2, 1, False)
+    write_photos(job, 11, (96, 64))
+    np.save(job.path("expected.npy"), np.ones(1))
+    monkeypatch.setattr(contenders, "build_vae", lambda *_: None)
+    monkeypatch.setitem(contenders.CONTENDERS, "slow", lambda job, vae, device: SlowToStart(job, device, 2))
+    result = contenders.measure("slow", job)
+    assert [len(job.photos(folder)) for folder in (FEW, ALL)] == [2, 10]
+    assert (result["images"], result["seconds"]) == (8, 1)
 
 
 def test_a_contender_is_stopped_at_its_time_limit(tmp_path):
-    job = Job(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 64, 1, False)
-    assert race._run("compiled loop", job, 0.01) == {"failure": "not finished after 0 s"}
+    job = Job(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 1, 1, False)
+    assert run._run("compiled loop", job, 0.01) == {"failure": "not finished after 0 s", "warnings": []}
 
 
 def test_the_operations_of_the_sdxl_encoder():
@@ -47,4 +90,4 @@ def test_the_operations_of_the_sdxl_encoder():
 )
 def test_wrong_options(wrong):
     with pytest.raises(UsageError, match=str(*wrong.values())):
-        race.race(**wrong)
+        run.run_bench(**wrong)

@@ -1,0 +1,132 @@
+"""Sizing the work to the device, and running each contender against the clock."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from latentcache.bench import measures, table
+from latentcache.bench.contenders import CONTENDERS
+from latentcache.bench.job import FEW, Job, build_vae, write_photos
+from latentcache.errors import UsageError
+from latentcache.models.devices import choose_device
+from latentcache.models.encoder import Encoder, check_precision
+from latentcache.models.encoder.check import exact_float32
+from latentcache.models.encoder.stock import Stock
+
+Report = dict[str, Any]
+
+_TIME_LIMIT = 450  # seconds for everything: the command promises eight minutes
+_RESOLUTIONS = (1024, 512, 256, 128)
+_MOST_PHOTOS = 50_000
+_RESERVE = 60  # seconds kept for each contender that is still to run
+_WARNING = re.compile(r"warning\b|^\[?W\d{4} ", re.IGNORECASE)  # Python's, ours and torch's
+
+
+def run_bench(
+    model: str = "sdxl",
+    vae: str | None = None,
+    device: str | None = None,
+    precision: str = "auto",
+    resolution: int | None = None,
+    seconds: float = 25,
+    compiled: bool = True,
+    profile: bool = False,
+    say: Callable[[str], None] = lambda line: None,
+) -> Report:
+    """Run the contenders for about `seconds` each, at the largest resolution that suits the device.
+
+    `say` is given each line of the table as soon as it is known.
+    """
+    deadline = time.monotonic() + _TIME_LIMIT + 8 * max(0, seconds - 25)
+    check_precision(precision)
+    if model == "builtin":
+        raise UsageError("bench measures a real VAE, which builtin is not. Name another --model, or none.")
+    if resolution is not None and resolution < 64:
+        raise UsageError(f"--resolution {resolution} is too small to measure. Use 64 or more.")
+    if not 0 < seconds <= 3600:
+        raise UsageError(f"--seconds {seconds:g} is out of range. Use more than 0, and at most 3600.")
+    target, module = choose_device(device), build_vae(model, vae)
+    with torch.cuda.device(target) if target.type == "cuda" else nullcontext():
+        peak = measures.matmul_peak(target)
+    resolution = resolution or next(
+        (side for side in _RESOLUTIONS if measures.operations(module, side, side) < 4 * peak), _RESOLUTIONS[-1]
+    )
+    operations, photo_size = measures.operations(module, resolution, resolution), (3 * resolution, 2 * resolution)
+    report: Report = {
+        "model": model,
+        "weights": vae or "seeded",
+        "device": str(target),
+        "device_name": measures.device_name(target),
+        "torch": torch.__version__,
+        "photo_size": list(photo_size),
+        "bucket": [resolution, resolution],
+        "operations_per_image": operations,
+        "matmul_peak": peak,
+        "matmul_precision": measures.fastest_format(target),
+        "results": [],
+    }
+    say(table.heading(report))
+    names = [name for name in CONTENDERS if compiled or name != "compiled loop"]
+    with tempfile.TemporaryDirectory(prefix="latentcache-bench-") as folder:
+        batch_size = Encoder(module, target, precision).batch_size(resolution, resolution)
+        job = Job(folder, model, vae, str(target), precision, resolution, batch_size, seconds, profile)
+        write_photos(job, int(np.clip(seconds * peak / operations, 2, _MOST_PHOTOS)), photo_size)
+        _write_expected(job, module, target)
+        for index, name in enumerate(names, 1):
+            left, others = deadline - time.monotonic(), len(names) - index
+            result = {"name": name} | _run(name, job, max(left - others * _RESERVE, left / (others + 1)))
+            if "failure" not in result:
+                rate = result["images"] / result["seconds"]
+                result |= {"images_per_second": rate, "share_of_peak": rate * operations / peak}
+            report["results"].append(result)
+            say(table.row(result))
+    say(table.details(report))
+    return report
+
+
+@torch.inference_mode()
+def _write_expected(job: Job, vae: nn.Module, device: torch.device) -> None:
+    with exact_float32():
+        latents = Stock(vae, device, torch.float32, logvar=False)(job.pixels(job.photos(FEW)[0])[None].to(device))
+    np.save(job.path("expected.npy"), latents[0].cpu().numpy())
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
+def _run(name: str, job: Job, limit: float) -> dict[str, Any]:
+    """A process apiece gives each contender its own peak memory, and lets a slow compilation be stopped."""
+    command = [sys.executable, "-m", "latentcache.bench.contenders", name, json.dumps(asdict(job))]
+    with job.path("log.txt").open("wb") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    late = False
+    try:
+        process.wait(max(limit, 0))
+    except subprocess.TimeoutExpired:
+        late = True
+    finally:
+        with suppress(ProcessLookupError, PermissionError):  # its loader and compiler workers go with it
+            os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
+        process.wait()
+    lines = [line.strip() for line in job.path("log.txt").read_text(errors="replace").splitlines()]
+    result = {"warnings": list(dict.fromkeys(filter(_WARNING.search, lines)))}
+    if late:
+        return result | {"failure": f"not finished after {limit:.0f} s"}
+    if process.returncode == 0:
+        return result | json.loads(job.path(f"{name}.json").read_text())
+    errors = [line for line in lines if "Error" in line]
+    return result | {"failure": errors[-1][:400] if errors else f"ended with status {process.returncode}"}
