@@ -29,6 +29,7 @@ class BucketOptions:
     max_side: int | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "upscale", boolean("upscale", self.upscale))
         check_limits(self.step, self.max_aspect, self.min_side, self.max_side)
         number("--max-crop", self.max_crop, 0, 1)
         if self.max_buckets is not None:
@@ -48,6 +49,13 @@ class BucketOptions:
     def fitted(self) -> bool:
         """Whether the list depends on the dataset."""
         return self.max_buckets is not None or self.min_bucket_size is not None
+
+
+def boolean(name: str, value: object) -> bool:
+    """0, 1 and None are taken for what they mean. Text is refused, since "false" would count as true."""
+    if value is None or (isinstance(value, int | float | np.bool_ | np.number) and value in (0, 1)):
+        return bool(value)
+    raise UsageError(f"{name}={value!r} is neither true nor false. Write {name}=True or {name}=False.")
 
 
 def choose_buckets(options: BucketOptions, resolution: int, multiple: int, sizes: np.ndarray) -> Buckets:

@@ -1,6 +1,5 @@
 """The one driver: scan, plan, encode, pack, publish."""
 
-import json
 import logging
 import time
 from collections.abc import Sequence
@@ -11,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from latentcache.buckets import BucketOptions, Buckets, choose_buckets
+from latentcache.buckets.options import boolean
 from latentcache.errors import LatentCacheError
 from latentcache.models.families import FAMILIES
+from latentcache.models.identity import VaeIdentity
 from latentcache.pipeline import guards
 from latentcache.pipeline.build import Build
 from latentcache.pipeline.catalogue import Catalogue
 from latentcache.pipeline.executors import Executors
 from latentcache.pipeline.interrupts import stop_on_signals
 from latentcache.pipeline.memo import Memo
+from latentcache.pipeline.options import Options, same_json
 from latentcache.pipeline.plan import Kept, Plan
 from latentcache.pipeline.scan import scan
 from latentcache.pipeline.summary import Summary
@@ -44,16 +46,19 @@ class Flags:
     dry_run: bool = False
     tag: str | None = None
 
+    def __post_init__(self) -> None:
+        for name in ("force", "rehash", "refit", "strict", "dry_run"):
+            object.__setattr__(self, name, boolean(name, getattr(self, name)))
+
 
 class Driver:
     def __init__(self, job: Job, executors: Executors, previous: Cache | None, flags: Flags, names: list[str]) -> None:
         self._job, self._executors, self._previous, self._flags, self._names = job, executors, previous, flags, names
-        self._memo = Memo(job.storage, writable=not flags.dry_run)
         self._started = time.perf_counter()
         self.summary = Summary(dry_run=flags.dry_run, snapshot=previous.snapshot.number if previous else None)
 
-    def scan(self) -> Catalogue:
-        catalogue = scan(self._job, self._executors, self._memo, self._flags.rehash)
+    def scan(self, memo: Memo) -> Catalogue:
+        catalogue = scan(self._job, self._executors, memo, self._flags.rehash)
         guards.require_images(catalogue, self._names)
         rows, summary = catalogue.rows, self.summary
         summary.scanned, summary.warnings = len(rows), catalogue.warnings()
@@ -61,16 +66,19 @@ class Driver:
         return catalogue
 
     def scan_only(self) -> Summary:
-        catalogue = self.scan()
+        memo = Memo(self._job.storage, writable=not self._flags.dry_run, required=True)
+        catalogue = self.scan(memo)
         self.summary.skipped = [tables.Skip(*problem) for problem in catalogue.problems()]
-        self._memo.tidy(catalogue, self._flags.rehash)
+        memo.tidy(catalogue, self._flags.rehash)
         self.summary.seconds = time.perf_counter() - self._started
         return self.summary
 
     def run(self, draft: Snapshot, reuse: list[Storage], stored: dict[str, Any]) -> Summary:
         """`stored` holds the options of this cache, or for a new one those of the first cache to reuse."""
         job, flags, previous, summary = self._job, self._flags, self._previous, self.summary
-        catalogue = self.scan()
+        # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
+        memo = Memo(job.storage, writable=not flags.dry_run, required=previous is None)
+        catalogue = self.scan(memo)
         buckets = self._buckets(catalogue, stored)
         wanted = Wanted(job, catalogue, buckets)
         if previous and previous.snapshot.recipe_id == job.recipe_id and not flags.rehash:
@@ -80,7 +88,8 @@ class Driver:
         build = Build(job, wanted, reuse, listed, self._executors, summary)
         self._announce(build)
         if not flags.dry_run:
-            claim(job.storage)
+            if not previous:
+                claim(job.storage)
             options = draft.options | {"bucket_lists": {str(r): b.to_json() for r, b in buckets.items()}}
             with stop_on_signals(self._executors.stop):
                 skips_known = len(wanted.skips)
@@ -90,8 +99,8 @@ class Driver:
                     self._guard_removal(build.plan)
                 self._publish(replace(draft, options=options, encoded_with=summary.encoder), build, wanted, kept)
             with suppress(LatentCacheError):  # the snapshot stands without these
-                self._memo.tidy(catalogue, flags.rehash)
                 summary.reclaimable_bytes = superseded_bytes(job.storage)
+                memo.tidy(catalogue, flags.rehash)
         bucket = wanted.samples["bucket"][wanted.live]
         summary.samples, summary.buckets = len(wanted), count_by_bucket(bucket[:, 0], bucket[:, 1])
         summary.reused, summary.skipped = summary.samples - summary.encoded, _sorted(wanted.skips)
@@ -101,7 +110,7 @@ class Driver:
     def _buckets(self, catalogue: Catalogue, stored: dict[str, Any]) -> dict[int, Buckets]:
         """A fitted list stays as it is, or else each added image could move all the others."""
         options, rows = self._job.options, catalogue.rows
-        same = all(_equal(stored.get(name), value) for name, value in options.of(BucketOptions).items())
+        same = options.unchanged_since(stored, BucketOptions)
         keep = options.fitted and same and self._same_multiple(stored) and not self._flags.refit
         lists = dict(stored.get("bucket_lists", {})) if keep else {}
         sizes = np.stack([rows["width"][rows["ok"]], rows["height"][rows["ok"]]], axis=1)
@@ -156,9 +165,10 @@ class Driver:
         draft = replace(draft, subsets=tuple(numbers))
         rows = [tables.shard_row(k.donor.shard, numbers[s], c) for k, s, c in zip(kept, used, companions, strict=True)]
         table, skips = np.array(rows, tables.SHARDS), _sorted(wanted.skips)
-        changed = previous is None or _differs(previous, draft, table, skips)
+        changed = previous is None or _differs(previous, job.options, draft, table, skips)
         number = previous.snapshot.number if previous and not changed else job.generation + 1
-        if tag and (tagged := read_tag(job.storage, tag)) not in (None, number):
+        tagged = read_tag(job.storage, tag) if tag else None
+        if tagged not in (None, number):
             need_force(self._flags, f"The tag {tag!r} already names snapshot {tagged}. The work is kept.")
         if changed:
             self._executors.check_stop()
@@ -168,7 +178,7 @@ class Driver:
             shards = [*(k.donor.shard for k in kept), *companions, draft.text.empty if draft.text else None]
             with suppress(LatentCacheError):  # gc removes what is left
                 build.retire({shard.tar for shard in shards if shard})
-        if tag:
+        if tag and tagged != number:
             write_tag(job.storage, tag, number)
         summary.snapshot, summary.published = number, changed
 
@@ -179,22 +189,26 @@ def need_force(flags: Flags, message: str) -> None:
     log.warning(message if flags.force else f"{message} A real run needs --force.")
 
 
-def _differs(previous: Cache, draft: Snapshot, table: np.ndarray, skips: list[tables.Skip]) -> bool:
+def _differs(previous: Cache, options: Options, draft: Snapshot, table: np.ndarray, skips: list[tables.Skip]) -> bool:
+    """Where the dataset lies is a record only: moving it changes nothing."""
     old = previous.snapshot
-    # Where the dataset lies is a record only: moving it changes nothing.
-    same_options = _equal(old.options | {"sources": None}, draft.options | {"sources": None})
     return not (
-        same_options
-        and _equal(old.vae, draft.vae)
+        options.unchanged_since(old.options, Options)
         and (old.subsets, old.text and old.text.empty) == (draft.subsets, draft.text and draft.text.empty)
         and previous.shards.tobytes() == table.tobytes()
         and list(previous.skipped()) == skips
+        and same_json(_respelled(old), _respelled(draft))
     )
 
 
-def _equal(a: Any, b: Any) -> bool:
-    """Equal as JSON, in which a tuple is a list."""
-    return json.loads(json.dumps(a)) == json.loads(json.dumps(b))
+def _respelled(snapshot: Snapshot) -> list[Any] | None:
+    """Its VAE and its bucket lists as this release writes them, so that an upgrade is no difference."""
+    try:
+        lists = {side: Buckets.from_json(each).to_json() for side, each in snapshot.options["bucket_lists"].items()}
+        vae = VaeIdentity.from_json(snapshot.vae)
+    except (LookupError, TypeError, ValueError, AttributeError, LatentCacheError):
+        return None
+    return [lists, vae.to_json() | {"config": None}]  # the recipe answers for the VAE's configuration
 
 
 def _sorted(skips: list[tables.Skip]) -> list[tables.Skip]:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from latentcache.buckets.options import boolean
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.encoder import check_precision
 from latentcache.pipeline.driver import Driver, Flags, need_force
 from latentcache.pipeline.executors import Executors, Placement, launch
 from latentcache.pipeline.options import Options, absolute, check_range, is_object, merge_options
-from latentcache.pipeline.recipe import Identities, differences, latent_recipe
+from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe
 from latentcache.pipeline.scan import as_list
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.tasks import Job
@@ -63,9 +64,10 @@ def encode(
     if resize_on not in ("auto", "cpu", "device"):
         raise UsageError(f"--resize-on cannot be {resize_on!r}. Choose from auto, cpu, device.")
     if "no_upscale" in options:
-        options["upscale"] = not options.pop("no_upscale")
+        options["upscale"] = not boolean("no_upscale", options.pop("no_upscale"))
     placement = Placement.parse(executor, device, devices, threads, worker_timeout)
     flags = Flags(force, rehash, refit, strict, dry_run, tag)
+    scan_only, progress = boolean("scan_only", scan_only), boolean("progress", progress)
 
     def drive(executors: Executors) -> Summary:
         locations, storage = as_list(source), open_storage(cache)
@@ -135,7 +137,7 @@ def _identify(job: Job, identities: Identities, sources: list[str]) -> tuple[Job
     options = job.options
     vae = identities.vae(options, job.vae)
     text = identities.text(options, job.text_encoder) if options.text_embeddings else None
-    job = replace(job, recipe=latent_recipe(options, vae), text_recipe=text)
+    job = replace(job, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)), text_recipe=text)
     stored = options.to_json() | {"sources": sources}
     return job, Snapshot(options.family.name, job.recipe, vae.normalisation, (), stored, vae.to_json())
 
@@ -156,7 +158,8 @@ def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage], fl
     if old_text and job.text_recipe and differences(old_text.recipe, job.text_recipe):
         need_force(flags, f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay.")
     for other in filter(None, map(_newest, donors)):
-        if changed := differences(other.snapshot.recipe, job.recipe):
+        if other.snapshot.recipe_id != job.recipe_id:
+            changed = differences(other.snapshot.recipe, job.recipe) or "how it is spelled"
             log.warning("The recipe of %s differs in %s, so its latents cannot be reused.", other.storage.root, changed)
     if job.options.model == "builtin":
         log.info("The builtin model is for trying a dataset: its latents match no pretrained denoiser.")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from latentcache.errors import MissingError
+from latentcache.errors import LatentCacheError, MissingError
 from latentcache.hashing import digest
 from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group
 from latentcache.storage import Storage
@@ -24,8 +24,9 @@ _SPARE_PARTS = 8
 class Memo:
     """Files of scanned rows, each under the id of its unit. A changed file has a new id, so no row is ever outdated."""
 
-    def __init__(self, storage: Storage, writable: bool) -> None:
-        self._storage, self._writable = storage, writable
+    def __init__(self, storage: Storage, writable: bool, required: bool = False) -> None:
+        """Unless it is `required`, a memo that cannot be written is only read."""
+        self._storage, self._writable, self._required = storage, writable, required
         self._parts = [entry.name for entry in storage.entries("memo") if _PART.fullmatch(entry.name)]
         self._stored_rows = 0
         self._pending: list[bytes] = []
@@ -50,11 +51,12 @@ class Memo:
 
     def flush(self) -> None:
         if self._pending:
-            claim(self._storage)
-            name, data = f"memo/{secrets.token_hex(16)}.scan", b"".join(self._pending)
-            self._storage.write(name, digest(data) + data)
-            self._parts.append(name)
-            self._stored_rows += self._pending_rows
+            try:
+                self._write(b"".join(self._pending))
+            except LatentCacheError:
+                if self._required:
+                    raise
+                self._writable = False
         self._pending, self._pending_rows, self._flushed = [], 0, time.monotonic()
 
     def tidy(self, catalogue: Catalogue, rewrite: bool) -> None:
@@ -68,8 +70,15 @@ class Memo:
         for positions in np.split(live, np.unique(np.searchsorted(units, units[::_PART_ROWS]))[1:]):
             self.add(catalogue.chunk(positions))
         self.flush()
-        for name in old:
+        for name in old if self._writable else ():
             self._storage.delete(name)
+
+    def _write(self, data: bytes) -> None:
+        claim(self._storage)
+        name = f"memo/{secrets.token_hex(16)}.scan"
+        self._storage.write(name, digest(data) + data)
+        self._parts.append(name)
+        self._stored_rows += self._pending_rows
 
 
 def worth_remembering(rows: np.ndarray, units: np.ndarray, stamped: np.ndarray) -> np.ndarray:

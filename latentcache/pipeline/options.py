@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from latentcache.buckets import BucketOptions
+from latentcache.buckets.options import boolean
 from latentcache.errors import UsageError
 from latentcache.models.families import Family, get_family
 from latentcache.sources import SourceOptions, parse_colour
@@ -16,6 +17,13 @@ MODULE = "<module>"  # stands for a model that was passed as an object
 MAX_CROPS = 16
 _TEXT_SAMPLES_PER_SHARD = 1024  # keeps a companion of FLUX's 4 MB embeddings to 4 GB
 _SAMPLES_PER_SHARD = 100_000
+# The first release's options. Any other is stored only when it is not at its default.
+_ALWAYS_STORED = {
+    *("caption_column", "caption_ext", "default_caption", "image_column", "masks", "pairs"),
+    *("step", "max_aspect", "max_crop", "upscale", "buckets", "max_buckets", "min_bucket_size", "min_side", "max_side"),
+    *("model", "vae", "resolution", "background", "max_pixels", "flip", "crops", "logvar", "dtype", "validation"),
+    *("text_embeddings", "text_encoder", "max_tokens", "shard_megabytes"),
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Options(BucketOptions, SourceOptions):
     def __post_init__(self) -> None:
         BucketOptions.__post_init__(self)
         SourceOptions.__post_init__(self)
+        for name in _switches():
+            object.__setattr__(self, name, boolean(name, getattr(self, name)))
         if self.resolution is not None:
             listed = self.resolution if isinstance(self.resolution, list | tuple) else [self.resolution]
             for side in listed or [None]:
@@ -84,7 +94,13 @@ class Options(BucketOptions, SourceOptions):
         return max(size / (self.shard_megabytes * 2**20), count / most)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        values, defaults = asdict(self), asdict(Options())
+        return {name: value for name, value in values.items() if name in _ALWAYS_STORED or value != defaults[name]}
+
+    def unchanged_since(self, stored: dict[str, Any], group: type) -> bool:
+        """Whether a cache remembers these very values for the options of one class."""
+        earlier = asdict(Options()) | _remembered(stored)
+        return all(same_json(earlier[name], value) for name, value in self.of(group).items())
 
 
 def merge_options(stored: dict[str, Any], given: dict[str, Any], unset: list[str]) -> Options:
@@ -99,11 +115,16 @@ def merge_options(stored: dict[str, Any], given: dict[str, Any], unset: list[str
     if "text_encoder" in given:
         given.setdefault("text_embeddings", True)
     try:
-        options = Options(**{name: stored[name] for name in (stored.keys() & names) - forgotten} | given)
+        options = Options(**{name: v for name, v in _remembered(stored).items() if name not in forgotten} | given)
         json.dumps(options.to_json())
     except (TypeError, AttributeError) as error:
         raise UsageError(f"An option has the wrong type: {error}.") from error
     return options
+
+
+def same_json(a: Any, b: Any) -> bool:
+    """Equal as JSON, in which a tuple is a list."""
+    return json.loads(json.dumps(a)) == json.loads(json.dumps(b))
 
 
 def check_range(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
@@ -120,6 +141,16 @@ def absolute(location: str | os.PathLike[str]) -> str:
     """A local path made independent of the working folder. A repository's name or a URL stays as it is."""
     path = os.path.expanduser(location)
     return os.path.abspath(path) if os.path.exists(path) else os.fspath(location)
+
+
+def _switches() -> list[str]:
+    return [field.name for field in fields(Options) if isinstance(field.default, bool)]
+
+
+def _remembered(stored: dict[str, Any]) -> dict[str, Any]:
+    """A cache's options. The first release stored a switch as it was given, and went by its truth."""
+    known = {field.name: stored[field.name] for field in fields(Options) if field.name in stored}
+    return known | {name: bool(known[name]) for name in _switches() if name in known}
 
 
 def _storable(name: str, value: Any) -> Any:

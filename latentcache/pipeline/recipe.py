@@ -9,7 +9,7 @@ from latentcache import __version__
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.models.vae import VaeIdentity, identify_vae, vae_stamp
-from latentcache.pipeline.options import MODULE, Options
+from latentcache.pipeline.options import MODULE, Options, same_json
 from latentcache.sources import PREPROCESSING_VERSION
 from latentcache.storage import Storage
 from latentcache.store import Snapshot
@@ -25,11 +25,17 @@ _PART_NAMES = {
     "logvar": "whether the log-variance is stored",
     "dtype": "the stored dtype",
 }
+_ALWAYS_STATED = ("vae_weights", "vae_config", "channels", "factor", "preprocessing", "background", "logvar", "dtype")
 
 
 def latent_recipe(options: Options, vae: VaeIdentity) -> dict[str, Any]:
     if options.logvar and not vae.has_posterior:
         raise UsageError("This VAE has no posterior, so there is no log-variance to store. Leave out --logvar.")
+    return {part: value for part, value in _parts(options, vae).items() if value or part in _ALWAYS_STATED}
+
+
+def _parts(options: Options, vae: VaeIdentity) -> dict[str, Any]:
+    """A part that is added here must be None, False or 0 for what earlier releases did. It is then left out."""
     return {
         "vae_weights": vae.weights,
         "vae_config": vae.config,
@@ -44,8 +50,17 @@ def latent_recipe(options: Options, vae: VaeIdentity) -> dict[str, Any]:
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     """The parts in which two recipes differ, in words. Empty if they are the same."""
-    changed = (part for part in new | old if digest_json(old.get(part)) != digest_json(new.get(part)))
+    changed = (part for part in new | old if not same_json(_stated(old.get(part)), _stated(new.get(part))))
     return ", ".join(_PART_NAMES.get(part, part) for part in changed)
+
+
+def as_spelled_in(snapshot: Snapshot | None, recipe: dict[str, Any]) -> dict[str, Any]:
+    """The cache's own recipe if it means the same, such as with 0 for false: every id is a hash of its spelling."""
+    return snapshot.recipe if snapshot and not differences(snapshot.recipe, recipe) else recipe
+
+
+def _stated(part: Any) -> Any:
+    return {name: value for name, value in part.items() if value is not None} if isinstance(part, dict) else part
 
 
 @dataclass
@@ -76,8 +91,9 @@ class Identities:
         return self._recall(["text", family.name, tokens], stamp, lambda: identify_text(family, location, tokens))
 
     def save(self) -> None:
-        for name, identity in self._learnt.items():
-            self.storage.write(name, seal({"identity": identity}))
+        with suppress(LatentCacheError):  # a read-only cache does without
+            for name, identity in self._learnt.items():
+                self.storage.write(name, seal({"identity": identity}))
 
     def _recall(self, kind: list[Any], stamp: str | None, identify: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         if stamp is None:

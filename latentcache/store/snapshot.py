@@ -232,7 +232,7 @@ def _parse_subset(value: dict[str, Any]) -> Subset:
     repeats = int(value["repeats"])
     if not 1 <= repeats <= MAX_REPEATS:
         raise ValueError("repeats")
-    name, group, labels = str(value["name"]), str(value["group"]), value["labels"] if "labels" in value else ()
+    name, group, labels = str(value["name"]), str(value["group"]), value.get("labels", ())
     return Subset(name, group, repeats, int(value["resolution"]), bool(value["validation"]), tuple(map(str, labels)))
 
 
