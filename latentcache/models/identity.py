@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import isclose, sqrt
@@ -92,13 +93,20 @@ def identify_module(module: Any, kind: str) -> VaeIdentity:
 
 def hash_tensors(tensors: Iterable[tuple[str, torch.Tensor]], rounding: torch.dtype) -> str:
     """Hash names, shapes and values, whatever the tensors' dtype, device and memory layout."""
-    hasher = xxh3_128()
-    for name, tensor in tensors:
+    return hash_under_names((([name], tensor) for name, tensor in tensors), rounding)[0]
+
+
+def hash_under_names(tensors: Iterable[tuple[list[str], torch.Tensor]], rounding: torch.dtype) -> list[str]:
+    """One such hash for each way of naming the tensors, in one pass over them."""
+    hashers: defaultdict[int, xxh3_128] = defaultdict(xxh3_128, {0: xxh3_128()})
+    for names, tensor in tensors:
         if tensor.is_meta:
-            raise LatentCacheError(f"The model's {name} is not in memory. Load the model without offloading.")
-        hasher.update(json.dumps([name, list(tensor.shape)]).encode())
-        hasher.update(tensor.detach().cpu().to(rounding).float().contiguous().numpy().data)
-    return hasher.hexdigest()
+            raise LatentCacheError(f"The model's {names[0]} is not in memory. Load the model without offloading.")
+        values = tensor.detach().cpu().to(rounding).float().contiguous().numpy().data
+        for way, name in enumerate(names):
+            hashers[way].update(json.dumps([name, list(tensor.shape)]).encode())
+            hashers[way].update(values)
+    return [hasher.hexdigest() for hasher in hashers.values()]
 
 
 def _normalisation(module: Any, kind: str) -> Normalisation:

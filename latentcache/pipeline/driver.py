@@ -31,6 +31,7 @@ from latentcache.store import Cache, Shard, Snapshot, Text, tables
 from latentcache.store.cache import count_by_bucket
 from latentcache.store.gc import superseded_bytes
 from latentcache.store.snapshot import claim, publish, read_tag, write_tag
+from latentcache.store.text_identity import TextIdentity
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class Driver:
         self.summary.seconds = time.perf_counter() - self._started
         return self.summary
 
-    def run(self, draft: Snapshot, reuse: list[Storage], stored: dict[str, Any]) -> Summary:
+    def run(self, draft: Snapshot, text: TextIdentity | None, reuse: list[Storage], stored: dict[str, Any]) -> Summary:
         """`stored` holds the options of this cache, or for a new one those of the first cache to reuse."""
         job, flags, previous, summary = self._job, self._flags, self._previous, self.summary
         # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
@@ -97,7 +98,7 @@ class Driver:
                 if len(wanted.skips) > skips_known:
                     guards.require_samples(wanted, flags.strict)
                     self._guard_removal(build.plan)
-                self._publish(replace(draft, options=options, encoded_with=summary.encoder), build, wanted, kept)
+                self._publish(replace(draft, options=options, encoded_with=summary.encoder), text, build, wanted, kept)
             with suppress(LatentCacheError):  # the snapshot stands without these
                 summary.reclaimable_bytes = superseded_bytes(job.storage)
                 memo.tidy(catalogue, flags.rehash)
@@ -154,12 +155,14 @@ class Driver:
                 f"{self._job.storage.root}. Check the source's path, and that its disk is mounted.",
             )
 
-    def _publish(self, draft: Snapshot, build: Build, wanted: Wanted, kept: list[Kept]) -> None:
+    def _publish(
+        self, draft: Snapshot, text: TextIdentity | None, build: Build, wanted: Wanted, kept: list[Kept]
+    ) -> None:
         job, previous, summary, tag = self._job, self._previous, self.summary, self._flags.tag
         companions: Sequence[Shard | None] = [None] * len(kept)
-        if job.text_recipe is not None:
+        if text:
             *companions, empty = build.companions(kept)
-            draft = replace(draft, text=Text(job.text_recipe, empty))
+            draft = replace(draft, text=Text(text.recipe, empty, text.record()))
         used = [wanted.subsets[wanted.samples["subset"][k.samples[0]]] for k in kept]
         numbers = {subset: n for n, subset in enumerate(sorted(set(used), key=lambda subset: subset.name))}
         draft = replace(draft, subsets=tuple(numbers))

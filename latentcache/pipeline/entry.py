@@ -16,10 +16,12 @@ from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, 
 from latentcache.pipeline.scan import as_list
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.tasks import Job
+from latentcache.pipeline.text_recipe import TextRecipe
 from latentcache.sources import Source, open_sources
 from latentcache.storage import Location, Storage, is_remote, open_storage
 from latentcache.store import Cache, Snapshot, layout
 from latentcache.store.snapshot import current_generation, refuse_newer_format, usable_numbers
+from latentcache.store.text_identity import TextIdentity
 
 log = logging.getLogger(__name__)
 
@@ -97,10 +99,11 @@ def encode(
             return Driver(job, executors.serving(job), previous, flags, names).scan_only()
         identities = Identities(storage, template.snapshot if template else None, rehash)
         job, draft = _identify(job, identities, names)
+        job, text = _identify_text(job, identities, [previous, *map(_newest, donors)], placement)
         draft = replace(draft, lineage=previous.snapshot.lineage) if previous else draft
         _warn_of_left_folders(stored, names, merged, options)
         _compare_recipes(job, previous, donors, flags)
-        summary = Driver(job, executors.serving(job), previous, flags, names).run(draft, donors, stored)
+        summary = Driver(job, executors.serving(job), previous, flags, names).run(draft, text, donors, stored)
         if not dry_run:
             identities.save()
         return summary
@@ -133,13 +136,25 @@ def _open_donor(other: Location | Cache) -> Storage:
 
 
 def _identify(job: Job, identities: Identities, sources: list[str]) -> tuple[Job, Snapshot]:
-    """The job with its recipes, and what is known so far of the next snapshot."""
+    """The job with its recipe, and what is known so far of the next snapshot."""
     options = job.options
     vae = identities.vae(options, job.vae)
-    text = identities.text(options, job.text_encoder) if options.text_embeddings else None
-    job = replace(job, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)), text_recipe=text)
+    job = replace(job, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)))
     stored = options.to_json() | {"sources": sources}
     return job, Snapshot(options.family.name, job.recipe, vae.normalisation, (), stored, vae.to_json())
+
+
+def _identify_text(
+    job: Job, identities: Identities, caches: list[Cache | None], placement: Placement
+) -> tuple[Job, TextIdentity | None]:
+    if not job.options.text_embeddings:
+        return job, None
+    device = None if placement.kind == "ray" else next(iter(placement.devices), None)  # one that the driver has
+    text = TextRecipe(
+        job.options, job.text_encoder, [cache for cache in caches if cache is not None], identities, device
+    )
+    job = replace(job, text_recipe=text.identity.recipe, text_identity=text.given, embedding_bytes=text.embedding_bytes)
+    return job, text.identity
 
 
 def _warn_of_left_folders(stored: dict[str, Any], sources: list[str], options: Options, given: dict[str, Any]) -> None:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from latentcache import __version__
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.models.vae import VaeIdentity, identify_vae, vae_stamp
@@ -15,6 +14,8 @@ from latentcache.storage import Storage
 from latentcache.store import Snapshot
 from latentcache.store.sealed import read_sealed, seal
 
+# Change it only when the same files get another identity: a memo spares an upgraded cache the loading of its models.
+_MEMO_VERSION = "0.1.0"
 _PART_NAMES = {
     "vae_weights": "the VAE's weights",
     "vae_config": "the VAE's configuration",
@@ -74,42 +75,36 @@ class Identities:
 
     def vae(self, options: Options, vae: Any) -> VaeIdentity:
         if vae == MODULE:
-            return VaeIdentity.from_json(self._required(self.previous and self.previous.vae, "vae"))
+            if not (self.previous and self.previous.vae):
+                raise object_needed("vae")
+            return VaeIdentity.from_json(self.previous.vae)
         family = options.family
         stamp = vae_stamp(family, vae)
-        return VaeIdentity.from_json(self._recall(["vae"], stamp, lambda: identify_vae(family, vae).to_json()))
+        return VaeIdentity.from_json(self.recall(["vae"], stamp, lambda: identify_vae(family, vae).to_json()))
 
-    def text(self, options: Options, location: Any) -> dict[str, Any]:
-        from latentcache.models.text import identify_text, text_stamp
+    def recall(self, kind: list[Any], stamp: str | None, identify: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        if (identity := self.remembered(kind, stamp)) is None:
+            self.remember(kind, stamp, identity := identify())
+        return identity
 
-        if location == MODULE:
-            same = self.previous and self.previous.options.get("max_tokens") == options.max_tokens
-            text = self.previous.text if self.previous and same else None
-            return self._required(text and text.recipe, "text_encoder")
-        family, tokens = options.family, options.max_tokens
-        stamp = text_stamp(family, location)
-        return self._recall(["text", family.name, tokens], stamp, lambda: identify_text(family, location, tokens))
+    def remembered(self, kind: list[Any], stamp: str | None) -> dict[str, Any] | None:
+        with suppress(MissingError, DamageError, KeyError, TypeError, ValueError):
+            if stamp and not self.rehash:
+                return dict(read_sealed(self.storage, _memo_file(kind, stamp))["identity"])
+        return None
+
+    def remember(self, kind: list[Any], stamp: str | None, identity: dict[str, Any]) -> None:
+        if stamp:
+            self._learnt[_memo_file(kind, stamp)] = identity
 
     def save(self) -> None:
         with suppress(LatentCacheError):  # a read-only cache does without
             for name, identity in self._learnt.items():
                 self.storage.write(name, seal({"identity": identity}))
 
-    def _recall(self, kind: list[Any], stamp: str | None, identify: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        if stamp is None:
-            return identify()
-        name = f"memo/{digest_json([__version__, kind, stamp]).hex()}.model"
-        with suppress(MissingError, DamageError, KeyError, TypeError, ValueError):
-            if not self.rehash:
-                return dict(read_sealed(self.storage, name)["identity"])
-        self._learnt[name] = identify()
-        return self._learnt[name]
 
-    @staticmethod
-    def _required(stored: Any, option: str) -> dict[str, Any]:
-        if not stored:
-            raise object_needed(option)
-        return stored
+def _memo_file(kind: list[Any], stamp: str) -> str:
+    return f"memo/{digest_json([_MEMO_VERSION, kind, stamp]).hex()}.model"
 
 
 def object_needed(option: str) -> LatentCacheError:

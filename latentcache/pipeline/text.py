@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache.errors import LatentCacheError
-from latentcache.hashing import ID, digest, digest_json, digest_rows, first_occurrences
+from latentcache.hashing import ID, digest, digest_rows, first_occurrences
 from latentcache.models.devices import choose_device
 from latentcache.pipeline.catalogue import Record
 from latentcache.pipeline.donors import Donor, Donors, Members
@@ -85,9 +85,8 @@ class TextEncoding:
         job, options = worker.job, worker.job.options
         if job.text_encoder == MODULE:
             raise object_needed("text_encoder")
-        if worker.is_apart and (
-            digest_json(identify_text(options.family, job.text_encoder, options.max_tokens)) != job.text_recipe_id
-        ):
+        expected = job.text_identity if worker.is_apart else None
+        if expected and identify_text(options.family, job.text_encoder, options.max_tokens) != expected:
             raise LatentCacheError("A worker's text encoders are not the driver's. Give every machine the same files.")
         self._device = choose_device(worker.device)
         self.encoder = TextEncoder(options.family, job.text_encoder, device=self._device, max_tokens=options.max_tokens)

@@ -17,6 +17,7 @@ from latentcache.store import index, layout, tables
 from latentcache.store.index import Shard
 from latentcache.store.sealed import MAX_BYTES, damage, read_sealed, seal
 from latentcache.store.tables import Skip, TableFile
+from latentcache.store.text_identity import TextIdentity
 
 MAX_REPEATS = 1_000_000
 _NO_TABLE = TableFile("", 0, "")
@@ -60,6 +61,11 @@ class Text:
 
     recipe: dict[str, Any]
     empty: Shard  # one sample: the empty caption's embedding
+    encoders: dict[str, Any] | None = None  # the rest of its identity; the first release kept none
+
+    @property
+    def identity(self) -> TextIdentity:
+        return TextIdentity.from_json(self.recipe, self.encoders)
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,7 @@ class Snapshot:
         del header["checksum"]
         header["subsets"] = [{key: value for key, value in s.items() if value != ()} for s in header["subsets"]]
         if self.text:
+            header["text"] = {key: value for key, value in header["text"].items() if value is not None}
             header["text"]["empty"]["hash"] = self.text.empty.hash.hex()
         return seal(header)
 
@@ -247,4 +254,5 @@ def _parse_text(value: dict[str, Any]) -> Text:
     shard = Shard(layout.TEXT_FOLDER, empty["name"], 1, 1, int(empty["size"]), bytes.fromhex(empty["hash"]))
     if not (layout.SHARD.fullmatch(shard.tar) and 0 < shard.size <= index.MAX_SAMPLE_BYTES):
         raise ValueError("the empty caption's shard")
-    return Text(dict(value["recipe"]), shard)
+    identity = TextIdentity.from_json(dict(value["recipe"]), value.get("encoders"))
+    return Text(identity.recipe, shard, value.get("encoders"))

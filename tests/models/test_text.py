@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import FAMILIES, files, get_family
-from latentcache.models.text import TextEncoder, identify_text, text_stamp
+from latentcache.models.text import TextEncoder, embedding_bytes, identify_loaded, identify_text, text_stamp
 from tests.models.oracle import assert_same_embeddings, downloaded, encode_prompt, pipeline_for, stacked
 from tests.tiny_pipelines import tiny_pipeline
 
@@ -35,13 +35,15 @@ def embed(family, location, captions, **options):
 def test_embeddings_from_a_folder_equal_encode_prompt(name, tmp_path):
     family, pipe = get_family(name.removesuffix("-klein")), pipeline_for(name)
     pipe.save_pretrained(tmp_path)
-    assert json.loads(json.dumps(identify_text(family, tmp_path))) == identify_text(family, pipe)
+    assert json.loads(json.dumps(identify_loaded(family, tmp_path))) == list(identify_loaded(family, pipe))
 
     found, truncated = embed(family, tmp_path, CAPTIONS)
     expected = encode_prompt(name, pipe, CAPTIONS)
     assert found.keys() == expected.keys()
     assert_same_embeddings(found, expected)
     assert truncated == [False, False, True, False]
+    longest = sum(tensor[2].nbytes for tensor in found.values())
+    assert longest <= embedding_bytes(family, tmp_path) == embedding_bytes(family, pipe) < 3 * longest
 
     negative = {"complex_human_instruction": None} if name == "sana" else {}
     assert_same_embeddings(embed(family, pipe, [""])[0], encode_prompt(name, pipe, [""], **negative))
@@ -58,7 +60,7 @@ def test_a_pretrained_encoder_equals_encode_prompt():
     found, truncated = embed(PIXART, repo, captions)
     assert_same_embeddings(found, encode_prompt("pixart-sigma", pipe, captions))
     assert truncated == [False, False, True]
-    assert identify_text(PIXART, repo) == identify_text(PIXART, pipe)
+    assert identify_loaded(PIXART, repo) == identify_loaded(PIXART, pipe)
 
 
 @pytest.mark.parametrize("name", ["sd3", "flux1", "sana", "qwen-image", "wan21"])

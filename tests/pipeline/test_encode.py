@@ -238,6 +238,14 @@ def test_latents_that_are_not_finite_are_never_stored(tmp_path):
     assert not list(tmp_path.glob("cache/shards/*/*"))
 
 
+def test_zero_and_one_are_false_and_true(tmp_path):
+    source = make_folder(tmp_path / "photos", 1)
+    encode(source, tmp_path / "numbers", logvar=0, flip=1)
+    encode(source, tmp_path / "switches", logvar=False, flip=True)
+    assert by_path(tmp_path / "numbers")["000.png"]["id"] == by_path(tmp_path / "switches")["000.png"]["id"]
+    assert not encode(source, tmp_path / "switches", logvar=np.int64(0)).published
+
+
 def test_a_run_leaves_no_thread_and_no_changed_setting(tmp_path):
     threads = torch.get_num_threads()
     encode(make_folder(tmp_path / "photos"), tmp_path / "cache", threads=3)
@@ -263,6 +271,8 @@ def test_a_run_leaves_no_thread_and_no_changed_setting(tmp_path):
         {"tag": "../up"},
         {"text_embeddings": True},
         {"resolutoin": 64},
+        *({name: "false"} for name in ("flip", "logvar", "upscale", "no_upscale", "text_embeddings", "progress")),
+        *({name: "no"} for name in ("force", "rehash", "refit", "strict", "dry_run", "scan_only")),
     ],
 )
 def test_a_wrong_call_is_refused(tmp_path, wrong):

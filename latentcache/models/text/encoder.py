@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _FIRST_BATCH_SIZE = 16
 _LARGE = 10**9  # parameters. CLIP and BERT are below, and run in float32; T5-XXL and the language models are above
+_FLOAT32_ERROR, _BFLOAT16_ERROR = 0.01, 0.05  # relative, between two runs of one encoder on different devices
 _TOO_LARGE = (
     "The text encoders do not fit in the memory of {}. Use a larger GPU, a lower --max-tokens, or --device cpu."
 )
@@ -59,6 +60,20 @@ class TextEncoder:
                         raise LatentCacheError(_TOO_LARGE.format(self._towers[0].model.device)) from error
                     self._batch_size = len(batch) // 2
         return [done[caption] for caption in captions]
+
+    def reproduces(self, stored: dict[str, dict[str, torch.Tensor]]) -> bool:
+        """Whether these captions get these tensors, as nearly as two devices agree."""
+        import torch
+
+        exact = all(t.model.dtype == torch.float32 and t.model.num_parameters() <= _LARGE for t in self._towers)
+        tolerance = _FLOAT32_ERROR if exact else _BFLOAT16_ERROR
+        for theirs, embedding in zip(stored.values(), self.encode(list(stored)), strict=True):
+            ours = embedding.tensors
+            if {name: t.shape for name, t in ours.items()} != {name: t.shape for name, t in theirs.items()}:
+                return False
+            if any((ours[n].float() - t.float()).norm() > tolerance * t.float().norm() for n, t in theirs.items()):
+                return False
+        return True
 
     def _encode_batch(self, captions: list[str]) -> list[Embedding]:
         result = self._recipe.embed(captions, self._length, *self._towers)

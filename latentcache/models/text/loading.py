@@ -1,8 +1,7 @@
-"""Find, load and identify a family's text encoders, and nothing else of its pipeline."""
+"""Find and load a family's text encoders, and nothing else of its pipeline."""
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from latentcache.errors import LatentCacheError, require
-from latentcache.hashing import digest_json
 from latentcache.models.families import Family
-from latentcache.models.files import Folder, first_line, locate, read_json, stamp
-from latentcache.models.identity import hash_tensors
-from latentcache.models.text.recipes import VERSION, recipe_of
+from latentcache.models.files import Folder, first_line, locate, read_json
+from latentcache.models.text.recipes import recipe_of
 from latentcache.models.text.tower import Tower
 
 _SUFFIXES = ("", "_2", "_3")
@@ -29,29 +26,6 @@ _TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_NOT_IDENTITY = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "is_encoder_decoder"}
-
-
-def text_stamp(family: Family, location: Any) -> str | None:
-    """A value that changes whenever the encoders' files do. None for a loaded pipeline, or files only just changed."""
-    if not is_on_disk(location):
-        return None
-    found = _find(family, location)
-    return stamp(
-        f"{family.text} {VERSION}", [p for files in found for p in (files.config, *files.weights, *files.tokenizer)]
-    )
-
-
-def identify_text(family: Family, location: Any, max_tokens: int | None = None) -> dict[str, Any]:
-    """All that decides an embedding besides its caption, as JSON. It holds no paths."""
-    recipe = recipe_of(family)
-    return {
-        "method": family.text,
-        "version": VERSION,
-        "max_tokens": recipe.length(max_tokens),
-        "dtype": recipe.dtype,
-        "encoders": [_identify(tower) for tower in load_towers(family, location)],
-    }
 
 
 def is_on_disk(location: Any) -> bool:
@@ -62,7 +36,7 @@ def load_towers(family: Family, location: Any) -> Iterator[Tower]:
     """The encoders one at a time: on the CPU in their files' dtype, or those of a loaded pipeline as they are."""
     require("transformers", "text", "Encoding text")
     if is_on_disk(location):
-        yield from map(_load, _find(family, location))
+        yield from map(_load, find_towers(family, location))
         return
     for suffix, classes in zip(_SUFFIXES, recipe_of(family).towers, strict=False):
         tokenizer, model = (getattr(location, name + suffix, None) for name in ("tokenizer", "text_encoder"))
@@ -76,14 +50,14 @@ def load_towers(family: Family, location: Any) -> Iterator[Tower]:
 
 
 @dataclass(frozen=True)
-class _Files:
+class TowerFiles:
     class_name: str
     config: Path
     weights: list[Path]
     tokenizer: list[Path]
 
 
-def _find(family: Family, location: Any) -> list[_Files]:
+def find_towers(family: Family, location: Any) -> list[TowerFiles]:
     towers = recipe_of(family).towers
     place = locate(str(family.repo) if location is None else location, "--text-encoder")
     if len(towers) == 1 and not place.find("text_encoder/config.json") and place.find("config.json"):
@@ -94,13 +68,13 @@ def _find(family: Family, location: Any) -> list[_Files]:
     ]
 
 
-def _find_tower(family: Family, place: Folder, model: str, tokenizer: str, classes: dict[str, str]) -> _Files:
+def _find_tower(family: Family, place: Folder, model: str, tokenizer: str, classes: dict[str, str]) -> TowerFiles:
     config = place.need(f"{model}config.json")
     class_name = _class_for(family, f"{place.location}/{model}", read_json(config).get("model_type"), classes)
     tokenizer_files = [path for name in _TOKENIZER_FILES if (path := place.find(tokenizer + name))]
     if not any(path.name in _VOCABULARIES for path in tokenizer_files):  # transformers would make up an empty one
         raise place.lacks(f"{tokenizer}tokenizer.json or other vocabulary")
-    return _Files(class_name, config, place.weights(model, "model"), tokenizer_files)
+    return TowerFiles(class_name, config, place.weights(model, "model"), tokenizer_files)
 
 
 def _class_for(family: Family, what: str, model_type: object, classes: dict[str, str]) -> str:
@@ -112,7 +86,7 @@ def _class_for(family: Family, what: str, model_type: object, classes: dict[str,
     return classes[str(model_type)]
 
 
-def _load(files: _Files) -> Tower:
+def _load(files: TowerFiles) -> Tower:
     import transformers
 
     folder, tokenizer_folder = files.config.parent, files.tokenizer[0].parent
@@ -150,27 +124,3 @@ def _quiet(logging: Any) -> Iterator[None]:
 def _text_part(model: Any) -> Any:
     """A language model without its vision tower and its output layer."""
     return model.get_decoder() if hasattr(model, "lm_head") else model
-
-
-def _identify(tower: Tower) -> dict[str, str]:
-    import torch
-
-    tensors = sorted((n, t) for n, t in tower.model.state_dict().items() if not n.startswith("pooler."))
-    config = json.loads(tower.model.config.to_json_string(use_diff=False))
-    settings = {key: value for key, value in config.items() if key not in _NOT_IDENTITY and not key.startswith("_")}
-    return {
-        "type": tower.model.config.model_type,
-        "weights": hash_tensors(tensors, torch.float32),
-        "config": digest_json(settings).hex(),
-        "tokenizer": digest_json([_rules(tower.tokenizer), tower.chat_template]).hex(),
-    }
-
-
-def _rules(tokenizer: Any) -> list[Any]:
-    if hasattr(tokenizer, "backend_tokenizer"):
-        # Each call leaves its own padding and truncation behind in the backend.
-        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
-    else:
-        rules = tokenizer.get_vocab()
-    sides = tokenizer.padding_side, tokenizer.truncation_side
-    return [rules, tokenizer.pad_token_id, tokenizer.model_max_length, *sides]

@@ -139,6 +139,13 @@ class Recipe:
     tokens: int
     adjustable: bool = True
     dtype: str = "float16"  # bfloat16 for language models, whose hidden states come close to float16's limit
+    extra_tokens: int = 0  # CLIP's, where they are stored before the others
+    layers: int = 1  # whose states are stored side by side
+
+    def most_bytes(self, max_tokens: int | None, width: int) -> int:
+        """A bound on one caption's tensors and masks, for encoders this wide together."""
+        rows = self.length(max_tokens) + self.extra_tokens + 1  # one more for a pooled embedding
+        return 2 * rows * (self.layers * width + 1)
 
     def length(self, max_tokens: int | None) -> int:
         if max_tokens is None or max_tokens == self.tokens:
@@ -157,9 +164,11 @@ _QWEN3 = {"qwen3": "Qwen3Model"}
 _RECIPES = {
     "sd": Recipe(_sd, (_CLIP,), 77, adjustable=False),
     "sdxl": Recipe(_sdxl, (_CLIP, _PROJECTED_CLIP), 77, adjustable=False),
-    "sd3": Recipe(_sd3, (_PROJECTED_CLIP, _PROJECTED_CLIP, _T5), 256),
+    "sd3": Recipe(_sd3, (_PROJECTED_CLIP, _PROJECTED_CLIP, _T5), 256, extra_tokens=77),
     "flux1": Recipe(_flux1, (_CLIP, _T5), 512),
-    "flux2": Recipe(_flux2, ({"mistral3": "Mistral3ForConditionalGeneration"} | _QWEN3,), 512, dtype="bfloat16"),
+    "flux2": Recipe(
+        _flux2, ({"mistral3": "Mistral3ForConditionalGeneration"} | _QWEN3,), 512, dtype="bfloat16", layers=3
+    ),
     "hunyuan": Recipe(_hunyuan, ({"bert": "BertModel"}, _T5), 256, adjustable=False),
     "pixart": Recipe(_pixart, (_T5,), 300),
     "sana": Recipe(_sana, ({"gemma2": "Gemma2Model"},), 300, dtype="bfloat16"),

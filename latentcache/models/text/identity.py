@@ -1,0 +1,132 @@
+"""What makes two sets of text encoders the same: their files, or what they are once loaded."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128
+
+from latentcache.errors import LatentCacheError
+from latentcache.hashing import digest_json
+from latentcache.models.families import Family
+from latentcache.models.files import read_json, stamp
+from latentcache.models.identity import hash_under_names
+from latentcache.models.text.loading import TowerFiles, find_towers, is_on_disk, load_towers
+from latentcache.models.text.recipes import VERSION, recipe_of
+from latentcache.models.text.tower import Tower
+
+_NOT_IDENTITY = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "is_encoder_decoder"}
+_CLIP_PREFIX = "text_model."  # of CLIPTextModel's tensors, in early versions of transformers 5
+_WIDEST = 8192  # taken where a configuration leaves its width to a default
+_BLOCK_BYTES = 4 << 20
+
+
+class Loaded(NamedTuple):
+    """The encoders as this version of transformers holds them in memory."""
+
+    recipe: dict[str, Any]  # for encoders that have no files
+    transformers: str
+    encoders: list[dict[str, Any]]
+
+
+def text_stamp(family: Family, location: Any) -> str | None:
+    """A value that changes whenever the encoders' files do. None for a loaded pipeline, or files only just changed."""
+    if not is_on_disk(location):
+        return None
+    found = find_towers(family, location)
+    return stamp(
+        f"{family.text} {VERSION}", [p for files in found for p in (files.config, *files.weights, *files.tokenizer)]
+    )
+
+
+def identify_text(family: Family, location: Any, max_tokens: int | None = None) -> dict[str, Any]:
+    """All that decides an embedding besides its caption, as JSON. It holds no paths, and files are not loaded."""
+    if not is_on_disk(location):
+        return identify_loaded(family, location, max_tokens).recipe
+    return _settings(family, max_tokens) | {"encoders": list(map(_identify_files, find_towers(family, location)))}
+
+
+def identify_loaded(family: Family, location: Any, max_tokens: int | None = None) -> Loaded:
+    """This is what files have in common with a pipeline that was loaded from them, or with a copy saved anew."""
+    settings, encoders = _settings(family, max_tokens), list(map(_identify_tower, load_towers(family, location)))
+    import transformers
+
+    recipe = settings | {"encoders": [encoder | {"weights": encoder["weights"][0]} for encoder in encoders]}
+    return Loaded(recipe, transformers.__version__, encoders)
+
+
+def embedding_bytes(family: Family, location: Any, max_tokens: int | None = None) -> int:
+    """The most that the tensors of one caption can take."""
+    if is_on_disk(location):
+        widths = [_width(read_json(files.config)) for files in find_towers(family, location)]
+    else:
+        widths = [tower.model.config.hidden_size for tower in load_towers(family, location)]
+    return recipe_of(family).most_bytes(max_tokens, sum(widths))
+
+
+def _width(config: dict[str, Any]) -> int:
+    inner = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    widths = (inner.get("hidden_size"), inner.get("d_model"), config.get("hidden_size"))
+    return next((width for width in widths if isinstance(width, int)), _WIDEST)
+
+
+def _settings(family: Family, max_tokens: int | None) -> dict[str, Any]:
+    recipe = recipe_of(family)
+    return {"method": family.text, "version": VERSION, "max_tokens": recipe.length(max_tokens), "dtype": recipe.dtype}
+
+
+def _identify_files(files: TowerFiles) -> dict[str, str]:
+    return {
+        "weight_files": _hash_files(files.weights),
+        "config_file": _hash_config(read_json(files.config)),
+        "tokenizer_files": _hash_files(files.tokenizer),
+    }
+
+
+def _hash_files(paths: Iterable[Path]) -> str:
+    hasher = xxh3_128()
+    for path in paths:
+        try:
+            hasher.update(json.dumps([path.name, path.stat().st_size]).encode())
+            with path.open("rb") as file:
+                while block := file.read(_BLOCK_BYTES):
+                    hasher.update(block)
+        except OSError as error:
+            raise LatentCacheError(f"Cannot read {path}: {error.strerror}. Check --text-encoder.") from error
+    return hasher.hexdigest()
+
+
+def _hash_config(config: dict[str, Any]) -> str:
+    return digest_json({k: v for k, v in config.items() if k not in _NOT_IDENTITY and not k.startswith("_")}).hex()
+
+
+def _identify_tower(tower: Tower) -> dict[str, Any]:
+    import torch
+
+    tensors = sorted((n, t) for n, t in tower.model.state_dict().items() if not n.startswith("pooler."))
+    return {
+        "type": tower.model.config.model_type,
+        "weights": hash_under_names(((_spellings(name), tensor) for name, tensor in tensors), torch.float32),
+        "config": _hash_config(json.loads(tower.model.config.to_json_string(use_diff=False))),
+        "tokenizer": digest_json([_rules(tower.tokenizer), tower.chat_template]).hex(),
+    }
+
+
+def _spellings(name: str) -> list[str]:
+    """A tensor's name as it is, with and without CLIP's prefix, and without any of the modules that wrap it."""
+    bare = name.removeprefix(_CLIP_PREFIX)
+    return [name, bare, _CLIP_PREFIX + bare, ".".join([*re.findall(r"\d+", name), *name.split(".")[-2:]])]
+
+
+def _rules(tokenizer: Any) -> list[Any]:
+    if hasattr(tokenizer, "backend_tokenizer"):
+        # Each call leaves its own padding and truncation behind in the backend.
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+    else:
+        rules = tokenizer.get_vocab()
+    sides = tokenizer.padding_side, tokenizer.truncation_side
+    return [rules, tokenizer.pad_token_id, tokenizer.model_max_length, *sides]
