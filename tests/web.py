@@ -1,10 +1,16 @@
 """A web server on loopback that serves a folder, honours ranges, and fails on request."""
 
+import json
+import math
 import re
+import shutil
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+import pytest
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -14,6 +20,10 @@ class Handler(BaseHTTPRequestHandler):
         path = server.folder / unquote(urlsplit(self.path).path).lstrip("/")
         path = path / "index" if path.is_dir() else path
         fault = server.faults.pop(0) if server.faults else None
+        if seconds := server.spend_request():
+            return self.reply(429, b"", {"RateLimit": f'"api";r=400;t=299, "resolvers";r=0;t={seconds}'})
+        if isinstance(fault, dict):
+            return self.reply(429, b"", fault)
         if fault == "stall":
             return server.closing.wait()
         if isinstance(fault, int) or not path.is_file():
@@ -39,11 +49,23 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
+    quota = None  # requests in each window, as on the Hugging Face Hub
+    window_seconds, window_end, spent, refused = 2, 0, 0, 0
+
+    def spend_request(self):
+        """The seconds until the next window if this one is used up, and else 0."""
+        if self.quota is None:
+            return 0
+        if (now := time.monotonic()) >= self.window_end:
+            self.window_end, self.spent = now + self.window_seconds, 0
+        self.spent += 1
+        self.refused += self.spent > self.quota
+        return math.ceil(self.window_end - now) if self.spent > self.quota else 0
 
 
 @contextmanager
 def serving(folder):
-    """`server.faults` lists what the next requests meet: a status, "cut" or "stall"."""
+    """`server.faults` lists what the next requests meet: a status, the headers of a 429, "cut" or "stall"."""
     with Server(("127.0.0.1", 0), Handler) as server:
         server.folder, server.faults, server.ranges, server.closing = folder, [], True, threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -55,3 +77,25 @@ def serving(folder):
             server.closing.set()
             server.shutdown()
             thread.join()
+
+
+@contextmanager
+def serving_as_hub(dataset, scratch):
+    """Serve a folder as the dataset repository hf://datasets/me/set, to this process and those that it starts."""
+    api, files = scratch / "api/datasets/me/set", scratch / "datasets/me/set/resolve/main"
+    shutil.copytree(dataset, files)
+    for folder in (files, *(path for path in files.rglob("*") if path.is_dir())):
+        listing = api / "tree/main" / folder.relative_to(files) / "index"
+        listing.parent.mkdir(parents=True, exist_ok=True)
+        rows = [
+            {"type": "file" if path.is_file() else "directory", "size": path.stat().st_size, "oid": "abc"}
+            | {"path": path.relative_to(files).as_posix()}
+            for path in folder.iterdir()
+        ]
+        listing.write_text(json.dumps(rows))
+    (api / "index").write_text(json.dumps({"id": "me/set"}))
+    with serving(scratch) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ENDPOINT", server.url)
+        patch.setenv("HF_TOKEN", "hf_dummy")
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        yield server

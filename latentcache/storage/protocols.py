@@ -2,9 +2,13 @@
 
 import logging
 import os
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -18,10 +22,14 @@ logger = logging.getLogger(__name__)
 CONNECT_SECONDS = 10
 SILENCE_SECONDS = 30  # without a byte from the server; a large transfer may take as long as it needs
 CONNECTIONS = 64
+LARGEST_PUT = 1 << 30  # S3 takes 5 GB, but a request that fails begins again
+PART_BYTES = 64 << 20  # held in memory, one at a time
+MAX_PARTS = 10_000
 _WRITER = "latentcache-writer"  # object metadata by which a writer knows its own object
 
 T = TypeVar("T")
 Page = tuple[list[Entry], str | None]
+Retry = Callable[[Callable[[], Any]], Any]  # makes one request until it succeeds
 
 
 class Protocol(ABC):
@@ -44,6 +52,10 @@ class Protocol(ABC):
 
     def put(self, name: str, data: bytes, writer: str | None = None) -> None:
         """Upload a file. With `writer`, only if it is absent, and marked as that writer's."""
+        raise NotImplementedError
+
+    def upload(self, name: str, path: Path, retry: Retry) -> None:
+        """Upload a file of any size, without holding it in memory."""
         raise NotImplementedError
 
     def writer(self, name: str) -> str | None:
@@ -102,9 +114,43 @@ class S3(Protocol):
         return entries, reply["NextContinuationToken"] if reply.get("IsTruncated") else None
 
     def put(self, name: str, data: bytes, writer: str | None = None) -> None:
-        # One request, never a multipart upload, which would leave billed parts behind when a worker is killed.
         condition = {"IfNoneMatch": "*", "Metadata": {_WRITER: writer}} if writer else {}
         self._call("put_object", Key=self._prefix + name, Body=data, **condition)
+
+    def upload(self, name: str, path: Path, retry: Retry) -> None:
+        def whole() -> None:
+            with path.open("rb") as file:
+                self._call("put_object", Key=self._prefix + name, Body=file)
+
+        # One request where possible: a multipart upload leaves billed parts behind when its worker is killed.
+        if path.stat().st_size <= LARGEST_PUT:
+            retry(whole)
+        else:
+            self._upload_in_parts(name, path, retry)
+
+    def _upload_in_parts(self, name: str, path: Path, retry: Retry) -> None:
+        key, writer = self._prefix + name, uuid.uuid4().hex
+        begun = retry(partial(self._call, "create_multipart_upload", Key=key, Metadata={_WRITER: writer}))
+        call = partial(self._call, Key=key, UploadId=begun["UploadId"])
+        part_bytes, parts = max(PART_BYTES, -(-path.stat().st_size // MAX_PARTS)), []
+
+        def complete() -> None:
+            try:
+                call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+            except FileNotFoundError:  # the reply to an earlier attempt may have been lost
+                if self.writer(name) != writer:
+                    raise
+
+        try:
+            with path.open("rb") as file:
+                for number, data in enumerate(iter(partial(file.read, part_bytes), b""), 1):
+                    reply = retry(partial(call, "upload_part", PartNumber=number, Body=data))
+                    parts.append({"PartNumber": number, "ETag": reply["ETag"]})
+            retry(complete)
+        except BaseException:
+            with suppress(Exception):  # the first error is the one to report
+                call("abort_multipart_upload")
+            raise
 
     def writer(self, name: str) -> str | None:
         metadata = self._call("head_object", Key=self._prefix + name).get("Metadata", {})
@@ -150,6 +196,9 @@ class Gcs(Protocol):
     def put(self, name: str, data: bytes, writer: str | None = None) -> None:
         condition = {"mode": "create", "metadata": {_WRITER: writer}} if writer else {}
         self._fs.pipe_file(self._path(name), data, **condition)
+
+    def upload(self, name: str, path: Path, retry: Retry) -> None:
+        retry(partial(self._fs.put_file, str(path), self._path(name)))  # a resumable upload, in chunks
 
     def writer(self, name: str) -> str | None:
         reply = self._fs.call("GET", "b/{}/o/{}", self._bucket, self._prefix + name, json_out=True)

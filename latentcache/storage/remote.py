@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import re
 import ssl
 import tempfile
 import threading
@@ -16,19 +17,21 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from latentcache.errors import LatentCacheError, MissingError, UsageError
-from latentcache.storage.base import Entry, Storage
+from latentcache.storage.base import Entry, Storage, disk_errors
 from latentcache.storage.protocols import PROTOCOLS, Protocol
 
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 300.0  # outlasts a server's restart, and is half of the time after which NCCL gives up on a rank
 FIRST_RETRY_SECONDS = 20.0  # a server that has never answered is more likely a wrong address
+LONGEST_RATION_SECONDS = 3600.0  # that one request waits in all when the server says how long to wait
 _TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}  # 409: two conditional puts overlapped
 # By name, since they come from optional libraries: aiohttp, botocore, httpx and requests.
 _TRANSIENT_CLASSES = {
     *("ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "TransportError"),
     *("HTTPClientError", "IncompleteReadError", "ResponseParserError", "ChunkedEncodingError", "Timeout"),
 }
+_PARAMETER = re.compile(r";\s*(\w+)\s*=\s*(\d+)")
 
 T = TypeVar("T")
 _thread = threading.local()
@@ -151,20 +154,24 @@ class RemoteStorage(Storage):
         return Path(tempfile.gettempdir(), f"latentcache-{uuid.uuid4().hex}{Path(name).suffix}")
 
     def commit(self, staged: Path, name: str) -> None:
-        self.write(name, staged.read_bytes())
+        def retry(request: Callable[[], T]) -> T:
+            return self._retry("write", name, lambda _: request())
+
+        with disk_errors("upload", staged):
+            self._change("write", name, lambda store: store).upload(name, staged, retry)
         staged.unlink()
 
     def delete(self, name: str) -> None:
         with suppress(MissingError):
             self._change("delete", name, lambda store: store.delete(name))
 
-    def _change(self, verb: str, name: str, attempt: Callable[[Protocol], None]) -> None:
+    def _change(self, verb: str, name: str, attempt: Callable[[Protocol], T]) -> T:
         if not self._kind.writable:
             raise LatentCacheError(
                 f"Cannot {verb} {self.url(name)}: this kind of address can only be read. "
                 "Write the cache to a disk, s3:// or gs://, and upload the folder."
             )
-        self._retry(verb, name, attempt)
+        return self._retry(verb, name, attempt)
 
     def _store(self) -> Protocol:
         process = os.getpid()
@@ -175,7 +182,7 @@ class RemoteStorage(Storage):
         return self._connections[process]
 
     def _retry(self, verb: str, name: str, attempt: Callable[[Protocol], T]) -> T:
-        started, pause = time.monotonic(), 0.1
+        started, pause, rationed = time.monotonic(), 0.1, 0.0
         while True:
             try:
                 result = attempt(self._store())
@@ -185,8 +192,14 @@ class RemoteStorage(Storage):
                 self._answered |= _status(error) is not None
                 if not _is_transient(error):
                     raise self._explain(verb, name, error) from error
-                self._wait(f"Cannot {verb} {self.url(name)}: {_reason(error)}.", time.monotonic() - started, pause)
-                pause = min(2 * pause, 5.0)
+                failure = f"Cannot {verb} {self.url(name)}: {_reason(error)}."
+                if _status(error) == 429 and (asked := _asked_wait(error)):
+                    rationed += asked
+                    self._await_ration(failure, asked, rationed)
+                    started = time.monotonic()  # the server is not failing, so this uses up no patience
+                else:
+                    self._wait(failure, time.monotonic() - started, pause)
+                    pause = min(2 * pause, 5.0)
             else:
                 self._answered = True
                 return result
@@ -199,11 +212,21 @@ class RemoteStorage(Storage):
                 f"{failure} Gave up after {waited:.0f} s. Check the address and the server, "
                 "or set LATENTCACHE_RETRY_SECONDS to wait longer."
             )
-        if waited > 1 and time.monotonic() - self._warned_at > 30:
+        if waited > 1:
+            self._warn(f"{failure} Trying again for up to {patience:.0f} s.")
+        _sleep(failure, pause * _jitter.uniform(0.5, 1))
+
+    def _await_ration(self, failure: str, seconds: float, in_all: float) -> None:
+        remedy = "To read a cache often, fetch it with `latentcache copy`."
+        if in_all > LONGEST_RATION_SECONDS:
+            raise LatentCacheError(f"{failure} The server asks for {in_all:.0f} s of waiting. Try later. {remedy}")
+        self._warn(f"{failure} The server asks to wait {seconds:.0f} s. {remedy}")
+        _sleep(failure, seconds + _jitter.uniform(0, 1))  # so that the threads and ranks do not all return at once
+
+    def _warn(self, message: str) -> None:
+        if time.monotonic() - self._warned_at > 30:
             self._warned_at = time.monotonic()
-            logger.warning("%s Trying again for up to %.0f s.", failure, patience)
-        if getattr(_thread, "stop", threading.Event()).wait(pause * _jitter.uniform(0.5, 1)):
-            raise LatentCacheError(f"{failure} Stopped before the server came back.")
+            logger.warning("%s", message)
 
     def _explain(self, verb: str, name: str, error: Exception) -> LatentCacheError:
         status, url = _status(error), self.url(name)
@@ -218,6 +241,23 @@ class RemoteStorage(Storage):
         if status == 501 and verb == "create":
             return self._unconditional()
         return LatentCacheError(f"Cannot {verb} {url}: {_reason(error)}.")
+
+
+def _sleep(failure: str, seconds: float) -> None:
+    if getattr(_thread, "stop", threading.Event()).wait(seconds):
+        raise LatentCacheError(f"{failure} Stopped before the server came back.")
+
+
+def _asked_wait(error: Exception) -> float:
+    """The seconds until a used-up quota returns, as in `RateLimit: "resolvers";r=0;t=55`, or else `Retry-After`."""
+    for cause in _causes(error):
+        if headers := getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None):
+            quotas = [dict(_PARAMETER.findall(quota)) for quota in headers.get("RateLimit", "").split(",")]
+            waits = [quota.get("t", "") for quota in quotas if quota.get("r") == "0"] or [
+                headers.get("Retry-After", "")
+            ]
+            return max(float(wait) if wait.isdecimal() else 0 for wait in waits)
+    return 0
 
 
 def _patience(default: float) -> float:

@@ -1,8 +1,10 @@
 import json
 import os
 import pickle
+import random
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +14,7 @@ from latentcache.storage import protocols
 from latentcache.storage.protocols import S3
 from latentcache.storage.remote import RemoteStorage
 from tests.minio import minio  # noqa: F401
-from tests.web import serving
+from tests.web import serving, serving_as_hub
 
 
 @pytest.fixture
@@ -35,6 +37,73 @@ def test_files_round_trip(s3):
     pickle.loads(pickle.dumps(s3)).delete(name)
     s3.delete(name)
     assert not s3.exists(name) and not list(s3.entries("a b"))
+
+
+def staged_file(storage, megabytes):
+    data = random.Random(megabytes).randbytes(megabytes << 20) + b"end"
+    (staged := storage.staging_path("large")).write_bytes(data)
+    return staged, data
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(protocols, "LARGEST_PUT", 6 << 20)
+    monkeypatch.setattr(protocols, "PART_BYTES", 5 << 20)  # the least that S3 takes
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_an_upload_is_not_held_in_memory(s3, request, in_parts):
+    if in_parts:
+        request.getfixturevalue("small_parts")
+    s3.write("small", b"to connect")
+    staged, data = staged_file(s3, 60)
+    tracemalloc.start()
+    try:
+        s3.commit(staged, "large")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < len(data) / 2 and b"".join(s3.blocks("large")) == data and not staged.exists()
+    assert next(entry for entry in s3.entries() if entry.name == "large").etag.endswith('-13"') == in_parts
+
+
+@pytest.mark.parametrize(
+    ("lost", "megabytes"), [("put_object", 1), ("upload_part", 11), ("complete_multipart_upload", 11)]
+)
+def test_an_upload_outlasts_a_lost_reply(s3, small_parts, monkeypatch, lost, megabytes):
+    call, made = S3._call, []
+
+    def lose_one_reply(self, method, **arguments):
+        made.append(method)
+        reply = call(self, method, **arguments)
+        if method == lost and made.count(lost) == 1:
+            raise ConnectionResetError
+        return reply
+
+    monkeypatch.setattr(S3, "_call", lose_one_reply)
+    staged, data = staged_file(s3, megabytes)
+    s3.commit(staged, "large")
+    assert made.count(lost) == (4 if lost == "upload_part" else 2) and b"".join(s3.blocks("large")) == data
+
+
+def test_an_interrupted_upload_leaves_no_object_and_no_parts(s3, small_parts, monkeypatch):
+    call, open_uploads = S3._call, []
+
+    def uploads():
+        return call(s3._store(), "list_multipart_uploads", Prefix="some/cache/large").get("Uploads", [])
+
+    def interrupt(self, method, **arguments):
+        if arguments.get("PartNumber") == 2:
+            open_uploads.extend(uploads())
+            raise KeyboardInterrupt
+        return call(self, method, **arguments)
+
+    monkeypatch.setattr(S3, "_call", interrupt)
+    staged, _ = staged_file(s3, 11)
+    with pytest.raises(KeyboardInterrupt):
+        s3.commit(staged, "large")
+    staged.unlink()
+    assert len(open_uploads) == 1 and not uploads() and not s3.exists("large")
 
 
 def test_one_of_many_racing_creators_wins(s3):
@@ -156,20 +225,26 @@ def test_retries_end(web, monkeypatch):
         RemoteStorage(web.url).read("a b#", 0, 10)
 
 
-def test_a_hub_repository_is_listed_and_read(tmp_path, monkeypatch):
-    def reply(name, value):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(json.dumps(value))
+def test_a_used_up_quota_is_waited_out_beyond_the_patience_for_failures(web, monkeypatch, caplog):
+    monkeypatch.setenv("LATENTCACHE_RETRY_SECONDS", "0.01")
+    storage, web.quota = RemoteStorage(web.url), 2
+    assert [storage.read("a b#", 0, 2) for _ in range(3)] == [b"01"] * 3
+    assert web.refused <= 1  # nothing was asked again before the window had ended
+    web.quota = None
+    web.faults.append({"Retry-After": 1})
+    assert storage.read("a b#", 0, 2) == b"01" and "The server asks to wait" in caplog.text
+    web.faults.append({"RateLimit": '"resolvers";r=0;t=86400'})
+    with pytest.raises(LatentCacheError, match=r"86400 s of waiting.*latentcache copy"):
+        storage.read("a b#", 0, 2)
+    web.faults += [{"RateLimit": "r=0;t=soon", "Retry-After": "never"}] * 9
+    with pytest.raises(LatentCacheError, match=r"HTTP 429\. Gave up"):
+        storage.read("a b#", 0, 2)
 
-    file = {"type": "file", "path": "cache/snapshots/1.json", "size": 6, "oid": "abc"}
-    reply("api/datasets/me/set/index", {"id": "me/set"})
-    reply("api/datasets/me/set/tree/main/cache/snapshots/index", [file])
-    reply("api/datasets/me/set/tree/main/cache/index", [{"type": "directory", "path": "cache/snapshots", "oid": "d"}])
-    reply("datasets/me/set/resolve/main/cache/snapshots/1.json", "text")
-    monkeypatch.setenv("HF_TOKEN", "hf_dummy")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    with serving(tmp_path) as server:
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
+
+def test_a_hub_repository_is_listed_and_read(tmp_path):
+    (tmp_path / "set/cache/snapshots").mkdir(parents=True)
+    (tmp_path / "set/cache/snapshots/1.json").write_text('"text"')
+    with serving_as_hub(tmp_path / "set", tmp_path / "hub") as server:
         storage = RemoteStorage("hf://datasets/me/set/cache")
         assert [entry[:2] for entry in storage.entries("snapshots")] == [("snapshots/1.json", 6)]
         assert not list(storage.entries("tags"))
