@@ -25,7 +25,8 @@ def denoiser_inputs(
 ) -> Arguments:
     """The keyword arguments with which to call `denoiser` on this batch.
 
-    `denoiser` may be wrapped by DDP, Accelerate, PEFT or torch.compile. `noisy` has the shape of `batch["latents"]`.
+    `denoiser` may be wrapped by DDP, FSDP, DeepSpeed, Accelerate, PEFT or torch.compile.
+    `noisy` has the shape of `batch["latents"]`.
     `timesteps` run from 0 (clean) to 1000 (noise) for every family. `guidance` is for guidance-distilled models.
     Text comes from the batch; to use embeddings of your own, pass `batch | {"prompt_embeds": ...}`.
     """
@@ -221,11 +222,14 @@ def _convention(batch: Mapping[str, Any]) -> _Convention:
 
 
 def _unwrapped(denoiser: Any) -> Any:
-    while not hasattr(denoiser, "config"):  # the other wrappers pass attributes through
-        if not hasattr(denoiser, "module"):
-            raise UsageError(f"The first argument must be a diffusers denoiser, not a {type(denoiser).__name__}.")
-        denoiser = denoiser.module
-    return denoiser
+    """DDP hides the model's configuration, and a DeepSpeed engine shows its own. Other wrappers pass attributes on."""
+    layers = [denoiser]
+    while isinstance(inner := getattr(layers[-1], "module", None), torch.nn.Module):
+        layers.append(inner)
+    configured = [layer for layer in layers if hasattr(layer, "config")]
+    if not configured:
+        raise UsageError(f"The first argument must be a diffusers denoiser, not a {type(layers[-1]).__name__}.")
+    return configured[-1]
 
 
 def _per_sample(values: Tensor | float, latents: Tensor, name: str) -> Tensor:

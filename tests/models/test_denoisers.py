@@ -52,12 +52,23 @@ def test_hunyuans_rotary_embedding_is_the_pipelines_for_any_bucket(rows, columns
     torch.testing.assert_close(lc.denoiser_inputs(HUNYUAN, batch, batch["latents"], 0)["image_rotary_emb"], expected)
 
 
-@pytest.mark.parametrize(
-    "wrap", [torch.nn.DataParallel, lambda model: get_peft_model(model, LoraConfig(target_modules=["to_q"]))]
-)
-def test_guidance_follows_the_configuration_of_a_wrapped_denoiser(wrap):
-    batch = batch_for("flux1")
-    distilled, plain = (wrap(tiny_denoiser("flux1", guidance_embeds=flag)) for flag in (True, False))
+class Engine(torch.nn.Module):
+    """As DeepSpeed's engine wraps a model: under `module`, with the engine's own settings as `config`."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.module, self.config, self.dtype = model, {"train_batch_size": 2}, torch.float32
+
+
+def with_lora(model):
+    return get_peft_model(model, LoraConfig(target_modules=["to_q"]))
+
+
+@pytest.mark.parametrize("name", ["flux1", "flux2"])
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, with_lora, Engine, lambda model: Engine(with_lora(model))])
+def test_guidance_follows_the_configuration_of_a_wrapped_denoiser(name, wrap):
+    batch = batch_for(name)
+    distilled, plain = (wrap(tiny_denoiser(name, guidance_embeds=flag)) for flag in (True, False))
     assert lc.denoiser_inputs(distilled, batch, batch["latents"], 0)["guidance"].tolist() == [1, 1]
     assert lc.denoiser_inputs(plain, batch, batch["latents"], 0)["guidance"] is None
 
