@@ -1,5 +1,6 @@
 """The command line: arguments and printing. Commands import what they need late, so that `--help` is quick."""
 
+import io
 import logging
 import sys
 from typing import Annotated, Any
@@ -58,6 +59,9 @@ class _Format(logging.Formatter):
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a name that its encoding lacks is escaped, as Python does on stderr
+            stream.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(_Format())
     log = logging.getLogger("latentcache")

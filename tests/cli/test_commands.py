@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -71,3 +72,22 @@ def test_light_commands_import_no_torch(source, tmp_path, arguments):
     result = subprocess.run(call, cwd=tmp_path, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "diffusers", "transformers"}
+
+
+def test_no_command_fails_on_a_name_that_the_terminal_cannot_show(tmp_path):
+    source = make_folder(tmp_path / "写真", 3)
+    (source / "猫.png").touch()
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    for arguments, status in [
+        (["plan", "写真", "--model", "builtin"], 0),
+        (["encode", "写真", "倉", *SMALL_FLAGS], 0),
+        (["info", "倉", "--skipped"], 0),
+        (["report", "倉", "--out", "頁.html"], 0),
+        (["preview", "倉", "--out", "絵.png"], 0),
+        (["copy", "倉", "写し"], 0),
+        (["verify", "無"], 1),
+        (["gc", "倉", "--keep", "一"], 2),
+    ]:
+        result = run(*arguments, cwd=tmp_path, env=environment, encoding="cp1252")
+        assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
+        assert "\\u" in (result.stderr if status else result.stdout), arguments
