@@ -13,16 +13,16 @@ ROOT = Path(__file__).parent.parent
 
 
 def shared(name):
-    """A path in the folder of real images and golden tables beside the checkout. Skips when it is absent."""
+    """A path in the folder of real images and golden tables beside the checkout."""
     path = ROOT.parent / "shared" / name
     if not path.exists():
-        pytest.skip(f"../shared/{name} is absent")
+        unavailable(f"../shared/{name}")
     return path
 
 
 def unavailable(what):
-    """Skip for want of a program, except in CI, which installs them all."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+    """Skip for want of a program or of files, except in CI, which must have them all."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")
 
 
 def picture(width, height, seed=0):
