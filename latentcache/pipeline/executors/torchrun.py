@@ -1,71 +1,50 @@
 """The same command on every rank. Rank 0 drives, and hands out tasks through the launcher's key-value store.
 
 There are no collectives, so a slow rank delays nobody. Each rank counts up a heartbeat, so a lost one is noticed.
+
+The store outlives a restart of the ranks, and torchrun's count of restarts differs between nodes. So each rank draws a
+ticket on arrival, and a run's keys lie under rank 0's ticket. A rank follows only a rank 0 that has seen its ticket.
 """
 
 import itertools
-import os
-import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
-from latentcache.errors import LatentCacheError, UsageError
+from latentcache.errors import LatentCacheError
 from latentcache.pipeline.executors.base import Link, WorkerDied, WorkerGone
+from latentcache.pipeline.executors.launchers import connect, find_launch, is_launched
 from latentcache.pipeline.executors.messages import answer, dumps, failure, loads, unwrap
 from latentcache.pipeline.interrupts import Interrupted
-from latentcache.pipeline.tasks import Job, Task, Worker, usable_cores
+from latentcache.pipeline.tasks import Job, Task, Worker
+
+__all__ = ["Rank", "is_launched", "launched_rank"]
 
 _POLL_SECONDS = 0.02
+_WELCOME_SECONDS = 0.2  # the longest that an arriving rank waits for rank 0 to see it
 _PIECE_BYTES = 4 << 20  # the store refuses values over 8 MB
 _calls = itertools.count()
 
 
-def is_launched() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
-
-
 def launched_rank() -> int:
-    return int(os.environ["RANK"])
-
-
-def _loopback_socket(host: str, port: int) -> int | None:
-    """The store listens on every interface by default, which a job on one machine does not need."""
-    with suppress(OSError):  # in use: this process already hosts a store there
-        return socket.create_server((host, port)).detach() if host.startswith("127.") else None
-    return None
+    return find_launch().rank
 
 
 class Rank:
     """This process's connection to the others."""
 
     def __init__(self, device: str | None, threads: int | None, timeout: float, stop: threading.Event) -> None:
-        from torch.distributed import DistError, PrefixStore, TCPStore
+        from torch.distributed import DistError, PrefixStore
 
-        environment = os.environ
-        if missing := {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} - environment.keys():
-            raise UsageError(f"--executor torchrun needs {', '.join(sorted(missing))}. Launch with torchrun.")
-        self.number, self.world = int(environment["RANK"]), int(environment["WORLD_SIZE"])
+        launch = find_launch()
+        self.number, self.world, self._local_rank = launch.rank, launch.world, launch.local_rank
         self.timeout, self._device, self._stop, self._errors = timeout, device, stop, DistError
-        self._cores = threads or max(1, usable_cores() // int(environment.get("LOCAL_WORLD_SIZE", 1)))
-        host, port = environment["MASTER_ADDR"], int(environment["MASTER_PORT"])
-        hosts = self.number == 0 and environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        try:
-            store = TCPStore(
-                host,
-                port,
-                is_master=hosts,
-                timeout=timedelta(seconds=timeout),
-                wait_for_workers=False,
-                multi_tenant=True,
-                master_listen_fd=_loopback_socket(host, port) if hosts else None,
-            )
-        except DistError as error:
-            raise LatentCacheError(f"Rank 0 does not answer at {host}:{port}. Check that it was started.") from error
-        self._store = PrefixStore(f"latentcache/{environment.get('TORCHELASTIC_RESTART_COUNT')}/{next(_calls)}", store)
+        self._cores = threads or launch.cores
+        self._store = self._lobby = PrefixStore(f"latentcache/{next(_calls)}", connect(launch, timeout))
+        self._ticket, self._arrived = self._ask("add", "tickets", 1), time.monotonic()
+        self._store = PrefixStore(str(self._await_leader() if self.number else self._ticket), self._lobby)
         self._left = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
@@ -75,9 +54,11 @@ class Rank:
         try:
             result = drive()
             ending = dumps((result, None))
+            self._await_latecomers()
             return result
         except Exception as error:
             ending = failure(error)
+            self._await_latecomers()
             raise
         finally:
             with suppress(LatentCacheError):
@@ -161,9 +142,26 @@ class Rank:
                 break
         raise WorkerGone(f"has {'been silent for' if beat else 'not joined within'} {self.timeout:g} s")
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
+    def _await_leader(self) -> int:
+        """The ticket of a rank 0 that is alive."""
+        while True:
+            leader, seen = map(int, self._ask("compare_set", "leader", "", "0 0").split())
+            if seen >= self._ticket:
+                return leader
+            if time.monotonic() > self._arrived + self.timeout:
+                raise LatentCacheError(f"Rank 0 has not joined within {self.timeout:g} s. Check that it was started.")
+            time.sleep(_POLL_SECONDS)
+
+    def _await_latecomers(self) -> None:
+        """A run with little to do may end before all ranks have come. They too must learn how it ended."""
+        with suppress(LatentCacheError):
+            for rank in range(1, self.world):
+                while not self.heartbeat(rank) and time.monotonic() < self._arrived + self.timeout:
+                    time.sleep(_POLL_SECONDS)
+
+    def _ask(self, method: str, *arguments: Any, store: Any = None) -> Any:
         try:
-            return getattr(self._store, method)(*arguments)
+            return getattr(store or self._store, method)(*arguments)
         except self._errors as error:
             raise LatentCacheError("Rank 0's store has gone. The work is kept: run the same command.") from error
 
@@ -171,9 +169,12 @@ class Rank:
         with suppress(LatentCacheError):
             while True:
                 self._ask("add", f"beat/{self.number}", 1)
-                if self.number and self.has(f"close/{self.number}"):
+                if not self.number:
+                    seen = self._ask("add", "tickets", 0, store=self._lobby)
+                    self._ask("set", "leader", f"{self._ticket} {seen}", store=self._lobby)
+                elif self.has(f"close/{self.number}"):
                     self._stop.set()  # ends a task that is under way
-                if self._left.wait(min(1, self.timeout / 4)):
+                if self._left.wait(min(1 if self.number else _WELCOME_SECONDS, self.timeout / 4)):
                     return
 
     def _serve_quietly(self) -> None:
@@ -184,7 +185,7 @@ class Rank:
         import torch
 
         if self._device in (None, "auto", "cuda") and torch.cuda.is_available():
-            return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+            return f"cuda:{self._local_rank % torch.cuda.device_count()}"
         return self._device
 
 
