@@ -13,7 +13,7 @@ from latentcache.stream import members
 from latentcache.stream.fetch import Buffers, fetch, gather
 from latentcache.stream.members import Layout
 from latentcache.stream.mix import Mix
-from latentcache.stream.options import Contents
+from latentcache.stream.options import Contents, check_choice
 
 _LATENT_DTYPES = {"float16": torch.float16, "float32": torch.float32}
 
@@ -22,7 +22,7 @@ class Kinds:
     def __init__(self, mix: Mix, contents: Contents) -> None:
         cache = mix.caches[0]
         _require_alike(mix.caches)
-        self.model, self.normalisation = cache.snapshot.model, cache.snapshot.normalisation
+        self.model, self.normalisation = _choose_model(mix.caches, contents.model), cache.snapshot.normalisation
         self._read_recipe(cache, mix)
         sampled = contents.posterior == "sample"
         if sampled and not cache.snapshot.recipe.get("logvar"):
@@ -100,6 +100,19 @@ def _require_alike(caches: Sequence[Cache]) -> None:
                 f"{first.storage.root} and {other.storage.root} cannot share a stream: they differ in "
                 f"{', '.join(different)}. Encode them with the same model and options."
             )
+
+
+def _choose_model(caches: Sequence[Cache], asked: str | None) -> str:
+    """Families that share a VAE share latents, but their denoisers take other arguments."""
+    models = tuple(sorted({cache.snapshot.model for cache in caches}))
+    if asked is None and len(models) > 1:
+        raise UsageError(
+            f"These caches were encoded for {' and '.join(models)}. Say which is being trained: "
+            f"pass {' or '.join(f'model={model!r}' for model in models)}."
+        )
+    if asked is not None:
+        check_choice("model", asked, models)
+    return asked or models[0]
 
 
 def _wants_text(caches: Sequence[Cache], contents: Contents) -> bool:

@@ -30,7 +30,7 @@ class Member(NamedTuple):
         return f"{self.label}/{self.subset.name}" if self.label else self.subset.name
 
     def answers_to(self, name: str) -> bool:
-        own = (self.subset.name, self.subset.group, self.subset.name.removesuffix("/validation"))
+        own = self.subset.names
         return name in own or bool(self.label and name in (self.label, *(f"{self.label}/{part}" for part in own)))
 
 

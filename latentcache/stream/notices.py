@@ -1,17 +1,35 @@
-"""What a stream tells its user about: batches too large for the buckets, damage, and columns that never come."""
+"""What a stream tells its user about: a rationed server, oversized batches, damage, and columns that never come."""
 
 import logging
+import shlex
 import warnings
+from collections.abc import Iterable
+from difflib import get_close_matches
 
 from latentcache.errors import DamageError, UsageError
+from latentcache.store import Cache
+from latentcache.store.removal import require_not_removed
 from latentcache.stream.feed import Ready
+from latentcache.stream.mix import Mix
 from latentcache.stream.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
 _MUCH_PADDING = 0.1
 _PATIENT_SAMPLES = 1000  # after which a metadata column that none had is taken for a typing error
+_ALIKE = 0.75
+_LISTED = 20
 _CALLER = 4  # the frame that made the stream
+
+
+def review_address(caches: Iterable[Cache]) -> None:
+    for root in (cache.storage.root for cache in caches):
+        if root.startswith("hf://"):
+            logger.warning(
+                "Streaming from the Hugging Face Hub takes up to two requests for each sample, and the Hub allows a "
+                "few thousand in five minutes. To train from this cache, fetch it first: latentcache copy %s FOLDER",
+                shlex.quote(root),
+            )
 
 
 def review(schedule: Schedule) -> None:
@@ -33,14 +51,30 @@ class Inspector:
     def __init__(self, max_damaged: int, columns: tuple[str, ...]) -> None:
         self._max_damaged = max_damaged
         self._damaged: set[tuple[int, int]] = set()
-        self._awaited, self._samples = set(columns), 0
+        self._asked, self._awaited, self._samples = set(columns), set(columns), 0
+        self._others: set[str] = set()  # columns that samples had, and nobody asked for
 
-    def inspect(self, ready: Ready) -> None:
+    def inspect(self, ready: Ready, mix: Mix) -> None:
         for sample, error in ready.problems:
             if sample not in self._damaged:
+                cache = mix.caches[mix.cache_of[sample[0]]]
+                require_not_removed(cache.storage, cache.snapshot.number)
                 self._tolerate(sample, error)
         if self._awaited:
             self._look_for_columns(ready)
+
+    def report_missing_columns(self) -> None:
+        if self._awaited and self._samples:
+            known = sorted(self._others | self._asked - self._awaited)
+            likely = [name for missing in sorted(self._awaited) for name in self._spellings(missing)]
+            names = [*dict.fromkeys(likely + known)]
+            logger.warning(
+                "No sample so far has the metadata %s, so it is None. They have %s%s.",
+                ", ".join(map(repr, sorted(self._awaited))),
+                ", ".join(map(repr, names[:_LISTED])) or "no metadata",
+                ", ..." * (len(names) > _LISTED),
+            )
+            self._awaited.clear()
 
     def _tolerate(self, sample: tuple[int, int], error: DamageError) -> None:
         if not self._max_damaged:
@@ -52,10 +86,11 @@ class Inspector:
 
     def _look_for_columns(self, ready: Ready) -> None:
         self._awaited -= ready.columns
+        self._others |= ready.columns - self._asked
         self._samples += ready.step.size
-        if self._awaited and (ready.step.last or self._samples >= _PATIENT_SAMPLES):
-            logger.warning(
-                "No sample so far has the metadata %s, so it is None. The last ones had %s.",
-                *(sorted(self._awaited), sorted(ready.columns)[:20]),
-            )
-            self._awaited.clear()
+        # A column may be rare, so only one that looks like a misspelling is reported before many samples lack it.
+        if ready.step.last or self._samples >= _PATIENT_SAMPLES or any(map(self._spellings, self._awaited)):
+            self.report_missing_columns()
+
+    def _spellings(self, name: str) -> list[str]:
+        return get_close_matches(name, self._others, cutoff=_ALIKE)

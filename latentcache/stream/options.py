@@ -56,6 +56,7 @@ class Pacing:
 class Contents:
     """What a batch holds, and where."""
 
+    model: str | None
     posterior: str
     metadata: tuple[str, ...]
     text_embeddings: bool | None

@@ -4,7 +4,9 @@ import functools
 import json
 import logging
 import os
+import secrets
 from collections import Counter
+from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.store import Cache
+from latentcache.stream.lockstep import PATIENCE_SECONDS, WATCHED_STEPS, Report, Witnesses
 from latentcache.stream.options import whole_number
 
 logger = logging.getLogger(__name__)
@@ -23,11 +26,20 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
 )
 _streams: Counter[tuple[str, int]] = Counter()  # ranks open theirs in the same order, so the count pairs them up
+_PROCESS = secrets.token_hex(8)
 
 
 class Share(NamedTuple):
     rank: int
     world_size: int
+
+
+class _Meeting(NamedTuple):
+    """Where a stream's ranks meet in the job's store, and what they must agree on."""
+
+    key: str
+    facts: dict[str, Any]
+    process: int
 
 
 class Peers:
@@ -37,7 +49,13 @@ class Peers:
         self._given = _given_share(rank, world_size, group)
         self._members = None if group is None else digest_json(dist.get_process_group_ranks(group)).hex()
         self._pinned, self._compared = pinned, False
+        self._meeting: _Meeting | None = None
+        self._witnesses: Witnesses | None = None
+        self._patience = PATIENCE_SECONDS
         self.refresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_meeting": None, "_witnesses": None}  # a copy goes its own way
 
     def refresh(self) -> Share:
         self.share = self._given or _launched_share()
@@ -55,22 +73,65 @@ class Peers:
         """
         # Given only a rank and a size, other processes may be other teams with other data.
         team = self._members or (cache.storage.root if self._given else "all")
-        scope = f"latentcache/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{self.share.world_size}/{team}"
+        scope = f"{self.share.world_size}/{team}"
         _streams[scope, self.share.rank] += 1
-        key, rank = f"{scope}/{_streams[scope, self.share.rank]}", dist.get_rank()
-        store = dist.distributed_c10d._get_default_store()
-        first, theirs = json.loads(store.compare_set(key, "", json.dumps([rank, facts])))
-        for name, ours in facts.items():
-            if theirs[name] != ours:
-                remedy = "Pass snapshot= to pin one." if name == "snapshot" else "Give every rank the same options."
-                raise LatentCacheError(
-                    f"The ranks disagree: rank {rank} has {name} {ours}, but rank {first} has {theirs[name]}. {remedy}"
-                )
+        self._meeting = _Meeting(f"{scope}/{_streams[scope, self.share.rank]}", facts, os.getpid())
+        _meet(self._meeting)
         self._compared = True
+
+    def watch(self, start: Report) -> Generator[None, None, None]:
+        """Advanced before each batch of a loop, this raises if the other ranks began theirs at another place."""
+        yield
+        if not (self._meeting and self._can_meet()):
+            return
+        # Meeting again finds the others even if this rank came first to a store that held an earlier attempt.
+        witnesses = self._witnesses = Witnesses(_store, _meet(self._meeting), *self.share)
+        for taken in range(2, WATCHED_STEPS + 1):
+            if self._can_meet() and not witnesses.check(start._replace(taken=taken), self._patience):
+                self._patience = 0  # these ranks do not read the stream together
+            yield
+
+    def withdraw(self) -> None:
+        """The stream was sent elsewhere, so its last loop no longer says where this rank is."""
+        if self._witnesses and self._can_meet():
+            self._witnesses.publish(None)
+
+    def _can_meet(self) -> bool:
+        # A forked child must not use its parent's socket.
+        return self._meeting is not None and self._meeting.process == os.getpid() and _is_connected()
 
     def warn_if_unchecked(self, cache: Cache) -> None:
         if self.share.world_size > 1 and not (self._compared or self._pinned):
             _warn_unchecked(cache.storage.root, cache.snapshot.number)
+
+
+def _meet(meeting: _Meeting) -> str:
+    """Compare the facts, and give the stream's key in this attempt of the job."""
+    key, rank = f"latentcache/stream/{_attempt()}/{meeting.key}", dist.get_rank()
+    first, theirs = json.loads(_store().compare_set(key, "", json.dumps([rank, meeting.facts])))
+    for name, ours in meeting.facts.items():
+        if theirs[name] != ours:
+            remedy = "Pass snapshot= to pin one." if name == "snapshot" else "Give every rank the same options."
+            raise LatentCacheError(
+                f"The ranks disagree: rank {rank} has {name} {ours}, but rank {first} has {theirs[name]}. {remedy}"
+            )
+    return key
+
+
+def _attempt() -> int:
+    """How often the job has been restarted. torchrun keeps its store then, and its own count differs between nodes.
+
+    A process that finds its seat taken knows that the attempt is over, and begins the next for all.
+    """
+    store, key = _store(), "latentcache/stream/attempt"
+    attempt = int(store.compare_set(key, "", "0"))
+    while store.compare_set(f"{key}/{attempt}/{dist.get_rank()}", "", _PROCESS).decode() != _PROCESS:
+        attempt = int(store.compare_set(key, str(attempt), str(attempt + 1)))
+    return attempt
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()
 
 
 def _given_share(rank: int | None, world_size: int | None, group: Any) -> Share | None:

@@ -17,14 +17,14 @@ class State(NamedTuple):
     seed: int
     shuffle: bool
     snapshots: list[int]
-    checksums: list[str]
+    checksums: list[str]  # of each snapshot's shards
     lineages: list[str]
     selection: str
 
     def to_json(self) -> dict[str, Any]:
         fields = self.position._asdict() | self._asdict()
         del fields["position"]
-        plain = {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
+        plain = {name: list(value) if isinstance(value, tuple | list) else value for name, value in fields.items()}
         return {"version": VERSION, **plain}
 
     @classmethod
@@ -38,6 +38,8 @@ class State(NamedTuple):
             position = Position(epoch, step, _counts(value["cursors"]), _counts(value["lanes"]), bucket, run_left)
             checksums, lineages = ([str(each) for each in value[name]] for name in ("checksums", "lineages"))
             pins = list(_counts(value["snapshots"])), checksums, lineages
+            if not len(pins[0]) == len(checksums) == len(lineages):
+                raise TypeError
             return cls(
                 position, bool(value["just_finished"]), seed, bool(value["shuffle"]), *pins, str(value["selection"])
             )

@@ -1,7 +1,5 @@
 """The loader that a training loop holds."""
 
-import logging
-import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
@@ -10,15 +8,17 @@ from typing import Any, Literal, NamedTuple, NoReturn, Self
 import torch
 from torch.utils.data import get_worker_info
 
-from latentcache.errors import LatentCacheError, MissingError, UsageError
+from latentcache.errors import UsageError
 from latentcache.store import Cache
 from latentcache.stream import ranks
 from latentcache.stream.caches import Caches, any_unpinned, open_caches
 from latentcache.stream.feed import feed
 from latentcache.stream.fetch import Buffers
 from latentcache.stream.kinds import Kinds
+from latentcache.stream.lockstep import Report
+from latentcache.stream.loops import Loop, Loops
 from latentcache.stream.mix import Mix
-from latentcache.stream.notices import Inspector, review
+from latentcache.stream.notices import Inspector, review, review_address
 from latentcache.stream.options import (
     Batch,
     Contents,
@@ -30,10 +30,9 @@ from latentcache.stream.options import (
     names,
     whole_number,
 )
+from latentcache.stream.resume import caches_for, shards_checksum
 from latentcache.stream.schedule import Position, Schedule
 from latentcache.stream.state import State
-
-logger = logging.getLogger(__name__)
 
 _NOT_A_DATASET = (
     "LatentStream is the loader itself: it already batches, shards by rank and reads ahead, and a DataLoader "
@@ -44,6 +43,7 @@ _NOT_A_DATASET = (
 class _Data(NamedTuple):
     mix: Mix
     kinds: Kinds
+    checksums: list[str]  # of each cache's shards
 
 
 class LatentStream:
@@ -63,6 +63,7 @@ class LatentStream:
         device, dtype: Where tensors arrive, and the dtype of latents, masks and text embeddings.
         posterior: "mean", or "sample" for a cache encoded with logvar.
         transform: A function of a batch, run ahead of use in a thread. The loop gets what it returns.
+        model: The family for `batch["model"]`, when the caches were encoded for several that share a VAE.
         subsets: The subsets to read, by name; all by default.
         repeats: Times an epoch for each sample of the named subsets, in place of the cache's own. May be fractions.
         weights: Each subset's share of an epoch.
@@ -100,6 +101,7 @@ class LatentStream:
         dtype: torch.dtype = torch.float32,
         posterior: Literal["mean", "sample"] = "mean",
         transform: Callable[[Batch], Any] | None = None,
+        model: str | None = None,
         subsets: str | Sequence[str] | None = None,
         repeats: Mapping[str, float] | None = None,
         weights: Mapping[str, float] | None = None,
@@ -138,6 +140,7 @@ class LatentStream:
             largest_first=bool(largest_first),
         )
         self._contents = Contents(
+            model=model,
             posterior=posterior,
             metadata=names("metadata", metadata),
             text_embeddings=text_embeddings,
@@ -155,11 +158,13 @@ class LatentStream:
         self._inspector = Inspector(whole_number("max_damaged", max_damaged, least=0), self._contents.metadata)
 
         self._caches = open_caches(cache, snapshot)
+        review_address(self._caches.values())
         self._peers = ranks.Peers(rank, world_size, group, pinned=snapshot is not None or not any_unpinned(cache))
         self._opened = self._data = self._prepare(self._caches)  # they differ while a loaded epoch is being finished
         self._position = Position(0)
         self._just_finished = self._loaded = self._skip_pass = False
-        self._loops: weakref.WeakSet[Generator] = weakref.WeakSet()
+        self._loops = Loops()
+        self._passes = self._jumps = 0  # loops begun, and moves made by the user
         self._buffers = Buffers()
         self._schedule: Schedule | None = None
         self._current()
@@ -195,9 +200,7 @@ class LatentStream:
     def __iter__(self) -> Iterator[Any]:
         if get_worker_info() is not None:
             raise UsageError(_NOT_A_DATASET)
-        loop = self._loop()
-        self._loops.add(loop)
-        return loop
+        return Loop(self._loops, self._loop())
 
     def __getitem__(self, index: object) -> NoReturn:
         raise UsageError(_NOT_A_DATASET)
@@ -209,12 +212,15 @@ class LatentStream:
         self._skip_pass = self._loaded and self._just_finished and epoch == self.epoch - 1
         if not (self._skip_pass or (self._loaded and epoch == self.epoch)):
             self._data = self._data if epoch == self.epoch else self._opened
-            self._position, self._just_finished, self._loaded = Position(epoch), False, False
+            self._just_finished = self._loaded = False
+            self._jump(Position(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out, as plain JSON. It is the same on all ranks."""
         mix, seed, shuffle = self._data.mix, self._pacing.seed, self._pacing.shuffle
-        return State(self._position, self._just_finished, seed, shuffle, *_snapshots(mix), mix.fingerprint).to_json()
+        snapshots = [cache.snapshot for cache in mix.caches]
+        pins = [s.number for s in snapshots], self._data.checksums, [s.lineage for s in snapshots]
+        return State(self._position, self._just_finished, seed, shuffle, *pins, mix.fingerprint).to_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved place, with any number of ranks and any batch size. Nothing before it is read."""
@@ -227,13 +233,12 @@ class LatentStream:
             data, saved = self._opened, saved._replace(position=Position(saved.position.epoch + 1))
         saved.check(data.mix)
         position = saved.position._replace(run_left=min(saved.position.run_left, self._pacing.run_length - 1))
-        self._data, self._position, self._just_finished = data, position, saved.just_finished
-        self._loaded, self._skip_pass = True, False
+        self._data, self._just_finished, self._loaded, self._skip_pass = data, saved.just_finished, True, False
+        self._jump(position)
 
     def close(self) -> None:
         """End the threads of unfinished loops, as `break` does unless the iterator is still held, and free buffers."""
-        for loop in list(self._loops):
-            loop.close()
+        self._loops.close()
         self._buffers = Buffers()
 
     def __enter__(self) -> Self:
@@ -243,10 +248,13 @@ class LatentStream:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_loops": None, "_buffers": Buffers()}
+        return self.__dict__ | {"_buffers": Buffers()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _loops=weakref.WeakSet())
+    def _jump(self, position: Position) -> None:
+        if position != self._position:
+            self._jumps += 1
+            self._peers.withdraw()
+        self._position, self._loops.mover = position, None
 
     def _loop(self) -> Generator[Any, None, None]:
         skip, self._skip_pass, self._loaded = self._skip_pass, False, False
@@ -254,12 +262,17 @@ class LatentStream:
             self._position = Position(self.epoch)
         self._current()
         self._peers.warn_if_unchecked(self._data.mix.caches[0])
-        finished = skip
-        while self._endless or not finished:
-            finished = yield from self._rest_of_epoch()
+        start = Report(self.epoch, self.step, 0, self._passes, self._jumps)
+        watch, finished = self._peers.watch(start), skip
+        self._passes += 1
+        try:
+            while self._endless or not finished:
+                finished = yield from self._rest_of_epoch(watch)
+        finally:
+            self._inspector.report_missing_columns()
         self._just_finished = False
 
-    def _rest_of_epoch(self) -> Generator[Any, None, bool]:
+    def _rest_of_epoch(self, watch: Generator[None, None, None]) -> Generator[Any, None, bool]:
         """False if the stream was sent elsewhere meanwhile, and what was read ahead is of no use."""
         schedule, position = self._current(), self._position
         batches = feed(
@@ -267,7 +280,8 @@ class LatentStream:
         )
         with closing(batches):
             for ready in batches:
-                self._inspector.inspect(ready)
+                self._inspector.inspect(ready, schedule.mix)
+                next(watch, None)
                 # Before the yield: a framework that knows the length never comes back after the last batch.
                 self._position = position = ready.step.after
                 self._just_finished = self._loaded = False
@@ -278,6 +292,7 @@ class LatentStream:
                 if ready.step.last:
                     return True
                 if self._position is not position:
+                    watch.close()
                     return False
         self._finish_epoch()  # a loaded epoch had less than a batch left, and that is dropped
         return True
@@ -289,7 +304,7 @@ class LatentStream:
 
     def _prepare(self, caches: Mapping[str, Cache]) -> _Data:
         mix = Mix(caches, self._selection)
-        return _Data(mix, Kinds(mix, self._contents))
+        return _Data(mix, Kinds(mix, self._contents), [*map(shards_checksum, mix.caches)])
 
     def _current(self) -> Schedule:
         """The schedule for the job as it is now: a framework may start its ranks after the stream is made."""
@@ -299,41 +314,14 @@ class LatentStream:
             review(schedule)
         if self._peers.due:
             mix = self._opened.mix
-            pinned = [f"{number} ({checksum[:8]})" for number, checksum in zip(*_snapshots(mix)[:2], strict=True)]
+            pinned = [f"{cache.snapshot.number} ({cache.snapshot.checksum[:8]})" for cache in mix.caches]
             facts = {"snapshot": ", ".join(pinned), "the choice of subsets": mix.fingerprint, **asdict(self._pacing)}
             self._peers.compare(mix.caches[0], facts)
         return schedule
 
     def _data_for(self, saved: State) -> _Data | None:
         """The samples that a state's epoch is made of; None if they are gone and the stream may move on."""
-        numbers, checksums, lineages = _snapshots(self._opened.mix)
-        if saved.checksums == checksums:
-            return self._opened
-        if len(saved.snapshots) != len(numbers):
-            raise UsageError(f"This state is for {len(saved.snapshots)} caches, but the stream reads {len(numbers)}.")
-        theirs, ours = (", ".join(map(str, each)) for each in (saved.snapshots, numbers))
-        root = self._opened.mix.caches[0].storage.root
-        foreign = LatentCacheError(f"This state is for snapshot {theirs} of another cache than {root}. Check the path.")
-        if saved.lineages != lineages or saved.snapshots == numbers:
-            raise foreign
-        if not self._may_move:
-            raise LatentCacheError(
-                f"This state is for snapshot {theirs}, but the stream reads snapshot {ours} of {root}. "
-                f"Open snapshot {theirs} to stay on it, or pass new_snapshot='next_epoch' to move once its epoch ends."
-            )
-        if not saved.position.step:
-            return self._opened
-        try:
-            pairs = zip(self._caches.items(), saved.snapshots, strict=True)
-            data = self._prepare({label: Cache(cache.storage, number) for (label, cache), number in pairs})
-        except MissingError:
-            logger.warning("Snapshot %s of %s is gone, so the rest of its epoch is skipped.", theirs, root)
+        caches = caches_for(saved, self._caches, may_move=self._may_move)
+        if caches is None:
             return None
-        if _snapshots(data.mix)[1] != saved.checksums:
-            raise foreign
-        return data
-
-
-def _snapshots(mix: Mix) -> tuple[list[int], list[str], list[str]]:
-    snapshots = [cache.snapshot for cache in mix.caches]
-    return [s.number for s in snapshots], [s.checksum for s in snapshots], [s.lineage for s in snapshots]
+        return self._opened if caches == self._caches else self._prepare(caches)

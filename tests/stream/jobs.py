@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,7 @@ def resume(cache, folder):
     report(folder, "resumed", train(RECIPES[0], cache, folder / "checkpoint", unet))
     frameworks(cache, folder)
     disagreements(cache, folder)
+    head_starts(cache, folder)
 
 
 def frameworks(cache, folder):
@@ -115,6 +117,33 @@ def disagreements(cache, folder):
     replica = [dist.new_group([member]) for member in range(2)][rank]  # as under tensor parallelism
     keys = [key for batch in lc.LatentStream(cache, 2, group=replica) for key in batch["keys"]]
     report(folder, "ranks", {"errors": errors, "keys": keys})
+
+
+def head_starts(cache, folder):
+    """For each thing done before the loop, the steps that were trained and the error that ended them."""
+    first = dist.get_rank() == 0
+    later = lc.LatentStream(cache, 1, endless=True)
+    later.set_epoch(7)
+    preludes = {
+        "one looks": lambda stream: first and next(iter(stream)),
+        "one looks at three": lambda stream: first and list(islice(stream, 3)),
+        "one loads a state": lambda stream: first and stream.load_state_dict(later.state_dict()),
+        "all look": lambda stream: next(iter(stream)),
+        "all look at three": lambda stream: list(islice(stream, 3)),
+        "one looks and goes back": lambda stream: first and (next(iter(stream)), stream.set_epoch(0)),
+    }
+    results = {}
+    for name, prelude in preludes.items():
+        stream, steps, error = lc.LatentStream(cache, 1, endless=True), 0, None
+        prelude(stream)
+        try:
+            for _ in islice(stream, 40):
+                dist.all_reduce(torch.zeros(1))
+                steps += 1
+        except lc.LatentCacheError as caught:
+            error = str(caught)
+        results[name] = steps, error
+    report(folder, "head starts", results)
 
 
 if __name__ == "__main__":

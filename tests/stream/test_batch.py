@@ -120,8 +120,13 @@ def test_metadata_comes_on_request(plain):
 def test_a_column_that_no_sample_has_is_pointed_out(plain, caplog):
     list(LatentStream(plain, 4, metadata="score"))
     assert not caplog.text
-    list(LatentStream(plain, 4, metadata="scroe"))
-    assert "'scroe'" in caplog.text and "score" in caplog.text
+    misspelt = iter(LatentStream(plain, 20, metadata="scroe"))
+    next(misspelt)
+    assert caplog.messages == ["No sample so far has the metadata 'scroe', so it is None. They have 'score'."]
+    for _ in LatentStream(plain, 20, metadata=["score", "rare"]):
+        assert len(caplog.messages) == 1  # later samples might have it
+        break
+    assert caplog.messages[1:] == ["No sample so far has the metadata 'rare', so it is None. They have 'score'."]
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -14,6 +14,7 @@ import torch
 from latentcache import LatentCacheError, LatentStream
 from latentcache.errors import DamageError
 from latentcache.store import index
+from latentcache.store.gc import collect, find_garbage
 from tests.synthetic import Part, assert_same, assert_true_latents, description, key, publish, real, write_cache
 
 
@@ -142,3 +143,18 @@ def test_another_shards_companion_is_noticed(tmp_path):
     table["text_name"] = table["text_name"][::-1]
     with pytest.raises(DamageError, match="text embedding"):
         list(LatentStream(publish(tmp_path, cache.snapshot, table), 2))
+
+
+@pytest.mark.parametrize("max_damaged", [0, 99])
+def test_a_snapshot_that_gc_removed_is_not_called_damaged(tmp_path, max_damaged):
+    old = write_cache(tmp_path, [Part(12)])
+    stream = LatentStream(old, 2, max_damaged=max_damaged)
+    next(iter(stream))
+    write_cache(tmp_path, [Part(3)], first=100)
+    collect(old.storage, find_garbage(old.storage, grace_days=0))
+    for reader in (stream, old.samples(), old.skipped()):
+        with pytest.raises(LatentCacheError, match=r"^Snapshot 1 of .* was removed .* `latentcache gc`"):
+            list(reader)
+    advised = LatentStream(tmp_path, 2, new_snapshot="next_epoch")
+    advised.load_state_dict(stream.state_dict())
+    assert sorted(real(advised)) == [100, 101, 102]

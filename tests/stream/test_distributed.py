@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tests.minio import free_port
+from tests.restarts import two_agents
 from tests.stream import jobs
 from tests.support import ROOT
 from tests.synthetic import Part, publish, write_cache
@@ -93,3 +94,19 @@ def test_ranks_that_disagree_are_stopped_and_a_group_sets_the_place(folder):
     snapshots, seeds = second["errors"]
     assert "rank 1 has snapshot 2" in snapshots and "rank 0 has 1" in snapshots and "rank 1 has seed 1" in seeds
     assert first["keys"] == second["keys"] and len(set(first["keys"])) == 40
+
+
+def test_a_rank_with_a_head_start_stops_every_rank(folder):
+    for result in results(folder, "head starts"):
+        for name, steps in {"one looks": 1, "one looks at three": 3, "one loads a state": 31}.items():
+            assert result[name][0] == steps and "The ranks are out of step" in result[name][1], name
+        for name in ("all look", "all look at three", "one looks and goes back"):
+            assert result[name] == (40, None), name
+
+
+def test_the_ranks_compare_afresh_after_torchrun_has_restarted_them(tmp_path):
+    cache = write_cache(tmp_path / "cache", [Part(4)])
+    publish(tmp_path / "cache", cache.snapshot, cache.shards)
+    first, second = two_agents("stream", tmp_path)
+    assert (first["restarts"], second["restarts"]) == (0, 1)
+    assert first["errors"] == [] and "rank 1 has seed 1, but rank 0 has 0" in second["errors"][0]

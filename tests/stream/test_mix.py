@@ -1,14 +1,15 @@
 """Choosing and mixing subsets and caches."""
 
 from collections import Counter
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, permutations
 
 import pytest
 
 from latentcache import LatentCacheError, LatentStream
 from latentcache.errors import UsageError
 from latentcache.normalisation import Normalisation
-from tests.synthetic import Part, assert_same, assert_true_latents, real, write_cache
+from tests.synthetic import Part, assert_same, assert_true_latents, publish, real, write_cache
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +93,15 @@ def test_several_caches_mix_by_label(tmp_path):
 def test_caches_that_do_not_match_cannot_mix(tmp_path, plain, options, message):
     with pytest.raises(UsageError, match=message):
         LatentStream([plain, write_cache(tmp_path, [Part(1)], **options)])
+
+
+def test_caches_of_two_families_with_one_vae_ask_which_is_meant(tmp_path):
+    for model in ("flux1", "z-image"):
+        cache = write_cache(tmp_path / model, [Part(2)])
+        publish(tmp_path / model, replace(cache.snapshot, model=model), cache.shards)
+    for caches in permutations([tmp_path / "flux1", tmp_path / "z-image"]):
+        with pytest.raises(UsageError, match="pass model='flux1' or model='z-image'"):
+            LatentStream(caches)
+        assert {batch["model"] for batch in LatentStream(caches, model="z-image")} == {"z-image"}
+    with pytest.raises(UsageError, match="model must be 'flux1', not 'sdxl'"):
+        LatentStream(tmp_path / "flux1", model="sdxl")

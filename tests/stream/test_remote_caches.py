@@ -9,8 +9,9 @@ from latentcache import LatentStream
 from latentcache.storage import open_storage
 from latentcache.store import Cache
 from tests.minio import minio  # noqa: F401
+from tests.support import run
 from tests.synthetic import Part, assert_same, assert_true_latents, real, write_cache
-from tests.web import serving
+from tests.web import serving, serving_as_hub
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*padding")
 
@@ -33,6 +34,17 @@ def test_a_restart_in_mid_epoch_loses_and_repeats_nothing(minio):  # noqa: F811
 def test_http_gives_the_batches_of_the_disk(rich):
     with serving(Path(rich.storage.root)) as server:
         assert_same(LatentStream(server.url, 4, posterior="sample"), LatentStream(rich, 4, posterior="sample"))
+
+
+def test_a_cache_on_the_hub_streams_within_its_quota_and_says_first_to_copy_it(plain, tmp_path, caplog):
+    with serving_as_hub(Path(plain.storage.root), tmp_path / "hub") as server:
+        stream = LatentStream("hf://datasets/me/set", 40, threads=1)
+        assert caplog.messages[0].endswith("latentcache copy hf://datasets/me/set FOLDER")
+        server.quota = 5
+        assert_same(stream, LatentStream(plain, 40))
+        server.quota = None
+        assert run("copy", "hf://datasets/me/set", tmp_path / "copy").returncode == 0
+    assert_same(LatentStream(tmp_path / "copy", 40), LatentStream(plain, 40))
 
 
 def test_leaving_a_loop_does_not_wait_for_a_server_that_is_down(plain, monkeypatch):

@@ -46,3 +46,17 @@ def test_a_new_run_comes_to_the_same_place(root, name):
     assert_as_recorded(summarise(islice(stream, case["steps"])), case["before"])
     # A distributed checkpoint refuses to load if today's state has a key that the saved one lacks.
     assert stream.state_dict() | {"checksums": None} == case["state"] | {"checksums": None}
+
+
+@pytest.mark.parametrize("name", ["by sample", "mixed by weights"])
+def test_a_saved_state_fits_a_later_snapshot_with_the_same_shards(root, name):
+    case = CASES[name]
+    assert open_stream(root, case, rank=0).state_dict()["snapshots"][0] == 2 != case["state"]["snapshots"][0]
+    for actual, recorded in zip(what_follows(root, case), case["following"], strict=True):
+        assert_as_recorded(actual, recorded)
+
+
+def test_the_checksum_in_todays_states_never_changes(root):
+    assert open_stream(root, CASES["by sample"], rank=0).state_dict()["checksums"] == [
+        "c01773257ecf0a2d34b869573b5f57ff"
+    ]

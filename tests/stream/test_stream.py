@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -16,7 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from latentcache import LatentCacheError, LatentStream
 from latentcache.errors import UsageError
 from latentcache.store import layout
-from tests.synthetic import Part, assert_same, assert_true_latents, numbers, real, write_cache
+from latentcache.store.gc import collect, find_garbage
+from tests.synthetic import Part, assert_same, assert_true_latents, numbers, publish, real, write_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*padding")
 RANDOM = {"posterior": "sample", "caption_dropout": 0.3, "seed": 5}
@@ -116,8 +118,32 @@ def test_a_state_pins_its_snapshot(tmp_path):
     assert len(moving) == 4 and sorted(real(moving)) == list(range(100, 107))
 
     (tmp_path / layout.snapshot_file(1)).unlink()
+    with pytest.raises(LatentCacheError, match=r"Snapshot 1 is gone.*next_epoch"):
+        LatentStream(tmp_path, 2).load_state_dict(state)
     moving.load_state_dict(state)
     assert (moving.epoch, moving.step) == (1, 0) and sorted(real(moving)) == list(range(100, 107))
+
+
+def test_a_state_fits_any_snapshot_with_the_same_shards(tmp_path):
+    first = write_cache(tmp_path, [Part(12)])
+    running = LatentStream(tmp_path, 2)
+    _, state = saved_after(running, 2)
+    rest = list(running)
+    publish(tmp_path, replace(first.snapshot, options={"another": "option"}), first.shards)
+    collect(first.storage, find_garbage(first.storage, grace_days=0))
+    assert not (tmp_path / layout.snapshot_file(1)).exists()
+    stream = LatentStream(tmp_path, 2)
+    stream.load_state_dict(state)
+    assert_same(stream, rest)
+
+
+def test_other_repeats_of_the_same_shards_wait_for_the_next_epoch(tmp_path):
+    first = write_cache(tmp_path, [Part(12)])
+    before, state = saved_after(LatentStream(tmp_path, 2), 2)
+    publish(tmp_path, replace(first.snapshot, subsets=(replace(first.snapshot.subsets[0], repeats=2),)), first.shards)
+    stream = LatentStream(tmp_path, 2, new_snapshot="next_epoch")
+    stream.load_state_dict(state)
+    assert sorted(real([*before, *stream])) == list(range(12)) and len(real(stream)) == 24
 
 
 def test_a_state_from_elsewhere_is_refused(plain, rich):
@@ -131,7 +157,7 @@ def test_a_state_from_elsewhere_is_refused(plain, rich):
         with pytest.raises(LatentCacheError, match=message):
             stream.load_state_dict(state)
     changes = [{"version": 2}, {"cursors": [99] * 3}, {"lanes": [0] * 3}, {"step": -1}, {"bucket": 3}, {"epoch": "0"}]
-    for broken in [{}, None, *(state | change for change in changes)]:
+    for broken in [{}, None, state | {"lineages": []}, *(state | change for change in changes)]:
         with pytest.raises(UsageError, match="state"):
             LatentStream(plain, 4).load_state_dict(broken)
 

@@ -1,0 +1,71 @@
+"""Which snapshots a saved state's epoch is made of."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from latentcache.errors import LatentCacheError, MissingError, UsageError
+from latentcache.hashing import digest
+from latentcache.store import Cache
+from latentcache.stream.state import State
+
+logger = logging.getLogger(__name__)
+
+
+def shards_checksum(cache: Cache) -> str:
+    """Equal for snapshots that list the same shards with the same repeats, whatever else has changed.
+
+    Saved states hold it, so what goes into it must never change.
+    """
+    shards = cache.shards
+    roles = np.array([(subset.repeats, subset.validation) for subset in cache.snapshot.subsets], "<i8")
+    columns = (shards["hash"], shards["text_hash"], shards["subset"].astype("<i8"), roles)
+    return digest(b"".join(column.tobytes() for column in columns)).hex()
+
+
+def caches_for(saved: State, caches: Mapping[str, Cache], *, may_move: bool) -> dict[str, Cache] | None:
+    """The open caches where they fit, and older snapshots where not. None if those are gone and the stream may move."""
+    if len(saved.snapshots) != len(caches):
+        raise UsageError(f"This state is for {len(saved.snapshots)} caches, but the stream reads {len(caches)}.")
+    found = {}
+    pins = zip(saved.snapshots, saved.checksums, saved.lineages, strict=True)
+    for (label, cache), pin in zip(caches.items(), pins, strict=True):
+        found[label] = _cache_for(cache, *pin, may_move=may_move, mid_epoch=bool(saved.position.step))
+    present = {label: cache for label, cache in found.items() if cache is not None}
+    return present if len(present) == len(caches) else None
+
+
+def _cache_for(cache: Cache, number: int, checksum: str, lineage: str, may_move: bool, mid_epoch: bool) -> Cache | None:
+    if _is_named_by(checksum, cache):
+        return cache
+    root = cache.storage.root
+    foreign = LatentCacheError(f"This state is for snapshot {number} of another cache than {root}. Check the path.")
+    if lineage != cache.snapshot.lineage or number == cache.snapshot.number:
+        raise foreign
+    if may_move and not mid_epoch:
+        return cache
+    moved = f"This state is for snapshot {number}, but the stream reads snapshot {cache.snapshot.number} of {root}."
+    try:
+        older = Cache(cache.storage, number)
+    except MissingError:
+        if not may_move:
+            remedy = "Pass new_snapshot='next_epoch' to begin the next epoch at once."
+            raise LatentCacheError(f"{moved} Snapshot {number} is gone. {remedy}") from None
+        logger.warning("Snapshot %d of %s is gone, so the rest of its epoch is skipped.", number, root)
+        return None
+    if not _is_named_by(checksum, older):
+        raise foreign
+    if shards_checksum(older) == shards_checksum(cache):
+        return cache
+    if not may_move:
+        raise LatentCacheError(
+            f"{moved} Open snapshot {number} to stay on it, "
+            "or pass new_snapshot='next_epoch' to move once its epoch ends."
+        )
+    return older
+
+
+def _is_named_by(checksum: str, cache: Cache) -> bool:
+    """The first release saved the checksum of the snapshot's header."""
+    return checksum in (cache.snapshot.checksum, shards_checksum(cache))
