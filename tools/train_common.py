@@ -75,9 +75,15 @@ class Run:
         self.accelerator = Accelerator(mixed_precision=options.mixed_precision)
         tensors, state = read_checkpoint(options)
         self.step = state.get("step", 0)
+        if deepspeed := self.accelerator.state.deepspeed_plugin:
+            if options.accumulate > 1 or options.class_cache or state:
+                raise lc.LatentCacheError(
+                    "DeepSpeed steps after every batch and keeps the optimiser's state itself, so --accumulate, "
+                    "--class-cache and --resume would go wrong. Launch without it."
+                )
+            deepspeed.deepspeed_config["train_micro_batch_size_per_gpu"] = options.batch_size
         paths = {"instance": options.cache, "class": options.class_cache}
-        # A resumed run stays on its snapshots, even if the caches have been updated since.
-        self.caches = {role: lc.open(p, snapshot=state.get(role, {}).get("snapshot")) for role, p in paths.items() if p}
+        self.caches = {role: reopen(path, state.get(role, {}).get("snapshot")) for role, path in paths.items() if path}
         self.streams = {role: self.open_stream(cache, state.get(role)) for role, cache in self.caches.items()}
         self.denoiser = self.load_denoiser()
         self.adapter = {name: weight for name, weight in self.denoiser.named_parameters() if weight.requires_grad}
@@ -177,6 +183,14 @@ class Run:
         optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
         if self.accelerator.scaler and state["scaler"]:
             self.accelerator.scaler.load_state_dict(state["scaler"])
+
+
+def reopen(path: str, snapshot: int | None) -> lc.Cache:
+    """A resumed run stays on its snapshot. If that is gone, the stream says whether the newest will do."""
+    try:
+        return lc.open(path, snapshot)
+    except lc.LatentCacheError:
+        return lc.open(path)
 
 
 def batch_loss(model: Any, method: Method, batch: Batch, generator: torch.Generator) -> Tensor:

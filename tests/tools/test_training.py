@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
 import latentcache as lc
-from tests.support import ROOT, make_folder
+from tests.support import ROOT, make_folder, run
 from tests.tiny_pipelines import tiny_pipeline
 
 SCRIPTS = {"sdxl": "train_sdxl_lora", "flux1": "train_flux_lora"}
@@ -79,6 +79,18 @@ def test_a_resumed_run_ends_on_the_same_weights_though_its_cache_has_grown(job, 
     with pytest.raises(SystemExit, match="--rank 16"):
         job.train(tmp_path / "parts", "--resume", "--rank", 4)
     resumed = job.train(tmp_path / "parts", *options, "--steps", 5, "--resume", cache="growing")
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("job", ["flux1"], indirect=True)
+def test_a_run_resumes_when_gc_has_left_only_a_later_snapshot_with_the_same_shards(job, tmp_path):
+    job.encode("tidied", 6)
+    whole = job.train(tmp_path / "whole", "--steps", 3, cache="tidied")
+    job.train(tmp_path / "parts", "--steps", 1, cache="tidied")
+    (job.root / "tidied photos/stray.psd").write_bytes(b"8BPS")
+    job.encode("tidied", 6)
+    assert "1 snapshot" in run("gc", job.root / "tidied", "--grace", 0).stdout
+    resumed = job.train(tmp_path / "parts", "--steps", 3, "--resume", cache="tidied")
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
