@@ -132,7 +132,8 @@ class S3(Protocol):
         key, writer = self._prefix + name, uuid.uuid4().hex
         begun = retry(partial(self._call, "create_multipart_upload", Key=key, Metadata={_WRITER: writer}))
         call = partial(self._call, Key=key, UploadId=begun["UploadId"])
-        part_bytes, parts = max(PART_BYTES, -(-path.stat().st_size // MAX_PARTS)), []
+        part_bytes = max(PART_BYTES, -(-path.stat().st_size // MAX_PARTS))
+        parts: list[dict[str, Any]] = []
 
         def complete() -> None:
             try:

@@ -86,9 +86,10 @@ class Peers:
             return
         # Meeting again finds the others even if this rank came first to a store that held an earlier attempt.
         witnesses = self._witnesses = Witnesses(_store, _meet(self._meeting), *self.share)
+        patience = self._patience
         for taken in range(2, WATCHED_STEPS + 1):
-            if self._can_meet() and not witnesses.check(start._replace(taken=taken), self._patience):
-                self._patience = 0  # these ranks do not read the stream together
+            if self._can_meet() and not witnesses.check(start._replace(taken=taken), patience) and patience:
+                patience, self._patience = 0, patience / 2  # the others may never read this stream
             yield
 
     def withdraw(self) -> None:

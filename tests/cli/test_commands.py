@@ -86,7 +86,7 @@ def test_no_command_fails_on_a_name_that_the_terminal_cannot_show(tmp_path):
         (["preview", "倉", "--out", "絵.png"], 0),
         (["copy", "倉", "写し"], 0),
         (["verify", "無"], 1),
-        (["gc", "倉", "--keep", "一"], 2),
+        (["gc", "倉", "--残す"], 2),
     ]:
         result = run(*arguments, cwd=tmp_path, env=environment, encoding="cp1252")
         assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
