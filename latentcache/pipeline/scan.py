@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ from latentcache.pipeline.options import Options
 from latentcache.pipeline.progress import progress_bar
 from latentcache.pipeline.tasks import KILLED_WORKER, Job, Task, Worker, pieces
 from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit, open_sources, probe
+from latentcache.sources.base import File
 from latentcache.sources.files import blocks, open_content, read_if_short
 from latentcache.store.snapshot import MAX_REPEATS
 
@@ -179,7 +179,7 @@ def _measure(item: Item, job: Job) -> tuple[tuple[int, int], list[bytes]]:
     return size, hashes
 
 
-def _measure_file(file: bytes | Path, job: Job) -> tuple[tuple[int, int], bytes]:
+def _measure_file(file: File, job: Job) -> tuple[tuple[int, int], bytes]:
     if not job.headers_only:
         data = file if isinstance(file, bytes) else read_if_short(file, _WHOLE_BYTES)
         size = probe(data, job.options.max_pixels)

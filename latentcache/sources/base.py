@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
+from os import PathLike
 from typing import Any, NamedTuple
+
+File = bytes | PathLike[str]  # an encoded image, or where it lies
 
 FROM_ITEMS = "<items>"  # in a snapshot's options: its masks or pairs came with the items of a custom source
 
@@ -24,13 +26,13 @@ class Item:
     """One image with all that belongs to it, or an input that cannot be used."""
 
     name: str  # unique in its source: the path that batches report
-    image: bytes | Path = b""  # the encoded file
+    image: File = b""  # the encoded file
     caption: str | None = None  # None if there is none
     metadata: dict[str, Any] = field(default_factory=dict)  # plain JSON
     subset: str = ""
     repeats: int = 1
-    mask: bytes | Path | None = None
-    pair: bytes | Path | None = None
+    mask: File | None = None
+    pair: File | None = None
     problem: str | None = None  # why the input is skipped
     warning: str | None = None  # what was guessed in reading it; equal warnings are counted together
     validation: bool = False  # the dataset itself holds this item's whole subset out of training

@@ -72,4 +72,4 @@ def _make_strict(item: Item) -> None:
 
 
 def _kind(value: Any) -> str:
-    return repr(value) if value is None or isinstance(value, Real) else f"of type {type(value).__name__}"
+    return repr(value) if value is None or isinstance(value, Real) else f"an object of type {type(value).__name__}"

@@ -5,11 +5,11 @@ import io
 import os
 import stat
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.sources import limits
+from latentcache.sources.base import File
 
 MISSING = "the file is missing, or is a broken link"
 _FAULTS_OF_THE_FILE = {
@@ -26,12 +26,19 @@ _FAULTS_OF_THE_FILE = {
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
-def content(data: bytes | Path) -> bytes:
+class FilePath(str):
+    """A path, for a twentieth of what `pathlib` takes to make and to spell one."""
+
+    def __fspath__(self) -> str:
+        return self
+
+
+def content(data: File) -> bytes:
     """The bytes of an item's image, mask or pair."""
     return data if isinstance(data, bytes) else read_file(data, limits.IMAGE_BYTES)
 
 
-def read_if_short(path: Path, most: int) -> bytes | Path:
+def read_if_short(path: os.PathLike[str], most: int) -> File:
     """An image file's bytes, unless there are more than `most`."""
     descriptor, size = open_file(path, limits.IMAGE_BYTES)
     if size <= most:
@@ -40,11 +47,11 @@ def read_if_short(path: Path, most: int) -> bytes | Path:
     return path
 
 
-def open_content(data: bytes | Path) -> IO[bytes]:
+def open_content(data: File) -> IO[bytes]:
     return io.BytesIO(data) if isinstance(data, bytes) else open(open_file(data, limits.IMAGE_BYTES)[0], "rb")
 
 
-def blocks(path: Path) -> Iterator[bytes]:
+def blocks(path: os.PathLike[str]) -> Iterator[bytes]:
     """An image file, a mebibyte at a time."""
     try:
         with open_content(path) as file:
@@ -54,11 +61,11 @@ def blocks(path: Path) -> Iterator[bytes]:
         raise failure(error, path) from error
 
 
-def read_file(path: str | Path, limit: int, what: str = "the file") -> bytes:
+def read_file(path: str | os.PathLike[str], limit: int, what: str = "the file") -> bytes:
     return _read_and_close(*open_file(path, limit, what), path)
 
 
-def _read_and_close(descriptor: int, size: int, path: str | Path) -> bytes:
+def _read_and_close(descriptor: int, size: int, path: str | os.PathLike[str]) -> bytes:
     try:
         data = os.read(descriptor, size)
         while len(data) < size and (more := os.read(descriptor, size - len(data))):
@@ -70,7 +77,7 @@ def _read_and_close(descriptor: int, size: int, path: str | Path) -> bytes:
         os.close(descriptor)
 
 
-def open_file(path: str | Path, limit: int | None = None, what: str = "the file") -> tuple[int, int]:
+def open_file(path: str | os.PathLike[str], limit: int | None = None, what: str = "the file") -> tuple[int, int]:
     """A regular file's descriptor, which the caller closes, and its size."""
     try:
         descriptor = os.open(path, _FLAGS)
@@ -87,7 +94,7 @@ def open_file(path: str | Path, limit: int | None = None, what: str = "the file"
     raise BadInputError(problem)
 
 
-def failure(error: OSError, path: str | Path) -> LatentCacheError:
+def failure(error: OSError, path: str | os.PathLike[str]) -> LatentCacheError:
     """A skip if the file is at fault. Anything else stops the job, or an outage would shrink the dataset."""
     if error.errno in _FAULTS_OF_THE_FILE:
         return BadInputError(_FAULTS_OF_THE_FILE[error.errno])

@@ -6,13 +6,13 @@ import struct
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from latentcache.errors import BadInputError, LatentCacheError, install_hint
 from latentcache.sources import jpeg, jxl, limits
+from latentcache.sources.base import File
 from latentcache.sources.files import failure, open_content
 
 Size = tuple[int, int]
@@ -51,7 +51,7 @@ class Header(NamedTuple):
     image: ImageFile.ImageFile | jpeg.Jpeg | None  # with no pixels read yet; None if it cannot be opened without them
 
 
-def probe(data: bytes | Path, max_pixels: int | None = None) -> Size:
+def probe(data: File, max_pixels: int | None = None) -> Size:
     """An image's upright (width, height), from its header alone."""
     with open_content(data) as file:
         return read_header(file, max_pixels).size

@@ -4,9 +4,9 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from latentcache.errors import BadInputError
+from latentcache.sources.base import File
 from latentcache.sources.files import open_content
 from latentcache.sources.headers import read_header
 from latentcache.sources.jpeg import Jpeg
@@ -37,7 +37,7 @@ class MemoryBudget:
                 self._freed.notify()
 
 
-def footprint(files: Iterable[bytes | Path], max_pixels: int | None) -> int:
+def footprint(files: Iterable[File], max_pixels: int | None) -> int:
     """About the most memory that it takes to hold these files and to decode them."""
     needed = 0
     for file in files:

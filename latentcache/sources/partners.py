@@ -4,14 +4,13 @@ import dataclasses
 import re
 import threading
 from collections.abc import Container, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_128
 
 from latentcache.errors import BadInputError, MissingError
 from latentcache.sources import limits
-from latentcache.sources.base import Item, Source, Unit
+from latentcache.sources.base import File, Item, Source, Unit
 from latentcache.sources.custom import checked_item, checked_unit
 from latentcache.sources.names import CACHE_MARKER, is_image, join, normal, split_extension
 from latentcache.sources.options import SourceOptions
@@ -39,7 +38,7 @@ class Partners:
         if not self._index():
             raise MissingError(f"{self.tree.root} does not exist or holds no images, so there is no {self._what}.")
 
-    def image(self, labels: Sequence[str], name: str) -> bytes | Path:
+    def image(self, labels: Sequence[str], name: str) -> File:
         paths = self._find(labels, name)
         if not paths:
             raise BadInputError(f"it has no {self._what}")
