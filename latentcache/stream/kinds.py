@@ -120,7 +120,7 @@ def _wants_text(caches: Sequence[Cache], contents: Contents) -> bool:
     if not (any(texts) if contents.text_embeddings is None else contents.text_embeddings):
         return False
     for cache, text in zip(caches, texts, strict=True):
-        if text is None or (texts[0] and text.recipe != texts[0].recipe):
+        if text is None or (texts[0] and not text.identity.mixes_with(texts[0].identity)):
             lack = "no text embeddings" if text is None else f"other text embeddings than {caches[0].storage.root}"
             raise UsageError(
                 f"{cache.storage.root} has {lack}. Encode it with --text-embeddings, or pass text_embeddings=False."
