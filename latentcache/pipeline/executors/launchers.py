@@ -38,7 +38,7 @@ class Launch:
 
 def is_launched(cache: Location = ".", timeout: float = 120) -> bool:
     """Whether other ranks run this command too, and should share its work."""
-    if (launch := _by_torchrun()) and launch.world > 1:
+    if _number("WORLD_SIZE", 1) > 1 and _by_torchrun():
         return True
     launch = _by_srun()
     return launch is not None and _tasks_share_the_work(launch, cache, timeout)
