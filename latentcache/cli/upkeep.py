@@ -40,6 +40,7 @@ def gc(
     keep: Annotated[int, typer.Option(help="Keep this many of the newest snapshots.")] = 1,
     grace: Annotated[float, typer.Option(metavar="DAYS", help="Keep snapshots superseded this recently.")] = 14,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Go on though a snapshot that stays is incomplete.")] = False,
     as_json: o.Json = False,
 ) -> None:
     """Remove old snapshots, and the shards that nothing lists."""
@@ -47,7 +48,7 @@ def gc(
     from latentcache.store.gc import collect, find_garbage
 
     storage = open_storage(cache)
-    garbage = find_garbage(storage, keep, grace)
+    garbage = find_garbage(storage, keep, grace, force)
     if not dry_run:
         collect(storage, garbage)
     if as_json:

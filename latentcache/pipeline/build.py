@@ -6,6 +6,7 @@ So all three are mended by the next turn of the loop.
 
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -23,7 +24,7 @@ from latentcache.pipeline.tasks import Job, Task
 from latentcache.pipeline.text import EMPTY_CAPTION, TextPlan
 from latentcache.pipeline.wanted import Failure, Wanted
 from latentcache.storage import Storage
-from latentcache.store import Shard
+from latentcache.store import Cache, Shard
 from latentcache.store.layout import TEXT_FOLDER
 from latentcache.store.snapshot import require_generation
 
@@ -36,13 +37,21 @@ class Build:
     """Brings the cache's shards to what is wanted. It publishes nothing."""
 
     def __init__(
-        self, job: Job, wanted: Wanted, reuse: list[Storage], listed: set[str], executors: Executors, summary: Summary
+        self,
+        job: Job,
+        wanted: Wanted,
+        reuse: list[Storage],
+        previous: Cache | None,
+        executors: Executors,
+        summary: Summary,
     ) -> None:
-        self._job, self._wanted, self._listed = job, wanted, listed
+        latents, self._companions = _still_good(previous, job)
+        self._job, self._wanted = job, wanted
+        self._listed = {shard.tar for shard in previous.listed()} if previous else set()
         self._executors, self._summary = executors, summary
-        self._latents = Donors([job.storage, *reuse], "shards", job.recipe_id)
-        self._texts = Donors([job.storage, *reuse], TEXT_FOLDER, job.text_recipe_id)
-        self._trusted = set(listed)  # listed, written by this run, or read and found sound
+        self._latents = Donors([job.storage, *reuse], "shards", job.recipe_id, latents)
+        self._texts = Donors([job.storage, *reuse], TEXT_FOLDER, job.text_recipe_id, set(self._companions.values()))
+        self._trusted = set(self._listed)  # listed, written by this run, or read and found sound
         self._packed: set[str] = set()
         self._through_vae = np.zeros(len(wanted.samples), bool)
         self._text_ids = wanted.tensor_ids[:0]
@@ -51,6 +60,7 @@ class Build:
     def latents(self) -> list[Kept]:
         """The shards of the next snapshot."""
         for _ in self._turns(self._latents):
+            self._latents.restore_indexes()
             if len(self.plan.makers):
                 self._encode()
             else:
@@ -67,13 +77,16 @@ class Build:
         raise AssertionError
 
     def text_plan(self, shards: list[np.ndarray]) -> TextPlan:
+        plan = partial(TextPlan, self._job, self._wanted, [*shards, EMPTY_CAPTION], self._texts, self._listed)
         self._texts.refresh()
-        return TextPlan(self._job, self._wanted, [*shards, EMPTY_CAPTION], self._texts, self._listed)
+        first = plan()
+        return plan() if not all(first.companions) and self._texts.recover() else first
 
     def companions(self, kept: list[Kept]) -> list[Shard]:
         """The companion of each shard, and then the empty caption's."""
         for _ in self._turns(self._texts):
             plan = self.text_plan([k.samples for k in kept])
+            self._texts.restore_indexes()
             found = [donor for donor in plan.companions if donor]
             checks, lacking = self._checks(self._texts, found), len(plan.companions) - len(found)
             if len(plan.makers):
@@ -103,8 +116,10 @@ class Build:
                     self._job.storage.delete(piece.shard.tar)
 
     def _plan(self) -> Plan:
+        plan = partial(Plan, self._job, self._wanted, self._latents, self._listed, self._packed, self._companions)
         self._latents.refresh()
-        return Plan(self._wanted, self._latents, self._listed, self._packed, self._job.generation)
+        first = plan()
+        return plan() if len(first.loose) and self._latents.recover() else first
 
     def _turns(self, donors: Donors) -> Iterator[None]:
         """Go on while turns bring something new, and while no other writer has published."""
@@ -132,6 +147,7 @@ class Build:
                 failures |= outcome.failures
                 self._trusted.update(outcome.written)
                 summary.encoder |= outcome.encoder
+                summary.races |= outcome.races
                 for stage, seconds in outcome.seconds.items():
                     summary.stage_seconds[stage] = summary.stage_seconds.get(stage, 0) + seconds / executor.size
         summary.encode_seconds += time.perf_counter() - started
@@ -164,3 +180,16 @@ class Build:
         donors.reject(damaged)
         self._trusted |= written
         return written
+
+
+def _still_good(previous: Cache | None, job: Job) -> tuple[set[Shard], dict[str, Shard]]:
+    """A snapshot's shards if they have this run's recipe; and likewise its companions, by their shards' tars."""
+    if previous is None:
+        return set(), {}
+    snapshot, positions = previous.snapshot, range(len(previous.shards))
+    shards = [previous.shard(position) for position in positions]
+    companions = {}
+    if snapshot.text and snapshot.text.recipe == job.text_recipe:
+        pairs = zip(shards, map(previous.companion, positions), strict=True)
+        companions = {shard.tar: companion for shard, companion in pairs if companion} | {"": snapshot.text.empty}
+    return set(shards) if snapshot.recipe_id == job.recipe_id else set(), companions

@@ -1,7 +1,7 @@
 """Donors: every complete shard of the right recipe, listed or not, in this cache or another."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -9,8 +9,10 @@ import numpy as np
 
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import ID, NO_ID, IdLookup
+from latentcache.phrases import counted
 from latentcache.storage import Storage
 from latentcache.store import Shard, index, layout
+from latentcache.store.reindex import Recovered, recover
 from latentcache.store.shard import read_spans, split_members
 
 log = logging.getLogger(__name__)
@@ -54,8 +56,11 @@ class Parts:
 class Donors:
     """Finds stored tensors by id. Resuming, updating and `--reuse` all come down to this."""
 
-    def __init__(self, storages: Sequence[Storage], folder: str, recipe: bytes) -> None:
-        self._storages, self._folder, self._recipe = storages, folder, recipe
+    def __init__(self, storages: Sequence[Storage], folder: str, recipe: bytes, listed: Container[Shard]) -> None:
+        """`listed` are the shards of this recipe in the newest snapshot of the first storage."""
+        self._storages, self._folder, self._recipe, self._listed = storages, folder, recipe, listed
+        self._unindexed: dict[tuple[int, str], tuple[str, str]] = {}  # the folder and name of each such tar
+        self._restorable: list[Recovered] = []
         self.all: list[Donor] = []
         self._seen: set[tuple[int, str]] = set()
         self._lookup: IdLookup | None = None
@@ -68,14 +73,41 @@ class Donors:
             asides = layout.asides(storage)
             new = []
             for match in filter(None, map(layout.SHARD.fullmatch, sorted(sizes))):
-                tar = f"{match['folder']}/{match['unique']}.tar"
-                complete = match["kind"] == "idx" and not match["staged"] and tar in sizes
-                if complete and layout.aside_file(tar) not in asides and (position, tar) not in self._seen:
-                    self._seen.add((position, tar))
-                    new.append((storage, match["folder"], match["unique"], sizes[tar], position == 0))
+                tar, place = match.string, (match["folder"], match["unique"])
+                usable = match["kind"] == "tar" and not match["staged"] and layout.aside_file(tar) not in asides
+                if usable and (position, tar) not in self._seen:
+                    self._unindexed[position, tar] = place
+                    if f"{tar.removesuffix('.tar')}.idx" in sizes:
+                        self._seen.add((position, tar))
+                        new.append((position, *place, sizes[tar]))
             with ThreadPoolExecutor(16 if storage.remote else 1) as pool:
                 self.all += filter(None, pool.map(lambda arguments: self._read(*arguments), new))
         self._lookup = None
+
+    def recover(self) -> bool:
+        """Read in full the tars whose index is lost or damaged, and say whether any of them can donate."""
+        unindexed, self._unindexed, before = self._unindexed, {}, len(self.all)
+        if unindexed:
+            log.info("Reading %s in full, for want of a sound index.", counted(len(unindexed), "shard"))
+        self._seen.update(unindexed)
+        with ThreadPoolExecutor(4) as pool:
+            recovered = pool.map(lambda key: recover(self._storages[key[0]], *unindexed[key]), unindexed)
+            for (position, _), found in zip(unindexed, recovered, strict=True):
+                if found is None:
+                    continue
+                whole = position == 0 and found.shard in self._listed
+                if whole:
+                    self._restorable.append(found)
+                else:  # only its tensors could be checked, so no sample is copied as it stands
+                    found.rows["id"] = NO_ID
+                self.all.append(Donor(self._storages[position], found.shard, found.rows.copy(), position == 0, whole))
+        self._lookup = None
+        return len(self.all) > before
+
+    def restore_indexes(self) -> None:
+        """Write the indexes of the listed shards that `recover` found whole."""
+        while self._restorable:
+            self._restorable.pop().write_index(self._storages[0], self._recipe)
 
     def find(self, tensor_ids: np.ndarray) -> np.ndarray:
         """A handle on each tensor for `parts`, or -1."""
@@ -108,17 +140,18 @@ class Donors:
         if damaged:
             self._lookup = None
 
-    def _read(self, storage: Storage, folder: str, name: str, size: int, own: bool) -> Donor | None:
+    def _read(self, position: int, folder: str, name: str, size: int) -> Donor | None:
+        storage = self._storages[position]
         try:
             shard, recipe = index.read_header(storage, folder, name)
-            if recipe != self._recipe:
-                return None
-            rows, sound = index.salvage_rows(storage, shard)
-        except MissingError:  # removed since it was listed
+        except (MissingError, DamageError):  # left to `recover`
             return None
-        except DamageError as error:
-            log.warning("%s", error)
+        if recipe != self._recipe:
+            del self._unindexed[position, shard.tar]
             return None
+        rows, sound = index.salvage_rows(storage, shard)
+        if indexed := len(rows) == shard.count and bool(sound.all()):
+            del self._unindexed[position, shard.tar]
         rows = rows.copy()
         rows["tensor_ids"][~sound], rows["id"][~sound] = NO_ID, NO_ID
-        return Donor(storage, shard, rows, own, len(rows) == shard.count and bool(sound.all()) and size == shard.size)
+        return Donor(storage, shard, rows, position == 0, indexed and size == shard.size)

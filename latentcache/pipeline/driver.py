@@ -27,7 +27,7 @@ from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.tasks import Job
 from latentcache.pipeline.wanted import Wanted
 from latentcache.storage import Storage
-from latentcache.store import Cache, Shard, Snapshot, Text, tables
+from latentcache.store import Cache, Shard, Snapshot, Text, layout, tables
 from latentcache.store.cache import count_by_bucket
 from latentcache.store.gc import superseded_bytes
 from latentcache.store.snapshot import claim, publish, read_tag, write_tag
@@ -85,8 +85,7 @@ class Driver:
         if previous and previous.snapshot.recipe_id == job.recipe_id and not flags.rehash:
             wanted.fail_again(previous.skipped())
         guards.require_samples(wanted, flags.strict)
-        listed = {shard.tar for shard in previous.listed()} if previous else set()
-        build = Build(job, wanted, reuse, listed, self._executors, summary)
+        build = Build(job, wanted, reuse, previous, self._executors, summary)
         self._announce(build)
         if not flags.dry_run:
             if not previous:
@@ -168,7 +167,8 @@ class Driver:
         draft = replace(draft, subsets=tuple(numbers))
         rows = [tables.shard_row(k.donor.shard, numbers[s], c) for k, s, c in zip(kept, used, companions, strict=True)]
         table, skips = np.array(rows, tables.SHARDS), _sorted(wanted.skips)
-        changed = previous is None or _differs(previous, job.options, draft, table, skips)
+        lost = not job.storage.exists(layout.snapshot_file(job.generation))  # readers warn until there is a newer one
+        changed = previous is None or lost or _differs(previous, job.options, draft, table, skips)
         number = previous.snapshot.number if previous and not changed else job.generation + 1
         tagged = read_tag(job.storage, tag) if tag else None
         if tagged not in (None, number):

@@ -5,11 +5,12 @@ from collections import Counter
 import numpy as np
 
 from latentcache.errors import LatentCacheError
-from latentcache.hashing import IdLookup
+from latentcache.hashing import NO_ID, IdLookup
 from latentcache.pipeline.catalogue import Catalogue
+from latentcache.pipeline.donors import Donor
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.wanted import Wanted, sample_keys
-from latentcache.store import Cache, Skip, index
+from latentcache.store import Cache, Shard, Skip, index
 from latentcache.store.tables import shard_of
 
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
@@ -44,12 +45,26 @@ def count_removed(previous: Cache, plan: Plan) -> int:
         return 0
     names = wanted.catalogue.rows["name"][np.unique(wanted.samples["item"][wanted.live])]
     resolutions = {subset.resolution for subset in previous.snapshot.subsets}
-    old = [index.salvage_rows(previous.storage, shard) for shard in changed]
-    keys = np.concatenate([rows["key"][sound] for rows, sound in old])
-    latents = np.concatenate([rows["tensor_ids"][sound, 0] for rows, sound in old])
+    donors = {donor.shard.tar: donor for donor in plan.donors.all if donor.own}
+    old = [_known_rows(previous, shard, donors) for shard in changed]
+    keys = np.concatenate([rows["key"] for rows in old])
+    latents = np.concatenate([rows["tensor_ids"][:, 0] for rows in old])
     by_name = IdLookup(np.concatenate([sample_keys(names, resolution) for resolution in resolutions])).find(keys)
     unnamed = latents[by_name < 0]
-    return int((IdLookup(wanted.tensor_ids[wanted.live, 0]).find(unnamed) < 0).sum()) if len(unnamed) else 0
+    removed = int((IdLookup(wanted.tensor_ids[wanted.live, 0]).find(unnamed) < 0).sum()) if len(unnamed) else 0
+    # Samples that are lost with both their files can only be counted against the successors that are left over.
+    unknown = sum(shard.count for shard in changed) - len(keys)
+    left_over = len(wanted) - (len(previous) - unknown - removed)
+    return removed + max(0, unknown - max(0, left_over))
+
+
+def _known_rows(previous: Cache, shard: Shard, donors: dict[str, Donor]) -> np.ndarray:
+    """The sound rows of a shard's index, or those that were recovered from its tar."""
+    rows, sound = index.salvage_rows(previous.storage, shard)
+    if sound.sum() < shard.count and shard.tar in donors:
+        recovered = donors[shard.tar].rows
+        return recovered[recovered["tensor_ids"][:, 0] != NO_ID][: shard.count]
+    return rows[sound]
 
 
 def _describe(skips: list[Skip]) -> str:

@@ -15,7 +15,6 @@ from latentcache.sources import SourceOptions, parse_colour
 
 MODULE = "<module>"  # stands for a model that was passed as an object
 MAX_CROPS = 16
-_TEXT_SAMPLES_PER_SHARD = 1024  # keeps a companion of FLUX's 4 MB embeddings to 4 GB
 _SAMPLES_PER_SHARD = 100_000
 # The first release's options. Any other is stored only when it is not at its default.
 _ALWAYS_STORED = {
@@ -89,9 +88,8 @@ class Options(BucketOptions, SourceOptions):
         return {field.name: getattr(self, field.name) for field in fields(group)}
 
     def fullness(self, size: float, count: int) -> float:
-        """The share of one shard that these samples fill."""
-        most = _TEXT_SAMPLES_PER_SHARD if self.text_embeddings else _SAMPLES_PER_SHARD
-        return max(size / (self.shard_megabytes * 2**20), count / most)
+        """The share of one shard that these samples fill. `size` includes their part of its companion."""
+        return max(size / (self.shard_megabytes * 2**20), count / _SAMPLES_PER_SHARD)
 
     def to_json(self) -> dict[str, Any]:
         values, defaults = asdict(self), asdict(Options())

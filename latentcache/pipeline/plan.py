@@ -1,6 +1,7 @@
 """Step 2: decide which shards stay, which tensors must be made, and which shards are built by copying."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from math import ceil
 
@@ -8,12 +9,14 @@ import numpy as np
 
 from latentcache.hashing import first_occurrences
 from latentcache.pipeline.donors import Donor, Donors
+from latentcache.pipeline.tasks import Job
 from latentcache.pipeline.wanted import Wanted
 from latentcache.store import layout
 
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding and JSON
 _UNDERSIZED = 0.5
-_ALWAYS_MERGED = 1 / 16
+_TINY = 1 / 16
+_GROWTH = 2  # a shard joins a pool of about half its samples or more, so each is copied a few times only
 
 
 @dataclass
@@ -28,12 +31,23 @@ class Kept:
 class Plan:
     """What remains to be done, given the donors that exist now."""
 
-    def __init__(self, wanted: Wanted, donors: Donors, listed: set[str], packed: set[str], generation: int) -> None:
-        """`packed` names the shards that this run has settled on. They come before the pieces that went into them."""
-        self.wanted = wanted
+    def __init__(
+        self, job: Job, wanted: Wanted, donors: Donors, listed: set[str], packed: set[str], embedded: Container[str]
+    ) -> None:
+        """`packed` names the shards that this run has settled on. They come before the pieces that went into them.
+
+        `embedded` names those that have their companion.
+        """
+        self.wanted, self.donors, self._job = wanted, donors, job
         self.kept: list[Kept] = []
         loose = wanted.live.copy()
-        candidates = [donor for donor in donors.all if may_list(donor, listed, generation)]
+        candidates = [
+            donor
+            for donor in donors.all
+            if may_list(donor, listed, job.generation)
+            # A shard whose companion would come out too large is cut up first.
+            and (donor.shard.tar in embedded or self._fullness(0, donor.shard.count - 1) <= 1)
+        ]
         candidates.sort(key=lambda d: (d.shard.tar not in packed, -d.shard.count, d.shard.tar not in listed))
         for donor in candidates:
             samples = wanted.find(donor.rows["id"])
@@ -87,23 +101,28 @@ class Plan:
     def _merge(self, kept: list[Kept], loose: np.ndarray) -> tuple[list[Kept], np.ndarray, float]:
         """Pool a group's loose samples with its undersized shards.
 
-        A tiny shard always joins. A larger one joins only a pool of half its size or more that still has room.
-        So a group keeps few shards, and neither a small update nor a long run's checkpoints cause much copying.
+        This run's tiny pieces always join, as they are deleted afterwards. Any other shard joins only a pool that is
+        not much smaller and still has room: a listed one stays on disk until `gc`, however often it is copied.
+        So a group keeps few shards, and neither many small updates nor a long run's checkpoints cause much copying.
         """
-        measure = self.wanted.variants.options.fullness
-        fullness = {id(k): measure(k.donor.shard.size, k.donor.shard.count) for k in kept}
+        fullness = {id(k): self._fullness(k.donor.shard.size, k.donor.shard.count) for k in kept}
         small = sorted((k for k in kept if fullness[id(k)] < _UNDERSIZED), key=lambda k: fullness[id(k)])
-        merged = [k for k in small if not k.settled][: 0 if len(loose) else 1]
-        total = measure(self.size(loose), len(loose)) + sum(fullness[id(k)] for k in merged)
-        for other in (k for k in small if total and k is not next(iter(merged), None)):
+        pieces = [k for k in small if not k.settled]
+        merged = [k for k in pieces if fullness[id(k)] <= _TINY] or pieces[: 0 if len(loose) else 1]
+        total = self._fullness(self.size(loose), len(loose)) + sum(fullness[id(k)] for k in merged)
+        pooled, count = set(map(id, merged)), len(loose) + sum(len(k.samples) for k in merged)
+        for other in (k for k in small if id(k) not in pooled):
             share = fullness[id(other)]
-            if share <= _ALWAYS_MERGED or (share <= 2 * total and total + share <= 1):
+            if count and len(other.samples) <= _GROWTH * count + 1 and total + share <= 1:
                 merged.append(other)
-                total += share
+                total, count = total + share, count + len(other.samples)
         if len(merged) == 1 and not len(loose):
             return kept, loose, 0
         gone = set(map(id, merged))
         return [k for k in kept if id(k) not in gone], np.concatenate([loose, *(k.samples for k in merged)]), total
+
+    def _fullness(self, size: int, count: int) -> float:
+        return self._job.options.fullness(size + count * self._job.embedding_bytes, count)
 
     def _groups(self, samples: np.ndarray) -> np.ndarray:
         subset, bucket = self.wanted.samples["subset"][samples], self.wanted.samples["bucket"][samples]

@@ -31,7 +31,8 @@ class Shelf:
         except BaseException:
             self._open.pop(group).abandon()
             raise
-        if folder.startswith("shards") and self._job.options.fullness(writer.size, writer.count) >= 1:
+        size = writer.size + writer.count * self._job.embedding_bytes
+        if folder.startswith("shards") and self._job.options.fullness(size, writer.count) >= 1:
             self._close(group)
 
     def tick(self) -> None:

@@ -32,6 +32,8 @@ class Summary:
     encode_seconds: float = 0.0
     stage_seconds: dict[str, float] = field(default_factory=dict)  # time busy, for each worker's stages
     encoder: dict[str, str] = field(default_factory=dict)
+    races: dict[str, dict[str, Any]] = field(default_factory=dict)  # on a GPU: each kind of layer's winning kernel
+    vanished_sources: list[str] = field(default_factory=list)  # of the previous snapshot, and not given this time
 
     @property
     def bottleneck(self) -> str | None:

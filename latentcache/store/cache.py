@@ -1,5 +1,6 @@
 """One snapshot of a cache, open for reading."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,8 +13,10 @@ from latentcache.store import layout, tables
 from latentcache.store.index import Shard
 from latentcache.store.removal import require_not_removed
 from latentcache.store.shard import Sample, read_samples
-from latentcache.store.snapshot import Subset, read_snapshot, read_tag, usable_numbers
+from latentcache.store.snapshot import Subset, describe_loss, lost_number, read_snapshot, read_tag, usable_numbers
 from latentcache.store.tables import Skip
+
+log = logging.getLogger(__name__)
 
 
 class Cache:
@@ -127,7 +130,11 @@ def _resolve(storage: Storage, snapshot: int | str | None) -> int:
         return number
     if snapshot is not None:
         return int(snapshot)
-    numbers = usable_numbers(storage)
+    lost, numbers = lost_number(storage), usable_numbers(storage)
+    if lost and not numbers:
+        raise MissingError(describe_loss(storage, lost))
+    if lost:
+        log.warning("%s Until then, the older snapshot %d is read.", describe_loss(storage, lost), numbers[-1])
     if not numbers:
         layout.require_cache(storage)
         raise MissingError(f"{storage.root} has no finished snapshot. Run `latentcache encode` to finish it.")

@@ -16,6 +16,8 @@ from latentcache.store.sealed import damage
 from latentcache.store.snapshot import (
     claim,
     commit,
+    current_generation,
+    lost_number,
     read_snapshot,
     read_tag,
     read_tags,
@@ -43,12 +45,11 @@ def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], o
         raise UsageError(f"{destination.root} cannot be written to. Give a folder or an object store.")
     layout.require_cache_or_empty(destination)
     refuse_newer_format(destination)
-    numbers = snapshot_numbers(destination)
-    generation = max(numbers, default=0)
+    numbers, generation = snapshot_numbers(destination), current_generation(destination)
     present = snapshot.number in numbers and read_snapshot(destination, snapshot.number).checksum == snapshot.checksum
-    if generation and Cache(destination).snapshot.lineage != snapshot.lineage:
+    if numbers and Cache(destination).snapshot.lineage != snapshot.lineage:
         raise LatentCacheError(f"{destination.root} holds another cache. Copy to a new folder.")
-    if generation >= snapshot.number and not present:
+    if generation >= snapshot.number and not present and lost_number(destination) != snapshot.number:
         raise LatentCacheError(
             f"{destination.root} is already at snapshot {generation}, so it cannot take this snapshot "
             f"{snapshot.number}. Copy to a new folder, or update it with `latentcache encode --reuse`."

@@ -1,13 +1,16 @@
 """Remove old snapshots, and the files of ours that no snapshot needs."""
 
 import time
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
-from latentcache.errors import UsageError
+from latentcache.errors import DamageError, MissingError, UsageError
+from latentcache.phrases import counted
 from latentcache.storage import Entry, Storage
-from latentcache.store import layout
+from latentcache.store import layout, tables
 from latentcache.store.cache import Cache
-from latentcache.store.snapshot import read_tags, refuse_newer_format, snapshot_numbers, usable_numbers
+from latentcache.store.shard import is_whole
+from latentcache.store.snapshot import lost_number, read_tags, refuse_newer_format, usable_numbers
 
 GRACE_DAYS = 14.0
 _STAGING_SECONDS = 3600  # a file that nobody has added to for this long is not being written
@@ -24,8 +27,11 @@ class Garbage:
         return sum(entry.size for entry in self.files)
 
 
-def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS) -> Garbage:
-    """What `collect` would remove. A damaged snapshot raises, since nothing then says which files it needs."""
+def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS, force: bool = False) -> Garbage:
+    """What `collect` would remove. A damaged snapshot raises, since nothing then says which files it needs.
+
+    So does an incomplete one that stays, unless `force`: the garbage may hold the only copy of what it lacks.
+    """
     if keep < 1 or not grace_days >= 0:
         raise UsageError("--keep must be at least 1, and --grace at least 0.")
     layout.require_cache(storage)
@@ -35,8 +41,9 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
     now, grace = time.time(), grace_days * 86_400
     entries = list(storage.entries())
     modified = {entry.name: entry.modified for entry in entries if entry.name.startswith(("snapshots/", "damaged/"))}
-    in_use, numbers = snapshot_numbers(storage), usable_numbers(storage)
-    tagged = set(read_tags(storage).values())
+    tags, numbers = read_tags(storage), usable_numbers(storage)
+    tagged, sizes = set(tags.values()), {entry.name: entry.size for entry in entries}
+    gaps = list(_missing_snapshots(storage, tags))
     garbage, needed, released = Garbage(), set[str](), set[str]()
     superseded = now
     for age, number in enumerate(reversed(numbers)):
@@ -45,11 +52,21 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
             garbage.spared[number] = "tagged" if number in tagged else "superseded within the grace period"
         elif age >= keep:
             garbage.snapshots.insert(0, number)
-        (needed if age < keep or number in garbage.spared else released).update(_files(cache))
+        if age < keep or number in garbage.spared:
+            gaps += _gaps(cache, sizes, needed, newest=not age)
+            needed.update(_files(cache))
+        else:
+            released.update(_files(cache))
         # A copy of a snapshot supersedes the one before when it arrives, not when it was made.
         superseded = min(max(cache.snapshot.created, modified.get(layout.snapshot_file(number), now)), now)
+    if gaps and not force:
+        more = f", and {counted(len(gaps) - 1, 'other fault')}" if len(gaps) > 1 else ""
+        raise DamageError(
+            f"gc removes nothing from {storage.root}, since old files may hold the only sound copy: {gaps[0]}{more}. "
+            "Run `latentcache verify --repair` and then `latentcache encode`, or add --force to do without them."
+        )
     # Readers may still be on a snapshot that was set aside, and nothing says which files it lists.
-    set_aside = max((modified.get(layout.aside_file(layout.snapshot_file(n)), 0) for n in in_use), default=0)
+    set_aside = max((when for name, when in modified.items() if layout.SNAPSHOT_ASIDE.fullmatch(name)), default=0)
 
     def is_garbage(entry: Entry) -> bool:
         idle = max(0.0, now - max(entry.modified, set_aside))
@@ -85,6 +102,38 @@ def superseded_bytes(storage: Storage) -> int:
 def collect(storage: Storage, garbage: Garbage) -> None:
     for entry in garbage.files:
         storage.delete(entry.name)
+
+
+def _missing_snapshots(storage: Storage, tags: dict[str, int]) -> Iterator[str]:
+    if lost := lost_number(storage):
+        yield f"the newest snapshot, {lost}, is missing"
+    for tag, number in tags.items():
+        if not storage.exists(layout.snapshot_file(number)):
+            yield f"snapshot {number}, which the tag {tag!r} names, is missing"
+
+
+def _gaps(cache: Cache, sizes: dict[str, int], checked: Container[str], newest: bool) -> Iterator[str]:
+    """What a snapshot lacks. What an old one lacks since a repair is known, and the newest has it again."""
+    storage, snapshot = cache.storage, cache.snapshot
+    for shard in cache.listed():
+        if shard.tar not in checked and (newest or layout.aside_file(shard.tar) not in sizes):
+            for name, size in ((shard.tar, shard.size), (shard.index, shard.row_range(0, shard.count)[1])):
+                if sizes.get(name) != size and (fault := _size_fault(storage, name, size)):
+                    yield f"snapshot {snapshot.number} needs {name}, which {fault}"
+    if layout.aside_file(snapshot.skipped.name) in sizes:
+        return
+    if not is_whole(storage, snapshot.skipped.name, bytes.fromhex(snapshot.skipped.hash)):
+        yield f"snapshot {snapshot.number} needs {snapshot.skipped.name}, which is missing or damaged"
+    elif newest and any(skip.reason == tables.LOST for skip in cache.skipped()):
+        yield f"snapshot {snapshot.number} lacks the samples that a repair took out"
+
+
+def _size_fault(storage: Storage, name: str, size: int) -> str | None:
+    """Asks the file itself, as the listing may be older than the snapshot, and follows no link."""
+    try:
+        return None if len(storage.read(name, size - 1, size + 1)) == 1 else "has the wrong size"
+    except MissingError:
+        return "is missing"
 
 
 def _files(cache: Cache) -> set[str]:

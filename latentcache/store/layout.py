@@ -14,6 +14,7 @@ _UNIQUE = r"(?P<unique>[0-9a-f]{32})"
 _STAGED = r"(?P<staged>\.[0-9a-f]{8}\.part)?"
 _TAG = r"[A-Za-z][A-Za-z0-9._-]{0,99}"
 SNAPSHOT = re.compile(r"snapshots/(?P<number>\d{6,9})\.json")
+SNAPSHOT_ASIDE = re.compile(r"damaged/snapshots-(?P<number>\d{6,9})\.json\.aside")
 TAG = re.compile(rf"tags/(?P<tag>{_TAG})\.json")
 SHARD = re.compile(rf"(?P<folder>shards/\d{{1,5}}x\d{{1,5}}|text)/{_UNIQUE}\.(?P<kind>tar|idx){_STAGED}")
 TABLE = re.compile(rf"tables/{_UNIQUE}\.(shards|skipped){_STAGED}")
@@ -52,6 +53,10 @@ def aside_file(name: str) -> str:
 
 def asides(storage: Storage) -> set[str]:
     return {entry.name for entry in storage.entries("damaged")} if storage.listable else set()
+
+
+def snapshots_aside(storage: Storage) -> list[int]:
+    return [int(match["number"]) for match in map(SNAPSHOT_ASIDE.fullmatch, asides(storage)) if match]
 
 
 def is_cache(storage: Storage) -> bool:

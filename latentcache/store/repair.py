@@ -6,18 +6,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from latentcache.errors import DamageError, LatentCacheError, MissingError
+from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.storage import Storage
 from latentcache.store import index, layout, tables
 from latentcache.store.cache import Cache
 from latentcache.store.index import Shard
-from latentcache.store.shard import BLOCK, Sample, ShardWriter, is_whole, padded, try_samples
-from latentcache.store.snapshot import current_generation, mark_latest, publish, usable_numbers
+from latentcache.store.reindex import recover
+from latentcache.store.shard import Sample, ShardWriter, try_samples
+from latentcache.store.snapshot import current_generation, lost_number, mark_latest, publish, usable_numbers
 from latentcache.store.tables import Skip
 from latentcache.store.verify import Verdict
-
-_LOST = "its stored copy was damaged; encode again to restore it"
 
 
 @dataclass
@@ -30,9 +29,9 @@ class Repair:
 
 def repair(storage: Storage, verdict: Verdict) -> Repair:
     """Publish a snapshot without the damaged samples, and set the damaged files aside. Nothing is deleted."""
-    generation, numbers = current_generation(storage), usable_numbers(storage)
+    generation, numbers, lost = current_generation(storage), usable_numbers(storage), lost_number(storage)
     sound = [number for number in numbers if number not in verdict.damaged_snapshots]
-    result = Repair(max(sound, default=None), fell_back=sound[-1:] != numbers[-1:])
+    result = Repair(max(sound, default=None), fell_back=sound[-1:] != numbers[-1:] or bool(lost))
     mendable = set(map(layout.snapshot_file, verdict.damaged_snapshots + verdict.damaged_skip_lists))
     small = (fault.file for fault in verdict.faults if fault.file.startswith(("tags/", "snapshots/")))
     result.remaining = [name for name in small if name not in mendable]
@@ -57,13 +56,11 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
 
 
 def _reindex(storage: Storage, shard: Shard | None, recipe: bytes | None) -> bool:
-    """Write a listed shard again under its own name, if its tar is whole. The same samples give the same bytes."""
-    if not (shard and recipe and is_whole(storage, shard.tar, shard.hash)):
-        return False
-    with ShardWriter(storage, shard.folder, recipe, 0, shard.name) as writer:
-        for sample in _walk(storage, shard):
-            writer.add(sample)
-        return writer.close() == shard
+    """Write a listed shard's index again, if its tar is whole."""
+    if shard and recipe and (found := recover(storage, shard.folder, shard.name)) and found.shard == shard:
+        found.write_index(storage, recipe)
+        return True
+    return False
 
 
 def _republish(cache: Cache, damaged: Container[str], verdict: Verdict, generation: int, result: Repair) -> None:
@@ -84,7 +81,7 @@ def _republish(cache: Cache, damaged: Container[str], verdict: Verdict, generati
             shard = _rewrite(storage, pair[0], draft.recipe_id, generation, keys)
             companion = companion and _rewrite(storage, companion, text_recipe, generation, keys)
             lost = _name_lost(storage, pair[0], keys, paths)
-            skips += [Skip(name, _LOST) for name in lost]
+            skips += [Skip(name, tables.LOST) for name in lost]
             result.lost += len(lost)
         if shard:
             rows.append(tables.shard_row(shard, int(row["subset"]), companion))
@@ -112,21 +109,3 @@ def _rewrite(
 def _sound_samples(storage: Storage, shard: Shard) -> Iterator[Sample]:
     rows, sound = index.salvage_rows(storage, shard)
     return filter(None, try_samples(storage, shard, rows[sound]))
-
-
-def _walk(storage: Storage, shard: Shard) -> Iterator[Sample]:
-    """The samples of a whole tar, without its index."""
-    offset = 0
-    for _ in range(shard.count):
-        try:
-            members = []
-            for _ in range(3):
-                header = storage.read(shard.tar, offset, offset + BLOCK)
-                length = min(int(header[124:135], 8), index.MAX_SAMPLE_BYTES)
-                members.append(storage.read(shard.tar, offset + BLOCK, offset + BLOCK + length))
-                offset += padded(length)
-            sample = Sample(bytes.fromhex(header[:32].decode()), b"", b"", *members)
-            ids = sample.description()
-            yield replace(sample, id=bytes.fromhex(ids["id"]), tensor_ids=bytes.fromhex(ids["tensor_ids"]))
-        except (ValueError, KeyError, TypeError):
-            raise LatentCacheError(f"{storage.url(shard.tar)} is not a latentcache shard. Encode afresh.") from None

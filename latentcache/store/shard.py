@@ -65,9 +65,9 @@ class Sample:
 class ShardWriter:
     """Builds one shard. It holds no file open, as a worker may have thousands of them."""
 
-    def __init__(self, storage: Storage, folder: str, recipe: bytes, generation: int, name: str | None = None) -> None:
+    def __init__(self, storage: Storage, folder: str, recipe: bytes, generation: int) -> None:
         self._storage, self._folder, self._recipe = storage, folder, recipe
-        self._name = name or unique_name(generation)
+        self._name = unique_name(generation)
         self._staged = storage.staging_path(f"{folder}/{self._name}.tar")
         self._hash = xxh3_128()
         self._buffer, self._rows = bytearray(), bytearray()
@@ -81,12 +81,8 @@ class ShardWriter:
         self.abandon()
 
     def add(self, sample: Sample) -> None:
-        key = sample.key.hex()
-        members = {f"{key}.safetensors": sample.tensors, f"{key}.json": sample.json, f"{key}.txt": sample.caption}
-        span = b"".join(part for name, data in members.items() for part in _member(name, data))
-        lengths = map(len, members.values())
-        place = (sample.key, sample.id, self.size, len(span), *lengths, xxh3_64_intdigest(span))
-        self._rows += index.pack_row(self._name, self.count, place, sample.tensor_ids)
+        span, row = pack_sample(sample, self._name, self.count, self.size)
+        self._rows += row
         self._tensor_count = len(sample.tensor_ids) // 16
         self.count += 1
         self._append(span)
@@ -120,6 +116,15 @@ class ShardWriter:
             file.write(self._buffer)
         self._written = self.size
         self._buffer.clear()
+
+
+def pack_sample(sample: Sample, name: str, position: int, offset: int) -> tuple[bytes, bytes]:
+    """A sample's span in the tar of this name, and its row in the index."""
+    key = sample.key.hex()
+    members = {f"{key}.safetensors": sample.tensors, f"{key}.json": sample.json, f"{key}.txt": sample.caption}
+    span = b"".join(part for member, data in members.items() for part in _member(member, data))
+    place = (sample.key, sample.id, offset, len(span), *map(len, members.values()), xxh3_64_intdigest(span))
+    return span, index.pack_row(name, position, place, sample.tensor_ids)
 
 
 def padded(length: Any) -> Any:

@@ -15,11 +15,12 @@ from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
 from latentcache.store import index, layout, tables
 from latentcache.store.index import Shard
-from latentcache.store.sealed import MAX_BYTES, damage, read_sealed, seal
+from latentcache.store.sealed import MAX_BYTES, NewerFormatError, damage, read_sealed, seal
 from latentcache.store.tables import Skip, TableFile
 from latentcache.store.text_identity import TextIdentity
 
 MAX_REPEATS = 1_000_000
+_MOST_SNAPSHOTS = 100_000_000  # a higher hint is nobody's count of runs
 _NO_TABLE = TableFile("", 0, "")
 
 
@@ -102,7 +103,7 @@ class Snapshot:
 
 
 def snapshot_numbers(storage: Storage) -> list[int]:
-    """The numbers in use, in order, including those of snapshots that were set aside."""
+    """The numbers that have a file, in order, including those of snapshots that were set aside."""
     if not storage.listable:
         number = int(read_sealed(storage, layout.MARKER).get("latest", 0))
         while storage.exists(layout.snapshot_file(number + 1)) and number < 1e9:
@@ -113,7 +114,35 @@ def snapshot_numbers(storage: Storage) -> list[int]:
 
 
 def current_generation(storage: Storage) -> int:
-    return max(snapshot_numbers(storage), default=0)
+    """The highest number ever used. It outlives its snapshot's file in the marker, in a tag or in a repair's note."""
+    known = [_marked_number(storage), *snapshot_numbers(storage), *layout.snapshots_aside(storage)]
+    for tag in tag_names(storage):
+        with suppress(DamageError, NewerFormatError):
+            known.append(read_tag(storage, tag) or 0)
+    return max(number for number in known if number < _MOST_SNAPSHOTS)
+
+
+def lost_number(storage: Storage) -> int | None:
+    """The number of the newest snapshot, if its file has gone and no repair has accepted that."""
+    marked = _marked_number(storage)  # before the listing, as a writer creates the file first
+    if not storage.listable or marked <= max(snapshot_numbers(storage), default=0):
+        return None
+    return None if marked in layout.snapshots_aside(storage) else marked
+
+
+def describe_loss(storage: Storage, number: int) -> str:
+    return (
+        f"The newest snapshot, {storage.url(layout.snapshot_file(number))}, is missing. "
+        "Restore the file, or run `latentcache encode` again."
+    )
+
+
+def _marked_number(storage: Storage) -> int:
+    with suppress(MissingError, DamageError, NewerFormatError):
+        number = read_sealed(storage, layout.MARKER).get("latest")
+        if isinstance(number, int) and 0 < number < _MOST_SNAPSHOTS:
+            return number
+    return 0
 
 
 def usable_numbers(storage: Storage) -> list[int]:

@@ -19,6 +19,7 @@ from latentcache.store.shard import BLOCK, is_whole
 
 MAX_TABLE_BYTES = 512 << 20  # five million shards
 MAX_SIDE = 65_536
+LOST = "its stored copy was damaged; encode again to restore it"  # the reason that a repair gives
 _MAX_LINE_BYTES = 1 << 20
 
 SHARDS = np.dtype(

@@ -18,7 +18,7 @@ from latentcache.store.cache import Cache
 from latentcache.store.index import Shard
 from latentcache.store.sealed import NewerFormatError, read_sealed
 from latentcache.store.shard import is_whole, read_spans, split_span
-from latentcache.store.snapshot import read_tag, tag_names, usable_numbers
+from latentcache.store.snapshot import lost_number, read_tag, tag_names, usable_numbers
 
 _THREADS = 8
 
@@ -74,17 +74,22 @@ def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda 
 
 
 def _check_small_files(storage: Storage, verdict: Verdict) -> dict[str, int | None]:
-    """Check the marker and the tags, and give the sound tags."""
+    """Check the marker, the tags and that the snapshots which they name exist, and give the sound tags."""
     try:
         read_sealed(storage, layout.MARKER)
     except MissingError:
         pass
     except DamageError:
         verdict.faults.append(Fault(layout.MARKER, "its checksum differs"))
+    if lost := lost_number(storage):
+        verdict.faults.append(Fault(layout.snapshot_file(lost), "it is missing, and was the newest snapshot"))
+        verdict.damaged_snapshots.append(lost)
     tags = {}
     for tag in tag_names(storage):
         try:
-            tags[tag] = read_tag(storage, tag)
+            number = tags[tag] = read_tag(storage, tag)
+            if number is not None and not storage.exists(layout.snapshot_file(number)):
+                verdict.faults.append(Fault(layout.tag_file(tag), f"its snapshot, {number}, is missing"))
         except (DamageError, NewerFormatError):
             verdict.faults.append(Fault(layout.tag_file(tag), "its checksum differs"))
     return tags

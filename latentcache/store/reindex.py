@@ -1,0 +1,95 @@
+"""A tar holds all that its index does, so a lost index can be made again."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest, xxh3_128
+
+from latentcache.errors import DamageError, MissingError
+from latentcache.hashing import NO_ID
+from latentcache.storage import Storage
+from latentcache.store import index
+from latentcache.store.index import Shard
+from latentcache.store.shard import BLOCK, Sample, pack_sample, padded
+
+
+class Recovered(NamedTuple):
+    """`shard` equals the one that was written only if every byte of the tar is right."""
+
+    shard: Shard
+    rows: np.ndarray  # one whose tensors are damaged has no ids
+
+    def write_index(self, storage: Storage, recipe: bytes) -> None:
+        storage.write(self.shard.index, index.pack_header(self.shard, recipe) + self.rows.tobytes())
+
+
+def recover(storage: Storage, folder: str, name: str) -> Recovered | None:
+    """Read a tar up to its first sample that cannot be parsed. None if that is the very first, or the tar is gone."""
+    try:
+        return _recover(storage, folder, name)
+    except MissingError:
+        return None
+
+
+def _recover(storage: Storage, folder: str, name: str) -> Recovered | None:
+    tar, rows, sound, width = _Tar(storage.blocks(f"{folder}/{name}.tar")), bytearray(), list[bool](), 0
+    while len(sound) < index.MAX_SAMPLES:
+        offset = tar.position
+        if (found := _read_sample(tar)) is None:
+            break
+        sample, intact = found
+        width = width or len(sample.tensor_ids)
+        if len(sample.tensor_ids) != width:
+            break
+        rows += pack_sample(sample, name, len(sound), offset)[1]
+        sound.append(intact)
+    if not sound:
+        return None
+    shard = Shard(folder, name, len(sound), width // 16, *tar.finish())
+    table = np.frombuffer(rows, index.row_dtype(shard.tensor_count))
+    table["tensor_ids"][~np.array(sound)] = NO_ID
+    return Recovered(shard, table)
+
+
+def _read_sample(tar: "_Tar") -> tuple[Sample, bool] | None:
+    """The next sample, and whether its tensors have the checksum that its JSON states."""
+    try:
+        members = []
+        for _ in range(3):
+            header = tar.read(BLOCK)
+            if not 0 <= (length := int(header[124:135], 8)) <= index.MAX_SAMPLE_BYTES:
+                return None
+            members.append(tar.read(padded(length) - BLOCK)[:length])
+        sample = Sample(bytes.fromhex(header[:32].decode()), b"", b"", *members)
+        stated = sample.description()
+        sample = replace(sample, id=bytes.fromhex(stated["id"]), tensor_ids=bytes.fromhex(stated["tensor_ids"]))
+        intact = stated["checksum"] == xxh3_64_hexdigest(sample.tensors)
+    except (ValueError, KeyError, TypeError, DamageError):
+        return None
+    tensors, odd = divmod(len(sample.tensor_ids), 16)
+    return (sample, intact) if 0 < tensors <= index.MAX_TENSORS and not odd else None
+
+
+class _Tar:
+    """A file that is read once from start to end, and hashed on the way."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks, self._buffer, self._hash = blocks, bytearray(), xxh3_128()
+        self.position = 0
+
+    def read(self, length: int) -> bytes:
+        while len(self._buffer) < length and (block := next(self._blocks, None)):
+            self._buffer += block
+        data = bytes(self._buffer[:length])
+        del self._buffer[:length]
+        self._hash.update(data)
+        self.position += len(data)
+        return data
+
+    def finish(self) -> tuple[int, bytes]:
+        """The size and the hash of the whole file."""
+        while self.read(1 << 20):
+            pass
+        return self.position, self._hash.digest()
