@@ -1,6 +1,7 @@
 """`latentcache encode`."""
 
 import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -9,6 +10,7 @@ from latentcache.cli import options as o
 from latentcache.cli.options import option
 from latentcache.cli.printing import say, say_buckets, say_json, say_skips
 from latentcache.phrases import byte_size, counted
+from latentcache.signals import interrupt_on_signals
 
 _ADVICE = {
     "decoding": "More cores for each device, smaller source images or --resize-on device would help.",
@@ -51,7 +53,7 @@ def encode(
     logvar: Annotated[bool | None, option("Stored", "Store the log-variance, to sample the posterior.")] = None,
     dtype: Annotated[str | None, option("Stored", "float16 (the default) or float32.")] = None,
     validation: Annotated[float | None, option("Stored", "Hold out this share of the images, such as 0.01.")] = None,
-    shard_megabytes: Annotated[float | None, option("Stored", "The size of a full shard. Default: 256.")] = None,
+    shard_megabytes: Annotated[float | None, option("Stored", "A full shard, with its text. Default: 256.")] = None,
     reuse: Annotated[list[str] | None, option("Updating", "Take latents from this cache.", metavar="CACHE")] = None,
     tag: Annotated[str | None, option("Updating", "Name the snapshot, and keep it from gc.")] = None,
     unset: Annotated[list[str] | None, option("Updating", "Forget an option that the cache remembers.")] = None,
@@ -73,17 +75,19 @@ def encode(
     """Make a cache of a dataset, or bring one up to date. Options left out come from the cache."""
     arguments = o.given(**locals() | {"resolution": o.resolutions(resolution), "sources": None, "as_json": None})
 
-    from latentcache.pipeline import encode as run
-    from latentcache.pipeline.executors.torchrun import is_launched, launched_rank
-
-    if executor is None and is_launched():
-        arguments["executor"] = "torchrun"
     try:
-        summary = run(sources, **arguments)
+        with interrupt_on_signals():  # from before the imports, which take a while
+            from latentcache.pipeline import encode as run
+            from latentcache.pipeline.executors.launchers import find_launch, is_launched
+
+            if executor is None and is_launched(cache, worker_timeout):
+                arguments["executor"] = "torchrun"
+            summary = run(sources, **arguments)
     except KeyboardInterrupt:
-        print("\nStopped. What was encoded is kept: run the same command to carry on.", file=sys.stderr)
+        with suppress(OSError):  # the terminal may have gone
+            print("\nStopped. What was encoded is kept: run the same command to carry on.", file=sys.stderr)
         raise typer.Exit(130) from None
-    if arguments.get("executor") == "torchrun" and launched_rank() != 0:
+    if arguments.get("executor") == "torchrun" and find_launch().rank != 0:
         return
     if as_json:
         say_json(summary.to_json())

@@ -16,6 +16,7 @@ from latentcache.errors import LatentCacheError
 from latentcache.hashing import ID, digest
 from latentcache.sources import Item, Source, Unit
 from latentcache.storage.base import disk_errors
+from latentcache.store.snapshot import regrouped
 
 ROWS = np.dtype(
     [
@@ -138,6 +139,8 @@ class Catalogue:
 
     def __init__(self, sources: Sequence[Source], listing: Listing) -> None:
         self.sources, self.listing = sources, listing
+        # Each source's labels, today's first. Rows go by `Source.label`, which is the one in its samples' keys.
+        self.labels: list[tuple[str, ...]] = [(source.label,) for source in sources]
         self.rows = np.zeros(0, ROWS)
         self.units = np.zeros(0, np.int64)  # each row's position in the listing
         self._heap = Heap()
@@ -148,6 +151,21 @@ class Catalogue:
     @property
     def groups(self) -> list[Group]:
         return list(self._groups)
+
+    @property
+    def row_sources(self) -> np.ndarray:
+        """The number of each row's source."""
+        return np.searchsorted(np.cumsum(self.listing.counts()), self.units, side="right")
+
+    def labelled_groups(self) -> tuple[list[tuple[Group, tuple[str, ...]]], np.ndarray]:
+        """The groups under today's labels, each with its source's labels if it has had several; and each row's."""
+        groups, known, numbers = self.groups, dict[tuple[Group, tuple[str, ...]], int](), []
+        codes, inverse = np.unique(self.row_sources * len(groups) + self.rows["group"], return_inverse=True)
+        for source, number in (divmod(code, len(groups)) for code in codes.tolist()):
+            labels, group = self.labels[source], groups[number]
+            group = group._replace(name=regrouped(group.name, self.sources[source].label, labels[0]))
+            numbers.append(known.setdefault((group, labels if len(labels) > 1 else ()), len(known)))
+        return list(known), np.array(numbers, np.int64)[inverse]
 
     def add(self, chunk: Chunk, units: np.ndarray) -> None:
         """Take the rows of a chunk whose position in `units` is not -1."""
@@ -182,7 +200,7 @@ class Catalogue:
 
     def name(self, position: int) -> str:
         """An item's name, after its source's label where there are several sources."""
-        label = self.sources[self.listing.source(self.units[position])].label
+        label = self.labels[self.listing.source(self.units[position])][0]
         return f"{label}/{self.record(position).name}" if label else self.record(position).name
 
     def item(self, position: int) -> Item:

@@ -22,6 +22,7 @@ from latentcache.pipeline.interrupts import stop_on_signals
 from latentcache.pipeline.memo import Memo
 from latentcache.pipeline.options import Options, same_json
 from latentcache.pipeline.plan import Kept, Plan
+from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.scan import scan
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.tasks import Job
@@ -34,6 +35,8 @@ from latentcache.store.snapshot import claim, publish, read_tag, write_tag
 from latentcache.store.text_identity import TextIdentity
 
 log = logging.getLogger(__name__)
+
+_NAMED = 3  # of the sources that have gone, in a refusal
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,15 @@ class Flags:
 
 
 class Driver:
-    def __init__(self, job: Job, executors: Executors, previous: Cache | None, flags: Flags, names: list[str]) -> None:
-        self._job, self._executors, self._previous, self._flags, self._names = job, executors, previous, flags, names
+    def __init__(self, job: Job, executors: Executors, previous: Cache | None, flags: Flags, roster: Roster) -> None:
+        self._job, self._executors, self._previous, self._flags, self._roster = job, executors, previous, flags, roster
         self._started = time.perf_counter()
         self.summary = Summary(dry_run=flags.dry_run, snapshot=previous.snapshot.number if previous else None)
 
     def scan(self, memo: Memo) -> Catalogue:
         catalogue = scan(self._job, self._executors, memo, self._flags.rehash)
-        guards.require_images(catalogue, self._names)
+        catalogue.labels = [naming.labels for naming in self._roster.namings]
+        guards.require_images(catalogue, self._roster.places)
         rows, summary = catalogue.rows, self.summary
         summary.scanned, summary.warnings = len(rows), catalogue.warnings()
         summary.missing_captions = int((rows["ok"] & ~rows["captioned"]).sum())
@@ -137,6 +141,9 @@ class Driver:
         summary.bytes_needed = summary.bytes_to_encode + max(summary.bytes_to_rewrite, plan.merging_allowance())
         if self._flags.dry_run and self._job.text_recipe:
             summary.captions_encoded = int((build.text_plan([k.samples for k in kept] + built).makers >= 0).sum())
+        summary.vanished_sources = self._roster.vanished
+        for place in summary.vanished_sources:
+            log.warning("The source %s is not among those given, so its samples are left out.", place)
         self._guard_removal(plan)
         log.info(
             f"{len(plan.wanted):,} samples: {summary.encoded:,} to encode, {len(plan.wanted) - summary.encoded:,} to "
@@ -148,10 +155,11 @@ class Driver:
             return
         removed = self.summary.removed = guards.count_removed(self._previous, plan)
         if 2 * removed > len(self._previous) and not self._flags.force:
+            left_out = "".join(f" The source {place} is not given." for place in self._roster.vanished[:_NAMED])
             need_force(
                 self._flags,
                 f"This run would remove {removed:,} of the {len(self._previous):,} samples in "
-                f"{self._job.storage.root}. Check the source's path, and that its disk is mounted.",
+                f"{self._job.storage.root}.{left_out} Check the source's path, and that its disk is mounted.",
             )
 
     def _publish(

@@ -11,12 +11,14 @@ from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.encoder import check_precision
 from latentcache.pipeline.driver import Driver, Flags, need_force
 from latentcache.pipeline.executors import Executors, Placement, launch
-from latentcache.pipeline.options import Options, absolute, check_range, is_object, merge_options
+from latentcache.pipeline.options import Options, check_range, is_object, merge_options
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe
+from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.scan import as_list
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.tasks import Job
 from latentcache.pipeline.text_recipe import TextRecipe
+from latentcache.signals import interrupt_on_signals
 from latentcache.sources import Source, open_sources
 from latentcache.storage import Location, Storage, is_remote, open_storage
 from latentcache.store import Cache, Snapshot, layout
@@ -80,9 +82,9 @@ def encode(
         merged = merge_options(
             stored if previous or not model else {}, {"model": model, **options}, as_list(unset or ())
         )
-        names = [type(place).__name__ if isinstance(place, Source) else absolute(place) for place in locations]
+        roster = Roster(locations, previous.snapshot if previous else None)
         job = Job(
-            open_sources(locations, merged.source_options),
+            open_sources(locations, merged.source_options, roster.namings),
             merged,
             storage,
             generation,
@@ -92,23 +94,24 @@ def encode(
             batch_size=batch_size,
             resize_on=resize_on,
             checkpoint_seconds=checkpoint_seconds,
-            remote_sources=any(map(is_remote, names)),
+            remote_sources=any(map(is_remote, roster.places)),
             progress=progress,
         )
         if scan_only:
-            return Driver(job, executors.serving(job), previous, flags, names).scan_only()
+            return Driver(job, executors.serving(job), previous, flags, roster).scan_only()
         identities = Identities(storage, template.snapshot if template else None, rehash)
-        job, draft = _identify(job, identities, names)
+        job, draft = _identify(job, identities, roster)
         job, text = _identify_text(job, identities, [previous, *map(_newest, donors)], placement)
         draft = replace(draft, lineage=previous.snapshot.lineage) if previous else draft
-        _warn_of_left_folders(stored, names, merged, options)
+        _warn_of_left_folders(stored, roster.places, merged, options)
         _compare_recipes(job, previous, donors, flags)
-        summary = Driver(job, executors.serving(job), previous, flags, names).run(draft, text, donors, stored)
+        summary = Driver(job, executors.serving(job), previous, flags, roster).run(draft, text, donors, stored)
         if not dry_run:
             identities.save()
         return summary
 
-    return launch(placement, drive)
+    with interrupt_on_signals():
+        return launch(placement, drive)
 
 
 def _open_for_writing(storage: Storage) -> tuple[int, Cache | None]:
@@ -135,12 +138,12 @@ def _open_donor(other: Location | Cache) -> Storage:
     return storage
 
 
-def _identify(job: Job, identities: Identities, sources: list[str]) -> tuple[Job, Snapshot]:
+def _identify(job: Job, identities: Identities, roster: Roster) -> tuple[Job, Snapshot]:
     """The job with its recipe, and what is known so far of the next snapshot."""
     options = job.options
     vae = identities.vae(options, job.vae)
     job = replace(job, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)))
-    stored = options.to_json() | {"sources": sources}
+    stored = options.to_json() | roster.to_json()
     return job, Snapshot(options.family.name, job.recipe, vae.normalisation, (), stored, vae.to_json())
 
 
@@ -158,9 +161,11 @@ def _identify_text(
 
 
 def _warn_of_left_folders(stored: dict[str, Any], sources: list[str], options: Options, given: dict[str, Any]) -> None:
+    before = list(stored.get("sources") or ())
+    moved = any(place not in sources for place in before) and any(place not in before for place in sources)
     for name in ("masks", "pairs"):
         folder = getattr(options, name)
-        if folder not in (None, "alpha") and not given.get(name) and stored.get("sources") != sources:
+        if folder not in (None, "alpha") and not given.get(name) and moved:
             log.warning(
                 "The source has moved, but its %s are still read from %s. --%s changes that.", name, folder, name
             )

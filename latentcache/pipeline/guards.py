@@ -18,8 +18,7 @@ _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
 
 def require_images(catalogue: Catalogue, names: list[str]) -> None:
     """An empty source is more often a wrong path or an unmounted disk than a wish."""
-    sources = np.searchsorted(np.cumsum(catalogue.listing.counts()), catalogue.units, side="right")
-    for name, count in zip(names, np.bincount(sources, minlength=len(names)), strict=True):
+    for name, count in zip(names, np.bincount(catalogue.row_sources, minlength=len(names)), strict=True):
         if not count:
             raise LatentCacheError(f"{name} holds no images. Check the path, and that its disk is mounted.")
 

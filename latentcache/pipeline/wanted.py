@@ -157,16 +157,16 @@ class Wanted:
         return samples
 
     def _add_subsets(self, items: np.ndarray, resolution: int, several: bool) -> np.ndarray:
-        rows, groups = self.catalogue.rows, self.catalogue.groups
-        held_out = unit_interval(rows["content"][items], 1) < self.variants.options.validation
-        held_out &= ~np.array([group.validation for group in groups], bool)[rows["group"][items]]
-        codes, inverse = np.unique(rows["group"][items].astype(np.int64) * 2 + held_out, return_inverse=True)
-        uses = Counter(group.name for group in groups)
+        groups, numbers = self.catalogue.labelled_groups()
+        held_out = unit_interval(self.catalogue.rows["content"][items], 1) < self.variants.options.validation
+        held_out &= ~np.array([group.validation for group, _ in groups], bool)[numbers[items]]
+        codes, inverse = np.unique(numbers[items] * 2 + held_out, return_inverse=True)
+        uses = Counter(group.name for group, _ in groups)
         subsets = []
         for number, held in (divmod(code, 2) for code in codes.tolist()):
-            group, repeats, is_split = groups[number]
+            (group, repeats, is_split), labels = groups[number]
             name = group + f"*{repeats}" * (uses[group] > 1) + f"@{resolution}" * several + "/validation" * held
-            subsets.append(Subset(name, group, 1 if held else repeats, resolution, bool(held) or is_split))
+            subsets.append(Subset(name, group, 1 if held else repeats, resolution, bool(held) or is_split, labels))
         self.subsets += subsets
         return inverse + len(self.subsets) - len(subsets)
 

@@ -9,6 +9,7 @@ from latentcache.sources.base import Source
 from latentcache.sources.embedded import holds_images
 from latentcache.sources.folders import FolderSource, TableSource
 from latentcache.sources.kohya import KohyaSource
+from latentcache.sources.labels import Naming
 from latentcache.sources.layout import container_of
 from latentcache.sources.names import CACHE_MARKER, is_image, printable, split_extension
 from latentcache.sources.options import SourceOptions
@@ -19,14 +20,36 @@ from latentcache.sources.trees import Tree, open_tree
 from latentcache.storage import Location, is_remote, open_storage
 
 
-def open_sources(locations: Sequence[Location | Source], options: SourceOptions | None = None) -> list[Source]:
+def open_sources(
+    locations: Sequence[Location | Source], options: SourceOptions | None = None, namings: Sequence[Naming] = ()
+) -> list[Source]:
     """One source for each path, URL, pattern or `Source`. Its layout is recognised from its files."""
     options = options or SourceOptions()
+    return [
+        CompletedSource(
+            place if isinstance(place, Source) else _open(_full_location(place), options),
+            naming.key_label,
+            options,
+            naming.labels,
+        )
+        for place, naming in zip(locations, namings or name_sources(locations), strict=True)
+    ]
+
+
+def name_sources(locations: Sequence[Location | Source]) -> list[Naming]:
+    """What these sources are called in a new cache."""
     if not locations:
         raise UsageError("Give at least one source.")
-    given = [place if isinstance(place, Source) else _full_location(place) for place in locations]
-    sources = [place if isinstance(place, Source) else _open(place, options) for place in given]
-    return [CompletedSource(source, label, options) for source, label in zip(sources, _labels(given), strict=True)]
+    return name_locations([place if isinstance(place, Source) else _full_location(place) for place in locations])
+
+
+def name_locations(given: Sequence[str | Source]) -> list[Naming]:
+    places = [type(place).__name__ if isinstance(place, Source) else place for place in given]
+    paths = [[place.label or type(place).__name__] if isinstance(place, Source) else _parts(place) for place in given]
+    return [
+        Naming(place, printable(path[-1]), label, (label,))
+        for place, path, label in zip(places, paths, _labels(paths), strict=True)
+    ]
 
 
 def _full_location(location: Location) -> str:
@@ -97,11 +120,10 @@ def _split_pattern(location: str) -> tuple[str, str]:
     return "/".join(parts[:-1]), parts[-1]
 
 
-def _labels(given: list[str | Source]) -> list[str]:
+def _labels(paths: list[list[str]]) -> list[str]:
     """The last part of each location, with as many of the parts before it as it takes to tell them apart."""
-    if len(given) == 1:
+    if len(paths) == 1:
         return [""]
-    paths = [[place.label or type(place).__name__] if isinstance(place, Source) else _parts(place) for place in given]
     depths = [1] * len(paths)
     while True:
         labels = [printable("/".join(path[-depth:])) for path, depth in zip(paths, depths, strict=True)]

@@ -1,5 +1,6 @@
 """Files in folders, wherever they lie: on a disk, in an object store or inside an archive."""
 
+import errno
 import io
 import logging
 import os
@@ -16,7 +17,7 @@ from xxhash import xxh3_128_hexdigest
 from latentcache.errors import BadInputError, LatentCacheError, MissingError
 from latentcache.sources import limits
 from latentcache.sources.files import MISSING, failure, open_file, read_file
-from latentcache.sources.names import is_litter, join
+from latentcache.sources.names import TARS, is_image, is_litter, join
 from latentcache.sources.packed import PackedMap
 from latentcache.sources.ranges import RangeReader
 from latentcache.storage import is_remote, open_storage
@@ -25,6 +26,9 @@ logger = logging.getLogger(__name__)
 
 # File times are coarse, so a file this fresh could change again and keep its times.
 SETTLE_NS = 2 * 10**9
+_UNMOUNTED = "the link leads {}; check that its disk is mounted, or remove the link"
+# A broken link with one of these endings is reported when it is read.
+_READ_AS_FILES = (*TARS, ".zip", ".parquet", ".arrow", ".txt", ".caption", ".json", ".jsonl", ".csv", ".tsv")
 
 
 class Listing(NamedTuple):
@@ -83,17 +87,24 @@ class LocalTree(Tree):
         return path if path[:1] == "/" else self._prefix + path
 
     def listing(self, folder: str) -> Listing:
-        listing = Listing([], [])
+        """A link that leads nowhere may be a folder on an unmounted disk. It is given as one, whose listing fails."""
+        listing, linked, entry = Listing([], []), bool(folder) and os.path.islink(self.url(folder)), None
         try:
             with os.scandir(self.url(folder)) as entries:
                 for entry in entries:
                     if entry.is_file(follow_symlinks=False) or not os.path.isdir(entry):
                         if entry.name[0] != ".":
                             listing.files.append(entry.name)
+                            if entry.is_symlink() and _may_be_a_lost_folder(entry):
+                                listing.folders.append(entry.name)
                     elif not is_litter(entry.name):
                         listing.folders.append(entry.name)
         except OSError as error:
+            if linked and isinstance(error, FileNotFoundError):
+                raise BadInputError(_UNMOUNTED.format("nowhere")) from error
             raise failure(error, self.url(folder)) from error
+        if linked and entry is None:
+            raise BadInputError(_UNMOUNTED.format("to an empty folder"))
         return listing
 
     def is_file(self, path: str) -> bool:
@@ -127,6 +138,8 @@ class LocalTree(Tree):
     def enters(self, folder: str, seen: set[str]) -> bool:
         """Each folder is read once, however many links lead to it."""
         if not seen and not os.path.islink(self.url(folder)):
+            return True
+        if not os.path.exists(self.url(folder)):  # its listing says so
             return True
         root, target = Path(self.root).resolve(), Path(self.url(folder)).resolve()
         if not os.path.islink(self.url(folder)):
@@ -214,6 +227,16 @@ class RemoteTree(Tree):
             return self._storage.read(path, start, stop)
         except MissingError as error:
             raise BadInputError(MISSING) from error
+
+
+def _may_be_a_lost_folder(link: os.DirEntry[str]) -> bool:
+    if is_image(link.name) or link.name.lower().endswith(_READ_AS_FILES) or is_litter(link.name):
+        return False
+    try:
+        link.stat()
+    except OSError as error:
+        return error.errno != errno.ELOOP
+    return False
 
 
 def open_tree(root: str) -> Tree:

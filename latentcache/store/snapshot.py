@@ -52,6 +52,8 @@ class Subset:
 
 def regrouped(group: str, label: str, new_label: str) -> str:
     """What a group of the source with this label is called under another label."""
+    if label == new_label:
+        return group
     inner = "" if group == (label or "default") else group.removeprefix(f"{label}/" if label else "")
     return "/".join(filter(None, [new_label, inner])) or "default"
 

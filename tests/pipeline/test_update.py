@@ -88,8 +88,8 @@ def test_the_memo_spares_reading_but_misses_no_change(tmp_path, through_vae, mon
     picture(64, 64, 50).save(source / "a.bmp")
     settle()
     encode(source, cache)
-    read, content = [], scanning.content
-    monkeypatch.setattr(scanning, "content", lambda file: read.append(file) or content(file))
+    read, content = [], scanning.read_if_short
+    monkeypatch.setattr(scanning, "read_if_short", lambda file, limit: read.append(file) or content(file, limit))
     through_vae()
 
     before = files(cache)
@@ -260,7 +260,7 @@ def test_a_scan_alone_serves_the_later_run(tmp_path, monkeypatch):
     source = make_folder(tmp_path / "photos", 5)
     settle()
     assert lc.encode(source, tmp_path / "cache", scan_only=True).scanned == 5
-    monkeypatch.delattr(scanning, "content")
+    monkeypatch.delattr(scanning, "read_if_short")
     assert encode(source, tmp_path / "cache").encoded == 5
 
 
