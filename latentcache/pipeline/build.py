@@ -30,7 +30,7 @@ from latentcache.store.snapshot import require_generation
 
 _FRUITLESS_TURNS = 3
 _MOST_TURNS = 40
-_SHARDS_WORTH_WORKERS = 64
+_SHARDS_WORTH_WORKERS, _BYTES_WORTH_WORKERS = 64, 1 << 30
 
 
 class Build:
@@ -70,9 +70,8 @@ class Build:
                     self._summary.encoded = int((self._through_vae & self._wanted.live).sum())
                     return kept
                 tasks = chain(checks, map(self._pack_task, built))
-                self._packed = {k.donor.shard.tar for k in kept} | self._copy(
-                    self._latents, tasks, len(checks) + len(built)
-                )
+                written = self._copy(self._latents, tasks, len(checks) + len(built), sum(map(self.plan.size, built)))
+                self._packed = {k.donor.shard.tar for k in kept} | written
             self.plan = self._plan()
         raise AssertionError
 
@@ -138,7 +137,7 @@ class Build:
         )
 
     def _encode(self) -> None:
-        summary, plan, executor = self._summary, self.plan, self._executors.for_models()
+        summary, plan, executor = self._summary, self.plan, self._executors.for_models(len(self.plan.makers))
         self._through_vae[plan.through_vae] = True
         failures, started = dict[int, Failure](), time.perf_counter()
         with progress_bar("Encoding", len(plan.makers), "images", self._job.progress) as bar:
@@ -170,10 +169,11 @@ class Build:
         unchecked = {id(donor) for donor in chosen if donor.shard.tar not in self._trusted}
         return [CheckTask(n, d.storage, d.shard) for n, d in enumerate(donors.all) if id(d) in unchecked]
 
-    def _copy(self, donors: Donors, tasks: Iterable[Task], count: int) -> set[str]:
+    def _copy(self, donors: Donors, tasks: Iterable[Task], count: int, size: int = 0) -> set[str]:
         damaged, written = [], set()
+        large = count > _SHARDS_WORTH_WORKERS or size > _BYTES_WORTH_WORKERS
         with progress_bar("Packing", count, "shards", self._job.progress) as bar:
-            for packed in self._executors.for_files(large=count > _SHARDS_WORTH_WORKERS).map(tasks):
+            for packed in self._executors.for_files(large).map(tasks):
                 bar.update()
                 written.update(packed.written)
                 damaged += packed.damaged

@@ -38,6 +38,8 @@ ROWS = np.dtype(
     ]
 )
 
+_value_at = json.JSONDecoder().raw_decode
+
 
 def name_id(label: str, name: str) -> bytes:
     return digest(f"{label}\0{name}".encode(errors="surrogatepass"))
@@ -54,6 +56,14 @@ class Record(NamedTuple):
     @classmethod
     def parse(cls, data: bytes) -> "Record":
         return cls(*json.loads(data))
+
+    @staticmethod
+    def split(data: bytes) -> tuple[str, str, str]:
+        """A usable item's name as JSON, its caption, and its metadata as JSON: parsing that may take seconds."""
+        text = data.decode()
+        name_end = _value_at(text, 1)[1]
+        caption, caption_end = _value_at(text, name_end + len(", "))
+        return text[1:name_end], caption, text[caption_end + len(", ") : -len(", null]")]
 
 
 class Group(NamedTuple):
@@ -131,7 +141,7 @@ class Listing:
 
     def unit(self, position: int) -> Unit:
         start, stop = self._ends[position : position + 2]
-        return Unit(*json.loads(self._heap.read(start, stop - start)))
+        return Unit(*_value_at(self._heap.read(start, stop - start).decode())[0])
 
 
 class Catalogue:

@@ -23,7 +23,7 @@ from latentcache.pipeline.memo import Memo
 from latentcache.pipeline.options import Options, same_json
 from latentcache.pipeline.plan import Kept, Plan
 from latentcache.pipeline.roster import Roster
-from latentcache.pipeline.scan import scan
+from latentcache.pipeline.scan import scan, with_supplied_partners
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.tasks import Job
 from latentcache.pipeline.wanted import Wanted
@@ -84,6 +84,8 @@ class Driver:
         # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
         memo = Memo(job.storage, writable=not flags.dry_run, required=previous is None)
         catalogue = self.scan(memo)
+        job = self._job = replace(job, options=with_supplied_partners(job.options, catalogue))
+        draft = replace(draft, options=draft.options | {"masks": job.options.masks, "pairs": job.options.pairs})
         buckets = self._buckets(catalogue, stored)
         wanted = Wanted(job, catalogue, buckets)
         if previous and previous.snapshot.recipe_id == job.recipe_id and not flags.rehash:

@@ -11,7 +11,7 @@ from latentcache.buckets import BucketOptions
 from latentcache.buckets.options import boolean
 from latentcache.errors import UsageError
 from latentcache.models.families import Family, get_family
-from latentcache.sources import SourceOptions, parse_colour
+from latentcache.sources import FROM_ITEMS, SourceOptions, parse_colour
 
 MODULE = "<module>"  # stands for a model that was passed as an object
 MAX_CROPS = 16
@@ -110,6 +110,7 @@ def merge_options(stored: dict[str, Any], given: dict[str, Any], unset: list[str
     given = {name: _storable(name, value) for name, value in given.items() if value is not None}
     if "model" in given and get_family(given["model"]).name != stored.get("model"):
         forgotten |= {"vae", "text_encoder", "max_tokens"}
+    forgotten |= {name for name in ("masks", "pairs") if stored.get(name) == FROM_ITEMS}  # each scan tells anew
     if "text_encoder" in given:
         given.setdefault("text_embeddings", True)
     try:

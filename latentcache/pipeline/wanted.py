@@ -15,6 +15,7 @@ from latentcache.store import Sample, Skip, Subset
 
 _MAX_RESIZED_PIXELS = 1 << 28
 _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
+_UNPAIRED = "it has no paired image, though other items have one"
 _SAME_NAME = "an earlier input has the same name; rename one of them"
 
 SAMPLES = np.dtype(
@@ -52,17 +53,11 @@ class Order(NamedTuple):
     crops: list[list[int]]
 
     def sample(self, tensors: bytes) -> Sample:
-        record = Record.parse(self.record)
-        description = {
-            "path": record.name,
-            "original_size": self.original[::-1],
-            "resized_size": self.resized[::-1],
-            "target_size": self.bucket[::-1],
-            "crops": self.crops,
-            "metadata": record.metadata,
-            "content": self.content.hex(),
-        }
-        return Sample.build(self.key, self.id, self.tensor_ids, tensors, description, record.caption)
+        path, caption, metadata = Record.split(self.record)
+        geometry = f'"original_size":{self.original[::-1]},"resized_size":{self.resized[::-1]},'
+        geometry += f'"target_size":{self.bucket[::-1]},"crops":{self.crops}'
+        members = f'"path":{path},{geometry.replace(" ", "")},"metadata":{metadata},"content":"{self.content.hex()}",'
+        return Sample.of_members(self.key, self.id, self.tensor_ids, tensors, members, caption)
 
 
 class Wanted:
@@ -72,7 +67,9 @@ class Wanted:
         self.catalogue, self.variants = catalogue, Variants(job.options)
         self.skips = [Skip(name, reason) for name, reason in catalogue.problems()]
         rows = catalogue.rows
-        usable = np.flatnonzero(rows["ok"])
+        unpaired = rows["ok"] & (rows["pair"] == NO_ID) & bool(job.options.pairs)
+        self.skips += [Skip(catalogue.name(item), _UNPAIRED) for item in np.flatnonzero(unpaired).tolist()]
+        usable = np.flatnonzero(rows["ok"] & ~unpaired)
         unique = first_occurrences(rows["name"][usable]) == np.arange(len(usable))
         self.skips += [Skip(catalogue.name(item), _SAME_NAME) for item in usable[~unique].tolist()]
         self.subsets: list[Subset] = []

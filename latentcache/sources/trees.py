@@ -16,7 +16,8 @@ from xxhash import xxh3_128_hexdigest
 
 from latentcache.errors import BadInputError, LatentCacheError, MissingError
 from latentcache.sources import limits
-from latentcache.sources.files import MISSING, failure, open_file, read_file
+from latentcache.sources.base import File
+from latentcache.sources.files import MISSING, FilePath, failure, open_file, read_file
 from latentcache.sources.names import TARS, is_image, is_litter, join
 from latentcache.sources.packed import PackedMap
 from latentcache.sources.ranges import RangeReader
@@ -62,7 +63,7 @@ class Tree(ABC):
     def read(self, path: str, limit: int, what: str = "the file") -> bytes:
         """A whole file of at most `limit` bytes. `what` names it in the refusal."""
 
-    def image(self, path: str) -> bytes | Path:
+    def image(self, path: str) -> File:
         return self.read(path, limits.IMAGE_BYTES)
 
     def stamp(self, path: str) -> str | None:
@@ -122,8 +123,8 @@ class LocalTree(Tree):
     def read(self, path: str, limit: int, what: str = "the file") -> bytes:
         return read_file(self.url(path), limit, what)
 
-    def image(self, path: str) -> Path:
-        return Path(self.url(path))
+    def image(self, path: str) -> File:
+        return FilePath(self.url(path))
 
     def stamp(self, path: str) -> str | None:
         try:

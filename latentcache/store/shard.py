@@ -22,6 +22,7 @@ TAR_END = bytes(2 * BLOCK)
 _BUFFER_BYTES = 256 << 10
 _GAP_BYTES = 64 << 10  # reading across a gap this small is cheaper than another request
 _READ_BYTES = 32 << 20
+_compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +40,17 @@ class Sample:
     def build(
         cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, description: dict[str, Any], caption: str
     ) -> "Sample":
+        members = "".join(f"{json.dumps(name)}:{_compact(value)}," for name, value in description.items())
+        return cls.of_members(key, id, tensor_ids, tensors, members, caption)
+
+    @classmethod
+    def of_members(
+        cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, members: str, caption: str
+    ) -> "Sample":
+        """`members` are those of the description, as JSON with a comma after each."""
         # With its ids in the tar, a lost index can be rebuilt and another reader can check the tensors.
-        ids = {"id": id.hex(), "tensor_ids": tensor_ids.hex(), "checksum": xxh3_64_hexdigest(tensors)}
-        text = json.dumps(description | ids, separators=(",", ":"))
-        return cls(key, id, tensor_ids, tensors, text.encode(), caption.encode(errors="replace"))
+        ids = f'"id":"{id.hex()}","tensor_ids":"{tensor_ids.hex()}","checksum":"{xxh3_64_hexdigest(tensors)}"'
+        return cls(key, id, tensor_ids, tensors, f"{{{members}{ids}}}".encode(), caption.encode(errors="replace"))
 
     def description(self) -> dict[str, Any]:
         """The JSON member."""
