@@ -89,7 +89,9 @@ def run_bench(
         _write_expected(job, module, target)
         for index, name in enumerate(names, 1):
             left, others = deadline - time.monotonic(), len(names) - index
-            result = {"name": name} | _run(name, job, max(left - others * _RESERVE, left / (others + 1)))
+            result: dict[str, Any] = {"name": name} | _run(
+                name, job, max(left - others * _RESERVE, left / (others + 1))
+            )
             if "failure" not in result:
                 rate = result["images"] / result["seconds"]
                 result |= {"images_per_second": rate, "share_of_peak": rate * operations / peak}

@@ -18,14 +18,15 @@ _GAIN = 2.0**14
 
 def in_sdpa(projected: Tensor) -> Tensor:
     """torch's own. The head is too wide for its flash and cuDNN kernels, so on CUDA it takes a slower one."""
-    return functional.scaled_dot_product_attention(*projected[:, None].chunk(3, dim=-1), scale=1.0)[:, 0].contiguous()
+    query, key, value = projected[:, None].chunk(3, dim=-1)
+    return functional.scaled_dot_product_attention(query, key, value, scale=1.0)[:, 0].contiguous()
 
 
 def in_products(projected: Tensor) -> Tensor:
     """Two matrix products with float32 logits, for a few queries at a time."""
     query, key, value = projected.chunk(3, dim=-1)
     out = query.new_empty(query.shape)
-    for images, queries in chunks(*query.shape[:2], _MOST_LOGITS):
+    for images, queries in chunks(len(query), query.shape[1], _MOST_LOGITS):
         weights = _product(query[images, queries], key[images].mT).softmax(2)
         if out.dtype == torch.float32:
             out[images, queries] = _product(weights, value[images])

@@ -58,8 +58,9 @@ class TritonOperators(Operators):
             entrants["runs"] = in_runs
             if self._architecture >= 90:
                 entrants["patches"] = _in_small_patches
-        if residual and not self._geforce:  # whose shared memory holds one program in any case
-            entrants["runs capped"] = partial(in_runs, registers=_CAP)
+        if residual:  # before Hopper the factors pass through registers, so only shallow steps fit under the cap
+            steps = {} if self._large_tiles else {"depth": 32, "stages": 4}
+            entrants["runs capped"] = partial(in_runs, registers=_CAP, **steps)
         if self._geforce and conv.weight.dtype == torch.float16:
             entrants["runs flushed"] = partial(in_runs, flush=True)
             if self._architecture >= 90:

@@ -28,15 +28,19 @@ def in_cudnn(x: Tensor, conv: Conv, onto: Tensor | None) -> Features:
     return Features(y, conv.bias, moments) if out is None else Features(out, None, moments)
 
 
-def in_runs(x: Tensor, conv: Conv, onto: Tensor | None, flush: bool = False, registers: int | None = None) -> Features:
+def in_runs(
+    x: Tensor, conv: Conv, onto: Tensor | None,
+    depth: int = 64, stages: int = 3, flush: bool = False, registers: int | None = None,
+) -> Features:  # fmt: skip
     """3×3 at stride 1, on runs of pixels that the threads load themselves. `registers` caps those of a thread."""
     _, height, width, inputs = x.shape
     y = _output(x, conv)
     moments = tiles.empty_moments(y, 1, _TILE) if conv.measured else None
     tiles.launch_over(
         y, _TILE, min(128, max(16, triton.next_power_of_2(y.shape[3]))), convolve_runs,
-        x, conv.weight, conv.bias, onto, y, moments and moments.values, height, width, inputs,
-        DEPTH=tiles.depth_of(inputs), FLUSH=flush, num_warps=8, num_stages=3, maxnreg=registers,
+        x, conv.weight, conv.bias, onto, y, moments and moments.values, height, width,
+        INPUTS=inputs, DEPTH=min(depth, tiles.depth_of(inputs)), FLUSH=flush,
+        num_warps=8, num_stages=stages, maxnreg=registers,
     )  # fmt: skip
     return Features(y, None, moments)
 
@@ -81,22 +85,24 @@ def finish(x, bias, residual, out, moments, pixels, channels, TILE: tl.constexpr
 
 @triton.jit(do_not_specialize=["height", "width"])
 def convolve_runs(
-    x, weight, bias, residual, out, moments, height, width, inputs, channels,
-    DEPTH: tl.constexpr, FLUSH: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+    x, weight, bias, residual, out, moments, height, width, channels,
+    INPUTS: tl.constexpr, DEPTH: tl.constexpr, FLUSH: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """An implicit matrix product, DEPTH inputs of one tap a step."""
-    image, _, pixel, channel = own_tile(channels, TILE, BLOCK)
-    row, column = pixel // width, pixel % width
-    depth = tl.arange(0, DEPTH)
-    centres = x + (image * height * width + pixel)[:, None] * inputs + depth[None, :]
-    filters = weight + tl.minimum(channel, channels - 1)[None, :] * (9 * inputs) + depth[:, None]
+    image, tile, pixel, channel = own_tile(channels, TILE, BLOCK)
+    row, column, depth = pixel // width, pixel % width, tl.arange(0, DEPTH)
+    # Few registers for the loop: one pointer to the run, 32-bit offsets, and for each pixel a bit for each tap.
+    x += (image * height * width + tile * TILE) * INPUTS
+    centres = tl.arange(0, TILE)[:, None] * INPUTS + depth[None, :]
+    filters = tl.minimum(channel, channels - 1)[None, :] * (9 * INPUTS) + depth[:, None]
+    in_rows = tl.where(row < height, 0o070 + (row > 0) * 0o007 + (row + 1 < height) * 0o700, 0)
+    taps_inside = in_rows & (0o222 + (column > 0) * 0o111 + (column + 1 < width) * 0o444)
     total = tl.zeros((TILE, BLOCK), tl.float32)
-    for step in range(_steps(inputs, DEPTH)):
+    for step in range(9 * INPUTS // DEPTH):
         tap, start = step % 9, step // 9 * DEPTH
-        down, across = tap // 3 - 1, tap % 3 - 1
-        inside = (row + down >= 0) & (row + down < height) & (column + across >= 0) & (column + across < width)
-        pixels = tl.load(centres + ((down * width + across) * inputs + start), inside[:, None], other=0.0)
-        total = accumulate(total, pixels, tl.load(filters + (tap * inputs + start)), FLUSH)
+        shift = ((tap // 3 - 1) * width + tap % 3 - 1) * INPUTS + start
+        pixels = tl.load(x + shift + centres, (taps_inside >> tap & 1)[:, None] == 1, other=0.0)
+        total = accumulate(total, pixels, tl.load(weight + (tap * INPUTS + start) + filters), FLUSH)
     _finish_run(total, bias, residual, out, moments, height * width, channels, TILE, BLOCK)
 
 
@@ -111,7 +117,9 @@ def convolve_patches(
     top, left = patch // across * ROWS, patch % across * COLUMNS
     # Transposed: as the left factor, a reshaped patch would pass through registers on its way to the tensor cores.
     total = tl.zeros((BLOCK, ROWS * COLUMNS), tl.float32)
-    for step in range(_steps(inputs, DEPTH)):
+    steps = 9 * (inputs // DEPTH)
+    tl.assume(steps > 0)  # in a loop that might not run, ptxas 12.8 makes Hopper wait for each product
+    for step in range(steps):
         tap, start = step % 9, step // 9 * DEPTH
         pixels = x.load([image, top + tap // 3 - 1, left + tap % 3 - 1, start]).reshape(ROWS * COLUMNS, DEPTH)
         total = accumulate(total, weight.load([first, tap * inputs + start]), pixels.T, FLUSH)
@@ -128,13 +136,6 @@ def convolve_patches(
         inside = (pixel // COLUMNS < rows) & (pixel % COLUMNS < columns)
         slot = moments + (image.to(tl.int64) * tl.cdiv(height, ROWS) * across + patch) * (2 * channels)
         _record_moments(values, inside, rows * columns, slot, channel, channels)
-
-
-@triton.jit
-def _steps(inputs, DEPTH: tl.constexpr):
-    steps = 9 * (inputs // DEPTH)
-    tl.assume(steps > 0)  # in a loop that might not run, ptxas 12.8 makes Hopper wait for each product
-    return steps
 
 
 @triton.jit
