@@ -6,8 +6,8 @@ the processor's caches, so Python that runs between two such calls holds the GIL
 
 from __future__ import annotations
 
-import io
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -22,8 +22,7 @@ from latentcache.pipeline.options import Options
 from latentcache.pipeline.slots import Cut, Slots
 from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.wanted import Failure, Order
-from latentcache.sources import Cutting, Item, Picture, Unit, Window, content, decode, resize_mask
-from latentcache.sources.headers import read_header
+from latentcache.sources import Cutting, Decoding, Item, Picture, Unit, Window, content, resize_mask
 from latentcache.sources.memory import footprint
 
 CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
@@ -119,28 +118,30 @@ def _decode(files: list[_File], options: Options, failures: dict[int, Failure]) 
     def fail(file: _File, error: BadInputError) -> None:
         failures.setdefault(file.item, Failure(f"{ROLES[file.role]}{error}", file.role))
 
-    pictures, calls = [], []
+    waiting, pictures = deque[tuple[_File, Decoding]](), []
     for file in files:
         try:
-            header = read_header(io.BytesIO(file.data), options.max_pixels)
+            waiting.append((file, _decoding(file, options)))
         except BadInputError as error:
             fail(file, error)
-            continue
-        largest = max([draft.order.resized for draft, _ in file.uses], key=sum)
-        background = (0, 0, 0) if file.role == "mask" else options.background  # transparent is masked out
-        calls.append(
-            (file, header, (largest[0], largest[1]), background, file.role == "content" and options.masks == "alpha")
-        )
-    calls.reverse()
-    while calls:  # a header holds on to Pillow's own copy of the pixels
-        file, header, at_least, background, alpha = calls.pop()
+    while waiting:  # each is dropped as it is done, since it may hold Pillow's own copy of the pixels
+        file, decoding = waiting.popleft()
         try:
-            pictures.append(
-                (file, decode(file.data, header=header, at_least=at_least, background=background, alpha=alpha))
-            )
+            pictures.append((file, decoding.run()))
         except BadInputError as error:
             fail(file, error)
     return pictures
+
+
+def _decoding(file: _File, options: Options) -> Decoding:
+    width, height = max([draft.order.resized for draft, _ in file.uses], key=sum)
+    return Decoding(
+        file.data,
+        at_least=(width, height),
+        background=(0, 0, 0) if file.role == "mask" else options.background,  # transparent is masked out
+        max_pixels=options.max_pixels,
+        alpha=file.role == "content" and options.masks == "alpha",
+    )
 
 
 def _cut(encoding: Encoding, pictures: list[tuple[_File, Picture]]) -> None:

@@ -1,7 +1,7 @@
 """Datasets in: listing, captions, and decoding to upright sRGB."""
 
 from latentcache.sources.base import FROM_ITEMS, Item, Source, Unit
-from latentcache.sources.decoding import Picture, decode
+from latentcache.sources.decoding import Decoding, Picture, decode
 from latentcache.sources.files import content
 from latentcache.sources.headers import probe
 from latentcache.sources.locations import open_sources
@@ -12,6 +12,7 @@ __all__ = [
     "FROM_ITEMS",
     "PREPROCESSING_VERSION",
     "Cutting",
+    "Decoding",
     "Item",
     "Picture",
     "Source",

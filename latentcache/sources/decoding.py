@@ -3,7 +3,8 @@
 import io
 import math
 import threading
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -13,7 +14,7 @@ from latentcache.sources import jpeg
 from latentcache.sources.colour import to_srgb
 from latentcache.sources.headers import Header, Size, damage, find_orientation, opener, read_header, turned
 from latentcache.sources.options import Colour
-from latentcache.sources.pixels import as_image, as_pixels, blank
+from latentcache.sources.pixels import as_image, as_pixels, as_storage, blank
 
 # A JPEG can be decoded at 1/8, 1/4 or 1/2 of its size for less work. No fixed margin over the needed size makes that
 # safe: at 1.5 times, smooth photographs stay within 55 dB of a full decode and busy ones fall to 38. The squared
@@ -22,6 +23,8 @@ from latentcache.sources.pixels import as_image, as_pixels, blank
 # On test photographs, the first to come near 45 dB had quotients of 137, 138 and 188.
 _DRAFTS = {8: (2.5, 120), 4: (2.0, 120), 2: (1.5, 175)}
 _MARKS = (0x5B, 0xA4)  # any two values that differ in every mode
+
+T = TypeVar("T")
 
 
 class Picture(NamedTuple):
@@ -56,49 +59,65 @@ class _RefusingTruncation:
 _refusing_truncation = _RefusingTruncation()
 
 
-def decode(
-    data: bytes,
-    *,
-    at_least: Size | None = None,
-    background: Colour = (255, 255, 255),
-    max_pixels: int | None = None,
-    alpha: bool = False,
-    header: Header | None = None,
-) -> Picture:
-    """Decode the first frame to sRGB, laid over the background.
-
-    `at_least` is the largest upright size that it will be resized to, and `alpha` keeps the alpha channel too.
-    A `header` that was read from these bytes is used up.
-    """
-    header = header or read_header(io.BytesIO(data), max_pixels)
-    try:
-        if not isinstance(header.image, jpeg.Jpeg):
-            return _decode_other(header, data, background, alpha)
-        if at_least and header.image.mode != "CMYK":  # inks average badly
-            margin = min(header.size[0] / max(at_least[0], 1), header.size[1] / max(at_least[1], 1))
-            for divisor, (least_margin, most_detail) in _DRAFTS.items():
-                if margin / divisor >= least_margin:
-                    picture = _decode_jpeg(header, header.image, data, divisor)
-                    if _detail(picture.pixels) <= most_detail * (margin / divisor) ** 3:
-                        return picture
-        return _decode_jpeg(header, header.image, data, 1)
-    except LatentCacheError:
-        raise
-    except MemoryError as error:
-        raise LatentCacheError(
-            f"Out of memory decoding a {header.size[0]}×{header.size[1]} image. Lower --max-pixels to skip such images."
-        ) from error
-    except Exception as error:
-        raise damage(header.kind, error) from error
+def decode(data: bytes, **options: Any) -> Picture:
+    """Decode the first frame to sRGB, laid over the background. The options are those of `Decoding`."""
+    return Decoding(data, **options).run()
 
 
-def _decode_jpeg(header: Header, stored: jpeg.Jpeg, data: bytes, divisor: int) -> Picture:
-    pixels = jpeg.decode(stored, data, divisor)
-    if stored.profile or stored.mode == "CMYK":
-        image = as_image(pixels, stored.mode)
-        if (colours := to_srgb(image, stored.profile)[0]) is not image:
-            pixels = as_pixels(colours)
-    return Picture(pixels, None, (stored.size[0] / divisor, stored.size[1] / divisor), header.orientation, header.size)
+class Decoding:
+    """A file whose header has been read, and all else done that needs no pixels. It can be run once."""
+
+    def __init__(
+        self,
+        data: bytes,
+        *,
+        at_least: Size | None = None,
+        background: Colour = (255, 255, 255),
+        max_pixels: int | None = None,
+        alpha: bool = False,
+    ) -> None:
+        """`at_least` is the largest upright size that it will be resized to, and `alpha` keeps the alpha channel."""
+        self._header = header = read_header(io.BytesIO(data), max_pixels)
+        self._data, self._background, self._alpha = data, background, alpha
+        self._drafts: list[tuple[int, float]] = []  # divisors worth trying, and the most detail that each may show
+        if isinstance(header.image, jpeg.Jpeg):
+            if at_least and header.image.mode != "CMYK":  # inks average badly
+                margin = min(header.size[0] / max(at_least[0], 1), header.size[1] / max(at_least[1], 1))
+                for divisor, (least_margin, most_detail) in _DRAFTS.items():
+                    if margin / divisor >= least_margin:
+                        self._drafts.append((divisor, most_detail * (margin / divisor) ** 3))
+            self._drafts.append((1, math.inf))
+            self._first = self._guarded(jpeg.Decoder, header.image, data, self._drafts[0][0])
+
+    def run(self) -> Picture:
+        if isinstance(stored := self._header.image, jpeg.Jpeg):
+            return self._guarded(self._run_jpeg, stored)
+        return self._guarded(_decode_other, self._header, self._data, self._background, self._alpha)
+
+    def _run_jpeg(self, stored: jpeg.Jpeg) -> Picture:
+        for attempt, (divisor, most_detail) in enumerate(self._drafts):
+            pixels = (jpeg.Decoder(stored, self._data, divisor) if attempt else self._first).run()
+            if stored.profile or stored.mode == "CMYK":
+                image = as_image(pixels, stored.mode)
+                if (colours := to_srgb(image, stored.profile)[0]) is not image:
+                    pixels = as_pixels(colours)
+            if divisor == 1 or _detail(pixels) <= most_detail:
+                break
+        extent = (stored.size[0] / divisor, stored.size[1] / divisor)
+        return Picture(pixels, None, extent, self._header.orientation, self._header.size)
+
+    def _guarded(self, step: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return step(*arguments)
+        except LatentCacheError:
+            raise
+        except MemoryError as error:
+            width, height = self._header.size
+            raise LatentCacheError(
+                f"Out of memory decoding a {width}×{height} image. Lower --max-pixels to skip such images."
+            ) from error
+        except Exception as error:
+            raise damage(self._header.kind, error) from error
 
 
 def _decode_other(header: Header, data: bytes, background: Colour, keep_alpha: bool) -> Picture:
@@ -157,7 +176,7 @@ def _load_png(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
     the four in the corner, so these are marked first. One that keeps two different marks is never written.
     """
     pixels = blank(image.size, image.mode) if image.mode in ("RGB", "L") else None
-    image.im = target = Image.core.new(image.mode, image.size) if pixels is None else as_image(pixels).im
+    image.im = target = Image.core.new(image.mode, image.size) if pixels is None else as_storage(pixels)
     if image.tile[0].extents != (0, 0, *image.size):  # an animation's first frame has to fill the picture
         raise EOFError("truncated")
     corner = {(max(0, image.width - across), max(0, image.height - down)) for across in (1, 2) for down in (1, 2)}

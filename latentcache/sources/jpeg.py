@@ -8,11 +8,11 @@ import struct
 from typing import IO, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from latentcache.sources.pixels import as_image, blank
+from latentcache.sources.pixels import as_storage, blank
 
-END = b"\xff\xd9"
-
+_END, _ZEROS = b"\xff\xd9", bytes(16)
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE = (0xC2, 0xC6, 0xCA, 0xCE)
@@ -79,52 +79,51 @@ def read_header(file: IO[bytes]) -> Jpeg:
     return Jpeg((width, height), _MODES[components], progressive, profile, info, position)
 
 
-def decode(jpeg: Jpeg, data: bytes, divisor: int) -> np.ndarray:
-    """The pixels in the JPEG's own mode, at 1, 1/2, 1/4 or 1/8 of its size."""
-    # A download that set its space aside and stopped. The zeros would decode without complaint.
-    if data.endswith(bytes(16)) and data.find(END, jpeg.data_start) < 0:
-        raise EOFError("truncated")
-    pixels = _blank(jpeg, divisor)
-    if not _fill(pixels, jpeg, data, divisor):
-        raise EOFError("truncated")
-    # libjpeg fills what a scan lacks with middle grey, or with one level of each ink.
-    if (pixels.item(-1, -1, 0) == 128 or jpeg.mode == "CMYK") and _ends_early(jpeg, data):
-        raise EOFError("truncated")
-    return pixels
+class Decoder:
+    """Decodes in the JPEG's own mode, at 1, 1/2, 1/4 or 1/8 of its size."""
+
+    def __init__(self, jpeg: Jpeg, data: bytes, divisor: int) -> None:
+        self._jpeg, self._data = jpeg, data
+        width, height = size = (-(-jpeg.size[0] // divisor), -(-jpeg.size[1] // divisor))
+        self._pixels = blank(size, jpeg.mode)
+        stored = "CMYK;I" if jpeg.mode == "CMYK" else jpeg.mode  # Adobe's inks are inverted
+        self._libjpeg = Image._getdecoder(jpeg.mode, "jpeg", (stored, "", divisor, 0))
+        self._libjpeg.setimage(as_storage(self._pixels, jpeg.mode), (0, 0, width, height))
+
+    def run(self) -> np.ndarray:
+        jpeg, data = self._jpeg, self._data
+        # A download that set its space aside and stopped. The zeros would decode without complaint.
+        if (data.endswith(_ZEROS) and data.find(_END, jpeg.data_start) < 0) or not self._finishes():
+            raise EOFError("truncated")
+        # libjpeg fills what a scan lacks with middle grey, or with one level of each ink.
+        if (self._pixels.item(-1, -1, 0) == 128 or jpeg.mode == "CMYK") and self._ends_early():
+            raise EOFError("truncated")
+        return self._pixels
+
+    def _finishes(self) -> bool:
+        """False if libjpeg is left waiting for data."""
+        consumed, error = self._libjpeg.decode(self._data)
+        self._libjpeg.cleanup()
+        if error < 0:
+            raise ValueError("libjpeg cannot decode it")
+        return consumed < 0
+
+    def _ends_early(self) -> bool:
+        """Whether the only scan stops short. Without the marker that ends it, libjpeg waits instead of filling."""
+        end = _MARKER.search(self._data, self._jpeg.data_start)
+        if end is None or end[0] != _END:
+            return False
+        if self._jpeg.progressive:  # its first scan holds only the blocks' averages
+            return True
+        for mark in (0, 255):
+            trial = Decoder(self._jpeg, self._data[: end.start()] + _PADDING, 8)
+            trial._pixels[-1, -1, 0] = mark
+            trial._finishes()
+            if trial._pixels[-1, -1, 0] != mark:
+                return False
+        return True
 
 
 def _join_profile(pieces: list[bytes]) -> bytes | None:
     """Each piece has its number and then their count, after the signature."""
     return b"".join(piece[14:] for piece in sorted(pieces)) if min(pieces)[13] == len(pieces) else None
-
-
-def _blank(jpeg: Jpeg, divisor: int) -> np.ndarray:
-    return blank((-(-jpeg.size[0] // divisor), -(-jpeg.size[1] // divisor)), jpeg.mode)
-
-
-def _fill(pixels: np.ndarray, jpeg: Jpeg, data: bytes, divisor: int) -> bool:
-    """False if libjpeg is still waiting for data."""
-    stored = "CMYK;I" if jpeg.mode == "CMYK" else jpeg.mode  # Adobe's inks are inverted
-    try:
-        as_image(pixels, jpeg.mode).frombytes(data, "jpeg", stored, "", divisor, 0)
-    except ValueError as error:
-        if "not enough" not in str(error):
-            raise
-        return False
-    return True
-
-
-def _ends_early(jpeg: Jpeg, data: bytes) -> bool:
-    """Whether the file's only scan stops short. Without the marker that ends it, libjpeg waits instead of filling."""
-    end = _MARKER.search(data, jpeg.data_start)
-    if end is None or end[0] != END:
-        return False
-    if jpeg.progressive:  # its first scan holds only the blocks' averages
-        return True
-    pixels, endless = _blank(jpeg, 8), data[: end.start()] + _PADDING
-    for mark in (0, 255):
-        pixels[-1, -1, 0] = mark
-        _fill(pixels, jpeg, endless, 8)
-        if pixels[-1, -1, 0] != mark:
-            return False
-    return True

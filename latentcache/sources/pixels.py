@@ -13,13 +13,17 @@ def blank(size: tuple[int, int], mode: str) -> np.ndarray:
 
 def as_image(pixels: np.ndarray, mode: str | None = None) -> Image.Image:
     """An image in the array's own memory. `Image.frombuffer` does this too, but read-only."""
+    return _NO_IMAGE._new(as_storage(pixels, mode))
+
+
+def as_storage(pixels: np.ndarray, mode: str | None = None) -> "Image.core.ImagingCore":
+    """The part of such an image that native code works on."""
     height, width, channels = pixels.shape
-    layout = (mode or ("L" if channels == 1 else "RGB"), 0, 1)
-    return _NO_IMAGE._new(Image.core.map_buffer(pixels, (width, height), "raw", 0, layout))
+    return Image.core.map_buffer(pixels, (width, height), "raw", 0, (mode or ("L" if channels == 1 else "RGB"), 0, 1))
 
 
 def as_pixels(image: Image.Image) -> np.ndarray:
     """A copy of an image in mode RGB or L."""
     pixels = blank(image.size, image.mode)
-    as_image(pixels).im.paste(image.im, (0, 0, *image.size))
+    as_storage(pixels).paste(image.im, (0, 0, *image.size))
     return pixels

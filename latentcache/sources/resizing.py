@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import threading
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -15,7 +13,7 @@ from PIL import Image
 
 from latentcache.sources.decoding import Picture
 from latentcache.sources.headers import Size, turned
-from latentcache.sources.pixels import as_image, as_pixels
+from latentcache.sources.pixels import as_image, as_pixels, as_storage
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +23,6 @@ log = logging.getLogger(__name__)
 # For each EXIF orientation, the axes to reverse. From 5 on, rows and columns then change places.
 FLIPS = {1: (), 2: (1,), 3: (0, 1), 4: (0,), 5: (), 6: (0,), 7: (0, 1), 8: (1,)}
 _EVERY_CHANNEL = np.uint32(0x01010101)
-_loading = threading.Lock()
 _Pass = tuple[Any, Any, Any]  # source, target, options
 
 # It has no wheel for Linux or Windows on Arm.
@@ -48,6 +45,20 @@ class Cutting(NamedTuple):
     picture: Picture
     size: Size
     windows: Sequence[Window]
+
+
+class _Loaded:
+    """As much of a Pillow image as the library asks for."""
+
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._storage = as_storage(pixels)
+        self.mode, self.size = self._storage.mode, self._storage.size
+
+    def load(self) -> None:
+        pass
+
+    def getim(self) -> object:
+        return self._storage.ptr
 
 
 def resize(picture: Picture, size: Size) -> torch.Tensor:
@@ -114,12 +125,12 @@ def _lanczos(picture: Picture, size: Size, passes: list[_Pass]) -> np.ndarray:
     if not HAS_SIMD:
         _warn_of_pillow()
         return as_pixels(as_image(pixels).resize(size, Image.Resampling.LANCZOS, (0, 0, across, down)))
-    source, (rows, _, channels) = rust_lib.PilImageWrapper(as_image(pixels)), pixels.shape
+    source, (rows, _, channels) = rust_lib.PilImageWrapper(_Loaded(pixels)), pixels.shape
     # Rows first, as in Pillow. Left to itself the library begins with the columns, and as each pass clips its
     # overshoot, text and line art would then be only 32 dB from Pillow's.
     for extent, (width, height) in ((across, rows), (size[0], rows)), ((size[0], down), size):
         if extent != (width, height):
-            target = rust_lib.PilImageWrapper(as_image(pixels := np.empty((height, width, channels), np.uint8)))
+            target = rust_lib.PilImageWrapper(_Loaded(pixels := np.empty((height, width, channels), np.uint8)))
             passes.append((source, target, _options().set_crop_box(0, 0, *extent)))
             source = target
     return pixels
@@ -127,20 +138,8 @@ def _lanczos(picture: Picture, size: Size, passes: list[_Pass]) -> np.ndarray:
 
 @cache
 def _options() -> Any:
-    """The filter. The first resize also fixes the size of the library's thread pool, which only the environment sets.
-
-    With a pool of one, it works on the thread that calls it: the decoding threads already fill the cores.
-    """
-    with _loading:
-        before = os.environ.get("RAYON_NUM_THREADS")
-        os.environ["RAYON_NUM_THREADS"] = "1"
-        options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.lanczos3), use_alpha=False)
-        simd.Resizer().resize(*(simd.ImageData(side, side, simd.PixelType.U8) for side in (256, 128)), options)
-        if before is None:
-            del os.environ["RAYON_NUM_THREADS"]
-        else:
-            os.environ["RAYON_NUM_THREADS"] = before
-    return options.rust_options
+    """Given no thread pool, the library works on the calling thread."""
+    return simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.lanczos3), use_alpha=False).rust_options
 
 
 @cache

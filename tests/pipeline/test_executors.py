@@ -2,12 +2,19 @@ import os
 import subprocess
 import sys
 import tarfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import latentcache as lc
+from latentcache.pipeline import scan
+from latentcache.pipeline.encoding import Encoding
+from latentcache.pipeline.executors import choice, crowding
+from latentcache.pipeline.executors.processes import ProcessLink
+from latentcache.pipeline.options import Options
+from latentcache.pipeline.tasks import Worker
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
 from tests.minio import free_port
@@ -131,8 +138,9 @@ def ray_cluster(monkeypatch, tmp_path):
         cluster.shutdown()
 
 
-def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_cluster, caplog):
+def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_cluster, caplog, monkeypatch):
     expected = fresh(folder)
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 10)  # so that the scan gets an actor for each core
     source = Awkward(folder, tmp_path / "notes", delay=0.1, kill_once=20)
     assert encode(source, tmp_path / "cache", executor="ray").encoded == 40
     assert (source.notes / "killed").exists() and len(source.readers()) >= 2
@@ -140,6 +148,7 @@ def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_clust
     assert str(os.getpid()) not in source.readers()
     assert_same(contents(tmp_path / "cache"), expected)
 
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 1000)
     cluster, second = ray_cluster
     source = Awkward(folder, tmp_path / "more notes", delay=0.2)
     with ThreadPoolExecutor() as pool:
@@ -150,3 +159,111 @@ def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_clust
         assert running.result().encoded == 40
     assert_same(contents(tmp_path / "other"), expected)
     assert faults(tmp_path / "other") == []
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The worker processes that a run starts on a machine of three cores: the device and the cores of each."""
+    found, start = [], ProcessLink._start
+    monkeypatch.setattr(ProcessLink, "_start", lambda link: found.append(link._setup[1:]) or start(link))
+    monkeypatch.setattr(choice, "usable_cores", lambda: 3)
+    return found
+
+
+def test_one_device_scans_and_packs_on_every_core(folder, tmp_path, monkeypatch, started):
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 10)
+    encode(folder, tmp_path / "cache", device="cpu")
+    assert started == [("cpu", 1)] * 3
+    for caption in folder.glob("*.txt"):
+        caption.write_text("edited")
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 1000)
+    for_files = choice.Executors.for_files
+    monkeypatch.setattr(
+        choice.Executors, "for_files", lambda self, large, scanning=False: for_files(self, not scanning, scanning)
+    )
+    assert encode(folder, tmp_path / "cache", device="cpu", threads=2).encoded == 0
+    assert started == [("cpu", 1)] * 5
+    monkeypatch.undo()
+    assert_fresh(folder, tmp_path / "cache")
+
+
+def test_a_scan_of_few_units_moves_to_processes_once_it_proves_long(folder, tmp_path, monkeypatch, started):
+    monkeypatch.setattr(scan, "_SECONDS_TO_JUDGE", 0)
+    monkeypatch.setattr(scan, "_SECONDS_WORTH_WORKERS", 0)
+    assert encode(folder, tmp_path / "cache", device="cpu").scanned == 40 and len(started) == 3
+    monkeypatch.undo()
+    assert_fresh(folder, tmp_path / "cache")
+
+
+def test_a_source_of_ones_own_stays_in_the_process_unless_asked(folder, tmp_path, monkeypatch, started):
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 10)
+    for module in (choice, crowding):
+        monkeypatch.setattr(module, "IMAGES_WORTH_PROCESSES", 10)
+    source = Awkward(folder, tmp_path / "notes")
+    source.connection = threading.Lock()  # cannot be pickled
+    assert encode(source, tmp_path / "cache", device="cpu").encoded == 40 and started == []
+
+
+def test_many_small_images_get_several_processes_for_one_device(folder, tmp_path, monkeypatch, started):
+    expected = fresh(folder)
+    for module in (choice, crowding):
+        monkeypatch.setattr(module, "IMAGES_WORTH_PROCESSES", 10)
+    assert encode(folder, tmp_path / "cache", device="cpu", threads=2).encoded == 40
+    assert started == [("cpu", 1)] * 2
+    assert_same(contents(tmp_path / "cache"), expected)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a shell script stands for nvidia-smi")
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, 2),
+        ({"resolution": 128}, 4),
+        ({"resolution": 128, "gpu": "Default, 24564, [N/A]"}, 2),
+        ({"resolution": 512}, 1),
+        ({"resolution": [256, 1024]}, 1),
+        ({"cores": 7}, 1),
+        ({"images": 5000}, 1),
+        ({"devices": ["cuda:0", "cuda:0"]}, 1),
+        ({"devices": ["mps"]}, 1),
+        ({"devices": ["cpu"]}, 1),
+        ({"gpu": "Exclusive_Process, 81559, Disabled"}, 1),
+        ({"gpu": "Default, 81559, Enabled"}, 1),
+        ({"gpu": "Default, [N/A], [N/A]"}, 1),
+    ],
+)
+def test_a_gpu_is_shared_only_where_that_helps_and_is_allowed(tmp_path, monkeypatch, change, expected):
+    case = {
+        "resolution": 256,
+        "cores": 16,
+        "images": 10**6,
+        "devices": ["cuda:0"],
+        "gpu": "Default, 81559, Disabled",
+    } | change
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{case['gpu']}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    options = Options(model="sdxl", resolution=case["resolution"])
+    assert crowding.processes_per_device(case["devices"], case["cores"], options, case["images"]) == expected
+
+
+def test_every_thread_of_a_worker_is_given_its_device(folder, tmp_path, monkeypatch):
+    threads = set()
+    monkeypatch.setattr(Worker, "use_device", lambda _: threads.add(threading.current_thread().name.partition("_")[0]))
+    encode(folder, tmp_path / "cache", device="cpu")
+    assert threads == {"latentcache-read", "latentcache-device", "latentcache-write"}
+
+
+@pytest.mark.gpu
+def test_a_worker_on_the_last_gpu_leaves_the_callers_device_alone(folder, tmp_path, monkeypatch):
+    import torch
+
+    last, seen, prepared = torch.cuda.device_count() - 1, set(), Encoding.prepared
+    monkeypatch.setattr(
+        Encoding, "prepared", lambda *arguments: seen.add(torch.cuda.current_device()) or prepared(*arguments)
+    )
+    encode(folder, tmp_path / "cache", device=f"cuda:{last}", resize_on="device")
+    assert seen == {last} and torch.cuda.current_device() == 0
+    expected = fresh(folder, device="cpu")
+    for key, sample in contents(tmp_path / "cache").items():
+        assert abs(sample["tensors"]["latent"] - expected[key]["tensors"]["latent"]).max() < 0.1

@@ -8,7 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-_ADAM7 = [(0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2)]
+ADAM7 = [(0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2)]
+
+
+def chunk(name, data):
+    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
 
 
 def managed(path):
@@ -38,7 +42,7 @@ def png_by_hand(data):
     width, height, depth, kind, _, _, interlaced = struct.unpack(">IIBBBBB", chunks[b"IHDR"])
     channels = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}[kind]
     stream, samples = io.BytesIO(zlib.decompress(chunks[b"IDAT"])), np.zeros((height, width, channels), int)
-    for left, top, across, down in _ADAM7 if interlaced else [(0, 0, 1, 1)]:
+    for left, top, across, down in ADAM7 if interlaced else [(0, 0, 1, 1)]:
         if (part := samples[top::down, left::across]).size:
             part[:] = _unfilter(stream, part.shape, depth)
     alpha = np.ones((height, width, 1))

@@ -3,7 +3,6 @@
 import io
 import struct
 import sys
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +15,7 @@ from latentcache.models.devices import is_out_of_memory
 from latentcache.sources import Cutting, Window, decode, headers, probe, resize, resize_mask, resizing
 from latentcache.sources.device_resizing import DeviceResizer
 from tests.sources.datasets import encoded
-from tests.sources.references import managed, png_by_hand
+from tests.sources.references import chunk, managed, png_by_hand
 from tests.support import picture, psnr, shared
 
 SCENE = picture(120, 72)
@@ -33,10 +32,6 @@ def exif(orientation):
     tags = Image.Exif()
     tags[0x0112] = orientation
     return tags.tobytes()
-
-
-def chunk(name, data):
-    return struct.pack(">I", len(data)) + name + data + struct.pack(">I", zlib.crc32(name + data))
 
 
 def noise(width, height):
