@@ -121,6 +121,8 @@ def _samples(cache: Cache, resolution: int) -> Iterator[tuple[Sample, Subset, Si
 
 def _path(sample: Sample, subset: Subset, name: str) -> str:
     """With several sources, each gets the folder of its label: the start of its group that went into the key."""
+    if subset.labels:  # its keys hold an earlier label
+        return f"{subset.labels[0]}/{name}" if subset.labels[0] else str(name)
     parts = subset.group.split("/")
     for label in ("/".join(parts[:count]) for count in range(1, len(parts) + 1)):
         hashed = np.frombuffer(name_id(label, name), ID)

@@ -1,5 +1,7 @@
 import errno
 import itertools
+import os
+import pty
 import resource
 import shutil
 import signal
@@ -59,15 +61,16 @@ def test_a_fault_at_every_storage_call_of_an_update(tmp_path, monkeypatch, fault
     assert at > 40
 
 
-def start_slow_run(tmp_path, **options):
+def start_slow_run(tmp_path, prelude="", popen=None, **options):
     source = Awkward(make_folder(tmp_path / "photos", 60), tmp_path / "notes", delay=0.05)
     program = f"""
+{prelude}
 import latentcache as lc
 from tests.awkward import Awkward
 source = Awkward({str(source.folder)!r}, {str(source.notes)!r}, delay=0.05)
 lc.encode(source, {str(tmp_path / "cache")!r}, threads=1, batch_size=1, **{SMALL | options!r})
 """
-    process = subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, **popen or {"stderr": subprocess.DEVNULL})
     while source.reads() < 30:
         assert process.poll() is None
         time.sleep(0.01)
@@ -80,9 +83,10 @@ lc.encode(source, {str(tmp_path / "cache")!r}, threads=1, batch_size=1, **{SMALL
         (signal.SIGINT, {}),
         (signal.SIGTERM, {}),
         (signal.SIGTERM, {"executor": "processes"}),
+        (signal.SIGHUP, {}),
         (signal.SIGKILL, {"checkpoint_seconds": 0.1}),
     ],
-    ids=["ctrl-c", "sigterm", "sigterm with workers", "kill -9"],
+    ids=["ctrl-c", "sigterm", "sigterm with workers", "sighup", "kill -9"],
 )
 def test_a_stopped_run_keeps_its_work(tmp_path, through_vae, number, options):
     source, process = start_slow_run(tmp_path, **options)
@@ -97,6 +101,46 @@ def test_a_stopped_run_keeps_its_work(tmp_path, through_vae, number, options):
     assert 0 < through_vae() <= 60 - source.reads() + in_flight
     assert_fresh(source.folder, cache)
     assert len(list(cache.glob("shards/*/*.idx"))) == 3
+
+
+def test_closing_the_terminal_stops_a_run_with_workers_and_keeps_its_work(tmp_path, through_vae):
+    terminal, its_end = pty.openpty()
+    attached = {"stdin": its_end, "stderr": its_end, "start_new_session": True}
+    take_terminal = "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0)"
+    source, process = start_slow_run(tmp_path, take_terminal, attached, executor="processes")
+    os.close(terminal), os.close(its_end)
+    os.killpg(process.pid, signal.SIGHUP)  # as the shell would
+    assert process.wait(60) not in (0, -signal.SIGHUP)
+    encode(source.folder, tmp_path / "cache")
+    assert 0 < through_vae() <= 60 - source.reads() + 5
+
+
+def test_nohup_is_respected(tmp_path):
+    source = make_folder(tmp_path / "photos", 2)
+    hanging_up = Meddling(source, tmp_path / "notes", lambda: os.kill(os.getpid(), signal.SIGHUP))
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert encode(hanging_up, tmp_path / "cache").published
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("moment", ["import", "os.scandir"])
+def test_a_signal_before_the_scan_is_a_ctrl_c(tmp_path, number, moment):
+    source = make_folder(tmp_path / "photos", 1)
+    program = f"""
+import os, sys
+from latentcache.cli import main
+def watch(event, arguments):
+    if event == {moment!r} and str(arguments[0]).rstrip("/") in ("latentcache.pipeline", {str(source)!r}):
+        os.kill(os.getpid(), {int(number)})
+sys.addaudithook(watch)
+main()
+"""
+    command = [sys.executable, "-c", program, "encode", source, tmp_path / "cache", *SMALL_FLAGS]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 130 and "Stopped." in result.stderr and "Traceback" not in result.stderr
 
 
 def test_a_full_disk_is_one_clear_line_and_harms_nothing(tmp_path):

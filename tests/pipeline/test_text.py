@@ -63,6 +63,38 @@ def test_only_new_captions_are_embedded(pipe, tmp_path, through_vae, embedded):
         assert_embeddings_fit_captions(pipe, each)
 
 
+@pytest.mark.parametrize("text_from_the_start", [True, False])
+def test_no_shard_or_companion_outgrows_the_limit(pipe, tmp_path, through_vae, text_from_the_start):
+    source, cache = make_folder(tmp_path / "photos", 40, sizes=[(64, 64)]), tmp_path / "cache"
+    limit, one_sample = 0.1 * 2**20, 12_000
+    if not text_from_the_start:
+        encode(source, cache, model="sd15", vae=pipe.vae, shard_megabytes=0.1)
+    for more in (0, 7):
+        with_text(pipe, make_folder(source, more, sizes=[(64, 64)], first=40), cache, shard_megabytes=0.1)
+        table = lc.open(cache).shards
+        assert limit / 2 < (table["size"] + table["text_size"]).max() < limit + one_sample
+    assert through_vae() == 47
+    assert not with_text(pipe, source, cache).published
+    assert_embeddings_fit_captions(pipe, cache)
+
+
+def test_a_large_shard_that_has_its_companion_stays(pipe, tmp_path):
+    source, cache = make_folder(tmp_path / "photos", 12, sizes=[(64, 64)]), tmp_path / "cache"
+    with_text(pipe, source, cache)
+    with_text(pipe, source, cache, shard_megabytes=0.02)
+    assert lc.open(cache).listed() == lc.open(cache, 1).listed()
+
+
+def test_companions_without_indexes_still_donate(pipe, tmp_path, embedded):
+    source, cache = make_folder(tmp_path / "photos", 6), tmp_path / "cache"
+    with_text(pipe, source, cache)
+    embedded()
+    for path in cache.rglob("*.idx"):
+        path.unlink()
+    assert not with_text(pipe, source, cache).published and embedded() == []
+    assert_embeddings_fit_captions(pipe, cache)
+
+
 def test_other_text_encoders_need_force_and_no_vae(pipe, tmp_path, through_vae):
     source, cache, other = make_folder(tmp_path / "photos", 2), tmp_path / "cache", tiny_pipeline("sd15", seed=1)
     with_text(pipe, source, cache)

@@ -4,6 +4,9 @@ import random
 import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -204,6 +207,43 @@ def test_many_small_updates_leave_few_shards_and_full_ones_alone(tmp_path):
         encode(make_folder(source, 1, sizes=[(64, 64)], first=seed), cache)
         assert len(lc.open(cache).shards) <= 4
     assert full in lc.open(cache).listed()
+
+
+def test_many_small_updates_take_a_few_times_the_live_data(tmp_path):
+    source, cache = tmp_path / "photos", tmp_path / "cache"
+    for update in range(40):
+        encode(make_folder(source, 2, sizes=[(64, 64)], first=2 * update), cache)
+    live = sum(shard.size for shard in lc.open(cache).listed())
+    assert sum(map(len, files(cache).values())) < 7 * live and len(lc.open(cache).shards) <= 4
+    assert [len(contents(cache, number)) for number in (1, 20, 40)] == [2, 40, 80]
+
+
+@contextmanager
+def read_only(folder):
+    """Root may write anywhere, so it becomes another user for the while."""
+    subprocess.run(["chmod", "-R", "a=rX", folder], check=True)
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+        subprocess.run(["chmod", "-R", "u+w", folder], check=True)
+
+
+def test_a_run_with_nothing_to_do_needs_no_right_to_write():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are closed to other users
+        source, cache = make_folder(Path(folder, "photos"), 3), Path(folder, "cache")
+        encode(source, cache, tag="v1")
+        shutil.rmtree(cache / "memo")
+        (cache / "latentcache.json").unlink()
+        with read_only(folder):
+            settle()  # so that there are hashes to remember
+            for options in ({}, {"tag": "v1"}, {"rehash": True}):
+                assert not encode(source, cache, **options).published
+            for options in ({"tag": "v2"}, {"scan_only": True}, {"validation": 0.5}):
+                with pytest.raises(lc.LatentCacheError, match=r"Cannot write.*permissions"):
+                    encode(source, cache, **options)
 
 
 def test_the_checkpoints_of_a_long_run_are_mostly_not_copied(tmp_path, monkeypatch):

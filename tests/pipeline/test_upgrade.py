@@ -1,0 +1,205 @@
+"""An upgrade changes no id and publishes nothing. The first release wrote both caches here; never write them again."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import latentcache as lc
+from latentcache.pipeline import recipe
+from latentcache.store.sealed import seal
+from tests.caches import assert_same, by_path, contents, encode, faults, files, settle
+from tests.support import ROOT, make_folder
+
+FROZEN = {"format1": ["photos"], "format1-full": ["photos", "drawings"]}
+FULL = FROZEN["format1-full"]
+
+
+@pytest.fixture
+def thaw(tmp_path, monkeypatch):
+    """Works in a copy of a frozen folder, where the paths that its cache remembers lead somewhere."""
+    return lambda name: monkeypatch.chdir(shutil.copytree(ROOT / "tests/store" / name, tmp_path / name))
+
+
+@pytest.fixture
+def full(thaw):
+    """Its text recipe is that of transformers 5.0, which named CLIP's tensors otherwise than later versions do."""
+    thaw("format1-full")
+
+
+def stored():
+    return {name: data for name, data in files("cache").items() if not name.startswith("memo")}
+
+
+def edit_json(path, change):
+    value = json.loads(Path(path).read_text())
+    change(value)
+    Path(path).write_text(json.dumps(value))
+
+
+def edit_snapshot(change):
+    header = json.loads(Path("cache/snapshots/000001.json").read_text())
+    del header["checksum"]
+    change(header)
+    Path("cache/snapshots/000001.json").write_bytes(seal(header))
+
+
+def loaded_pipeline():
+    class Pipeline:
+        tokenizer = transformers.AutoTokenizer.from_pretrained("model/tokenizer")
+        text_encoder = transformers.CLIPTextModel.from_pretrained("model/text_encoder")
+
+    return Pipeline()
+
+
+def assert_true_embeddings(*caches):
+    pipe, seen = loaded_pipeline(), 0
+    for batch in lc.LatentStream(list(caches), batch_size=1):
+        tokens = pipe.tokenizer(batch["captions"], padding="max_length", truncation=True, return_tensors="pt")
+        expected = pipe.text_encoder(tokens.input_ids)[0].detach()
+        torch.testing.assert_close(batch["prompt_embeds"].float(), expected, atol=0.01, rtol=0.01)
+        seen += 1
+    assert seen >= 3 * len(caches)
+
+
+def test_the_full_cache_is_whole_and_holds_what_this_release_would_write(full):
+    assert faults("cache") == []
+    samples = by_path("cache", "first")
+    assert sorted(samples["0.png"]["tensors"]) == ["latent", "latent.1", "mask", "mask.1", "pair", "pair.1"]
+    assert (samples["0.png"]["metadata"], samples["1.png"]["caption"]) == ({"score": 6.5}, "Ein Café, 猫")
+    sides = [[b["paths"][0] for b in lc.LatentStream("cache", 1, validation=side)] for side in (False, True)]
+    assert all(sides) and sorted(sides[0] + sides[1]) == sorted(samples)
+    assert_true_embeddings("cache")
+    options = {"masks": "masks", "pairs": "pairs", "flip": True, "validation": 0.3, "max_buckets": 2}
+    encode(FULL, "new", model="sd15", vae="model", text_encoder="model", resolution=32, step=8, **options)
+    assert_same(contents("new"), contents("cache"))
+    assert_true_embeddings("cache", "new")
+
+
+@pytest.mark.parametrize("name", FROZEN)
+def test_this_release_finds_nothing_to_do(thaw, name):
+    thaw(name)
+    before = stored()
+    summary = lc.encode(FROZEN[name], "cache", tag="first")
+    assert (summary.published, summary.encoded, summary.captions_encoded, stored()) == (False, 0, 0, before)
+
+
+LATER_RELEASE = {
+    "pipeline/options.py": ("    flip: bool = False\n", "    flip: bool = False\n    frames: int = 1\n"),
+    "buckets/options.py": ("    step: int = 64\n", "    step: int = 64\n    rounding: str = 'down'\n"),
+    "sources/options.py": ("    masks: str", "    clips: str = 'head'\n    masks: str"),
+    "pipeline/recipe.py": ('"dtype": options.dtype,', '"dtype": options.dtype, "video": options.frames > 1,'),
+    "models/identity.py": ('"kl": ("act_fn",', '"kl": ("a_later_setting", "act_fn",'),
+    "buckets/buckets.py": ('"rule": self._rule,', '"rule": self._rule, "frames": [1],'),
+}
+
+
+def test_a_later_release_with_more_options_and_recipe_parts_finds_nothing_to_do(tmp_path):
+    package = shutil.copytree(ROOT / "latentcache", tmp_path / "later/latentcache")
+    for name, (old, new) in LATER_RELEASE.items():
+        text = (package / name).read_text()
+        assert text.count(old) == 1, name
+        (package / name).write_text(text.replace(old, new))
+    for name in FROZEN:
+        shutil.copytree(ROOT / "tests/store" / name, tmp_path / name)
+    program = f"""
+import os, sys
+sys.path.insert(0, {str(package.parent)!r})
+import latentcache as lc
+for name, sources in {FROZEN!r}.items():
+    os.chdir({str(tmp_path)!r} + "/" + name)
+    assert not lc.encode(sources, "cache").published
+    assert lc.encode(sources, "copy", reuse="cache").encoded == 0
+    assert "frames" not in lc.open("copy").snapshot.options
+    try:
+        lc.encode(sources, "cache", frames=2)
+    except lc.LatentCacheError as error:
+        print(error)
+os.chdir("../format1")
+lc.encode("photos", "new", model="builtin", resolution=32, step=16, logvar=True)
+assert lc.open("new").snapshot.recipe_id == lc.open("cache").snapshot.recipe_id
+"""
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("differs in video") == 2
+
+
+def test_a_cache_that_was_given_loose_switches_keeps_its_latents(tmp_path, monkeypatch, through_vae):
+    monkeypatch.chdir(tmp_path)
+    source, parts = make_folder(tmp_path / "photos", 2), recipe._parts
+    with monkeypatch.context() as first_release:
+        first_release.setattr(recipe, "_parts", lambda *arguments: parts(*arguments) | {"logvar": 0})
+        encode(source, "cache", flip=True)
+    edit_snapshot(lambda header: header["options"].update(flip="false", logvar=0))
+    assert not encode(source, "cache", logvar=False).published
+    through_vae()
+    encode(make_folder(source, 1, first=2), "cache")
+    assert through_vae() == 2
+
+
+def test_old_embeddings_stay_while_new_ones_join_them(full):
+    Path("photos/0.txt").write_text("edited")
+    summary = lc.encode(FULL, "cache", devices="cpu", executor="processes")
+    assert (summary.encoded, summary.captions_encoded) == (0, 1)
+    assert lc.open("cache").snapshot.text.recipe == lc.open("cache", 1).snapshot.text.recipe
+    assert lc.encode(FULL, "other", reuse="cache").captions_encoded == 0
+    assert_true_embeddings("cache", "other")
+
+
+def described_by_another_version(header):
+    """As with T5's tokenizer and UMT5's configuration, which 5.0 and later versions hold differently."""
+    header["text"]["recipe"]["encoders"][0].update(config="0" * 32, tokenizer="0" * 32)
+
+
+CHANGES = {
+    "config": lambda: edit_json("model/text_encoder/config.json", lambda c: c.update(layer_norm_eps=0.1)),
+    "tokenizer": lambda: edit_json(
+        "model/tokenizer/tokenizer.json", lambda t: t["pre_tokenizer"].update(add_prefix_space=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", [None, *CHANGES])
+def test_encoders_that_another_version_described_must_reproduce_the_embeddings(full, change):
+    edit_snapshot(described_by_another_version)
+    if change:
+        CHANGES[change]()
+        with pytest.raises(lc.LatentCacheError, match=r"text encoders.*--force"):
+            lc.encode(FULL, "cache")
+    else:
+        old = lc.open("cache").snapshot.text.recipe
+        lc.encode(FULL, "cache")
+        assert lc.open("cache").snapshot.text.recipe == old
+
+
+def test_files_are_recognised_without_transformers_and_any_change_to_them_counts(full):
+    encode(FULL, "new", model="sd15", vae="model", text_encoder="model")
+    shutil.rmtree("new/memo", ignore_errors=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        assert not lc.encode(FULL, "new").published
+    edit_json("model/text_encoder/config.json", lambda c: c.update(layer_norm_eps=1.1e-5))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(lc.LatentCacheError, match=r"text encoders.*--force"):
+        patch.setattr(sys.modules["transformers"], "__version__", "9.0")
+        lc.encode(FULL, "new")
+
+
+def test_files_and_the_pipeline_loaded_from_them_are_the_same_encoders(full):
+    options = {"model": "sd15", "vae": "model", "resolution": 32}
+    for cache, first, then in (("a", "model", loaded_pipeline()), ("b", loaded_pipeline(), "model")):
+        assert encode("photos", cache, text_encoder=first, **options).captions_encoded == 3
+        assert encode("photos", cache, text_encoder=then, **options).captions_encoded == 0
+    assert lc.encode(FULL, "cache", text_encoder=loaded_pipeline()).captions_encoded == 0
+    assert_true_embeddings("a", "b")
+
+
+def test_an_old_cache_is_checked_against_its_encoders_only_once(full, monkeypatch):
+    settle()
+    lc.encode(FULL, "cache")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert not lc.encode(FULL, "cache").published
