@@ -36,7 +36,7 @@ class Launch:
     hosts_store: bool
 
 
-def is_launched(cache: Location = ".", timeout: float = 120) -> bool:
+def is_launched(cache: Location, timeout: float) -> bool:
     """Whether other ranks run this command too, and should share its work."""
     if _number("WORLD_SIZE", 1) > 1 and _by_torchrun():
         return True

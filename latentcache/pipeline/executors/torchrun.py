@@ -15,21 +15,15 @@ from typing import Any
 
 from latentcache.errors import LatentCacheError
 from latentcache.pipeline.executors.base import Link, WorkerDied, WorkerGone
-from latentcache.pipeline.executors.launchers import connect, find_launch, is_launched
+from latentcache.pipeline.executors.launchers import connect, find_launch
 from latentcache.pipeline.executors.messages import answer, dumps, failure, loads, unwrap
 from latentcache.pipeline.interrupts import Interrupted
 from latentcache.pipeline.tasks import Job, Task, Worker
-
-__all__ = ["Rank", "is_launched", "launched_rank"]
 
 _POLL_SECONDS = 0.02
 _WELCOME_SECONDS = 0.2  # the longest that an arriving rank waits for rank 0 to see it
 _PIECE_BYTES = 4 << 20  # the store refuses values over 8 MB
 _calls = itertools.count()
-
-
-def launched_rank() -> int:
-    return find_launch().rank
 
 
 class Rank:
