@@ -17,6 +17,7 @@ import numpy as np
 from latentcache.errors import LatentCacheError
 from latentcache.models.devices import choose_device, is_out_of_memory
 from latentcache.models.vae import identify_vae, load_vae
+from latentcache.pipeline.openmp import dismiss_team, use_threads
 from latentcache.pipeline.options import MODULE, is_object
 from latentcache.pipeline.recipe import differences, latent_recipe, object_needed
 from latentcache.pipeline.shelf import Shelf
@@ -95,6 +96,7 @@ class Encoding:
         self._outcome, self._warned = Outcome(), False
         self._error: BaseException | None = None
         self._torch_threads = torch.get_num_threads()
+        dismiss_team()
         self._threads = [self._start(self._run_device, "device"), self._start(self._run_writer, "write")]
 
     def add(self, drafts: list[Draft]) -> None:
@@ -200,9 +202,10 @@ class Encoding:
         self._batches.put(entries)
 
     def _run_device(self) -> None:
-        # The builtin model is so cheap that its threads would only wait for cores that are busy decoding.
-        cores = self._worker.cores // 4 if self.job.options.model == "builtin" else self._worker.cores
-        _use_threads(max(1, min(cores, self._torch_threads)))
+        # With the builtin model or a GPU, this thread mostly copies. More threads would spin on the decoders' cores.
+        computes = self._device.type == "cpu" and self.job.options.model != "builtin"
+        cores = self._worker.cores if computes else self._worker.cores // 4
+        use_threads(max(1, min(cores, self._torch_threads)))
         while (entries := self._batches.get()) is not None:
             if not self._worker.stop.is_set():
                 self._guarded(self._submit, entries)
@@ -288,10 +291,3 @@ def _finite_rows(latents: np.ndarray) -> list[bool]:
     if rows.dtype == np.float16:  # numpy has no fast isfinite for float16
         return ((rows.view(np.uint16) & 0x7FFF).max(axis=1) < 0x7C00).tolist()
     return np.isfinite(rows).all(axis=1).tolist()
-
-
-def _use_threads(count: int) -> None:
-    import torch
-
-    torch.get_num_threads()  # a thread's first call resets its count
-    torch.set_num_threads(count)

@@ -267,3 +267,21 @@ def test_a_worker_on_the_last_gpu_leaves_the_callers_device_alone(folder, tmp_pa
     expected = fresh(folder, device="cpu")
     for key, sample in contents(tmp_path / "cache").items():
         assert abs(sample["tensors"]["latent"] - expected[key]["tensors"]["latent"]).max() < 0.1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads are counted in /proc")
+def test_the_callers_openmp_team_does_not_idle_beside_the_encoders(folder, tmp_path):
+    program = f"""
+import os, torch
+from latentcache.pipeline.encoding import Encoding
+from tests.caches import encode
+threads = lambda: set(os.listdir("/proc/self/task"))
+torch.set_num_threads(3)
+before = threads()
+torch.ones(10**6).sum()
+team, seen, close = threads() - before, [], Encoding.close
+Encoding.close = lambda self: seen.append(threads()) or close(self)
+encode({str(folder)!r}, {str(tmp_path / "cache")!r}, device="cpu")
+print(len(team), len(team & seen[0]), int(torch.ones(10**6).sum()), torch.get_num_threads())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "2 0 1000000 3\n"
