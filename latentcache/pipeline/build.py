@@ -183,7 +183,10 @@ class Build:
 
 
 def _still_good(previous: Cache | None, job: Job) -> tuple[set[Shard], dict[str, Shard]]:
-    """A snapshot's shards if they have this run's recipe; and likewise its companions, by their shards' tars."""
+    """A snapshot's shards if they have this run's recipe; and likewise its companions, by their shards' tars.
+
+    The empty caption's has no shard, and comes under "".
+    """
     if previous is None:
         return set(), {}
     snapshot, positions = previous.snapshot, range(len(previous.shards))

@@ -161,7 +161,7 @@ def _identify_text(
 
 
 def _warn_of_left_folders(stored: dict[str, Any], sources: list[str], options: Options, given: dict[str, Any]) -> None:
-    before = list(stored.get("sources") or ())
+    before = stored["sources"] if isinstance(stored.get("sources"), list) else []
     moved = any(place not in sources for place in before) and any(place not in before for place in sources)
     for name in ("masks", "pairs"):
         folder = getattr(options, name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 from safetensors import SafetensorError
@@ -19,8 +20,6 @@ from latentcache.store.index import read_rows
 from latentcache.store.layout import bucket_folder
 from latentcache.store.shard import read_spans
 
-_WINDOW_BYTES = 256 << 20
-
 
 @dataclass
 class Packed:
@@ -33,6 +32,7 @@ class CopyTask(Task):
     """Writes one shard, or none if a donor turns out to be damaged."""
 
     parts: Parts  # for each sample in turn, its tensors
+    window_bytes: ClassVar[int] = 256 << 20  # fetched together, so that neighbours in a donor share a read
 
     def target(self, job: Job) -> tuple[str, bytes, int]:
         """The folder, the recipe, and the number of parts in a sample."""
@@ -59,7 +59,7 @@ class CopyTask(Task):
 
     def _fetch(self, width: int) -> Iterator[tuple[int, list[Members | None]]]:
         lengths = self.parts.places["length"].reshape(-1, width).max(axis=1)
-        step = max(1, _WINDOW_BYTES // int(lengths.max()))
+        step = max(1, self.window_bytes // int(lengths.max()))
         for start in range(0, len(lengths), step):
             positions = range(start, min(start + step, len(lengths)))
             found = dict(self.parts.fetch(np.arange(positions.start * width, positions.stop * width)))

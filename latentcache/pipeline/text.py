@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -122,6 +122,7 @@ class EmbedTask(Task):
 @dataclass
 class PackTextTask(CopyTask):
     captions: list[Caption]
+    window_bytes: ClassVar[int] = 32 << 20  # an embedding is worth a read of its own
 
     def target(self, job: Job) -> tuple[str, bytes, int]:
         return TEXT_FOLDER, job.text_recipe_id, 1

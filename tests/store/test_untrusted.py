@@ -36,6 +36,7 @@ def reseal(cache, **changes):
         {"shards": {"name": "../photos/000.txt", "rows": 1, "hash": "0" * 32}},
         {"skipped": {"name": "/dev/zero", "rows": 1, "hash": "0" * 32}},
         {"text": {"recipe": {}, "empty": {"name": "../../photos/x", "size": 9, "hash": "00"}}},
+        {"text": {"recipe": {}, "empty": {"name": "0" * 32, "size": 9, "hash": "00"}, "encoders": {"loaded": 1}}},
         {"subsets": []},
         {"subsets": [{"name": "a", "group": "a", "repeats": 10**15, "resolution": 64, "validation": False}]},
         {"normalisation": {"shift": [0], "scale": [1], "fold": 10**9}},
