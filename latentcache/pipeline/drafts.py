@@ -22,7 +22,8 @@ from latentcache.pipeline.options import Options
 from latentcache.pipeline.slots import Cut, Slots
 from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.wanted import Failure, Order
-from latentcache.sources import Cutting, Decoding, Item, Picture, Unit, Window, content, resize_mask
+from latentcache.sources import Cutting, Decoding, Item, Picture, Unit, Window, resize_mask
+from latentcache.sources.files import contents
 from latentcache.sources.memory import footprint
 
 CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
@@ -84,9 +85,11 @@ def prepare(encoding: Encoding, slots: Slots, group: Iterable[Found]) -> None:
 
 def _read(found: list[Found], slots: Slots, failures: dict[int, Failure]) -> tuple[list[Draft], list[_File]]:
     drafts, files = [], []
-    for request, item, _ in found:
+    places = [() if item.problem else (item.image, item.mask, item.pair) for _, item, _ in found]
+    read = iter(contents([file for given in places for file in given if file is not None]))
+    for (request, item, _), own in zip(found, places, strict=True):
         try:
-            given = _contents(request, item)
+            given = _checked(request, item, [None if file is None else next(read) for file in own])
         except BadInputError as error:
             failures[request.item] = Failure(str(error), None, lasting=False)
             continue
@@ -101,16 +104,18 @@ def _read(found: list[Found], slots: Slots, failures: dict[int, Failure]) -> tup
     return drafts, files
 
 
-def _contents(request: Request, item: Item) -> dict[str, _File]:
+def _checked(request: Request, item: Item, read: list[bytes | BadInputError | None]) -> dict[str, _File]:
     """The item's files, which must be the very bytes that the scan hashed."""
     if item.problem:
         raise BadInputError(item.problem)
     files = {}
-    for role, file, expected in zip(ROLES, (item.image, item.mask, item.pair), request.hashes, strict=True):
-        if file is not None:
-            files[role] = _File(request.item, role, content(file))
-        if expected != (_NO_FILE if file is None else digest(files[role].data)):
+    for role, data, expected in zip(ROLES, read, request.hashes, strict=True):
+        if isinstance(data, BadInputError):
+            raise data
+        if expected != (_NO_FILE if data is None else digest(data)):
             raise BadInputError(CHANGED)
+        if data is not None:
+            files[role] = _File(request.item, role, data)
     return files
 
 

@@ -82,7 +82,9 @@ class EncodeTask(Task):
 
     def _calls(self, worker: Worker, encoding: Encoding) -> Iterator[Callable[[], None]]:
         """One for each large image, and one for each group of small ones."""
-        slots, most = Slots(self.variants), min(_GROUP_IMAGES, len(self.requests) // (4 * worker.threads))
+        # A stop loses the groups in hand, so none is larger than a batch that the caller has chosen.
+        most = min(_GROUP_IMAGES, worker.job.batch_size or _GROUP_IMAGES, len(self.requests) // (4 * worker.threads))
+        slots = Slots(self.variants)
         group: list[Iterable[Found]] = []
         pixels = 0
         for request, found in self._reads(worker.job):

@@ -49,7 +49,7 @@ def checked_item(item: Any, source: Source, with_metadata: bool) -> Item:
         raise wrong("repeats", "Give a whole number")
     if getattr(item.validation, "shape", ()):
         raise wrong("validation", "Give True or False")
-    item.repeats, item.validation = int(item.repeats), bool(item.validation)
+    item.repeats, item.validation = math.floor(item.repeats), bool(item.validation)
     for field in ("image", "mask", "pair") if item.problem is None else ():
         if isinstance(value := getattr(item, field), bytearray | memoryview):
             setattr(item, field, bytes(value))

@@ -4,8 +4,9 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import IO, Any
 
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.sources import limits
@@ -24,6 +25,7 @@ _FAULTS_OF_THE_FILE = {
 }
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 _FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_CAN_ADVISE = hasattr(os, "posix_fadvise")
 
 
 class FilePath(str):
@@ -36,6 +38,32 @@ class FilePath(str):
 def content(data: File) -> bytes:
     """The bytes of an item's image, mask or pair."""
     return data if isinstance(data, bytes) else read_file(data, limits.IMAGE_BYTES)
+
+
+def contents(files: Sequence[File]) -> list[bytes | BadInputError]:
+    """The same for several, or why one cannot be read. The disk is asked for all before the first is awaited."""
+    found: list[Any] = list(files)
+    opened: dict[int, tuple[int, int]] = {}
+    try:
+        for position, file in enumerate(files):
+            if not isinstance(file, bytes):
+                try:
+                    descriptor, _ = opened[position] = open_file(file, limits.IMAGE_BYTES)
+                except BadInputError as error:
+                    found[position] = error
+                    continue
+                if _CAN_ADVISE and len(opened) > 1:
+                    with suppress(OSError):
+                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
+        for position in list(opened):
+            try:
+                found[position] = _read_and_close(*opened.pop(position), found[position])
+            except BadInputError as error:
+                found[position] = error
+    finally:
+        for descriptor, _ in opened.values():
+            os.close(descriptor)
+    return found
 
 
 def read_if_short(path: os.PathLike[str], most: int) -> File:

@@ -49,7 +49,7 @@ class Jpeg(NamedTuple):
 
 def read_header(file: IO[bytes]) -> Jpeg:
     """Walk the segments before the first scan. Like libjpeg, this passes over stray bytes between them."""
-    frame, progressive, profile, pieces, info = b"", False, None, [], dict[str, bytes]()
+    frame, progressive, profile, pieces, info = b"", False, None, list[bytes](), dict[str, bytes]()
     position, code = 2, 0
     while code != _SCAN:
         file.seek(position)

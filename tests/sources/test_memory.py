@@ -1,6 +1,7 @@
 """Large inputs take bounded memory."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -13,7 +14,7 @@ from PIL import Image
 
 import latentcache as lc
 from latentcache.pipeline import scan
-from latentcache.sources import columns, entries
+from latentcache.sources import columns, entries, files
 from latentcache.sources.memory import MemoryBudget
 from tests.caches import assert_same, by_path, contents, encode, fresh
 from tests.sources.datasets import encoded
@@ -93,3 +94,16 @@ def test_the_short_way_gives_what_copying_does(leaf):
                 columns.describe({"x": value}, None, "")
         else:
             assert columns.describe({"x": value}, None, "").metadata == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="open files are counted in /proc")
+def test_files_that_are_read_together_fail_alone_and_are_all_closed(tmp_path):
+    (tmp_path / "a").write_bytes(b"first")
+    (tmp_path / "b").write_bytes(b"last")
+    before = len(os.listdir("/proc/self/fd"))
+    first, missing, folder, given, last = files.contents(
+        [tmp_path / "a", tmp_path / "gone", tmp_path, b"x", tmp_path / "b"]
+    )
+    assert (first, given, last) == (b"first", b"x", b"last")
+    assert "missing" in str(missing) and "not a regular file" in str(folder)
+    assert len(os.listdir("/proc/self/fd")) == before

@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,11 +58,12 @@ def dataset(files: Path, count: int) -> Path:
     return source
 
 
-def warm(source: Path) -> None:
-    """Read every file. Otherwise a small dataset would come from the page cache, and a large one from the disk."""
-    with ThreadPoolExecutor(8) as pool:
-        for folder in source.iterdir():
-            pool.submit(subprocess.run, ["cat", *os.listdir(folder)], cwd=folder, stdout=subprocess.DEVNULL)
+def evict(source: Path) -> None:
+    """Drop the files from the page cache, or a small dataset would come from memory and a large one from disk."""
+    for folder in source.iterdir():
+        for entry in os.scandir(folder):
+            os.posix_fadvise(descriptor := os.open(entry, os.O_RDONLY), 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(descriptor)
 
 
 def encode(source: Path, cache: Path, flags: list[str], cores: int | None = None) -> Run:
@@ -86,6 +86,7 @@ def first_run(source: Path, cache: Path, flags: list[str], rounds: int, cores: i
     runs = []
     for _ in range(rounds):
         shutil.rmtree(cache, ignore_errors=True)
+        evict(source)
         runs.append(encode(source, cache, flags, cores))
     return statistics.median_low(runs)
 
@@ -124,7 +125,6 @@ def main() -> None:
         sources = {count: dataset(arguments.files or Path(scratch), count) for count in sorted(arguments.counts)}
         cache, smallest = Path(scratch, "cache"), None
         for count, source in sources.items() if arguments.rounds else ():
-            warm(source)
             if smallest is None and not arguments.no_workers:
                 compare_workers(source, cache, arguments.rounds)
             rounds = 1 if arguments.largest_once and count == max(sources) else arguments.rounds
