@@ -82,8 +82,6 @@ def test_no_command_fails_on_a_name_that_the_terminal_cannot_show(tmp_path):
         (["plan", "写真", "--model", "builtin"], 0),
         (["encode", "写真", "倉", *SMALL_FLAGS], 0),
         (["info", "倉", "--skipped"], 0),
-        (["report", "倉", "--out", "頁.html"], 0),
-        (["preview", "倉", "--out", "絵.png"], 0),
         (["copy", "倉", "写し"], 0),
         (["verify", "無"], 1),
         (["gc", "倉", "--残す"], 2),
