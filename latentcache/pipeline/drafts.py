@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,12 +23,14 @@ from latentcache.pipeline.slots import Cut, Slots
 from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.wanted import Failure, Order
 from latentcache.sources import Cutting, Decoding, Item, Picture, Unit, Window, resize_mask
+from latentcache.sources.base import File
 from latentcache.sources.files import contents
 from latentcache.sources.memory import footprint
 
 CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
 ROLES = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
 UNCOUNTED_PIXELS = 1 << 22  # a thread decodes and resizes this many without asking the memory budget
+GROUP_BYTES = 16 << 20  # and holds this many bytes of their files
 _NO_FILE = bytes(16)
 
 
@@ -66,30 +68,46 @@ class _File:
 
 def prepare(encoding: Encoding, slots: Slots, group: Iterable[Found]) -> None:
     """Queue a draft for each sample of these items, or report why an item has none."""
-    found, options = list(group), encoding.job.options
-    large = [item for request, item, _ in found if request.pixels >= UNCOUNTED_PIXELS]
-    counted = [file for item in large for file in (item.image, item.mask, item.pair) if file is not None]
-    failures: dict[int, Failure] = {}
-    with encoding.memory.holding(footprint(counted, options.max_pixels)) if counted else nullcontext():
-        started = time.perf_counter()
-        drafts, files = _read(found, slots, failures)
-        read = time.perf_counter()
-        _cut(encoding, _decode(files, options, failures))
-        files.clear()
-    encoding.prepared(sum(seconds for *_, seconds in found) + read - started, time.perf_counter() - read)
-    for request, *_ in found if failures else ():
-        if request.item in failures:
-            encoding.refuse(request.item, failures[request.item], len(request.orders))
+    found, options = deque(group), encoding.job.options
+    large = [file for request, item, _ in found if request.pixels >= UNCOUNTED_PIXELS for file in _files(item)]
+    samples = {request.item: len(request.orders) for request, _, _ in found}
+    drafts, failures = list[Draft](), dict[int, Failure]()
+    with (
+        encoding.memory.holding(footprint(large, options.max_pixels)) if large else nullcontext(),
+        closing(contents([file for _, item, _ in found for file in _files(item)])) as data,
+    ):
+        reading, decoding = sum(seconds for _, _, seconds in found), 0.0
+        while found:
+            started = time.perf_counter()
+            files = _read(found, data, slots, drafts, failures)
+            read = time.perf_counter()
+            _cut(encoding, _decode(files, options, failures))
+            files.clear()
+            reading, decoding = reading + read - started, decoding + time.perf_counter() - read
+    encoding.prepared(reading, decoding)
+    for item, failure in failures.items():
+        encoding.refuse(item, failure, samples[item])
     encoding.add([draft for draft in drafts if draft.item not in failures])
 
 
-def _read(found: list[Found], slots: Slots, failures: dict[int, Failure]) -> tuple[list[Draft], list[_File]]:
-    drafts, files = [], []
-    places = [() if item.problem else (item.image, item.mask, item.pair) for _, item, _ in found]
-    read = iter(contents([file for given in places for file in given if file is not None]))
-    for (request, item, _), own in zip(found, places, strict=True):
+def _files(item: Item) -> list[File]:
+    return [] if item.problem else [file for file in (item.image, item.mask, item.pair) if file is not None]
+
+
+def _read(
+    found: deque[Found],
+    data: Iterator[bytes | BadInputError],
+    slots: Slots,
+    drafts: list[Draft],
+    failures: dict[int, Failure],
+) -> list[_File]:
+    """Take items from the front and add their drafts. A small image may be a large file, so this stops at a size."""
+    files, size = [], 0
+    while found and size < GROUP_BYTES:
+        request, item, _ = found.popleft()
+        own = () if item.problem else (item.image, item.mask, item.pair)
         try:
-            given = _checked(request, item, [None if file is None else next(read) for file in own])
+            given = _checked(request, item, [None if file is None else next(data) for file in own])
         except BadInputError as error:
             failures[request.item] = Failure(str(error), None, lasting=False)
             continue
@@ -100,8 +118,10 @@ def _read(found: list[Found], slots: Slots, failures: dict[int, Failure]) -> tup
                     given[role].uses.append((draft, cuts))
                 else:  # an item without a mask, among items that have one, counts in full
                     draft.tensors |= {cut.mask.name: slots.full(cut.mask, order) for cut in cuts if cut.mask}
-        files += [file for file in given.values() if file.uses]
-    return drafts, files
+        for file in given.values():
+            size += len(file.data)
+            files += [file] if file.uses else []
+    return files
 
 
 def _checked(request: Request, item: Item, read: list[bytes | BadInputError | None]) -> dict[str, _File]:

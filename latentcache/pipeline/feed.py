@@ -11,7 +11,7 @@ from itertools import chain, groupby
 
 import numpy as np
 
-from latentcache.pipeline.drafts import CHANGED, ROLES, UNCOUNTED_PIXELS, Found, Request, prepare
+from latentcache.pipeline.drafts import CHANGED, GROUP_BYTES, ROLES, UNCOUNTED_PIXELS, Found, Request, prepare
 from latentcache.pipeline.encoding import Encoding, Outcome
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.slots import Slots
@@ -86,23 +86,24 @@ class EncodeTask(Task):
         most = min(_GROUP_IMAGES, worker.job.batch_size or _GROUP_IMAGES, len(self.requests) // (4 * worker.threads))
         slots = Slots(self.variants)
         group: list[Iterable[Found]] = []
-        pixels = 0
-        for request, found in self._reads(worker.job):
+        pixels = size = 0
+        for request, found, held in self._reads(worker.job):
             group.append(found)
-            pixels += request.pixels
-            if len(group) >= most or pixels >= UNCOUNTED_PIXELS:
+            pixels, size = pixels + request.pixels, size + held
+            if len(group) >= most or pixels >= UNCOUNTED_PIXELS or size >= GROUP_BYTES:
                 yield partial(prepare, encoding, slots, chain.from_iterable(group))
-                group, pixels = [], 0
+                group, pixels, size = [], 0, 0
         if group:
             yield partial(prepare, encoding, slots, chain.from_iterable(group))
 
-    def _reads(self, job: Job) -> Iterator[tuple[Request, Iterable[Found]]]:
-        """An archive is read here, in one pass. A single file is left to the thread that decodes it."""
+    def _reads(self, job: Job) -> Iterator[tuple[Request, Iterable[Found], int]]:
+        """An archive is read here, in one pass, and the bytes held are given. A single file is left to its thread."""
         for _, run in groupby(self.requests, key=lambda request: (request.source, request.unit.name)):
             if len(requests := list(run)) == 1:
-                yield requests[0], _read(job, requests)
+                yield requests[0], _read(job, requests), 0
             else:
-                yield from ((found[0], [found]) for found in _read(job, requests))
+                for request, item, seconds in _read(job, requests):
+                    yield request, [(request, item, seconds)], len(item.image) if isinstance(item.image, bytes) else 0
 
 
 def _read(job: Job, requests: list[Request]) -> Iterator[Found]:

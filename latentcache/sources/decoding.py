@@ -175,6 +175,8 @@ def _load_png(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
     Pillow does not complain when the pixel data ends early. Interlaced or not, the last pixel to be written is one of
     the four in the corner, so these are marked first. One that keeps two different marks is never written.
     """
+    if data.endswith(bytes(16)) and b"IEND" not in data:  # a stopped download, whose zeros may well inflate
+        raise EOFError("truncated")
     pixels = blank(image.size, image.mode) if image.mode in ("RGB", "L") else None
     image.im = target = Image.core.new(image.mode, image.size) if pixels is None else as_storage(pixels)
     if image.tile[0].extents != (0, 0, *image.size):  # an animation's first frame has to fill the picture

@@ -92,7 +92,7 @@ def _resample(pixels: Tensor, extent: float, length: int) -> Tensor:
     band = max(1, min(length, int(_BAND / max(1, scale / 4))))
     span = min(len(pixels), math.ceil(band * scale + 2 * _LOBES * stretch) + 2)  # the inputs that one band reads
     outputs = torch.arange(-(-length // band) * band, device=device).clamp_(max=length - 1)
-    centres = ((outputs + 0.5) * scale - 0.5).view(-1, band, 1)
+    centres = ((outputs.float() + 0.5) * scale - 0.5).view(-1, band, 1)
     starts = (centres[:, 0] - _LOBES * stretch).clamp_(0, len(pixels) - span).long()
     inputs = starts + torch.arange(span, device=device)
     distance = (inputs[:, None] - centres) / stretch

@@ -4,9 +4,9 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.sources import limits
@@ -40,30 +40,23 @@ def content(data: File) -> bytes:
     return data if isinstance(data, bytes) else read_file(data, limits.IMAGE_BYTES)
 
 
-def contents(files: Sequence[File]) -> list[bytes | BadInputError]:
-    """The same for several, or why one cannot be read. The disk is asked for all before the first is awaited."""
-    found: list[Any] = list(files)
+def contents(files: Sequence[File]) -> Generator[bytes | BadInputError, None, None]:
+    """The same for several in turn, or why one cannot be read. The disk is asked for all before one is awaited."""
     opened: dict[int, tuple[int, int]] = {}
     try:
         for position, file in enumerate(files):
-            if not isinstance(file, bytes):
-                try:
-                    descriptor, _ = opened[position] = open_file(file, limits.IMAGE_BYTES)
-                except BadInputError as error:
-                    found[position] = error
-                    continue
-                if _CAN_ADVISE and len(opened) > 1:
-                    with suppress(OSError):
-                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_WILLNEED)
-        for position in list(opened):
+            with suppress(BadInputError, OSError):  # reading it will say what is wrong
+                if not isinstance(file, bytes) and _CAN_ADVISE and len(files) > 1:
+                    opened[position] = open_file(file, limits.IMAGE_BYTES)
+                    os.posix_fadvise(opened[position][0], 0, 0, os.POSIX_FADV_WILLNEED)
+        for position, file in enumerate(files):
             try:
-                found[position] = _read_and_close(*opened.pop(position), found[position])
+                yield _read_and_close(*opened.pop(position), file) if position in opened else content(file)
             except BadInputError as error:
-                found[position] = error
+                yield error
     finally:
         for descriptor, _ in opened.values():
             os.close(descriptor)
-    return found
 
 
 def read_if_short(path: os.PathLike[str], most: int) -> File:
@@ -93,7 +86,7 @@ def read_file(path: str | os.PathLike[str], limit: int, what: str = "the file") 
     return _read_and_close(*open_file(path, limit, what), path)
 
 
-def _read_and_close(descriptor: int, size: int, path: str | os.PathLike[str]) -> bytes:
+def _read_and_close(descriptor: int, size: int, path: str | File) -> bytes:
     try:
         data = os.read(descriptor, size)
         while len(data) < size and (more := os.read(descriptor, size - len(data))):
@@ -122,7 +115,7 @@ def open_file(path: str | os.PathLike[str], limit: int | None = None, what: str 
     raise BadInputError(problem)
 
 
-def failure(error: OSError, path: str | os.PathLike[str]) -> LatentCacheError:
+def failure(error: OSError, path: object) -> LatentCacheError:
     """A skip if the file is at fault. Anything else stops the job, or an outage would shrink the dataset."""
     if error.errno in _FAULTS_OF_THE_FILE:
         return BadInputError(_FAULTS_OF_THE_FILE[error.errno])

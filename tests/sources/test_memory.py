@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,7 +14,7 @@ import pytest
 from PIL import Image
 
 import latentcache as lc
-from latentcache.pipeline import scan
+from latentcache.pipeline import drafts, feed, scan
 from latentcache.sources import columns, entries, files
 from latentcache.sources.memory import MemoryBudget
 from tests.caches import assert_same, by_path, contents, encode, fresh
@@ -107,3 +108,19 @@ def test_files_that_are_read_together_fail_alone_and_are_all_closed(tmp_path):
     assert (first, given, last) == (b"first", b"x", b"last")
     assert "missing" in str(missing) and "not a regular file" in str(folder)
     assert len(os.listdir("/proc/self/fd")) == before
+
+
+@pytest.mark.parametrize("archived", [False, True])
+def test_small_images_in_large_files_are_not_all_held_at_once(tmp_path, monkeypatch, archived):
+    source = make_folder(tmp_path / "photos", 24)
+    for path in source.glob("*.png"):
+        path.write_bytes(path.read_bytes() + bytes(100_000))
+    (source / "005.png").write_bytes((source / "005.png").read_bytes()[:500] + bytes(100_000))
+    source = shutil.make_archive(tmp_path / "all", "tar", source) if archived else source
+    expected, held, decode = fresh(source, threads=8), [], drafts._decode  # with many threads, each image is alone
+    for module in (drafts, feed):
+        monkeypatch.setattr(module, "GROUP_BYTES", 250_000)
+    monkeypatch.setattr(drafts, "_decode", lambda files, *rest: held.append(len(files)) or decode(files, *rest))
+    assert [skip.path for skip in encode(source, tmp_path / "cache", threads=1).skipped] == ["005.png"]
+    assert held == [3] * 8
+    assert_same(contents(tmp_path / "cache"), expected)

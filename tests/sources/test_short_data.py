@@ -13,7 +13,7 @@ from latentcache.sources import decode, resize
 from tests.caches import encode
 from tests.sources.datasets import encoded
 from tests.sources.references import ADAM7, chunk, png_by_hand
-from tests.support import make_folder
+from tests.support import make_folder, picture
 
 CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 DEPTHS = {0: (1, 2, 4, 8, 16), 2: (8, 16), 3: (1, 2, 4, 8), 4: (8, 16), 6: (8, 16)}
@@ -43,6 +43,14 @@ def test_a_png_that_lacks_even_one_row_is_refused_and_a_whole_one_never(kind, de
             assert np.abs(resize(decode(whole), size).numpy() - png_by_hand(whole)).max() <= 2
             with pytest.raises(BadInputError, match="truncated"):
                 decode(png(size, kind, depth, interlaced, fill, lacking=1))
+
+
+def test_a_png_whose_download_stopped_in_its_reserved_space_is_refused():
+    data = encoded(picture(96, 64))
+    assert decode(data + bytes(100)).size == (96, 64)
+    for length in range(100, len(data) - 100, 211):
+        with pytest.raises(BadInputError, match="truncated"):
+            decode(data[:length] + bytes(100_000))
 
 
 def noise(mode):
