@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import latentcache as lc
+import latentcache.pipeline  # before a test replaces a function that it imports by name
 from latentcache.storage import open_storage
 from latentcache.store import snapshot
 from latentcache.store.copy import copy
