@@ -54,9 +54,11 @@ def find_launch() -> Launch:
 
 @cache  # a store that rank 0 hosts lasts only as long as this object
 def connect(launch: Launch, timeout: float) -> Any:
+    import torch
     from torch.distributed import DistError, TCPStore
 
     host, port = launch.host, launch.port
+    listener = _loopback_socket(host, port) if launch.hosts_store else None
     try:
         return TCPStore(
             host,
@@ -65,7 +67,8 @@ def connect(launch: Launch, timeout: float) -> Any:
             timeout=timedelta(seconds=timeout),
             wait_for_workers=False,
             multi_tenant=True,
-            master_listen_fd=_loopback_socket(host, port) if launch.hosts_store else None,
+            master_listen_fd=listener,
+            use_libuv=listener is None or torch.__version__ >= "2.13",  # 2.6's libuv server refuses a socket
         )
     except DistError as error:
         raise LatentCacheError(f"Rank 0 does not answer at {host}:{port}. Check that it was started.") from error
