@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from latentcache.errors import DamageError, MissingError, UsageError
@@ -59,12 +60,6 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
             released.update(_files(cache))
         # A copy of a snapshot supersedes the one before when it arrives, not when it was made.
         superseded = min(max(cache.snapshot.created, modified.get(layout.snapshot_file(number), now)), now)
-    if gaps and not force:
-        more = f", and {counted(len(gaps) - 1, 'other fault')}" if len(gaps) > 1 else ""
-        raise DamageError(
-            f"gc removes nothing from {storage.root}, since old files may hold the only sound copy: {gaps[0]}{more}. "
-            "Run `latentcache verify --repair` and then `latentcache encode`, or add --force to do without them."
-        )
     # Readers may still be on a snapshot that was set aside, and nothing says which files it lists.
     set_aside = max((when for name, when in modified.items() if layout.SNAPSHOT_ASIDE.fullmatch(name)), default=0)
 
@@ -81,6 +76,14 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
         return idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
 
     files = list(filter(is_garbage, entries))
+    if any(entry.name.endswith(".tar") and layout.aside_file(entry.name) not in sizes for entry in files):
+        gaps += _lost_in_repair(Cache(storage, numbers[-1]))
+    if gaps and not force:
+        more = f", and {counted(len(gaps) - 1, 'other fault')}" if len(gaps) > 1 else ""
+        raise DamageError(
+            f"gc removes nothing from {storage.root}, since old files may hold the only sound copy: {gaps[0]}{more}. "
+            "Run `latentcache verify --repair` and then `latentcache encode`, or add --force to do without them."
+        )
     asides = {layout.aside_file(entry.name) for entry in files}
     files += [entry for entry in entries if entry.name in asides]
     garbage.files = sorted(files, key=lambda e: (not e.name.startswith("snapshots/"), not e.name.endswith(".idx")))
@@ -124,8 +127,12 @@ def _gaps(cache: Cache, sizes: dict[str, int], checked: Container[str], newest: 
         return
     if not is_whole(storage, snapshot.skipped.name, bytes.fromhex(snapshot.skipped.hash)):
         yield f"snapshot {snapshot.number} needs {snapshot.skipped.name}, which is missing or damaged"
-    elif newest and any(skip.reason == tables.LOST for skip in cache.skipped()):
-        yield f"snapshot {snapshot.number} lacks the samples that a repair took out"
+
+
+def _lost_in_repair(cache: Cache) -> Iterator[str]:
+    with suppress(DamageError):  # a lost skip list is a gap of its own
+        if any(skip.reason == tables.LOST for skip in cache.skipped()):
+            yield f"snapshot {cache.snapshot.number} lacks the samples that a repair took out"
 
 
 def _size_fault(storage: Storage, name: str, size: int) -> str | None:
