@@ -44,7 +44,8 @@ class Compiled(NamedTuple):
 
     @property
     def spills_in_loop(self) -> int:
-        return sum(instruction.startswith(("LDL", "STL")) for instruction in self.loop)
+        """A stored zero is no spill: on sm_120, ptxas 12.9 passes one to a routine for copies to other programs."""
+        return sum(bool(re.match(r"LDL|STL\S* \S+, R\d", instruction)) for instruction in self.loop)
 
     @property
     def waits_for_each_product(self) -> bool:

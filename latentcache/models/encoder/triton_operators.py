@@ -58,9 +58,10 @@ class TritonOperators(Operators):
             entrants["runs"] = in_runs
             if self._architecture >= 90:
                 entrants["patches"] = _in_small_patches
-        if residual:  # before Hopper the factors pass through registers, so only shallow steps fit under the cap
-            steps = {} if self._large_tiles else {"depth": 32, "stages": 4}
-            entrants["runs capped"] = partial(in_runs, registers=_CAP, **steps)
+        if residual and self._large_tiles:
+            entrants["runs capped"] = partial(in_runs, registers=_CAP)
+        elif residual and not conv.wide:  # here the factors pass through registers, so only shallow steps fit the cap
+            entrants["runs capped"] = partial(in_runs, registers=_CAP, depth=32, stages=4)
         if self._geforce and conv.weight.dtype == torch.float16:
             entrants["runs flushed"] = partial(in_runs, flush=True)
             if self._architecture >= 90:

@@ -51,7 +51,7 @@ def test_a_photograph_from_file_to_batch_in_the_interpreter(tmp_path):
     summary = json.loads(result.stdout)
     assert summary["encoder"] == {"device": "cpu", "precision": "float16", "path": "triton"}
     winners = {race["winner"] for race in summary["races"].values()}
-    assert winners == {"runs", "runs flushed", "patches", "patches flushed", "tiles flushed"}
+    assert winners == {"runs", "runs capped", "runs flushed", "patches", "patches flushed", "tiles flushed"}
 
     [batch] = lc.LatentStream(tmp_path / "cache", 1)
     upright = ImageOps.exif_transpose(Image.open(photo)).convert("RGB")

@@ -34,12 +34,12 @@ def in_runs(
 ) -> Features:  # fmt: skip
     """3×3 at stride 1, on runs of pixels that the threads load themselves. `registers` caps those of a thread."""
     _, height, width, inputs = x.shape
-    y = _output(x, conv)
+    y, depth = _output(x, conv), min(depth, tiles.depth_of(inputs))
     moments = tiles.empty_moments(y, 1, _TILE) if conv.measured else None
     tiles.launch_over(
         y, _TILE, min(128, max(16, triton.next_power_of_2(y.shape[3]))), convolve_runs,
-        x, conv.weight, conv.bias, onto, y, moments and moments.values, height, width,
-        INPUTS=inputs, DEPTH=min(depth, tiles.depth_of(inputs)), FLUSH=flush,
+        x, conv.weight, conv.bias, onto, y, moments and moments.values, height, width, 9 * inputs // depth,
+        INPUTS=inputs, DEPTH=depth, FLUSH=flush,
         num_warps=8, num_stages=stages, maxnreg=registers,
     )  # fmt: skip
     return Features(y, None, moments)
@@ -85,7 +85,7 @@ def finish(x, bias, residual, out, moments, pixels, channels, TILE: tl.constexpr
 
 @triton.jit(do_not_specialize=["height", "width"])
 def convolve_runs(
-    x, weight, bias, residual, out, moments, height, width, channels,
+    x, weight, bias, residual, out, moments, height, width, steps, channels,
     INPUTS: tl.constexpr, DEPTH: tl.constexpr, FLUSH: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """An implicit matrix product, DEPTH inputs of one tap a step."""
@@ -98,7 +98,8 @@ def convolve_runs(
     in_rows = tl.where(row < height, 0o070 + (row > 0) * 0o007 + (row + 1 < height) * 0o700, 0)
     taps_inside = in_rows & (0o222 + (column > 0) * 0o111 + (column + 1 < width) * 0o444)
     total = tl.zeros((TILE, BLOCK), tl.float32)
-    for step in range(9 * INPUTS // DEPTH):
+    tl.assume(steps > 0)
+    for step in range(steps):  # were this a constant, short loops would be unrolled, and spill
         tap, start = step % 9, step // 9 * DEPTH
         shift = ((tap // 3 - 1) * width + tap % 3 - 1) * INPUTS + start
         pixels = tl.load(x + shift + centres, (taps_inside >> tap & 1)[:, None] == 1, other=0.0)

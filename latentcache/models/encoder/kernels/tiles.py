@@ -48,8 +48,9 @@ def own_tile(channels, TILE: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def own_offsets(pixels, channels, TILE: tl.constexpr, BLOCK: tl.constexpr):
     """Where this program's tile lies in an activation, and which of its places exist."""
-    image, _, pixel, channel = own_tile(channels, TILE, BLOCK)
-    offsets = (image * pixels + pixel)[:, None] * channels + channel[None, :]
+    image, tile, pixel, channel = own_tile(channels, TILE, BLOCK)
+    start = (image * pixels + tile * TILE) * channels  # the only product in 64 bits
+    offsets = start + (tl.arange(0, TILE)[:, None] * channels + channel[None, :])
     return offsets, (pixel < pixels)[:, None] & (channel < channels)[None, :]
 
 
