@@ -1,18 +1,20 @@
 """Our encoder beside stock diffusers on the CPU: a full-size architecture in float32, on ready tensors (Linux).
 
 encoder_cpu.py                      SDXL at 1216x832. Target: 1.3× stock, and lower peak memory.
-encoder_cpu.py --model qwen-image --size 384x256 --rounds 3          Target: 2× stock.
+encoder_cpu.py --model qwen-image --size 384x256          Target: 2× stock.
 """
 
 import argparse
+import statistics
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
 from latentcache.bench.job import build_vae
 from latentcache.bench.measures import device_name, peak_memory
-from latentcache.models.encoder import Encoder
+from latentcache.models.encoder import Encoder, attention, operators
 from latentcache.models.encoder.check import texture
 from latentcache.models.encoder.stock import Stock
 
@@ -27,6 +29,11 @@ def stock(vae, channels_last):
 def ours(vae):
     encoder = Encoder(vae, CPU, "float32", dtype="float32")
     return lambda image: torch.from_numpy(encoder.submit([image]).result())
+
+
+def ours_with_products(vae):
+    """With the attention that a GPU is offered, in place of torch's."""
+    return patch.object(operators, "in_sdpa", attention.in_products)(ours(vae))
 
 
 def measure(build, image):
@@ -45,7 +52,7 @@ def main():
     parser.add_argument("--model", default="sdxl")
     parser.add_argument("--vae", help="real weights, instead of seeded ones")
     parser.add_argument("--size", default="1216x832")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     width, height = map(int, arguments.size.split("x"))
     vae, image = build_vae(arguments.model, arguments.vae), texture(height, width)
@@ -53,15 +60,16 @@ def main():
         "stock": lambda: stock(vae, False),
         "channels-last": lambda: stock(vae, True),
         "ours": lambda: ours(vae),
+        "with products": lambda: ours_with_products(vae),
     }
     if vae.encoder.conv_in.weight.ndim == 5:  # its convolutions are 3-D
         del contenders["channels-last"]
     rounds = [{name: measure(build, image) for name, build in contenders.items()} for _ in range(arguments.rounds)]
-    best = {name: min((results[name] for results in rounds), key=lambda result: result[0]) for name in contenders}
+    medians = {name: statistics.median_low(results[name] for results in rounds) for name in contenders}
 
     print(f"{arguments.model} at {arguments.size}, {torch.get_num_threads()} threads of {device_name(CPU)}")
-    stock_seconds, _, expected = best["stock"]
-    for name, (seconds, memory, latent) in best.items():
+    stock_seconds, _, expected = medians["stock"]
+    for name, (seconds, memory, latent) in medians.items():
         error = (latent - expected).norm() / expected.norm()
         print(f"{name:14}{seconds:7.2f} s{stock_seconds / seconds:7.2f}×{memory / 1e9:7.2f} GB   error {error:.1e}")
 
