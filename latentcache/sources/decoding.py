@@ -81,7 +81,7 @@ class Decoding:
         self._data, self._background, self._alpha = data, background, alpha
         self._drafts: list[tuple[int, float]] = []  # divisors worth trying, and the most detail that each may show
         if isinstance(header.image, jpeg.Jpeg):
-            if at_least and header.image.mode != "CMYK":  # inks average badly
+            if at_least and header.image.mode != "CMYK" and not header.image.lossless:  # inks average badly
                 margin = min(header.size[0] / max(at_least[0], 1), header.size[1] / max(at_least[1], 1))
                 for divisor, (least_margin, most_detail) in _DRAFTS.items():
                     if margin / divisor >= least_margin:

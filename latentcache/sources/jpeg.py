@@ -15,7 +15,7 @@ from latentcache.sources.pixels import as_storage, blank
 _END, _ZEROS = b"\xff\xd9", bytes(16)
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_PROGRESSIVE = (0xC2, 0xC6, 0xCA, 0xCE)
+_PROGRESSIVE, _LOSSLESS = 2, 3  # the last two bits of a frame's marker
 _WITHOUT_LENGTH = frozenset([0x00, 0xC8, *range(0xD0, 0xDA), *range(0xF0, 0xFE)])
 _SCAN, _EXIF_OR_XMP, _PROFILE = 0xDA, 0xE1, 0xE2
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
@@ -37,6 +37,7 @@ class Jpeg(NamedTuple):
     size: tuple[int, int]  # as stored
     mode: str
     progressive: bool
+    lossless: bool  # libjpeg ignores a divisor for these, and would write past the end of Pillow's row
     profile: bytes | None
     info: dict[str, bytes]  # its EXIF and XMP, under Pillow's names
     data_start: int
@@ -49,7 +50,7 @@ class Jpeg(NamedTuple):
 
 def read_header(file: IO[bytes]) -> Jpeg:
     """Walk the segments before the first scan. Like libjpeg, this passes over stray bytes between them."""
-    frame, progressive, profile, pieces, info = b"", False, None, list[bytes](), dict[str, bytes]()
+    frame, process, profile, pieces, info = b"", 0, None, list[bytes](), dict[str, bytes]()
     position, code = 2, 0
     while code != _SCAN:
         file.seek(position)
@@ -64,7 +65,7 @@ def read_header(file: IO[bytes]) -> Jpeg:
         length = max(0, (start[2] << 8 | start[3]) - 2)
         position += 4 + length
         if code in _FRAMES:
-            frame, progressive = file.read(length), code in _PROGRESSIVE
+            frame, process = file.read(length), code & 3
             profile = _join_profile(pieces) if pieces else profile
         elif code == _PROFILE and (segment := file.read(length)).startswith(b"ICC_PROFILE\0"):
             pieces.append(segment)
@@ -76,7 +77,9 @@ def read_header(file: IO[bytes]) -> Jpeg:
     bits, height, width, components = struct.unpack_from(">BHHB", frame)
     if bits != 8 or not width * height:
         raise ValueError("unsupported")
-    return Jpeg((width, height), _MODES[components], progressive, profile, info, position)
+    return Jpeg(
+        (width, height), _MODES[components], process == _PROGRESSIVE, process == _LOSSLESS, profile, info, position
+    )
 
 
 class Decoder:
@@ -116,7 +119,7 @@ class Decoder:
         if self._jpeg.progressive:  # its first scan holds only the blocks' averages
             return True
         for mark in (0, 255):
-            trial = Decoder(self._jpeg, self._data[: end.start()] + _PADDING, 8)
+            trial = Decoder(self._jpeg, self._data[: end.start()] + _PADDING, 1 if self._jpeg.lossless else 8)
             trial._pixels[-1, -1, 0] = mark
             trial._finishes()
             if trial._pixels[-1, -1, 0] != mark:

@@ -84,3 +84,15 @@ def test_every_cut_of_a_header_is_refused():
     for length in range(3, PLAIN.index(b"\xff\xda") + 2):
         with pytest.raises(BadInputError, match="truncated"):
             probe(PLAIN[:length])
+
+
+@pytest.mark.parametrize("at_least", [None, (40, 8)])
+def test_a_lossless_jpeg_is_decoded_at_its_full_size(at_least):
+    segments = {
+        0xC3: struct.pack(">BHHB", 8, 80, 400, 1) + b"\1\x11\0",
+        0xC4: b"\0\1" + bytes(16),  # one code of one bit: the same as the pixel before
+        0xDA: b"\1\1\0\1\0\0",
+    }
+    header = b"".join(struct.pack(">BBH", 255, code, len(data) + 2) + data for code, data in segments.items())
+    pixels = decode(b"\xff\xd8" + header + bytes(400 * 80 // 8) + b"\xff\xd9", at_least=at_least).pixels
+    assert pixels.shape == (80, 400, 1) and (pixels == 128).all()
