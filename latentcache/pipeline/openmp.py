@@ -2,8 +2,10 @@
 
 import ctypes
 import sys
+from pathlib import Path
 
 _SOFT_PAUSE = 1
+_FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
 def use_threads(count: int) -> None:
@@ -19,5 +21,16 @@ def dismiss_team() -> None:
     Once its teams add up to more threads than cores, idle or not, GNU OpenMP sleeps after every operation instead of
     spinning. An encoder on a CPU makes thousands of short ones for each image.
     """
-    if sys.platform == "linux" and (pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)):
+    if sys.platform != "linux" or _may_be_forked():  # it would wait for ever for the parent's threads
+        return
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
         pause(_SOFT_PAUSE)
+
+
+def _may_be_forked() -> bool:
+    """Python's own hooks miss a fork that came before this module was imported."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return True
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
