@@ -95,7 +95,8 @@ def _resample(pixels: Tensor, extent: float, length: int) -> Tensor:
     centres = ((outputs.float() + 0.5) * scale - 0.5).view(-1, band, 1)
     starts = (centres[:, 0] - _LOBES * stretch).clamp_(0, len(pixels) - span).long()
     inputs = starts + torch.arange(span, device=device)
-    distance = (inputs[:, None] - centres) / stretch
-    weights = torch.sinc(distance) * torch.sinc(distance / _LOBES) * (distance.abs() < _LOBES)
+    # Not `torch.sinc`: CUDA compiles that at run time, which fails where NVRTC is missing or older than the card.
+    angle = ((inputs[:, None] - centres) * (math.pi / stretch)).abs_().clamp_(min=1e-4)
+    weights = angle.sin() * (angle / _LOBES).sin() / angle.square() * (angle < _LOBES * math.pi)
     sums = (weights / weights.sum(dim=2, keepdim=True)) @ pixels[inputs].flatten(2).float()
     return sums.view(-1, *pixels.shape[1:])[:length].round_().clamp_(0, 255).to(torch.uint8)
