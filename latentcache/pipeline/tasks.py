@@ -101,12 +101,16 @@ class Worker:
             self.release()
             self._bind()
             self._model = kind(self)
+        self.use_device()  # under Ray and torchrun, each task may come on another thread
         return self._model
 
     def release(self) -> Any:
         model, self._model = self._model, None
         with self._bound:
-            return model.close() if model else None
+            if model is None:
+                return None
+            self.use_device()
+            return model.close()
 
     def use_device(self) -> None:
         """Make the worker's GPU the calling thread's. A thread starts on GPU 0, and would open a context there."""

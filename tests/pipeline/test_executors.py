@@ -251,7 +251,7 @@ def test_every_thread_of_a_worker_is_given_its_device(folder, tmp_path, monkeypa
     threads = set()
     monkeypatch.setattr(Worker, "use_device", lambda _: threads.add(threading.current_thread().name.partition("_")[0]))
     encode(folder, tmp_path / "cache", device="cpu")
-    assert threads == {"latentcache-read", "latentcache-device", "latentcache-write"}
+    assert threads == {"MainThread", "latentcache-read", "latentcache-device", "latentcache-write"}
 
 
 @pytest.mark.gpu
