@@ -27,8 +27,8 @@ def processes_per_device(devices: list[str], cores: int, options: Options, image
 
 
 def _shareable_bytes() -> int:
-    """The least memory of any GPU here, or 0 if one is partitioned or admits only one process."""
-    query = ["nvidia-smi", "--query-gpu=compute_mode,memory.total,mig.mode.current", "--format=csv,noheader,nounits"]
+    """The least free memory of any GPU here, or 0 if one is partitioned or admits only one process."""
+    query = ["nvidia-smi", "--query-gpu=compute_mode,memory.free,mig.mode.current", "--format=csv,noheader,nounits"]
     try:
         rows = [line.split(", ") for line in subprocess.check_output(query, text=True, timeout=20).splitlines()]
         return min(
