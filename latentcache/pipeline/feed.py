@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
 
 import numpy as np
 
+from latentcache.errors import BadInputError
 from latentcache.pipeline.drafts import CHANGED, GROUP_BYTES, ROLES, UNCOUNTED_PIXELS, Found, Request, prepare
 from latentcache.pipeline.encoding import Encoding, Outcome
 from latentcache.pipeline.plan import Plan
@@ -18,8 +19,8 @@ from latentcache.pipeline.slots import Slots
 from latentcache.pipeline.tasks import KILLED_WORKER, Job, Task, Worker, pieces
 from latentcache.pipeline.variants import Variants
 from latentcache.pipeline.wanted import Failure, Order
-from latentcache.sources import Item, Unit
-from latentcache.sources.partners import without_text
+from latentcache.sources import Item, Unit, content
+from latentcache.sources.partners import is_custom, without_text
 
 _SAMPLES_PER_TASK = 512
 _GROUP_IMAGES = 32
@@ -109,11 +110,22 @@ class EncodeTask(Task):
 def _read(job: Job, requests: list[Request]) -> Iterator[Found]:
     """The requested items of one unit, and the seconds that each took. One that has gone has a problem."""
     unread = {request.name: request for request in requests}
-    started = time.perf_counter()
-    for item in job.sources[requests[0].source].read(requests[0].unit, set(unread)):
+    source, started = job.sources[requests[0].source], time.perf_counter()
+    for item in source.read(requests[0].unit, set(unread)):
         if request := unread.pop(item.name, None):
-            yield request, item, time.perf_counter() - started
+            yield request, _in_memory(item) if is_custom(source) else item, time.perf_counter() - started
             if not unread:
                 return
             started = time.perf_counter()
     yield from ((request, Item(request.name, problem=CHANGED), 0.0) for request in unread.values())
+
+
+def _in_memory(item: Item) -> Item:
+    """A custom source's path may be that of a temporary file, which is gone once the source moves on."""
+    if item.problem:
+        return item
+    try:
+        mask, pair = (None if file is None else content(file) for file in (item.mask, item.pair))
+        return replace(item, image=content(item.image), mask=mask, pair=pair)
+    except BadInputError as error:
+        return Item(item.name, problem=str(error))

@@ -2,6 +2,8 @@
 
 import datetime
 import json
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,6 +62,19 @@ def test_an_item_without_a_mask_counts_in_full_and_one_without_a_pair_is_listed(
     assert skip.path == "no pair" and "no paired image" in skip.reason
     samples = by_path(tmp_path)
     assert samples["no mask"]["tensors"]["mask"].min() == 255 > samples["both"]["tensors"]["mask"].max()
+
+
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_path_need_last_only_until_the_next_item(tmp_path, count):
+    class Downloading(Listed):
+        def read(self, unit, names=None):
+            with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
+                for number in range(count):
+                    PICTURES[number].save(path := Path(folder, "download.png"))
+                    yield lc.Item(str(number), path)
+
+    summary = encode(Downloading(), tmp_path / "cache")
+    assert (summary.encoded, summary.skipped) == (count, [])
 
 
 def test_metadata_becomes_strict_json(tmp_path):
