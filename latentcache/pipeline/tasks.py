@@ -7,8 +7,9 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from latentcache.errors import LatentCacheError
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 KILLED_WORKER = "it killed its worker each time that it was read; replace the file, or try again with --rehash"
 _PIECES = 16
 _REMOTE_THREADS = 16
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 T = TypeVar("T")
 
@@ -172,4 +174,9 @@ def pieces(items: list[T]) -> list[list[T]]:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """A container sees all of its host's cores, and a process for each could use up its memory."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no quota
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, -(-quota // period))
+    return cores

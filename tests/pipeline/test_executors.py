@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import latentcache as lc
-from latentcache.pipeline import scan
+from latentcache.pipeline import scan, tasks
 from latentcache.pipeline.encoding import Encoding
 from latentcache.pipeline.executors import choice, crowding
 from latentcache.pipeline.executors.processes import ProcessLink
@@ -245,6 +245,15 @@ def test_a_gpu_is_shared_only_where_that_helps_and_is_allowed(tmp_path, monkeypa
     monkeypatch.setenv("PATH", str(tmp_path))
     options = Options(model="sdxl", resolution=case["resolution"])
     assert crowding.processes_per_device(case["devices"], case["cores"], options, case["images"]) == expected
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("max 100000", 96), ("250000 100000", 3), ("50000 100000", 1)])
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, quota, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96), raising=False)
+    monkeypatch.setattr(tasks, "_CPU_QUOTA", tmp_path / "cpu.max")
+    assert tasks.usable_cores() == 96
+    (tmp_path / "cpu.max").write_text(quota + "\n")
+    assert tasks.usable_cores() == cores
 
 
 def test_every_thread_of_a_worker_is_given_its_device(folder, tmp_path, monkeypatch):
