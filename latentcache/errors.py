@@ -25,11 +25,16 @@ class BadInputError(LatentCacheError):
 
 
 def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Import an optional dependency, or say why that fails and how to install it."""
     try:
         return import_module(module)
-    except ImportError as error:
-        raise LatentCacheError(f"{purpose} needs {module}, which is not installed. {install_hint(extra)}") from error
+    except Exception as error:  # a package built for other versions can raise anything
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            state = "is not installed"
+        else:
+            cause = " ".join(str(error).split()).rstrip(".")
+            state = f"is installed but cannot be imported ({type(error).__name__}: {cause})"
+        raise LatentCacheError(f"{purpose} needs {module}, which {state}. {install_hint(extra)}") from error
 
 
 def install_hint(extra: str) -> str:
