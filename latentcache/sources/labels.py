@@ -18,7 +18,8 @@ class Naming:
 _SIGNS: tuple[Callable[[Naming, Naming], bool], ...] = (
     lambda old, new: old.labels[0] == new.labels[0],
     lambda old, new: (old.location, old.name) == (new.location, new.name),
-    lambda old, new: old.name == new.name,  # it has moved
+    lambda old, new: new.location.endswith(f"/{old.labels[0]}"),  # it has moved; its label tells it from its namesakes
+    lambda old, new: old.name == new.name,
     lambda old, new: old.name == new.location,  # a `Source` whose own label was not recorded
 )
 

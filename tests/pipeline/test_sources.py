@@ -72,6 +72,15 @@ def test_a_vanished_source_is_named_and_the_other_stays_as_it_is(dogs, cats, tmp
     assert encode(dogs, cache).vanished_sources == []
 
 
+def test_a_source_that_moved_is_not_taken_for_its_vanished_namesake(tmp_path):
+    gone, stays = make_folder(tmp_path / "old/2023/train", 1), make_folder(tmp_path / "old/2024/train", 3, first=10)
+    encode([gone, stays], cache := tmp_path / "cache")
+    (tmp_path / "old").rename(tmp_path / "new")
+    summary = encode(tmp_path / "new/2024/train", cache)
+    assert (summary.vanished_sources, summary.bytes_to_rewrite) == ([str(gone)], 0)
+    assert len(streamed(cache, subsets=["2024/train"])) == 3
+
+
 def test_masks_skips_and_exports_go_by_todays_label(dogs, cats, tmp_path):
     masks, cache, vae = tmp_path / "masks", tmp_path / "cache", tiny_vae("sd15")
     shutil.copytree(dogs, masks)
