@@ -12,6 +12,7 @@ from latentcache import __version__
 from latentcache.cli import bench, demo, encode, export, info, models, plan, report, upkeep
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import plain
+from latentcache.signals import interrupt_on_signals
 
 
 class _PlainHelp(TyperGroup):
@@ -68,7 +69,8 @@ def main() -> None:
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
     try:
-        app(prog_name="latentcache")
+        with interrupt_on_signals():
+            app(prog_name="latentcache")
     except LatentCacheError as error:
         print(f"error: {plain(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

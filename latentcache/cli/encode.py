@@ -10,7 +10,6 @@ from latentcache.cli import options as o
 from latentcache.cli.options import option
 from latentcache.cli.printing import say, say_buckets, say_json, say_skips
 from latentcache.phrases import byte_size, counted
-from latentcache.signals import interrupt_on_signals
 
 _ADVICE = {
     "decoding": "More cores for each device, smaller source images or --resize-on device would help.",
@@ -76,13 +75,12 @@ def encode(
     arguments = o.given(**locals() | {"resolution": o.resolutions(resolution), "sources": None, "as_json": None})
 
     try:
-        with interrupt_on_signals():  # from before the imports, which take a while
-            from latentcache.pipeline import encode as run
-            from latentcache.pipeline.executors.launchers import find_launch, is_launched
+        from latentcache.pipeline import encode as run
+        from latentcache.pipeline.executors.launchers import find_launch, is_launched
 
-            if executor is None and is_launched(cache, worker_timeout):
-                arguments["executor"] = "torchrun"
-            summary = run(sources, **arguments)
+        if executor is None and is_launched(cache, worker_timeout):
+            arguments["executor"] = "torchrun"
+        summary = run(sources, **arguments)
     except KeyboardInterrupt:
         with suppress(OSError):  # the terminal may have gone
             print("\nStopped. What was encoded is kept: run the same command to carry on.", file=sys.stderr)

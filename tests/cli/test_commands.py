@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 
 import latentcache as lc
 from tests.caches import SMALL_FLAGS, encode, files, flip_bit
-from tests.support import make_folder, run
+from tests.support import ROOT, make_folder, run
 
 
 @pytest.fixture
@@ -89,3 +90,21 @@ def test_no_command_fails_on_a_name_that_the_terminal_cannot_show(tmp_path):
         result = run(*arguments, cwd=tmp_path, env=environment, encoding="cp1252")
         assert result.returncode == status and "Traceback" not in result.stderr, result.stderr
         assert "\\u" in (result.stderr if status else result.stdout), arguments
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_any_command_takes_a_signal_for_ctrl_c(source, tmp_path, number):
+    encode(source, cache := tmp_path / "cache")
+    program = f"""
+import os, sys
+from latentcache.cli import main
+def watch(event, arguments):
+    if event == "open" and ".tar." in str(arguments[0]):
+        os.kill(os.getpid(), {int(number)})
+sys.addaudithook(watch)
+main()
+"""
+    call = [sys.executable, "-c", program, "copy", cache, copy := tmp_path / "copy"]
+    result = subprocess.run(call, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 130 and "Traceback" not in result.stderr
+    assert not list(copy.rglob("*.part"))
