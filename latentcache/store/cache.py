@@ -76,7 +76,7 @@ class Cache:
 
         Held-out samples are left out, unless `subset` names them. `validation=True` gives only those.
         """
-        chosen = [_is_chosen(each, subset, validation) for each in self.snapshot.subsets]
+        chosen = [_is_chosen(each, subset, bool(validation)) for each in self.snapshot.subsets]
         return [
             self.storage.url(tables.shard_of(row).tar)
             for row in self.shards

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from latentcache.buckets.options import boolean
 from latentcache.errors import UsageError
 
 Batch = dict[str, Any]
@@ -97,6 +98,11 @@ def whole_number(name: str, value: Any, *, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}.")
     return int(value)
+
+
+def switch(name: str, value: object) -> bool:
+    """Text is refused, since "false" would count as true. Any other value goes by its truth, as it always has."""
+    return boolean(name, value if isinstance(value, str) else bool(value))
 
 
 def names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:

@@ -28,6 +28,7 @@ from latentcache.stream.options import (
     check_choice,
     find_device,
     names,
+    switch,
     whole_number,
 )
 from latentcache.stream.resume import caches_for, shards_checksum
@@ -127,26 +128,26 @@ class LatentStream:
             subsets=None if subsets is None else names("subsets", subsets),
             repeats=repeats,
             weights=weights,
-            validation=bool(validation),
+            validation=switch("validation", validation),
         )
         self._pacing = Pacing(
             batch_size=batch_size,
             token_budget=token_budget,
             patch_size=patch_size,
             seed=seed,
-            shuffle=bool(shuffle),
+            shuffle=switch("shuffle", shuffle),
             leftovers=leftovers,
             run_length=run_length,
-            largest_first=bool(largest_first),
+            largest_first=switch("largest_first", largest_first),
         )
         self._contents = Contents(
             model=model,
             posterior=posterior,
             metadata=names("metadata", metadata),
-            text_embeddings=text_embeddings,
+            text_embeddings=None if text_embeddings is None else switch("text_embeddings", text_embeddings),
             caption_dropout=caption_dropout,
-            pick_line=pick_line,
-            shuffle_tags=shuffle_tags,
+            pick_line=switch("pick_line", pick_line),
+            shuffle_tags=switch("shuffle_tags", shuffle_tags),
             keep_tags=keep_tags,
             device=find_device(device),
             dtype=dtype,
@@ -154,7 +155,7 @@ class LatentStream:
         )
         self._reading = Reading(threads=threads, read_ahead_mb=read_ahead_mb)
         check_choice("new_snapshot", new_snapshot, ("error", "next_epoch"))
-        self._endless, self._may_move = endless, new_snapshot == "next_epoch"
+        self._endless, self._may_move = switch("endless", endless), new_snapshot == "next_epoch"
         self._inspector = Inspector(whole_number("max_damaged", max_damaged, least=0), self._contents.metadata)
 
         self._caches = open_caches(cache, snapshot)

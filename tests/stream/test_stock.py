@@ -21,6 +21,7 @@ def numbers(samples):
     ("options", "expected"),
     [
         ({}, [0, 1, 2, 5]),
+        ({"validation": None}, [0, 1, 2, 5]),
         ({"bucket": "32x16"}, [0, 1, 2, 5]),
         ({"subset": "dog"}, [0, 1, 2]),
         ({"validation": True}, [3, 4, 6]),
