@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from latentcache.errors import DamageError, LatentCacheError, MissingError
+from latentcache.errors import LatentCacheError, MissingError
 from latentcache.storage import Location, Storage, open_storage
 from latentcache.store import layout, tables
 from latentcache.store.index import Shard
-from latentcache.store.removal import require_not_removed
+from latentcache.store.removal import explaining_removal
 from latentcache.store.shard import Sample, read_samples
 from latentcache.store.snapshot import Subset, describe_loss, lost_number, read_snapshot, read_tag, usable_numbers
 from latentcache.store.tables import Skip
@@ -60,13 +59,13 @@ class Cache:
 
     def samples(self) -> Iterator[Sample]:
         """Every sample, checked, in stored order."""
-        with self._explaining_removal():
+        with explaining_removal(self.storage, self.snapshot.number):
             for row in self.shards:
                 yield from read_samples(self.storage, tables.shard_of(row))
 
     def skipped(self) -> Iterator[Skip]:
         """The inputs that are not samples, with their reasons."""
-        with self._explaining_removal():
+        with explaining_removal(self.storage, self.snapshot.number):
             yield from tables.read_skipped(self.storage, self.snapshot.skipped)
 
     def shard_urls(
@@ -96,14 +95,6 @@ class Cache:
                 "See `latentcache info`."
             )
         return stock_pipeline(urls, self.snapshot.normalisation, options)
-
-    @contextmanager
-    def _explaining_removal(self) -> Iterator[None]:
-        try:
-            yield
-        except (DamageError, MissingError):
-            require_not_removed(self.storage, self.snapshot.number)
-            raise
 
 
 def count_by_bucket(widths: np.ndarray, heights: np.ndarray, counts: np.ndarray | None = None) -> dict[str, int]:

@@ -12,6 +12,7 @@ from latentcache.storage.base import disk_errors
 from latentcache.store import index, layout
 from latentcache.store.cache import Cache
 from latentcache.store.index import Shard
+from latentcache.store.removal import explaining_removal
 from latentcache.store.sealed import damage
 from latentcache.store.snapshot import (
     claim,
@@ -65,13 +66,14 @@ def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], o
     sent, total = 0, sum(shard.size for shard in missing)
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        for size in pool.map(lambda shard: _copy_shard(source, destination, shard), missing):
-            on_progress(sent := sent + size, total)
+        with explaining_removal(source, snapshot.number):
+            for size in pool.map(lambda shard: _copy_shard(source, destination, shard), missing):
+                on_progress(sent := sent + size, total)
+            for table in () if present else (snapshot.shards, snapshot.skipped):
+                _copy_file(source, destination, table.name, bytes.fromhex(table.hash))
     finally:
         pool.shutdown(cancel_futures=True)
     if not present:
-        for table in (snapshot.shards, snapshot.skipped):
-            _copy_file(source, destination, table.name, bytes.fromhex(table.hash))
         commit(destination, generation, snapshot.number, snapshot.to_bytes())
     for tag, number in read_tags(source).items():
         if number == snapshot.number and read_tag(destination, tag) is None:

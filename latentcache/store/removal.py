@@ -1,6 +1,9 @@
 """Telling a snapshot that was removed while it was being read from one that is damaged."""
 
-from latentcache.errors import MissingError
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from latentcache.errors import DamageError, MissingError
 from latentcache.storage import Storage
 from latentcache.store import layout
 
@@ -13,3 +16,12 @@ def require_not_removed(storage: Storage, number: int) -> None:
             "Open the cache again; a stream with new_snapshot='next_epoch' takes the saved state. "
             "To keep a snapshot from gc, tag it."
         ) from None
+
+
+@contextmanager
+def explaining_removal(storage: Storage, number: int) -> Iterator[None]:
+    try:
+        yield
+    except (DamageError, MissingError):
+        require_not_removed(storage, number)
+        raise

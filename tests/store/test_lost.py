@@ -117,6 +117,14 @@ def test_a_copy_restores_a_deleted_snapshot(edited, tmp_path):
     assert faults(cache) == [] and by_path(cache)["000.png"]["caption"] == "edited"
 
 
+def test_a_copy_says_when_gc_has_removed_its_snapshot(edited, tmp_path):
+    _, cache, _ = edited
+    old = lc.open(cache, 1)
+    gc(cache)
+    with pytest.raises(lc.LatentCacheError, match=r"Snapshot 1 of .* was removed"):
+        copy(old, open_storage(tmp_path / "copy"))
+
+
 def lose_indexes(cache):
     for path in cache.glob("shards/*/*.idx"):
         path.unlink()
