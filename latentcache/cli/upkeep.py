@@ -108,7 +108,9 @@ def _say_verdict(verdict: Any, repaired: Any) -> None:
         say(
             f"Snapshot {repaired.snapshot} lacks {counted(repaired.lost, 'damaged sample')}. Encode again to redo them."
         )
-    else:
+    elif not repaired.lost_text:
         say(f"Snapshot {repaired.snapshot} has all its samples.")
+    if repaired.lost_text:
+        say(f"Snapshot {repaired.snapshot} lacks its text embeddings. Encode again: the sound ones are reused.")
     for name in repaired.remaining:
         say(f"{name} cannot be repaired. Restore it or delete it, unless a later release wrote it.")

@@ -18,6 +18,7 @@ from latentcache.store import Cache, Sample
 from latentcache.store.index import read_rows
 from latentcache.store.layout import TEXT_FOLDER
 from latentcache.store.shard import read_samples
+from latentcache.store.snapshot import read_snapshot, usable_numbers
 from latentcache.store.text_identity import Likeness, TextIdentity
 
 _PROBES = 8
@@ -34,7 +35,7 @@ class TextRecipe:
         self._memo, self._device = memo, device
         self._memo_kind = ["text", options.family.name, options.max_tokens]
         self._stamp = self._files = self.given = None
-        held = [(cache, cache.snapshot.text.identity) for cache in caches if cache.snapshot.text]
+        held = [(cache, cache.snapshot.text.identity) for cache in map(_last_with_text, caches) if cache.snapshot.text]
         if location == MODULE:
             if not held or held[0][0].snapshot.options.get("max_tokens") != options.max_tokens:
                 raise object_needed("text_encoder")
@@ -75,6 +76,15 @@ class TextRecipe:
         same = bool(stored) and TextEncoder(family, location, device, tokens).reproduces(stored)
         free_device(device)
         return same
+
+
+def _last_with_text(cache: Cache) -> Cache:
+    """Embeddings that a repair or an option has unlisted still donate, but only under the recipe that they had."""
+    for number in () if cache.snapshot.text else reversed(usable_numbers(cache.storage)):
+        with suppress(DamageError, MissingError):
+            if read_snapshot(cache.storage, number).text:
+                return Cache(cache.storage, number)
+    return cache
 
 
 def _probes(cache: Cache) -> Iterator[Sample]:

@@ -130,6 +130,8 @@ def _gaps(cache: Cache, sizes: dict[str, int], checked: Container[str], newest: 
 
 
 def _lost_in_repair(cache: Cache) -> Iterator[str]:
+    if cache.snapshot.has_lost_text:
+        yield f"snapshot {cache.snapshot.number} lacks the text embeddings that a repair took out"
     with suppress(DamageError):  # a lost skip list is a gap of its own
         if any(skip.reason == tables.LOST for skip in cache.skipped()):
             yield f"snapshot {cache.snapshot.number} lacks the samples that a repair took out"

@@ -23,6 +23,7 @@ from latentcache.store.verify import Verdict
 class Repair:
     snapshot: int | None = None  # the one that readers now get
     lost: int = 0  # samples that it lacks until the next encode
+    lost_text: bool = False  # and likewise its text embeddings
     fell_back: bool = False  # the newest snapshot itself was damaged
     remaining: list[str] = field(default_factory=list)  # files that only their owner can put right
 
@@ -85,6 +86,7 @@ def _republish(cache: Cache, damaged: Container[str], verdict: Verdict, generati
             result.lost += len(lost)
         if shard:
             rows.append(tables.shard_row(shard, int(row["subset"]), companion))
+    result.lost_text = draft.has_lost_text
     result.snapshot = publish(storage, generation, draft, np.array(rows, tables.SHARDS), skips).number
 
 

@@ -94,6 +94,11 @@ class Snapshot:
     def recipe_id(self) -> bytes:
         return digest_json(self.recipe)
 
+    @property
+    def has_lost_text(self) -> bool:
+        """A repair leaves out all the embeddings if the empty caption's is damaged."""
+        return self.text is None and bool(self.options.get("text_embeddings"))
+
     def to_bytes(self) -> bytes:
         header = asdict(self)
         del header["checksum"]

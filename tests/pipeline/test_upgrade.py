@@ -14,7 +14,7 @@ import latentcache as lc
 from latentcache.pipeline import recipe
 from latentcache.store.sealed import seal
 from tests.caches import assert_same, by_path, contents, encode, faults, files, settle
-from tests.support import ROOT, make_folder
+from tests.support import ROOT, make_folder, run
 
 FROZEN = {"format1": ["photos"], "format1-full": ["photos", "drawings"]}
 FULL = FROZEN["format1-full"]
@@ -149,6 +149,19 @@ def test_old_embeddings_stay_while_new_ones_join_them(full):
     assert lc.open("cache").snapshot.text.recipe == lc.open("cache", 1).snapshot.text.recipe
     assert lc.encode(FULL, "other", reuse="cache").captions_encoded == 0
     assert_true_embeddings("cache", "other")
+
+
+def test_embeddings_that_a_repair_took_out_outlast_gc_and_keep_their_recipe(full):
+    before = lc.open("cache").snapshot.text
+    Path("cache", before.empty.tar).unlink()
+    Path("cache/tags/first.json").unlink()
+    assert "lacks its text embeddings" in run("verify", "cache", "--repair").stdout
+    refused = run("gc", "cache", "--grace", 0)
+    assert refused.returncode == 1 and "lacks the text embeddings that a repair took out" in refused.stderr
+    assert lc.encode(FULL, "cache").captions_encoded == 0  # a sample without a caption donates the lost one
+    assert lc.open("cache").snapshot.text.recipe == before.recipe
+    assert run("gc", "cache", "--grace", 0).returncode == 0
+    assert_true_embeddings("cache")
 
 
 def described_by_another_version(header):
