@@ -17,7 +17,7 @@ from latentcache.sources.layout import Walk
 from latentcache.sources.names import join, printable
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.text import decode_text
-from latentcache.sources.trees import LocalTree, Tree, open_tree
+from latentcache.sources.trees import UNMOUNTED, LocalTree, Tree, open_tree
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +70,13 @@ class KohyaSource(Source):
     def units(self) -> Iterator[Unit]:
         for index, subset in enumerate(self._subsets):
             settings = [subset.settings.get(key) for key in ("num_repeats", "is_reg", *_TEXT_KEYS[2:])]
+            unit = None
             for unit in subset.source.units():
                 stamp = unit.stamp and f"{unit.stamp}|{settings!r}"
                 yield Unit(join(subset.name, unit.name.lstrip("/")), stamp, {**unit.detail, "index": index})
+            if unit is None and os.path.islink(subset.source.tree.root):
+                problem = UNMOUNTED.format("to a folder with no images")
+                yield Unit(subset.name, None, {"path": subset.name, "problem": problem, "index": index})
 
     def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
         name, source, settings = self._subsets[unit.detail["index"]]

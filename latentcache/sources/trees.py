@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # File times are coarse, so a file this fresh could change again and keep its times.
 SETTLE_NS = 2 * 10**9
-_UNMOUNTED = "the link leads {}; check that its disk is mounted, or remove the link"
+UNMOUNTED = "the link leads {}; check that its disk is mounted, or remove the link"
 # A broken link with one of these endings is reported when it is read.
 _READ_AS_FILES = (*TARS, ".zip", ".parquet", ".arrow", ".txt", ".caption", ".json", ".jsonl", ".csv", ".tsv")
 
@@ -102,10 +102,10 @@ class LocalTree(Tree):
                         listing.folders.append(entry.name)
         except OSError as error:
             if linked and isinstance(error, FileNotFoundError):
-                raise BadInputError(_UNMOUNTED.format("nowhere")) from error
+                raise BadInputError(UNMOUNTED.format("nowhere")) from error
             raise failure(error, self.url(folder)) from error
         if linked and entry is None:
-            raise BadInputError(_UNMOUNTED.format("to an empty folder"))
+            raise BadInputError(UNMOUNTED.format("to an empty folder"))
         return listing
 
     def is_file(self, path: str) -> bool:

@@ -150,3 +150,15 @@ def test_a_link_to_an_unmounted_disk_is_listed(tmp_path, pattern, mount_point_st
     assert [skip.path for skip in encode(source, cache).skipped] == ["2024.raw"]
     (tmp_path / "away").rename(disk)
     assert encode(source, cache, strict=True).encoded == 0
+
+
+def test_a_kohya_subset_on_an_unmounted_disk_is_listed(tmp_path):
+    make_folder(tmp_path / "here", 4)
+    (tmp_path / "linked").symlink_to(disk := make_folder(tmp_path / "disk", 2, first=10))
+    source, cache = tmp_path / "dataset.toml", tmp_path / "cache"
+    source.write_text('[[datasets]]\nsubsets = [{image_dir = "here"}, {image_dir = "linked"}]')
+    assert encode(source, cache, strict=True).samples == 6
+    disk.rename(tmp_path / "away")
+    disk.mkdir()
+    with pytest.raises(lc.LatentCacheError, match=r"--strict.*linked.*mounted"):
+        encode(source, cache, strict=True)

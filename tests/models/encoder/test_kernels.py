@@ -17,11 +17,11 @@ from latentcache.models.encoder.winners import Winners
 from tests.models.encoder.oracle import attention, error, images, inflated, stock_latents
 from tests.tiny import tiny_vae
 
-triton = pytest.importorskip("triton")
-from latentcache.models.encoder import race, triton_operators  # noqa: E402
-from latentcache.models.encoder.kernels import attention as attention_kernels  # noqa: E402
-from latentcache.models.encoder.kernels import convolutions, norms, tiles  # noqa: E402
-from latentcache.models.encoder.triton_operators import TritonOperators  # noqa: E402
+pytest.importorskip("triton")
+from latentcache.models.encoder import race, triton_operators
+from latentcache.models.encoder.kernels import attention as attention_kernels
+from latentcache.models.encoder.kernels import convolutions, norms, tiles
+from latentcache.models.encoder.triton_operators import TritonOperators
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
