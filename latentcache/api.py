@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import get_family
 from latentcache.models.vae import VaeIdentity, decode_latents, identify_vae, load_vae
-from latentcache.pipeline.options import MODULE
-from latentcache.pipeline.recipe import object_needed
+from latentcache.options import MODULE, object_needed
 from latentcache.storage import Location
 from latentcache.store import Cache
 

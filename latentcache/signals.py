@@ -37,3 +37,15 @@ def interrupt_on_signals() -> AbstractContextManager[None]:
             raise Interrupted
 
     return handling([number for number in TERMINATING if signal.getsignal(number) == signal.SIG_DFL], interrupt)
+
+
+def stop_on_signals(stop: threading.Event) -> AbstractContextManager[None]:
+    """Set `stop` at the first signal. A second Ctrl-C has its usual effect."""
+    usual = signal.getsignal(signal.SIGINT)
+
+    def request_stop(number: int, _: object) -> None:
+        stop.set()
+        if number == signal.SIGINT:  # schedulers, launchers and shells often send the others twice
+            signal.signal(number, usual)
+
+    return handling([signal.SIGINT, *TERMINATING], request_stop)

@@ -20,12 +20,12 @@ from torch.utils.data import DataLoader
 
 from latentcache.bench import measures
 from latentcache.bench.job import ALL, FEW, Job, build_vae
+from latentcache.executors.tasks import usable_cores
 from latentcache.models.devices import choose_device
 from latentcache.models.encoder import Encoder
 from latentcache.models.encoder.operators import format_of
 from latentcache.models.encoder.stock import Stock
 from latentcache.pipeline import encode
-from latentcache.pipeline.tasks import usable_cores
 
 Result = dict[str, Any]
 

@@ -75,8 +75,8 @@ def encode(
     arguments = o.given(**locals() | {"resolution": o.resolutions(resolution), "sources": None, "as_json": None})
 
     try:
+        from latentcache.executors.launchers import find_launch, is_launched
         from latentcache.pipeline import encode as run
-        from latentcache.pipeline.executors.launchers import find_launch, is_launched
 
         if executor is None and is_launched(cache, worker_timeout):
             arguments["executor"] = "torchrun"

@@ -15,13 +15,12 @@ import numpy as np
 from latentcache.buckets import Buckets, Size
 from latentcache.errors import DamageError, LatentCacheError, UsageError
 from latentcache.hashing import ID
-from latentcache.pipeline.catalogue import name_id
-from latentcache.pipeline.options import Options, merge_options
-from latentcache.pipeline.progress import progress_bar
-from latentcache.pipeline.wanted import sample_keys
+from latentcache.options import Options, merge_options
+from latentcache.progress import progress_bar
 from latentcache.storage import Location, is_remote
 from latentcache.storage.base import disk_errors
 from latentcache.store import Cache, Sample, Skip, Subset
+from latentcache.store.keys import name_id, sample_keys
 from latentcache.store.shard import read_samples
 
 log = logging.getLogger(__name__)

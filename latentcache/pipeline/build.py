@@ -12,17 +12,18 @@ from itertools import chain
 import numpy as np
 
 from latentcache.errors import LatentCacheError
+from latentcache.executors import Executors
+from latentcache.executors.job import Job
+from latentcache.executors.tasks import Task
 from latentcache.hashing import NO_ID, IdLookup
 from latentcache.pipeline.donors import Donor, Donors
-from latentcache.pipeline.executors import Executors
 from latentcache.pipeline.feed import encode_tasks
 from latentcache.pipeline.pack import CheckTask, PackTask
 from latentcache.pipeline.plan import Kept, Plan, is_current
-from latentcache.pipeline.progress import progress_bar
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.tasks import Job, Task
 from latentcache.pipeline.text import EMPTY_CAPTION, TextPlan
 from latentcache.pipeline.wanted import Failure, Wanted
+from latentcache.progress import progress_bar
 from latentcache.storage import Storage
 from latentcache.store import Cache, Shard
 from latentcache.store.layout import TEXT_FOLDER

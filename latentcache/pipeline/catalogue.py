@@ -41,10 +41,6 @@ ROWS = np.dtype(
 _value_at = json.JSONDecoder().raw_decode
 
 
-def name_id(label: str, name: str) -> bytes:
-    return digest(f"{label}\0{name}".encode(errors="surrogatepass"))
-
-
 class Record(NamedTuple):
     """An item's text."""
 

@@ -17,8 +17,8 @@ import numpy as np
 
 from latentcache.errors import BadInputError
 from latentcache.hashing import digest
+from latentcache.options import Options
 from latentcache.pipeline.encoding import Draft, Encoding
-from latentcache.pipeline.options import Options
 from latentcache.pipeline.slots import Cut, Slots
 from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.wanted import Failure, Order

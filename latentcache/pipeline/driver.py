@@ -12,21 +12,21 @@ import numpy as np
 from latentcache.buckets import BucketOptions, Buckets, choose_buckets
 from latentcache.buckets.options import boolean
 from latentcache.errors import LatentCacheError
+from latentcache.executors import Executors
+from latentcache.executors.job import Job
 from latentcache.models.families import FAMILIES
 from latentcache.models.identity import VaeIdentity
+from latentcache.options import Options, same_json
 from latentcache.pipeline import guards
 from latentcache.pipeline.build import Build
 from latentcache.pipeline.catalogue import Catalogue
-from latentcache.pipeline.executors import Executors
-from latentcache.pipeline.interrupts import stop_on_signals
 from latentcache.pipeline.memo import Memo
-from latentcache.pipeline.options import Options, same_json
 from latentcache.pipeline.plan import Kept, Plan
 from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.scan import scan, with_supplied_partners
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.tasks import Job
 from latentcache.pipeline.wanted import Wanted
+from latentcache.signals import stop_on_signals
 from latentcache.storage import Storage
 from latentcache.store import Cache, Shard, Snapshot, Text, layout, tables
 from latentcache.store.cache import count_by_bucket

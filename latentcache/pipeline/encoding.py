@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latentcache.errors import LatentCacheError
+from latentcache.executors.tasks import Worker
 from latentcache.models.devices import choose_device, is_out_of_memory
 from latentcache.models.vae import identify_vae, load_vae
+from latentcache.options import MODULE, is_object, object_needed
 from latentcache.pipeline.openmp import dismiss_team, use_threads
-from latentcache.pipeline.options import MODULE, is_object
-from latentcache.pipeline.recipe import differences, latent_recipe, object_needed
+from latentcache.pipeline.recipe import differences, latent_recipe
 from latentcache.pipeline.shelf import Shelf
 from latentcache.pipeline.slots import Slots
-from latentcache.pipeline.tasks import Worker
 from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.wanted import Failure, Order
 from latentcache.sources import resizing

@@ -8,15 +8,15 @@ from typing import Any
 
 from latentcache.buckets.options import boolean
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.executors import Executors, Placement, launch
+from latentcache.executors.job import Job
 from latentcache.models.encoder import check_precision
+from latentcache.options import Options, check_range, is_object, merge_options
 from latentcache.pipeline.driver import Driver, Flags, need_force
-from latentcache.pipeline.executors import Executors, Placement, launch
-from latentcache.pipeline.options import Options, check_range, is_object, merge_options
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe
 from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.scan import as_list
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.tasks import Job
 from latentcache.pipeline.text_recipe import TextRecipe
 from latentcache.signals import interrupt_on_signals
 from latentcache.sources import Source, open_sources

@@ -12,11 +12,12 @@ from itertools import chain, groupby
 import numpy as np
 
 from latentcache.errors import BadInputError
+from latentcache.executors.job import Job
+from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.pipeline.drafts import CHANGED, GROUP_BYTES, ROLES, UNCOUNTED_PIXELS, Found, Request, prepare
 from latentcache.pipeline.encoding import Encoding, Outcome
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.slots import Slots
-from latentcache.pipeline.tasks import KILLED_WORKER, Job, Task, Worker, pieces
 from latentcache.pipeline.variants import Variants
 from latentcache.pipeline.wanted import Failure, Order
 from latentcache.sources import Item, Unit, content

@@ -10,8 +10,9 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from latentcache.executors.job import Job
+from latentcache.executors.tasks import Task, Worker
 from latentcache.pipeline.donors import Members, Parts
-from latentcache.pipeline.tasks import Job, Task, Worker
 from latentcache.pipeline.variants import Variants
 from latentcache.pipeline.wanted import Order
 from latentcache.storage import Storage

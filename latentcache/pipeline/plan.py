@@ -7,9 +7,10 @@ from math import ceil
 
 import numpy as np
 
+from latentcache.executors.job import Job
+from latentcache.grouping import split_by
 from latentcache.hashing import first_occurrences
 from latentcache.pipeline.donors import Donor, Donors
-from latentcache.pipeline.tasks import Job
 from latentcache.pipeline.wanted import Wanted
 from latentcache.store import layout
 
@@ -136,9 +137,3 @@ def may_list(donor: Donor, listed: set[str], generation: int) -> bool:
 
 def is_current(donor: Donor, generation: int) -> bool:
     return layout.generation_of(donor.shard.name) == generation
-
-
-def split_by(labels: np.ndarray, values: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    order = np.argsort(labels, kind="stable")
-    distinct, starts = np.unique(labels[order], return_index=True)
-    return list(zip(distinct.tolist(), np.split(values[order], starts[1:]), strict=False))

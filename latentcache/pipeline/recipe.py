@@ -8,7 +8,7 @@ from typing import Any
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.models.vae import VaeIdentity, identify_vae, vae_stamp
-from latentcache.pipeline.options import MODULE, Options, same_json
+from latentcache.options import MODULE, Options, object_needed, same_json
 from latentcache.sources import PREPROCESSING_VERSION
 from latentcache.storage import Storage
 from latentcache.store import Snapshot
@@ -105,10 +105,3 @@ class Identities:
 
 def _memo_file(kind: list[Any], stamp: str) -> str:
     return f"memo/{digest_json([_MEMO_VERSION, kind, stamp]).hex()}.model"
-
-
-def object_needed(option: str) -> LatentCacheError:
-    return LatentCacheError(
-        f"This cache was made with a {option} that was passed as an object. "
-        f"Pass {option}= again, or name its files with --{option.replace('_', '-')}."
-    )

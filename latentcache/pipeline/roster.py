@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from latentcache.errors import UsageError
-from latentcache.pipeline.options import absolute
+from latentcache.options import absolute
 from latentcache.sources import Source
 from latentcache.sources.labels import Naming, carry_over
 from latentcache.sources.locations import name_locations, name_sources

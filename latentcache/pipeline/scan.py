@@ -16,17 +16,19 @@ import PIL
 
 from latentcache import __version__
 from latentcache.errors import BadInputError
+from latentcache.executors import Executors, Placement
+from latentcache.executors.job import Job
+from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
-from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group, Listing, name_id
-from latentcache.pipeline.executors import Executors, Placement
-from latentcache.pipeline.interrupts import stop_on_signals
+from latentcache.options import Options
+from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group, Listing
 from latentcache.pipeline.memo import Memo, worth_remembering
-from latentcache.pipeline.options import Options
-from latentcache.pipeline.progress import progress_bar
-from latentcache.pipeline.tasks import KILLED_WORKER, Job, Task, Worker, pieces
+from latentcache.progress import progress_bar
+from latentcache.signals import stop_on_signals
 from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit, open_sources, probe
 from latentcache.sources.base import File
 from latentcache.sources.files import blocks, open_content, read_if_short
+from latentcache.store.keys import name_id
 from latentcache.store.snapshot import MAX_REPEATS
 
 _ROWS_PER_TASK = 1024

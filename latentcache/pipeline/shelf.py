@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from latentcache.pipeline.tasks import Job
+from latentcache.executors.job import Job
 from latentcache.store import Sample, Shard, ShardWriter
 
 _MOST_CLOSING = 64

@@ -9,17 +9,17 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from latentcache.errors import LatentCacheError
+from latentcache.executors.job import Job
+from latentcache.executors.tasks import Task, Worker
 from latentcache.hashing import ID, digest, digest_rows, first_occurrences
 from latentcache.models.devices import choose_device
+from latentcache.options import MODULE, object_needed
 from latentcache.pipeline.catalogue import Record
 from latentcache.pipeline.donors import Donor, Donors, Members
 from latentcache.pipeline.encoding import free_device
-from latentcache.pipeline.options import MODULE
 from latentcache.pipeline.pack import CopyTask
 from latentcache.pipeline.plan import may_list
-from latentcache.pipeline.recipe import object_needed
 from latentcache.pipeline.shelf import Shelf
-from latentcache.pipeline.tasks import Job, Task, Worker
 from latentcache.pipeline.wanted import Wanted
 from latentcache.store import Sample
 from latentcache.store.layout import TEXT_FOLDER

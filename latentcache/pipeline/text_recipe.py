@@ -11,9 +11,9 @@ from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
 from latentcache.models.text import TextEncoder, embedding_bytes, identify_loaded, identify_text, text_stamp
+from latentcache.options import MODULE, Options, is_object, object_needed
 from latentcache.pipeline.encoding import free_device
-from latentcache.pipeline.options import MODULE, Options, is_object
-from latentcache.pipeline.recipe import Identities, object_needed
+from latentcache.pipeline.recipe import Identities
 from latentcache.store import Cache, Sample
 from latentcache.store.index import read_rows
 from latentcache.store.layout import TEXT_FOLDER

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache.hashing import ID, digest_rows
-from latentcache.pipeline.options import Options
+from latentcache.options import Options
 
 _GOLDEN_RATIO = 0.6180339887498949
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentcache.buckets import Buckets
+from latentcache.executors.job import Job
 from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows, first_occurrences
 from latentcache.pipeline.catalogue import Catalogue, Record
-from latentcache.pipeline.tasks import Job
 from latentcache.pipeline.variants import Variants, unit_interval
 from latentcache.store import Sample, Skip, Subset
+from latentcache.store.keys import sample_keys
 
 _MAX_RESIZED_PIXELS = 1 << 28
 _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
@@ -166,10 +167,6 @@ class Wanted:
             subsets.append(Subset(name, group, 1 if held else repeats, resolution, bool(held) or is_split, labels))
         self.subsets += subsets
         return inverse + len(self.subsets) - len(subsets)
-
-
-def sample_keys(names: np.ndarray, resolution: int) -> np.ndarray:
-    return digest_rows(b"%d:" % resolution, names)
 
 
 def _is_id(text: Any) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image
 
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.options import check_range
 from latentcache.phrases import counted
-from latentcache.pipeline.options import check_range
 from latentcache.report.advice import advise
 from latentcache.report.dataset import Dataset
 from latentcache.report.page import Contents, Latents, render

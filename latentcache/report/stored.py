@@ -17,12 +17,12 @@ from latentcache.api import cache_vae
 from latentcache.buckets import BucketOptions, Size, tally
 from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_tuples, whole_number
 from latentcache.errors import BadInputError, DamageError, LatentCacheError
+from latentcache.grouping import split_by
 from latentcache.hashing import digest
 from latentcache.models import decode_latents, get_family
 from latentcache.models.devices import choose_device
-from latentcache.pipeline.options import merge_options
-from latentcache.pipeline.plan import split_by
-from latentcache.pipeline.progress import progress_bar
+from latentcache.options import merge_options
+from latentcache.progress import progress_bar
 from latentcache.report.dataset import Dataset, Entry, group_skips, last_part
 from latentcache.report.layout import Layout, Samples
 from latentcache.report.markup import shorten

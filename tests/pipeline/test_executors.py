@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import latentcache as lc
-from latentcache.pipeline import scan, tasks
+from latentcache.executors import choice, crowding, tasks
+from latentcache.executors.processes import ProcessLink
+from latentcache.executors.tasks import Worker
+from latentcache.options import Options
+from latentcache.pipeline import scan
 from latentcache.pipeline.encoding import Encoding
-from latentcache.pipeline.executors import choice, crowding
-from latentcache.pipeline.executors.processes import ProcessLink
-from latentcache.pipeline.options import Options
-from latentcache.pipeline.tasks import Worker
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
 from tests.minio import free_port

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from latentcache import LatentCacheError
-from latentcache.pipeline.executors.launchers import find_launch, first_host, is_launched
+from latentcache.executors.launchers import find_launch, first_host, is_launched
 from tests.caches import SMALL_FLAGS, assert_fresh
 from tests.minio import free_port
 from tests.restarts import two_agents
@@ -67,7 +67,7 @@ def test_tasks_with_caches_of_their_own_work_alone(folder, tmp_path):
 
 def test_tasks_whose_one_path_leads_to_different_disks_work_alone(tmp_path):
     """/proc/self/cwd stands for a folder that each node has for itself."""
-    script = "import os, sys; from latentcache.pipeline.executors.launchers import is_launched as f\n"
+    script = "import os, sys; from latentcache.executors.launchers import is_launched as f\n"
     script += "os.chdir(os.environ['DISK']); os.getcwd = lambda: '/'; print(f('/proc/self/cwd/cache', 100))"
     if not os.path.isdir("/proc/self/cwd"):
         pytest.skip("needs /proc")

@@ -9,7 +9,7 @@ import numpy as np
 
 from latentcache.buckets import BucketOptions
 from latentcache.buckets.options import boolean
-from latentcache.errors import UsageError
+from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import Family, get_family
 from latentcache.sources import FROM_ITEMS, SourceOptions, parse_colour
 
@@ -162,3 +162,10 @@ def _storable(name: str, value: Any) -> Any:
     if name in ("masks", "pairs") and value != "alpha" and not is_object(value):
         return absolute(value)
     return value
+
+
+def object_needed(option: str) -> LatentCacheError:
+    return LatentCacheError(
+        f"This cache was made with a {option} that was passed as an object. "
+        f"Pass {option}= again, or name its files with --{option.replace('_', '-')}."
+    )

@@ -6,9 +6,9 @@ from typing import Any
 from cloudpickle import dumps, loads
 
 from latentcache.errors import LatentCacheError
-from latentcache.pipeline.executors.base import WorkerDied
-from latentcache.pipeline.interrupts import Interrupted
-from latentcache.pipeline.tasks import Worker
+from latentcache.executors.base import WorkerDied
+from latentcache.executors.tasks import Worker
+from latentcache.signals import Interrupted
 
 __all__ = ["answer", "dumps", "failure", "loads", "unwrap"]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.pipeline.tasks import usable_cores
+from latentcache.executors.tasks import usable_cores
 from latentcache.storage import Location, open_storage
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from latentcache.errors import LatentCacheError
-from latentcache.pipeline.interrupts import Interrupted
-from latentcache.pipeline.tasks import Job, Release, Task, Worker
+from latentcache.executors.job import Job
+from latentcache.executors.tasks import Release, Task, Worker
+from latentcache.signals import Interrupted
 
 log = logging.getLogger(__name__)
 

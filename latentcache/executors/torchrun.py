@@ -14,11 +14,12 @@ from contextlib import suppress
 from typing import Any
 
 from latentcache.errors import LatentCacheError
-from latentcache.pipeline.executors.base import Link, WorkerDied, WorkerGone
-from latentcache.pipeline.executors.launchers import connect, find_launch
-from latentcache.pipeline.executors.messages import answer, dumps, failure, loads, unwrap
-from latentcache.pipeline.interrupts import Interrupted
-from latentcache.pipeline.tasks import Job, Task, Worker
+from latentcache.executors.base import Link, WorkerDied, WorkerGone
+from latentcache.executors.job import Job
+from latentcache.executors.launchers import connect, find_launch
+from latentcache.executors.messages import answer, dumps, failure, loads, unwrap
+from latentcache.executors.tasks import Task, Worker
+from latentcache.signals import Interrupted
 
 _POLL_SECONDS = 0.02
 _WELCOME_SECONDS = 0.2  # the longest that an arriving rank waits for rank 0 to see it

@@ -14,11 +14,12 @@ from queue import Empty, SimpleQueue
 from typing import IO, Any
 
 from latentcache.errors import LatentCacheError
-from latentcache.pipeline.executors.base import Link, WorkerDied
-from latentcache.pipeline.executors.messages import answer, dumps, loads, unwrap
-from latentcache.pipeline.tasks import Job, Task, Worker
+from latentcache.executors.base import Link, WorkerDied
+from latentcache.executors.job import Job
+from latentcache.executors.messages import answer, dumps, loads, unwrap
+from latentcache.executors.tasks import Task, Worker
 
-_PROGRAM = "from latentcache.pipeline.executors.processes import serve; serve()"
+_PROGRAM = "from latentcache.executors.processes import serve; serve()"
 
 
 class ProcessLink(Link):

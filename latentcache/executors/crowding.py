@@ -3,7 +3,7 @@
 import math
 import subprocess
 
-from latentcache.pipeline.options import Options
+from latentcache.options import Options
 
 IMAGES_WORTH_PROCESSES = 20_000  # for each device: fewer are done before another process has loaded its model
 _GPU_PIXELS_A_SECOND = 110 * 1024**2  # the goal for an H100

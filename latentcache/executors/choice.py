@@ -10,16 +10,17 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.executors.base import Executor, Inline, Pool
+from latentcache.executors.crowding import IMAGES_WORTH_PROCESSES, processes_per_device
+from latentcache.executors.job import Job
+from latentcache.executors.tasks import Worker, usable_cores
 from latentcache.models.devices import choose_device, visible_devices
-from latentcache.pipeline.executors.base import Executor, Inline, Pool
-from latentcache.pipeline.executors.crowding import IMAGES_WORTH_PROCESSES, processes_per_device
-from latentcache.pipeline.interrupts import Interrupted, stop_on_signals
-from latentcache.pipeline.options import check_range, is_object
-from latentcache.pipeline.tasks import Job, Worker, usable_cores
+from latentcache.options import check_range, is_object
+from latentcache.signals import Interrupted, stop_on_signals
 from latentcache.sources.partners import is_custom
 
 if TYPE_CHECKING:
-    from latentcache.pipeline.executors.torchrun import Rank
+    from latentcache.executors.torchrun import Rank
 
 KINDS = ("inline", "processes", "ray", "torchrun")
 _SCANNING, _PACKING, _CROWDED = "scanning", "packing", "crowded"  # the pools that serve one step
@@ -66,7 +67,7 @@ def launch(placement: Placement, drive: Callable[[Executors], T]) -> T:
 
     if placement.kind != "torchrun":
         return run()
-    from latentcache.pipeline.executors.torchrun import Rank
+    from latentcache.executors.torchrun import Rank
 
     device = next(iter(placement.devices), None)
     rank = executors.rank = Rank(device, placement.threads, placement.timeout, executors.stop)
@@ -152,7 +153,7 @@ class Executors:
         if self.rank:
             return Pool(job, self.rank.links(job), self.stop)
         if placement.kind == "ray":
-            from latentcache.pipeline.executors.ray import ray_links
+            from latentcache.executors.ray import ray_links
 
             return Pool(job, ray_links(job, placement.devices, placement.threads, placement.timeout), self.stop)
         devices = self._devices()
@@ -163,7 +164,7 @@ class Executors:
     def _one_for_each_core(self, scanning: bool) -> Pool:
         job = replace(self._job, sources=self._job.sources if scanning else (), vae=None, text_encoder=None)
         if self._placement.kind == "ray":
-            from latentcache.pipeline.executors.ray import cluster_cores, ray_links
+            from latentcache.executors.ray import cluster_cores, ray_links
 
             cores = min(cluster_cores(), _MOST_FILE_ACTORS)
             return Pool(job, ray_links(job, ["cpu"] * cores, 1, self._placement.timeout), self.stop)
@@ -180,7 +181,7 @@ class Executors:
         return named or visible_devices()
 
     def _processes(self, job: Job, devices: list[str], cores: int) -> Pool:
-        from latentcache.pipeline.executors.processes import ProcessLink
+        from latentcache.executors.processes import ProcessLink
 
         return Pool(job, [ProcessLink(number, job, device, cores) for number, device in enumerate(devices)], self.stop)
 

@@ -1,4 +1,4 @@
-"""Tasks, the workers that run them, and the job that they all share."""
+"""Tasks, and the workers that run them."""
 
 from __future__ import annotations
 
@@ -8,17 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from latentcache.errors import LatentCacheError
-from latentcache.hashing import digest_json
+from latentcache.executors.job import Job
 from latentcache.models.devices import choose_device
-from latentcache.pipeline.interrupts import Interrupted
-from latentcache.pipeline.options import Options
-from latentcache.sources import Source
-from latentcache.storage import Storage, open_storage
+from latentcache.signals import Interrupted
 
 if TYPE_CHECKING:
     import torch
@@ -29,37 +25,6 @@ _REMOTE_THREADS = 16
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Job:
-    """What every worker needs to know."""
-
-    sources: Sequence[Source]
-    options: Options
-    storage: Storage = field(default_factory=lambda: open_storage(os.devnull))
-    generation: int = 0
-    recipe: dict[str, Any] = field(default_factory=dict)
-    text_recipe: dict[str, Any] | None = None
-    text_identity: dict[str, Any] | None = None  # of the encoders as given; a cache may know them by an older recipe
-    embedding_bytes: int = 0  # the most that one caption takes in a companion
-    vae: Any = None  # a location or a module
-    text_encoder: Any = None
-    precision: str = "auto"
-    batch_size: int | None = None
-    resize_on: str = "auto"
-    checkpoint_seconds: float = 300
-    remote_sources: bool = False
-    headers_only: bool = False
-    progress: bool = True
-
-    @property
-    def recipe_id(self) -> bytes:
-        return digest_json(self.recipe)
-
-    @property
-    def text_recipe_id(self) -> bytes:
-        return digest_json(self.text_recipe)
 
 
 class Task(ABC):

@@ -1,5 +1,5 @@
 """Executors map tasks onto workers, and do nothing else."""
 
-from latentcache.pipeline.executors.choice import Executors, Placement, launch
+from latentcache.executors.choice import Executors, Placement, launch
 
 __all__ = ["Executors", "Placement", "launch"]

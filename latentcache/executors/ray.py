@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from latentcache.errors import require
-from latentcache.pipeline.executors.base import Link, WorkerDied, WorkerGone
-from latentcache.pipeline.executors.messages import answer, dumps, loads, unwrap
-from latentcache.pipeline.tasks import Job, Task, Worker
+from latentcache.executors.base import Link, WorkerDied, WorkerGone
+from latentcache.executors.job import Job
+from latentcache.executors.messages import answer, dumps, loads, unwrap
+from latentcache.executors.tasks import Task, Worker
 
 ray: Any = require("ray", "ray", "--executor ray")
 
