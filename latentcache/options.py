@@ -10,8 +10,9 @@ import numpy as np
 from latentcache.buckets import BucketOptions
 from latentcache.buckets.options import boolean
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.images import parse_colour
 from latentcache.models.families import Family, get_family
-from latentcache.sources import FROM_ITEMS, SourceOptions, parse_colour
+from latentcache.sources import FROM_ITEMS, SourceOptions
 
 MODULE = "<module>"  # stands for a model that was passed as an object
 MAX_CROPS = 16

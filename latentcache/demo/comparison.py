@@ -6,7 +6,7 @@ from math import log10
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from latentcache.sources import decode, resize
+from latentcache.images import decode, resize
 
 _HEIGHT, _GAP, _LABEL = 256, 20, 28
 _PAGE, _INK = "#f6f5f1", "#1c2230"

@@ -10,7 +10,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.sources import Item, Source, Unit, content, open_sources, probe
+from latentcache.images import probe
+from latentcache.sources import Item, Source, Unit, open_sources
+from latentcache.storage.inputs import content
 
 _SIZES = ((960, 640), (640, 900), (700, 700), (1280, 560))
 _RIDGES = 4

@@ -14,7 +14,7 @@ from latentcache.models import Family, get_family, load_vae
 from latentcache.models.devices import choose_device
 from latentcache.models.files import HubRefusalError, HubUnreachableError
 from latentcache.pipeline import encode
-from latentcache.sources import content
+from latentcache.storage.inputs import content
 from latentcache.store import Cache
 from latentcache.stream import LatentStream
 

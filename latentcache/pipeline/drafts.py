@@ -17,15 +17,15 @@ import numpy as np
 
 from latentcache.errors import BadInputError
 from latentcache.hashing import digest
+from latentcache.images import Cutting, Decoding, Picture, Window, resize_mask
+from latentcache.images.memory import footprint
 from latentcache.options import Options
 from latentcache.pipeline.encoding import Draft, Encoding
 from latentcache.pipeline.slots import Cut, Slots
 from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.wanted import Failure, Order
-from latentcache.sources import Cutting, Decoding, Item, Picture, Unit, Window, resize_mask
-from latentcache.sources.base import File
-from latentcache.sources.files import contents
-from latentcache.sources.memory import footprint
+from latentcache.sources import Item, Unit
+from latentcache.storage.inputs import File, contents
 
 CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
 ROLES = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}

@@ -16,6 +16,8 @@ import numpy as np
 
 from latentcache.errors import LatentCacheError
 from latentcache.executors.tasks import Worker
+from latentcache.images import resizing
+from latentcache.images.memory import MemoryBudget
 from latentcache.models.devices import choose_device, is_out_of_memory
 from latentcache.models.vae import identify_vae, load_vae
 from latentcache.options import MODULE, is_object, object_needed
@@ -25,14 +27,12 @@ from latentcache.pipeline.shelf import Shelf
 from latentcache.pipeline.slots import Slots
 from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.wanted import Failure, Order
-from latentcache.sources import resizing
-from latentcache.sources.memory import MemoryBudget
 from latentcache.store.layout import bucket_folder
 
 if TYPE_CHECKING:
     import torch
 
-    from latentcache.sources.device_resizing import DeviceResizer
+    from latentcache.images.device_resizing import DeviceResizer
 
 log = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ class Encoding:
         )
 
     def _device_resizer(self) -> DeviceResizer | None:
-        from latentcache.sources.device_resizing import DeviceResizer
+        from latentcache.images.device_resizing import DeviceResizer
 
         kind, choice = self._device.type, self.job.resize_on
         slow_here = self._worker.cores <= _FEW_CORES or not resizing.HAS_SIMD

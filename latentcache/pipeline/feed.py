@@ -20,8 +20,9 @@ from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.slots import Slots
 from latentcache.pipeline.variants import Variants
 from latentcache.pipeline.wanted import Failure, Order
-from latentcache.sources import Item, Unit, content
+from latentcache.sources import Item, Unit
 from latentcache.sources.partners import is_custom, without_text
+from latentcache.storage.inputs import content
 
 _SAMPLES_PER_TASK = 512
 _GROUP_IMAGES = 32

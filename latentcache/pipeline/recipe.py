@@ -7,9 +7,9 @@ from typing import Any
 
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest_json
+from latentcache.images import PREPROCESSING_VERSION
 from latentcache.models.vae import VaeIdentity, identify_vae, vae_stamp
 from latentcache.options import MODULE, Options, object_needed, same_json
-from latentcache.sources import PREPROCESSING_VERSION
 from latentcache.storage import Storage
 from latentcache.store import Snapshot
 from latentcache.store.sealed import read_sealed, seal

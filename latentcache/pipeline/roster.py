@@ -9,7 +9,7 @@ from latentcache.errors import UsageError
 from latentcache.options import absolute
 from latentcache.sources import Source
 from latentcache.sources.labels import Naming, carry_over
-from latentcache.sources.locations import name_locations, name_sources
+from latentcache.sources.open import name_locations, name_sources
 from latentcache.storage import Location
 from latentcache.store import Snapshot
 

@@ -20,14 +20,14 @@ from latentcache.executors import Executors, Placement
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
+from latentcache.images import probe
 from latentcache.options import Options
 from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group, Listing
 from latentcache.pipeline.memo import Memo, worth_remembering
 from latentcache.progress import progress_bar
 from latentcache.signals import stop_on_signals
-from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit, open_sources, probe
-from latentcache.sources.base import File
-from latentcache.sources.files import blocks, open_content, read_if_short
+from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit, open_sources
+from latentcache.storage.inputs import File, blocks, open_content, read_if_short
 from latentcache.store.keys import name_id
 from latentcache.store.snapshot import MAX_REPEATS
 

@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 
 from latentcache.buckets import Size
 from latentcache.errors import BadInputError
+from latentcache.images import decode, resize
 from latentcache.report.dataset import Dataset, Entry
-from latentcache.sources import decode, resize
 
 _ABSENT = (176, 182, 192)
 _SHADE = (150, 20, 10, 150)

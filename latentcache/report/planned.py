@@ -15,7 +15,7 @@ from latentcache.pipeline import survey
 from latentcache.pipeline.guards import require_images
 from latentcache.report.dataset import Dataset, Entry, group_skips, last_part
 from latentcache.report.layout import Samples, lay_out
-from latentcache.sources import content
+from latentcache.storage.inputs import content
 
 _SAME_NAME = "an earlier input has the same name; rename one of them"
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding, JSON and the index row

@@ -27,8 +27,9 @@ from latentcache.report.dataset import Dataset, Entry, group_skips, last_part
 from latentcache.report.layout import Layout, Samples
 from latentcache.report.markup import shorten
 from latentcache.report.statistics import moments
-from latentcache.sources import Item, Source, content, open_sources
+from latentcache.sources import Item, Source, open_sources
 from latentcache.storage import is_remote, open_storage
+from latentcache.storage.inputs import content
 from latentcache.store import Cache, Sample, layout
 from latentcache.store.index import read_rows
 from latentcache.store.shard import read_samples

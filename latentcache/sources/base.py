@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from os import PathLike
 from typing import Any, NamedTuple
 
-File = bytes | PathLike[str]  # an encoded image, or where it lies
+from latentcache.storage.inputs import File
 
 FROM_ITEMS = "<items>"  # in a snapshot's options: its masks or pairs came with the items of a custom source
 

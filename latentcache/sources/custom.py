@@ -9,7 +9,7 @@ from typing import Any
 
 from latentcache.errors import BadInputError, UsageError
 from latentcache.sources.base import Item, Source, Unit
-from latentcache.sources.columns import plain
+from latentcache.sources.tables.columns import plain
 
 _strict_json = json.JSONEncoder(allow_nan=False).encode
 _FILE = "Give an image file's bytes or its pathlib.Path; save an array or a PIL image to an io.BytesIO first"

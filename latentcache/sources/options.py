@@ -3,11 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from PIL import ImageColor
-
 from latentcache.errors import UsageError
-
-Colour = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -33,15 +29,3 @@ class SourceOptions:
             if not extension or "/" in extension:
                 raise UsageError(f"--caption-ext needs an extension such as .txt, not {self.caption_ext!r}.")
             object.__setattr__(self, "caption_ext", f".{extension}")
-
-
-def parse_colour(text: str) -> Colour:
-    """Read a colour written as `white`, `#808080` or `128,128,128`."""
-    spelling = f"rgb({text})" if text[:1].isdigit() and "," in text else text
-    try:
-        red, green, blue = ImageColor.getrgb(spelling.strip())  # type: ignore[misc]
-    except ValueError:
-        red = green = blue = 256
-    if max(red, green, blue) > 255:
-        raise UsageError(f"{text!r} is not an opaque colour. Write a name such as white, #808080 or 128,128,128.")
-    return red, green, blue

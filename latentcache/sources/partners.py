@@ -8,14 +8,15 @@ from typing import Any
 
 from xxhash import xxh3_128
 
+from latentcache import limits
 from latentcache.errors import BadInputError, MissingError
-from latentcache.sources import limits
-from latentcache.sources.base import File, Item, Source, Unit
+from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.custom import checked_item, checked_unit
-from latentcache.sources.names import CACHE_MARKER, is_image, join, normal, split_extension
+from latentcache.sources.files.names import CACHE_MARKER, is_image, join, normal, split_extension
+from latentcache.sources.files.packed import PackedMap
+from latentcache.sources.files.trees import open_tree
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.packed import PackedMap
-from latentcache.sources.trees import open_tree
+from latentcache.storage.inputs import File
 
 _CONTAINER = re.compile(r".*?\.(?:tar|tar\.\w+|tgz|zip|(?:parquet|arrow)/\d+)/", re.IGNORECASE)
 _TEXT_KEYS = frozenset(["caption_file", "json_file", "caption", "metadata"])
@@ -97,7 +98,7 @@ class CompletedSource(Source):
         """`labels` are all that it has had, today's first. Any of them may name its folder of partners."""
         self.label, self._source, self._default_caption = label, source, options.default_caption
         self._labels = tuple(labels) or (label,)
-        self.is_custom = type(source).__module__.rpartition(".")[0] != __package__
+        self.is_custom = not type(source).__module__.startswith(f"{__package__}.")
         self._partners = {}
         if options.masks not in (None, "alpha"):
             self._partners["mask"] = Partners(options.masks or "", "mask")

@@ -6,8 +6,9 @@ import json
 import tarfile
 import zipfile
 
-from latentcache.sources import SourceOptions, content, open_sources
+from latentcache.sources import SourceOptions, open_sources
 from latentcache.storage import open_storage
+from latentcache.storage.inputs import content
 from tests.support import picture
 
 CAPTIONS = ["a café, at night", 'a "quoted" word; 猫', "two\nlines", "007", "tab\tand | bar", "plain"]

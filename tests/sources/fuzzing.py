@@ -18,7 +18,8 @@ from pathlib import Path
 from PIL import Image, ImageCms
 
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.sources import decode, open_sources, probe
+from latentcache.images import decode, probe
+from latentcache.sources import open_sources
 from tests.sources import datasets
 from tests.sources.datasets import PNG, ROWS, as_bytes, encoded, img2dataset, tar, write
 from tests.support import picture

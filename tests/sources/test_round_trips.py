@@ -11,9 +11,9 @@ from PIL import Image
 
 import latentcache as lc
 from latentcache.models.builtin import BuiltinVae
+from tests.images.references import managed, png_by_hand
 from tests.minio import minio  # noqa: F401
 from tests.sources.datasets import CAPTIONS, IMAGES, PNG, ROWS, encoded, layouts, lines, upload, write
-from tests.sources.references import managed, png_by_hand
 from tests.support import ROOT, picture, psnr, shared
 
 LAYOUTS = layouts()

@@ -1,0 +1,22 @@
+"""From an image file's bytes to upright sRGB crops."""
+
+from latentcache.images.colour import parse_colour
+from latentcache.images.decoding import Decoding, Picture, decode
+from latentcache.images.headers import probe
+from latentcache.images.resizing import Cutting, Window, cut, resize, resize_mask
+
+__all__ = [
+    "PREPROCESSING_VERSION",
+    "Cutting",
+    "Decoding",
+    "Picture",
+    "Window",
+    "cut",
+    "decode",
+    "parse_colour",
+    "probe",
+    "resize",
+    "resize_mask",
+]
+
+PREPROCESSING_VERSION = 1  # part of every recipe: raise it when the same file would give other pixels

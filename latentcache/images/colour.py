@@ -1,0 +1,88 @@
+"""Turns any decoded image into 8-bit sRGB."""
+
+import io
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image, ImageCms, ImageColor
+
+from latentcache.errors import BadInputError, UsageError
+
+Colour = tuple[int, int, int]
+
+_SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
+# A transform is shared between threads, so it must not remember its last pixel.
+_FLAGS = ImageCms.Flags.NOCACHE
+
+
+def to_srgb(image: Image.Image, profile: bytes | None) -> tuple[Image.Image, Image.Image | None]:
+    """The colours, in mode RGB or L, and the alpha if there is any."""
+    colours, alpha = _split(image)
+    if colours.mode == "LAB":
+        return ImageCms.applyTransform(colours, _from_lab()), alpha  # type: ignore[return-value]
+    transform = _transform(profile, colours.mode) if profile and isinstance(profile, bytes) else None
+    if transform is not None:
+        return transform.apply(colours), alpha
+    return (colours if colours.mode in ("RGB", "L") else colours.convert("RGB")), alpha
+
+
+def _split(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    if image.mode.startswith(("I", "F")):
+        return _deep_grey(image)
+    if image.has_transparency_data:
+        grey = image.mode in ("1", "L", "LA", "La")
+        both = image if image.mode in ("LA", "RGBA") else image.convert("LA" if grey else "RGBA")
+        return both.convert("L" if grey else "RGB"), both.getchannel("A")
+    if image.mode in ("RGB", "L", "CMYK", "LAB"):
+        return image, None
+    return image.convert("L" if image.mode == "1" else "RGB"), None
+
+
+def _deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """Pillow's own conversion clips these at 255 instead of scaling them."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if getattr(image, "tag_v2", {}).get(258) == (12,):  # a 12-bit TIFF, which Pillow does not widen
+        white = 4095
+    if not (values.min() >= 0 and values.max() <= white):
+        raise BadInputError(f"grey levels outside 0 to {white}, with no telling which is white; save it as 8 or 16 bit")
+    grey = Image.fromarray((values.astype(np.float32) * (255 / white) + 0.5).astype(np.uint8))
+    clear = image.info.get("transparency")
+    return grey, None if clear is None else Image.fromarray((values != clear).astype(np.uint8) * 255)
+
+
+@lru_cache(maxsize=64)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None if the profile changes nothing, is damaged, or describes another kind of pixel."""
+    flags = _FLAGS | (ImageCms.Flags.NOOPTIMIZE if mode == "L" else 0)  # optimised grey curves are off in the shadows
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        transform = ImageCms.buildTransform(source, _SRGB, mode, "RGB", flags=flags)
+    except (ImageCms.PyCMSError, OSError):
+        return None
+    return None if mode == "RGB" and _changes_nothing(transform) else transform
+
+
+def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
+    """Most profiles are one of the many spellings of sRGB, and converting costs as much as decoding."""
+    levels = np.arange(0, 256, 5, dtype=np.uint8)
+    lattice = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(len(levels), -1, 3)
+    difference = np.asarray(transform.apply(Image.fromarray(lattice)), np.float32) - lattice
+    return bool(np.abs(difference).max() <= 3 and np.mean(difference**2) <= 0.1)
+
+
+@lru_cache(maxsize=1)
+def _from_lab() -> ImageCms.ImageCmsTransform:
+    return ImageCms.buildTransform(ImageCms.createProfile("LAB"), _SRGB, "LAB", "RGB", flags=_FLAGS)
+
+
+def parse_colour(text: str) -> Colour:
+    """Read a colour written as `white`, `#808080` or `128,128,128`."""
+    spelling = f"rgb({text})" if text[:1].isdigit() and "," in text else text
+    try:
+        red, green, blue = ImageColor.getrgb(spelling.strip())  # type: ignore[misc]
+    except ValueError:
+        red = green = blue = 256
+    if max(red, green, blue) > 255:
+        raise UsageError(f"{text!r} is not an opaque colour. Write a name such as white, #808080 or 128,128,128.")
+    return red, green, blue

@@ -1,0 +1,199 @@
+"""From an image file's bytes to sRGB pixels."""
+
+import io
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from latentcache.errors import LatentCacheError
+from latentcache.images import jpeg
+from latentcache.images.colour import Colour, to_srgb
+from latentcache.images.headers import Header, Size, damage, find_orientation, opener, read_header, turned
+from latentcache.images.pixels import as_image, as_pixels, as_storage, blank
+
+# A JPEG can be decoded at 1/8, 1/4 or 1/2 of its size for less work. No fixed margin over the needed size makes that
+# safe: at 1.5 times, smooth photographs stay within 55 dB of a full decode and busy ones fall to 38. The squared
+# error follows the draft's own detail over the cube of the margin, so a draft is judged once it is decoded.
+# For each divisor: the margin from which a draft is worth trying, and the most that this quotient may be.
+# On test photographs, the first to come near 45 dB had quotients of 137, 138 and 188.
+_DRAFTS = {8: (2.5, 120), 4: (2.0, 120), 2: (1.5, 175)}
+_MARKS = (0x5B, 0xA4)  # any two values that differ in every mode
+
+T = TypeVar("T")
+
+
+class Picture(NamedTuple):
+    """A decoded image. Its pixels lie as the file stores them: turning them upright is cheaper after resizing."""
+
+    pixels: np.ndarray  # uint8 (H, W, 4) with an unused fourth channel, or (H, W, 1) for grey
+    alpha: np.ndarray | None  # uint8 (H, W)
+    extent: tuple[float, float]  # the width and height that the image covers; a draft's last pixels reach past it
+    orientation: int  # as in EXIF
+    size: Size  # upright, and as large as the file says
+
+
+class _RefusingTruncation:
+    """Training code often tells Pillow to fill a truncated image with grey. Suspend that while any thread decodes."""
+
+    def __init__(self) -> None:
+        self._lock, self._threads, self._was_set = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._threads += 1
+            self._was_set |= bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+            ImageFile.LOAD_TRUNCATED_IMAGES = False
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._threads -= 1
+            if self._was_set and not self._threads:
+                ImageFile.LOAD_TRUNCATED_IMAGES, self._was_set = True, False
+
+
+_refusing_truncation = _RefusingTruncation()
+
+
+def decode(data: bytes, **options: Any) -> Picture:
+    """Decode the first frame to sRGB, laid over the background. The options are those of `Decoding`."""
+    return Decoding(data, **options).run()
+
+
+class Decoding:
+    """A file whose header has been read, and all else done that needs no pixels. It can be run once."""
+
+    def __init__(
+        self,
+        data: bytes,
+        *,
+        at_least: Size | None = None,
+        background: Colour = (255, 255, 255),
+        max_pixels: int | None = None,
+        alpha: bool = False,
+    ) -> None:
+        """`at_least` is the largest upright size that it will be resized to, and `alpha` keeps the alpha channel."""
+        self._header = header = read_header(io.BytesIO(data), max_pixels)
+        self._data, self._background, self._alpha = data, background, alpha
+        self._drafts: list[tuple[int, float]] = []  # divisors worth trying, and the most detail that each may show
+        if isinstance(header.image, jpeg.Jpeg):
+            if at_least and header.image.mode != "CMYK" and not header.image.lossless:  # inks average badly
+                margin = min(header.size[0] / max(at_least[0], 1), header.size[1] / max(at_least[1], 1))
+                for divisor, (least_margin, most_detail) in _DRAFTS.items():
+                    if margin / divisor >= least_margin:
+                        self._drafts.append((divisor, most_detail * (margin / divisor) ** 3))
+            self._drafts.append((1, math.inf))
+            self._first = self._guarded(jpeg.Decoder, header.image, data, self._drafts[0][0])
+
+    def run(self) -> Picture:
+        if isinstance(stored := self._header.image, jpeg.Jpeg):
+            return self._guarded(self._run_jpeg, stored)
+        return self._guarded(_decode_other, self._header, self._data, self._background, self._alpha)
+
+    def _run_jpeg(self, stored: jpeg.Jpeg) -> Picture:
+        for attempt, (divisor, most_detail) in enumerate(self._drafts):
+            pixels = (jpeg.Decoder(stored, self._data, divisor) if attempt else self._first).run()
+            if stored.profile or stored.mode == "CMYK":
+                image = as_image(pixels, stored.mode)
+                if (colours := to_srgb(image, stored.profile)[0]) is not image:
+                    pixels = as_pixels(colours)
+            if divisor == 1 or _detail(pixels) <= most_detail:
+                break
+        extent = (stored.size[0] / divisor, stored.size[1] / divisor)
+        return Picture(pixels, None, extent, self._header.orientation, self._header.size)
+
+    def _guarded(self, step: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return step(*arguments)
+        except LatentCacheError:
+            raise
+        except MemoryError as error:
+            width, height = self._header.size
+            raise LatentCacheError(
+                f"Out of memory decoding a {width}×{height} image. Lower --max-pixels to skip such images."
+            ) from error
+        except Exception as error:
+            raise damage(self._header.kind, error) from error
+
+
+def _decode_other(header: Header, data: bytes, background: Colour, keep_alpha: bool) -> Picture:
+    opened = header.image
+    image, orientation = (opened, header.orientation) if isinstance(opened, ImageFile.ImageFile) else _open_jxl(data)
+    if header.kind == "TIFF" and _lacks_strips(image):
+        raise EOFError("truncated")
+    with _refusing_truncation:
+        pixels = _load_png(image, data) if header.kind == "PNG" else None
+        image.load()
+    if turned(image.size, orientation) != header.size:
+        raise ValueError("the header gives another size")
+    colours, opacity = to_srgb(image, image.info.get("icc_profile"))
+    if opacity is not None and opacity.getextrema() != (255, 255):
+        flat = Image.new("RGB", colours.size, tuple(background))
+        flat.paste(colours, mask=opacity)
+        colours = flat
+    if pixels is None or colours is not image:
+        pixels = as_pixels(colours)
+    alpha = np.asarray(opacity) if keep_alpha and opacity is not None else None
+    return Picture(pixels, alpha, image.size, orientation, header.size)
+
+
+def _open_jxl(data: bytes) -> tuple[ImageFile.ImageFile, int]:
+    """The decoder turns the pixels upright, unless they are those of a JPEG that was repacked."""
+    file = io.BytesIO(data)
+    image = opener("JPEG XL")(file)
+    return image, find_orientation(image, "JPEG", file) if getattr(image, "jpeg", False) else 1
+
+
+def _detail(pixels: np.ndarray) -> float:
+    """The mean square of the Laplacian, over a sample of rows that is out of step with JPEG's blocks."""
+    if min(pixels.shape[:2]) < 16:
+        return math.inf
+    step, channels = len(pixels) // 64 | 1, pixels.shape[2]
+    rows = pixels.reshape(len(pixels), -1)
+    middle = rows[1:-1:step].astype(np.int16)
+    laplacian = (4 * middle - rows[:-2:step] - rows[2::step])[:, channels:-channels]
+    laplacian -= middle[:, 2 * channels :] + middle[:, : -2 * channels]
+    values = laplacian.astype(np.float32).ravel()
+    return float(np.einsum("i,i", values, values)) / len(values) * channels / min(channels, 3)
+
+
+def _lacks_strips(image: ImageFile.ImageFile) -> bool:
+    """Whether an uncompressed TIFF lists too few strips or tiles for its size. Pillow would leave the rest black."""
+    planes = len(image.getbands()) if getattr(image, "tag_v2", {}).get(284) == 2 else 1
+    boxes = [tile.extents for tile in image.tile if tile.codec_name == "raw" and tile.extents]
+    area = sum((right - left) * (bottom - top) for left, top, right, bottom in boxes)
+    return bool(boxes) and area < image.width * image.height * planes
+
+
+def _load_png(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
+    """Decode, and give the array that holds the pixels if they needed no conversion.
+
+    Pillow does not complain when the pixel data ends early. Interlaced or not, the last pixel to be written is one of
+    the four in the corner, so these are marked first. One that keeps two different marks is never written.
+    """
+    if data.endswith(bytes(16)) and b"IEND" not in data:  # a stopped download, whose zeros may well inflate
+        raise EOFError("truncated")
+    pixels = blank(image.size, image.mode) if image.mode in ("RGB", "L") else None
+    image.im = target = Image.core.new(image.mode, image.size) if pixels is None else as_storage(pixels)
+    if image.tile[0].extents != (0, 0, *image.size):  # an animation's first frame has to fill the picture
+        raise EOFError("truncated")
+    corner = {(max(0, image.width - across), max(0, image.height - down)) for across in (1, 2) for down in (1, 2)}
+    if unwritten := _keeping_mark(image, corner, _MARKS[0]):
+        again = opener("PNG")(io.BytesIO(data))
+        again.im = Image.core.new(again.mode, again.size)
+        if _keeping_mark(again, unwritten, _MARKS[1]):
+            raise EOFError("truncated")
+    return pixels if image.im is target else None
+
+
+def _keeping_mark(image: ImageFile.ImageFile, points: set[Size], mark: int) -> set[Size]:
+    """Load the image, and give those of the points that still have the value which they were given before."""
+    for point in points:
+        image.im.putpixel(point, mark)
+    marked = image.im.getpixel(point)
+    image.decodermaxblock = 1 << 24  # fewer returns to Python
+    image.load()
+    return {point for point in points if image.im.getpixel(point) == marked}

@@ -1,0 +1,171 @@
+"""Recognises an image by its content, and reads its size and orientation without decoding it."""
+
+import errno
+import io
+import struct
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import IO, Any, NamedTuple
+
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
+
+from latentcache import limits
+from latentcache.errors import BadInputError, LatentCacheError, install_hint
+from latentcache.images import jpeg, jxl
+from latentcache.storage.inputs import File, failure, open_content
+
+Size = tuple[int, int]
+
+# Pillow's plug-ins are called by name: several others run programs or parse formats that no dataset holds.
+_OPENERS = {
+    "PNG": ("PIL.PngImagePlugin", "PngImageFile"),
+    "WebP": ("PIL.WebPImagePlugin", "WebPImageFile"),
+    "AVIF": ("PIL.AvifImagePlugin", "AvifImageFile"),
+    "TIFF": ("PIL.TiffImagePlugin", "TiffImageFile"),
+    "BMP": ("PIL.BmpImagePlugin", "BmpImageFile"),
+    "GIF": ("PIL.GifImagePlugin", "GifImageFile"),
+    "PNM": ("PIL.PpmImagePlugin", "PpmImageFile"),
+    "HEIC": ("pillow_heif", "HeifImageFile"),
+    "JPEG XL": ("pillow_jxl.JpegXLImagePlugin", "JXLImageFile"),
+}
+_SIGNATURES = {
+    "JPEG": (b"\xff\xd8\xff",),
+    "PNG": (b"\x89PNG\r\n\x1a\n",),
+    "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+    "BMP": (b"BM",),
+    "GIF": (b"GIF87a", b"GIF89a"),
+    "PNM": (b"P1", b"P2", b"P3", b"P4", b"P5", b"P6"),
+    "JPEG XL": (b"\xff\x0a", b"\0\0\0\x0cJXL "),
+}
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+# Sound pictures carry editing histories and workflows that pass Pillow's 1 MiB.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 32 * limits.MIB)
+
+
+class Header(NamedTuple):
+    kind: str
+    size: Size  # upright
+    orientation: int  # as in EXIF, and still to be applied
+    image: ImageFile.ImageFile | jpeg.Jpeg | None  # with no pixels read yet; None if it cannot be opened without them
+
+
+def probe(data: File, max_pixels: int | None = None) -> Size:
+    """An image's upright (width, height), from its header alone."""
+    with open_content(data) as file:
+        return read_header(file, max_pixels).size
+
+
+def turned(size: Size, orientation: int) -> Size:
+    return (size[1], size[0]) if orientation >= 5 else size
+
+
+def read_header(file: IO[bytes], max_pixels: int | None) -> Header:
+    kind = "image"
+    try:
+        kind = _identify(file.read(256))
+        file.seek(0)
+        image: ImageFile.ImageFile | jpeg.Jpeg | None
+        if kind == "JPEG":
+            image = jpeg.read_header(file)
+            size, orientation = image.size, 1 if image.is_surely_upright else _stated_orientation(image.info)
+        elif kind == "JPEG XL":
+            opener(kind)  # a missing plug-in is reported by the scan
+            image, (size, orientation) = None, jxl.read_header(file)
+        else:
+            image = opener(kind)(file)
+            size, orientation = image.size, find_orientation(image, kind, file)
+        _check_size(size, limits.PIXELS if max_pixels is None else max_pixels)
+        return Header(kind, turned(size, orientation), orientation, image)
+    except LatentCacheError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE):
+            raise failure(error, "an image") from error
+        raise damage(kind, error) from error
+
+
+def damage(kind: str, error: Exception) -> BadInputError:
+    """Decoders raise all kinds of exception for a bad file, with details that would keep equal faults apart."""
+    if isinstance(error, Image.DecompressionBombError):
+        return BadInputError(f"the {kind} has more pixels than Pillow will open")
+    if "truncated" in str(error).lower():
+        return BadInputError(f"the {kind} file is truncated; download or copy it again")
+    return BadInputError(f"the {kind} file is damaged or truncated, or is a variant that cannot be decoded")
+
+
+def _identify(start: bytes) -> str:
+    for kind, signatures in _SIGNATURES.items():
+        if start.startswith(signatures):
+            return kind
+    if start.startswith(b"RIFF") and start[8:12] == b"WEBP":
+        return "WebP"
+    if start[4:8] == b"ftyp":
+        brands = start[8 : int.from_bytes(start[:4])]
+        if b"avif" in brands or b"avis" in brands:
+            return "AVIF"
+        if brands.startswith(_HEIC_BRANDS):
+            return "HEIC"
+    raise BadInputError(not_an_image(start) or "not an image in a supported format")
+
+
+def not_an_image(start: bytes) -> str | None:
+    """What a failed download left in a file's place, if that can be told from its first bytes."""
+    if not start:
+        return "the file is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the file itself; run `git lfs pull`"
+    if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype html", b"<html", b"<head", b"<body")):
+        return "an HTML page, not the file itself; download it again"
+    return None
+
+
+@cache
+def opener(kind: str) -> Callable[[IO[bytes]], ImageFile.ImageFile]:
+    module, name = _OPENERS[kind]
+    try:
+        return getattr(import_module(module), name)
+    except ImportError as error:
+        raise BadInputError(f"{kind} needs the formats extra. {install_hint('formats')}") from error
+
+
+def _check_size(size: Size, max_pixels: int) -> None:
+    pixels = size[0] * size[1]
+    if pixels > max_pixels:
+        raise BadInputError(f"more than {max_pixels:,} pixels; --max-pixels raises the limit")
+    if Image.MAX_IMAGE_PIXELS is not None and pixels > Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = pixels  # some plug-ins check again while they decode
+
+
+def find_orientation(image: Image.Image, kind: str, file: IO[bytes]) -> int:
+    if kind in ("TIFF", "HEIC"):  # their decoders turn the pixels themselves
+        return 1
+    if kind == "PNG" and "exif" not in image.info and (exif := _late_png_exif(file)):
+        image.info["exif"] = exif
+    return (
+        1 if image.info.keys().isdisjoint(("exif", "xmp", "Raw profile type exif")) else _stated_orientation(image.info)
+    )
+
+
+def _stated_orientation(info: dict[Any, Any]) -> int:
+    holder = Image.Image()  # the PNG plug-in's own getexif would decode the pixels
+    holder.info = info
+    try:
+        orientation = holder.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # damaged EXIF does not spoil the picture
+        return 1
+    return int(orientation) if orientation in range(1, 9) else 1  # type: ignore[arg-type]
+
+
+def _late_png_exif(file: IO[bytes]) -> bytes | None:
+    """Some programs write the EXIF chunk after the pixels."""
+    file.seek(8)
+    while len(header := file.read(8)) == 8:
+        length, name = struct.unpack(">I4s", header)
+        if name == b"eXIf":
+            return file.read(min(length, limits.MIB))
+        if name == b"IEND" or not name.isalpha():
+            break
+        file.seek(length + 4, io.SEEK_CUR)
+    return None

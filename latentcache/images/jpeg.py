@@ -1,0 +1,132 @@
+"""JPEG files, with little Python between them and libjpeg.
+
+Pillow's plug-in parses every table in Python, and takes the GIL again for each 64 KiB that it decodes.
+"""
+
+import re
+import struct
+from typing import IO, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from latentcache.images.pixels import as_storage, blank
+
+_END, _ZEROS = b"\xff\xd9", bytes(16)
+_MODES = {1: "L", 3: "RGB", 4: "CMYK"}
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PROGRESSIVE, _LOSSLESS = 2, 3  # the last two bits of a frame's marker
+_WITHOUT_LENGTH = frozenset([0x00, 0xC8, *range(0xD0, 0xDA), *range(0xF0, 0xFE)])
+_SCAN, _EXIF_OR_XMP, _PROFILE = 0xDA, 0xE1, 0xE2
+_XMP = b"http://ns.adobe.com/xap/1.0/\0"
+_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")  # any that ends a scan's data
+# What could be an orientation other than 1: in EXIF of either byte order, and in XMP.
+_TURNED = {
+    "exif": (
+        re.compile(rb"\x01\x12\0(?!\x03\0\0\0\x01\0\x01)"),
+        re.compile(rb"\x12\x01(?!\x03\0\x01\0\0\0\x01\0)(?s:.)\0"),
+    ),
+    "xmp": (re.compile(rb'tiff:Orientation(?!="1|>1)'),),
+}
+_PADDING = b"\xff\0" * 16  # enough for libjpeg to read ahead, and no marker
+
+
+class Jpeg(NamedTuple):
+    """What a JPEG's header says."""
+
+    size: tuple[int, int]  # as stored
+    mode: str
+    progressive: bool
+    lossless: bool  # libjpeg ignores a divisor for these, and would write past the end of Pillow's row
+    profile: bytes | None
+    info: dict[str, bytes]  # its EXIF and XMP, under Pillow's names
+    data_start: int
+
+    @property
+    def is_surely_upright(self) -> bool:
+        """Most are, and parsing a camera's EXIF takes longer than all else that Python does for an image."""
+        return not any(sign.search(text) for name, text in self.info.items() for sign in _TURNED[name])
+
+
+def read_header(file: IO[bytes]) -> Jpeg:
+    """Walk the segments before the first scan. Like libjpeg, this passes over stray bytes between them."""
+    frame, process, profile, pieces, info = b"", 0, None, list[bytes](), dict[str, bytes]()
+    position, code = 2, 0
+    while code != _SCAN:
+        file.seek(position)
+        if len(start := file.read(4)) < 4:
+            raise EOFError("truncated")
+        code = start[1] if start[0] == 0xFF else 0
+        if code in _WITHOUT_LENGTH or code == 0xFF:
+            position += 1
+            continue
+        if code < 0xC0:
+            raise ValueError("no marker")
+        length = max(0, (start[2] << 8 | start[3]) - 2)
+        position += 4 + length
+        if code in _FRAMES:
+            frame, process = file.read(length), code & 3
+            profile = _join_profile(pieces) if pieces else profile
+        elif code == _PROFILE and (segment := file.read(length)).startswith(b"ICC_PROFILE\0"):
+            pieces.append(segment)
+        elif code == _EXIF_OR_XMP:
+            if (segment := file.read(length)).startswith(b"Exif\0\0"):
+                info["exif"] = info.get("exif", segment[:6]) + segment[6:]
+            elif segment.startswith(_XMP):
+                info["xmp"] = segment[len(_XMP) :]
+    bits, height, width, components = struct.unpack_from(">BHHB", frame)
+    if bits != 8 or not width * height:
+        raise ValueError("unsupported")
+    return Jpeg(
+        (width, height), _MODES[components], process == _PROGRESSIVE, process == _LOSSLESS, profile, info, position
+    )
+
+
+class Decoder:
+    """Decodes in the JPEG's own mode, at 1, 1/2, 1/4 or 1/8 of its size."""
+
+    def __init__(self, jpeg: Jpeg, data: bytes, divisor: int) -> None:
+        self._jpeg, self._data = jpeg, data
+        width, height = size = (-(-jpeg.size[0] // divisor), -(-jpeg.size[1] // divisor))
+        self._pixels = blank(size, jpeg.mode)
+        stored = "CMYK;I" if jpeg.mode == "CMYK" else jpeg.mode  # Adobe's inks are inverted
+        self._libjpeg = Image._getdecoder(jpeg.mode, "jpeg", (stored, "", divisor, 0))
+        self._libjpeg.setimage(as_storage(self._pixels, jpeg.mode), (0, 0, width, height))
+
+    def run(self) -> np.ndarray:
+        jpeg, data = self._jpeg, self._data
+        # A download that set its space aside and stopped. The zeros would decode without complaint.
+        if (data.endswith(_ZEROS) and data.find(_END, jpeg.data_start) < 0) or not self._finishes():
+            raise EOFError("truncated")
+        # libjpeg fills what a scan lacks with middle grey, or with one level of each ink.
+        if (self._pixels.item(-1, -1, 0) == 128 or jpeg.mode == "CMYK") and self._ends_early():
+            raise EOFError("truncated")
+        return self._pixels
+
+    def _finishes(self) -> bool:
+        """False if libjpeg is left waiting for data."""
+        consumed, error = self._libjpeg.decode(self._data)
+        self._libjpeg.cleanup()
+        if error < 0:
+            raise ValueError("libjpeg cannot decode it")
+        return consumed < 0
+
+    def _ends_early(self) -> bool:
+        """Whether the only scan stops short. Without the marker that ends it, libjpeg waits instead of filling."""
+        end = _MARKER.search(self._data, self._jpeg.data_start)
+        if end is None or end[0] != _END:
+            return False
+        if self._jpeg.progressive:  # its first scan holds only the blocks' averages
+            return True
+        for mark in (0, 255):
+            trial = Decoder(self._jpeg, self._data[: end.start()] + _PADDING, 1 if self._jpeg.lossless else 8)
+            trial._pixels[-1, -1, 0] = mark
+            trial._finishes()
+            if trial._pixels[-1, -1, 0] != mark:
+                return False
+        return True
+
+
+def _join_profile(pieces: list[bytes]) -> bytes | None:
+    """Each piece has its number and then their count, after the signature."""
+    return b"".join(piece[14:] for piece in sorted(pieces)) if min(pieces)[13] == len(pieces) else None

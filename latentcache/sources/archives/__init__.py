@@ -1,0 +1,1 @@
+"""Datasets inside tars and zips."""

@@ -1,0 +1,99 @@
+"""How a tar's members make up samples, by the conventions of WebDataset and img2dataset."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import groupby
+
+from latentcache import limits
+from latentcache.errors import BadInputError
+from latentcache.sources.archives.members import REPEATED, Member
+from latentcache.sources.archives.tars import Tar
+from latentcache.sources.discovery.entries import Entry, Sidecars
+from latentcache.sources.files.names import is_image, is_litter
+from latentcache.sources.files.trees import Tree
+from latentcache.sources.options import SourceOptions
+
+_KEPT_BYTES = 256 * limits.MIB  # of a tar's captions
+_FIELD = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>(?:[a-z_]+\.)?\w+)")
+
+
+class TarScan:
+    """The first pass over a tar."""
+
+    def __init__(self, tar: Tar, caption_ext: str | None, wanted: Callable[[str], bool]) -> None:
+        self._tar, self._wanted = tar, wanted
+        self._texts = (".json", caption_ext) if caption_ext else (".json", ".txt", ".caption")
+        self._kept: dict[Member, bytes] = {}
+        self._room = _KEPT_BYTES
+        self._keys: set[str] = set()
+        self.members: list[Member] = []  # those that `samples` has not given
+        self.problem: str | None = None
+
+    def samples(self) -> Iterator[list[Member]]:
+        """Run through the whole tar, giving the img2dataset samples that it starts with."""
+        in_samples = True
+        try:
+            for key, neighbours in groupby(self._tar.members(), _key):
+                for member in neighbours:
+                    self._take(member, in_samples)
+                if in_samples := in_samples and self._is_sample(key):
+                    self._keys.add(key)
+                    yield self.members
+                    self.members, self._kept, self._room = [], {}, _KEPT_BYTES
+        except BadInputError as error:
+            self.problem = str(error)
+
+    def fetch(self, member: Member) -> bytes:
+        return self._kept[member] if member in self._kept else self._tar.read(member)
+
+    def checked(self, entry: Entry) -> Entry:
+        """Refuse an image that repeats a sample's name, or whose caption may have been cut off."""
+        key = entry["path"].rpartition(".")[0]
+        if key in self._keys:
+            return {**entry, "path": f"{entry['path']}#2", "problem": REPEATED}
+        if self.problem and key == _key(self.members[-1]) and not ("caption_file" in entry or "caption" in entry):
+            return {**entry, "problem": self.problem}
+        return entry
+
+    def _take(self, member: Member, images_too: bool) -> None:
+        self.members.append(member)
+        if is_image(member.name):
+            keep = images_too and member.size <= self._room and self._wanted(member.name)
+        else:
+            keep = member.size <= limits.CAPTION_BYTES and member.name.lower().endswith(self._texts)
+            if keep and member.size > self._room and self._tar.compressed:
+                raise BadInputError("the archive has too much text to be read while compressed; decompress it")
+        if keep and member.size <= self._room:
+            self._kept[member] = self._tar.read(member)
+            self._room -= member.size
+
+    def _is_sample(self, key: str) -> bool:
+        """img2dataset's JSON repeats the key."""
+        repeated = key in self._keys or len({member.name for member in self.members}) < len(self.members)
+        if "/" in key or is_litter(key) or repeated:
+            return False
+        mark = f'"key": "{key}"'.encode(errors="replace")
+        return any(member.name.endswith(".json") and mark in data for member, data in self._kept.items())
+
+
+def by_field(archive: Tree, entries: list[Entry], options: SourceOptions) -> list[Entry]:
+    """WebDataset ends a key at its first dot, so `7.image.jpg` and `7.depth.png` are fields that share `7.txt`."""
+    sidecars = cache(lambda folder: Sidecars(archive.listing(folder).files, options.caption_ext))
+    chosen = []
+    for entry in entries:
+        if (match := _FIELD.fullmatch(entry["path"])) is None:
+            continue
+        if options.image_column in (match["field"], match["field"].partition(".")[0]):
+            chosen.append(entry)
+        if "." in match["field"] and entry.keys().isdisjoint(("caption_file", "json_file", "caption")):
+            found = sidecars(entry["path"].rpartition("/")[0]).attach({"path": f"{match['key']}.jpg"})
+            if len(found) > 1:
+                entry.update({**found, "path": entry["path"]})
+                if not options.image_column:
+                    entry["warning"] = "each image field of a WebDataset sample was taken; --image-column chooses one"
+    return chosen or entries
+
+
+def _key(member: Member) -> str:
+    return member.name.rpartition(".")[0]

@@ -1,0 +1,113 @@
+"""Tar archives, plain or compressed. `tarfile` is slow over each header, and trusts the sizes in them."""
+
+import bz2
+import gzip
+import lzma
+import posixpath
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from latentcache import limits
+from latentcache.errors import BadInputError
+from latentcache.sources.archives.members import DAMAGED, TOO_MANY, ArchiveFile, Member, clean_name
+
+_BLOCK = 512
+_EMPTY = bytes(_BLOCK)
+_LONGEST_PADDING = 8 * limits.MIB  # between archives that were joined, and at the end
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh\d1AY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+
+
+class Tar(ArchiveFile):
+    """Reading is cheapest in the order of the members, as a compressed archive can only start again."""
+
+    def __init__(self, file: IO[bytes], where: str) -> None:
+        super().__init__(file, where)
+        file.seek(0)
+        for signature, decompressor in _DECOMPRESSORS.items():
+            if re.match(signature, self._start):
+                self._file = decompressor(file)
+        self.compressed = self._file is not file
+
+    def read(self, member: Member) -> bytes:
+        return self._read(member.offset, member.size)
+
+    def members(self) -> Iterator[Member]:
+        """The files and links, up to the end or to the first damage, which raises `BadInputError`."""
+        offset, padding, count = 0, 0, 0
+        extended: dict[bytes, bytes] = {}
+        while len(header := self._read(offset, _BLOCK, whole=False)) == _BLOCK:
+            offset += _BLOCK
+            padding = padding + _BLOCK if header == _EMPTY else 0
+            if padding > _LONGEST_PADDING:  # space that a download never filled
+                raise BadInputError(DAMAGED)
+            if padding:
+                continue
+            if (count := count + 1) > limits.ARCHIVE_MEMBERS:
+                raise BadInputError(TOO_MANY)
+            kind, size = header[156:157], _checked_size(header)
+            if kind in b"xLK":
+                extended |= self._extension(kind, offset, size)
+            elif kind != b"g":
+                size = 0 if kind in b"123456" else _number(extended.get(b"size"), 10) or size
+                if kind in b"\x000127":
+                    yield _member(header, extended, offset, size)
+                extended = {}
+            offset += -(-size // _BLOCK) * _BLOCK
+        if not padding:
+            raise BadInputError(DAMAGED)
+
+    def _extension(self, kind: bytes, offset: int, size: int) -> dict[bytes, bytes]:
+        """What a GNU or pax header says about the next member."""
+        if size > limits.MIB:
+            raise BadInputError(DAMAGED)
+        data = self._read(offset, size)
+        if kind != b"x":
+            return {b"path" if kind == b"L" else b"linkpath": data.partition(b"\0")[0]}
+        fields, start = {}, 0
+        while (space := data.find(b" ", start)) > 0:
+            stop = start + _number(data[start:space], 10)
+            if stop <= space:
+                raise BadInputError(DAMAGED)
+            key, _, value = data[space + 1 : stop - 1].partition(b"=")
+            if key in (b"path", b"linkpath", b"size"):
+                fields[key] = value
+            start = stop
+        return fields
+
+
+def _member(header: bytes, extended: dict[bytes, bytes], offset: int, size: int) -> Member:
+    raw = header[:100].partition(b"\0")[0]
+    if header[345] and header[257:263] == b"ustar\0":
+        raw = header[345:500].partition(b"\0")[0] + b"/" + raw
+    name = clean_name(extended.get(b"path", raw).decode(errors="surrogateescape"))
+    if header[156] not in b"12":
+        return Member(name, offset, size)
+    link = extended.get(b"linkpath", header[157:257].partition(b"\0")[0]).decode(errors="surrogateescape")
+    return Member(
+        name, offset, 0, clean_name(link if header[156] == ord("1") else posixpath.dirname(name) + "/" + link)
+    )
+
+
+def _checked_size(header: bytes) -> int:
+    # The low half of an Adler checksum is one more than the sum of the bytes, and far quicker than `sum`.
+    total = (zlib.adler32(header[156:], zlib.adler32(header[:148])) & 0xFFFF) - 1 + 8 * ord(" ")
+    size = int.from_bytes(header[125:136]) if header[124] == 0x80 else _number(header[124:136], 8)
+    if (total - _number(header[148:156], 8)) % 65521 or size >= 1 << 40:
+        raise BadInputError(DAMAGED)
+    return size
+
+
+def _number(field: bytes | None, base: int) -> int:
+    try:
+        number = int((field or b"").strip(b" \0") or b"0", base)
+    except ValueError:
+        number = -1
+    if not 0 <= number < 1 << 40:
+        raise BadInputError(DAMAGED)
+    return number

@@ -1,0 +1,1 @@
+"""Which files of a tree are inputs, and what belongs to each."""

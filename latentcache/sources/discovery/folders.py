@@ -1,0 +1,114 @@
+"""The sources that are files in a tree: a folder, the matches of a pattern, or what a metadata file lists."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Container, Iterator
+from functools import cache
+
+from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.limits import MIB
+from latentcache.sources.archives.reader import ArchiveReader
+from latentcache.sources.base import Item, Source, Unit
+from latentcache.sources.discovery.entries import Entry, Sidecars, blank_item, read_entry
+from latentcache.sources.discovery.walk import Walk
+from latentcache.sources.files.names import printable
+from latentcache.sources.files.patterns import matches
+from latentcache.sources.files.trees import Tree
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.tables.embedded import read_arrow, read_parquet
+from latentcache.sources.tables.metadata import Table
+
+PART_BYTES = 128 * MIB
+_MOST_PARTS = 64  # a worker may have to read the file's directory again for each
+
+
+class TreeSource(Source):
+    def __init__(self, tree: Tree, options: SourceOptions) -> None:
+        self.tree, self.options = tree, options
+        self.lone_file: str | None = None  # an archive that is the whole source, and so no part of its items' names
+
+    @abstractmethod
+    def entries(self) -> Iterator[Entry]: ...
+
+    def units(self) -> Iterator[Unit]:
+        for entry in self.entries():
+            if "container" in entry:
+                yield from self._parts(entry)
+            else:
+                yield Unit(printable(entry["path"]), self._stamp(entry), entry)
+        self.tree.refresh()
+
+    def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
+        entry: Entry = unit.detail
+        if "container" not in entry or "problem" in entry:
+            yield read_entry(self.tree, entry, entry["path"], self.options)
+            return
+        prefix = "" if entry["path"] == self.lone_file else entry["path"]
+        try:
+            if entry["container"] == "tar":
+                yield from ArchiveReader(self.tree, entry, prefix, self.options, names).read_tar()
+            elif entry["container"] == "zip":
+                yield from ArchiveReader(self.tree, entry, prefix, self.options, names).read_zip(unit.stamp)
+            elif entry["container"] == "parquet":
+                yield from read_parquet(self.tree, entry, self.options)
+            else:
+                yield from read_arrow(self.tree, entry, self.options)
+        except BadInputError as error:
+            yield blank_item({**entry, "problem": str(error)}, unit.name)
+
+    def _parts(self, entry: Entry) -> Iterator[Unit]:
+        """Zips and parquet files can be read from anywhere, so large ones are shared out. Listing opens none."""
+        name, stamp = printable(entry["path"]), self._stamp(entry)
+        try:
+            size = self.tree.size(entry["path"])
+        except BadInputError as error:
+            yield Unit(name, None, {**entry, "problem": str(error)})
+            return
+        parts = min(size // PART_BYTES + 1, _MOST_PARTS) if entry["container"] in ("zip", "parquet") else 1
+        for part in range(parts):
+            detail = {**entry, "size": size, "part": part, "parts": parts}
+            yield Unit(f"{name}#{part}" if part else name, stamp and f"{stamp} {self.lone_file!r}", detail)
+
+    def _stamp(self, entry: Entry) -> str | None:
+        if "problem" in entry:
+            return "skipped"
+        stamp = self.tree.stamp(entry["path"])
+        if "caption_file" in entry:
+            stamp = stamp and (more := self.tree.stamp(entry["caption_file"])) and stamp + more
+        if "json_file" in entry:
+            stamp = stamp and (more := self.tree.stamp(entry["json_file"])) and stamp + more
+        return stamp
+
+
+class FolderSource(TreeSource):
+    """Everything below a folder, or below those paths in it that match any of the patterns."""
+
+    def __init__(
+        self, tree: Tree, options: SourceOptions, patterns: list[str] | None = None, ignored: Collection[str] = ()
+    ) -> None:
+        super().__init__(tree, options)
+        self._patterns, self._ignored = patterns, ignored
+
+    def entries(self) -> Iterator[Entry]:
+        chosen = None if self._patterns is None else matches(self.tree, self._patterns)
+        return Walk(self.tree, self.options, chosen, self._ignored).entries({})
+
+
+class TableSource(TreeSource):
+    """The images that a metadata file lists. They are looked for in `tree`, and the file itself in `home`."""
+
+    def __init__(self, tree: Tree, options: SourceOptions, home: Tree, name: str, tag_separator: str = ",") -> None:
+        super().__init__(tree, options)
+        self._home, self._name, self._tag_separator = home, name, tag_separator
+
+    def entries(self) -> Iterator[Entry]:
+        table = Table(self.tree, self.options, anywhere=True, tag_separator=self._tag_separator)
+        try:
+            table.load(self._home, self._name, "")
+        except BadInputError as error:
+            raise LatentCacheError(f"Cannot read {printable(self._home.url(self._name))}: {error}.") from error
+        sidecars = cache(lambda folder: Sidecars(self.tree.listing(folder).files, self.options.caption_ext))
+        for entry in table.rest():
+            if "problem" in entry or (entry.get("caption") and not self.options.caption_ext):
+                yield entry
+            else:
+                yield sidecars(entry["path"].rpartition("/")[0]).attach(entry)

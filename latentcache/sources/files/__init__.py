@@ -1,0 +1,1 @@
+"""Files and their names, wherever they lie."""

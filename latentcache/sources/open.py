@@ -1,0 +1,147 @@
+"""From what the user typed to sources."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError
+from latentcache.sources.base import Source
+from latentcache.sources.discovery.folders import FolderSource, TableSource
+from latentcache.sources.discovery.walk import container_of
+from latentcache.sources.files.names import CACHE_MARKER, is_image, printable, split_extension
+from latentcache.sources.files.patterns import expand_braces, is_pattern, matches
+from latentcache.sources.files.trees import Tree, open_tree
+from latentcache.sources.labels import Naming
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.partners import CompletedSource
+from latentcache.sources.tables.embedded import holds_images
+from latentcache.sources.tables.metadata import TABLES
+from latentcache.sources.trainers.kohya import KohyaSource
+from latentcache.storage import Location, is_remote, open_storage
+
+
+def open_sources(
+    locations: Sequence[Location | Source], options: SourceOptions | None = None, namings: Sequence[Naming] = ()
+) -> list[Source]:
+    """One source for each path, URL, pattern or `Source`. Its layout is recognised from its files."""
+    options = options or SourceOptions()
+    return [
+        CompletedSource(
+            place if isinstance(place, Source) else _open(_full_location(place), options),
+            naming.key_label,
+            options,
+            naming.labels,
+        )
+        for place, naming in zip(locations, namings or name_sources(locations), strict=True)
+    ]
+
+
+def name_sources(locations: Sequence[Location | Source]) -> list[Naming]:
+    """What these sources are called in a new cache."""
+    if not locations:
+        raise UsageError("Give at least one source.")
+    return name_locations([place if isinstance(place, Source) else _full_location(place) for place in locations])
+
+
+def name_locations(given: Sequence[str | Source]) -> list[Naming]:
+    places = [type(place).__name__ if isinstance(place, Source) else place for place in given]
+    paths = [[place.label or type(place).__name__] if isinstance(place, Source) else _parts(place) for place in given]
+    return [
+        Naming(place, printable(path[-1]), label, (label,))
+        for place, path, label in zip(places, paths, _labels(paths), strict=True)
+    ]
+
+
+def _full_location(location: Location) -> str:
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location) or "\0" in os.fspath(location):
+        raise UsageError(f"A source is a path, a URL, a pattern or a latentcache.Source, not {location!r}.")
+    if is_remote(location):
+        return os.fspath(location).rstrip("/")
+    return os.path.abspath(os.path.expanduser(os.fspath(location).removeprefix("file://"))).replace(os.sep, "/")
+
+
+def _open(location: str, options: SourceOptions) -> Source:
+    ignored = [_full_location(folder) for folder in (options.masks, options.pairs) if folder not in (None, "alpha")]
+    if location in ignored:
+        raise UsageError(f"{location} is both the source and the folder of its masks or pairs. Keep them apart.")
+    folder, _, name = location.rpartition("/")
+    if not os.path.lexists(location) and is_pattern(location):
+        root, pattern = _split_pattern(location)
+        source = FolderSource(open_tree(root), options, expand_braces(pattern), ignored)
+        matches(source.tree, expand_braces(pattern))
+        return source
+    if _is_file(location):
+        return _open_file(open_tree(folder or "/"), name, options)
+    tree = open_tree(location)
+    if not (tree.listing("") != ([], []) if is_remote(location) else os.path.isdir(location)):
+        raise MissingError(f"The source {printable(location)} does not exist.")
+    if tree.is_file(CACHE_MARKER):
+        raise UsageError(f"{printable(location)} is a cache, not a dataset. The source comes first, then the cache.")
+    return FolderSource(tree, options, ignored=ignored)
+
+
+def _is_file(location: str) -> bool:
+    if not is_remote(location):
+        return os.path.isfile(location)
+    folder, _, name = location.rpartition("/")
+    known = is_image(name) or container_of(name) or split_extension(name)[1] in (*TABLES, ".toml")
+    return bool(known) and not folder.endswith(":/") and open_storage(folder).exists(name)
+
+
+def _open_file(tree: Tree, name: str, options: SourceOptions) -> Source:
+    extension = split_extension(name)[1]
+    if extension == ".toml":
+        return KohyaSource(tree, name, options)
+    if extension in TABLES and (extension != ".parquet" or _lacks_images(tree, name, options)):
+        return TableSource(tree, options, tree, name)
+    if not is_image(name) and container_of(name) is None:
+        raise LatentCacheError(
+            f"{printable(tree.url(name))} is not a kind of file that holds a dataset. Give a folder, a tar, a zip, "
+            "a parquet or Arrow file, a metadata file or a kohya .toml."
+        )
+    source = FolderSource(tree, options, [name])
+    source.lone_file = name
+    return source
+
+
+def _lacks_images(tree: Tree, name: str, options: SourceOptions) -> bool:
+    try:
+        return not holds_images(tree, name, options)
+    except BadInputError:
+        return False  # reading it will say what is wrong
+
+
+def _split_pattern(location: str) -> tuple[str, str]:
+    """The folder above the first wildcard, and the rest. A folder really called `[set 2]` is no wildcard."""
+    parts = location.split("/")
+    for index, part in enumerate(parts):
+        if is_pattern(part) and not os.path.isdir("/".join(parts[: index + 1])):
+            return "/".join(parts[:index]) or "/", "/".join(parts[index:])
+    return "/".join(parts[:-1]), parts[-1]
+
+
+def _labels(paths: list[list[str]]) -> list[str]:
+    """The last part of each location, with as many of the parts before it as it takes to tell them apart."""
+    if len(paths) == 1:
+        return [""]
+    depths = [1] * len(paths)
+    while True:
+        labels = [printable("/".join(path[-depth:])) for path, depth in zip(paths, depths, strict=True)]
+        counts = Counter(labels)
+        clashes = [index for index, label in enumerate(labels) if counts[label] > 1]
+        if not clashes:
+            return labels
+        if all(depths[index] >= len(paths[index]) for index in clashes):
+            raise UsageError(
+                f"The source {labels[clashes[0]]} is given twice. Give it once, or set each Source's label."
+            )
+        for index in clashes:
+            depths[index] += 1
+
+
+def _parts(location: str) -> list[str]:
+    if not os.path.lexists(location) and is_pattern(location):
+        root, pattern = _split_pattern(location)
+        *above, last = root.split("/")
+        return [*above, f"{last}/{pattern}"]
+    return location.split("/")

@@ -1,0 +1,1 @@
+"""Datasets that rows describe or hold: CSV, JSON, parquet and Arrow."""

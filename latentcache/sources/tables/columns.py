@@ -1,0 +1,124 @@
+"""Which column of a row names the image, which holds the caption, and what the rest become."""
+
+import datetime
+import json
+import math
+import re
+from collections.abc import Collection, Iterable
+from decimal import Decimal
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+from latentcache import limits
+from latentcache.errors import BadInputError, UsageError
+from latentcache.sources.files.names import printable
+from latentcache.sources.files.text import tidy
+
+Row = dict[str, Any]
+
+FILE_COLUMNS = ("filename", "imagepath", "filepath", "imagefile", "imagefilename", "image", "file", "path", "filenames")
+CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
+_LIKELY_CAPTION = re.compile(r"(?!neg).*(caption|text|prompt|description|tag)s?|caption(?!id|er|model|len|score).*")
+_TREES = (dict, list, tuple)
+_strict_json = json.JSONEncoder(allow_nan=False, ensure_ascii=False, check_circular=False).encode
+
+
+class Description(NamedTuple):
+    caption: str | None
+    metadata: Row
+    warning: str | None = None
+
+
+@lru_cache(maxsize=1024)
+def simplified(column: str) -> str:
+    """`File Name` and `file_name` are one column."""
+    return re.sub(r"[\W_]+", "", column).casefold() or column
+
+
+def find_column(columns: Collection[str], name: str) -> str | None:
+    return name if name in columns else next((c for c in columns if simplified(c) == simplified(name)), None)
+
+
+def list_columns(columns: Iterable[str]) -> str:
+    return ", ".join(repr(column[:40]) for column in list(columns)[:20]) or "none"
+
+
+def describe(row: Row, caption_column: str | None, where: str, guess: bool = True) -> Description:
+    """Split a row into its caption and its metadata. With `guess`, a column like `blip_caption` will do."""
+    columns, warning = _caption_columns(tuple(row), caption_column), None
+    if not columns and caption_column is None and guess:
+        columns = [c for c in row if _LIKELY_CAPTION.fullmatch(simplified(c)) and _is_text(row[c])]
+        if columns:
+            warning = f"captions were taken from the column {columns[0]!r}; --caption-column chooses another"
+    caption = None
+    for column in columns:
+        text = as_caption(row[column])
+        if caption and text and text != caption:
+            raise UsageError(f"{where} has several caption columns: {list_columns(columns)}. Pass --caption-column.")
+        caption = caption or (caption if text is None else text)
+    metadata = {printable(k): v if _is_plain_tree(v) else plain(v, 1) for k, v in row.items() if k not in columns}
+    return Description(caption, metadata, warning)
+
+
+@lru_cache(maxsize=256)
+def _caption_columns(columns: tuple[str, ...], wanted: str | None) -> list[str]:
+    if wanted is None:
+        return [column for column in columns if simplified(column) in CAPTION_COLUMNS]
+    return [] if (column := find_column(columns, wanted)) is None else [column]
+
+
+def as_caption(value: Any) -> str | None:
+    """A list of captions becomes a caption of several lines."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(value, list) and all(isinstance(line, str | None) for line in value):
+        value = "\n".join(filter(None, value))
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = str(value)
+    if not isinstance(value, str):
+        raise BadInputError("the caption is not text; --caption-column chooses another column")
+    if len(value) > limits.CAPTION_BYTES:
+        raise BadInputError(limits.too_large("the caption", limits.CAPTION_BYTES))
+    return tidy(printable(value))
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A value as strict JSON. Binary data and numbers that are not finite become null."""
+    if isinstance(value, str):
+        return printable(value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    if depth > limits.VALUE_DEPTH:
+        raise BadInputError(f"the metadata is nested more than {limits.VALUE_DEPTH} deep")
+    if isinstance(value, dict):
+        return {printable(str(key)): plain(inner, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(inner, depth + 1) for inner in value]
+    if hasattr(value, "tolist"):  # an array, a tensor or one of their numbers
+        return plain(value.tolist(), depth + 1)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    return None if isinstance(value, bytes) else str(value)
+
+
+def _is_plain_tree(value: Any) -> bool:
+    """Whether this is a list or an object that `plain` would only copy, which for megabytes takes it seconds."""
+    if not isinstance(value, _TREES):
+        return False
+    try:
+        _strict_json(value).encode()
+    except (TypeError, ValueError, RecursionError):
+        return False
+    level = [value]
+    for _ in range(limits.VALUE_DEPTH):
+        inside = chain.from_iterable(tree.values() if isinstance(tree, dict) else tree for tree in level if tree)
+        if not (level := [inner for inner in inside if isinstance(inner, _TREES)]):
+            return True
+    return False
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(line, str) for line in value))

@@ -1,0 +1,115 @@
+"""Parquet and Arrow files: with embedded images, as Hugging Face and img2dataset write them, or with rows alone."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import IO, Any
+
+from latentcache import limits
+from latentcache.errors import BadInputError, LatentCacheError, UsageError, require
+from latentcache.images.headers import not_an_image
+from latentcache.sources.files.names import IMAGES
+from latentcache.sources.files.trees import Tree
+from latentcache.sources.tables.columns import Row, find_column, list_columns
+from latentcache.storage.inputs import failure
+
+_BATCH_ROWS = 32
+
+
+@contextmanager
+def reading(file: IO[bytes], where: str) -> Iterator[None]:
+    """Tell what pyarrow raises for a bad file from a failure of the storage, which passes through it."""
+    pyarrow = require("pyarrow", "parquet", f"Reading {where}")
+    try:
+        yield
+    except LatentCacheError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise failure(error, where) from error
+        file.seek(0)
+        reason = not_an_image(file.read(256)) or "the table is damaged or truncated; download or copy it again"
+        raise BadInputError(reason) from error
+
+
+def open_parquet(file: IO[bytes]) -> Any:
+    from pyarrow.parquet import ParquetFile
+
+    # With a buffer, a row group is read a page at a time, not whole.
+    return ParquetFile(file, buffer_size=4 * limits.MIB, pre_buffer=False)
+
+
+def open_stream(file: IO[bytes], size: int) -> Any:
+    from pyarrow import ipc
+
+    def read(length: int) -> bytes:
+        """A damaged stream can ask for any length, and Python sets that much aside before it reads."""
+        if length > limits.ROW_GROUP_BYTES:
+            raise ValueError("a batch is too long")
+        return file.read(min(length, size))
+
+    return ipc.open_stream(SimpleNamespace(read=read, closed=False, close=lambda: None, mode="rb"))
+
+
+def group_rows(parquet: Any, group: int) -> Iterator[Row]:
+    stated = parquet.metadata.row_group(group)
+    if stated.total_byte_size > limits.IMAGE_BYTES * max(stated.num_rows, 1):
+        raise BadInputError(limits.too_large("a row", limits.IMAGE_BYTES))
+    if stated.total_byte_size > limits.ROW_GROUP_BYTES:
+        raise BadInputError(limits.too_large("a row group", limits.ROW_GROUP_BYTES))
+    for batch in parquet.iter_batches(_BATCH_ROWS, row_groups=[group], use_threads=False):
+        yield from batch.to_pylist()
+
+
+def stream_rows(stream: Any) -> Iterator[Row]:
+    for batch in stream:
+        batch.validate(full=True)  # nothing else checks a stream's offsets before they are followed
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield from batch.slice(start, _BATCH_ROWS).to_pylist()
+
+
+def metadata_rows(tree: Tree, path: str) -> Iterator[Row]:
+    with tree.open(path) as file, reading(file, tree.url(path)):
+        parquet = open_parquet(file)
+        for group in range(parquet.num_row_groups):
+            yield from group_rows(parquet, group)
+
+
+def image_column(schema: Any, wanted: str | None, where: str) -> str | None:
+    """The column that holds the images, if there is one."""
+    columns = [field.name for field in schema if _may_hold_images(field)]
+    if wanted is not None and columns:
+        if (column := find_column(columns, wanted)) is None:
+            raise UsageError(f"{where} has no image column {wanted!r}. It has {list_columns(columns)}.")
+        return column
+    features = _features(schema)
+    declared = {name: features[name].get("_type") for name in columns if isinstance(features.get(name), dict)}
+    columns = [name for name in columns if declared.get(name) == "Image"] or [
+        name for name in columns if declared.get(name, "Value") == "Value" and _looks_like_images(schema.field(name))
+    ]
+    if len(columns) > 1:
+        raise UsageError(f"{where} has several image columns: {list_columns(columns)}. Pass --image-column.")
+    return columns[0] if columns else None
+
+
+def _may_hold_images(field: Any) -> bool:
+    kind = field.type
+    inner = [kind.field(index) for index in range(kind.num_fields)] if str(kind).startswith("struct") else []
+    return _is_binary(kind) or any(part.name == "bytes" and _is_binary(part.type) for part in inner)
+
+
+def _looks_like_images(field: Any) -> bool:
+    name = field.name.lower()
+    return not _is_binary(field.type) or f".{name}" in IMAGES or name.startswith(("image", "img", "bytes", "content"))
+
+
+def _is_binary(kind: Any) -> bool:
+    return str(kind) in ("binary", "large_binary", "binary_view")
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (TypeError, KeyError, ValueError, RecursionError):
+        return {}
