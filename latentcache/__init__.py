@@ -8,7 +8,7 @@ __version__ = "0.1.0"
 # Each name is imported on first use, so that `import latentcache` does not wait for torch.
 _HOMES = {
     "Buckets": "buckets",
-    "Cache": "store",
+    "Cache": "cache",
     "Item": "sources",
     "LatentCacheError": "errors",
     "LatentStream": "stream",
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     # ruff: noqa: F401
     from latentcache.api import decode, open
     from latentcache.buckets import Buckets
+    from latentcache.cache import Cache
     from latentcache.errors import LatentCacheError
     from latentcache.models.denoisers import denoiser_inputs, denoiser_output
     from latentcache.pipeline import Summary, encode
     from latentcache.sources import Item, Source, Unit
-    from latentcache.store import Cache
     from latentcache.stream import LatentStream
 else:
 

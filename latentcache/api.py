@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from latentcache.cache import Cache
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import get_family
 from latentcache.models.vae import VaeIdentity, decode_latents, identify_vae, load_vae
 from latentcache.options import MODULE, object_needed
 from latentcache.storage import Location
-from latentcache.store import Cache
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -11,8 +11,8 @@ import numpy as np
 from safetensors.numpy import load
 
 import latentcache as lc
+from latentcache.cache.maintenance.verify import verify
 from latentcache.storage import open_storage
-from latentcache.store.verify import verify
 
 SMALL = {"model": "builtin", "resolution": 64, "step": 16}
 SMALL_FLAGS = ["--model", "builtin", "--resolution", "64", "--step", "16"]

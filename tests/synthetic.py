@@ -7,10 +7,10 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
+from latentcache.cache import Cache, Sample, ShardWriter, Snapshot, Subset, Text, layout, snapshot, tables
 from latentcache.hashing import digest
 from latentcache.normalisation import Normalisation
 from latentcache.storage import open_storage
-from latentcache.store import Cache, Sample, ShardWriter, Snapshot, Subset, Text, layout, snapshot, tables
 
 FACTOR = 8
 NORMALISATION = Normalisation((0.25,), (0.5,))

@@ -21,8 +21,8 @@ def export(
     if format != "kohya":
         raise UsageError(f"There is no export format {format!r}. Use --format kohya.")
 
+    from latentcache.cache import Cache
     from latentcache.export import export_kohya
-    from latentcache.store import Cache
 
     result = export_kohya(Cache(cache, snapshot), folder, resolution)
     say(f"Wrote {counted(result.files, 'file')} under {folder}. sd-scripts finds them beside the images, with:")

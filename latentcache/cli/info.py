@@ -16,8 +16,8 @@ def info(
     as_json: o.Json = False,
 ) -> None:
     """Describe a cache and list its snapshots."""
-    from latentcache.store import Cache
-    from latentcache.store.describe import describe
+    from latentcache.cache import Cache
+    from latentcache.cache.maintenance.describe import describe
 
     opened = Cache(cache, snapshot)
     if as_json:

@@ -18,9 +18,9 @@ def verify(
     as_json: o.Json = False,
 ) -> None:
     """Check every byte of a cache, and name each damaged shard and sample."""
+    from latentcache.cache.maintenance.repair import repair as set_aside
+    from latentcache.cache.maintenance.verify import verify as check
     from latentcache.storage import open_storage
-    from latentcache.store.repair import repair as set_aside
-    from latentcache.store.verify import verify as check
 
     storage = open_storage(cache)
     with byte_progress("Checking") as show:
@@ -44,8 +44,8 @@ def gc(
     as_json: o.Json = False,
 ) -> None:
     """Remove old snapshots, and the shards that nothing lists."""
+    from latentcache.cache.maintenance.gc import collect, find_garbage
     from latentcache.storage import open_storage
-    from latentcache.store.gc import collect, find_garbage
 
     storage = open_storage(cache)
     garbage = find_garbage(storage, keep, grace, force)
@@ -68,9 +68,9 @@ def copy(
     as_json: o.Json = False,
 ) -> None:
     """Copy a snapshot to another folder or store, sending only what is missing there."""
+    from latentcache.cache import Cache
+    from latentcache.cache.maintenance.copy import copy as send
     from latentcache.storage import open_storage
-    from latentcache.store import Cache
-    from latentcache.store.copy import copy as send
 
     with byte_progress("Copying") as show:
         copied = send(Cache(cache, snapshot), open_storage(destination), show)

@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 
 from latentcache import api
+from latentcache.cache import Cache
 from latentcache.demo import pictures, training
 from latentcache.demo.comparison import Row, side_by_side
 from latentcache.errors import MissingError
@@ -15,7 +16,6 @@ from latentcache.models.devices import choose_device
 from latentcache.models.files import HubRefusalError, HubUnreachableError
 from latentcache.pipeline import encode
 from latentcache.storage.inputs import content
-from latentcache.store import Cache
 from latentcache.stream import LatentStream
 
 _SHOWN = 3

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from latentcache.buckets import Buckets, Size
+from latentcache.cache import Cache, Sample, Skip, Subset
+from latentcache.cache.keys import name_id, sample_keys
+from latentcache.cache.shard import read_samples
 from latentcache.errors import DamageError, LatentCacheError, UsageError
 from latentcache.hashing import ID
 from latentcache.options import Options, merge_options
 from latentcache.progress import progress_bar
 from latentcache.storage import Location, is_remote
 from latentcache.storage.base import disk_errors
-from latentcache.store import Cache, Sample, Skip, Subset
-from latentcache.store.keys import name_id, sample_keys
-from latentcache.store.shard import read_samples
 
 log = logging.getLogger(__name__)
 

@@ -11,6 +11,9 @@ from itertools import chain
 
 import numpy as np
 
+from latentcache.cache import Cache, Shard
+from latentcache.cache.layout import TEXT_FOLDER
+from latentcache.cache.snapshot import require_generation
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.job import Job
@@ -25,9 +28,6 @@ from latentcache.pipeline.text import EMPTY_CAPTION, TextPlan
 from latentcache.pipeline.wanted import Failure, Wanted
 from latentcache.progress import progress_bar
 from latentcache.storage import Storage
-from latentcache.store import Cache, Shard
-from latentcache.store.layout import TEXT_FOLDER
-from latentcache.store.snapshot import require_generation
 
 _FRUITLESS_TURNS = 3
 _MOST_TURNS = 40

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentcache.cache.snapshot import regrouped
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import ID, digest
 from latentcache.sources import Item, Source, Unit
 from latentcache.storage.base import disk_errors
-from latentcache.store.snapshot import regrouped
 
 ROWS = np.dtype(
     [

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentcache.cache import Shard, index, layout
+from latentcache.cache.reindex import Recovered, recover
+from latentcache.cache.shard import read_spans, split_members
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import ID, NO_ID, IdLookup
 from latentcache.phrases import counted
 from latentcache.storage import Storage
-from latentcache.store import Shard, index, layout
-from latentcache.store.reindex import Recovered, recover
-from latentcache.store.shard import read_spans, split_members
 
 log = logging.getLogger(__name__)
 

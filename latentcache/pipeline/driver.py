@@ -11,6 +11,11 @@ import numpy as np
 
 from latentcache.buckets import BucketOptions, Buckets, choose_buckets
 from latentcache.buckets.options import boolean
+from latentcache.cache import Cache, Shard, Snapshot, Text, layout, tables
+from latentcache.cache.cache import count_by_bucket
+from latentcache.cache.maintenance.gc import superseded_bytes
+from latentcache.cache.snapshot import claim, publish, read_tag, write_tag
+from latentcache.cache.text_identity import TextIdentity
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.job import Job
@@ -28,11 +33,6 @@ from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.wanted import Wanted
 from latentcache.signals import stop_on_signals
 from latentcache.storage import Storage
-from latentcache.store import Cache, Shard, Snapshot, Text, layout, tables
-from latentcache.store.cache import count_by_bucket
-from latentcache.store.gc import superseded_bytes
-from latentcache.store.snapshot import claim, publish, read_tag, write_tag
-from latentcache.store.text_identity import TextIdentity
 
 log = logging.getLogger(__name__)
 

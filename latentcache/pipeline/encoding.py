@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from latentcache.cache.layout import bucket_folder
 from latentcache.errors import LatentCacheError
 from latentcache.executors.tasks import Worker
 from latentcache.images import resizing
@@ -27,7 +28,6 @@ from latentcache.pipeline.shelf import Shelf
 from latentcache.pipeline.slots import Slots
 from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.wanted import Failure, Order
-from latentcache.store.layout import bucket_folder
 
 if TYPE_CHECKING:
     import torch

@@ -7,6 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from latentcache.buckets.options import boolean
+from latentcache.cache import Cache, Snapshot, layout
+from latentcache.cache.snapshot import current_generation, refuse_newer_format, usable_numbers
+from latentcache.cache.text_identity import TextIdentity
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import Executors, Placement, launch
 from latentcache.executors.job import Job
@@ -21,9 +24,6 @@ from latentcache.pipeline.text_recipe import TextRecipe
 from latentcache.signals import interrupt_on_signals
 from latentcache.sources import Source, open_sources
 from latentcache.storage import Location, Storage, is_remote, open_storage
-from latentcache.store import Cache, Snapshot, layout
-from latentcache.store.snapshot import current_generation, refuse_newer_format, usable_numbers
-from latentcache.store.text_identity import TextIdentity
 
 log = logging.getLogger(__name__)
 

@@ -4,15 +4,15 @@ from collections import Counter
 
 import numpy as np
 
+from latentcache.cache import Cache, Shard, Skip, index
+from latentcache.cache.keys import sample_keys
+from latentcache.cache.tables import shard_of
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup
 from latentcache.pipeline.catalogue import Catalogue
 from latentcache.pipeline.donors import Donor
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.wanted import Wanted
-from latentcache.store import Cache, Shard, Skip, index
-from latentcache.store.keys import sample_keys
-from latentcache.store.tables import shard_of
 
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from latentcache.cache.snapshot import MAX_REPEATS, claim
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.hashing import digest
 from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group
 from latentcache.storage import Storage
-from latentcache.store.snapshot import MAX_REPEATS, claim
 
 _PART = re.compile(r"memo/[0-9a-f]{32}\.scan")
 _PART_ROWS = 50_000

@@ -10,16 +10,16 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from latentcache.cache import Sample, Shard, ShardWriter
+from latentcache.cache.index import read_rows
+from latentcache.cache.layout import bucket_folder
+from latentcache.cache.shard import read_spans
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import Task, Worker
 from latentcache.pipeline.donors import Members, Parts
 from latentcache.pipeline.variants import Variants
 from latentcache.pipeline.wanted import Order
 from latentcache.storage import Storage
-from latentcache.store import Sample, Shard, ShardWriter
-from latentcache.store.index import read_rows
-from latentcache.store.layout import bucket_folder
-from latentcache.store.shard import read_spans
 
 
 @dataclass

@@ -7,12 +7,12 @@ from math import ceil
 
 import numpy as np
 
+from latentcache.cache import layout
 from latentcache.executors.job import Job
 from latentcache.grouping import split_by
 from latentcache.hashing import first_occurrences
 from latentcache.pipeline.donors import Donor, Donors
 from latentcache.pipeline.wanted import Wanted
-from latentcache.store import layout
 
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding and JSON
 _UNDERSIZED = 0.5

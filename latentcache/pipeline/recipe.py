@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from latentcache.cache import Snapshot
+from latentcache.cache.sealed import read_sealed, seal
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.images import PREPROCESSING_VERSION
 from latentcache.models.vae import VaeIdentity, identify_vae, vae_stamp
 from latentcache.options import MODULE, Options, object_needed, same_json
 from latentcache.storage import Storage
-from latentcache.store import Snapshot
-from latentcache.store.sealed import read_sealed, seal
 
 # Change it only when the same files get another identity: a memo spares an upgraded cache the loading of its models.
 _MEMO_VERSION = "0.1.0"

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from latentcache.cache import Snapshot
 from latentcache.errors import UsageError
 from latentcache.options import absolute
 from latentcache.sources import Source
 from latentcache.sources.labels import Naming, carry_over
 from latentcache.sources.open import name_locations, name_sources
 from latentcache.storage import Location
-from latentcache.store import Snapshot
 
 
 class Roster:

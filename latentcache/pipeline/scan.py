@@ -15,6 +15,8 @@ import numpy as np
 import PIL
 
 from latentcache import __version__
+from latentcache.cache.keys import name_id
+from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import BadInputError
 from latentcache.executors import Executors, Placement
 from latentcache.executors.job import Job
@@ -28,8 +30,6 @@ from latentcache.progress import progress_bar
 from latentcache.signals import stop_on_signals
 from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit, open_sources
 from latentcache.storage.inputs import File, blocks, open_content, read_if_short
-from latentcache.store.keys import name_id
-from latentcache.store.snapshot import MAX_REPEATS
 
 _ROWS_PER_TASK = 1024
 _UNITS_WORTH_WORKERS = 20_000

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from latentcache.cache import Sample, Shard, ShardWriter
 from latentcache.executors.job import Job
-from latentcache.store import Sample, Shard, ShardWriter
 
 _MOST_CLOSING = 64
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from latentcache.store import Skip
+from latentcache.cache import Skip
 
 
 @dataclass

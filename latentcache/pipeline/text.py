@@ -8,6 +8,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from latentcache.cache import Sample
+from latentcache.cache.layout import TEXT_FOLDER
 from latentcache.errors import LatentCacheError
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import Task, Worker
@@ -21,8 +23,6 @@ from latentcache.pipeline.pack import CopyTask
 from latentcache.pipeline.plan import may_list
 from latentcache.pipeline.shelf import Shelf
 from latentcache.pipeline.wanted import Wanted
-from latentcache.store import Sample
-from latentcache.store.layout import TEXT_FOLDER
 
 _CAPTIONS_AT_ONCE = 32
 EMPTY_CAPTION = np.array([-1])  # stands for the companion that holds the empty caption alone

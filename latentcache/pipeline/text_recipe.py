@@ -7,6 +7,12 @@ from functools import cached_property
 from itertools import islice, starmap
 from typing import Any
 
+from latentcache.cache import Cache, Sample
+from latentcache.cache.index import read_rows
+from latentcache.cache.layout import TEXT_FOLDER
+from latentcache.cache.shard import read_samples
+from latentcache.cache.snapshot import read_snapshot, usable_numbers
+from latentcache.cache.text_identity import Likeness, TextIdentity
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
@@ -14,12 +20,6 @@ from latentcache.models.text import TextEncoder, embedding_bytes, identify_loade
 from latentcache.options import MODULE, Options, is_object, object_needed
 from latentcache.pipeline.encoding import free_device
 from latentcache.pipeline.recipe import Identities
-from latentcache.store import Cache, Sample
-from latentcache.store.index import read_rows
-from latentcache.store.layout import TEXT_FOLDER
-from latentcache.store.shard import read_samples
-from latentcache.store.snapshot import read_snapshot, usable_numbers
-from latentcache.store.text_identity import Likeness, TextIdentity
 
 _PROBES = 8
 _ROWS_SEARCHED = 4  # in each of the first companions

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentcache.buckets import Buckets
+from latentcache.cache import Sample, Skip, Subset
+from latentcache.cache.keys import sample_keys
 from latentcache.executors.job import Job
 from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows, first_occurrences
 from latentcache.pipeline.catalogue import Catalogue, Record
 from latentcache.pipeline.variants import Variants, unit_interval
-from latentcache.store import Sample, Skip, Subset
-from latentcache.store.keys import sample_keys
 
 _MAX_RESIZED_PIXELS = 1 << 28
 _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"

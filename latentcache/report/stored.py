@@ -16,6 +16,9 @@ from PIL import Image
 from latentcache.api import cache_vae
 from latentcache.buckets import BucketOptions, Size, tally
 from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_tuples, whole_number
+from latentcache.cache import Cache, Sample, layout
+from latentcache.cache.index import read_rows
+from latentcache.cache.shard import read_samples
 from latentcache.errors import BadInputError, DamageError, LatentCacheError
 from latentcache.grouping import split_by
 from latentcache.hashing import digest
@@ -30,9 +33,6 @@ from latentcache.report.statistics import moments
 from latentcache.sources import Item, Source, open_sources
 from latentcache.storage import is_remote, open_storage
 from latentcache.storage.inputs import content
-from latentcache.store import Cache, Sample, layout
-from latentcache.store.index import read_rows
-from latentcache.store.shard import read_samples
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping, Sequence
 
+from latentcache.cache import Cache
 from latentcache.errors import UsageError
 from latentcache.storage import Location
-from latentcache.store import Cache
 
 One = Location | Cache
 Caches = One | Sequence[One] | Mapping[str, One]

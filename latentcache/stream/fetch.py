@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from latentcache.cache import Shard, index
+from latentcache.cache.sealed import damage
+from latentcache.cache.shard import padded
 from latentcache.errors import DamageError, MissingError
 from latentcache.storage import Storage
 from latentcache.storage.base import disk_errors
-from latentcache.store import Shard, index
-from latentcache.store.sealed import damage
-from latentcache.store.shard import padded
 
 _REQUEST_BYTES = 4 << 20  # longer runs are split, so that they download side by side
 _DISK_BYTES = 512 << 10  # so that what was just read is still in the processor's cache when it is hashed

@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 import torch
 
+from latentcache.cache import Cache, index, layout
+from latentcache.cache.sealed import damage
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.store import Cache, index, layout
-from latentcache.store.sealed import damage
 from latentcache.stream import members
 from latentcache.stream.fetch import Buffers, fetch, gather
 from latentcache.stream.members import Layout

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from latentcache.cache import tables
 from latentcache.errors import DamageError
-from latentcache.store import tables
 from latentcache.stream import members
 from latentcache.stream.captions import augment
 from latentcache.stream.fetch import Buffers, Map, Spans, fetch

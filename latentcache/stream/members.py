@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from latentcache.store.shard import BLOCK, padded
+from latentcache.cache.shard import BLOCK, padded
 from latentcache.stream.fetch import Spans, gather
 
 _MAX_HEADER_BYTES = 64 << 10

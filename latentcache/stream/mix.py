@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache.cache import Cache, Subset
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest
-from latentcache.store import Cache, Subset
 from latentcache.stream.options import Selection
 from latentcache.stream.shuffle import draw, permute, permute_blocks, permute_lanes
 

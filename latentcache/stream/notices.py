@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from latentcache.cache import Cache
+from latentcache.cache.removal import require_not_removed
 from latentcache.errors import DamageError, UsageError
-from latentcache.store import Cache
-from latentcache.store.removal import require_not_removed
 from latentcache.stream.feed import Ready
 from latentcache.stream.mix import Mix
 from latentcache.stream.schedule import Schedule

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from latentcache.cache import Cache
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
-from latentcache.store import Cache
 from latentcache.stream.lockstep import PATIENCE_SECONDS, WATCHED_STEPS, Report, Witnesses
 from latentcache.stream.options import whole_number
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from latentcache.cache import Cache
 from latentcache.errors import LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest
-from latentcache.store import Cache
 from latentcache.stream.state import State
 
 logger = logging.getLogger(__name__)

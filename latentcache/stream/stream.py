@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, NoReturn, Self
 import torch
 from torch.utils.data import get_worker_info
 
+from latentcache.cache import Cache
 from latentcache.errors import UsageError
-from latentcache.store import Cache
 from latentcache.stream import ranks
 from latentcache.stream.caches import Caches, any_unpinned, open_caches
 from latentcache.stream.feed import feed

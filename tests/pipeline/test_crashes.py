@@ -12,9 +12,9 @@ import time
 import pytest
 
 import latentcache as lc
+from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.storage import LocalStorage, open_storage
 from latentcache.storage.base import disk_errors
-from latentcache.store.gc import collect, find_garbage
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, by_path, contents, encode, faults, fresh
 from tests.support import ROOT, make_folder, picture, run

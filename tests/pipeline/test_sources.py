@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 import latentcache as lc
+from latentcache.cache.sealed import seal
 from latentcache.export import export_kohya
-from latentcache.store.sealed import seal
 from tests.awkward import Awkward
 from tests.caches import by_path, contents, encode, faults
 from tests.support import make_folder, picture

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import latentcache as lc
+from latentcache.cache.maintenance.repair import repair
+from latentcache.cache.maintenance.verify import verify
 from latentcache.models.encoder import Encoder
 from latentcache.models.text import TextEncoder
 from latentcache.storage import open_storage
-from latentcache.store.repair import repair
-from latentcache.store.verify import verify
 from tests.caches import encode, faults, flip_bit
 from tests.support import make_folder
 from tests.tiny_pipelines import tiny_pipeline

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import latentcache as lc
+from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.storage import open_storage
-from latentcache.store.gc import collect, find_garbage
 from tests.caches import assert_fresh, assert_same, by_path, contents, encode, files, settle
 from tests.support import make_folder, picture
 from tests.tiny import tiny_vae

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import latentcache as lc
+from latentcache.cache.sealed import seal
 from latentcache.pipeline import recipe
-from latentcache.store.sealed import seal
 from tests.caches import assert_same, by_path, contents, encode, faults, files, settle
 from tests.support import ROOT, make_folder, run
 
@@ -23,7 +23,7 @@ FULL = FROZEN["format1-full"]
 @pytest.fixture
 def thaw(tmp_path, monkeypatch):
     """Works in a copy of a frozen folder, where the paths that its cache remembers lead somewhere."""
-    return lambda name: monkeypatch.chdir(shutil.copytree(ROOT / "tests/store" / name, tmp_path / name))
+    return lambda name: monkeypatch.chdir(shutil.copytree(ROOT / "tests/cache" / name, tmp_path / name))
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_a_later_release_with_more_options_and_recipe_parts_finds_nothing_to_do(
         assert text.count(old) == 1, name
         (package / name).write_text(text.replace(old, new))
     for name in FROZEN:
-        shutil.copytree(ROOT / "tests/store" / name, tmp_path / name)
+        shutil.copytree(ROOT / "tests/cache" / name, tmp_path / name)
     program = f"""
 import os, sys
 sys.path.insert(0, {str(package.parent)!r})

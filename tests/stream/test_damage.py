@@ -12,9 +12,9 @@ import safetensors.numpy
 import torch
 
 from latentcache import LatentCacheError, LatentStream
+from latentcache.cache import index
+from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.errors import DamageError
-from latentcache.store import index
-from latentcache.store.gc import collect, find_garbage
 from tests.synthetic import Part, assert_same, assert_true_latents, description, key, publish, real, write_cache
 
 

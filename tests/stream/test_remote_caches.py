@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from latentcache import LatentStream
+from latentcache.cache import Cache
 from latentcache.storage import open_storage
-from latentcache.store import Cache
 from tests.minio import minio  # noqa: F401
 from tests.support import run
 from tests.synthetic import Part, assert_same, assert_true_latents, real, write_cache

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from latentcache.store import Subset, tables
+from latentcache.cache import Subset, tables
 from latentcache.stream.mix import Mix
 from latentcache.stream.options import Pacing, Selection
 from latentcache.stream.schedule import Position, Schedule

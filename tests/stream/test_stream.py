@@ -15,9 +15,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from latentcache import LatentCacheError, LatentStream
+from latentcache.cache import layout
+from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.errors import UsageError
-from latentcache.store import layout
-from latentcache.store.gc import collect, find_garbage
 from tests.synthetic import Part, assert_same, assert_true_latents, numbers, publish, real, write_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*padding")

@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader
 from xxhash import xxh3_64_intdigest
 
 import latentcache as lc
-from latentcache.store import index
+from latentcache.cache import index
 from latentcache.stream.fetch import aligned
 
 sys.path.insert(0, str(Path(__file__).parents[2]))

@@ -74,8 +74,8 @@ def write_large(root):
     import numpy as np
     from safetensors.numpy import save
 
+    from latentcache.cache import Sample, ShardWriter, Subset, layout, snapshot, tables
     from latentcache.storage import open_storage
-    from latentcache.store import Sample, ShardWriter, Subset, layout, snapshot, tables
     from tests.synthetic import draft, publish
 
     storage, rows, first = open_storage(root / "large"), [], 0

@@ -6,15 +6,12 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_128
 
-from latentcache.errors import LatentCacheError, UsageError
-from latentcache.storage import Storage
-from latentcache.storage.base import disk_errors
-from latentcache.store import index, layout
-from latentcache.store.cache import Cache
-from latentcache.store.index import Shard
-from latentcache.store.removal import explaining_removal
-from latentcache.store.sealed import damage
-from latentcache.store.snapshot import (
+from latentcache.cache import index, layout
+from latentcache.cache.cache import Cache
+from latentcache.cache.index import Shard
+from latentcache.cache.removal import explaining_removal
+from latentcache.cache.sealed import damage
+from latentcache.cache.snapshot import (
     claim,
     commit,
     current_generation,
@@ -26,6 +23,9 @@ from latentcache.store.snapshot import (
     snapshot_numbers,
     write_tag,
 )
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.storage import Storage
+from latentcache.storage.base import disk_errors
 
 _THREADS = 8
 

@@ -4,9 +4,9 @@ import time
 import pytest
 
 import latentcache as lc
+from latentcache.cache.maintenance.copy import copy
+from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.storage import open_storage
-from latentcache.store.copy import copy
-from latentcache.store.gc import collect, find_garbage
 from tests.caches import contents, encode, faults, files
 from tests.support import make_folder
 

@@ -5,13 +5,13 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from latentcache.cache import layout, tables
+from latentcache.cache.cache import Cache
+from latentcache.cache.shard import is_whole
+from latentcache.cache.snapshot import lost_number, read_tags, refuse_newer_format, usable_numbers
 from latentcache.errors import DamageError, MissingError, UsageError
 from latentcache.phrases import counted
 from latentcache.storage import Entry, Storage
-from latentcache.store import layout, tables
-from latentcache.store.cache import Cache
-from latentcache.store.shard import is_whole
-from latentcache.store.snapshot import lost_number, read_tags, refuse_newer_format, usable_numbers
 
 GRACE_DAYS = 14.0
 _STAGING_SECONDS = 3600  # a file that nobody has added to for this long is not being written

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import latentcache as lc
+from latentcache.cache import index
+from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.cache.maintenance.repair import repair
+from latentcache.cache.maintenance.verify import verify
 from latentcache.storage import open_storage
-from latentcache.store import index
-from latentcache.store.gc import collect, find_garbage
-from latentcache.store.repair import repair
-from latentcache.store.verify import verify
 from tests.caches import assert_fresh, by_path, encode, faults, flip_bit
 from tests.support import make_folder
 

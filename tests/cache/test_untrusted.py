@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import latentcache as lc
+from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.cache.sealed import seal
+from latentcache.cache.snapshot import publish
 from latentcache.storage import open_storage
-from latentcache.store.gc import collect, find_garbage
-from latentcache.store.sealed import seal
-from latentcache.store.snapshot import publish
 from tests.caches import encode, faults, files
 from tests.support import make_folder
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from latentcache.cache import layout, tables
+from latentcache.cache.index import Shard
+from latentcache.cache.removal import explaining_removal
+from latentcache.cache.shard import Sample, read_samples
+from latentcache.cache.snapshot import Subset, describe_loss, lost_number, read_snapshot, read_tag, usable_numbers
+from latentcache.cache.tables import Skip
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.storage import Location, Storage, open_storage
-from latentcache.store import layout, tables
-from latentcache.store.index import Shard
-from latentcache.store.removal import explaining_removal
-from latentcache.store.shard import Sample, read_samples
-from latentcache.store.snapshot import Subset, describe_loss, lost_number, read_snapshot, read_tag, usable_numbers
-from latentcache.store.tables import Skip
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Cache:
         self, bucket: str | None = None, subset: str | None = None, *, validation: bool = False, **options: Any
     ) -> Any:
         """A stock `webdataset.WebDataset` over these shards, with their members decoded and "latents" normalised."""
-        from latentcache.store.stock import stock_pipeline
+        from latentcache.cache.stock import stock_pipeline
 
         urls = self.shard_urls(bucket, subset, validation=validation)
         if not urls:

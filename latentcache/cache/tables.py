@@ -9,13 +9,13 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from latentcache.cache import index, layout
+from latentcache.cache.index import Shard
+from latentcache.cache.sealed import damage
+from latentcache.cache.shard import BLOCK, is_whole
 from latentcache.errors import MissingError
 from latentcache.hashing import digest
 from latentcache.storage import Storage
-from latentcache.store import index, layout
-from latentcache.store.index import Shard
-from latentcache.store.sealed import damage
-from latentcache.store.shard import BLOCK, is_whole
 
 MAX_TABLE_BYTES = 512 << 20  # five million shards
 MAX_SIDE = 65_536

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from latentcache.cache import index, layout, tables
+from latentcache.cache.index import Shard
+from latentcache.cache.sealed import MAX_BYTES, NewerFormatError, damage, read_sealed, seal
+from latentcache.cache.tables import Skip, TableFile
+from latentcache.cache.text_identity import TextIdentity
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
-from latentcache.store import index, layout, tables
-from latentcache.store.index import Shard
-from latentcache.store.sealed import MAX_BYTES, NewerFormatError, damage, read_sealed, seal
-from latentcache.store.tables import Skip, TableFile
-from latentcache.store.text_identity import TextIdentity
 
 MAX_REPEATS = 1_000_000
 _MOST_SNAPSHOTS = 100_000_000  # a higher hint is nobody's count of runs

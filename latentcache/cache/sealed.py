@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
+from latentcache.cache.layout import FORMAT
 from latentcache.errors import DamageError, LatentCacheError
 from latentcache.hashing import digest
 from latentcache.storage import Storage
-from latentcache.store.layout import FORMAT
 
 MAX_BYTES = 16 << 20
 _END = b'"\n}\n'

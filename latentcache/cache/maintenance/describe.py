@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from latentcache.cache.cache import Cache
+from latentcache.cache.snapshot import read_tags, usable_numbers
 from latentcache.errors import DamageError, MissingError
-from latentcache.store.cache import Cache
-from latentcache.store.snapshot import read_tags, usable_numbers
 
 
 def describe(cache: Cache) -> dict[str, Any]:

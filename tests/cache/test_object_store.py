@@ -6,12 +6,12 @@ import pytest
 
 import latentcache as lc
 import latentcache.pipeline  # before a test replaces a function that it imports by name
+from latentcache.cache import snapshot
+from latentcache.cache.maintenance.copy import copy
+from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.cache.maintenance.repair import repair
+from latentcache.cache.maintenance.verify import verify
 from latentcache.storage import open_storage
-from latentcache.store import snapshot
-from latentcache.store.copy import copy
-from latentcache.store.gc import collect, find_garbage
-from latentcache.store.repair import repair
-from latentcache.store.verify import verify
 from tests.caches import assert_same, by_path, contents, encode, faults, flip_bit
 from tests.minio import minio  # noqa: F401
 from tests.support import make_folder

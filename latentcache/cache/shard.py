@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128
 
+from latentcache.cache import index
+from latentcache.cache.index import Shard
+from latentcache.cache.layout import unique_name
+from latentcache.cache.sealed import damage
 from latentcache.errors import DamageError, MissingError
 from latentcache.storage import Storage
 from latentcache.storage.base import disk_errors
-from latentcache.store import index
-from latentcache.store.index import Shard
-from latentcache.store.layout import unique_name
-from latentcache.store.sealed import damage
 
 BLOCK = 512
 TAR_END = bytes(2 * BLOCK)

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from latentcache.cache import index, layout, tables
+from latentcache.cache.cache import Cache
+from latentcache.cache.index import Shard
+from latentcache.cache.maintenance.verify import Verdict
+from latentcache.cache.reindex import recover
+from latentcache.cache.shard import Sample, ShardWriter, try_samples
+from latentcache.cache.snapshot import current_generation, lost_number, mark_latest, publish, usable_numbers
+from latentcache.cache.tables import Skip
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.storage import Storage
-from latentcache.store import index, layout, tables
-from latentcache.store.cache import Cache
-from latentcache.store.index import Shard
-from latentcache.store.reindex import recover
-from latentcache.store.shard import Sample, ShardWriter, try_samples
-from latentcache.store.snapshot import current_generation, lost_number, mark_latest, publish, usable_numbers
-from latentcache.store.tables import Skip
-from latentcache.store.verify import Verdict
 
 
 @dataclass

@@ -10,15 +10,15 @@ from functools import partial
 
 import numpy as np
 
+from latentcache.cache import index, layout
+from latentcache.cache.cache import Cache
+from latentcache.cache.index import Shard
+from latentcache.cache.sealed import NewerFormatError, read_sealed
+from latentcache.cache.shard import is_whole, read_spans, split_span
+from latentcache.cache.snapshot import lost_number, read_tag, tag_names, usable_numbers
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.storage import Storage
-from latentcache.store import index, layout
-from latentcache.store.cache import Cache
-from latentcache.store.index import Shard
-from latentcache.store.sealed import NewerFormatError, read_sealed
-from latentcache.store.shard import is_whole, read_spans, split_span
-from latentcache.store.snapshot import lost_number, read_tag, tag_names, usable_numbers
 
 _THREADS = 8
 

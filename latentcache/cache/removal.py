@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from latentcache.cache import layout
 from latentcache.errors import DamageError, MissingError
 from latentcache.storage import Storage
-from latentcache.store import layout
 
 
 def require_not_removed(storage: Storage, number: int) -> None:

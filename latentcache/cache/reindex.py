@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
+from latentcache.cache import index
+from latentcache.cache.index import Shard
+from latentcache.cache.shard import BLOCK, Sample, pack_sample, padded
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import NO_ID
 from latentcache.storage import Storage
-from latentcache.store import index
-from latentcache.store.index import Shard
-from latentcache.store.shard import BLOCK, Sample, pack_sample, padded
 
 
 class Recovered(NamedTuple):

@@ -7,11 +7,11 @@ import shutil
 import pytest
 
 import latentcache as lc
+from latentcache.cache.maintenance.copy import copy
+from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.cache.maintenance.repair import repair
+from latentcache.cache.maintenance.verify import verify
 from latentcache.storage import open_storage
-from latentcache.store.copy import copy
-from latentcache.store.gc import collect, find_garbage
-from latentcache.store.repair import repair
-from latentcache.store.verify import verify
 from tests.caches import assert_fresh, by_path, encode, faults, files
 from tests.support import make_folder, run
 

@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from latentcache.cache.layout import FORMAT
+from latentcache.cache.sealed import damage
 from latentcache.errors import MissingError
 from latentcache.storage import Storage
-from latentcache.store.layout import FORMAT
-from latentcache.store.sealed import damage
 
 MAX_SAMPLES = 1 << 18
 MAX_TENSORS = 256

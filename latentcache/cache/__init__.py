@@ -1,0 +1,9 @@
+"""The format on disk: shards, indexes and snapshots. It knows nothing of images or models."""
+
+from latentcache.cache.cache import Cache
+from latentcache.cache.index import Shard
+from latentcache.cache.shard import Sample, ShardWriter
+from latentcache.cache.snapshot import Snapshot, Subset, Text
+from latentcache.cache.tables import Skip
+
+__all__ = ["Cache", "Sample", "Shard", "ShardWriter", "Skip", "Snapshot", "Subset", "Text"]

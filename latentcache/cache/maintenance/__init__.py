@@ -1,0 +1,1 @@
+"""Commands on a whole cache that need neither its source nor its VAE."""
