@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from latentcache.cache import Cache
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import get_family
-from latentcache.models.vae import VaeIdentity, decode_latents, identify_vae, load_vae
+from latentcache.models.vae.loading import VaeIdentity, decode_latents, identify_vae, load_vae
 from latentcache.options import MODULE, object_needed
 from latentcache.storage import Location
 

@@ -10,7 +10,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, 
 @pytest.fixture
 def through_vae(monkeypatch):
     """Counts the images that reach the real encoder in this process. Calling it gives the count and resets it."""
-    from latentcache.models.encoder import Encoder
+    from latentcache.models.vae_encoder import Encoder
 
     sizes, submit = [], Encoder.submit
     monkeypatch.setattr(Encoder, "submit", lambda self, images: sizes.append(len(images)) or submit(self, images))

@@ -4,7 +4,7 @@ import diffusers
 import torch
 
 from latentcache.models import get_family
-from latentcache.models.architectures import Architecture
+from latentcache.models.vae.architectures import Architecture
 
 TEXT_WIDTH = 24
 POOLED_WIDTH = 12

@@ -20,10 +20,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from latentcache.models import get_family
-from latentcache.models.encoder.fused import Fused
-from latentcache.models.encoder.kernels import tiles
-from latentcache.models.encoder.race import Referee
-from latentcache.models.encoder.triton_operators import TritonOperators
+from latentcache.models.vae_encoder.fused import Fused
+from latentcache.models.vae_encoder.kernels import tiles
+from latentcache.models.vae_encoder.race import Referee
+from latentcache.models.vae_encoder.triton_operators import TritonOperators
 
 NOWHERE = torch.device("meta")
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}  # for one program

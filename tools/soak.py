@@ -15,7 +15,6 @@ from PIL import Image
 import latentcache as lc
 from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.cache.maintenance.verify import verify
-from latentcache.models.encoder import Encoder  # noqa: F401 - imported before forking, so that kills land in the work
 from latentcache.pipeline import encode
 from latentcache.storage import open_storage
 

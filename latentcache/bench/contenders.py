@@ -22,9 +22,9 @@ from latentcache.bench import measures
 from latentcache.bench.job import ALL, FEW, Job, build_vae
 from latentcache.executors.tasks import usable_cores
 from latentcache.models.devices import choose_device
-from latentcache.models.encoder import Encoder
-from latentcache.models.encoder.operators import format_of
-from latentcache.models.encoder.stock import Stock
+from latentcache.models.vae_encoder import Encoder
+from latentcache.models.vae_encoder.operators import format_of
+from latentcache.models.vae_encoder.stock import Stock
 from latentcache.pipeline import encode
 
 Result = dict[str, Any]

@@ -12,9 +12,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from latentcache.models.encoder.check import texture
 from latentcache.models.families import get_family
-from latentcache.models.vae import identify_vae, load_vae
+from latentcache.models.vae.loading import identify_vae, load_vae
+from latentcache.models.vae_encoder.check import texture
 
 FEW, ALL = "few", "all"  # the folders of the short job, which is one batch, and of the long one
 

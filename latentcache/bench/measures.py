@@ -15,8 +15,8 @@ from torch import nn
 from torch.profiler import DeviceType, profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from latentcache.models.encoder.paths import has_bfloat16
-from latentcache.models.encoder.stock import Stock
+from latentcache.models.vae_encoder.paths import has_bfloat16
+from latentcache.models.vae_encoder.stock import Stock
 
 
 def fastest_format(device: torch.device) -> str:

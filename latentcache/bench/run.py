@@ -24,9 +24,9 @@ from latentcache.bench.contenders import CONTENDERS
 from latentcache.bench.job import FEW, Job, build_vae, write_photos
 from latentcache.errors import UsageError
 from latentcache.models.devices import choose_device
-from latentcache.models.encoder import Encoder, check_precision
-from latentcache.models.encoder.check import exact_float32
-from latentcache.models.encoder.stock import Stock
+from latentcache.models.vae_encoder import Encoder, check_precision
+from latentcache.models.vae_encoder.check import exact_float32
+from latentcache.models.vae_encoder.stock import Stock
 
 Report = dict[str, Any]
 

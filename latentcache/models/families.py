@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from latentcache.errors import UsageError
-from latentcache.models import architectures as vaes
-from latentcache.models.architectures import Architecture
+from latentcache.models.vae import architectures as vaes
+from latentcache.models.vae.architectures import Architecture
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.job import Job
 from latentcache.models.families import FAMILIES
-from latentcache.models.identity import VaeIdentity
+from latentcache.models.vae.identity import VaeIdentity
 from latentcache.options import Options, same_json
 from latentcache.pipeline import guards
 from latentcache.pipeline.build import Build

@@ -20,7 +20,7 @@ from latentcache.executors.tasks import Worker
 from latentcache.images import resizing
 from latentcache.images.memory import MemoryBudget
 from latentcache.models.devices import choose_device, is_out_of_memory
-from latentcache.models.vae import identify_vae, load_vae
+from latentcache.models.vae.loading import identify_vae, load_vae
 from latentcache.options import MODULE, is_object, object_needed
 from latentcache.pipeline.openmp import dismiss_team, use_threads
 from latentcache.pipeline.recipe import differences, latent_recipe
@@ -151,7 +151,7 @@ class Encoding:
         return self.outcome()
 
     def _load(self) -> Any:
-        from latentcache.models.encoder import Encoder
+        from latentcache.models.vae_encoder import Encoder
 
         job, options = self.job, self.job.options
         if job.vae == MODULE:

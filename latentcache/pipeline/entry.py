@@ -13,7 +13,7 @@ from latentcache.cache.text_identity import TextIdentity
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import Executors, Placement, launch
 from latentcache.executors.job import Job
-from latentcache.models.encoder import check_precision
+from latentcache.models.vae_encoder import check_precision
 from latentcache.options import Options, check_range, is_object, merge_options
 from latentcache.pipeline.driver import Driver, Flags, need_force
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe

@@ -10,7 +10,7 @@ from latentcache.cache.sealed import read_sealed, seal
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.images import PREPROCESSING_VERSION
-from latentcache.models.vae import VaeIdentity, identify_vae, vae_stamp
+from latentcache.models.vae.loading import VaeIdentity, identify_vae, vae_stamp
 from latentcache.options import MODULE, Options, object_needed, same_json
 from latentcache.storage import Storage
 

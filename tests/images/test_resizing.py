@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageOps
 from latentcache.images import Cutting, Window, cut, decode, device_resizing, resize, resizing
 from latentcache.images.device_resizing import DeviceResizer
 from latentcache.models.devices import is_out_of_memory
-from latentcache.models.encoder.transfer import Transfer, stage
+from latentcache.models.vae_encoder.transfer import Transfer, stage
 from tests.sources.datasets import encoded
 from tests.support import ROOT, picture, psnr
 

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.numpy import load
 
 import latentcache as lc
-from latentcache.models.builtin import BuiltinVae
+from latentcache.models.vae.builtin import BuiltinVae
 from tests.caches import assert_fresh, by_path, contents, encode, files
 from tests.support import make_folder, picture, psnr
 from tests.tiny import tiny_vae

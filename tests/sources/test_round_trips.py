@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import latentcache as lc
-from latentcache.models.builtin import BuiltinVae
+from latentcache.models.vae.builtin import BuiltinVae
 from tests.images.references import managed, png_by_hand
 from tests.minio import minio  # noqa: F401
 from tests.sources.datasets import CAPTIONS, IMAGES, PNG, ROWS, encoded, layouts, lines, upload, write

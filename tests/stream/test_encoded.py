@@ -6,7 +6,7 @@ import torch
 from PIL import Image, ImageOps
 
 import latentcache as lc
-from latentcache.models.builtin import BuiltinVae
+from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.stream import members
 from tests.support import picture, psnr
 

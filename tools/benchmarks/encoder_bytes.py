@@ -11,12 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from latentcache.models import get_family
-from latentcache.models.encoder.fused import Fused
-from latentcache.models.encoder.kernels import convolutions, tiles
-from latentcache.models.encoder.operators import Operators
-from latentcache.models.encoder.race import Referee
-from latentcache.models.encoder.stock import Stock
-from latentcache.models.encoder.triton_operators import TritonOperators
+from latentcache.models.vae_encoder.fused import Fused
+from latentcache.models.vae_encoder.kernels import convolutions, tiles
+from latentcache.models.vae_encoder.operators import Operators
+from latentcache.models.vae_encoder.race import Referee
+from latentcache.models.vae_encoder.stock import Stock
+from latentcache.models.vae_encoder.triton_operators import TritonOperators
 
 NOWHERE = torch.device("meta")
 aten = torch.ops.aten

@@ -14,9 +14,9 @@ import torch
 
 from latentcache.bench.job import build_vae
 from latentcache.bench.measures import device_name, peak_memory
-from latentcache.models.encoder import Encoder, attention, operators
-from latentcache.models.encoder.check import texture
-from latentcache.models.encoder.stock import Stock
+from latentcache.models.vae_encoder import Encoder, attention, operators
+from latentcache.models.vae_encoder.check import texture
+from latentcache.models.vae_encoder.stock import Stock
 
 CPU = torch.device("cpu")
 

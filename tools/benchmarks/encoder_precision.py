@@ -20,9 +20,9 @@ from PIL import Image, ImageOps
 from torch.nn import functional
 
 from latentcache.models.devices import choose_device
-from latentcache.models.encoder.check import exact_float32
-from latentcache.models.encoder.paths import Paths
-from tests.models.encoder.oracle import TensorCores, error, stock_latents
+from latentcache.models.vae_encoder.check import exact_float32
+from latentcache.models.vae_encoder.paths import Paths
+from tests.models.vae_encoder.oracle import TensorCores, error, stock_latents
 
 
 class Flushed(TensorCores):

@@ -21,9 +21,9 @@ from PIL import Image, ImageOps
 
 import latentcache as lc
 from latentcache.models.devices import choose_device
-from latentcache.models.encoder import Encoder
 from latentcache.models.families import get_family
-from latentcache.models.vae import load_vae
+from latentcache.models.vae.loading import load_vae
+from latentcache.models.vae_encoder import Encoder
 
 
 def cropped(path: Path, buckets: Any) -> np.ndarray:

@@ -14,10 +14,10 @@ from latentcache.errors import LatentCacheError
 from latentcache.hashing import digest_json
 from latentcache.models.families import Family
 from latentcache.models.files import read_json, stamp
-from latentcache.models.identity import hash_under_names
 from latentcache.models.text.loading import TowerFiles, find_towers, is_on_disk, load_towers
 from latentcache.models.text.recipes import VERSION, recipe_of
 from latentcache.models.text.tower import Tower
+from latentcache.models.vae.identity import hash_under_names
 
 _NOT_IDENTITY = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "is_encoder_decoder"}
 _CLIP_PREFIX = "text_model."  # of CLIPTextModel's tensors, in early versions of transformers 5

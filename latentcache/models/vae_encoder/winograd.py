@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentcache.models.encoder.layers import Conv
+from latentcache.models.vae_encoder.layers import Conv
 
 # With infinity, the six points. These give half the rounding error of the usual 0, ±1, ±2.
 _POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from latentcache.errors import UsageError
 
 if TYPE_CHECKING:
-    from latentcache.models.encoder.encoder import Encoder, Pending
+    from latentcache.models.vae_encoder.encoder import Encoder, Pending
 
 __all__ = ["PRECISIONS", "Encoder", "Pending", "check_precision"]
 
@@ -21,6 +21,6 @@ def __getattr__(name: str) -> object:
     """Import torch only when the encoder itself is wanted."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from latentcache.models.encoder import encoder
+    from latentcache.models.vae_encoder import encoder
 
     return getattr(encoder, name)

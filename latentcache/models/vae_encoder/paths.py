@@ -10,16 +10,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from latentcache.models.builtin import BuiltinVae
 from latentcache.models.devices import is_out_of_memory
-from latentcache.models.encoder import triton_support
-from latentcache.models.encoder.blocks import BlockTransform
-from latentcache.models.encoder.check import Check
-from latentcache.models.encoder.fused import Fused, can_fuse
-from latentcache.models.encoder.operators import Operators
-from latentcache.models.encoder.race import Race, Referee, Turns, is_responsive, one_line
-from latentcache.models.encoder.stock import Stock, is_a
-from latentcache.models.encoder.winners import Winners
+from latentcache.models.vae.builtin import BuiltinVae
+from latentcache.models.vae_encoder import triton_support
+from latentcache.models.vae_encoder.blocks import BlockTransform
+from latentcache.models.vae_encoder.check import Check
+from latentcache.models.vae_encoder.fused import Fused, can_fuse
+from latentcache.models.vae_encoder.operators import Operators
+from latentcache.models.vae_encoder.race import Race, Referee, Turns, is_responsive, one_line
+from latentcache.models.vae_encoder.stock import Stock, is_a
+from latentcache.models.vae_encoder.winners import Winners
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class Paths:
             return Path(self.name, format, Stock(self.vae, self.device, dtype, self.logvar, self.name != "stock"))
         operators = Operators(self.referee)
         if self.name == "triton":
-            from latentcache.models.encoder.triton_operators import TritonOperators
+            from latentcache.models.vae_encoder.triton_operators import TritonOperators
 
             operators = TritonOperators(self.referee, triton_support.architecture(self.device))
         return Path(self.name, format, Fused(self.vae, operators, self.device, dtype, self.logvar, scale))

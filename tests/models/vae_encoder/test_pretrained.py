@@ -5,10 +5,10 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from latentcache.models.encoder import Encoder
-from latentcache.models.encoder.fused import Fused
-from latentcache.models.encoder.operators import Operators
-from tests.models.encoder.oracle import TensorCores, error, pretrained, stock_latents
+from latentcache.models.vae_encoder import Encoder
+from latentcache.models.vae_encoder.fused import Fused
+from latentcache.models.vae_encoder.operators import Operators
+from tests.models.vae_encoder.oracle import TensorCores, error, pretrained, stock_latents
 from tests.support import shared
 
 

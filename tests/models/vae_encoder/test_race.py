@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from latentcache.errors import LatentCacheError
-from latentcache.models.encoder import race, winners
-from latentcache.models.encoder.race import Race, Trial
-from latentcache.models.encoder.winners import Result, Winners
+from latentcache.models.vae_encoder import race, winners
+from latentcache.models.vae_encoder.race import Race, Trial
+from latentcache.models.vae_encoder.winners import Result, Winners
 
 
 class Entrant:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentcache.models.encoder import winograd
-from latentcache.models.encoder.attention import in_products, in_sdpa
-from latentcache.models.encoder.layers import Conv, Features, GroupNorm, Norm, RmsNorm
-from latentcache.models.encoder.race import Kernel, Referee, Trial
+from latentcache.models.vae_encoder import winograd
+from latentcache.models.vae_encoder.attention import in_products, in_sdpa
+from latentcache.models.vae_encoder.layers import Conv, Features, GroupNorm, Norm, RmsNorm
+from latentcache.models.vae_encoder.race import Kernel, Referee, Trial
 
 _TRIAL_TOKENS = 104 * 152  # a megapixel's, ending within a tile
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.models.builtin import BuiltinVae
 from latentcache.models.devices import choose_device, is_cudnn_failure, is_out_of_memory
-from latentcache.models.encoder import check_precision
-from latentcache.models.encoder.paths import Path, Paths
-from latentcache.models.encoder.race import one_line
-from latentcache.models.encoder.transfer import Transfer
+from latentcache.models.vae.builtin import BuiltinVae
+from latentcache.models.vae_encoder import check_precision
+from latentcache.models.vae_encoder.paths import Path, Paths
+from latentcache.models.vae_encoder.race import one_line
+from latentcache.models.vae_encoder.transfer import Transfer
 
 log = logging.getLogger(__name__)
 

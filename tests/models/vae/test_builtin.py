@@ -6,8 +6,8 @@ import torch
 from PIL import Image, ImageOps
 
 from latentcache.buckets import Buckets
-from latentcache.models.builtin import BuiltinVae
-from latentcache.models.encoder import Encoder
+from latentcache.models.vae.builtin import BuiltinVae
+from latentcache.models.vae_encoder import Encoder
 from tests.support import psnr, shared
 
 
@@ -48,11 +48,11 @@ def test_decoding_then_encoding_gives_the_latent_back():
 def test_it_needs_no_diffusers():
     code = """
 import sys
-from latentcache.models.encoder import PRECISIONS
+from latentcache.models.vae_encoder import PRECISIONS
 assert "torch" not in sys.modules
 import torch
-from latentcache.models.builtin import BuiltinVae
-from latentcache.models.encoder import Encoder
+from latentcache.models.vae.builtin import BuiltinVae
+from latentcache.models.vae_encoder import Encoder
 Encoder(BuiltinVae()).submit([torch.zeros(8, 8, 3, dtype=torch.uint8)]).result()
 assert "diffusers" not in sys.modules
 """

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from latentcache.errors import LatentCacheError
-from latentcache.models.builtin import BuiltinVae
-from latentcache.models.encoder import Encoder, triton_support
-from latentcache.models.encoder.attention import in_products
-from latentcache.models.encoder.check import exact_float32
-from latentcache.models.encoder.race import Referee
-from tests.models.encoder.oracle import FAMILIES, attention, error, images, inflated, pretrained, stock_latents
+from latentcache.models.vae.builtin import BuiltinVae
+from latentcache.models.vae_encoder import Encoder, triton_support
+from latentcache.models.vae_encoder.attention import in_products
+from latentcache.models.vae_encoder.check import exact_float32
+from latentcache.models.vae_encoder.race import Referee
+from tests.models.vae_encoder.oracle import FAMILIES, attention, error, images, inflated, pretrained, stock_latents
 from tests.tiny import full_vae
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +48,7 @@ def test_attention_as_products(dtype):
 
 
 def test_attention_at_four_megapixels_takes_bounded_memory():
-    from latentcache.models.encoder.triton_operators import TritonOperators
+    from latentcache.models.vae_encoder.triton_operators import TritonOperators
 
     projected = torch.randn(1, 256**2, 3 * 512, device="cuda", dtype=torch.float16) / 4
     operators = TritonOperators(Referee(), triton_support.architecture(projected.device))

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 import latentcache as lc
 from latentcache.models import get_family
-from tests.models.encoder.oracle import error, stock_latents
+from tests.models.vae_encoder.oracle import error, stock_latents
 from tests.support import ROOT, run, shared
 from tests.tiny import seeded
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latentcache.models.builtin import BLOCK, LOGVAR, whole_number_basis
-from latentcache.models.encoder.transfer import with_padding
+from latentcache.models.vae.builtin import BLOCK, LOGVAR, whole_number_basis
+from latentcache.models.vae_encoder.transfer import with_padding
 
 
 class BlockTransform:

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentcache.models.encoder.kernels import tiles
-from latentcache.models.encoder.kernels.tiles import accumulate, own_offsets, own_tile
-from latentcache.models.encoder.layers import Conv, Features
+from latentcache.models.vae_encoder.kernels import tiles
+from latentcache.models.vae_encoder.kernels.tiles import accumulate, own_offsets, own_tile
+from latentcache.models.vae_encoder.layers import Conv, Features
 
 _TILE = 128  # pixels in a run
 _COLUMNS = 16  # of a patch

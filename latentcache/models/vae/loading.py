@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.models.architectures import BUILTIN, Architecture
-from latentcache.models.checkpoints import read_vae_tensors
 from latentcache.models.families import FAMILIES, Family
 from latentcache.models.files import first_line, locate, read_json, stamp
-from latentcache.models.identity import BUILTIN_IDENTITY, KINDS, VaeIdentity, identify_module, kind_of
+from latentcache.models.vae.architectures import BUILTIN, Architecture
+from latentcache.models.vae.checkpoints import read_vae_tensors
+from latentcache.models.vae.identity import BUILTIN_IDENTITY, KINDS, VaeIdentity, identify_module, kind_of
 
 if TYPE_CHECKING:
     import torch
@@ -51,7 +51,7 @@ def identify_vae(family: Family, vae: Vae) -> VaeIdentity:
 def load_vae(family: Family, vae: Vae) -> torch.nn.Module:
     """The VAE, checked against the family: from files in float32 on the CPU, and a module as it is."""
     if _is_builtin(family, vae):
-        from latentcache.models.builtin import BuiltinVae
+        from latentcache.models.vae.builtin import BuiltinVae
 
         return BuiltinVae() if vae is None else vae  # type: ignore[return-value]
     if vae is None or isinstance(vae, str | os.PathLike):

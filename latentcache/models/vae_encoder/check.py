@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from latentcache.models.encoder.stock import Stock
+from latentcache.models.vae_encoder.stock import Stock
 
 # Height and width: multiples of every family's factor, whose latents end in a part of a kernel's tile.
 _SMALL, _LARGER = (64, 96), (160, 288)

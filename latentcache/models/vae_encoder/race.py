@@ -12,7 +12,7 @@ from torch import Tensor
 
 from latentcache.errors import LatentCacheError
 from latentcache.models.devices import is_out_of_memory
-from latentcache.models.encoder.winners import Result, Winners
+from latentcache.models.vae_encoder.winners import Result, Winners
 
 log = logging.getLogger(__name__)
 

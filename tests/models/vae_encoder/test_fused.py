@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from latentcache.models.encoder import Encoder, attention, winograd
-from latentcache.models.encoder.fused import Fused
-from latentcache.models.encoder.layers import Conv, Features, GroupNorm
-from latentcache.models.encoder.operators import Operators
-from tests.models.encoder import oracle
-from tests.models.encoder.oracle import TensorCores, error, images, inflated, stock_latents
+from latentcache.models.vae_encoder import Encoder, attention, winograd
+from latentcache.models.vae_encoder.fused import Fused
+from latentcache.models.vae_encoder.layers import Conv, Features, GroupNorm
+from latentcache.models.vae_encoder.operators import Operators
+from tests.models.vae_encoder import oracle
+from tests.models.vae_encoder.oracle import TensorCores, error, images, inflated, stock_latents
 from tests.tiny import full_vae, tiny_vae
 
 CPU = torch.device("cpu")

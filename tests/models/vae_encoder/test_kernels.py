@@ -8,20 +8,20 @@ import pytest
 import torch
 from torch.nn import functional
 
-from latentcache.models.encoder import Encoder, triton_support
-from latentcache.models.encoder.check import exact_float32
-from latentcache.models.encoder.fused import Fused
-from latentcache.models.encoder.layers import Conv, Features, GroupNorm, RmsNorm
-from latentcache.models.encoder.race import Race, Referee, Turns
-from latentcache.models.encoder.winners import Winners
-from tests.models.encoder.oracle import attention, error, images, inflated, stock_latents
+from latentcache.models.vae_encoder import Encoder, triton_support
+from latentcache.models.vae_encoder.check import exact_float32
+from latentcache.models.vae_encoder.fused import Fused
+from latentcache.models.vae_encoder.layers import Conv, Features, GroupNorm, RmsNorm
+from latentcache.models.vae_encoder.race import Race, Referee, Turns
+from latentcache.models.vae_encoder.winners import Winners
+from tests.models.vae_encoder.oracle import attention, error, images, inflated, stock_latents
 from tests.tiny import tiny_vae
 
 pytest.importorskip("triton")
-from latentcache.models.encoder import race, triton_operators
-from latentcache.models.encoder.kernels import attention as attention_kernels
-from latentcache.models.encoder.kernels import convolutions, norms, tiles
-from latentcache.models.encoder.triton_operators import TritonOperators
+from latentcache.models.vae_encoder import race, triton_operators
+from latentcache.models.vae_encoder.kernels import attention as attention_kernels
+from latentcache.models.vae_encoder.kernels import convolutions, norms, tiles
+from latentcache.models.vae_encoder.triton_operators import TritonOperators
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -228,7 +228,7 @@ def test_missing_python_headers_are_named(monkeypatch, caplog, tmp_path):
 
 
 def path_taken(monkeypatch):
-    monkeypatch.setattr("latentcache.models.encoder.check._SMALL", (16, 32))  # the interpreter is slow
+    monkeypatch.setattr("latentcache.models.vae_encoder.check._SMALL", (16, 32))  # the interpreter is slow
     vae, batch = tiny_vae("sdxl"), images(1, 24, 16)
     encoder = Encoder(vae, DEVICE, "float32", dtype="float32")
     assert error(encoder.submit(batch).result(), stock_latents(vae, batch)) < 1e-5

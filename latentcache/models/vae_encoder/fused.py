@@ -19,9 +19,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from latentcache.models.encoder.layers import Conv, Features, GroupNorm, Norm, RmsNorm
-from latentcache.models.encoder.operators import Operators
-from latentcache.models.encoder.stock import VIDEO_CLASSES, is_a
+from latentcache.models.vae_encoder.layers import Conv, Features, GroupNorm, Norm, RmsNorm
+from latentcache.models.vae_encoder.operators import Operators
+from latentcache.models.vae_encoder.stock import VIDEO_CLASSES, is_a
 
 Step = Callable[[Features], Features]
 

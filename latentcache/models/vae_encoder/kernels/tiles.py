@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentcache.models.encoder.layers import Moments
+from latentcache.models.vae_encoder.layers import Moments
 
 
 def launch(kernel: Any, grid: tuple[int, int], *arguments: object, **constants: object) -> None:

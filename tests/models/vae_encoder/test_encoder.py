@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.models.encoder import Encoder, paths, triton_support
-from latentcache.models.encoder.fused import Fused
-from tests.models.encoder.oracle import FAMILIES, TensorCores, error, images, inflated, stock_latents
+from latentcache.models.vae_encoder import Encoder, paths, triton_support
+from latentcache.models.vae_encoder.fused import Fused
+from tests.models.vae_encoder.oracle import FAMILIES, TensorCores, error, images, inflated, stock_latents
 from tests.tiny import full_vae, tiny_vae
 
 

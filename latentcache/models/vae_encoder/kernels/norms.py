@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentcache.models.encoder.kernels import tiles
-from latentcache.models.encoder.kernels.tiles import own_offsets, own_tile
-from latentcache.models.encoder.layers import Features, GroupNorm, RmsNorm
+from latentcache.models.vae_encoder.kernels import tiles
+from latentcache.models.vae_encoder.kernels.tiles import own_offsets, own_tile
+from latentcache.models.vae_encoder.layers import Features, GroupNorm, RmsNorm
 
 _ELEMENTS = 4096  # what one program holds: 32 values in each of 128 threads
 

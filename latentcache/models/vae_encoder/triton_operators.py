@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from latentcache.models.encoder.kernels import norms
-from latentcache.models.encoder.kernels.attention import in_tiles
-from latentcache.models.encoder.kernels.convolutions import in_cudnn, in_patches, in_runs
-from latentcache.models.encoder.layers import Conv, Features, GroupNorm, Norm
-from latentcache.models.encoder.operators import Operators, format_of, trial_values
-from latentcache.models.encoder.race import Kernel, Referee, Trial
+from latentcache.models.vae_encoder.kernels import norms
+from latentcache.models.vae_encoder.kernels.attention import in_tiles
+from latentcache.models.vae_encoder.kernels.convolutions import in_cudnn, in_patches, in_runs
+from latentcache.models.vae_encoder.layers import Conv, Features, GroupNorm, Norm
+from latentcache.models.vae_encoder.operators import Operators, format_of, trial_values
+from latentcache.models.vae_encoder.race import Kernel, Referee, Trial
 
 # Activations too large for a GPU's cache, whose sides end within a tile.
 _TRIAL_ELEMENTS, _TRIAL_SIZE = 2**26, (203, 301)
