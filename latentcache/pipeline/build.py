@@ -19,13 +19,13 @@ from latentcache.executors import Executors
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import Task
 from latentcache.hashing import NO_ID, IdLookup
-from latentcache.pipeline.donors import Donor, Donors
-from latentcache.pipeline.feed import encode_tasks
-from latentcache.pipeline.pack import CheckTask, PackTask
-from latentcache.pipeline.plan import Kept, Plan, is_current
+from latentcache.pipeline.plan.donors import Donor, Donors
+from latentcache.pipeline.plan.samples import Failure, Wanted
+from latentcache.pipeline.plan.shards import Kept, Plan, is_current
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.text import EMPTY_CAPTION, TextPlan
-from latentcache.pipeline.wanted import Failure, Wanted
+from latentcache.pipeline.write.feed import encode_tasks
+from latentcache.pipeline.write.pack import CheckTask, PackTask
+from latentcache.pipeline.write.text import EMPTY_CAPTION, TextPlan
 from latentcache.progress import progress_bar
 from latentcache.storage import Storage
 

@@ -9,10 +9,10 @@ from latentcache.cache.keys import sample_keys
 from latentcache.cache.tables import shard_of
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup
-from latentcache.pipeline.catalogue import Catalogue
-from latentcache.pipeline.donors import Donor
-from latentcache.pipeline.plan import Plan
-from latentcache.pipeline.wanted import Wanted
+from latentcache.pipeline.plan.donors import Donor
+from latentcache.pipeline.plan.samples import Wanted
+from latentcache.pipeline.plan.shards import Plan
+from latentcache.pipeline.scan.catalogue import Catalogue
 
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
 

@@ -18,8 +18,8 @@ from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
 from latentcache.models.text import TextEncoder, embedding_bytes, identify_loaded, identify_text, text_stamp
 from latentcache.options import MODULE, Options, is_object, object_needed
-from latentcache.pipeline.encoding import free_device
 from latentcache.pipeline.recipe import Identities
+from latentcache.pipeline.write.encoding import free_device
 
 _PROBES = 8
 _ROWS_SEARCHED = 4  # in each of the first companions

@@ -23,7 +23,7 @@ def place(request, tmp_path):
 
 
 def test_tars_in_one_bucket_encode_into_another_across_a_restart(minio, tmp_path, monkeypatch):  # noqa: F811
-    from latentcache.pipeline.shelf import Shelf
+    from latentcache.pipeline.write.open_shards import Shelf
 
     source, cache = open_storage(minio.bucket()), f"{minio.bucket()}/cache"
     (tars := tmp_path / "tars").mkdir()

@@ -15,7 +15,8 @@ from PIL import Image
 
 import latentcache as lc
 from latentcache.images.memory import MemoryBudget
-from latentcache.pipeline import drafts, feed, scan
+from latentcache.pipeline.scan import scanning
+from latentcache.pipeline.write import feed, preparing
 from latentcache.sources.discovery import entries
 from latentcache.sources.tables import columns
 from latentcache.storage import inputs
@@ -68,7 +69,7 @@ for name in ("small", "large"):
 def test_a_file_that_is_hashed_in_pieces_has_the_same_identity(tmp_path, monkeypatch):
     source = make_folder(tmp_path / "photos", 3)
     expected = fresh(source)
-    monkeypatch.setattr(scan, "_WHOLE_BYTES", 10)
+    monkeypatch.setattr(scanning, "_WHOLE_BYTES", 10)
     monkeypatch.setattr("latentcache.limits.MIB", 1000)
     encode(source, tmp_path / "cache")
     assert_same(contents(tmp_path / "cache"), expected)
@@ -119,10 +120,10 @@ def test_small_images_in_large_files_are_not_all_held_at_once(tmp_path, monkeypa
         path.write_bytes(path.read_bytes() + bytes(100_000))
     (source / "005.png").write_bytes((source / "005.png").read_bytes()[:500] + bytes(100_000))
     source = shutil.make_archive(tmp_path / "all", "tar", source) if archived else source
-    expected, held, decode = fresh(source, threads=8), [], drafts._decode  # with many threads, each image is alone
-    for module in (drafts, feed):
+    expected, held, decode = fresh(source, threads=8), [], preparing._decode  # with many threads, each image is alone
+    for module in (preparing, feed):
         monkeypatch.setattr(module, "GROUP_BYTES", 250_000)
-    monkeypatch.setattr(drafts, "_decode", lambda inputs, *rest: held.append(len(inputs)) or decode(inputs, *rest))
+    monkeypatch.setattr(preparing, "_decode", lambda inputs, *rest: held.append(len(inputs)) or decode(inputs, *rest))
     assert [skip.path for skip in encode(source, tmp_path / "cache", threads=1).skipped] == ["005.png"]
     assert held == [3] * 8
     assert_same(contents(tmp_path / "cache"), expected)

@@ -85,7 +85,7 @@ def test_new_bucket_options_encode_the_images_that_move(encoded, through_vae):
 
 
 def test_the_memo_spares_reading_but_misses_no_change(tmp_path, through_vae, monkeypatch):
-    from latentcache.pipeline import scan as scanning
+    from latentcache.pipeline.scan import scanning as scanning
 
     source, cache = make_folder(tmp_path / "photos", 4), tmp_path / "cache"
     picture(64, 64, 50).save(source / "a.bmp")
@@ -247,8 +247,8 @@ def test_a_run_with_nothing_to_do_needs_no_right_to_write():
 
 
 def test_the_checkpoints_of_a_long_run_are_mostly_not_copied(tmp_path, monkeypatch):
-    from latentcache.pipeline.pack import PackTask
-    from latentcache.pipeline.shelf import Shelf
+    from latentcache.pipeline.write.open_shards import Shelf
+    from latentcache.pipeline.write.pack import PackTask
 
     added, add, copied, pack = [], Shelf.add, [], PackTask.run
 
@@ -295,7 +295,7 @@ def test_a_fitted_list_stays_until_it_is_refitted(tmp_path):
 
 
 def test_a_scan_alone_serves_the_later_run(tmp_path, monkeypatch):
-    from latentcache.pipeline import scan as scanning
+    from latentcache.pipeline.scan import scanning as scanning
 
     source = make_folder(tmp_path / "photos", 5)
     settle()

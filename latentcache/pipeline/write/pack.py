@@ -16,9 +16,9 @@ from latentcache.cache.layout import bucket_folder
 from latentcache.cache.shard import read_spans
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import Task, Worker
-from latentcache.pipeline.donors import Members, Parts
-from latentcache.pipeline.variants import Variants
-from latentcache.pipeline.wanted import Order
+from latentcache.pipeline.plan.donors import Members, Parts
+from latentcache.pipeline.plan.samples import Order
+from latentcache.pipeline.plan.variants import Variants
 from latentcache.storage import Storage
 
 

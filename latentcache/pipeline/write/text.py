@@ -16,13 +16,13 @@ from latentcache.executors.tasks import Task, Worker
 from latentcache.hashing import ID, digest, digest_rows, first_occurrences
 from latentcache.models.devices import choose_device
 from latentcache.options import MODULE, object_needed
-from latentcache.pipeline.catalogue import Record
-from latentcache.pipeline.donors import Donor, Donors, Members
-from latentcache.pipeline.encoding import free_device
-from latentcache.pipeline.pack import CopyTask
-from latentcache.pipeline.plan import may_list
-from latentcache.pipeline.shelf import Shelf
-from latentcache.pipeline.wanted import Wanted
+from latentcache.pipeline.plan.donors import Donor, Donors, Members
+from latentcache.pipeline.plan.samples import Wanted
+from latentcache.pipeline.plan.shards import may_list
+from latentcache.pipeline.scan.catalogue import Record
+from latentcache.pipeline.write.encoding import free_device
+from latentcache.pipeline.write.open_shards import Shelf
+from latentcache.pipeline.write.pack import CopyTask
 
 _CAPTIONS_AT_ONCE = 32
 EMPTY_CAPTION = np.array([-1])  # stands for the companion that holds the empty caption alone

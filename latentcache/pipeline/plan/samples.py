@@ -11,8 +11,8 @@ from latentcache.cache import Sample, Skip, Subset
 from latentcache.cache.keys import sample_keys
 from latentcache.executors.job import Job
 from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows, first_occurrences
-from latentcache.pipeline.catalogue import Catalogue, Record
-from latentcache.pipeline.variants import Variants, unit_interval
+from latentcache.pipeline.plan.variants import Variants, unit_interval
+from latentcache.pipeline.scan.catalogue import Catalogue, Record
 
 _MAX_RESIZED_PIXELS = 1 << 28
 _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"

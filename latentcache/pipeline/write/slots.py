@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import save
 
-from latentcache.pipeline.variants import Slot, Variants
-from latentcache.pipeline.wanted import Order
+from latentcache.pipeline.plan.samples import Order
+from latentcache.pipeline.plan.variants import Slot, Variants
 
 
 class Cut(NamedTuple):

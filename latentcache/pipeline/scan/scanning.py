@@ -24,8 +24,8 @@ from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
 from latentcache.images import probe
 from latentcache.options import Options
-from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group, Listing
-from latentcache.pipeline.memo import Memo, worth_remembering
+from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group, Listing
+from latentcache.pipeline.scan.memo import Memo, worth_remembering
 from latentcache.progress import progress_bar
 from latentcache.signals import stop_on_signals
 from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit, open_sources

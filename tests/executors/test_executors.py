@@ -13,8 +13,8 @@ from latentcache.executors import choice, crowding, tasks
 from latentcache.executors.processes import ProcessLink
 from latentcache.executors.tasks import Worker
 from latentcache.options import Options
-from latentcache.pipeline import scan
-from latentcache.pipeline.encoding import Encoding
+from latentcache.pipeline.scan import scanning
+from latentcache.pipeline.write.encoding import Encoding
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
 from tests.minio import free_port
@@ -140,7 +140,7 @@ def ray_cluster(monkeypatch, tmp_path):
 
 def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_cluster, caplog, monkeypatch):
     expected = fresh(folder)
-    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 10)  # so that the scan gets an actor for each core
+    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 10)  # so that the scan gets an actor for each core
     source = Awkward(folder, tmp_path / "notes", delay=0.1, kill_once=20)
     assert encode(source, tmp_path / "cache", executor="ray").encoded == 40
     assert (source.notes / "killed").exists() and len(source.readers()) >= 2
@@ -148,7 +148,7 @@ def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_clust
     assert str(os.getpid()) not in source.readers()
     assert_same(contents(tmp_path / "cache"), expected)
 
-    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 1000)
+    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 1000)
     cluster, second = ray_cluster
     source = Awkward(folder, tmp_path / "more notes", delay=0.2)
     with ThreadPoolExecutor() as pool:
@@ -171,12 +171,12 @@ def started(monkeypatch):
 
 
 def test_one_device_scans_and_packs_on_every_core(folder, tmp_path, monkeypatch, started):
-    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 10)
+    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 10)
     encode(folder, tmp_path / "cache", device="cpu")
     assert started == [("cpu", 1)] * 3
     for caption in folder.glob("*.txt"):
         caption.write_text("edited")
-    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 1000)
+    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 1000)
     for_files = choice.Executors.for_files
     monkeypatch.setattr(
         choice.Executors, "for_files", lambda self, large, scanning=False: for_files(self, not scanning, scanning)
@@ -188,15 +188,15 @@ def test_one_device_scans_and_packs_on_every_core(folder, tmp_path, monkeypatch,
 
 
 def test_a_scan_of_few_units_moves_to_processes_once_it_proves_long(folder, tmp_path, monkeypatch, started):
-    monkeypatch.setattr(scan, "_SECONDS_TO_JUDGE", 0)
-    monkeypatch.setattr(scan, "_SECONDS_WORTH_WORKERS", 0)
+    monkeypatch.setattr(scanning, "_SECONDS_TO_JUDGE", 0)
+    monkeypatch.setattr(scanning, "_SECONDS_WORTH_WORKERS", 0)
     assert encode(folder, tmp_path / "cache", device="cpu").scanned == 40 and len(started) == 3
     monkeypatch.undo()
     assert_fresh(folder, tmp_path / "cache")
 
 
 def test_a_source_of_ones_own_stays_in_the_process_unless_asked(folder, tmp_path, monkeypatch, started):
-    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 10)
+    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 10)
     for module in (choice, crowding):
         monkeypatch.setattr(module, "IMAGES_WORTH_PROCESSES", 10)
     source = Awkward(folder, tmp_path / "notes")
@@ -282,7 +282,7 @@ def test_a_worker_on_the_last_gpu_leaves_the_callers_device_alone(folder, tmp_pa
 def test_the_callers_openmp_team_does_not_idle_beside_the_encoders(folder, tmp_path):
     program = f"""
 import os, torch
-from latentcache.pipeline.encoding import Encoding
+from latentcache.pipeline.write.encoding import Encoding
 from tests.caches import encode
 threads = lambda: set(os.listdir("/proc/self/task"))
 torch.set_num_threads(3)

@@ -11,8 +11,8 @@ from latentcache.cache import layout
 from latentcache.executors.job import Job
 from latentcache.grouping import split_by
 from latentcache.hashing import first_occurrences
-from latentcache.pipeline.donors import Donor, Donors
-from latentcache.pipeline.wanted import Wanted
+from latentcache.pipeline.plan.donors import Donor, Donors
+from latentcache.pipeline.plan.samples import Wanted
 
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding and JSON
 _UNDERSIZED = 0.5

@@ -11,7 +11,7 @@ import numpy as np
 from latentcache.cache.snapshot import MAX_REPEATS, claim
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.hashing import digest
-from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, Group
+from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group
 from latentcache.storage import Storage
 
 _PART = re.compile(r"memo/[0-9a-f]{32}\.scan")

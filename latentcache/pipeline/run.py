@@ -24,13 +24,13 @@ from latentcache.models.vae.identity import VaeIdentity
 from latentcache.options import Options, same_json
 from latentcache.pipeline import guards
 from latentcache.pipeline.build import Build
-from latentcache.pipeline.catalogue import Catalogue
-from latentcache.pipeline.memo import Memo
-from latentcache.pipeline.plan import Kept, Plan
+from latentcache.pipeline.plan.samples import Wanted
+from latentcache.pipeline.plan.shards import Kept, Plan
 from latentcache.pipeline.roster import Roster
-from latentcache.pipeline.scan import scan, with_supplied_partners
+from latentcache.pipeline.scan.catalogue import Catalogue
+from latentcache.pipeline.scan.memo import Memo
+from latentcache.pipeline.scan.scanning import scan, with_supplied_partners
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.wanted import Wanted
 from latentcache.signals import stop_on_signals
 from latentcache.storage import Storage
 

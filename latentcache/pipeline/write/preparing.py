@@ -20,10 +20,10 @@ from latentcache.hashing import digest
 from latentcache.images import Cutting, Decoding, Picture, Window, resize_mask
 from latentcache.images.memory import footprint
 from latentcache.options import Options
-from latentcache.pipeline.encoding import Draft, Encoding
-from latentcache.pipeline.slots import Cut, Slots
-from latentcache.pipeline.variants import Slot
-from latentcache.pipeline.wanted import Failure, Order
+from latentcache.pipeline.plan.samples import Failure, Order
+from latentcache.pipeline.plan.variants import Slot
+from latentcache.pipeline.write.encoding import Draft, Encoding
+from latentcache.pipeline.write.slots import Cut, Slots
 from latentcache.sources import Item, Unit
 from latentcache.storage.inputs import File, contents
 

@@ -22,12 +22,12 @@ from latentcache.images.memory import MemoryBudget
 from latentcache.models.devices import choose_device, is_out_of_memory
 from latentcache.models.vae.loading import identify_vae, load_vae
 from latentcache.options import MODULE, is_object, object_needed
-from latentcache.pipeline.openmp import dismiss_team, use_threads
+from latentcache.pipeline.plan.samples import Failure, Order
+from latentcache.pipeline.plan.variants import Slot
 from latentcache.pipeline.recipe import differences, latent_recipe
-from latentcache.pipeline.shelf import Shelf
-from latentcache.pipeline.slots import Slots
-from latentcache.pipeline.variants import Slot
-from latentcache.pipeline.wanted import Failure, Order
+from latentcache.pipeline.write.open_shards import Shelf
+from latentcache.pipeline.write.openmp import dismiss_team, use_threads
+from latentcache.pipeline.write.slots import Slots
 
 if TYPE_CHECKING:
     import torch

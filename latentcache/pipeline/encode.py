@@ -15,10 +15,10 @@ from latentcache.executors import Executors, Placement, launch
 from latentcache.executors.job import Job
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import Options, check_range, is_object, merge_options
-from latentcache.pipeline.driver import Driver, Flags, need_force
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe
 from latentcache.pipeline.roster import Roster
-from latentcache.pipeline.scan import as_list
+from latentcache.pipeline.run import Driver, Flags, need_force
+from latentcache.pipeline.scan.scanning import as_list
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_recipe import TextRecipe
 from latentcache.signals import interrupt_on_signals

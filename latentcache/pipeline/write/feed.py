@@ -14,12 +14,12 @@ import numpy as np
 from latentcache.errors import BadInputError
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
-from latentcache.pipeline.drafts import CHANGED, GROUP_BYTES, ROLES, UNCOUNTED_PIXELS, Found, Request, prepare
-from latentcache.pipeline.encoding import Encoding, Outcome
-from latentcache.pipeline.plan import Plan
-from latentcache.pipeline.slots import Slots
-from latentcache.pipeline.variants import Variants
-from latentcache.pipeline.wanted import Failure, Order
+from latentcache.pipeline.plan.samples import Failure, Order
+from latentcache.pipeline.plan.shards import Plan
+from latentcache.pipeline.plan.variants import Variants
+from latentcache.pipeline.write.encoding import Encoding, Outcome
+from latentcache.pipeline.write.preparing import CHANGED, GROUP_BYTES, ROLES, UNCOUNTED_PIXELS, Found, Request, prepare
+from latentcache.pipeline.write.slots import Slots
 from latentcache.sources import Item, Unit
 from latentcache.sources.partners import is_custom, without_text
 from latentcache.storage.inputs import content

@@ -1,0 +1,1 @@
+"""Step 2: which samples are called for, and where their tensors can come from."""
