@@ -42,8 +42,8 @@ def plan(
     """Show the buckets that a dataset would get, from its image headers alone."""
     arguments = o.given(**locals() | {"resolution": o.resolutions(resolution), "compare": None, "as_json": None})
 
-    from latentcache.report.advice import advise
-    from latentcache.report.planned import Planned
+    from latentcache.buckets.advice import advise
+    from latentcache.report.data.planned import Planned
 
     dataset = Planned(**arguments)
     advice = advise(dataset.layout, dataset.options, dataset.family.multiple) if compare else None

@@ -91,8 +91,8 @@ def preview(
 
 def _open(places: list[str], batch_size: int, samples: int, **options: Any) -> Any:
     from latentcache.cache import Cache
-    from latentcache.report.planned import Planned
-    from latentcache.report.stored import Stored, is_cache
+    from latentcache.report.data.cached import Stored, is_cache
+    from latentcache.report.data.planned import Planned
 
     if len(places) == 1 and is_cache(places[0]):
         _refuse(options.keys() - set(_FOR_CACHES), f"{places[0]} is a cache, whose options are settled")

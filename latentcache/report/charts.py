@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from latentcache.report.advice import Advice
-from latentcache.report.layout import Layout
+from latentcache.buckets.advice import Advice
+from latentcache.buckets.usage import Layout
+from latentcache.report.data.statistics import Channels
 from latentcache.report.markup import Html, tag
-from latentcache.report.statistics import Channels
 
 _TOP, _BOTTOM, _HEIGHT = 12, 192, 220
 _MARKS = 100

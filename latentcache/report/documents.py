@@ -7,16 +7,16 @@ from typing import Any
 
 from PIL import Image
 
+from latentcache.buckets.advice import advise
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.options import check_range
 from latentcache.phrases import counted
-from latentcache.report.advice import advise
-from latentcache.report.dataset import Dataset
+from latentcache.report.data.cached import Stored
+from latentcache.report.data.dataset import Dataset
+from latentcache.report.data.statistics import Channels, outliers
 from latentcache.report.page import Contents, Latents, render
 from latentcache.report.pictures import make_tiles
 from latentcache.report.sheet import PICTURE_BOX, contact_sheet
-from latentcache.report.statistics import Channels, outliers
-from latentcache.report.stored import Stored
 from latentcache.storage.base import disk_errors
 
 log = logging.getLogger(__name__)

@@ -10,13 +10,13 @@ from PIL import Image
 
 from latentcache import __version__
 from latentcache.buckets import Size, cropped_share
+from latentcache.buckets.advice import Advice
 from latentcache.phrases import byte_size, counted
 from latentcache.report import charts, words
-from latentcache.report.advice import Advice
-from latentcache.report.dataset import Dataset
+from latentcache.report.data.dataset import Dataset
+from latentcache.report.data.statistics import Channels
 from latentcache.report.markup import Html, join, row, shorten, table, tag
 from latentcache.report.pictures import Tile
-from latentcache.report.statistics import Channels
 
 # With these limits and those on pictures, the page's size does not depend on the dataset's.
 _BUCKET_ROWS = 100

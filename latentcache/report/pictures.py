@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from latentcache.buckets import Size
 from latentcache.errors import BadInputError
 from latentcache.images import decode, resize
-from latentcache.report.dataset import Dataset, Entry
+from latentcache.report.data.dataset import Dataset, Entry
 
 _ABSENT = (176, 182, 192)
 _SHADE = (150, 20, 10, 150)

@@ -1,8 +1,8 @@
 """The tables and sentences that the terminal and the page share."""
 
-from latentcache.report.advice import Advice, Choice, flags
-from latentcache.report.dataset import Dataset
-from latentcache.report.layout import BucketUse
+from latentcache.buckets.advice import Advice, Choice, flags
+from latentcache.buckets.usage import BucketUse
+from latentcache.report.data.dataset import Dataset
 
 BUCKET_HEADINGS = ("Bucket", "Images", "Mean crop", "Worst crop", "Enlarged", "Latent", "Steps", "Padding")
 CHOICE_HEADINGS = ("List", "Buckets", "Waste", "Crop", "Padding", "Skipped", "Steps", "Area")

@@ -9,9 +9,9 @@ from difflib import get_close_matches
 from latentcache.cache import Cache
 from latentcache.cache.removal import require_not_removed
 from latentcache.errors import DamageError, UsageError
-from latentcache.stream.feed import Ready
-from latentcache.stream.mix import Mix
-from latentcache.stream.schedule import Schedule
+from latentcache.stream.batches.prefetch import Ready
+from latentcache.stream.order.mix import Mix
+from latentcache.stream.order.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 

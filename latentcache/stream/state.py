@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from latentcache.errors import UsageError
-from latentcache.stream.mix import Mix
-from latentcache.stream.schedule import Position
+from latentcache.stream.order.mix import Mix
+from latentcache.stream.order.schedule import Position
 
 VERSION = 1
 _MAX_LANES = 1 << 31

@@ -11,13 +11,12 @@ from torch.utils.data import get_worker_info
 from latentcache.cache import Cache
 from latentcache.errors import UsageError
 from latentcache.stream import ranks
+from latentcache.stream.batches.fetch import Buffers
+from latentcache.stream.batches.prefetch import feed
+from latentcache.stream.batches.schema import Kinds
 from latentcache.stream.caches import Caches, any_unpinned, open_caches
-from latentcache.stream.feed import feed
-from latentcache.stream.fetch import Buffers
-from latentcache.stream.kinds import Kinds
 from latentcache.stream.lockstep import Report
 from latentcache.stream.loops import Loop, Loops
-from latentcache.stream.mix import Mix
 from latentcache.stream.notices import Inspector, review, review_address
 from latentcache.stream.options import (
     Batch,
@@ -31,8 +30,9 @@ from latentcache.stream.options import (
     switch,
     whole_number,
 )
+from latentcache.stream.order.mix import Mix
+from latentcache.stream.order.schedule import Position, Schedule
 from latentcache.stream.resume import caches_for, shards_checksum
-from latentcache.stream.schedule import Position, Schedule
 from latentcache.stream.state import State
 
 _NOT_A_DATASET = (

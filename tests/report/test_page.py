@@ -10,16 +10,16 @@ from PIL import Image
 
 import latentcache as lc
 from latentcache.buckets import BucketOptions
+from latentcache.buckets.advice import advise
+from latentcache.buckets.usage import Samples, lay_out
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import get_family
 from latentcache.report import page
-from latentcache.report.advice import advise
-from latentcache.report.dataset import Dataset, Entry, group_skips
+from latentcache.report.data.cached import Stored
+from latentcache.report.data.dataset import Dataset, Entry, group_skips
+from latentcache.report.data.statistics import Channels
 from latentcache.report.documents import BOX, CROPS, MOST_DECODED, OUTLIERS
-from latentcache.report.layout import Samples, lay_out
 from latentcache.report.pictures import Tile
-from latentcache.report.statistics import Channels
-from latentcache.report.stored import Stored
 from tests.support import make_folder, picture, psnr, unavailable
 
 NAME = '"><img src=x onerror=alert(1)>&amp;.png'

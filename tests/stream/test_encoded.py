@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 import latentcache as lc
 from latentcache.models.vae.builtin import BuiltinVae
-from latentcache.stream import members
+from latentcache.stream.batches import members
 from tests.support import picture, psnr
 
 

@@ -49,8 +49,8 @@ class Noise(Source):
 
 
 def report_megabytes() -> float:
+    from latentcache.report.data.planned import Planned
     from latentcache.report.documents import write_report
-    from latentcache.report.planned import Planned
 
     with tempfile.TemporaryDirectory() as folder:
         write_report(Planned([Noise()], batch_size=256), page := Path(folder, "report.html"))

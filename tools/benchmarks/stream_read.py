@@ -28,7 +28,7 @@ from xxhash import xxh3_64_intdigest
 
 import latentcache as lc
 from latentcache.cache import index
-from latentcache.stream.fetch import aligned
+from latentcache.stream.batches.fetch import aligned
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.synthetic import NORMALISATION, Part, write_cache

@@ -1,7 +1,7 @@
 """Caption augmentation, decided by each sample's own random bits."""
 
 from latentcache.stream.options import Contents
-from latentcache.stream.shuffle import draw
+from latentcache.stream.order.permutations import draw
 
 _LINE, _TAGS = range(2)
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from latentcache.errors import DamageError
-from latentcache.stream.batch import Assembler
-from latentcache.stream.fetch import Buffers
-from latentcache.stream.kinds import Kinds
-from latentcache.stream.load import Load, Loader
+from latentcache.stream.batches.assemble import Assembler
+from latentcache.stream.batches.fetch import Buffers
+from latentcache.stream.batches.load import Load, Loader
+from latentcache.stream.batches.schema import Kinds
 from latentcache.stream.options import Contents, Reading
-from latentcache.stream.schedule import Position, Schedule, Step
+from latentcache.stream.order.schedule import Position, Schedule, Step
 
 _REMOTE_THREADS = 16
 _BATCHES_AHEAD = 2

@@ -7,14 +7,14 @@ import numpy as np
 
 from latentcache.buckets import BucketOptions, Placement, tally
 from latentcache.buckets.geometry import area, as_tuples, whole_number
+from latentcache.buckets.usage import Samples, lay_out
 from latentcache.errors import BadInputError
 from latentcache.hashing import first_occurrences
 from latentcache.options import Options
 from latentcache.phrases import counted
 from latentcache.pipeline import survey
 from latentcache.pipeline.guards import require_images
-from latentcache.report.dataset import Dataset, Entry, group_skips, last_part
-from latentcache.report.layout import Samples, lay_out
+from latentcache.report.data.dataset import Dataset, Entry, group_skips, last_part
 from latentcache.storage.inputs import content
 
 _SAME_NAME = "an earlier input has the same name; rename one of them"

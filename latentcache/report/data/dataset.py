@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentcache.buckets import BucketOptions, Size
+from latentcache.buckets.usage import Layout
 from latentcache.models import Family
-from latentcache.report.layout import Layout
 
 _EXAMPLES = 20  # paths kept for each reason
 

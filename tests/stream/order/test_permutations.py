@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 
-from latentcache.stream.shuffle import draw, permute, permute_blocks, permute_lanes
+from latentcache.stream.order.permutations import draw, permute, permute_blocks, permute_lanes
 
 
 def full(count, *values):

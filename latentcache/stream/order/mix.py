@@ -9,7 +9,7 @@ from latentcache.cache import Cache, Subset
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest
 from latentcache.stream.options import Selection
-from latentcache.stream.shuffle import draw, permute, permute_blocks, permute_lanes
+from latentcache.stream.order.permutations import draw, permute, permute_blocks, permute_lanes
 
 # Neighbours are read together in blocks of up to this many samples and bytes, if a bucket has enough such blocks.
 BLOCK_SAMPLES = 32

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from latentcache.cache import Subset, tables
-from latentcache.stream.mix import Mix
 from latentcache.stream.options import Pacing, Selection
-from latentcache.stream.schedule import Position, Schedule
+from latentcache.stream.order.mix import Mix
+from latentcache.stream.order.schedule import Position, Schedule
 
 
 def mix_of(parts, shard_samples=50, repeats=None):

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, pixel_unshuffle
 
-from latentcache.stream.fetch import aligned, gather
-from latentcache.stream.kinds import Kinds
-from latentcache.stream.load import Embeddings, Load
+from latentcache.stream.batches.fetch import aligned, gather
+from latentcache.stream.batches.load import Embeddings, Load
+from latentcache.stream.batches.schema import Kinds
 from latentcache.stream.options import Batch, Contents
-from latentcache.stream.shuffle import draw
+from latentcache.stream.order.permutations import draw
 
 _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
 # Views are taken in numpy where they can be: each call to torch gives up the interpreter lock.

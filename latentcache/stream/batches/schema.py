@@ -9,11 +9,11 @@ import torch
 from latentcache.cache import Cache, index, layout
 from latentcache.cache.sealed import damage
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.stream import members
-from latentcache.stream.fetch import Buffers, fetch, gather
-from latentcache.stream.members import Layout
-from latentcache.stream.mix import Mix
+from latentcache.stream.batches import members
+from latentcache.stream.batches.fetch import Buffers, fetch, gather
+from latentcache.stream.batches.members import Layout
 from latentcache.stream.options import Contents, check_choice
+from latentcache.stream.order.mix import Mix
 
 _LATENT_DTYPES = {"float16": torch.float16, "float32": torch.float32}
 

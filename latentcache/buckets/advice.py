@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from math import lcm
 
 from latentcache.buckets import PRESETS, BucketOptions
+from latentcache.buckets.usage import Layout, lay_out
 from latentcache.errors import UsageError
-from latentcache.report.layout import Layout, lay_out
 
 FITTED_COUNTS = (1, 2, 3, 4, 6, 8, 12, 17, 24, 32)
 _AREA_TOLERANCE = 0.1  # a list of larger or smaller buckets is another resolution, and not a better list

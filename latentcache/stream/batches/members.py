@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from latentcache.cache.shard import BLOCK, padded
-from latentcache.stream.fetch import Spans, gather
+from latentcache.stream.batches.fetch import Spans, gather
 
 _MAX_HEADER_BYTES = 64 << 10
 _DTYPES = {

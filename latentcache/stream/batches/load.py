@@ -8,15 +8,15 @@ import numpy as np
 
 from latentcache.cache import tables
 from latentcache.errors import DamageError
-from latentcache.stream import members
-from latentcache.stream.captions import augment
-from latentcache.stream.fetch import Buffers, Map, Spans, fetch
-from latentcache.stream.kinds import Kinds
-from latentcache.stream.members import Layout
-from latentcache.stream.mix import Mix
+from latentcache.stream.batches import members
+from latentcache.stream.batches.captions import augment
+from latentcache.stream.batches.fetch import Buffers, Map, Spans, fetch
+from latentcache.stream.batches.members import Layout
+from latentcache.stream.batches.schema import Kinds
 from latentcache.stream.options import Contents
-from latentcache.stream.schedule import Slots
-from latentcache.stream.shuffle import below, draw
+from latentcache.stream.order.mix import Mix
+from latentcache.stream.order.permutations import below, draw
+from latentcache.stream.order.schedule import Slots
 
 _VARIANT, _DROPOUT, _CAPTION, _NOISE = range(4)  # independent uses of a sample's random bits
 _ROW_BITS = 32

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from latentcache.hashing import digest_json
-from latentcache.stream.mix import Mix, Places
 from latentcache.stream.options import Pacing
-from latentcache.stream.shuffle import draw
+from latentcache.stream.order.mix import Mix, Places
+from latentcache.stream.order.permutations import draw
 
 MIN_LANES = 64  # blocks being read at a time in each bucket, by all ranks together
 _FILLERS = 32  # different samples in one step's padding. Few, so that a rank fetches one and repeats it

@@ -16,6 +16,7 @@ from PIL import Image
 from latentcache.api import cache_vae
 from latentcache.buckets import BucketOptions, Size, tally
 from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_tuples, whole_number
+from latentcache.buckets.usage import Layout, Samples
 from latentcache.cache import Cache, Sample, layout
 from latentcache.cache.index import read_rows
 from latentcache.cache.shard import read_samples
@@ -26,10 +27,9 @@ from latentcache.models import decode_latents, get_family
 from latentcache.models.devices import choose_device
 from latentcache.options import merge_options
 from latentcache.progress import progress_bar
-from latentcache.report.dataset import Dataset, Entry, group_skips, last_part
-from latentcache.report.layout import Layout, Samples
+from latentcache.report.data.dataset import Dataset, Entry, group_skips, last_part
+from latentcache.report.data.statistics import moments
 from latentcache.report.markup import shorten
-from latentcache.report.statistics import moments
 from latentcache.sources import Item, Source, open_sources
 from latentcache.storage import is_remote, open_storage
 from latentcache.storage.inputs import content

@@ -1,0 +1,1 @@
+"""Which sample comes when. Nothing here reads a file."""
