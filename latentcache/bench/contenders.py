@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from latentcache.bench import measures
-from latentcache.bench.job import ALL, FEW, Job, build_vae
+from latentcache.bench.workload import ALL, FEW, Workload, build_vae
 from latentcache.executors.tasks import usable_cores
 from latentcache.models.devices import choose_device
 from latentcache.models.vae_encoder import Encoder
@@ -27,11 +27,11 @@ from latentcache.models.vae_encoder.operators import format_of
 from latentcache.models.vae_encoder.stock import Stock
 from latentcache.pipeline import encode
 
-Result = dict[str, Any]
+Figures = dict[str, Any]
 
 
 class Contender(ABC):
-    def __init__(self, job: Job, device: torch.device, batch_size: int) -> None:
+    def __init__(self, job: Workload, device: torch.device, batch_size: int) -> None:
         self.job, self.device, self.batch_size = job, device, batch_size
         self.ready = [job.pixels(job.photos(FEW)[0])] * batch_size
 
@@ -44,11 +44,11 @@ class Contender(ABC):
         """Write the latents of a folder's photographs to the output folder. Gives their number and the seconds."""
 
     @abstractmethod
-    def describe(self) -> Result: ...
+    def describe(self) -> Figures: ...
 
 
 class Ours(Contender):
-    def __init__(self, job: Job, vae: nn.Module, device: torch.device) -> None:
+    def __init__(self, job: Workload, vae: nn.Module, device: torch.device) -> None:
         super().__init__(job, device, job.batch_size)
         self.vae, self.encoder = vae, Encoder(vae, device, job.precision)
 
@@ -64,17 +64,17 @@ class Ours(Contender):
         self.bottleneck = summary.bottleneck
         return summary.encoded, summary.seconds
 
-    def describe(self) -> Result:
-        result: Result = self.encoder.describe() | {"bottleneck": self.bottleneck, "races": self.encoder.races()}
+    def describe(self) -> Figures:
+        result: Figures = self.encoder.describe() | {"bottleneck": self.bottleneck, "races": self.encoder.races()}
         if self.job.profile:
             result["kernels"] = measures.top_kernels(lambda: self.encode_ready(1), self.device)
         return result
 
 
-class Loop(Contender):
+class PlainLoop(Contender):
     """A trainer's caching loop: Pillow, one image at a time, float32, an .npz for each."""
 
-    def __init__(self, job: Job, stock: Stock, device: torch.device, batch_size: int = 1) -> None:
+    def __init__(self, job: Workload, stock: Stock, device: torch.device, batch_size: int = 1) -> None:
         super().__init__(job, device, batch_size)
         self.stock = stock
 
@@ -95,7 +95,7 @@ class Loop(Contender):
                 break
         return done, seconds
 
-    def describe(self) -> Result:
+    def describe(self) -> Figures:
         return {"precision": format_of(self.stock.dtype)}
 
     def _batches(self, photos: list[Path]) -> Iterable[Tensor]:
@@ -106,10 +106,10 @@ class Loop(Contender):
         return self.stock(images.to(self.device, non_blocking=True)).half().cpu().numpy()
 
 
-class BatchedLoop(Loop):
+class BatchedLoop(PlainLoop):
     """A tuned diffusers loop: a worker on every core, pinned bytes, 16 bits on a GPU, and cuDNN's autotuner."""
 
-    def __init__(self, job: Job, vae: nn.Module, device: torch.device, compiled: bool = False) -> None:
+    def __init__(self, job: Workload, vae: nn.Module, device: torch.device, compiled: bool = False) -> None:
         torch.backends.cudnn.benchmark = True
         stock = Stock(vae, device, getattr(torch, measures.fastest_format(device)), False, channels_last=compiled)
         if compiled:
@@ -126,15 +126,15 @@ class BatchedLoop(Loop):
         )
 
 
-CONTENDERS: dict[str, Callable[[Job, nn.Module, torch.device], Contender]] = {
+CONTENDERS: dict[str, Callable[[Workload, nn.Module, torch.device], Contender]] = {
     "latentcache": Ours,
-    "per-image loop": lambda job, vae, device: Loop(job, Stock(vae, device, torch.float32, False), device),
+    "per-image loop": lambda job, vae, device: PlainLoop(job, Stock(vae, device, torch.float32, False), device),
     "batched loop": BatchedLoop,
     "compiled loop": partial(BatchedLoop, compiled=True),
 }
 
 
-def measure(name: str, job: Job) -> Result:
+def measure(name: str, job: Workload) -> Figures:
     """The same steps for all, so that nobody's start-up is counted and nobody's is hidden.
 
     The rate is that of a long job less a short one, each run whole: workers, scans and self-checks cancel.
@@ -168,11 +168,11 @@ def measure(name: str, job: Job) -> Result:
     }
 
 
-def _read_batch(job: Job, photos: list[Path]) -> Tensor:
+def _read_batch(job: Workload, photos: list[Path]) -> Tensor:
     return torch.stack([job.pixels(photo) for photo in photos])
 
 
-def _error(job: Job, latent: np.ndarray) -> float | None:
+def _error(job: Workload, latent: np.ndarray) -> float | None:
     """Relative RMS distance from the float32 latent of the same pixels. None if the latent is not finite."""
     expected = np.load(job.path("expected.npy"))
     return float(np.linalg.norm(latent - expected) / np.linalg.norm(expected)) if np.isfinite(latent).all() else None
@@ -180,5 +180,5 @@ def _error(job: Job, latent: np.ndarray) -> float | None:
 
 if __name__ == "__main__":
     logging.basicConfig(format="warning: %(message)s")
-    name, job = sys.argv[1], Job(**json.loads(sys.argv[2]))
+    name, job = sys.argv[1], Workload(**json.loads(sys.argv[2]))
     job.path(f"{name}.json").write_text(json.dumps(measure(name, job)))

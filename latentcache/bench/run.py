@@ -21,7 +21,7 @@ from torch import nn
 
 from latentcache.bench import measures, table
 from latentcache.bench.contenders import CONTENDERS
-from latentcache.bench.job import FEW, Job, build_vae, write_photos
+from latentcache.bench.workload import FEW, Workload, build_vae, write_photos
 from latentcache.errors import UsageError
 from latentcache.models.devices import choose_device
 from latentcache.models.vae_encoder import Encoder, check_precision
@@ -84,7 +84,7 @@ def run_bench(
     names = [name for name in CONTENDERS if compiled or name != "compiled loop"]
     with tempfile.TemporaryDirectory(prefix="latentcache-bench-") as folder:
         batch_size = Encoder(module, target, precision).batch_size(resolution, resolution)
-        job = Job(folder, model, vae, str(target), precision, resolution, batch_size, seconds, profile)
+        job = Workload(folder, model, vae, str(target), precision, resolution, batch_size, seconds, profile)
         write_photos(job, int(np.clip(seconds * peak / operations, 2, _MOST_PHOTOS)), photo_size)
         _write_expected(job, module, target)
         for index, name in enumerate(names, 1):
@@ -102,7 +102,7 @@ def run_bench(
 
 
 @torch.inference_mode()
-def _write_expected(job: Job, vae: nn.Module, device: torch.device) -> None:
+def _write_expected(job: Workload, vae: nn.Module, device: torch.device) -> None:
     with exact_float32():
         latents = Stock(vae, device, torch.float32, logvar=False)(job.pixels(job.photos(FEW)[0])[None].to(device))
     np.save(job.path("expected.npy"), latents[0].cpu().numpy())
@@ -110,7 +110,7 @@ def _write_expected(job: Job, vae: nn.Module, device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-def _run(name: str, job: Job, limit: float) -> dict[str, Any]:
+def _run(name: str, job: Workload, limit: float) -> dict[str, Any]:
     """A process apiece gives each contender its own peak memory, and lets a slow compilation be stopped."""
     command = [sys.executable, "-m", "latentcache.bench.contenders", name, json.dumps(asdict(job))]
     with job.path("log.txt").open("wb") as log:

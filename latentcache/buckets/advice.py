@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from math import lcm
 
 from latentcache.buckets import PRESETS, BucketOptions
-from latentcache.buckets.usage import Layout, lay_out
+from latentcache.buckets.usage import BucketUsage, lay_out
 from latentcache.errors import UsageError
 
 FITTED_COUNTS = (1, 2, 3, 4, 6, 8, 12, 17, 24, 32)
@@ -28,7 +28,7 @@ class Choice:
     fill: float
 
     @classmethod
-    def of(cls, name: str, options: BucketOptions, layout: Layout) -> "Choice":
+    def of(cls, name: str, options: BucketOptions, layout: BucketUsage) -> "Choice":
         costs = layout.mean_crop, layout.refused, layout.padding, layout.waste
         return cls(name, options, len(layout.buckets), *costs, layout.steps, layout.fill)
 
@@ -43,7 +43,7 @@ class Advice:
     recommended: Choice
 
 
-def advise(layout: Layout, options: BucketOptions, multiple: int) -> Advice:
+def advise(layout: BucketUsage, options: BucketOptions, multiple: int) -> Advice:
     """Set `layout`, which `options` gave, against the default list, fitted lists and presets with the same limits."""
     options = replace(options, step=lcm(options.step, multiple))
     plain = replace(options, buckets=None, max_buckets=None, min_bucket_size=None)

@@ -46,7 +46,7 @@ class BucketUse:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BucketUsage:
     """Samples in their buckets. `bucket` and `resized` are 0×0 for a sample that has none."""
 
     samples: Samples
@@ -137,7 +137,7 @@ class Layout:
 
 def lay_out(
     samples: Samples, options: BucketOptions, multiple: int, batch_size: int
-) -> tuple[Layout, dict[int, Buckets]]:
+) -> tuple[BucketUsage, dict[int, Buckets]]:
     """Place samples as `encode` would. Also gives the buckets of each resolution."""
     bucket, resized = np.zeros((2, len(samples.sizes), 2), np.int32)
     if options.min_bucket_size:  # a row may stand for many samples
@@ -147,4 +147,4 @@ def lay_out(
         sizes = samples.sizes[rows]
         chosen[resolution] = choose_buckets(options, resolution, multiple, sizes)
         bucket[rows], resized[rows] = chosen[resolution].place_all(sizes)
-    return Layout(samples, bucket, resized, batch_size), chosen
+    return BucketUsage(samples, bucket, resized, batch_size), chosen

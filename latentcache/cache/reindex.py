@@ -34,7 +34,7 @@ def recover(storage: Storage, folder: str, name: str) -> Recovered | None:
 
 
 def _recover(storage: Storage, folder: str, name: str) -> Recovered | None:
-    tar, rows, sound, width = _Tar(storage.blocks(f"{folder}/{name}.tar")), bytearray(), list[bool](), 0
+    tar, rows, sound, width = _HashingReader(storage.blocks(f"{folder}/{name}.tar")), bytearray(), list[bool](), 0
     while len(sound) < index.MAX_SAMPLES:
         offset = tar.position
         if (found := _read_sample(tar)) is None:
@@ -53,7 +53,7 @@ def _recover(storage: Storage, folder: str, name: str) -> Recovered | None:
     return Recovered(shard, table)
 
 
-def _read_sample(tar: "_Tar") -> tuple[Sample, bool] | None:
+def _read_sample(tar: "_HashingReader") -> tuple[Sample, bool] | None:
     """The next sample, and whether its tensors have the checksum that its JSON states."""
     try:
         members = []
@@ -72,7 +72,7 @@ def _read_sample(tar: "_Tar") -> tuple[Sample, bool] | None:
     return (sample, intact) if 0 < tensors <= index.MAX_TENSORS and not odd else None
 
 
-class _Tar:
+class _HashingReader:
     """A file that is read once from start to end, and hashed on the way."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:

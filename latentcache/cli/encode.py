@@ -28,7 +28,7 @@ def encode(
     text_encoder: Annotated[str | None, option("Model", "The pipeline folder or repository with the encoders.")] = None,
     max_tokens: Annotated[int | None, option("Model", "The longest caption, for encoders that allow a choice.")] = None,
     resolution: o.Resolution = None,
-    step: o.Step = None,
+    step: o.BucketStep = None,
     max_aspect: o.MaxAspect = None,
     max_crop: o.MaxCrop = None,
     upscale: o.Upscale = None,

@@ -24,7 +24,7 @@ Device = Annotated[str | None, option("Running", "cuda, cuda:1, mps or cpu. Defa
 Resolution = Annotated[
     str | None, option("Buckets", "The side of the square bucket, or several. Default: the model's.", metavar="N[,N]")
 ]
-Step = Annotated[int | None, option("Buckets", "Bucket sides are multiples of this. Default: 64.")]
+BucketStep = Annotated[int | None, option("Buckets", "Bucket sides are multiples of this. Default: 64.")]
 MaxAspect = Annotated[float | None, option("Buckets", "The longest side over the shortest. Default: 4.")]
 MaxCrop = Annotated[float | None, option("Buckets", "Skip an image that would lose more of its area. Default: 0.5.")]
 Upscale = Annotated[

@@ -23,7 +23,7 @@ def plan(
     compare: Annotated[bool, typer.Option("--compare", help="Try other bucket lists, and recommend one.")] = False,
     model: Annotated[str | None, o.option("Model", "The model family. Default: sdxl.", metavar="NAME")] = None,
     resolution: o.Resolution = None,
-    step: o.Step = None,
+    step: o.BucketStep = None,
     max_aspect: o.MaxAspect = None,
     max_crop: o.MaxCrop = None,
     upscale: o.Upscale = None,
@@ -43,9 +43,9 @@ def plan(
     arguments = o.given(**locals() | {"resolution": o.resolutions(resolution), "compare": None, "as_json": None})
 
     from latentcache.buckets.advice import advise
-    from latentcache.report.data.planned import Planned
+    from latentcache.report.data.planned import PlannedDataset
 
-    dataset = Planned(**arguments)
+    dataset = PlannedDataset(**arguments)
     advice = advise(dataset.layout, dataset.options, dataset.family.multiple) if compare else None
     if as_json:
         say_json(_to_json(dataset) | (_advice_to_json(dataset, advice) if advice else {}))

@@ -31,7 +31,7 @@ def report(
     model: o.Model = None,
     vae: o.Vae = None,
     resolution: o.Resolution = None,
-    step: o.Step = None,
+    step: o.BucketStep = None,
     max_aspect: o.MaxAspect = None,
     max_crop: o.MaxCrop = None,
     upscale: o.Upscale = None,
@@ -65,7 +65,7 @@ def preview(
     model: o.Model = None,
     vae: o.Vae = None,
     resolution: o.Resolution = None,
-    step: o.Step = None,
+    step: o.BucketStep = None,
     max_aspect: o.MaxAspect = None,
     max_crop: o.MaxCrop = None,
     upscale: o.Upscale = None,
@@ -91,14 +91,14 @@ def preview(
 
 def _open(places: list[str], batch_size: int, samples: int, **options: Any) -> Any:
     from latentcache.cache import Cache
-    from latentcache.report.data.cached import Stored, is_cache
-    from latentcache.report.data.planned import Planned
+    from latentcache.report.data.cached import CachedDataset, is_cache
+    from latentcache.report.data.planned import PlannedDataset
 
     if len(places) == 1 and is_cache(places[0]):
         _refuse(options.keys() - set(_FOR_CACHES), f"{places[0]} is a cache, whose options are settled")
-        return Stored(Cache(places[0], options.get("snapshot")), batch_size, samples, options.get("source"))
+        return CachedDataset(Cache(places[0], options.get("snapshot")), batch_size, samples, options.get("source"))
     _refuse(options.keys() & set(_FOR_CACHES), f"{places[0]} is not a cache")
-    return Planned(places, batch_size, resolution=o.resolutions(options.pop("resolution", None)), **options)
+    return PlannedDataset(places, batch_size, resolution=o.resolutions(options.pop("resolution", None)), **options)
 
 
 def _refuse(names: set[str], why: str) -> None:

@@ -1,5 +1,5 @@
 """Executors map tasks onto workers, and do nothing else."""
 
-from latentcache.executors.choice import Executors, Placement, launch
+from latentcache.executors.choice import ExecutorOptions, Executors, launch
 
-__all__ = ["Executors", "Placement", "launch"]
+__all__ = ["ExecutorOptions", "Executors", "launch"]

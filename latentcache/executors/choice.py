@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Placement:
+class ExecutorOptions:
     """Where tasks run. With no kind: this process for one device, and a process each for several."""
 
     kind: str | None = None
@@ -41,7 +41,7 @@ class Placement:
     @classmethod
     def parse(
         cls, kind: str | None, device: Any, devices: str | Sequence[str] | None, threads: int | None, timeout: float
-    ) -> Placement:
+    ) -> ExecutorOptions:
         if kind not in (None, *KINDS):
             raise UsageError(f"--executor cannot be {kind!r}. Choose from {', '.join(KINDS)}.")
         if device is not None and devices is not None:
@@ -57,7 +57,7 @@ class Placement:
         return cls(kind, () if names == ("auto",) else names, threads, timeout)
 
 
-def launch(placement: Placement, drive: Callable[[Executors], T]) -> T:
+def launch(placement: ExecutorOptions, drive: Callable[[Executors], T]) -> T:
     """Call `drive` here, unless this is a follower under torchrun: that serves rank 0 and returns its result."""
     executors = Executors(placement)
 
@@ -80,7 +80,7 @@ def launch(placement: Placement, drive: Callable[[Executors], T]) -> T:
 class Executors:
     """A run's executors. A run with little to do starts no worker and imports no torch."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: ExecutorOptions) -> None:
         self._placement = placement
         self.stop = threading.Event()
         self.rank: Rank | None = None

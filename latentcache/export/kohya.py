@@ -30,7 +30,7 @@ _MAX_NAME_BYTES = 255
 
 
 @dataclass(frozen=True)
-class _Convention:
+class _NpzForm:
     suffix: str
     tagged: bool  # keys end in the latent's size, so one file can hold several resolutions
     shift: float = 0.0  # what sd-scripts applies before it stores a latent, whatever the VAE's configuration says
@@ -38,12 +38,12 @@ class _Convention:
 
 
 _CONVENTIONS = {
-    "sd15": _Convention("_sd.npz", tagged=False),
-    "sd21": _Convention("_sd.npz", tagged=False),
-    "sdxl": _Convention("_sdxl.npz", tagged=False),
-    "sd3": _Convention("_sd3.npz", tagged=True),
-    "sd35": _Convention("_sd3.npz", tagged=True),
-    "flux1": _Convention("_flux.npz", tagged=True, shift=0.1159, scale=0.3611),
+    "sd15": _NpzForm("_sd.npz", tagged=False),
+    "sd21": _NpzForm("_sd.npz", tagged=False),
+    "sdxl": _NpzForm("_sdxl.npz", tagged=False),
+    "sd3": _NpzForm("_sd3.npz", tagged=True),
+    "sd35": _NpzForm("_sd3.npz", tagged=True),
+    "flux1": _NpzForm("_flux.npz", tagged=True, shift=0.1159, scale=0.3611),
 }
 
 
@@ -81,7 +81,7 @@ def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) 
     return result
 
 
-def _convention(cache: Cache) -> _Convention:
+def _convention(cache: Cache) -> _NpzForm:
     model = cache.snapshot.model
     if model not in _CONVENTIONS:
         raise LatentCacheError(
@@ -96,7 +96,7 @@ def _convention(cache: Cache) -> _Convention:
     return _CONVENTIONS[model]
 
 
-def _resolutions(cache: Cache, convention: _Convention, wanted: int | None) -> list[int]:
+def _resolutions(cache: Cache, convention: _NpzForm, wanted: int | None) -> list[int]:
     held = sorted({cache.snapshot.subsets[subset].resolution for subset in np.unique(cache.shards["subset"])})
     choice = f"Choose one of {', '.join(map(str, held))} with --resolution."
     if wanted is not None and wanted not in held:
@@ -130,7 +130,7 @@ def _path(sample: Sample, subset: Subset, name: str) -> str:
     return str(name)
 
 
-def _arrays(sample: Sample, crops: list[Any], size: Size, bucket: Size, form: _Convention) -> dict[str, np.ndarray]:
+def _arrays(sample: Sample, crops: list[Any], size: Size, bucket: Size, form: _NpzForm) -> dict[str, np.ndarray]:
     tensors, random = sample.arrays(), np.random.default_rng(list(sample.key))
 
     def latent(variant: int) -> np.ndarray:
@@ -227,7 +227,7 @@ def _kohya_buckets(options: Options, resolution: int) -> Buckets:
     return Buckets.preset("kohya", resolution, options.upscale, step=step, min_side=least, max_side=most)
 
 
-def _warn_of_other_buckets(shapes: np.ndarray, buckets: Buckets, convention: _Convention) -> None:
+def _warn_of_other_buckets(shapes: np.ndarray, buckets: Buckets, convention: _NpzForm) -> None:
     if others := int((buckets.place_all(shapes[:, :2])[0] != shapes[:, 2:]).any(axis=1).sum()):
         outcome = "encode them again" if convention.tagged else "load them unchecked, and fail on a mixed batch"
         log.warning(

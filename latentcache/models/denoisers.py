@@ -34,7 +34,7 @@ def denoiser_inputs(
     convention = _convention(batch)
     if noisy.shape != batch["latents"].shape:
         raise UsageError(f"noisy has shape {tuple(noisy.shape)}, not the latents' {tuple(batch['latents'].shape)}.")
-    step = _Step(
+    step = _DenoiserCall(
         batch,
         denoiser.config,
         noisy.to(denoiser.dtype),
@@ -55,7 +55,7 @@ def denoiser_output(batch: Mapping[str, Any], prediction: Any) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _DenoiserCall:
     batch: Mapping[str, Any]
     config: Any
     latents: Tensor
@@ -93,20 +93,20 @@ class _Step:
         }
 
 
-def _unet(step: _Step) -> Arguments:
+def _unet(step: _DenoiserCall) -> Arguments:
     return {"sample": step.latents, "timestep": step.timesteps, "encoder_hidden_states": step.text()}
 
 
-def _sdxl(step: _Step) -> Arguments:
+def _sdxl(step: _DenoiserCall) -> Arguments:
     added = {"text_embeds": step.text("pooled_prompt_embeds"), "time_ids": step.sizes("time_ids")}
     return _unet(step) | {"added_cond_kwargs": added}
 
 
-def _sd3(step: _Step) -> Arguments:
+def _sd3(step: _DenoiserCall) -> Arguments:
     return step.usual() | {"pooled_projections": step.text("pooled_prompt_embeds")}
 
 
-def _flux1(step: _Step) -> Arguments:
+def _flux1(step: _DenoiserCall) -> Arguments:
     return step.usual(_tokens(pixel_unshuffle(step.latents, 2)), step.timesteps / 1000) | {
         "pooled_projections": step.text("pooled_prompt_embeds"),
         "img_ids": step.ids(1, *step.patches).float(),
@@ -115,7 +115,7 @@ def _flux1(step: _Step) -> Arguments:
     }
 
 
-def _flux2(step: _Step) -> Arguments:
+def _flux2(step: _DenoiserCall) -> Arguments:
     count, _, height, width = step.latents.shape  # normalising has already folded the patches
     return step.usual(_tokens(step.latents), step.timesteps / 1000) | {
         "img_ids": step.ids(1, height, width, 1).expand(count, -1, -1),
@@ -124,7 +124,7 @@ def _flux2(step: _Step) -> Arguments:
     }
 
 
-def _hunyuan(step: _Step) -> Arguments:
+def _hunyuan(step: _DenoiserCall) -> Arguments:
     return step.usual(timesteps=step.timesteps.to(step.latents.dtype)) | {
         "text_embedding_mask": step.text("prompt_mask"),
         "encoder_hidden_states_t5": step.text("prompt_embeds_2"),
@@ -146,16 +146,16 @@ def _hunyuan_rotation(head_width: int, rows: int, columns: int, device: torch.de
         return get_2d_rotary_pos_embed(head_width, region, (rows, columns), device=device, output_type="pt")
 
 
-def _pixart(step: _Step) -> Arguments:
+def _pixart(step: _DenoiserCall) -> Arguments:
     added = {"resolution": None, "aspect_ratio": None}
     return step.usual() | {"encoder_attention_mask": step.mask(), "added_cond_kwargs": added}
 
 
-def _sana(step: _Step) -> Arguments:
+def _sana(step: _DenoiserCall) -> Arguments:
     return step.usual(timesteps=step.timesteps * step.config.timestep_scale) | {"encoder_attention_mask": step.mask()}
 
 
-def _qwen(step: _Step) -> Arguments:
+def _qwen(step: _DenoiserCall) -> Arguments:
     return step.usual(_tokens(pixel_unshuffle(step.latents, 2)), step.timesteps / 1000) | {
         "encoder_hidden_states_mask": step.mask(),
         "img_shapes": [[(1, *step.patches)]] * len(step.latents),
@@ -163,7 +163,7 @@ def _qwen(step: _Step) -> Arguments:
     }
 
 
-def _wan(step: _Step) -> Arguments:
+def _wan(step: _DenoiserCall) -> Arguments:
     arguments = step.usual(step.latents.unsqueeze(2))
     if step.mask() is not None:
         text = arguments["encoder_hidden_states"]
@@ -171,7 +171,7 @@ def _wan(step: _Step) -> Arguments:
     return arguments
 
 
-def _z_image(step: _Step) -> Arguments:
+def _z_image(step: _DenoiserCall) -> Arguments:
     text, mask = step.text(), step.mask()
     return {
         "x": list(step.latents.unsqueeze(2)),
@@ -198,7 +198,7 @@ def _from_patches(prediction: Tensor, shape: torch.Size) -> Tensor:
 
 @dataclass(frozen=True)
 class _Convention:
-    inputs: Callable[[_Step], Arguments]
+    inputs: Callable[[_DenoiserCall], Arguments]
     output: Callable[[Any, torch.Size], Tensor] = _from_image
 
 

@@ -20,7 +20,7 @@ from latentcache.executors.job import Job
 from latentcache.executors.tasks import Task
 from latentcache.hashing import NO_ID, IdLookup
 from latentcache.pipeline.plan.donors import Donor, Donors
-from latentcache.pipeline.plan.samples import Failure, Wanted
+from latentcache.pipeline.plan.samples import Failure, SampleTable
 from latentcache.pipeline.plan.shards import Kept, Plan, is_current
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.write.feed import encode_tasks
@@ -40,7 +40,7 @@ class Build:
     def __init__(
         self,
         job: Job,
-        wanted: Wanted,
+        wanted: SampleTable,
         reuse: list[Storage],
         previous: Cache | None,
         executors: Executors,

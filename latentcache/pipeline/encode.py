@@ -11,7 +11,7 @@ from latentcache.cache import Cache, Snapshot, layout
 from latentcache.cache.snapshot import current_generation, refuse_newer_format, usable_numbers
 from latentcache.cache.text_identity import TextIdentity
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.executors import Executors, Placement, launch
+from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.executors.job import Job
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import Options, check_range, is_object, merge_options
@@ -69,7 +69,7 @@ def encode(
         raise UsageError(f"--resize-on cannot be {resize_on!r}. Choose from auto, cpu, device.")
     if "no_upscale" in options:
         options["upscale"] = not boolean("no_upscale", options.pop("no_upscale"))
-    placement = Placement.parse(executor, device, devices, threads, worker_timeout)
+    placement = ExecutorOptions.parse(executor, device, devices, threads, worker_timeout)
     flags = Flags(force, rehash, refit, strict, dry_run, tag)
     scan_only, progress = boolean("scan_only", scan_only), boolean("progress", progress)
 
@@ -148,7 +148,7 @@ def _identify(job: Job, identities: Identities, roster: Roster) -> tuple[Job, Sn
 
 
 def _identify_text(
-    job: Job, identities: Identities, caches: list[Cache | None], placement: Placement
+    job: Job, identities: Identities, caches: list[Cache | None], placement: ExecutorOptions
 ) -> tuple[Job, TextIdentity | None]:
     if not job.options.text_embeddings:
         return job, None

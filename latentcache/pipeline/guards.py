@@ -10,7 +10,7 @@ from latentcache.cache.tables import shard_of
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup
 from latentcache.pipeline.plan.donors import Donor
-from latentcache.pipeline.plan.samples import Wanted
+from latentcache.pipeline.plan.samples import SampleTable
 from latentcache.pipeline.plan.shards import Plan
 from latentcache.pipeline.scan.catalogue import Catalogue
 
@@ -24,7 +24,7 @@ def require_images(catalogue: Catalogue, names: list[str]) -> None:
             raise LatentCacheError(f"{name} holds no images. Check the path, and that its disk is mounted.")
 
 
-def require_samples(wanted: Wanted, strict: bool) -> None:
+def require_samples(wanted: SampleTable, strict: bool) -> None:
     if not len(wanted):
         raise LatentCacheError(f"No images could be used. {_describe(wanted.skips)}")
     if len(wanted.subsets) > _MOST_SUBSETS:

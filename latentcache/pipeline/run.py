@@ -24,7 +24,7 @@ from latentcache.models.vae.identity import VaeIdentity
 from latentcache.options import Options, same_json
 from latentcache.pipeline import guards
 from latentcache.pipeline.build import Build
-from latentcache.pipeline.plan.samples import Wanted
+from latentcache.pipeline.plan.samples import SampleTable
 from latentcache.pipeline.plan.shards import Kept, Plan
 from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.scan.catalogue import Catalogue
@@ -87,7 +87,7 @@ class Driver:
         job = self._job = replace(job, options=with_supplied_partners(job.options, catalogue))
         draft = replace(draft, options=draft.options | {"masks": job.options.masks, "pairs": job.options.pairs})
         buckets = self._buckets(catalogue, stored)
-        wanted = Wanted(job, catalogue, buckets)
+        wanted = SampleTable(job, catalogue, buckets)
         if previous and previous.snapshot.recipe_id == job.recipe_id and not flags.rehash:
             wanted.fail_again(previous.skipped())
         guards.require_samples(wanted, flags.strict)
@@ -165,7 +165,7 @@ class Driver:
             )
 
     def _publish(
-        self, draft: Snapshot, text: TextIdentity | None, build: Build, wanted: Wanted, kept: list[Kept]
+        self, draft: Snapshot, text: TextIdentity | None, build: Build, wanted: SampleTable, kept: list[Kept]
     ) -> None:
         job, previous, summary, tag = self._job, self._previous, self.summary, self._flags.tag
         companions: Sequence[Shard | None] = [None] * len(kept)

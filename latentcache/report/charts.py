@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from latentcache.buckets.advice import Advice
-from latentcache.buckets.usage import Layout
+from latentcache.buckets.usage import BucketUsage
 from latentcache.report.data.statistics import Channels
 from latentcache.report.markup import Html, tag
 
@@ -55,7 +55,7 @@ class _Axes:
         return tag("text", text, x=self.x(x), y=y, class_="middle")
 
 
-def aspect_chart(layout: Layout) -> Html:
+def aspect_chart(layout: BucketUsage) -> Html:
     """A histogram of aspect ratios, coloured by crop, over a mark for each bucket."""
     sizes = layout.samples.sizes
     ratios = np.log2(sizes[:, 0] / sizes[:, 1])
@@ -85,7 +85,7 @@ def aspect_chart(layout: Layout) -> Html:
     )
 
 
-def tradeoff_chart(advice: Advice, layout: Layout) -> Html:
+def tradeoff_chart(advice: Advice, layout: BucketUsage) -> Html:
     """Crop and padding against the number of buckets."""
     fitted = [choice for choice in advice.choices if choice.is_fitted and choice.buckets]
     others = [choice for choice in advice.choices if not choice.is_fitted and choice.buckets]

@@ -11,10 +11,10 @@ from latentcache.buckets.advice import advise
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.options import check_range
 from latentcache.phrases import counted
-from latentcache.report.data.cached import Stored
+from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.dataset import Dataset
 from latentcache.report.data.statistics import Channels, outliers
-from latentcache.report.page import Contents, Latents, render
+from latentcache.report.page import Latents, PageContents, render
 from latentcache.report.pictures import make_tiles
 from latentcache.report.sheet import PICTURE_BOX, contact_sheet
 from latentcache.storage.base import disk_errors
@@ -32,7 +32,7 @@ def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None,
     _prepare(out)
     layout, notices = dataset.layout, []
     worst, odd, pictures = dataset.worst_crops(CROPS), [], {}
-    if isinstance(dataset, Stored):
+    if isinstance(dataset, CachedDataset):
         odd = outliers(dataset.moments)
         try:
             pictures = _decode(dataset, decoded, vae, device)
@@ -53,8 +53,8 @@ def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None,
             "Grey shapes stand in for them."
         )
     advice = advise(layout, dataset.options, dataset.family.multiple)
-    contents = Contents(dataset, advice, [tiles[row] for row in worst], notices=notices)
-    if isinstance(dataset, Stored):
+    contents = PageContents(dataset, advice, [tiles[row] for row in worst], notices=notices)
+    if isinstance(dataset, CachedDataset):
         shown = [(tiles[row], why) for row, why in odd[:OUTLIERS]]
         contents.latents = Latents(Channels.of(dataset.moments), shown, len(odd), [tiles[row] for row in pictures])
     _write(out, render(contents).encode())
@@ -68,13 +68,13 @@ def write_preview(dataset: Dataset, out: Path, count: int = 12, vae: Any = None,
     rows = dataset.spread(count)
     if not rows:
         raise LatentCacheError(f"No image of {dataset.title} can be used. `latentcache plan` lists the reasons.")
-    pictures = _decode(dataset, count, vae, device) if isinstance(dataset, Stored) else {}
+    pictures = _decode(dataset, count, vae, device) if isinstance(dataset, CachedDataset) else {}
     tiles, file = make_tiles(dataset, rows, PICTURE_BOX, pictures), io.BytesIO()
     contact_sheet(tiles[row] for row in rows).save(file, "PNG")
     _write(out, file.getvalue())
 
 
-def _decode(dataset: Stored, count: int, vae: Any, device: str | None) -> dict[int, Image.Image]:
+def _decode(dataset: CachedDataset, count: int, vae: Any, device: str | None) -> dict[int, Image.Image]:
     rows = dataset.spread(count)
     pictures = dataset.decode(rows, vae, device) if rows else {}
     return {row: pictures[row] for row in rows}

@@ -35,7 +35,7 @@ class Latents:
 
 
 @dataclass
-class Contents:
+class PageContents:
     dataset: Dataset
     advice: Advice
     worst_crops: list[Tile]
@@ -43,7 +43,7 @@ class Contents:
     notices: list[str] = field(default_factory=list)
 
 
-def render(contents: Contents) -> str:
+def render(contents: PageContents) -> str:
     dataset, latents = contents.dataset, contents.latents
     title = shorten(dataset.title, 80)
     head = [

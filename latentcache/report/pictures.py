@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from latentcache.buckets import Size
 from latentcache.errors import BadInputError
 from latentcache.images import decode, resize
-from latentcache.report.data.dataset import Dataset, Entry
+from latentcache.report.data.dataset import Dataset, ShownSample
 
 _ABSENT = (176, 182, 192)
 _SHADE = (150, 20, 10, 150)
@@ -18,7 +18,7 @@ _SHADE = (150, 20, 10, 150)
 
 @dataclass(frozen=True)
 class Tile:
-    entry: Entry
+    entry: ShownSample
     whole: Image.Image  # the source with its lost area shaded; a grey shape if the source is gone
     found: bool
     seen: Image.Image | None = None  # the crop that was encoded
@@ -36,7 +36,7 @@ def make_tiles(
     }
 
 
-def _tile(dataset: Dataset, entry: Entry, data: bytes | None, box: Size, decoded: Image.Image | None) -> Tile:
+def _tile(dataset: Dataset, entry: ShownSample, data: bytes | None, box: Size, decoded: Image.Image | None) -> Tile:
     small = _within(entry.resized, box)
     pixels = _read(dataset, data, entry.resized if decoded else small) if data else None
     whole = _shade(shrink(pixels, small) if pixels else Image.new("RGB", small, _ABSENT), entry)
@@ -67,7 +67,7 @@ def _within(size: Size, box: Size) -> Size:
     return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
 
 
-def _shade(image: Image.Image, entry: Entry) -> Image.Image:
+def _shade(image: Image.Image, entry: ShownSample) -> Image.Image:
     scale = np.divide(image.size, entry.resized)
     left, top = np.rint(scale * entry.crop).tolist()
     right, bottom = np.rint(scale * np.add(entry.crop, entry.bucket)).tolist()

@@ -2,10 +2,10 @@
 
 import os
 
-from latentcache.storage.base import Entry, Storage
+from latentcache.storage.base import Storage, StoredFile
 from latentcache.storage.local import LocalStorage
 
-__all__ = ["Entry", "LocalStorage", "Location", "Storage", "is_remote", "open_storage"]
+__all__ = ["LocalStorage", "Location", "Storage", "StoredFile", "is_remote", "open_storage"]
 
 Location = str | os.PathLike[str]
 

@@ -12,7 +12,7 @@ from latentcache.errors import LatentCacheError, MissingError
 _BLOCK = 16 << 20
 
 
-class Entry(NamedTuple):
+class StoredFile(NamedTuple):
     name: str  # from the root, with forward slashes
     size: int
     modified: float  # seconds since 1970
@@ -55,7 +55,7 @@ class Storage(ABC):
     def exists(self, name: str) -> bool: ...
 
     @abstractmethod
-    def entries(self, folder: str = "") -> Iterator[Entry]:
+    def entries(self, folder: str = "") -> Iterator[StoredFile]:
         """Every file below a folder, at any depth and in any order; none if the folder is missing."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from latentcache.errors import LatentCacheError, MissingError
-from latentcache.storage.base import Entry, Storage, disk_errors
+from latentcache.storage.base import Storage, StoredFile, disk_errors
 
 _NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
 _LOCK_SECONDS = 10
@@ -41,7 +41,7 @@ class LocalStorage(Storage):
     def exists(self, name: str) -> bool:
         return os.path.lexists(self.url(name))
 
-    def entries(self, folder: str = "") -> Iterator[Entry]:
+    def entries(self, folder: str = "") -> Iterator[StoredFile]:
         with disk_errors("list", self.url(folder)):
             try:
                 children = list(os.scandir(self.url(folder)))
@@ -56,7 +56,7 @@ class LocalStorage(Storage):
                 status = child.stat()
             except OSError:  # removed since it was listed, or a broken link
                 continue
-            yield Entry(name, status.st_size, status.st_mtime)
+            yield StoredFile(name, status.st_size, status.st_mtime)
 
     def write(self, name: str, data: bytes) -> None:
         with self._staged(name, data) as staged:

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from fsspec.asyn import get_loop, sync
 
 from latentcache.errors import require
-from latentcache.storage.base import Entry
+from latentcache.storage.base import StoredFile
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ MAX_PARTS = 10_000
 _WRITER = "latentcache-writer"  # object metadata by which a writer knows its own object
 
 T = TypeVar("T")
-Page = tuple[list[Entry], str | None]
+Page = tuple[list[StoredFile], str | None]
 Retry = Callable[[Callable[[], Any]], Any]  # makes one request until it succeeds
 
 
@@ -108,7 +108,7 @@ class S3(Protocol):
         following = {"ContinuationToken": token} if token else {}
         reply = self._call("list_objects_v2", Prefix=self._prefix + folder, **following)
         entries = [
-            Entry(row["Key"][len(self._prefix) :], row["Size"], row["LastModified"].timestamp(), row.get("ETag"))
+            StoredFile(row["Key"][len(self._prefix) :], row["Size"], row["LastModified"].timestamp(), row.get("ETag"))
             for row in reply.get("Contents", [])
         ]
         return entries, reply["NextContinuationToken"] if reply.get("IsTruncated") else None
@@ -184,7 +184,7 @@ class Gcs(Protocol):
         prefix = self._prefix + folder or None
         reply = self._fs.call("GET", "b/{}/o", self._bucket, prefix=prefix, pageToken=token, json_out=True)
         entries = [
-            Entry(
+            StoredFile(
                 row["name"][len(self._prefix) :],
                 int(row["size"]),
                 datetime.fromisoformat(row["updated"]).timestamp(),
@@ -257,7 +257,7 @@ class Hub(Http):
     def page(self, folder: str, token: str | None) -> Page:
         found: Any = self._hub.find(f"{self._folder}/{folder}".rstrip("/"), detail=True, refresh=True)
         entries = [
-            Entry(path[len(self._folder) + 1 :], row["size"], 0.0, row.get("blob_id") or row.get("xet_hash"))
+            StoredFile(path[len(self._folder) + 1 :], row["size"], 0.0, row.get("blob_id") or row.get("xet_hash"))
             for path, row in found.items()
         ]
         return [entry for entry in entries if entry.name.startswith(folder)], None

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from latentcache.errors import LatentCacheError, MissingError, UsageError
-from latentcache.storage.base import Entry, Storage, disk_errors
+from latentcache.storage.base import Storage, StoredFile, disk_errors
 from latentcache.storage.protocols import PROTOCOLS, Protocol
 
 logger = logging.getLogger(__name__)
@@ -102,12 +102,12 @@ class RemoteStorage(Storage):
             return False
         return True
 
-    def entries(self, folder: str = "") -> Iterator[Entry]:
+    def entries(self, folder: str = "") -> Iterator[StoredFile]:
         if not self.listable:
             raise LatentCacheError(f"Cannot list {self.url(folder)}: HTTP has no listings. Work on a copy instead.")
         prefix = f"{folder.strip('/')}/".lstrip("/")
 
-        def page(token: str | None, store: Protocol) -> tuple[list[Entry], str | None]:
+        def page(token: str | None, store: Protocol) -> tuple[list[StoredFile], str | None]:
             return store.page(prefix, token)
 
         try:

@@ -15,7 +15,7 @@ Batch = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection:
+class SelectionOptions:
     """Which samples an epoch holds, and how often."""
 
     subsets: Sequence[str] | None
@@ -33,7 +33,7 @@ class Selection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pacing:
+class ScheduleOptions:
     """How an epoch is cut into steps."""
 
     batch_size: int | None
@@ -54,7 +54,7 @@ class Pacing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contents:
+class BatchOptions:
     """What a batch holds, and where."""
 
     model: str | None
@@ -82,7 +82,7 @@ class Contents:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class PrefetchOptions:
     """How far ahead, and how widely, a stream reads."""
 
     threads: int | None

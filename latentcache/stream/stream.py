@@ -13,17 +13,17 @@ from latentcache.errors import UsageError
 from latentcache.stream import ranks
 from latentcache.stream.batches.fetch import Buffers
 from latentcache.stream.batches.prefetch import feed
-from latentcache.stream.batches.schema import Kinds
+from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.caches import Caches, any_unpinned, open_caches
 from latentcache.stream.lockstep import Report
 from latentcache.stream.loops import Loop, Loops
 from latentcache.stream.notices import Inspector, review, review_address
 from latentcache.stream.options import (
     Batch,
-    Contents,
-    Pacing,
-    Reading,
-    Selection,
+    BatchOptions,
+    PrefetchOptions,
+    ScheduleOptions,
+    SelectionOptions,
     check_choice,
     find_device,
     names,
@@ -43,7 +43,7 @@ _NOT_A_DATASET = (
 
 class _Data(NamedTuple):
     mix: Mix
-    kinds: Kinds
+    kinds: BatchSchema
     checksums: list[str]  # of each cache's shards
 
 
@@ -124,13 +124,13 @@ class LatentStream:
         threads: int | None = None,
         read_ahead_mb: int = 128,
     ) -> None:
-        self._selection = Selection(
+        self._selection = SelectionOptions(
             subsets=None if subsets is None else names("subsets", subsets),
             repeats=repeats,
             weights=weights,
             validation=switch("validation", validation),
         )
-        self._pacing = Pacing(
+        self._pacing = ScheduleOptions(
             batch_size=batch_size,
             token_budget=token_budget,
             patch_size=patch_size,
@@ -140,7 +140,7 @@ class LatentStream:
             run_length=run_length,
             largest_first=switch("largest_first", largest_first),
         )
-        self._contents = Contents(
+        self._contents = BatchOptions(
             model=model,
             posterior=posterior,
             metadata=names("metadata", metadata),
@@ -153,7 +153,7 @@ class LatentStream:
             dtype=dtype,
             transform=transform,
         )
-        self._reading = Reading(threads=threads, read_ahead_mb=read_ahead_mb)
+        self._reading = PrefetchOptions(threads=threads, read_ahead_mb=read_ahead_mb)
         check_choice("new_snapshot", new_snapshot, ("error", "next_epoch"))
         self._endless, self._may_move = switch("endless", endless), new_snapshot == "next_epoch"
         self._inspector = Inspector(whole_number("max_damaged", max_damaged, least=0), self._contents.metadata)
@@ -305,7 +305,7 @@ class LatentStream:
 
     def _prepare(self, caches: Mapping[str, Cache]) -> _Data:
         mix = Mix(caches, self._selection)
-        return _Data(mix, Kinds(mix, self._contents), [*map(shards_checksum, mix.caches)])
+        return _Data(mix, BatchSchema(mix, self._contents), [*map(shards_checksum, mix.caches)])
 
     def _current(self) -> Schedule:
         """The schedule for the job as it is now: a framework may start its ranks after the stream is made."""

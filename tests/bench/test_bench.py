@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from latentcache.bench import contenders, measures, run, table
-from latentcache.bench.job import ALL, FEW, Job, write_photos
+from latentcache.bench.workload import ALL, FEW, Workload, write_photos
 from latentcache.cli import app
 from latentcache.errors import UsageError
 from latentcache.models import get_family
@@ -64,7 +64,7 @@ def test_start_up_is_left_out_of_the_rate(monkeypatch, tmp_path):
         def describe(self):
             return {}
 
-    job = Job(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 2, 1, False)
+    job = Workload(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 2, 1, False)
     write_photos(job, 11, (96, 64))
     np.save(job.path("expected.npy"), np.ones(1))
     monkeypatch.setattr(contenders, "build_vae", lambda *_: None)
@@ -75,7 +75,7 @@ def test_start_up_is_left_out_of_the_rate(monkeypatch, tmp_path):
 
 
 def test_a_contender_is_stopped_at_its_time_limit(tmp_path):
-    job = Job(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 1, 1, False)
+    job = Workload(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 1, 1, False)
     assert run._run("compiled loop", job, 0.01) == {"failure": "not finished after 0 s", "warnings": []}
 
 

@@ -23,7 +23,7 @@ def place(request, tmp_path):
 
 
 def test_tars_in_one_bucket_encode_into_another_across_a_restart(minio, tmp_path, monkeypatch):  # noqa: F811
-    from latentcache.pipeline.write.open_shards import Shelf
+    from latentcache.pipeline.write.open_shards import OpenShards
 
     source, cache = open_storage(minio.bucket()), f"{minio.bucket()}/cache"
     (tars := tmp_path / "tars").mkdir()
@@ -34,7 +34,7 @@ def test_tars_in_one_bucket_encode_into_another_across_a_restart(minio, tmp_path
         source.write(f"{number}.tar", (tars / f"{number}.tar").read_bytes())
     encode(tars, tmp_path / "local")
 
-    revival, add = threading.Timer(1, minio.start), Shelf.add
+    revival, add = threading.Timer(1, minio.start), OpenShards.add
 
     def add_after_killing_the_server(*arguments):
         if revival.ident is None:
@@ -42,7 +42,7 @@ def test_tars_in_one_bucket_encode_into_another_across_a_restart(minio, tmp_path
             revival.start()
         add(*arguments)
 
-    monkeypatch.setattr(Shelf, "add", add_after_killing_the_server)
+    monkeypatch.setattr(OpenShards, "add", add_after_killing_the_server)
     assert encode(source.root, cache, batch_size=1, shard_megabytes=0.02).encoded == 30
     revival.join()
     assert_same(contents(cache), contents(tmp_path / "local"))

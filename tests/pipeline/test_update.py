@@ -247,10 +247,10 @@ def test_a_run_with_nothing_to_do_needs_no_right_to_write():
 
 
 def test_the_checkpoints_of_a_long_run_are_mostly_not_copied(tmp_path, monkeypatch):
-    from latentcache.pipeline.write.open_shards import Shelf
+    from latentcache.pipeline.write.open_shards import OpenShards
     from latentcache.pipeline.write.pack import PackTask
 
-    added, add, copied, pack = [], Shelf.add, [], PackTask.run
+    added, add, copied, pack = [], OpenShards.add, [], PackTask.run
 
     def add_with_checkpoints(shelf, *arguments):
         added.append(add(shelf, *arguments))
@@ -258,7 +258,7 @@ def test_the_checkpoints_of_a_long_run_are_mostly_not_copied(tmp_path, monkeypat
             shelf._checkpoint = 0
             shelf.tick()
 
-    monkeypatch.setattr(Shelf, "add", add_with_checkpoints)
+    monkeypatch.setattr(OpenShards, "add", add_with_checkpoints)
     monkeypatch.setattr(PackTask, "run", lambda task, worker: copied.append(len(task.orders)) or pack(task, worker))
     encode(make_folder(tmp_path / "photos", 200, sizes=[(64, 64)]), tmp_path / "cache", shard_megabytes=0.2)
     assert 0 < sum(copied) <= 50

@@ -15,8 +15,8 @@ from latentcache.buckets.usage import Samples, lay_out
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import get_family
 from latentcache.report import page
-from latentcache.report.data.cached import Stored
-from latentcache.report.data.dataset import Dataset, Entry, group_skips
+from latentcache.report.data.cached import CachedDataset
+from latentcache.report.data.dataset import Dataset, ShownSample, group_skips
 from latentcache.report.data.statistics import Channels
 from latentcache.report.documents import BOX, CROPS, MOST_DECODED, OUTLIERS
 from latentcache.report.pictures import Tile
@@ -128,7 +128,7 @@ def test_a_blank_picture_is_the_first_outlier(report, cache):
 def test_counts_stay_exact_when_few_samples_are_read(report, cache):
     html = report(cache, "--samples", 2)
     assert "estimates from 2 random samples" in html
-    some, every = (Stored(lc.open(cache), 4, most).layout for most in (2, 1000))
+    some, every = (CachedDataset(lc.open(cache), 4, most).layout for most in (2, 1000))
     assert {use.name: use.images for use in some.buckets} == lc.open(cache).buckets
     assert some.steps == every.steps == len(lc.LatentStream(cache, batch_size=4))
 
@@ -220,7 +220,7 @@ def test_the_largest_page_for_a_million_images_is_under_10_mb():
     dataset.skipped = group_skips((text, f"{index % 100}{text}") for index in range(5000))
     assert len(dataset.layout.buckets) > 1000
     noise = Image.fromarray(random.integers(0, 256, (*BOX, 3), np.uint8))
-    tile = Tile(Entry(text, text, BOX, BOX, BOX, (0, 0)), noise, True, noise, noise, 1.0)
+    tile = Tile(ShownSample(text, text, BOX, BOX, BOX, (0, 0)), noise, True, noise, noise, 1.0)
     latents = page.Latents(Channels.of(np.ones((2, 4, 128))), [(tile, "")] * OUTLIERS, count, [tile] * MOST_DECODED)
-    contents = page.Contents(dataset, advise(dataset.layout, dataset.options, 16), [tile] * CROPS, latents)
+    contents = page.PageContents(dataset, advise(dataset.layout, dataset.options, 16), [tile] * CROPS, latents)
     assert len(page.render(contents).encode()) < 10_000_000

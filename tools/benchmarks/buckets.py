@@ -49,11 +49,11 @@ class Noise(Source):
 
 
 def report_megabytes() -> float:
-    from latentcache.report.data.planned import Planned
+    from latentcache.report.data.planned import PlannedDataset
     from latentcache.report.documents import write_report
 
     with tempfile.TemporaryDirectory() as folder:
-        write_report(Planned([Noise()], batch_size=256), page := Path(folder, "report.html"))
+        write_report(PlannedDataset([Noise()], batch_size=256), page := Path(folder, "report.html"))
         return page.stat().st_size / 1e6
 
 

@@ -12,8 +12,8 @@ from unittest.mock import patch
 
 import torch
 
-from latentcache.bench.job import build_vae
 from latentcache.bench.measures import device_name, peak_memory
+from latentcache.bench.workload import build_vae
 from latentcache.models.vae_encoder import Encoder, attention, operators
 from latentcache.models.vae_encoder.check import texture
 from latentcache.models.vae_encoder.stock import Stock

@@ -21,7 +21,7 @@ from torch.nn import functional
 
 from latentcache.models.devices import choose_device
 from latentcache.models.vae_encoder.check import exact_float32
-from latentcache.models.vae_encoder.paths import Paths
+from latentcache.models.vae_encoder.paths import EncoderPaths
 from tests.models.vae_encoder.oracle import TensorCores, error, stock_latents
 
 
@@ -67,7 +67,7 @@ def main():
         )
         with (Flushed if arguments.flushed else TensorCores)() if device.type == "cpu" else nullcontext():
             # The bare path, so that no overflow is hidden by a second try in float32.
-            path = path or Paths(vae, device, logvar=False).choose("float16", image)
+            path = path or EncoderPaths(vae, device, logvar=False).choose("float16", image)
             latent = path.run(image[None].to(device))
         with exact_float32():
             errors.append(error(latent, stock_latents(vae, [image])))

@@ -11,7 +11,7 @@ from latentcache.cache.shard import is_whole
 from latentcache.cache.snapshot import lost_number, read_tags, refuse_newer_format, usable_numbers
 from latentcache.errors import DamageError, MissingError, UsageError
 from latentcache.phrases import counted
-from latentcache.storage import Entry, Storage
+from latentcache.storage import Storage, StoredFile
 
 GRACE_DAYS = 14.0
 _STAGING_SECONDS = 3600  # a file that nobody has added to for this long is not being written
@@ -20,7 +20,7 @@ _STAGING_SECONDS = 3600  # a file that nobody has added to for this long is not 
 @dataclass
 class Garbage:
     snapshots: list[int] = field(default_factory=list)
-    files: list[Entry] = field(default_factory=list)  # in an order that is safe to stop at any point
+    files: list[StoredFile] = field(default_factory=list)  # in an order that is safe to stop at any point
     spared: dict[int, str] = field(default_factory=dict)  # old snapshots that stay, and why
 
     @property
@@ -63,7 +63,7 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
     # Readers may still be on a snapshot that was set aside, and nothing says which files it lists.
     set_aside = max((when for name, when in modified.items() if layout.SNAPSHOT_ASIDE.fullmatch(name)), default=0)
 
-    def is_garbage(entry: Entry) -> bool:
+    def is_garbage(entry: StoredFile) -> bool:
         idle = max(0.0, now - max(entry.modified, set_aside))
         if entry.name in needed or entry.name in released:
             return entry.name not in needed

@@ -25,7 +25,7 @@ _WIDEST = 8192  # taken where a configuration leaves its width to a default
 _BLOCK_BYTES = 4 << 20
 
 
-class Loaded(NamedTuple):
+class LoadedIdentity(NamedTuple):
     """The encoders as this version of transformers holds them in memory."""
 
     recipe: dict[str, Any]  # for encoders that have no files
@@ -50,13 +50,13 @@ def identify_text(family: Family, location: Any, max_tokens: int | None = None) 
     return _settings(family, max_tokens) | {"encoders": list(map(_identify_files, find_towers(family, location)))}
 
 
-def identify_loaded(family: Family, location: Any, max_tokens: int | None = None) -> Loaded:
+def identify_loaded(family: Family, location: Any, max_tokens: int | None = None) -> LoadedIdentity:
     """This is what files have in common with a pipeline that was loaded from them, or with a copy saved anew."""
     settings, encoders = _settings(family, max_tokens), list(map(_identify_tower, load_towers(family, location)))
     import transformers
 
     recipe = settings | {"encoders": [encoder | {"weights": encoder["weights"][0]} for encoder in encoders]}
-    return Loaded(recipe, transformers.__version__, encoders)
+    return LoadedIdentity(recipe, transformers.__version__, encoders)
 
 
 def embedding_bytes(family: Family, location: Any, max_tokens: int | None = None) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from latentcache.errors import UsageError, require
 from latentcache.models.families import Family
-from latentcache.models.text.tower import Reading, Tower
+from latentcache.models.text.tower import Tower, TowerOutput
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +54,7 @@ def _sd3(captions: list[str], length: int, clip_l: Tower, clip_g: Tower, t5: Tow
     return Embeddings({"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}, long.truncated)
 
 
-def _side_by_side(captions: list[str], clips: tuple[Tower, ...]) -> tuple[Tensor, list[Reading]]:
+def _side_by_side(captions: list[str], clips: tuple[Tower, ...]) -> tuple[Tensor, list[TowerOutput]]:
     import torch
 
     readings = [clip.read(captions, masked=False, layers=True) for clip in clips]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Reading:
+class TowerOutput:
     output: Any  # the model's
     mask: Tensor  # true for the tokens that are not padding
     truncated: list[bool]
@@ -31,7 +31,7 @@ class Tower:
         fill: bool = True,
         layers: bool = False,
         special_tokens: bool = True,
-    ) -> Reading:
+    ) -> TowerOutput:
         """Run the model on at most `length` tokens of each text (by default, the tokenizer's limit).
 
         `masked` hides the padding from the model. `fill` pads to `length`; without it, only to the longest text,
@@ -50,7 +50,7 @@ class Tower:
             output_hidden_states=layers,
             **({"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}),
         )
-        return Reading(output, tokens.attention_mask.bool(), [len(ids) > length for ids in one_more])
+        return TowerOutput(output, tokens.attention_mask.bool(), [len(ids) > length for ids in one_more])
 
     def chat(self, *messages: tuple[str, Any], **options: bool) -> str:
         """The text of a conversation of (role, content) pairs."""

@@ -18,7 +18,7 @@ from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.devices import choose_device, is_cudnn_failure, is_out_of_memory
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.models.vae_encoder import check_precision
-from latentcache.models.vae_encoder.paths import Path, Paths
+from latentcache.models.vae_encoder.paths import EncoderPath, EncoderPaths
 from latentcache.models.vae_encoder.race import one_line
 from latentcache.models.vae_encoder.transfer import Transfer
 
@@ -56,12 +56,12 @@ class Encoder:
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"The batch size is {batch_size}. It must be at least 1.")
         self.device = choose_device(device)
-        self._paths = Paths(module, self.device, logvar)
+        self._paths = EncoderPaths(module, self.device, logvar)
         self._precision, self._dtype = precision, getattr(torch, dtype)
         self._transfer = Transfer(self.device)
         self._most_images = batch_size or _LARGEST_BATCH
         self._most_pixels = float("inf") if batch_size else _pixel_budget(module, self.device, precision)
-        self._chosen: dict[str, Path] = {}
+        self._chosen: dict[str, EncoderPath] = {}
         self._lock = threading.Lock()
 
     def batch_size(self, width: int, height: int) -> int:
@@ -124,7 +124,7 @@ class Encoder:
         del self._chosen[precision]
         return self._attempt(images, precision)
 
-    def _runs_when_small(self, path: Path) -> bool:
+    def _runs_when_small(self, path: EncoderPath) -> bool:
         try:
             path.run(torch.zeros((1, 64, 64, 3), dtype=torch.uint8, device=self.device))
         except RuntimeError as error:

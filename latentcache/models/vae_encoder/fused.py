@@ -23,7 +23,7 @@ from latentcache.models.vae_encoder.layers import Conv, Features, GroupNorm, Nor
 from latentcache.models.vae_encoder.operators import Operators
 from latentcache.models.vae_encoder.stock import VIDEO_CLASSES, is_a
 
-Step = Callable[[Features], Features]
+Stage = Callable[[Features], Features]
 
 _CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2", *VIDEO_CLASSES)
 _LAYERS = {
@@ -106,7 +106,7 @@ class Fused:
         kept = len(bias) if self.logvar else len(bias) // 2
         return self._conv(weight[:kept], bias[:kept])
 
-    def _steps(self, block: Any) -> Iterator[Step]:
+    def _steps(self, block: Any) -> Iterator[Stage]:
         if hasattr(block, "conv1"):
             yield self._resnet(block)
         elif hasattr(block, "to_q"):
@@ -125,7 +125,7 @@ class Fused:
             yield from map(self._resnet, block.resnets)
             yield from (self._downsampler(layer.conv) for layer in block.downsamplers or ())
 
-    def _resnet(self, block: Any) -> Step:
+    def _resnet(self, block: Any) -> Stage:
         operators, norm1, norm2 = self.operators, self._norm(block.norm1), self._norm(block.norm2)
         conv1, conv2 = replace(self._scaled(block.conv1), inner=True), self._scaled(block.conv2)
         shortcut = None
@@ -139,7 +139,7 @@ class Fused:
 
         return resnet
 
-    def _attention(self, norm_layer: Any, projections: list[Any], output_layer: Any) -> Step:
+    def _attention(self, norm_layer: Any, projections: list[Any], output_layer: Any) -> Stage:
         operators, norm, output = self.operators, self._norm(norm_layer, silu=False), self._scaled(output_layer)
         weight = torch.cat([_filters(layer).flatten(1) for layer in projections])
         bias, channels = torch.cat([_bias(layer) for layer in projections]), weight.shape[1]
@@ -154,11 +154,11 @@ class Fused:
 
         return attention
 
-    def _downsampler(self, layer: Any) -> Step:
+    def _downsampler(self, layer: Any) -> Stage:
         operators, conv = self.operators, replace(self._conv(_filters(layer), _bias(layer) * self.scale), stride=2)
         return lambda x: operators.convolve(x, conv)
 
-    def _bypassed(self, block: Any) -> Step:
+    def _bypassed(self, block: Any) -> Stage:
         """Wan 2.2 adds to each stage an average of its input over space, channels and the empty frame before it."""
         steps = [step for layer in filter(None, (*block.resnets, block.downsampler)) for step in self._steps(layer)]
         side, frames, channels = (

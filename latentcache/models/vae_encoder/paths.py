@@ -33,7 +33,7 @@ _LARGE_NETWORK = 10_000_000
 
 
 @dataclass(frozen=True)
-class Path:
+class EncoderPath:
     """`run` maps (B, H, W, 3) bytes on the device to raw latents."""
 
     name: str
@@ -41,7 +41,7 @@ class Path:
     run: Callable[[Tensor], Tensor]
 
 
-class Paths:
+class EncoderPaths:
     """The ways to run one VAE on one device."""
 
     def __init__(self, vae: nn.Module, device: torch.device, logvar: bool) -> None:
@@ -65,7 +65,7 @@ class Paths:
             f"The {failed} encoder {fault} on {self.device}. Using the slower {self.name} one. {advice}".strip()
         )
 
-    def choose(self, precision: str, image: Tensor) -> Path:
+    def choose(self, precision: str, image: Tensor) -> EncoderPath:
         """Run the self-check on a small copy of `image`, and return what passed."""
         formats = self._formats(precision)
         if self.name == "blocks" or (self.name == "stock" and formats == ["float32"]):
@@ -90,7 +90,7 @@ class Paths:
             log.warning("This VAE does not work in %s on %s. Using float32.", precision, self.device)
         return path
 
-    def _first_to_pass(self, check: Check, formats: list[str], precision: str) -> Path | None:
+    def _first_to_pass(self, check: Check, formats: list[str], precision: str) -> EncoderPath | None:
         automatic, scale = precision == "auto", check.float16_scale
         for format in formats:
             # Activations beyond float16 rule it out unless we can rescale them. If we can, bfloat16 has no advantage.
@@ -118,18 +118,20 @@ class Paths:
         float16 = [] if is_a(self.vae, "AutoencoderDC") else ["float16"]
         return [*float16, *(["bfloat16"] if has_bfloat16(self.device) else []), "float32"]
 
-    def _build(self, format: str, scale: float = 1.0) -> Path:
+    def _build(self, format: str, scale: float = 1.0) -> EncoderPath:
         dtype = getattr(torch, format)
         if self.name == "blocks":
-            return Path(self.name, format, BlockTransform(self.device, self.logvar))
+            return EncoderPath(self.name, format, BlockTransform(self.device, self.logvar))
         if self.name in ("stock", "channels-last"):
-            return Path(self.name, format, Stock(self.vae, self.device, dtype, self.logvar, self.name != "stock"))
+            return EncoderPath(
+                self.name, format, Stock(self.vae, self.device, dtype, self.logvar, self.name != "stock")
+            )
         operators = Operators(self.referee)
         if self.name == "triton":
             from latentcache.models.vae_encoder.triton_operators import TritonOperators
 
             operators = TritonOperators(self.referee, triton_support.architecture(self.device))
-        return Path(self.name, format, Fused(self.vae, operators, self.device, dtype, self.logvar, scale))
+        return EncoderPath(self.name, format, Fused(self.vae, operators, self.device, dtype, self.logvar, scale))
 
 
 def has_bfloat16(device: torch.device) -> bool:

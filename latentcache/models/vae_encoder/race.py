@@ -12,7 +12,7 @@ from torch import Tensor
 
 from latentcache.errors import LatentCacheError
 from latentcache.models.devices import is_out_of_memory
-from latentcache.models.vae_encoder.winners import Result, Winners
+from latentcache.models.vae_encoder.winners import RaceResult, Winners
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Referee:
     """Takes each layer's first entrant, which is the reference: torch's own."""
 
     def __init__(self) -> None:
-        self.results: dict[str, Result] = {}
+        self.results: dict[str, RaceResult] = {}
 
     def choose(self, layer: str, entrants: Mapping[str, Kernel], trial: Callable[[], Trial]) -> Kernel:
         if len(entrants) == 1:
@@ -43,16 +43,16 @@ class Referee:
             self.results[layer] = self._decide(layer, entrants, trial)
         return entrants[self.results[layer].winner]
 
-    def _decide(self, layer: str, entrants: Mapping[str, Kernel], trial: Callable[[], Trial]) -> Result:
-        return Result(next(iter(entrants)))
+    def _decide(self, layer: str, entrants: Mapping[str, Kernel], trial: Callable[[], Trial]) -> RaceResult:
+        return RaceResult(next(iter(entrants)))
 
 
 class Turns(Referee):
     """For Triton's interpreter, where a time means nothing: our kernels take turns, so that all are exercised."""
 
-    def _decide(self, layer: str, entrants: Mapping[str, Kernel], trial: Callable[[], Trial]) -> Result:
+    def _decide(self, layer: str, entrants: Mapping[str, Kernel], trial: Callable[[], Trial]) -> RaceResult:
         winners = [result.winner for result in self.results.values()]
-        return Result(min(reversed(list(entrants)[1:]), key=winners.count))
+        return RaceResult(min(reversed(list(entrants)[1:]), key=winners.count))
 
 
 class Race(Referee):
@@ -60,7 +60,7 @@ class Race(Referee):
         super().__init__()
         self._winners = winners
 
-    def _decide(self, layer: str, entrants: Mapping[str, Kernel], trial: Callable[[], Trial]) -> Result:
+    def _decide(self, layer: str, entrants: Mapping[str, Kernel], trial: Callable[[], Trial]) -> RaceResult:
         result = self._winners.recall(layer)
         if result and result.winner in entrants and result.milliseconds.keys() == entrants.keys():
             return result
@@ -70,12 +70,12 @@ class Race(Referee):
             if not is_out_of_memory(error):
                 raise
             reference = next(iter(entrants))
-            return Result(reference, errors={reference: "the device has too little free memory for the race"})
+            return RaceResult(reference, errors={reference: "the device has too little free memory for the race"})
         if not result.errors:  # which may be cured by the next run
             self._winners.remember(layer, result)
         return result
 
-    def _run(self, entrants: Mapping[str, Kernel], trial: Trial) -> Result:
+    def _run(self, entrants: Mapping[str, Kernel], trial: Trial) -> RaceResult:
         (reference, kernel), *others = entrants.items()
         expected = [tensor.clone() for tensor in trial.compared(kernel(*trial.arguments))]
         sound, errors = {reference: kernel}, {}
@@ -88,7 +88,7 @@ class Race(Referee):
         rounds = [{name: milliseconds(sound[name], trial.arguments) for name in sound} for _ in range(_ROUNDS)]
         times = {name: round(min(times[name] for times in rounds), 4) for name in sound}
         winner = min(times, key=lambda name: times[name] * (_MARGIN if name == reference else 1))
-        return Result(winner, times, errors)
+        return RaceResult(winner, times, errors)
 
     def _fault(self, name: str, kernel: Kernel, trial: Trial, expected: list[Tensor]) -> str | None:
         """Why an entrant is out of the race, if it is."""

@@ -19,7 +19,7 @@ _MOST_BYTES = 65_536
 
 
 @dataclass(frozen=True)
-class Result:
+class RaceResult:
     winner: str
     milliseconds: dict[str, float] = field(default_factory=dict)  # of each entrant that agreed
     errors: dict[str, str] = field(default_factory=dict)  # why each of the others was left out
@@ -41,13 +41,13 @@ class Winners:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         return cls(os.path.join(home, "latentcache", "races", name))
 
-    def recall(self, layer: str) -> Result | None:
+    def recall(self, layer: str) -> RaceResult | None:
         with suppress(KeyError, TypeError, ValueError):
             stored = self._read(layer)
-            return Result(str(stored["winner"]), dict(stored["milliseconds"]), remembered=True)
+            return RaceResult(str(stored["winner"]), dict(stored["milliseconds"]), remembered=True)
         return None
 
-    def remember(self, layer: str, result: Result) -> None:
+    def remember(self, layer: str, result: RaceResult) -> None:
         self._write(layer, asdict(result))
 
     def crash_of(self, entrant: str) -> str | None:

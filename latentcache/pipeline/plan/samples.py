@@ -39,7 +39,7 @@ class Failure(NamedTuple):
     lasting: bool = True  # it is not tried again until its files or the recipe change
 
 
-class Order(NamedTuple):
+class SampleSpec(NamedTuple):
     """All that a worker needs to write one sample, besides its tensors."""
 
     key: bytes
@@ -61,7 +61,7 @@ class Order(NamedTuple):
         return Sample.of_members(self.key, self.id, self.tensor_ids, tensors, members, caption)
 
 
-class Wanted:
+class SampleTable:
     """Each input is either in `samples` or in `skips`."""
 
     def __init__(self, job: Job, catalogue: Catalogue, buckets: dict[int, Buckets]) -> None:
@@ -116,7 +116,7 @@ class Wanted:
             known = [Failure(reason, None) for reason in reasons.values()]
             self.fail({int(i): known[f] for i, f in zip(items[found >= 0], found[found >= 0], strict=True)})
 
-    def orders(self, positions: np.ndarray, made: np.ndarray | None = None) -> list[Order]:
+    def orders(self, positions: np.ndarray, made: np.ndarray | None = None) -> list[SampleSpec]:
         """Orders for these samples. Slots that are not `made` lose their ids, and so does their sample."""
         samples, tensor_ids = self.samples[positions], self.tensor_ids[positions]
         if made is not None:
@@ -135,7 +135,7 @@ class Wanted:
             samples["resized"],
             np.stack([self.variants.crop(variant, *geometry) for variant in range(self.variants.count)], axis=1),
         )
-        return list(map(Order, *(column.tolist() for column in columns)))
+        return list(map(SampleSpec, *(column.tolist() for column in columns)))
 
     def _files(self, items: np.ndarray) -> np.ndarray:
         return digest_rows(b"", *(self.catalogue.rows[column][items] for column in ("content", "mask", "pair")))

@@ -12,7 +12,7 @@ from latentcache.executors.job import Job
 from latentcache.grouping import split_by
 from latentcache.hashing import first_occurrences
 from latentcache.pipeline.plan.donors import Donor, Donors
-from latentcache.pipeline.plan.samples import Wanted
+from latentcache.pipeline.plan.samples import SampleTable
 
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding and JSON
 _UNDERSIZED = 0.5
@@ -33,7 +33,13 @@ class Plan:
     """What remains to be done, given the donors that exist now."""
 
     def __init__(
-        self, job: Job, wanted: Wanted, donors: Donors, listed: set[str], packed: set[str], embedded: Container[str]
+        self,
+        job: Job,
+        wanted: SampleTable,
+        donors: Donors,
+        listed: set[str],
+        packed: set[str],
+        embedded: Container[str],
     ) -> None:
         """`packed` names the shards that this run has settled on. They come before the pieces that went into them.
 

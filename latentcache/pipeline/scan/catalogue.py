@@ -78,7 +78,7 @@ class Chunk:
     warnings: list[str]
 
 
-class Heap:
+class SpillFile:
     """Bytes kept on disk rather than in memory."""
 
     def __init__(self) -> None:
@@ -101,11 +101,11 @@ class Heap:
             return self._file.read(length)
 
 
-class Listing:
+class UnitList:
     """Every unit of every source, each with an id that changes when its stamp does."""
 
     def __init__(self, sources: Sequence[Source], salt: bytes) -> None:
-        self._heap, self._ends = Heap(), array("Q", [0])
+        self._heap, self._ends = SpillFile(), array("Q", [0])
         ids, stamped, pending = bytearray(), bytearray(), bytearray()
         self._source_ends = []
         dumps = json.JSONEncoder(check_circular=False).encode
@@ -143,13 +143,13 @@ class Listing:
 class Catalogue:
     """One row for each item of the sources, in the order of their listing."""
 
-    def __init__(self, sources: Sequence[Source], listing: Listing) -> None:
+    def __init__(self, sources: Sequence[Source], listing: UnitList) -> None:
         self.sources, self.listing = sources, listing
         # Each source's labels, today's first. Rows go by `Source.label`, which is the one in its samples' keys.
         self.labels: list[tuple[str, ...]] = [(source.label,) for source in sources]
         self.rows = np.zeros(0, ROWS)
         self.units = np.zeros(0, np.int64)  # each row's position in the listing
-        self._heap = Heap()
+        self._heap = SpillFile()
         self._groups: dict[Group, int] = {}
         self._warnings = {"": 0}
         self._added: list[tuple[np.ndarray, np.ndarray]] = []

@@ -18,13 +18,13 @@ from latentcache import __version__
 from latentcache.cache.keys import name_id
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import BadInputError
-from latentcache.executors import Executors, Placement
+from latentcache.executors import ExecutorOptions, Executors
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
 from latentcache.images import probe
 from latentcache.options import Options
-from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group, Listing
+from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group, UnitList
 from latentcache.pipeline.scan.memo import Memo, worth_remembering
 from latentcache.progress import progress_bar
 from latentcache.signals import stop_on_signals
@@ -44,7 +44,7 @@ def survey(sources: Any, options: SourceOptions | None = None, max_pixels: int |
     """Catalogue a dataset from its image headers alone. Equal `content` marks likely duplicates."""
     options = options or SourceOptions()
     job = Job(open_sources(as_list(sources), options), Options(max_pixels=max_pixels), headers_only=True)
-    with Executors(Placement("inline")) as executors:
+    with Executors(ExecutorOptions("inline")) as executors:
         return scan(job, executors.serving(job))
 
 
@@ -61,7 +61,7 @@ def as_list(locations: Any) -> list[Any]:
 
 
 def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool = False) -> Catalogue:
-    listing = Listing(job.sources, _salt(job.options))
+    listing = UnitList(job.sources, _salt(job.options))
     catalogue, units = Catalogue(job.sources, listing), IdLookup(listing.ids)
     unread = np.ones(len(listing), bool)
     for chunk in memo.chunks() if memo and not rehash else ():
@@ -114,7 +114,7 @@ class ScanTask(Task):
 class _Tasks:
     """Cuts units into tasks of about equal work, though only reading a unit shows how many items it has."""
 
-    def __init__(self, listing: Listing, positions: np.ndarray) -> None:
+    def __init__(self, listing: UnitList, positions: np.ndarray) -> None:
         self._listing, self._positions = listing, positions
         self._drawn, self._size = 0, 1
         self._large = len(positions) > _UNITS_WORTH_WORKERS

@@ -22,10 +22,10 @@ from latentcache.images.memory import MemoryBudget
 from latentcache.models.devices import choose_device, is_out_of_memory
 from latentcache.models.vae.loading import identify_vae, load_vae
 from latentcache.options import MODULE, is_object, object_needed
-from latentcache.pipeline.plan.samples import Failure, Order
+from latentcache.pipeline.plan.samples import Failure, SampleSpec
 from latentcache.pipeline.plan.variants import Slot
 from latentcache.pipeline.recipe import differences, latent_recipe
-from latentcache.pipeline.write.open_shards import Shelf
+from latentcache.pipeline.write.open_shards import OpenShards
 from latentcache.pipeline.write.openmp import dismiss_team, use_threads
 from latentcache.pipeline.write.slots import Slots
 
@@ -45,11 +45,11 @@ _NOT_FINITE = "the VAE's output is not finite, even in float32; check --vae, or 
 
 
 @dataclass(slots=True)
-class Draft:
+class PendingSample:
     """A sample on its way: the images still to encode, and the tensors that are ready."""
 
     item: int
-    order: Order
+    order: SampleSpec
     slots: Slots
     images: list[tuple[torch.Tensor, list[Slot]]] = field(default_factory=list)
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Outcome:
     races: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-_Entry = tuple[Draft, Any, list[Slot]]  # one image of a draft, and the slots that it fills
+_Entry = tuple[PendingSample, Any, list[Slot]]  # one image of a draft, and the slots that it fills
 
 
 class Encoding:
@@ -84,7 +84,7 @@ class Encoding:
         self._resizer = self._device_resizer()
         self.cut = self._resizer.cut if self._resizer else resizing.cut
         self.memory = MemoryBudget(max(_DECODING_BYTES, _DECODING_BYTES_PER_CORE * worker.cores))
-        self._shelf = Shelf(self.job, self.job.recipe_id)
+        self._shelf = OpenShards(self.job, self.job.recipe_id)
         self._most_waiting = _WAITING_BYTES
         if self._resizer and self._device.type == "cuda":
             self._most_waiting = min(_WAITING_BYTES, torch.cuda.mem_get_info(self._device)[0] // _WAITING_SHARE)
@@ -99,7 +99,7 @@ class Encoding:
         dismiss_team()
         self._threads = [self._start(self._run_device, "device"), self._start(self._run_writer, "write")]
 
-    def add(self, drafts: list[Draft]) -> None:
+    def add(self, drafts: list[PendingSample]) -> None:
         """Queue drafts. This waits while the device is behind."""
         self._raise_error()
         with self._batching:
@@ -248,7 +248,7 @@ class Encoding:
         self._spent("device", ready - started)
         self._spent("cache storage", time.perf_counter() - ready)
 
-    def _store(self, draft: Draft) -> None:
+    def _store(self, draft: PendingSample) -> None:
         if draft.not_finite:
             if not self._warned:
                 log.warning("An image is skipped, as others like it will be: %s.", _NOT_FINITE)

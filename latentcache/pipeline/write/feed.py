@@ -14,7 +14,7 @@ import numpy as np
 from latentcache.errors import BadInputError
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
-from latentcache.pipeline.plan.samples import Failure, Order
+from latentcache.pipeline.plan.samples import Failure, SampleSpec
 from latentcache.pipeline.plan.shards import Plan
 from latentcache.pipeline.plan.variants import Variants
 from latentcache.pipeline.write.encoding import Encoding, Outcome
@@ -51,7 +51,7 @@ def encode_tasks(plan: Plan, workers: int) -> Iterator[EncodeTask]:
         start = stop
 
 
-def _requests(plan: Plan, items: np.ndarray, orders: list[Order]) -> Iterator[Request]:
+def _requests(plan: Plan, items: np.ndarray, orders: list[SampleSpec]) -> Iterator[Request]:
     catalogue = plan.wanted.catalogue
     listing, previous, source, unit = catalogue.listing, -1, 0, Unit("")
     starts = np.flatnonzero(np.diff(items, prepend=-1))

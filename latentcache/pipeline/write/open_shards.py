@@ -11,7 +11,7 @@ from latentcache.executors.job import Job
 _MOST_CLOSING = 64
 
 
-class Shelf:
+class OpenShards:
     """One open shard for each group. All are closed at each checkpoint, and a closed shard is a donor."""
 
     def __init__(self, job: Job, recipe: bytes) -> None:

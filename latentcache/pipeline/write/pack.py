@@ -17,7 +17,7 @@ from latentcache.cache.shard import read_spans
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import Task, Worker
 from latentcache.pipeline.plan.donors import Members, Parts
-from latentcache.pipeline.plan.samples import Order
+from latentcache.pipeline.plan.samples import SampleSpec
 from latentcache.pipeline.plan.variants import Variants
 from latentcache.storage import Storage
 
@@ -69,7 +69,7 @@ class CopyTask(Task):
 
 @dataclass
 class PackTask(CopyTask):
-    orders: list[Order]
+    orders: list[SampleSpec]
     variants: Variants
 
     def target(self, job: Job) -> tuple[str, bytes, int]:

@@ -20,9 +20,9 @@ from latentcache.hashing import digest
 from latentcache.images import Cutting, Decoding, Picture, Window, resize_mask
 from latentcache.images.memory import footprint
 from latentcache.options import Options
-from latentcache.pipeline.plan.samples import Failure, Order
+from latentcache.pipeline.plan.samples import Failure, SampleSpec
 from latentcache.pipeline.plan.variants import Slot
-from latentcache.pipeline.write.encoding import Draft, Encoding
+from latentcache.pipeline.write.encoding import Encoding, PendingSample
 from latentcache.pipeline.write.slots import Cut, Slots
 from latentcache.sources import Item, Unit
 from latentcache.storage.inputs import File, contents
@@ -42,7 +42,7 @@ class Request(NamedTuple):
     source: int
     unit: Unit
     hashes: tuple[bytes, ...]  # in the order of ROLES
-    orders: list[Order]
+    orders: list[SampleSpec]
 
     @property
     def pixels(self) -> int:
@@ -63,7 +63,7 @@ class _File:
     item: int
     role: str
     data: bytes
-    uses: list[tuple[Draft, list[Cut]]] = field(default_factory=list)
+    uses: list[tuple[PendingSample, list[Cut]]] = field(default_factory=list)
 
 
 def prepare(encoding: Encoding, slots: Slots, group: Iterable[Found]) -> None:
@@ -71,7 +71,7 @@ def prepare(encoding: Encoding, slots: Slots, group: Iterable[Found]) -> None:
     found, options = deque(group), encoding.job.options
     large = [file for request, item, _ in found if request.pixels >= UNCOUNTED_PIXELS for file in _files(item)]
     samples = {request.item: len(request.orders) for request, _, _ in found}
-    drafts, failures = list[Draft](), dict[int, Failure]()
+    drafts, failures = list[PendingSample](), dict[int, Failure]()
     with (
         encoding.memory.holding(footprint(large, options.max_pixels)) if large else nullcontext(),
         closing(contents([file for _, item, _ in found for file in _files(item)])) as data,
@@ -98,7 +98,7 @@ def _read(
     found: deque[Found],
     data: Iterator[bytes | BadInputError],
     slots: Slots,
-    drafts: list[Draft],
+    drafts: list[PendingSample],
     failures: dict[int, Failure],
 ) -> list[_File]:
     """Take items from the front and add their drafts. A small image may be a large file, so this stops at a size."""
@@ -112,7 +112,7 @@ def _read(
             failures[request.item] = Failure(str(error), None, lasting=False)
             continue
         for order in request.orders:
-            drafts.append(draft := Draft(request.item, order, slots))
+            drafts.append(draft := PendingSample(request.item, order, slots))
             for role, cuts in slots.to_make(order).items():
                 if role in given:
                     given[role].uses.append((draft, cuts))
@@ -188,7 +188,7 @@ def _cut(encoding: Encoding, pictures: list[tuple[_File, Picture]]) -> None:
         draft.images += zip(crops, sharing, strict=True)
 
 
-def _fill_masks(draft: Draft, masks: list[Slot], picture: Picture) -> None:
+def _fill_masks(draft: PendingSample, masks: list[Slot], picture: Picture) -> None:
     order, factor = draft.order, draft.slots.factor
     levels = resize_mask(picture, (order.resized[0], order.resized[1]), from_alpha=masks[0].kind == "alpha")
     for slot in masks:
@@ -198,7 +198,7 @@ def _fill_masks(draft: Draft, masks: list[Slot], picture: Picture) -> None:
         draft.tensors[slot.name] = cells.round().astype(np.uint8)[None]
 
 
-def _window(order: Order, crop: Sequence[int]) -> Window:
+def _window(order: SampleSpec, crop: Sequence[int]) -> Window:
     """A crop's rows and columns in the image before it is flipped."""
     (top, left, flipped), (width, height) = crop, order.bucket
     left = order.resized[0] - width - left if flipped else left

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import save
 
-from latentcache.pipeline.plan.samples import Order
+from latentcache.pipeline.plan.samples import SampleSpec
 from latentcache.pipeline.plan.variants import Slot, Variants
 
 
@@ -25,7 +25,7 @@ class Slots:
         self._all = _by_file(variants.slots)
         self._layouts: dict[tuple[int, ...], tuple[bytes, dict[str, np.ndarray]]] = {}
 
-    def to_make(self, order: Order) -> dict[str, list[Cut]]:
+    def to_make(self, order: SampleSpec) -> dict[str, list[Cut]]:
         """The slots that have an id, by the file that they are made from."""
         if any(order.id):
             return self._all
@@ -33,11 +33,11 @@ class Slots:
             slot for i, slot in enumerate(self._variants.slots) if any(order.tensor_ids[16 * i : 16 * i + 16])
         )
 
-    def full(self, mask: Slot, order: Order) -> np.ndarray:
+    def full(self, mask: Slot, order: SampleSpec) -> np.ndarray:
         """A mask that hides nothing."""
         return self._variants.blank(mask, *order.bucket) + 255
 
-    def save(self, tensors: dict[str, np.ndarray], order: Order) -> bytes:
+    def save(self, tensors: dict[str, np.ndarray], order: SampleSpec) -> bytes:
         """What `safetensors.numpy.save` gives, with zeros in the slots that were not made."""
         bucket = tuple(order.bucket)
         header, blanks = self._layouts.get(bucket) or self._layouts.setdefault(bucket, self._layout(*bucket))

@@ -17,11 +17,11 @@ from latentcache.hashing import ID, digest, digest_rows, first_occurrences
 from latentcache.models.devices import choose_device
 from latentcache.options import MODULE, object_needed
 from latentcache.pipeline.plan.donors import Donor, Donors, Members
-from latentcache.pipeline.plan.samples import Wanted
+from latentcache.pipeline.plan.samples import SampleTable
 from latentcache.pipeline.plan.shards import may_list
 from latentcache.pipeline.scan.catalogue import Record
 from latentcache.pipeline.write.encoding import free_device
-from latentcache.pipeline.write.open_shards import Shelf
+from latentcache.pipeline.write.open_shards import OpenShards
 from latentcache.pipeline.write.pack import CopyTask
 
 _CAPTIONS_AT_ONCE = 32
@@ -45,7 +45,9 @@ class Embedded:
 class TextPlan:
     """The companion of each list of samples where one exists, and the tasks that make the others."""
 
-    def __init__(self, job: Job, wanted: Wanted, shards: list[np.ndarray], donors: Donors, listed: set[str]) -> None:
+    def __init__(
+        self, job: Job, wanted: SampleTable, shards: list[np.ndarray], donors: Donors, listed: set[str]
+    ) -> None:
         self._wanted, self._donors, self._shards = wanted, donors, shards
         # A last row serves position -1, the empty caption.
         captions = np.append(wanted.catalogue.rows["caption"][wanted.samples["item"]], np.frombuffer(digest(b""), ID))
@@ -104,7 +106,7 @@ class EmbedTask(Task):
         from safetensors.torch import save
 
         encoder = worker.model(TextEncoding).encoder
-        shelf, result = Shelf(worker.job, worker.job.text_recipe_id), Embedded(len(self.captions))
+        shelf, result = OpenShards(worker.job, worker.job.text_recipe_id), Embedded(len(self.captions))
         try:
             for start in range(0, len(self.captions), _CAPTIONS_AT_ONCE):
                 worker.check_stop()

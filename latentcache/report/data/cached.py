@@ -16,7 +16,7 @@ from PIL import Image
 from latentcache.api import cache_vae
 from latentcache.buckets import BucketOptions, Size, tally
 from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_tuples, whole_number
-from latentcache.buckets.usage import Layout, Samples
+from latentcache.buckets.usage import BucketUsage, Samples
 from latentcache.cache import Cache, Sample, layout
 from latentcache.cache.index import read_rows
 from latentcache.cache.shard import read_samples
@@ -27,7 +27,7 @@ from latentcache.models import decode_latents, get_family
 from latentcache.models.devices import choose_device
 from latentcache.options import merge_options
 from latentcache.progress import progress_bar
-from latentcache.report.data.dataset import Dataset, Entry, group_skips, last_part
+from latentcache.report.data.dataset import Dataset, ShownSample, group_skips, last_part
 from latentcache.report.data.statistics import moments
 from latentcache.report.markup import shorten
 from latentcache.sources import Item, Source, open_sources
@@ -37,7 +37,7 @@ from latentcache.storage.inputs import content
 log = logging.getLogger(__name__)
 
 
-class Stored(Dataset):
+class CachedDataset(Dataset):
     """Reads up to `most` samples, chosen at random. `sources` replaces the locations that the cache remembers."""
 
     def __init__(self, cache: Cache, batch_size: int, most: int, sources: Sequence[Any] | None = None) -> None:
@@ -59,7 +59,7 @@ class Stored(Dataset):
         ends = np.cumsum(cache.shards["count"], dtype=np.int64)
         self._shards = np.searchsorted(ends, chosen, side="right")
         self._positions = chosen - (ends - cache.shards["count"])[self._shards]
-        self._entries: list[Entry] = []
+        self._entries: list[ShownSample] = []
         self._files: list[tuple[str, str]] = []  # each row's path, and the hash of its bytes
         self.moments = np.stack(list(self._survey()))
         self.layout = self._layout(batch_size)
@@ -71,7 +71,7 @@ class Stored(Dataset):
             f"Snapshot {snapshot.number}, {time.strftime('%d %B %Y', time.gmtime(snapshot.created))} · {super().about}"
         )
 
-    def load(self, rows: list[int]) -> Iterator[tuple[int, Entry, bytes | None]]:
+    def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
         """Only the very bytes that were encoded count as a sample's source."""
         wanted = defaultdict(list)
         for row in rows:
@@ -116,7 +116,7 @@ class Stored(Dataset):
                 yield moments(self.cache.snapshot.normalisation.apply(torch.tensor(raw)[None].float())[0].numpy())
                 bar.update()
 
-    def _layout(self, batch_size: int) -> Layout:
+    def _layout(self, batch_size: int) -> BucketUsage:
         table, subsets = self.cache.shards, self.cache.snapshot.subsets
         repeats = np.array([0 if subset.validation else subset.repeats for subset in subsets])[table["subset"]]
         resolutions = np.array([subset.resolution for subset in subsets])[table["subset"]]
@@ -125,7 +125,7 @@ class Stored(Dataset):
         sizes, bucket, resized = np.array([(e.size, e.bucket, e.resized) for e in self._entries]).transpose(1, 0, 2)
         samples = Samples(sizes, resolutions[self._shards], repeats[self._shards], len(self.cache) / len(sizes))
         counts = dict(zip(as_tuples(buckets), zip(images, shown, strict=True), strict=True))
-        return Layout(samples, bucket, resized, batch_size, counts)
+        return BucketUsage(samples, bucket, resized, batch_size, counts)
 
     def _items(self, names: set[str]) -> Iterator[Item]:
         """The items with these names, from each source that can still be read."""
@@ -156,14 +156,14 @@ def _find(source: Source, names: set[str]) -> Iterator[Item]:
                 return
 
 
-def _entry(about: dict[str, Any], caption: bytes, bucket: Size) -> Entry:
+def _entry(about: dict[str, Any], caption: bytes, bucket: Size) -> ShownSample:
     (height, width), (resized_height, resized_width) = about["original_size"], about["resized_size"]
     size, resized = (_side(width), _side(height)), (_side(resized_width), _side(resized_height))
     top, left = map(int, about["crops"][0][:2])
     if not (0 <= left <= resized[0] - bucket[0] and 0 <= top <= resized[1] - bucket[1]):
         raise ValueError("crop")
     text = shorten(caption.decode(errors="replace"))
-    return Entry(shorten(str(about["path"])), text, size, bucket, resized, (left, top))
+    return ShownSample(shorten(str(about["path"])), text, size, bucket, resized, (left, top))
 
 
 def _side(value: Any) -> int:

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentcache.buckets import BucketOptions, Size
-from latentcache.buckets.usage import Layout
+from latentcache.buckets.usage import BucketUsage
 from latentcache.models import Family
 
 _EXAMPLES = 20  # paths kept for each reason
 
 
 @dataclass(frozen=True)
-class Entry:
+class ShownSample:
     """One sample. `crop` is the left and top of its bucket in the resized image."""
 
     name: str
@@ -42,7 +42,7 @@ class Dataset(ABC):
     title: str
     family: Family
     options: BucketOptions
-    layout: Layout
+    layout: BucketUsage
     resolutions: list[int]
     size: int  # of the cache, in bytes
     skipped: list[Skipped]
@@ -50,7 +50,7 @@ class Dataset(ABC):
     max_pixels: int | None = None
 
     @abstractmethod
-    def load(self, rows: list[int]) -> Iterator[tuple[int, Entry, bytes | None]]:
+    def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
         """Each of these rows, in any order, with its image file if that can still be read."""
 
     @property

@@ -14,14 +14,14 @@ from latentcache.options import Options
 from latentcache.phrases import counted
 from latentcache.pipeline import survey
 from latentcache.pipeline.guards import require_images
-from latentcache.report.data.dataset import Dataset, Entry, group_skips, last_part
+from latentcache.report.data.dataset import Dataset, ShownSample, group_skips, last_part
 from latentcache.storage.inputs import content
 
 _SAME_NAME = "an earlier input has the same name; rename one of them"
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding, JSON and the index row
 
 
-class Planned(Dataset):
+class PlannedDataset(Dataset):
     """`options` are those of `encode`."""
 
     def __init__(self, sources: Sequence[Any], batch_size: int, model: str = "sdxl", **options: Any) -> None:
@@ -71,7 +71,7 @@ class Planned(Dataset):
             for item, reason in zip(self._items[refused].tolist(), index.tolist(), strict=True):
                 yield self._catalogue.name(item), prefix + reasons[reason]
 
-    def load(self, rows: list[int]) -> Iterator[tuple[int, Entry, bytes | None]]:
+    def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
         catalogue, layout = self._catalogue, self.layout
         # By unit, so that an archive is read once however many of its images are shown.
         for unit in np.unique(catalogue.units[self._items[rows]]).tolist():
@@ -85,7 +85,7 @@ class Planned(Dataset):
                     np.array([layout.samples.sizes[row], layout.bucket[row], layout.resized[row]])
                 )
                 placement = Placement(*geometry)
-                entry = Entry(
+                entry = ShownSample(
                     catalogue.name(items[row]),
                     record.caption,
                     size,

@@ -18,7 +18,7 @@ from latentcache.sources.base import Item
 from latentcache.sources.discovery.entries import Entry, Sidecars, blank_item, read_entry
 from latentcache.sources.discovery.walk import Walk
 from latentcache.sources.files.names import is_image, is_litter, join, printable
-from latentcache.sources.files.trees import Listing, Tree
+from latentcache.sources.files.trees import FolderListing, Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.storage.inputs import MISSING
 
@@ -31,15 +31,15 @@ class ArchiveTree(Tree):
         self.root, self.fetch = root, fetch
         self._members: dict[str, Member] = {}
         self._replaced: list[Member] = []
-        self._listings: dict[str, Listing] = {}
+        self._listings: dict[str, FolderListing] = {}
         for member in members:
             if member.name in self._members and is_image(member.name):
                 self._replaced.append(self._members[member.name])
             self._members[member.name] = member  # the later of two counts, as in unpacking
 
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str) -> FolderListing:
         self._listings = self._listings or _index_folders(filter(None, self._members))
-        return self._listings.get(folder) or Listing([], [])
+        return self._listings.get(folder) or FolderListing([], [])
 
     def is_file(self, path: str) -> bool:
         return path in self._members
@@ -77,16 +77,16 @@ class ArchiveTree(Tree):
         return member
 
 
-def _index_folders(paths: Iterable[str]) -> dict[str, Listing]:
+def _index_folders(paths: Iterable[str]) -> dict[str, FolderListing]:
     """The listings of the folders that hold these files."""
-    listings = {"": Listing([], [])}
+    listings = {"": FolderListing([], [])}
     for path in paths:
         folder, _, name = path.rpartition("/")
         if folder not in listings:
             parent = ""
             for part in folder.split("/")[: limits.FOLDER_DEPTH + 1]:
                 if (child := join(parent, part)) not in listings:
-                    listings[child] = Listing([], [])
+                    listings[child] = FolderListing([], [])
                     if not is_litter(part):
                         listings[parent].folders.append(part)
                 parent = child

@@ -18,7 +18,7 @@ from latentcache.sources.files.names import (
     split_extension,
     split_of,
 )
-from latentcache.sources.files.trees import Listing, Tree
+from latentcache.sources.files.trees import FolderListing, Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.metadata import Table
 from latentcache.sources.tables.rows import NotATableError
@@ -82,16 +82,18 @@ class Walk:
             if whole:
                 yield from (place | entry for entry in table.rest())
 
-    def _narrowed(self, folder: str, listing: Listing, whole: bool) -> Listing:
+    def _narrowed(self, folder: str, listing: FolderListing, whole: bool) -> FolderListing:
         if whole or self._chosen is None:
-            return Listing(sorted([name for name in listing.files if name[-4:] != ".txt"]), sorted(listing.folders))
+            return FolderListing(
+                sorted([name for name in listing.files if name[-4:] != ".txt"]), sorted(listing.folders)
+            )
         chosen, on_the_way = self._chosen, self._on_the_way
-        return Listing(
+        return FolderListing(
             sorted(name for name in listing.files if join(folder, name) in chosen),
             sorted(name for name in listing.folders if (path := join(folder, name)) in chosen or path in on_the_way),
         )
 
-    def _table(self, folder: str, listing: Listing) -> Table | None:
+    def _table(self, folder: str, listing: FolderListing) -> Table | None:
         """The folder's metadata file, if it has one."""
         tables = {}
         for name in sorted(name for name in listing.files if name[0] in "Mm" and is_table(name)):

@@ -12,7 +12,7 @@ from braceexpand import braceexpand
 from latentcache import limits
 from latentcache.errors import BadInputError, MissingError, UsageError
 from latentcache.sources.files.names import join, normal
-from latentcache.sources.files.trees import Listing, Tree
+from latentcache.sources.files.trees import FolderListing, Tree
 
 _MOST_NAMES = 2_000_000
 _MAGIC = re.compile(r"[*?\[{]")
@@ -37,11 +37,11 @@ def matches(tree: Tree, patterns: list[str]) -> list[str]:
     unlisted: set[str] = set()
 
     @cache
-    def listing(folder: str) -> tuple[Listing, dict[str, str]]:
+    def listing(folder: str) -> tuple[FolderListing, dict[str, str]]:
         try:
             found = tree.listing(folder)
         except BadInputError:
-            found = Listing([], [])
+            found = FolderListing([], [])
             unlisted.add(folder)
         return found, {normal(name): name for name in found.files + found.folders}
 

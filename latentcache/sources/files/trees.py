@@ -31,7 +31,7 @@ UNMOUNTED = "the link leads {}; check that its disk is mounted, or remove the li
 _READ_AS_FILES = (*TARS, ".zip", ".parquet", ".arrow", ".txt", ".caption", ".json", ".jsonl", ".csv", ".tsv")
 
 
-class Listing(NamedTuple):
+class FolderListing(NamedTuple):
     files: list[str]
     folders: list[str]
 
@@ -45,7 +45,7 @@ class Tree(ABC):
         return join(self.root, path)
 
     @abstractmethod
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str) -> FolderListing:
         """The names in a folder, in any order and without litter."""
 
     @abstractmethod
@@ -86,9 +86,9 @@ class LocalTree(Tree):
         """A metadata file that the user named may hold absolute paths."""
         return path if path[:1] == "/" else self._prefix + path
 
-    def listing(self, folder: str) -> Listing:
+    def listing(self, folder: str) -> FolderListing:
         """A link that leads nowhere may be a folder on an unmounted disk. It is given as one, whose listing fails."""
-        listing, linked, entry = Listing([], []), bool(folder) and os.path.islink(self.url(folder)), None
+        listing, linked, entry = FolderListing([], []), bool(folder) and os.path.islink(self.url(folder)), None
         try:
             with os.scandir(self.url(folder)) as entries:
                 for entry in entries:
@@ -192,8 +192,8 @@ class RemoteTree(Tree):
                 folder, _, name = folder.rpartition("/")
                 yield f"{folder}/", f"{name}/"
 
-    def listing(self, folder: str) -> Listing:
-        listing = Listing([], [])
+    def listing(self, folder: str) -> FolderListing:
+        listing = FolderListing([], [])
         for name in self._index().get(f"{folder}/"):
             if not is_litter(name.rstrip("/")):
                 (listing.folders if name.endswith("/") else listing.files).append(name.rstrip("/"))

@@ -40,7 +40,7 @@ _NOT_APPLIED = {
 }
 
 
-class _Subset(NamedTuple):
+class _TomlSubset(NamedTuple):
     name: str
     source: TreeSource
     settings: dict[str, Any]
@@ -56,7 +56,7 @@ class _TopImages(TreeSource):
 class KohyaSource(Source):
     def __init__(self, home: Tree, name: str, options: SourceOptions) -> None:
         self._home, self._options = home, options
-        self._subsets: list[_Subset] = []
+        self._subsets: list[_TomlSubset] = []
         where = printable(home.url(name))
         try:
             subsets = _read_subsets(home.read(name, limits.ROW_BYTES, "it"))
@@ -109,7 +109,7 @@ class KohyaSource(Source):
         for other in self._subsets:
             if other.source.tree.root == source.tree.root and _same_input(other.settings, settings):
                 return  # one folder at several resolutions
-        self._subsets.append(_Subset(self._name(source.tree.root), source, settings))
+        self._subsets.append(_TomlSubset(self._name(source.tree.root), source, settings))
 
     def _folder(self, path: str) -> Tree:
         tree = open_tree(self._locate(path))

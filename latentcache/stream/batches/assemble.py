@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, pixel_unshuffle
 
 from latentcache.stream.batches.fetch import aligned, gather
-from latentcache.stream.batches.load import Embeddings, Load
-from latentcache.stream.batches.schema import Kinds
-from latentcache.stream.options import Batch, Contents
+from latentcache.stream.batches.load import Load, LoadedEmbeddings
+from latentcache.stream.batches.schema import BatchSchema
+from latentcache.stream.options import Batch, BatchOptions
 from latentcache.stream.order.permutations import draw
 
 _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
@@ -29,7 +29,7 @@ Cut = tuple[slice, tuple[int, int]]  # a batch's slots in its load, and its buck
 class Assembler:
     """Makes batches that share no memory with their load."""
 
-    def __init__(self, kinds: Kinds, contents: Contents) -> None:
+    def __init__(self, kinds: BatchSchema, contents: BatchOptions) -> None:
         self._kinds, self._device, self._dtype = kinds, contents.device, contents.dtype
         self._on_cpu, self._pinned = self._device.type == "cpu", self._device.type == "cuda"
         self._fold = kinds.normalisation.fold
@@ -127,7 +127,7 @@ class Assembler:
                 then(row)  # while it is still in the processor's cache
         return stacked if self._on_cpu else then(self._send(stacked).float())
 
-    def _text(self, embeddings: Embeddings, slots: slice, name: str) -> Tensor:
+    def _text(self, embeddings: LoadedEmbeddings, slots: slice, name: str) -> Tensor:
         """One tensor of the embeddings, padded with zeros to the longest in the batch."""
         empty, tensors = self._kinds.empty_text[name], []
         for start, layout in zip(embeddings.starts[slots], embeddings.layouts[slots], strict=True):

@@ -1,12 +1,12 @@
 """Caption augmentation, decided by each sample's own random bits."""
 
-from latentcache.stream.options import Contents
+from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.permutations import draw
 
 _LINE, _TAGS = range(2)
 
 
-def augment(caption: str, bits: int, contents: Contents) -> str:
+def augment(caption: str, bits: int, contents: BatchOptions) -> str:
     if contents.pick_line:
         lines = [line for line in map(str.strip, caption.split("\n")) if line] or [""]
         caption = lines[draw(bits, _LINE) % len(lines)]

@@ -23,14 +23,14 @@ _DISK_GAP_BYTES = 32 << 10
 _GAP_SHARE = 0.04  # of a sample's size may be spent on other ranks' index rows, to spare a request
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
-Source = tuple[Storage, Shard]
+LocatedShard = tuple[Storage, Shard]
 
 
 @dataclass
 class Spans:
     """Samples as they are stored. Those in `problems` must not be read."""
 
-    sources: Sequence[Source]
+    sources: Sequence[LocatedShard]
     source: np.ndarray  # of each sample
     rows: np.ndarray  # as index.PLACE
     buffer: np.ndarray
@@ -70,7 +70,9 @@ def aligned(size: int) -> np.ndarray:
     return memory[-memory.ctypes.data % _LINE :][:size]
 
 
-def fetch(sources: Sequence[Source], source: np.ndarray, row: np.ndarray, buffers: Buffers, run: Map = map) -> Spans:
+def fetch(
+    sources: Sequence[LocatedShard], source: np.ndarray, row: np.ndarray, buffers: Buffers, run: Map = map
+) -> Spans:
     """Read these samples, which come sorted by source and row. `run` maps over the requests to remote stores."""
     rows, problems = _read_rows(sources, source, row, run)
     lengths = rows["length"].astype(np.int64)
@@ -90,7 +92,7 @@ def gather(buffer: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
 
 
 def _read_rows(
-    sources: Sequence[Source], source: np.ndarray, row: np.ndarray, run: Map
+    sources: Sequence[LocatedShard], source: np.ndarray, row: np.ndarray, run: Map
 ) -> tuple[np.ndarray, dict[int, DamageError]]:
     """Index rows, with zeros for the damaged ones."""
     facts = np.array([_index_facts(*pair) for pair in sources], np.int64)
@@ -180,7 +182,7 @@ def _requests(source: np.ndarray, *columns: np.ndarray) -> dict[int, list[Reques
 
 
 def _read(
-    sources: Sequence[Source],
+    sources: Sequence[LocatedShard],
     kind: str,
     requests: dict[int, list[Request]],
     buffer: memoryview,

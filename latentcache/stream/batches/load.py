@@ -12,18 +12,18 @@ from latentcache.stream.batches import members
 from latentcache.stream.batches.captions import augment
 from latentcache.stream.batches.fetch import Buffers, Map, Spans, fetch
 from latentcache.stream.batches.members import Layout
-from latentcache.stream.batches.schema import Kinds
-from latentcache.stream.options import Contents
+from latentcache.stream.batches.schema import BatchSchema
+from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.permutations import below, draw
-from latentcache.stream.order.schedule import Slots
+from latentcache.stream.order.schedule import RankSamples
 
 _VARIANT, _DROPOUT, _CAPTION, _NOISE = range(4)  # independent uses of a sample's random bits
 _ROW_BITS = 32
 
 
 @dataclass
-class Embeddings:
+class LoadedEmbeddings:
     buffer: np.ndarray
     starts: list[int]
     layouts: list[Layout | None]  # None takes the empty caption's
@@ -41,16 +41,16 @@ class Load:
     starts: dict[str, np.ndarray]  # of each kind of tensor in the buffer; -1 where a sample has none
     metadata: dict[str, list[Any]]
     columns: set[str]  # of metadata that any of the samples has
-    embeddings: Embeddings | None
+    embeddings: LoadedEmbeddings | None
     problems: dict[int, tuple[tuple[int, int], DamageError]]  # with the sample's shard and row
 
 
 class Loader:
-    def __init__(self, mix: Mix, kinds: Kinds, contents: Contents, buffers: Buffers, run: Map) -> None:
+    def __init__(self, mix: Mix, kinds: BatchSchema, contents: BatchOptions, buffers: Buffers, run: Map) -> None:
         self._mix, self._kinds, self._contents, self._buffers, self._run = mix, kinds, contents, buffers, run
         self._subsets = [member.name for member in mix.members]
 
-    def load(self, slots: Slots) -> Load:
+    def load(self, slots: RankSamples) -> Load:
         shard, row, _ = slots.places
         # `sample` numbers the different samples in stored order, which is the order to read them in.
         stored, sample = np.unique(shard << _ROW_BITS | row, return_inverse=True)
@@ -121,7 +121,9 @@ class Loader:
                 starts[name][slots] = spans.starts[sample[slots]] + offset
         return starts
 
-    def _embeddings(self, stored: np.ndarray, images: Spans, sample: np.ndarray, dropped: np.ndarray) -> Embeddings:
+    def _embeddings(
+        self, stored: np.ndarray, images: Spans, sample: np.ndarray, dropped: np.ndarray
+    ) -> LoadedEmbeddings:
         spans = self._fetch(stored, tables.companion_of)
         layouts, which = members.layouts(spans)
         fits = np.array([*map(self._kinds.fits_text, layouts), False])[which]
@@ -130,7 +132,7 @@ class Loader:
         images.problems = spans.problems | images.problems
         which[list(images.problems)] = -1
         chosen = np.where(dropped, -1, which[sample]).tolist()
-        return Embeddings(spans.buffer, spans.starts[sample].tolist(), _pick([*layouts, None], chosen))
+        return LoadedEmbeddings(spans.buffer, spans.starts[sample].tolist(), _pick([*layouts, None], chosen))
 
     def _captions(self, captions: list[str], bits: np.ndarray, dropped: np.ndarray) -> list[str]:
         if self._contents.pick_line or self._contents.shuffle_tags:

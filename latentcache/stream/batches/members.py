@@ -29,7 +29,7 @@ _DTYPES = {
 _INVALID = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
-class Stored(NamedTuple):
+class TensorSpan(NamedTuple):
     """A tensor in a span."""
 
     dtype: torch.dtype
@@ -38,7 +38,7 @@ class Stored(NamedTuple):
     length: int
 
 
-Layout = dict[str, Stored]
+Layout = dict[str, TensorSpan]
 
 
 class Descriptions(NamedTuple):
@@ -83,7 +83,7 @@ def _layout(header: bytes, length: int) -> Layout:
             raise ValueError
         if stop - start != prod(shape) * dtype.itemsize or len(header) + stop > length:
             raise ValueError
-        layout[name] = Stored(dtype, shape, BLOCK + len(header) + start, stop - start)
+        layout[name] = TensorSpan(dtype, shape, BLOCK + len(header) + start, stop - start)
         total += stop - start
     if total != length or len(header) != 8 + int.from_bytes(header[:8], "little"):
         raise ValueError

@@ -16,8 +16,8 @@ from latentcache.errors import DamageError
 from latentcache.stream.batches.assemble import Assembler
 from latentcache.stream.batches.fetch import Buffers
 from latentcache.stream.batches.load import Load, Loader
-from latentcache.stream.batches.schema import Kinds
-from latentcache.stream.options import Contents, Reading
+from latentcache.stream.batches.schema import BatchSchema
+from latentcache.stream.options import BatchOptions, PrefetchOptions
 from latentcache.stream.order.schedule import Position, Schedule, Step
 
 _REMOTE_THREADS = 16
@@ -40,9 +40,9 @@ def feed(
     schedule: Schedule,
     position: Position,
     rank: int,
-    kinds: Kinds,
-    contents: Contents,
-    reading: Reading,
+    kinds: BatchSchema,
+    contents: BatchOptions,
+    reading: PrefetchOptions,
     buffers: Buffers,
 ) -> Generator[Ready, None, None]:
     """One rank's batches for the rest of an epoch. Closing the generator ends every thread."""
@@ -101,7 +101,7 @@ def _batches(
     schedule: Schedule,
     loader: Loader,
     assembler: Assembler,
-    contents: Contents,
+    contents: BatchOptions,
 ) -> Iterator[Ready]:
     for steps, load in loads:
         ends = zip(steps, accumulate(step.size for step in steps), strict=True)

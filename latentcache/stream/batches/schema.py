@@ -12,14 +12,14 @@ from latentcache.errors import LatentCacheError, UsageError
 from latentcache.stream.batches import members
 from latentcache.stream.batches.fetch import Buffers, fetch, gather
 from latentcache.stream.batches.members import Layout
-from latentcache.stream.options import Contents, check_choice
+from latentcache.stream.options import BatchOptions, check_choice
 from latentcache.stream.order.mix import Mix
 
 _LATENT_DTYPES = {"float16": torch.float16, "float32": torch.float32}
 
 
-class Kinds:
-    def __init__(self, mix: Mix, contents: Contents) -> None:
+class BatchSchema:
+    def __init__(self, mix: Mix, contents: BatchOptions) -> None:
         cache = mix.caches[0]
         _require_alike(mix.caches)
         self.model, self.normalisation = _choose_model(mix.caches, contents.model), cache.snapshot.normalisation
@@ -115,7 +115,7 @@ def _choose_model(caches: Sequence[Cache], asked: str | None) -> str:
     return asked or models[0]
 
 
-def _wants_text(caches: Sequence[Cache], contents: Contents) -> bool:
+def _wants_text(caches: Sequence[Cache], contents: BatchOptions) -> bool:
     texts = [cache.snapshot.text for cache in caches]
     if not (any(texts) if contents.text_embeddings is None else contents.text_embeddings):
         return False

@@ -8,7 +8,7 @@ import numpy as np
 from latentcache.cache import Cache, Subset
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest
-from latentcache.stream.options import Selection
+from latentcache.stream.options import SelectionOptions
 from latentcache.stream.order.permutations import draw, permute, permute_blocks, permute_lanes
 
 # Neighbours are read together in blocks of up to this many samples and bytes, if a bucket has enough such blocks.
@@ -19,7 +19,7 @@ SMALL_BUCKET = 2048  # and below this many samples, there are too few requests t
 _MAX_EPOCH = 1 << 50  # `permute` takes square roots in floating point
 
 
-class Member(NamedTuple):
+class MixedSubset(NamedTuple):
     """A subset of one of the caches."""
 
     label: str  # of its cache; empty if there is only one
@@ -46,9 +46,11 @@ class Mix:
     A part is the samples of one subset in one bucket.
     """
 
-    def __init__(self, caches: Mapping[str, Cache], selection: Selection) -> None:
+    def __init__(self, caches: Mapping[str, Cache], selection: SelectionOptions) -> None:
         self.caches = list(caches.values())
-        self.members = [Member(label, subset) for label, cache in caches.items() for subset in cache.snapshot.subsets]
+        self.members = [
+            MixedSubset(label, subset) for label, cache in caches.items() for subset in cache.snapshot.subsets
+        ]
         table = np.concatenate([cache.shards for cache in self.caches])
         cache = np.repeat(np.arange(len(caches)), [len(cache.shards) for cache in self.caches])
         member = table["subset"] + _starts([len(cache.snapshot.subsets) for cache in self.caches])[cache]
@@ -108,7 +110,7 @@ class Mix:
         return Places(shard, sample - self._first_sample[shard], repeat)
 
 
-def _rates(members: list[Member], counts: np.ndarray, selection: Selection) -> np.ndarray:
+def _rates(members: list[MixedSubset], counts: np.ndarray, selection: SelectionOptions) -> np.ndarray:
     """How many times an epoch holds each sample of each member; 0 leaves it out."""
     eligible = np.array([member.subset.validation == selection.validation for member in members], bool)
     if selection.validation and not counts[eligible].sum():
@@ -136,7 +138,7 @@ def _stretches(owner: np.ndarray, sizes: np.ndarray, weights: np.ndarray) -> np.
     return density[owner] / density[density > 0].min(initial=np.inf)
 
 
-def _owners(members: list[Member], eligible: np.ndarray, names: Iterable[str]) -> np.ndarray:
+def _owners(members: list[MixedSubset], eligible: np.ndarray, names: Iterable[str]) -> np.ndarray:
     """For each member, the position of the last name that it answers to, or -1."""
     owner = np.full(len(members), -1)
     for position, name in enumerate(names):

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from latentcache.hashing import digest_json
-from latentcache.stream.options import Pacing
+from latentcache.stream.options import ScheduleOptions
 from latentcache.stream.order.mix import Mix, Places
 from latentcache.stream.order.permutations import draw
 
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     last: bool  # of its epoch
 
 
-class Slots(NamedTuple):
+class RankSamples(NamedTuple):
     """One rank's samples for some steps of an epoch, one after another."""
 
     bucket: np.ndarray
@@ -49,7 +49,7 @@ class Slots(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, mix: Mix, pacing: Pacing, world_size: int, factor: int) -> None:
+    def __init__(self, mix: Mix, pacing: ScheduleOptions, world_size: int, factor: int) -> None:
         self.mix, self.pacing, self.world_size = mix, pacing, world_size
         self.leftovers = pacing.leftovers or ("short" if world_size == 1 else "pad")
         self.batch_sizes = [_batch_size(bucket, factor, pacing) for bucket in mix.buckets]
@@ -82,7 +82,7 @@ class Schedule:
             after = Position(epoch, step, tuple(cursors), lanes, bucket, run_left)
             yield Step(bucket, start, real, self._size(bucket, real), after, step == length)
 
-    def slots(self, steps: Sequence[Step], rank: int) -> Slots:
+    def slots(self, steps: Sequence[Step], rank: int) -> RankSamples:
         """Rank r takes slice r of each global batch."""
         epoch, lanes = steps[0].after.epoch, np.array(steps[0].after.lanes)
         columns = np.array([step[:4] for step in steps], np.int64)
@@ -94,7 +94,7 @@ class Schedule:
         if self.pacing.shuffle:
             index = self.mix.shuffle(bucket, index, lanes[bucket], draw(self._key, _ORDER, epoch))
         places = self.mix.locate(bucket, index, epoch, draw(self._key, _FRACTIONS))
-        return Slots(bucket, places, slot < real, draw(draw(self._key, _SAMPLES, epoch), places.repeat))
+        return RankSamples(bucket, places, slot < real, draw(draw(self._key, _SAMPLES, epoch), places.repeat))
 
     def sizes(self, position: Position) -> list[tuple[int, int]]:
         """Every (bucket, batch size) from this position to the end of its epoch, the largest first."""
@@ -159,7 +159,7 @@ class Schedule:
         return size * width * height, width * height, bucket
 
 
-def _batch_size(bucket: tuple[int, int], factor: int, pacing: Pacing) -> int:
+def _batch_size(bucket: tuple[int, int], factor: int, pacing: ScheduleOptions) -> int:
     if pacing.token_budget is None:
         return pacing.batch_size or 1
     width, height = (_divide_up(side, factor * pacing.patch_size) for side in bucket)

@@ -235,7 +235,7 @@ def test_what_float32_cannot_cure_is_returned_as_it_is():
     ],
 )
 def test_auto_follows_the_weights_when_offered_a_gpus_formats(monkeypatch, family, gain, hooked, expected):
-    monkeypatch.setattr(paths.Paths, "_formats", lambda *_: ["float16", "bfloat16", "float32"])
+    monkeypatch.setattr(paths.EncoderPaths, "_formats", lambda *_: ["float16", "bfloat16", "float32"])
     vae, batch = inflated(tiny_vae(family), gain), images(2)
     if hooked:
         vae.encoder.register_forward_hook(lambda *_: None)

@@ -6,7 +6,7 @@ import torch
 from latentcache.errors import LatentCacheError
 from latentcache.models.vae_encoder import race, winners
 from latentcache.models.vae_encoder.race import Race, Trial
-from latentcache.models.vae_encoder.winners import Result, Winners
+from latentcache.models.vae_encoder.winners import RaceResult, Winners
 
 
 class Entrant:
@@ -58,7 +58,7 @@ def test_a_tie_goes_to_torch(tmp_path):
 def test_a_remembered_winner_runs_no_trial(tmp_path):
     decide(tmp_path, torch=Entrant(2), ours=Entrant(1))
     result = decide(tmp_path, pytest.fail, torch=Entrant(1), ours=Entrant(2))
-    assert result == Result("ours", {"torch": 2, "ours": 1}, remembered=True)
+    assert result == RaceResult("ours", {"torch": 2, "ours": 1}, remembered=True)
 
 
 def test_a_race_with_an_error_or_other_entrants_is_run_again(tmp_path):
@@ -72,7 +72,7 @@ def test_a_damaged_file_only_costs_a_race(tmp_path, damage):
     decide(tmp_path, torch=Entrant(2), ours=Entrant(1))
     [file] = tmp_path.iterdir()
     file.write_bytes(damage)
-    assert decide(tmp_path, torch=Entrant(1), ours=Entrant(2)) == Result("torch", {"torch": 1, "ours": 2})
+    assert decide(tmp_path, torch=Entrant(1), ours=Entrant(2)) == RaceResult("torch", {"torch": 1, "ours": 2})
 
 
 def test_a_folder_that_cannot_be_written_is_no_error(tmp_path):
@@ -104,7 +104,7 @@ def test_winners_belong_to_one_device_and_release(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "one")
     monkeypatch.setattr(winners, "__file__", str(tmp_path / "winners.py"))
-    Winners.of(torch.device("cuda")).remember("a layer", Result("ours"))
+    Winners.of(torch.device("cuda")).remember("a layer", RaceResult("ours"))
     for owner, name, value in [(torch.cuda, "get_device_name", lambda device: "other"), (torch, "__version__", "9")]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from latentcache.cache import Subset, tables
-from latentcache.stream.options import Pacing, Selection
+from latentcache.stream.options import ScheduleOptions, SelectionOptions
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule
 
@@ -21,12 +21,12 @@ def mix_of(parts, shard_samples=50, repeats=None):
     ]
     subsets = [Subset(str(number), str(number), part[2], 16) for number, part in enumerate(parts)]
     cache = SimpleNamespace(shards=np.array(rows, tables.SHARDS), snapshot=SimpleNamespace(subsets=subsets))
-    return Mix({"": cache}, Selection(subsets=None, repeats=repeats, weights=None, validation=False))
+    return Mix({"": cache}, SelectionOptions(subsets=None, repeats=repeats, weights=None, validation=False))
 
 
 def schedule_of(mix, batch_size, world_size=1, **options):
     defaults = {"token_budget": None, "patch_size": 2, "seed": 0, "shuffle": True, "leftovers": None}
-    pacing = Pacing(batch_size=batch_size, **defaults | {"run_length": 1, "largest_first": False} | options)
+    pacing = ScheduleOptions(batch_size=batch_size, **defaults | {"run_length": 1, "largest_first": False} | options)
     return Schedule(mix, pacing, world_size, 8)
 
 

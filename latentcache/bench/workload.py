@@ -23,7 +23,7 @@ _MOST_BYTES = 6 << 30
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     folder: str
     model: str
     vae: str | None
@@ -58,7 +58,7 @@ def build_vae(model: str, vae: str | None) -> nn.Module:
         return family.vae.build().eval()
 
 
-def write_photos(job: Job, count: int, size: tuple[int, int]) -> None:
+def write_photos(job: Workload, count: int, size: tuple[int, int]) -> None:
     """About `count` JPEG files of (width, height) in whole batches, on at most a quarter of the free disk."""
     pictures = []
     for seed in range(min(count, _DISTINCT_PICTURES)):
