@@ -18,7 +18,7 @@ _HOMES = {
     "decode": "api",
     "denoiser_inputs": "models.denoisers",
     "denoiser_output": "models.denoisers",
-    "encode": "pipeline",
+    "encode": "pipeline.encode",
     "open": "api",
 }
 __all__ = list(_HOMES)
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from latentcache.cache import Cache
     from latentcache.errors import LatentCacheError
     from latentcache.models.denoisers import denoiser_inputs, denoiser_output
-    from latentcache.pipeline import Summary, encode
+    from latentcache.pipeline import Summary
+    from latentcache.pipeline.encode import encode
     from latentcache.sources import Item, Source, Unit
     from latentcache.stream import LatentStream
 else:

@@ -29,7 +29,7 @@ ASK_FOR_DEVICE = """
 import sys
 try:
     import hypothesis, pytest, torch, webdataset
-    import latentcache.bench.run, latentcache.cli, latentcache.pipeline
+    import latentcache.bench.run, latentcache.cli, latentcache.pipeline.encode
     from diffusers import AutoencoderKL
 except ImportError as error:
     sys.exit(f"{error} in {sys.executable}. Run `pip install -e . pytest hypothesis`, or see `gpu-check --help`.")

@@ -15,7 +15,7 @@ from PIL import Image
 import latentcache as lc
 from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.cache.maintenance.verify import verify
-from latentcache.pipeline import encode
+from latentcache.pipeline.encode import encode
 from latentcache.storage import open_storage
 
 OPTIONS = {"model": "builtin", "resolution": 64, "step": 16, "batch_size": 1, "progress": False}

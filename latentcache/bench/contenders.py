@@ -25,7 +25,7 @@ from latentcache.models.devices import choose_device
 from latentcache.models.vae_encoder import Encoder
 from latentcache.models.vae_encoder.operators import format_of
 from latentcache.models.vae_encoder.stock import Stock
-from latentcache.pipeline import encode
+from latentcache.pipeline.encode import encode
 
 Figures = dict[str, Any]
 

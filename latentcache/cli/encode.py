@@ -76,7 +76,7 @@ def encode(
 
     try:
         from latentcache.executors.launchers import find_launch, is_launched
-        from latentcache.pipeline import encode as run
+        from latentcache.pipeline.encode import encode as run
 
         if executor is None and is_launched(cache, worker_timeout):
             arguments["executor"] = "torchrun"

@@ -14,7 +14,7 @@ from latentcache.errors import MissingError
 from latentcache.models import Family, get_family, load_vae
 from latentcache.models.devices import choose_device
 from latentcache.models.files import HubRefusalError, HubUnreachableError
-from latentcache.pipeline import encode
+from latentcache.pipeline.encode import encode
 from latentcache.storage.inputs import content
 from latentcache.stream import LatentStream
 

@@ -1,8 +1,7 @@
 """From a dataset to a snapshot: scan, plan, encode, pack, publish."""
 
-from latentcache.pipeline.encode import encode
 from latentcache.pipeline.scan.catalogue import Catalogue
 from latentcache.pipeline.scan.scanning import survey
 from latentcache.pipeline.summary import Summary
 
-__all__ = ["Catalogue", "Summary", "encode", "survey"]
+__all__ = ["Catalogue", "Summary", "survey"]
