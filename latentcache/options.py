@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from latentcache.buckets import BucketOptions
-from latentcache.buckets.options import boolean
+from latentcache.checks import boolean, number, whole_number
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.images import parse_colour
 from latentcache.models.families import Family, get_family
@@ -51,18 +51,18 @@ class Options(BucketOptions, SourceOptions):
         if self.resolution is not None:
             listed = self.resolution if isinstance(self.resolution, list | tuple) else [self.resolution]
             for side in listed or [None]:
-                check_range("resolution", side, 8, 16_384, whole=True)
+                whole_number("--resolution", side, 8, 16_384)
             object.__setattr__(self, "resolution", tuple(sorted(set(listed))))
             if len(self.resolution) > 1 and isinstance(self.buckets, tuple):
                 raise UsageError("A list of buckets has one resolution. Give one --resolution, or leave out --buckets.")
         colour = self.background if isinstance(self.background, str) else ",".join(map(str, self.background))
         object.__setattr__(self, "background", parse_colour(colour))
-        check_range("crops", self.crops, 1, MAX_CROPS, whole=True)
-        check_range("validation", self.validation, 0, 1)
-        check_range("shard_megabytes", self.shard_megabytes, 0.001, 4096)
+        whole_number("--crops", self.crops, 1, MAX_CROPS)
+        number("--validation", self.validation, 0, 1)
+        number("--shard-megabytes", self.shard_megabytes, 0.001, 4096)
         for name in ("max_pixels", "max_tokens"):
             if getattr(self, name) is not None:
-                check_range(name, getattr(self, name), 1, 2**40, whole=True)
+                whole_number(f"--{name.replace('_', '-')}", getattr(self, name), 1, 2**40)
         if self.dtype not in ("float16", "float32"):
             raise UsageError(f"Latents cannot be stored as {self.dtype!r}. Use --dtype float16 or float32.")
         if self.model is not None:
@@ -125,12 +125,6 @@ def merge_options(stored: dict[str, Any], given: dict[str, Any], unset: list[str
 def same_json(a: Any, b: Any) -> bool:
     """Equal as JSON, in which a tuple is a list."""
     return json.loads(json.dumps(a)) == json.loads(json.dumps(b))
-
-
-def check_range(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
-    if not isinstance(value, int if whole else int | float) or not low <= value <= high:
-        kind = "a whole number" if whole else "a number"
-        raise UsageError(f"--{name.replace('_', '-')} must be {kind} from {low} to {high}, not {value!r}.")
 
 
 def is_object(model: Any) -> bool:

@@ -13,18 +13,18 @@ from latentcache.buckets.fitting import Fitting, within_reach
 from latentcache.buckets.geometry import (
     MAX_IMAGE_SIDE,
     MAX_RESOLUTION,
+    MAX_SIDE,
     Placement,
     Size,
     as_tuples,
     cropped_share,
     image_sizes,
-    number,
     tally,
-    whole_number,
 )
 from latentcache.buckets.lists import Limits, check_limits, largest_first, parse_sizes
 from latentcache.buckets.merging import next_best, surviving_buckets
 from latentcache.buckets.presets import PUBLISHED, check_preset, preset_sizes
+from latentcache.checks import number, whole_number
 from latentcache.errors import DamageError, UsageError
 
 _UNLISTED = "kohya-no-upscale"
@@ -121,7 +121,7 @@ class Buckets:
 
     def narrow(self, sizes: Iterable[Size] | np.ndarray, count: int) -> Buckets:
         """The `count` buckets of this list, or fewer, that crop images of these `sizes` least."""
-        count = whole_number("--max-buckets", count)
+        count = whole_number("--max-buckets", count, most=MAX_SIDE)
         if not self.sizes:
             raise UsageError("kohya has no list to choose from under --no-upscale. Leave out --max-buckets.")
         images = within_reach(image_sizes(sizes), self.sizes, self.max_crop, self.upscale)
@@ -133,7 +133,7 @@ class Buckets:
 
         Their images go to their next best. A bucket stays if one of its images has nowhere else to go.
         """
-        whole_number("--min-bucket-size", min_size, MAX_IMAGE_SIDE)
+        whole_number("--min-bucket-size", min_size, most=MAX_IMAGE_SIDE)
         images, _, copies = tally(image_sizes(sizes))
         first = replace(self, _open=()).place_all(images)[0].astype(np.float64)
         placed = first.all(axis=1)
@@ -202,7 +202,7 @@ class Buckets:
             sizes, opened = (parse_sizes(value[key]) if value[key] else () for key in ("sizes", "open"))
             ladder = tuple(map(parse_sizes, value["ladder"]))
             if rule == _UNLISTED:
-                resolution, step = (whole_number("grid", side, MAX_RESOLUTION) for side in value["grid"])
+                resolution, step = (whole_number("grid", side, most=MAX_RESOLUTION) for side in value["grid"])
                 grid = resolution, step
             elif not sizes or ((labels := rules.RULES[rule].labels) and (ladder or len(labels) != len(sizes))):
                 raise ValueError("its sizes do not suit its rule")

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 
 from latentcache.errors import UsageError
 
 Size = tuple[int, int]
+
 
 MAX_SIDE = 65_536  # of a bucket
 MAX_RESOLUTION = 16_384
@@ -65,15 +64,3 @@ def image_sizes(sizes: Iterable[Size] | np.ndarray) -> np.ndarray:
     if not 0 <= array.min() <= array.max() <= MAX_IMAGE_SIDE or (array.dtype.kind == "f" and (array % 1).any()):
         raise problem
     return array.astype(np.int64, copy=False)
-
-
-def whole_number(name: str, value: Any, most: int = MAX_SIDE) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
-        raise UsageError(f"{name} must be a whole number from 1 to {most}, not {value!r}.")
-    return int(value)
-
-
-def number(name: str, value: Any, least: float, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or value < least or not value <= most:
-        raise UsageError(f"{name} must be a number from {least:g} to {most:g}, not {value!r}.")
-    return float(value)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf, isqrt
 
-from latentcache.buckets.geometry import MAX_RESOLUTION, MAX_SIDE, Size, number, whole_number
+from latentcache.buckets.geometry import MAX_RESOLUTION, MAX_SIDE, Size
+from latentcache.checks import number, whole_number
 from latentcache.errors import UsageError
 
 LEAST_FILL_PERCENT = 90  # of the area budget, for a size that fitting may choose
@@ -22,7 +23,7 @@ class Limits:
     max_side: int | None = None
 
     def __post_init__(self) -> None:
-        whole_number("--resolution", self.resolution, MAX_RESOLUTION)
+        whole_number("--resolution", self.resolution, most=MAX_RESOLUTION)
         check_limits(self.step, self.max_aspect, self.min_side, self.max_side)
         if self.step > self.resolution:
             raise UsageError(f"The step, {self.step}, exceeds the resolution, {self.resolution}. Lower --step.")
@@ -67,10 +68,10 @@ class Limits:
 
 
 def check_limits(step: int, max_aspect: float, min_side: int | None, max_side: int | None) -> None:
-    whole_number("--step", step)
+    whole_number("--step", step, most=MAX_SIDE)
     number("--max-aspect", max_aspect, 1, inf)
-    shortest = 1 if min_side is None else whole_number("--min-side", min_side)
-    longest = MAX_SIDE if max_side is None else whole_number("--max-side", max_side)
+    shortest = 1 if min_side is None else whole_number("--min-side", min_side, most=MAX_SIDE)
+    longest = MAX_SIDE if max_side is None else whole_number("--max-side", max_side, most=MAX_SIDE)
     if shortest > longest:
         raise UsageError(f"--min-side {min_side} exceeds --max-side {max_side}. Swap them.")
 
@@ -96,4 +97,5 @@ def _parse_size(entry: object) -> Size:
     sides = [int(side) for side in match.groups()] if match else entry
     if isinstance(sides, str) or not isinstance(sides, Iterable) or len(pair := list(sides)) != 2:
         raise UsageError(f"{entry!r} is not a bucket. Give its width and height, as in 1024x512.")
-    return whole_number("A bucket's width", pair[0]), whole_number("A bucket's height", pair[1])
+    width = whole_number("A bucket's width", pair[0], most=MAX_SIDE)
+    return width, whole_number("A bucket's height", pair[1], most=MAX_SIDE)

@@ -8,9 +8,10 @@ from math import lcm
 import numpy as np
 
 from latentcache.buckets.buckets import Buckets
-from latentcache.buckets.geometry import MAX_IMAGE_SIDE, Size, number, whole_number
+from latentcache.buckets.geometry import MAX_IMAGE_SIDE, MAX_SIDE, Size
 from latentcache.buckets.lists import Limits, check_limits, parse_sizes
 from latentcache.buckets.presets import PUBLISHED, PUBLISHED_RESOLUTION, check_preset
+from latentcache.checks import boolean, number, whole_number
 from latentcache.errors import UsageError
 
 
@@ -33,9 +34,9 @@ class BucketOptions:
         check_limits(self.step, self.max_aspect, self.min_side, self.max_side)
         number("--max-crop", self.max_crop, 0, 1)
         if self.max_buckets is not None:
-            whole_number("--max-buckets", self.max_buckets)
+            whole_number("--max-buckets", self.max_buckets, most=MAX_SIDE)
         if self.min_bucket_size is not None:
-            whole_number("--min-bucket-size", self.min_bucket_size, MAX_IMAGE_SIDE)
+            whole_number("--min-bucket-size", self.min_bucket_size, most=MAX_IMAGE_SIDE)
         if isinstance(self.buckets, str) and self.buckets.strip()[:1].isalpha():
             name = self.buckets.strip().lower()
             check_preset(name, self.min_side, self.max_side)
@@ -49,13 +50,6 @@ class BucketOptions:
     def fitted(self) -> bool:
         """Whether the list depends on the dataset."""
         return self.max_buckets is not None or self.min_bucket_size is not None
-
-
-def boolean(name: str, value: object) -> bool:
-    """0, 1 and None are taken for what they mean. Text is refused, since "false" would count as true."""
-    if value is None or (isinstance(value, int | float | np.bool_ | np.number) and value in (0, 1)):
-        return bool(value)
-    raise UsageError(f"{name}={value!r} is neither true nor false. Write {name}=True or {name}=False.")
 
 
 def choose_buckets(options: BucketOptions, resolution: int, multiple: int, sizes: np.ndarray) -> Buckets:

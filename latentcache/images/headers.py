@@ -17,6 +17,7 @@ from latentcache.storage.inputs import File, failure, open_content
 
 Size = tuple[int, int]
 
+
 # Pillow's plug-ins are called by name: several others run programs or parse formats that no dataset holds.
 _OPENERS = {
     "PNG": ("PIL.PngImagePlugin", "PngImageFile"),

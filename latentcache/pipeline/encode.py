@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from latentcache.buckets.options import boolean
 from latentcache.cache import Cache, Snapshot, layout
 from latentcache.cache.snapshot import current_generation, refuse_newer_format, usable_numbers
 from latentcache.cache.text_identity import TextIdentity
+from latentcache.checks import boolean, number, whole_number
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.executors.job import Job
 from latentcache.models.vae_encoder import check_precision
-from latentcache.options import Options, check_range, is_object, merge_options
+from latentcache.options import Options, is_object, merge_options
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe
 from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.run import Driver, Flags, need_force
@@ -61,8 +61,8 @@ def encode(
     """
     if tag is not None:
         layout.tag_file(tag)
-    check_range("checkpoint_seconds", checkpoint_seconds, 0, 1e9)
-    check_range("batch_size", 1 if batch_size is None else batch_size, 1, 65_536, whole=True)
+    number("--checkpoint-seconds", checkpoint_seconds, 0, 1e9)
+    whole_number("--batch-size", 1 if batch_size is None else batch_size, 1, 65_536)
     precision = str(precision).removeprefix("torch.")
     check_precision(precision)
     if resize_on not in ("auto", "cpu", "device"):

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from latentcache.buckets import BucketOptions, Buckets, choose_buckets
-from latentcache.buckets.options import boolean
 from latentcache.cache import Cache, Shard, Snapshot, Text, layout, tables
 from latentcache.cache.cache import count_by_bucket
 from latentcache.cache.maintenance.gc import superseded_bytes
 from latentcache.cache.snapshot import claim, publish, read_tag, write_tag
 from latentcache.cache.text_identity import TextIdentity
+from latentcache.checks import boolean
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.job import Job

@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image
 
 from latentcache.buckets.advice import advise
+from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.options import check_range
 from latentcache.phrases import counted
 from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.dataset import Dataset
@@ -28,7 +28,7 @@ MOST_DECODED = 16  # with these limits, even pictures of noise keep a page under
 
 def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None, device: str | None = None) -> None:
     """`decoded` is the number of a cache's latents to decode."""
-    check_range("decode", decoded, 0, MOST_DECODED, whole=True)
+    whole_number("--decode", decoded, 0, MOST_DECODED)
     _prepare(out)
     layout, notices = dataset.layout, []
     worst, odd, pictures = dataset.worst_crops(CROPS), [], {}

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import isfinite
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
 
-from latentcache.buckets.options import boolean
+from latentcache.checks import boolean, check_choice, whole_number
 from latentcache.errors import UsageError
 
 Batch = dict[str, Any]
@@ -94,12 +94,6 @@ class PrefetchOptions:
             whole_number("threads", self.threads, least=1)
 
 
-def whole_number(name: str, value: Any, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise UsageError(f"{name} must be a whole number of {least} or more, not {value!r}.")
-    return int(value)
-
-
 def switch(name: str, value: object) -> bool:
     """Text is refused, since "false" would count as true. Any other value goes by its truth, as it always has."""
     return boolean(name, value if isinstance(value, str) else bool(value))
@@ -125,8 +119,3 @@ def find_device(name: str | int | torch.device | None) -> torch.device:
 
 def _is_amount(value: Any) -> bool:
     return isinstance(value, Real) and isfinite(value) and float(value) >= 0
-
-
-def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise UsageError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

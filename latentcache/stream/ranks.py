@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from latentcache.cache import Cache
+from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.stream.lockstep import PATIENCE_SECONDS, WATCHED_STEPS, Report, Witnesses
-from latentcache.stream.options import whole_number
 
 logger = logging.getLogger(__name__)
 

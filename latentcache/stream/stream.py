@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from latentcache.cache import Cache
+from latentcache.checks import check_choice, whole_number
 from latentcache.errors import UsageError
 from latentcache.stream import ranks
 from latentcache.stream.batches.fetch import Buffers
@@ -24,11 +25,9 @@ from latentcache.stream.options import (
     PrefetchOptions,
     ScheduleOptions,
     SelectionOptions,
-    check_choice,
     find_device,
     names,
     switch,
-    whole_number,
 )
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule

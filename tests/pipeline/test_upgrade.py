@@ -90,7 +90,7 @@ def test_this_release_finds_nothing_to_do(thaw, name):
 
 
 LATER_RELEASE = {
-    "pipeline/options.py": ("    flip: bool = False\n", "    flip: bool = False\n    frames: int = 1\n"),
+    "options.py": ("    flip: bool = False\n", "    flip: bool = False\n    frames: int = 1\n"),
     "buckets/options.py": ("    step: int = 64\n", "    step: int = 64\n    rounding: str = 'down'\n"),
     "sources/options.py": ("    masks: str", "    clips: str = 'head'\n    masks: str"),
     "pipeline/recipe.py": ('"dtype": options.dtype,', '"dtype": options.dtype, "video": options.frames > 1,'),

@@ -15,11 +15,12 @@ from PIL import Image
 
 from latentcache.api import cache_vae
 from latentcache.buckets import BucketOptions, Size, tally
-from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_tuples, whole_number
+from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_tuples
 from latentcache.buckets.usage import BucketUsage, Samples
 from latentcache.cache import Cache, Sample, layout
 from latentcache.cache.index import read_rows
 from latentcache.cache.shard import read_samples
+from latentcache.checks import whole_number
 from latentcache.errors import BadInputError, DamageError, LatentCacheError
 from latentcache.grouping import split_by
 from latentcache.hashing import digest
@@ -41,8 +42,8 @@ class CachedDataset(Dataset):
     """Reads up to `most` samples, chosen at random. `sources` replaces the locations that the cache remembers."""
 
     def __init__(self, cache: Cache, batch_size: int, most: int, sources: Sequence[Any] | None = None) -> None:
-        whole_number("--batch-size", batch_size, 2**24)
-        whole_number("--samples", most, 2**40)
+        whole_number("--batch-size", batch_size, most=2**24)
+        whole_number("--samples", most, most=2**40)
         if not len(cache):
             raise LatentCacheError(f"{cache.storage.root} has no samples to show. Encode some images into it.")
         snapshot, options = cache.snapshot, merge_options(cache.snapshot.options, {}, [])
@@ -167,4 +168,4 @@ def _entry(about: dict[str, Any], caption: bytes, bucket: Size) -> ShownSample:
 
 
 def _side(value: Any) -> int:
-    return whole_number("side", value, MAX_IMAGE_SIDE)
+    return whole_number("side", value, most=MAX_IMAGE_SIDE)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from latentcache.buckets import BucketOptions, Placement, tally
-from latentcache.buckets.geometry import area, as_tuples, whole_number
+from latentcache.buckets.geometry import area, as_tuples
 from latentcache.buckets.usage import Samples, lay_out
+from latentcache.checks import whole_number
 from latentcache.errors import BadInputError
 from latentcache.hashing import first_occurrences
 from latentcache.options import Options
@@ -25,7 +26,7 @@ class PlannedDataset(Dataset):
     """`options` are those of `encode`."""
 
     def __init__(self, sources: Sequence[Any], batch_size: int, model: str = "sdxl", **options: Any) -> None:
-        whole_number("--batch-size", batch_size, 2**24)
+        whole_number("--batch-size", batch_size, most=2**24)
         given = Options(model=model, **options)
         self.title, self.family = ", ".join(map(last_part, sources)), given.family
         self.options, self.resolutions = BucketOptions(**given.of(BucketOptions)), list(given.resolutions)

@@ -8,11 +8,12 @@ import torch
 
 from latentcache.cache import Cache, index, layout
 from latentcache.cache.sealed import damage
+from latentcache.checks import check_choice
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.stream.batches import members
 from latentcache.stream.batches.fetch import Buffers, fetch, gather
 from latentcache.stream.batches.members import Layout
-from latentcache.stream.options import BatchOptions, check_choice
+from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 
 _LATENT_DTYPES = {"float16": torch.float16, "float32": torch.float32}
