@@ -1,8 +1,8 @@
 """Geometry: which size each image is trained at. Sizes are (width, height)."""
 
 from latentcache.buckets.buckets import Buckets
-from latentcache.buckets.geometry import Placement, Size, cropped_share, tally
+from latentcache.buckets.geometry import Placement, cropped_share, tally
 from latentcache.buckets.options import BucketOptions, choose_buckets
 from latentcache.buckets.presets import PRESETS
 
-__all__ = ["PRESETS", "BucketOptions", "Buckets", "Placement", "Size", "choose_buckets", "cropped_share", "tally"]
+__all__ = ["PRESETS", "BucketOptions", "Buckets", "Placement", "choose_buckets", "cropped_share", "tally"]

@@ -15,7 +15,6 @@ from latentcache.buckets.geometry import (
     MAX_RESOLUTION,
     MAX_SIDE,
     Placement,
-    Size,
     as_tuples,
     cropped_share,
     image_sizes,
@@ -26,6 +25,7 @@ from latentcache.buckets.merging import next_best, surviving_buckets
 from latentcache.buckets.presets import PUBLISHED, check_preset, preset_sizes
 from latentcache.checks import number, whole_number
 from latentcache.errors import DamageError, UsageError
+from latentcache.sizes import Size
 
 _UNLISTED = "kohya-no-upscale"
 _PAIRS_AT_ONCE = 2**16  # of an image and a bucket: their distances stay in the processor's cache

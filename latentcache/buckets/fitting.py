@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from latentcache.buckets.geometry import Size, area
+from latentcache.buckets.geometry import area
 from latentcache.buckets.lists import largest_first
 from latentcache.buckets.rules import aspect
+from latentcache.sizes import Size
 
 
 class Fitting:

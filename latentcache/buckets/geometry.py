@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentcache.errors import UsageError
-
-Size = tuple[int, int]
-
+from latentcache.sizes import Size
 
 MAX_SIDE = 65_536  # of a bucket
 MAX_RESOLUTION = 16_384

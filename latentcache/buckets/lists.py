@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf, isqrt
 
-from latentcache.buckets.geometry import MAX_RESOLUTION, MAX_SIDE, Size
+from latentcache.buckets.geometry import MAX_RESOLUTION, MAX_SIDE
 from latentcache.checks import number, whole_number
 from latentcache.errors import UsageError
+from latentcache.sizes import Size
 
 LEAST_FILL_PERCENT = 90  # of the area budget, for a size that fitting may choose
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from latentcache.buckets.geometry import Size, area, as_tuples, cropped_share, tally
+from latentcache.buckets.geometry import area, as_tuples, cropped_share, tally
 from latentcache.buckets.lists import largest_first
 from latentcache.buckets.rules import cover, enlarges, mismatch
+from latentcache.sizes import Size
 
 _SIMILAR_AREA = 1.2
 

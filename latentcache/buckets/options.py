@@ -8,11 +8,12 @@ from math import lcm
 import numpy as np
 
 from latentcache.buckets.buckets import Buckets
-from latentcache.buckets.geometry import MAX_IMAGE_SIDE, MAX_SIDE, Size
+from latentcache.buckets.geometry import MAX_IMAGE_SIDE, MAX_SIDE
 from latentcache.buckets.lists import Limits, check_limits, parse_sizes
 from latentcache.buckets.presets import PUBLISHED, PUBLISHED_RESOLUTION, check_preset
 from latentcache.checks import boolean, number, whole_number
 from latentcache.errors import UsageError
+from latentcache.sizes import Size
 
 
 @dataclass(frozen=True)

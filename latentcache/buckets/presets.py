@@ -2,9 +2,9 @@
 
 from math import sqrt
 
-from latentcache.buckets.geometry import Size
 from latentcache.buckets.lists import largest_first, parse_sizes
 from latentcache.errors import UsageError
+from latentcache.sizes import Size
 
 PUBLISHED_RESOLUTION = 1024
 PUBLISHED = {

@@ -6,8 +6,9 @@ from math import ceil
 
 import numpy as np
 
-from latentcache.buckets import BucketOptions, Buckets, Size, choose_buckets, cropped_share, tally
+from latentcache.buckets import BucketOptions, Buckets, choose_buckets, cropped_share, tally
 from latentcache.buckets.geometry import area, as_tuples
+from latentcache.sizes import Size
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from latentcache.buckets import Buckets, Size
+from latentcache.buckets import Buckets
 from latentcache.cache import Cache, Sample, Skip, Subset
 from latentcache.cache.keys import name_id, sample_keys
 from latentcache.cache.shard import read_samples
@@ -20,6 +20,7 @@ from latentcache.errors import DamageError, LatentCacheError, UsageError
 from latentcache.hashing import ID
 from latentcache.options import Options, merge_options
 from latentcache.progress import progress_bar
+from latentcache.sizes import Size
 from latentcache.storage import Location, is_remote
 from latentcache.storage.base import disk_errors
 

@@ -12,8 +12,9 @@ from PIL import Image, ImageFile
 from latentcache.errors import LatentCacheError
 from latentcache.images import jpeg
 from latentcache.images.colour import Colour, to_srgb
-from latentcache.images.headers import Header, Size, damage, find_orientation, opener, read_header, turned
+from latentcache.images.headers import Header, damage, find_orientation, opener, read_header, turned
 from latentcache.images.pixels import as_image, as_pixels, as_storage, blank
+from latentcache.sizes import Size
 
 # A JPEG can be decoded at 1/8, 1/4 or 1/2 of its size for less work. No fixed margin over the needed size makes that
 # safe: at 1.5 times, smooth photographs stay within 55 dB of a full decode and busy ones fall to 38. The squared

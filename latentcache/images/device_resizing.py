@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from latentcache.images.decoding import Picture
-from latentcache.images.headers import Size, turned
+from latentcache.images.headers import turned
 from latentcache.images.resizing import FLIPS, Cutting, Window, cut
+from latentcache.sizes import Size
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,8 @@ from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError, install_hint
 from latentcache.images import jpeg, jxl
+from latentcache.sizes import Size
 from latentcache.storage.inputs import File, failure, open_content
-
-Size = tuple[int, int]
-
 
 # Pillow's plug-ins are called by name: several others run programs or parse formats that no dataset holds.
 _OPENERS = {

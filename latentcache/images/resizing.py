@@ -12,8 +12,9 @@ import numpy as np
 from PIL import Image
 
 from latentcache.images.decoding import Picture
-from latentcache.images.headers import Size, turned
+from latentcache.images.headers import turned
 from latentcache.images.pixels import as_image, as_pixels, as_storage
+from latentcache.sizes import Size
 
 if TYPE_CHECKING:
     import torch

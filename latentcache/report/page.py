@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from latentcache import __version__
-from latentcache.buckets import Size, cropped_share
+from latentcache.buckets import cropped_share
 from latentcache.buckets.advice import Advice
 from latentcache.phrases import byte_size, counted
 from latentcache.report import charts, words
@@ -17,6 +17,7 @@ from latentcache.report.data.dataset import Dataset
 from latentcache.report.data.statistics import Channels
 from latentcache.report.markup import Html, join, row, shorten, table, tag
 from latentcache.report.pictures import Tile
+from latentcache.sizes import Size
 
 # With these limits and those on pictures, the page's size does not depend on the dataset's.
 _BUCKET_ROWS = 100

@@ -7,10 +7,10 @@ from math import inf, log10
 import numpy as np
 from PIL import Image, ImageDraw
 
-from latentcache.buckets import Size
 from latentcache.errors import BadInputError
 from latentcache.images import decode, resize
 from latentcache.report.data.dataset import Dataset, ShownSample
+from latentcache.sizes import Size
 
 _ABSENT = (176, 182, 192)
 _SHADE = (150, 20, 10, 150)

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from latentcache.api import cache_vae
-from latentcache.buckets import BucketOptions, Size, tally
+from latentcache.buckets import BucketOptions, tally
 from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_tuples
 from latentcache.buckets.usage import BucketUsage, Samples
 from latentcache.cache import Cache, Sample, layout
@@ -31,6 +31,7 @@ from latentcache.progress import progress_bar
 from latentcache.report.data.dataset import Dataset, ShownSample, group_skips, last_part
 from latentcache.report.data.statistics import moments
 from latentcache.report.markup import shorten
+from latentcache.sizes import Size
 from latentcache.sources import Item, Source, open_sources
 from latentcache.storage import is_remote, open_storage
 from latentcache.storage.inputs import content

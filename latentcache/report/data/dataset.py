@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentcache.buckets import BucketOptions, Size
+from latentcache.buckets import BucketOptions
 from latentcache.buckets.usage import BucketUsage
 from latentcache.models import Family
+from latentcache.sizes import Size
 
 _EXAMPLES = 20  # paths kept for each reason
 
