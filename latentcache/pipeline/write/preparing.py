@@ -24,6 +24,7 @@ from latentcache.pipeline.plan.samples import Failure, SampleSpec
 from latentcache.pipeline.plan.variants import Slot
 from latentcache.pipeline.write.encoding import Encoding, PendingSample
 from latentcache.pipeline.write.slots import Cut, Slots
+from latentcache.sizes import Size
 from latentcache.sources import Item, Unit
 from latentcache.storage.inputs import File, contents
 
@@ -159,10 +160,9 @@ def _decode(files: list[_File], options: Options, failures: dict[int, Failure]) 
 
 
 def _decoding(file: _File, options: Options) -> Decoding:
-    width, height = max([draft.order.resized for draft, _ in file.uses], key=sum)
     return Decoding(
         file.data,
-        at_least=(width, height),
+        at_least=Size(*max([draft.order.resized for draft, _ in file.uses], key=sum)),
         background=(0, 0, 0) if file.role == "mask" else options.background,  # transparent is masked out
         max_pixels=options.max_pixels,
         alpha=file.role == "content" and options.masks == "alpha",
@@ -179,7 +179,7 @@ def _cut(encoding: Encoding, pictures: list[tuple[_File, Picture]]) -> None:
                 if latents:
                     by_crop.setdefault(tuple(order.crops[variant]), []).extend(latents)
             if by_crop:
-                size = (order.resized[0], order.resized[1])
+                size = Size(*order.resized)
                 cuttings.append(Cutting(picture, size, [_window(order, crop) for crop in by_crop]))
                 owners.append((draft, by_crop.values()))
             if masks := [cut.mask for cut in cuts if cut.mask]:
@@ -190,7 +190,7 @@ def _cut(encoding: Encoding, pictures: list[tuple[_File, Picture]]) -> None:
 
 def _fill_masks(draft: PendingSample, masks: list[Slot], picture: Picture) -> None:
     order, factor = draft.order, draft.slots.factor
-    levels = resize_mask(picture, (order.resized[0], order.resized[1]), from_alpha=masks[0].kind == "alpha")
+    levels = resize_mask(picture, Size(*order.resized), from_alpha=masks[0].kind == "alpha")
     for slot in masks:
         rows, columns, flipped = _window(order, order.crops[slot.variant])
         area = levels[rows, columns][:, :: -1 if flipped else 1]
