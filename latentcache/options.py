@@ -85,8 +85,9 @@ class Options(BucketOptions, SourceOptions):
         return SourceOptions(**self.of(SourceOptions))
 
     def of(self, group: type) -> dict[str, Any]:
-        """The values of one base class's options."""
-        return {field.name: getattr(self, field.name) for field in fields(group)}
+        """One base class's options as they are stored, so that a new option at its default changes no id."""
+        names = {field.name for field in fields(group)}
+        return {name: value for name, value in self.to_json().items() if name in names}
 
     def fullness(self, size: float, count: int) -> float:
         """The share of one shard that these samples fill. `size` includes their part of its companion."""
@@ -99,7 +100,7 @@ class Options(BucketOptions, SourceOptions):
     def unchanged_since(self, stored: dict[str, Any], group: type) -> bool:
         """Whether a cache remembers these very values for the options of one class."""
         earlier = asdict(Options()) | _remembered(stored)
-        return all(same_json(earlier[name], value) for name, value in self.of(group).items())
+        return all(same_json(earlier[field.name], getattr(self, field.name)) for field in fields(group))
 
 
 def merge_options(stored: dict[str, Any], given: dict[str, Any], unset: list[str]) -> Options:

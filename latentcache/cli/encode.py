@@ -42,6 +42,7 @@ def encode(
     caption_ext: o.CaptionExt = None,
     default_caption: o.DefaultCaption = None,
     image_column: o.ImageColumn = None,
+    text_encoding: o.TextEncoding = None,
     max_pixels: o.MaxPixels = None,
     background: Annotated[str | None, option("Source", "The colour behind transparency. Default: white.")] = None,
     masks: Annotated[str | None, option("Source", "Store loss masks.", metavar="alpha|FOLDER")] = None,

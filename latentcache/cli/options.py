@@ -42,6 +42,7 @@ CaptionColumn = Annotated[str | None, option("Source", "The metadata column that
 CaptionExt = Annotated[str | None, option("Source", "The extension of caption files, such as .txt.")]
 DefaultCaption = Annotated[str | None, option("Source", "The caption of images that have none.")]
 ImageColumn = Annotated[str | None, option("Source", "The column that holds images.")]
+TextEncoding = Annotated[str | None, option("Source", "Of captions and zip names, such as gbk.", metavar="NAME")]
 MaxPixels = Annotated[int | None, option("Source", "Skip images with more pixels than this.")]
 
 

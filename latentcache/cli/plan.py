@@ -36,6 +36,7 @@ def plan(
     caption_ext: o.CaptionExt = None,
     default_caption: o.DefaultCaption = None,
     image_column: o.ImageColumn = None,
+    text_encoding: o.TextEncoding = None,
     max_pixels: o.MaxPixels = None,
     as_json: o.Json = False,
 ) -> None:

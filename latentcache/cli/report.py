@@ -44,6 +44,7 @@ def report(
     caption_ext: o.CaptionExt = None,
     default_caption: o.DefaultCaption = None,
     image_column: o.ImageColumn = None,
+    text_encoding: o.TextEncoding = None,
     max_pixels: o.MaxPixels = None,
 ) -> None:
     """Write one HTML page on the buckets, crops and latents of a cache, or of a dataset as planned."""
@@ -77,6 +78,7 @@ def preview(
     caption_column: o.CaptionColumn = None,
     caption_ext: o.CaptionExt = None,
     image_column: o.ImageColumn = None,
+    text_encoding: o.TextEncoding = None,
     max_pixels: o.MaxPixels = None,
 ) -> None:
     """Write a contact sheet of a dataset's crops, or of a cache's sources and decoded latents."""
