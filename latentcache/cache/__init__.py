@@ -2,7 +2,8 @@
 
 from latentcache.cache.cache import Cache
 from latentcache.cache.index import Shard
-from latentcache.cache.shard import Sample, ShardWriter
+from latentcache.cache.sample import Sample
+from latentcache.cache.shard import ShardWriter
 from latentcache.cache.snapshot import Snapshot, Subset, Text
 from latentcache.cache.tables import Skip
 

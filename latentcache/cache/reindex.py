@@ -1,16 +1,16 @@
 """A tar holds all that its index does, so a lost index can be made again."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest, xxh3_128
+from xxhash import xxh3_128
 
 from latentcache.cache import index
 from latentcache.cache.index import Shard
-from latentcache.cache.shard import BLOCK, Sample, pack_sample, padded
-from latentcache.errors import DamageError, MissingError
+from latentcache.cache.sample import Sample, parse_ids
+from latentcache.cache.shard import BLOCK, member_key, member_length, pack_sample, padded
+from latentcache.errors import MissingError
 from latentcache.hashing import NO_ID
 from latentcache.storage import Storage
 
@@ -55,21 +55,25 @@ def _recover(storage: Storage, folder: str, name: str) -> Recovered | None:
 
 def _read_sample(tar: "_HashingReader") -> tuple[Sample, bool] | None:
     """The next sample, and whether its tensors have the checksum that its JSON states."""
+    members = []
     try:
-        members = []
         for _ in range(3):
             header = tar.read(BLOCK)
-            if not 0 <= (length := int(header[124:135], 8)) <= index.MAX_SAMPLE_BYTES:
+            length = member_length(header)
+            if not 0 <= length <= index.MAX_SAMPLE_BYTES:
                 return None
             members.append(tar.read(padded(length) - BLOCK)[:length])
-        sample = Sample(bytes.fromhex(header[:32].decode()), b"", b"", *members)
-        stated = sample.description()
-        sample = replace(sample, id=bytes.fromhex(stated["id"]), tensor_ids=bytes.fromhex(stated["tensor_ids"]))
-        intact = stated["checksum"] == xxh3_64_hexdigest(sample.tensors)
-    except (ValueError, KeyError, TypeError, DamageError):
+        key = member_key(header)
+    except ValueError:
         return None
-    tensors, odd = divmod(len(sample.tensor_ids), 16)
-    return (sample, intact) if 0 < tensors <= index.MAX_TENSORS and not odd else None
+    tensors, text, caption = members
+    stated = parse_ids(text)
+    if stated is None:
+        return None
+    tensor_count, odd_bytes = divmod(len(stated.tensor_ids), 16)
+    if odd_bytes or not 0 < tensor_count <= index.MAX_TENSORS:
+        return None
+    return Sample(key, stated.id, stated.tensor_ids, tensors, text, caption), stated.vouch_for(tensors)
 
 
 class _HashingReader:
@@ -83,6 +87,7 @@ class _HashingReader:
         while len(self._buffer) < length and (block := next(self._blocks, None)):
             self._buffer += block
         data = bytes(self._buffer[:length])
+        key = member_key(header)
         del self._buffer[:length]
         self._hash.update(data)
         self.position += len(data)

@@ -1,19 +1,18 @@
 """Writing and reading the samples of a WebDataset tar."""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128
+from xxhash import xxh3_64_intdigest, xxh3_128
 
 from latentcache.cache import index
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import unique_name
+from latentcache.cache.sample import Sample
 from latentcache.cache.sealed import damage
-from latentcache.errors import DamageError, MissingError
+from latentcache.errors import MissingError
 from latentcache.storage import Storage
 from latentcache.storage.base import disk_errors
 
@@ -22,52 +21,6 @@ TAR_END = bytes(2 * BLOCK)
 _BUFFER_BYTES = 256 << 10
 _GAP_BYTES = 64 << 10  # reading across a gap this small is cheaper than another request
 _READ_BYTES = 32 << 20
-_compact = json.JSONEncoder(separators=(",", ":")).encode
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """The three members of one sample, as stored."""
-
-    key: bytes
-    id: bytes
-    tensor_ids: bytes  # 16 bytes for each tensor, in the order of their sorted names
-    tensors: bytes
-    json: bytes
-    caption: bytes
-
-    @classmethod
-    def build(
-        cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, description: dict[str, Any], caption: str
-    ) -> "Sample":
-        members = "".join(f"{json.dumps(name)}:{_compact(value)}," for name, value in description.items())
-        return cls.of_members(key, id, tensor_ids, tensors, members, caption)
-
-    @classmethod
-    def of_members(
-        cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, members: str, caption: str
-    ) -> "Sample":
-        """`members` are those of the description, as JSON with a comma after each."""
-        # With its ids in the tar, a lost index can be rebuilt and another reader can check the tensors.
-        ids = f'"id":"{id.hex()}","tensor_ids":"{tensor_ids.hex()}","checksum":"{xxh3_64_hexdigest(tensors)}"'
-        return cls(key, id, tensor_ids, tensors, f"{{{members}{ids}}}".encode(), caption.encode(errors="replace"))
-
-    def description(self) -> dict[str, Any]:
-        """The JSON member."""
-        try:
-            return dict(json.loads(self.json))
-        except (ValueError, TypeError, RecursionError):
-            raise DamageError(f"Sample {self.key.hex()} has no valid JSON. Encode the cache afresh.") from None
-
-    def arrays(self) -> dict[str, np.ndarray]:
-        """The tensors of a latent shard's sample."""
-        from safetensors import SafetensorError
-        from safetensors.numpy import load
-
-        try:
-            return load(self.tensors)
-        except (SafetensorError, KeyError):
-            raise DamageError(f"Sample {self.key.hex()} has no valid tensors. Encode the cache afresh.") from None
 
 
 class ShardWriter:
@@ -221,3 +174,11 @@ def _member(name: str, data: bytes) -> tuple[bytes, bytes, bytes]:
     encoded, size = name.encode(), b"%011o\0" % len(data)
     checksum = b"%06o\0 " % (_FIXED_SUM + sum(encoded) + sum(size))
     return encoded.ljust(100, b"\0") + _OWNER + size + _TIME + checksum + _KIND, data, bytes(-len(data) % BLOCK)
+
+
+def member_key(header: bytes) -> bytes:
+    return bytes.fromhex(header[:32].decode())
+
+
+def member_length(header: bytes) -> int:
+    return int(header[124:135], 8)

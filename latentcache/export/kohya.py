@@ -70,7 +70,7 @@ def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) 
             try:
                 about = sample.description()
                 height, width = map(int, about["original_size"])
-                arrays = _arrays(sample, about["crops"], (width, height), bucket, convention)
+                arrays = _arrays(sample, about["crops"], Size(width, height), bucket, convention)
                 path = _path(sample, subset, about["path"])
             except (LookupError, TypeError, ValueError, ArithmeticError) as error:
                 raise DamageError(f"Sample {sample.key.hex()} is not valid. Encode the cache afresh.") from error
@@ -115,7 +115,7 @@ def _samples(cache: Cache, resolution: int) -> Iterator[tuple[Sample, Subset, Si
         for position in positions:
             row = cache.shards[position]
             for sample in read_samples(cache.storage, cache.shard(position)):
-                yield sample, cache.snapshot.subsets[row["subset"]], (int(row["width"]), int(row["height"]))
+                yield sample, cache.snapshot.subsets[row["subset"]], Size(int(row["width"]), int(row["height"]))
                 progress.update()
 
 

@@ -1,15 +1,14 @@
 """What is inside checked spans. A checksum proves only who wrote them, so all of it is still a stranger's input."""
 
 import json
-import re
-from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from latentcache.cache.sample import JSON_ERRORS, Descriptions, parse_descriptions, scan_descriptions
 from latentcache.cache.shard import BLOCK, padded
 from latentcache.stream.batches.fetch import Spans, gather
 
@@ -26,7 +25,6 @@ _DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
-_INVALID = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class TensorSpan(NamedTuple):
@@ -39,16 +37,6 @@ class TensorSpan(NamedTuple):
 
 
 Layout = dict[str, TensorSpan]
-
-
-class Descriptions(NamedTuple):
-    """The JSON members of samples, by column."""
-
-    paths: list[str]
-    sizes: np.ndarray  # original and target, each height first
-    crops: np.ndarray  # top, left, flipped: every variant of every sample, one after another
-    variants: np.ndarray
-    metadata: list[dict[str, Any]] | None
 
 
 def layouts(spans: Spans) -> tuple[list[Layout], np.ndarray]:
@@ -65,7 +53,7 @@ def layouts(spans: Spans) -> tuple[list[Layout], np.ndarray]:
         try:
             found.append(_layout(header.tobytes(), length))
             which[left[alike]] = len(found) - 1
-        except _INVALID:
+        except JSON_ERRORS:
             for sample in left[alike].tolist():
                 spans.condemn(sample, "has no valid tensors")
         left = left[~alike]
@@ -100,14 +88,12 @@ def captions(spans: Spans) -> list[str]:
 
 def descriptions(spans: Spans, *, metadata: bool) -> Descriptions:
     texts = _slices(spans, spans.starts + padded(spans.rows["tensors_length"]) + BLOCK, spans.rows["json_length"])
-    if not metadata and not spans.problems and (scanned := _scan(texts)):
+    if not metadata and not spans.problems and (scanned := scan_descriptions(texts)):
         return scanned
-    parsed = [_parse(spans, sample, text) for sample, text in enumerate(texts)]
-    paths, sizes, crops, extras = zip(*parsed, strict=True)
-    variants = np.array([len(each) for each in crops])
-    return Descriptions(
-        list(paths), np.array(sizes), np.array([c for each in crops for c in each]), variants, [*extras]
-    )
+    parsed, invalid = parse_descriptions(texts)
+    for sample in invalid:
+        spans.condemn(sample, "has no valid JSON")
+    return parsed
 
 
 def _slices(spans: Spans, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:
@@ -117,44 +103,3 @@ def _slices(spans: Spans, starts: np.ndarray, lengths: np.ndarray) -> list[bytes
     return [
         view[start:stop].tobytes() for start, stop in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
     ]
-
-
-def _parse(spans: Spans, sample: int, text: bytes) -> tuple[str, list[int], list[list[int]], dict[str, Any]]:
-    try:
-        value = json.loads(text)
-        (height, width), (target_height, target_width) = value["original_size"], value["target_size"]
-        sizes = [int(side) for side in (height, width, target_height, target_width)]
-        crops = [[int(top), int(left), int(flipped)] for top, left, flipped in value["crops"]]
-        if not crops or not all(0 <= number < 1 << 31 for row in (sizes, *crops) for number in row):
-            raise ValueError
-        return str(value["path"]), sizes, crops, dict(value.get("metadata") or {})
-    except _INVALID:
-        spans.condemn(sample, "has no valid JSON")
-        return "", [0] * 4, [[0] * 3], {}
-
-
-_NUMBER = "[0-9]{1,9}+"
-_PAIR, _CROP = rf"\[{_NUMBER},{_NUMBER}\]", rf"\[{_NUMBER},{_NUMBER},[01]\]"
-_STRING = r'"[^"\\\0]*+(?:\\[^\0][^"\\\0]*+)*+"'
-_GEOMETRY = rf'"original_size":{_PAIR},"resized_size":{_PAIR},"target_size":{_PAIR},"crops":\[{_CROP}(?:,{_CROP})*+\]'
-_USUAL = re.compile(rf'\0\{{"path":({_STRING}),({_GEOMETRY})[,}}]')
-_NOT_NUMBERS = bytes(set(range(128)) - set(b"0123456789,"))
-
-
-def _scan(texts: Sequence[bytes]) -> Descriptions | None:
-    """Read JSON that begins as `encode` writes it, all at once: parsing each would take longer than reading it did."""
-    joined = b"\0".join([b"", *texts])
-    parts = _USUAL.split(joined.decode(errors="replace"))
-    if len(parts) != 3 * len(texts) + 1 or joined.count(0) != len(texts):
-        return None
-    try:
-        paths = json.loads(f"[{','.join(parts[1::3])}]")
-    except ValueError:
-        return None
-    # Each sample has six sizes, then its crops: all of them in threes.
-    numbers = np.fromstring(",".join(parts[2::3]).encode().translate(None, _NOT_NUMBERS), np.int64, sep=",")
-    one_each = len(numbers) == 9 * len(texts)
-    variants = np.ones(len(texts), int) if one_each else np.array([text.count("[") - 4 for text in parts[2::3]])
-    firsts = np.cumsum(variants + 2) - variants - 2
-    sizes = numbers[3 * firsts[:, None] + [0, 1, 4, 5]]
-    return Descriptions(paths, sizes, np.delete(numbers.reshape(-1, 3), [firsts, firsts + 1], axis=0), variants, None)

@@ -1,0 +1,263 @@
+"""A sample's schema: the names of its tensors, and the keys and axes of its JSON.
+
+The JSON puts heights before widths, and tops before lefts. It may be a stranger's, so the parser trusts none of it.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from latentcache.errors import DamageError
+from latentcache.sizes import Corner, Size
+
+LATENT, LOGVAR, PAIR, PAIR_LOGVAR, MASK = "latent", "logvar", "pair", "pair_logvar", "mask"
+
+# What a stranger's JSON can raise on its way to becoming typed values.
+JSON_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+_NUMBER_LIMIT = 1 << 31
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def tensor_name(kind: str, variant: int) -> str:
+    return f"{kind}.{variant}" if variant else kind
+
+
+class Crop(NamedTuple):
+    """Where one variant lies in the resized and flipped image, in the stored order."""
+
+    top: int
+    left: int
+    flipped: int  # 0 or 1
+
+    @property
+    def corner(self) -> Corner:
+        return Corner(self.left, self.top)
+
+
+class Description(NamedTuple):
+    """What the JSON says of a sample's image."""
+
+    path: str
+    original: Size
+    resized: Size
+    bucket: Size
+    crops: list[Crop]  # one for each variant
+    metadata: dict[str, object]
+    content: str  # the hash of the image's file, in hexadecimal
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """The three members of one sample, as stored."""
+
+    key: bytes
+    id: bytes
+    tensor_ids: bytes  # 16 bytes for each tensor, in the order of their sorted names
+    tensors: bytes
+    json: bytes
+    caption: bytes
+
+    @classmethod
+    def of_image(
+        cls,
+        key: bytes,
+        id: bytes,
+        tensor_ids: bytes,
+        tensors: bytes,
+        *,
+        caption: str,
+        path_json: str,
+        metadata_json: str,
+        content: bytes,
+        original: Sequence[int],
+        resized: Sequence[int],
+        bucket: Sequence[int],
+        crops: Sequence[Sequence[int]],
+    ) -> Self:
+        """This runs for every sample, so it takes what the pipeline has at hand.
+
+        The path and the metadata are JSON already, and a plain list may stand for each `Size` and `Crop`.
+        """
+        rows = ",".join([f"[{top},{left},{flipped:d}]" for top, left, flipped in crops])
+        entries = (
+            f'"path":{path_json},'
+            f'"original_size":[{original[1]},{original[0]}],'
+            f'"resized_size":[{resized[1]},{resized[0]}],'
+            f'"target_size":[{bucket[1]},{bucket[0]}],'
+            f'"crops":[{rows}],'
+            f'"metadata":{metadata_json},'
+            f'"content":"{content.hex()}",'
+        )
+        return cls.of_members(key, id, tensor_ids, tensors, entries, caption)
+
+    @classmethod
+    def build(
+        cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, description: dict[str, object], caption: str
+    ) -> Self:
+        """A sample with any description. A companion's is empty."""
+        entries = "".join(f"{json.dumps(name)}:{_compact(value)}," for name, value in description.items())
+        return cls.of_members(key, id, tensor_ids, tensors, entries, caption)
+
+    @classmethod
+    def of_members(cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, entries: str, caption: str) -> Self:
+        """`entries` are those of the description, as JSON with a comma after each."""
+        # With its ids in the tar, a lost index can be rebuilt and another reader can check the tensors.
+        ids = f'"id":"{id.hex()}","tensor_ids":"{tensor_ids.hex()}","checksum":"{xxh3_64_hexdigest(tensors)}"'
+        return cls(key, id, tensor_ids, tensors, f"{{{entries}{ids}}}".encode(), caption.encode(errors="replace"))
+
+    def description(self) -> dict[str, Any]:
+        """The JSON member, as it stands."""
+        try:
+            return dict(json.loads(self.json))
+        except JSON_ERRORS:
+            raise self.invalid("JSON") from None
+
+    def described(self) -> Description:
+        """The JSON member of a latent shard's sample, typed and checked."""
+        description = parse_description(self.json)
+        if description is None:
+            raise self.invalid("JSON")
+        return description
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The tensors of a latent shard's sample."""
+        from safetensors import SafetensorError
+        from safetensors.numpy import load
+
+        try:
+            return load(self.tensors)
+        except (SafetensorError, KeyError):
+            raise self.invalid("tensors") from None
+
+    def invalid(self, part: str) -> DamageError:
+        """The error for nonsense under a right checksum, which no repair can find."""
+        return DamageError(f"Sample {self.key.hex()} has no valid {part}. Encode the cache afresh.")
+
+
+class StatedIds(NamedTuple):
+    """What the JSON repeats of the index."""
+
+    id: bytes
+    tensor_ids: bytes
+    checksum: str
+
+    def vouch_for(self, tensors: bytes) -> bool:
+        return self.checksum == xxh3_64_hexdigest(tensors)
+
+
+def parse_ids(text: bytes) -> StatedIds | None:
+    try:
+        value = json.loads(text)
+        return StatedIds(bytes.fromhex(value["id"]), bytes.fromhex(value["tensor_ids"]), value["checksum"])
+    except JSON_ERRORS:
+        return None
+
+
+def parse_description(text: bytes) -> Description | None:
+    """None if it is not valid. Another writer may leave out the resized size, the metadata and the content."""
+    try:
+        value = json.loads(text)
+        bucket = value["target_size"]
+        return Description(
+            str(value["path"]),
+            _size(*value["original_size"]),
+            _size(*value.get("resized_size", bucket)),
+            _size(*bucket),
+            _crops(value["crops"]),
+            dict(value.get("metadata") or {}),
+            str(value.get("content", "")),
+        )
+    except JSON_ERRORS:
+        return None
+
+
+def _size(height: int, width: int) -> Size:
+    if not (0 <= width < _NUMBER_LIMIT and 0 <= height < _NUMBER_LIMIT):
+        raise ValueError
+    return Size(int(width), int(height))
+
+
+def _crops(rows: list[list[int]]) -> list[Crop]:
+    crops = []
+    for top, left, flipped in rows:
+        if not (0 <= top < _NUMBER_LIMIT and 0 <= left < _NUMBER_LIMIT and 0 <= flipped < _NUMBER_LIMIT):
+            raise ValueError
+        crops.append(Crop(int(top), int(left), int(flipped)))
+    if not crops:
+        raise ValueError
+    return crops
+
+
+class Descriptions(NamedTuple):
+    """What a stream needs of many descriptions, by column. Its axes are a batch's, which are the JSON's."""
+
+    paths: list[str]
+    sizes: np.ndarray  # original height and width, then the bucket's
+    crops: np.ndarray  # top, left, flipped: every variant of every sample, one after another
+    variants: np.ndarray  # how many each sample has
+    metadata: list[dict[str, object]] | None
+
+
+_BLANK = Description("", Size(0, 0), Size(0, 0), Size(0, 0), [Crop(0, 0, 0)], {}, "")
+
+
+def parse_descriptions(texts: Sequence[bytes]) -> tuple[Descriptions, list[int]]:
+    """The columns, and the positions of the texts that are not valid. Those get blanks."""
+    paths, metadata, variants, invalid = [], [], [], []
+    sizes: list[int] = []
+    crops: list[int] = []
+    for position, text in enumerate(texts):
+        description = parse_description(text)
+        if description is None:
+            invalid.append(position)
+        path, original, _, bucket, own_crops, own_metadata, _ = description or _BLANK
+        paths.append(path)
+        metadata.append(own_metadata)
+        variants.append(len(own_crops))
+        sizes += original.height, original.width, bucket.height, bucket.width
+        for crop in own_crops:
+            crops += crop
+    columns = Descriptions(paths, np.reshape(sizes, (-1, 4)), np.reshape(crops, (-1, 3)), np.array(variants), metadata)
+    return columns, invalid
+
+
+# The beginning of what `Sample.of_image` writes, after a zero byte.
+_NUMBER = "[0-9]{1,9}+"
+_SIZE, _CROP = rf"\[{_NUMBER},{_NUMBER}\]", rf"\[{_NUMBER},{_NUMBER},[01]\]"
+_STRING = r'"[^"\\\0]*+(?:\\[^\0][^"\\\0]*+)*+"'
+_GEOMETRY = rf'"original_size":{_SIZE},"resized_size":{_SIZE},"target_size":{_SIZE},"crops":\[{_CROP}(?:,{_CROP})*+\]'
+_BEGINNING = re.compile(rf'\0\{{"path":({_STRING}),({_GEOMETRY})[,}}]')
+_ALL_BUT_NUMBERS = bytes(set(range(128)) - set(b"0123456789,"))
+
+
+def scan_descriptions(texts: Sequence[bytes]) -> Descriptions | None:
+    """`parse_descriptions` without the metadata, all at once: parsing each text takes longer than reading it did.
+
+    None unless every text begins as `Sample.of_image` writes it.
+    """
+    joined = b"\0".join([b"", *texts])
+    parts = _BEGINNING.split(joined.decode(errors="replace"))  # then, for each match: its two groups and the rest
+    quoted_paths, geometries = parts[1::3], parts[2::3]
+    if not len(geometries) == joined.count(0) == len(texts):
+        return None
+    try:
+        paths = json.loads(f"[{','.join(quoted_paths)}]")
+    except ValueError:
+        return None
+    # A geometry is three sizes and then its crops. In rows of three numbers, the sizes take the first two rows.
+    numbers = np.fromstring(",".join(geometries).encode().translate(None, _ALL_BUT_NUMBERS), np.int64, sep=",")
+    rows = numbers.reshape(-1, 3)
+    if len(rows) == 3 * len(texts):
+        variants = np.ones(len(texts), int)
+    else:  # four brackets open the sizes and the list of crops
+        variants = np.array([geometry.count("[") - 4 for geometry in geometries])
+    row_counts = 2 + variants
+    first_rows = np.cumsum(row_counts) - row_counts
+    original_and_bucket = numbers[3 * first_rows[:, None] + [0, 1, 4, 5]]
+    crops = np.delete(rows, [first_rows, first_rows + 1], axis=0)
+    return Descriptions(paths, original_and_bucket, crops, variants, None)
