@@ -87,7 +87,6 @@ class _HashingReader:
         while len(self._buffer) < length and (block := next(self._blocks, None)):
             self._buffer += block
         data = bytes(self._buffer[:length])
-        key = member_key(header)
         del self._buffer[:length]
         self._hash.update(data)
         self.position += len(data)
