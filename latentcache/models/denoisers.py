@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,13 +15,15 @@ from latentcache.errors import UsageError
 from latentcache.models.families import get_family
 
 Arguments = dict[str, Any]
+Batch = Mapping[str, Any]
+Denoiser: TypeAlias = Any  # a diffusers model, perhaps in wrappers
 
 _WAN_TOKENS = 512  # Wan takes no mask, and was trained on text padded with zeros to this length
 _HUNYUAN_GRID = 32  # the side, in patches, of the square into which Hunyuan-DiT fits every grid
 
 
 def denoiser_inputs(
-    denoiser: Any, batch: Mapping[str, Any], noisy: Tensor, timesteps: Tensor | float, *, guidance: float | Tensor = 1.0
+    denoiser: Denoiser, batch: Batch, noisy: Tensor, timesteps: Tensor | float, *, guidance: float | Tensor = 1.0
 ) -> Arguments:
     """The keyword arguments with which to call `denoiser` on this batch.
 
@@ -34,17 +36,17 @@ def denoiser_inputs(
     convention = _convention(batch)
     if noisy.shape != batch["latents"].shape:
         raise UsageError(f"noisy has shape {tuple(noisy.shape)}, not the latents' {tuple(batch['latents'].shape)}.")
-    step = _DenoiserCall(
+    call = _DenoiserCall(
         batch,
         denoiser.config,
         noisy.to(denoiser.dtype),
         _per_sample(timesteps, noisy, "timesteps"),
         _per_sample(guidance, noisy, "guidance") if denoiser.config.get("guidance_embeds") else None,
     )
-    return convention.inputs(step)
+    return convention.inputs(call)
 
 
-def denoiser_output(batch: Mapping[str, Any], prediction: Any) -> Tensor:
+def denoiser_output(batch: Batch, prediction: Any) -> Tensor:
     """What the denoiser returned, in the shape of `batch["latents"]`.
 
     For every flow-matching family the result estimates noise minus latents. A learnt variance is dropped.
@@ -56,7 +58,7 @@ def denoiser_output(batch: Mapping[str, Any], prediction: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class _DenoiserCall:
-    batch: Mapping[str, Any]
+    batch: Batch
     config: Any
     latents: Tensor
     timesteps: Tensor
@@ -93,45 +95,45 @@ class _DenoiserCall:
         }
 
 
-def _unet(step: _DenoiserCall) -> Arguments:
-    return {"sample": step.latents, "timestep": step.timesteps, "encoder_hidden_states": step.text()}
+def _unet(call: _DenoiserCall) -> Arguments:
+    return {"sample": call.latents, "timestep": call.timesteps, "encoder_hidden_states": call.text()}
 
 
-def _sdxl(step: _DenoiserCall) -> Arguments:
-    added = {"text_embeds": step.text("pooled_prompt_embeds"), "time_ids": step.sizes("time_ids")}
-    return _unet(step) | {"added_cond_kwargs": added}
+def _sdxl(call: _DenoiserCall) -> Arguments:
+    added = {"text_embeds": call.text("pooled_prompt_embeds"), "time_ids": call.sizes("time_ids")}
+    return _unet(call) | {"added_cond_kwargs": added}
 
 
-def _sd3(step: _DenoiserCall) -> Arguments:
-    return step.usual() | {"pooled_projections": step.text("pooled_prompt_embeds")}
+def _sd3(call: _DenoiserCall) -> Arguments:
+    return call.usual() | {"pooled_projections": call.text("pooled_prompt_embeds")}
 
 
-def _flux1(step: _DenoiserCall) -> Arguments:
-    return step.usual(_tokens(pixel_unshuffle(step.latents, 2)), step.timesteps / 1000) | {
-        "pooled_projections": step.text("pooled_prompt_embeds"),
-        "img_ids": step.ids(1, *step.patches).float(),
-        "txt_ids": torch.zeros(step.batch["prompt_embeds"].shape[1], 3, device=step.latents.device),
-        "guidance": step.guidance,
+def _flux1(call: _DenoiserCall) -> Arguments:
+    return call.usual(_tokens(pixel_unshuffle(call.latents, 2)), call.timesteps / 1000) | {
+        "pooled_projections": call.text("pooled_prompt_embeds"),
+        "img_ids": call.ids(1, *call.patches).float(),
+        "txt_ids": torch.zeros(call.batch["prompt_embeds"].shape[1], 3, device=call.latents.device),
+        "guidance": call.guidance,
     }
 
 
-def _flux2(step: _DenoiserCall) -> Arguments:
-    count, _, height, width = step.latents.shape  # normalising has already folded the patches
-    return step.usual(_tokens(step.latents), step.timesteps / 1000) | {
-        "img_ids": step.ids(1, height, width, 1).expand(count, -1, -1),
-        "txt_ids": step.ids(1, 1, 1, step.batch["prompt_embeds"].shape[1]).expand(count, -1, -1),
-        "guidance": step.guidance,
+def _flux2(call: _DenoiserCall) -> Arguments:
+    count, _, height, width = call.latents.shape  # normalising has already folded the patches
+    return call.usual(_tokens(call.latents), call.timesteps / 1000) | {
+        "img_ids": call.ids(1, height, width, 1).expand(count, -1, -1),
+        "txt_ids": call.ids(1, 1, 1, call.batch["prompt_embeds"].shape[1]).expand(count, -1, -1),
+        "guidance": call.guidance,
     }
 
 
-def _hunyuan(step: _DenoiserCall) -> Arguments:
-    return step.usual(timesteps=step.timesteps.to(step.latents.dtype)) | {
-        "text_embedding_mask": step.text("prompt_mask"),
-        "encoder_hidden_states_t5": step.text("prompt_embeds_2"),
-        "text_embedding_mask_t5": step.text("prompt_mask_2"),
-        "image_meta_size": step.sizes("original_size", "target_size", "crop_top_left"),
-        "style": torch.zeros(len(step.latents), dtype=torch.long, device=step.latents.device),
-        "image_rotary_emb": _hunyuan_rotation(step.config.attention_head_dim, *step.patches, step.latents.device),
+def _hunyuan(call: _DenoiserCall) -> Arguments:
+    return call.usual(timesteps=call.timesteps.to(call.latents.dtype)) | {
+        "text_embedding_mask": call.text("prompt_mask"),
+        "encoder_hidden_states_t5": call.text("prompt_embeds_2"),
+        "text_embedding_mask_t5": call.text("prompt_mask_2"),
+        "image_meta_size": call.sizes("original_size", "target_size", "crop_top_left"),
+        "style": torch.zeros(len(call.latents), dtype=torch.long, device=call.latents.device),
+        "image_rotary_emb": _hunyuan_rotation(call.config.attention_head_dim, *call.patches, call.latents.device),
     }
 
 
@@ -146,36 +148,36 @@ def _hunyuan_rotation(head_width: int, rows: int, columns: int, device: torch.de
         return get_2d_rotary_pos_embed(head_width, region, (rows, columns), device=device, output_type="pt")
 
 
-def _pixart(step: _DenoiserCall) -> Arguments:
+def _pixart(call: _DenoiserCall) -> Arguments:
     added = {"resolution": None, "aspect_ratio": None}
-    return step.usual() | {"encoder_attention_mask": step.mask(), "added_cond_kwargs": added}
+    return call.usual() | {"encoder_attention_mask": call.mask(), "added_cond_kwargs": added}
 
 
-def _sana(step: _DenoiserCall) -> Arguments:
-    return step.usual(timesteps=step.timesteps * step.config.timestep_scale) | {"encoder_attention_mask": step.mask()}
+def _sana(call: _DenoiserCall) -> Arguments:
+    return call.usual(timesteps=call.timesteps * call.config.timestep_scale) | {"encoder_attention_mask": call.mask()}
 
 
-def _qwen(step: _DenoiserCall) -> Arguments:
-    return step.usual(_tokens(pixel_unshuffle(step.latents, 2)), step.timesteps / 1000) | {
-        "encoder_hidden_states_mask": step.mask(),
-        "img_shapes": [[(1, *step.patches)]] * len(step.latents),
-        "guidance": step.guidance,
+def _qwen(call: _DenoiserCall) -> Arguments:
+    return call.usual(_tokens(pixel_unshuffle(call.latents, 2)), call.timesteps / 1000) | {
+        "encoder_hidden_states_mask": call.mask(),
+        "img_shapes": [[(1, *call.patches)]] * len(call.latents),
+        "guidance": call.guidance,
     }
 
 
-def _wan(step: _DenoiserCall) -> Arguments:
-    arguments = step.usual(step.latents.unsqueeze(2))
-    if step.mask() is not None:
+def _wan(call: _DenoiserCall) -> Arguments:
+    arguments = call.usual(call.latents.unsqueeze(2))
+    if call.mask() is not None:
         text = arguments["encoder_hidden_states"]
         arguments["encoder_hidden_states"] = pad(text, (0, 0, 0, max(0, _WAN_TOKENS - text.shape[1])))
     return arguments
 
 
-def _z_image(step: _DenoiserCall) -> Arguments:
-    text, mask = step.text(), step.mask()
+def _z_image(call: _DenoiserCall) -> Arguments:
+    text, mask = call.text(), call.mask()
     return {
-        "x": list(step.latents.unsqueeze(2)),
-        "t": (1000 - step.timesteps) / 1000,
+        "x": list(call.latents.unsqueeze(2)),
+        "t": (1000 - call.timesteps) / 1000,
         "cap_feats": list(text) if mask is None else [row[kept.bool()] for row, kept in zip(text, mask, strict=True)],
     }
 
@@ -217,11 +219,11 @@ _CONVENTIONS = {
 }
 
 
-def _convention(batch: Mapping[str, Any]) -> _Convention:
+def _convention(batch: Batch) -> _Convention:
     return _CONVENTIONS[get_family(batch["model"]).denoiser]
 
 
-def _unwrapped(denoiser: Any) -> Any:
+def _unwrapped(denoiser: Denoiser) -> Denoiser:
     """DDP hides the model's configuration, and a DeepSpeed engine shows its own. Other wrappers pass attributes on."""
     layers = [denoiser]
     while isinstance(inner := getattr(layers[-1], "module", None), torch.nn.Module):

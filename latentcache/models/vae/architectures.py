@@ -1,12 +1,39 @@
-"""The published VAEs' shapes and constants. A single file has no configuration, and takes the one given here."""
+"""The kinds of VAE, and the published VAEs' shapes and constants. A single file takes its configuration from here."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from torch.nn import Module
+from latentcache.models.vae.kinds import LatentForm, VaeConfig, VaeKind, VaeModule, kept_in_batch_norm
+
+
+def _wan_form(config: VaeConfig) -> LatentForm:
+    return LatentForm(config["z_dim"], 2 ** (len(config["dim_mult"]) - 1) * (config.get("patch_size") or 1))
+
+
+_KL = VaeKind("kl", ("AutoencoderKL",), ("act_fn", "norm_num_groups"), fastest_path="fused")
+KINDS = (
+    _KL,
+    replace(_KL, name="flux2", classes=("AutoencoderKLFlux2",), normalisation=kept_in_batch_norm),
+    VaeKind("wan", ("AutoencoderKLQwenImage", "AutoencoderKLWan"), ("patch_size",), _wan_form,
+            has_frames=True, has_joint_qkv=True, fastest_path="fused"),
+    # Sana's authors rule out float16, and its linear attention sums over more positions than a self-check has.
+    VaeKind("dc", ("AutoencoderDC",), ("attention_head_dim", "encoder_out_shortcut"),
+            has_posterior=False, suits_float16=False, fastest_path="channels-last"),
+    VaeKind("tiny", ("AutoencoderTiny",), ("act_fn",), has_posterior=False, fastest_path="channels-last",
+            stands_in_for=_KL, telltale="encoder.layers.0.weight"),
+)  # fmt: skip
+UNKNOWN_KIND = VaeKind("unknown", ())
+
+
+def kind_named(*class_names: str) -> VaeKind:
+    """The kind of the first of these classes that has one."""
+    return next((kind for name in class_names for kind in KINDS if name in kind.classes), UNKNOWN_KIND)
+
+
+def kind_of(vae: VaeModule) -> VaeKind:
+    """By the names of its class and its bases, which spares the import of diffusers."""
+    return kind_named(*(cls.__name__ for cls in type(vae).__mro__))
 
 
 @dataclass(frozen=True)
@@ -16,19 +43,23 @@ class Architecture:
     class_name: str
     channels: int
     factor: int
-    config: dict[str, Any] = field(default_factory=dict, hash=False)
+    config: dict[str, object] = field(default_factory=dict, hash=False)
 
-    def but(self, **config: Any) -> Architecture:
+    @property
+    def kind(self) -> VaeKind:
+        return kind_named(self.class_name)
+
+    def but(self, **config: object) -> Architecture:
         return replace(self, config=self.config | config)
 
-    def build(self) -> Module:
+    def build(self) -> VaeModule:
         """The module, with untrained weights."""
         import diffusers
 
         return getattr(diffusers, self.class_name)(**self.config)
 
 
-def _kl(channels: int, **constants: Any) -> Architecture:
+def _kl(channels: int, **constants: object) -> Architecture:
     return Architecture("AutoencoderKL", channels, 8).but(
         latent_channels=channels,
         block_out_channels=(128, 256, 512, 512),

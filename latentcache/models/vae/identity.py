@@ -6,34 +6,18 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from math import isclose, sqrt
+from math import isclose
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_128
 
 from latentcache.errors import LatentCacheError
+from latentcache.models.vae.architectures import kind_of
+from latentcache.models.vae.kinds import VaeModule
 from latentcache.normalisation import Normalisation
 
 if TYPE_CHECKING:
     import torch
-
-# Classes of one kind compute the same function of their weights.
-KINDS = {
-    "AutoencoderKL": "kl",
-    "AutoencoderKLFlux2": "flux2",
-    "AutoencoderDC": "dc",
-    "AutoencoderKLQwenImage": "wan",
-    "AutoencoderKLWan": "wan",
-    "AutoencoderTiny": "tiny",
-}
-# Widths and depths show in the tensors' names and shapes. These settings change the output without showing there.
-_SETTINGS = {
-    "kl": ("act_fn", "norm_num_groups"),
-    "flux2": ("act_fn", "norm_num_groups"),
-    "dc": ("attention_head_dim", "encoder_out_shortcut"),
-    "wan": ("patch_size",),
-    "tiny": ("act_fn",),
-}
 
 
 @dataclass(frozen=True)
@@ -72,23 +56,19 @@ class VaeIdentity:
 BUILTIN_IDENTITY = VaeIdentity(xxh3_128(b"builtin 1").hexdigest(), {"kind": "builtin"}, (), Normalisation(), True)
 
 
-def kind_of(module: torch.nn.Module) -> str | None:
-    return next((KINDS[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in KINDS), None)
-
-
-def identify_module(module: Any, kind: str) -> VaeIdentity:
+def identify_module(module: VaeModule) -> VaeIdentity:
     import torch
 
+    kind = kind_of(module)
     state = {name.replace("_orig_mod.", ""): tensor for name, tensor in module.state_dict().items()}
     encoder = [
         (name, state[name])
         for name in sorted(state)
-        # fuse_qkv_projections() adds a copy of tensors that are still there.
-        if name.startswith(("encoder.", "quant_conv.")) and not (kind != "wan" and ".to_qkv." in name)
+        if name.startswith(("encoder.", "quant_conv.")) and (kind.has_joint_qkv or ".to_qkv." not in name)
     ]
     weights, *rounded = (hash_tensors(encoder, dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16))
-    config = {"kind": kind} | {name: module.config.get(name) for name in _SETTINGS[kind]}
-    return VaeIdentity(weights, config, tuple(rounded), _normalisation(module, kind), kind not in ("dc", "tiny"))
+    config = {"kind": kind.name} | {name: module.config.get(name) for name in kind.settings}
+    return VaeIdentity(weights, config, tuple(rounded), kind.normalisation(module), kind.has_posterior)
 
 
 def hash_tensors(tensors: Iterable[tuple[str, torch.Tensor]], rounding: torch.dtype) -> str:
@@ -107,17 +87,6 @@ def hash_under_names(tensors: Iterable[tuple[list[str], torch.Tensor]], rounding
             hashers[way].update(json.dumps([name, list(tensor.shape)]).encode())
             hashers[way].update(values)
     return [hasher.hexdigest() for hasher in hashers.values()]
-
-
-def _normalisation(module: Any, kind: str) -> Normalisation:
-    config = module.config
-    if kind == "flux2":
-        scales = (1 / sqrt(variance + config.batch_norm_eps) for variance in module.bn.running_var.tolist())
-        return Normalisation(tuple(module.bn.running_mean.tolist()), tuple(scales), fold=2)
-    scale = float(config.get("scaling_factor") or 1)
-    if config.get("latents_mean") and config.get("latents_std"):
-        return Normalisation(tuple(map(float, config.latents_mean)), tuple(scale / std for std in config.latents_std))
-    return Normalisation((float(config.get("shift_factor") or 0),), (scale,))
 
 
 def _close(a: Normalisation, b: Normalisation) -> bool:

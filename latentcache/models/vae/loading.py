@@ -7,15 +7,17 @@ import os
 from dataclasses import dataclass
 from functools import cache
 from inspect import signature
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import FAMILIES, Family
 from latentcache.models.files import first_line, locate, read_json, stamp
-from latentcache.models.vae.architectures import BUILTIN, Architecture
+from latentcache.models.vae.architectures import BUILTIN, KINDS, UNKNOWN_KIND, Architecture, kind_named, kind_of
 from latentcache.models.vae.checkpoints import read_vae_tensors
-from latentcache.models.vae.identity import BUILTIN_IDENTITY, KINDS, VaeIdentity, identify_module, kind_of
+from latentcache.models.vae.identity import BUILTIN_IDENTITY, VaeIdentity, identify_module
+from latentcache.models.vae.kinds import VaeModule
 
 if TYPE_CHECKING:
     import torch
@@ -42,8 +44,7 @@ def identify_vae(family: Family, vae: Vae) -> VaeIdentity:
     """The identity of a VAE, which must fit the family."""
     if _is_builtin(family, vae):
         return BUILTIN_IDENTITY
-    module = load_vae(family, vae)
-    identity = identify_module(module, str(kind_of(module)))
+    identity = identify_module(load_vae(family, vae))
     _warn_of_foreign_scale(family, identity.normalisation.scale[0])
     return identity
 
@@ -56,22 +57,22 @@ def load_vae(family: Family, vae: Vae) -> torch.nn.Module:
         return BuiltinVae() if vae is None else vae  # type: ignore[return-value]
     if vae is None or isinstance(vae, str | os.PathLike):
         return _load(family, _find(family, vae))
-    module: Any = getattr(vae, "_orig_mod", vae)  # torch.compile wraps it
-    _check_fit(family, "The module given as vae", type(module).__name__, kind_of(module), getattr(module, "config", {}))
+    module: VaeModule = getattr(vae, "_orig_mod", vae)  # torch.compile wraps it
+    _check_fit(family, "The module given as vae", module)
     return module
 
 
-def decode_latents(module: Any, raw: torch.Tensor) -> list[Image.Image]:
+def decode_latents(module: VaeModule, raw: torch.Tensor) -> list[Image.Image]:
     """The pictures for a batch of raw latents, decoded one at a time on the module's device."""
     import torch
     from PIL import Image
 
-    like = next(module.parameters(), None)
-    like = next(module.buffers(), torch.empty(0)) if like is None else like
+    like = next(chain(module.parameters(), module.buffers()), torch.empty(0))
+    raw = raw.unsqueeze(2) if kind_of(module).has_frames else raw
     pictures = []
     with torch.no_grad():
         for latent in raw.split(1):
-            pixels = module.decode(latent.to(like).unsqueeze(2) if kind_of(module) == "wan" else latent.to(like)).sample
+            pixels = module.decode(latent.to(like)).sample
             pixels = pixels.reshape(3, *pixels.shape[-2:]).float()
             if not pixels.isfinite().all():
                 raise LatentCacheError(f"The VAE overflowed while decoding in {like.dtype}. Load it in float32.")
@@ -108,18 +109,16 @@ def _find(family: Family, vae: str | os.PathLike[str] | None) -> _Files:
 def _load(family: Family, files: _Files) -> torch.nn.Module:
     import torch
 
-    architecture = _declared(family, files.location, files.config) if files.config else family.vae
+    declared = _declared(family, files.location, files.config) if files.config else None
     try:
         tensors = read_vae_tensors(files.weights)
-        if not files.config and "encoder.layers.0.weight" in tensors and family.vae.class_name == "AutoencoderKL":
-            architecture = Architecture("AutoencoderTiny", family.channels, 8).but(latent_channels=family.channels)
         with torch.device("meta"):
-            module: Any = architecture.build()
+            module = (declared or _implied(family, tensors)).build()
     except (TypeError, ValueError, LookupError) as error:
         raise LatentCacheError(
             f"{files.location} does not describe a VAE that diffusers can build ({first_line(error)}). Check --vae."
         ) from error
-    _check_fit(family, files.location, architecture.class_name, kind_of(module), module.config)
+    _check_fit(family, files.location, module)
     expected = module.state_dict()
     tensors |= {name: torch.tensor(0) for name in expected if name.endswith("num_batches_tracked")}
     if difference := _difference(expected, tensors):
@@ -136,10 +135,18 @@ def _declared(family: Family, location: str, path: Path) -> Architecture:
 
     config = read_json(path)
     name = str(config.get("_class_name", family.vae.class_name))
-    if name not in KINDS:
+    if kind_named(name) is UNKNOWN_KIND:
         raise _misfit(family, location, f"its class is {name}, not {family.vae.class_name}")
     accepted = signature(getattr(diffusers, name).__init__).parameters
     return Architecture(name, family.channels, family.factor, {key: config[key] for key in config if key in accepted})
+
+
+def _implied(family: Family, tensors: dict[str, torch.Tensor]) -> Architecture:
+    """The architecture of a single file: the family's, unless its tensors are those of a stand-in."""
+    for kind in KINDS:
+        if kind.stands_in_for is family.vae.kind and kind.telltale in tensors:
+            return Architecture(kind.classes[0], family.channels, family.factor).but(latent_channels=family.channels)
+    return family.vae
 
 
 def _difference(expected: dict[str, torch.Tensor], found: dict[str, torch.Tensor]) -> str | None:
@@ -153,15 +160,11 @@ def _difference(expected: dict[str, torch.Tensor], found: dict[str, torch.Tensor
     return next((f"it has an extra tensor {name}" for name in found if name not in expected), None)
 
 
-def _check_fit(family: Family, what: str, class_name: str, kind: str | None, config: Any) -> None:
-    wanted = KINDS[family.vae.class_name]
-    if kind != wanted and (kind, wanted) != ("tiny", "kl"):
-        raise _misfit(family, what, f"its class is {class_name}, not {family.vae.class_name}")
-    if kind == "wan":
-        channels, factor = config["z_dim"], 2 ** (len(config["dim_mult"]) - 1) * (config.get("patch_size") or 1)
-    else:
-        levels = config.get("encoder_block_out_channels") or config["block_out_channels"]
-        channels, factor = config["latent_channels"], 2 ** (len(levels) - 1)
+def _check_fit(family: Family, what: str, module: VaeModule) -> None:
+    kind = kind_of(module)
+    if family.vae.kind not in (kind, kind.stands_in_for):
+        raise _misfit(family, what, f"its class is {type(module).__name__}, not {family.vae.class_name}")
+    channels, factor = kind.latent_form(module.config)
     if (channels, factor) != (family.channels, family.factor):
         raise _misfit(
             family, what, f"it makes {channels} channels at 1/{factor} size, not {family.channels} at 1/{family.factor}"

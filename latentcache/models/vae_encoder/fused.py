@@ -13,19 +13,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from latentcache.models.vae.architectures import kind_named
+from latentcache.models.vae.kinds import VaeModule
 from latentcache.models.vae_encoder.layers import Conv, Features, GroupNorm, Norm, RmsNorm
 from latentcache.models.vae_encoder.operators import Operators
-from latentcache.models.vae_encoder.stock import VIDEO_CLASSES, is_a
 
 Stage = Callable[[Features], Features]
+Layer: TypeAlias = Any  # any module within a VAE
 
-_CLASSES = ("AutoencoderKL", "AutoencoderKLFlux2", *VIDEO_CLASSES)
 _LAYERS = {
     *("Conv2d", "Linear", "GroupNorm", "SiLU", "Dropout", "Identity", "ZeroPad2d", "ModuleList", "Sequential"),
     *("Encoder", "DownEncoderBlock2D", "UNetMidBlock2D", "ResnetBlock2D", "Downsample2D", "Attention"),
@@ -46,9 +47,9 @@ _LAYERS = {
 }
 
 
-def can_fuse(vae: Any) -> bool:
+def can_fuse(vae: VaeModule) -> bool:
     """False for anything that the rebuilt encoder would not reproduce, such as a subclass, a LoRA or a hook."""
-    if type(vae).__name__ not in _CLASSES or vars(vae).keys() & {"encode", "_encode"}:
+    if kind_named(type(vae).__name__).fastest_path != "fused" or vars(vae).keys() & {"encode", "_encode"}:
         return False
     layers = [*vae.encoder.modules(), *(vae.quant_conv.modules() if vae.quant_conv else ())]
     return all(
@@ -63,22 +64,28 @@ class Fused:
     """Maps (B, H, W, 3) bytes to raw latents. `scale` multiplies the residual stream."""
 
     def __init__(
-        self, vae: Any, operators: Operators, device: torch.device, dtype: torch.dtype, logvar: bool, scale: float = 1.0
+        self,
+        vae: VaeModule,
+        operators: Operators,
+        device: torch.device,
+        dtype: torch.dtype,
+        logvar: bool,
+        scale: float = 1.0,
     ) -> None:
         self.operators, self.device, self.dtype, self.logvar, self.scale = operators, device, dtype, logvar, scale
-        self.grouped = not is_a(vae, *VIDEO_CLASSES)
+        self.grouped = hasattr(vae.encoder, "conv_norm_out")  # GroupNorms, where Wan has RMS norms
         self.patch = 1 if self.grouped else vae.config.get("patch_size") or 1
         encoder = vae.encoder
         self.wide = _around_attention(encoder) if self.grouped else []
         self.stem = self._stem(encoder.conv_in)
-        self.steps = [step for block in (*encoder.down_blocks, encoder.mid_block) for step in self._steps(block)]
+        self.stages = [stage for block in (*encoder.down_blocks, encoder.mid_block) for stage in self._stages(block)]
         self.last_norm = self._norm(encoder.conv_norm_out if self.grouped else encoder.norm_out)
         self.head = self._head(encoder.conv_out, vae.quant_conv)
 
     def __call__(self, images: Tensor) -> Tensor:
         x = self.operators.convolve(Features(self._pixels(images)), self.stem)
-        for step in self.steps:
-            x = step(x)
+        for stage in self.stages:
+            x = stage(x)
         latents = self.head(self.operators.normalise(x, self.last_norm, self.dtype)).flip(1, 2).permute(0, 3, 1, 2)
         if self.logvar:
             latents.chunk(2, dim=1)[1].clamp_(-30, 20)
@@ -92,13 +99,13 @@ class Fused:
         pixels = images.flip(1, 2).to(self.dtype).sub_(127.5).div_(128)
         return functional.pad(pixels, (0, self.stem.weight.shape[3] - pixels.shape[3]), value=1.0).contiguous()
 
-    def _stem(self, layer: Any) -> Conv:
+    def _stem(self, layer: Layer) -> Conv:
         weight, colours = _filters(layer) * (128 / 127.5), layer.in_channels
         weight = functional.pad(weight, (0, 1 + -(colours + 1) % self.operators.channel_multiple))
         weight[:, 1, 1, colours] = _bias(layer)
         return self._conv(weight * self.scale, None)
 
-    def _head(self, layer: Any, mixer: Any) -> Conv:
+    def _head(self, layer: Layer, mixer: Layer) -> Conv:
         weight, bias = _filters(layer), _bias(layer)
         if mixer is not None:
             matrix = _filters(mixer).flatten(1)
@@ -106,7 +113,7 @@ class Fused:
         kept = len(bias) if self.logvar else len(bias) // 2
         return self._conv(weight[:kept], bias[:kept])
 
-    def _steps(self, block: Any) -> Iterator[Stage]:
+    def _stages(self, block: Layer) -> Iterator[Stage]:
         if hasattr(block, "conv1"):
             yield self._resnet(block)
         elif hasattr(block, "to_q"):
@@ -120,12 +127,12 @@ class Fused:
         elif hasattr(block, "attentions"):
             first, second = block.resnets
             for layer in filter(None, (first, *block.attentions, second)):
-                yield from self._steps(layer)
+                yield from self._stages(layer)
         else:
             yield from map(self._resnet, block.resnets)
             yield from (self._downsampler(layer.conv) for layer in block.downsamplers or ())
 
-    def _resnet(self, block: Any) -> Stage:
+    def _resnet(self, block: Layer) -> Stage:
         operators, norm1, norm2 = self.operators, self._norm(block.norm1), self._norm(block.norm2)
         conv1, conv2 = replace(self._scaled(block.conv1), inner=True), self._scaled(block.conv2)
         shortcut = None
@@ -139,7 +146,7 @@ class Fused:
 
         return resnet
 
-    def _attention(self, norm_layer: Any, projections: list[Any], output_layer: Any) -> Stage:
+    def _attention(self, norm_layer: Layer, projections: list[Layer], output_layer: Layer) -> Stage:
         operators, norm, output = self.operators, self._norm(norm_layer, silu=False), self._scaled(output_layer)
         weight = torch.cat([_filters(layer).flatten(1) for layer in projections])
         bias, channels = torch.cat([_bias(layer) for layer in projections]), weight.shape[1]
@@ -154,13 +161,13 @@ class Fused:
 
         return attention
 
-    def _downsampler(self, layer: Any) -> Stage:
+    def _downsampler(self, layer: Layer) -> Stage:
         operators, conv = self.operators, replace(self._conv(_filters(layer), _bias(layer) * self.scale), stride=2)
         return lambda x: operators.convolve(x, conv)
 
-    def _bypassed(self, block: Any) -> Stage:
+    def _bypassed(self, block: Layer) -> Stage:
         """Wan 2.2 adds to each stage an average of its input over space, channels and the empty frame before it."""
-        steps = [step for layer in filter(None, (*block.resnets, block.downsampler)) for step in self._steps(layer)]
+        stages = [stage for layer in filter(None, (*block.resnets, block.downsampler)) for stage in self._stages(layer)]
         side, frames, channels = (
             getattr(block.avg_shortcut, name) for name in ("factor_s", "factor_t", "out_channels")
         )
@@ -170,19 +177,19 @@ class Fused:
             average = (
                 functional.pad(pooled[..., None], (frames - 1, 0)).reshape(*pooled.shape[:3], channels, -1).mean(4)
             )
-            for step in steps:
-                x = step(x)
+            for stage in stages:
+                x = stage(x)
             return Features(x.values.add_(average))
 
         return bypassed
 
-    def _norm(self, layer: Any, silu: bool = True) -> Norm:
+    def _norm(self, layer: Layer, silu: bool = True) -> Norm:
         if isinstance(layer, nn.GroupNorm):
             eps = layer.eps * self.scale**2
             return GroupNorm(self._float(layer.weight), self._float(layer.bias), layer.num_groups, eps, silu)
         return RmsNorm(self._float(layer.gamma).flatten() * layer.scale, silu)
 
-    def _scaled(self, layer: Any) -> Conv:
+    def _scaled(self, layer: Layer) -> Conv:
         """A layer that reads a norm's output and writes at the residual stream's scale."""
         conv = self._conv(_filters(layer).mul_(self.scale), _bias(layer) * self.scale)
         return replace(conv, wide=layer in self.wide)
@@ -195,18 +202,18 @@ class Fused:
         return tensor.detach().to(self.device, torch.float32).contiguous()
 
 
-def _around_attention(encoder: Any) -> list[nn.Module]:
+def _around_attention(encoder: Layer) -> list[nn.Module]:
     """Rounding the stream after these three layers is most of SDXL's error in float16. There it is 1/16 of its size."""
     [attention], last = encoder.mid_block.attentions, encoder.down_blocks[-1].resnets[-1]
     return [last.conv2, encoder.mid_block.resnets[0].conv2, *(attention.to_out if attention else ())]
 
 
-def _filters(layer: Any) -> Tensor:
+def _filters(layer: Layer) -> Tensor:
     """A float32 copy of a linear, 2-D or causal 3-D layer's weight as (out, k, k, in), turned by 180°."""
     weight = layer.weight.detach().float()
     weight = weight[:, :, -1] if weight.ndim == 5 else weight[..., None, None] if weight.ndim == 2 else weight
     return weight.permute(0, 2, 3, 1).contiguous().flip(1, 2)
 
 
-def _bias(layer: Any) -> Tensor:
+def _bias(layer: Layer) -> Tensor:
     return layer.bias.detach().float()

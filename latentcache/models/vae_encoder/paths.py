@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from latentcache.models.devices import is_out_of_memory
+from latentcache.models.vae.architectures import kind_of
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.models.vae_encoder import triton_support
 from latentcache.models.vae_encoder.blocks import BlockTransform
@@ -18,7 +19,7 @@ from latentcache.models.vae_encoder.check import Check
 from latentcache.models.vae_encoder.fused import Fused, can_fuse
 from latentcache.models.vae_encoder.operators import Operators
 from latentcache.models.vae_encoder.race import Race, Referee, Turns, is_responsive, one_line
-from latentcache.models.vae_encoder.stock import Stock, is_a
+from latentcache.models.vae_encoder.stock import Stock
 from latentcache.models.vae_encoder.winners import Winners
 
 log = logging.getLogger(__name__)
@@ -114,8 +115,7 @@ class EncoderPaths:
         if self.device.type == "cpu":
             large = sum(parameter.numel() for parameter in self.vae.parameters()) >= _LARGE_NETWORK
             return ["bfloat16", "float32"] if large and has_bfloat16(self.device) else ["float32"]
-        # Sana's authors rule out float16, and its linear attention sums over more positions than a probe has.
-        float16 = [] if is_a(self.vae, "AutoencoderDC") else ["float16"]
+        float16 = ["float16"] if kind_of(self.vae).suits_float16 else []
         return [*float16, *(["bfloat16"] if has_bfloat16(self.device) else []), "float32"]
 
     def _build(self, format: str, scale: float = 1.0) -> EncoderPath:
@@ -146,7 +146,7 @@ def _fastest(vae: nn.Module, device: torch.device) -> str:
         return "blocks"
     if can_fuse(vae):
         return "triton" if triton_support.has_triton(device) else "fused"
-    return "channels-last" if is_a(vae, "AutoencoderDC", "AutoencoderTiny") else "stock"
+    return "channels-last" if kind_of(vae).fastest_path == "channels-last" else "stock"
 
 
 def _referee(path: str, device: torch.device) -> Referee:

@@ -6,13 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from latentcache.errors import UsageError
-
-VIDEO_CLASSES = ("AutoencoderKLQwenImage", "AutoencoderKLWan")
-
-
-def is_a(module: nn.Module, *names: str) -> bool:
-    """`isinstance` by class name, which spares the import of diffusers."""
-    return any(cls.__name__ in names for cls in type(module).__mro__)
+from latentcache.models.vae.architectures import kind_of
 
 
 class Stock:
@@ -27,12 +21,12 @@ class Stock:
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         for layer in self.vae.modules():
             if channels_last and type(layer) is nn.Conv2d:
-                layer._parameters["weight"] = nn.Parameter(layer.weight.contiguous(memory_format=self.layout), False)
+                layer.weight = nn.Parameter(layer.weight.contiguous(memory_format=self.layout), False)
 
     def __call__(self, images: Tensor) -> Tensor:
         pixels = images.permute(0, 3, 1, 2).contiguous(memory_format=self.layout)
         pixels = (pixels.float() / 127.5 - 1).to(self.dtype)
-        video = is_a(self.vae, *VIDEO_CLASSES)
+        video = kind_of(self.vae).has_frames
         output = self.vae.encode(pixels.unsqueeze(2) if video else pixels)  # type: ignore[operator]
         if posterior := getattr(output, "latent_dist", None):
             latents = torch.cat([posterior.mean, posterior.logvar], dim=1) if self.logvar else posterior.mean

@@ -1,0 +1,56 @@
+"""All that the rest of the package needs to know about a class of VAE. `architectures.py` has the table of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import sqrt
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from latentcache.normalisation import Normalisation
+
+# diffusers makes their attributes at run time, so a type checker can know nothing of them.
+VaeModule: TypeAlias = Any
+VaeConfig: TypeAlias = Any
+
+
+class LatentForm(NamedTuple):
+    channels: int
+    factor: int  # by which each side shrinks
+
+
+def halved_between_blocks(config: VaeConfig) -> LatentForm:
+    blocks = config.get("encoder_block_out_channels") or config["block_out_channels"]
+    return LatentForm(config["latent_channels"], 2 ** (len(blocks) - 1))
+
+
+def stated_in_config(vae: VaeModule) -> Normalisation:
+    config = vae.config
+    scale = float(config.get("scaling_factor") or 1)
+    if config.get("latents_mean") and config.get("latents_std"):
+        return Normalisation(tuple(map(float, config.latents_mean)), tuple(scale / std for std in config.latents_std))
+    return Normalisation((float(config.get("shift_factor") or 0),), (scale,))
+
+
+def kept_in_batch_norm(vae: VaeModule) -> Normalisation:
+    scales = (1 / sqrt(variance + vae.config.batch_norm_eps) for variance in vae.bn.running_var.tolist())
+    return Normalisation(tuple(vae.bn.running_mean.tolist()), tuple(scales), fold=2)
+
+
+@dataclass(frozen=True)
+class VaeKind:
+    """diffusers classes that compute the same function of their weights."""
+
+    name: str  # part of every recipe, so it never changes
+    classes: tuple[str, ...]
+    # Widths and depths show in the tensors' names and shapes. These settings change the output without showing there.
+    settings: tuple[str, ...] = ()
+    latent_form: Callable[[VaeConfig], LatentForm] = halved_between_blocks
+    normalisation: Callable[[VaeModule], Normalisation] = stated_in_config
+    has_posterior: bool = True
+    has_frames: bool = False  # its pixels and latents have a time axis
+    has_joint_qkv: bool = False  # its `to_qkv` is no mere copy, as one made by fuse_qkv_projections() is
+    suits_float16: bool = True
+    fastest_path: Literal["fused", "channels-last", "stock"] = "stock"
+    stands_in_for: VaeKind | None = None
+    telltale: str | None = None  # a tensor by which a stand-in's single file is known
