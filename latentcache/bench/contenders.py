@@ -31,9 +31,9 @@ Figures = dict[str, Any]
 
 
 class Contender(ABC):
-    def __init__(self, job: Workload, device: torch.device, batch_size: int) -> None:
-        self.job, self.device, self.batch_size = job, device, batch_size
-        self.ready = [job.pixels(job.photos(FEW)[0])] * batch_size
+    def __init__(self, work: Workload, device: torch.device, batch_size: int) -> None:
+        self.work, self.device, self.batch_size = work, device, batch_size
+        self.ready = [work.pixels(work.photos(FEW)[0])] * batch_size
 
     @abstractmethod
     def encode_ready(self, batches: int) -> np.ndarray:
@@ -48,25 +48,25 @@ class Contender(ABC):
 
 
 class Ours(Contender):
-    def __init__(self, job: Workload, vae: nn.Module, device: torch.device) -> None:
-        super().__init__(job, device, job.batch_size)
-        self.vae, self.encoder = vae, Encoder(vae, device, job.precision)
+    def __init__(self, work: Workload, vae: nn.Module, device: torch.device) -> None:
+        super().__init__(work, device, work.batch_size)
+        self.vae, self.encoder = vae, Encoder(vae, device, work.precision)
 
     def encode_ready(self, batches: int) -> np.ndarray:
         return [pending.result() for pending in [self.encoder.submit(self.ready) for _ in range(batches)]][-1]
 
     def encode_files(self, folder: str) -> tuple[int, float]:
-        job = self.job
+        work = self.work
         summary = encode(
-            job.path(folder), job.path("output"), model=job.model, vae=self.vae, buckets=f"{job.side}x{job.side}",
-            device=job.device, precision=job.precision, progress=False,
+            work.path(folder), work.path("output"), model=work.model, vae=self.vae, buckets=f"{work.side}x{work.side}",
+            device=work.device, precision=work.precision, progress=False,
         )  # fmt: skip
         self.bottleneck = summary.bottleneck
         return summary.encoded, summary.seconds
 
     def describe(self) -> Figures:
         result: Figures = self.encoder.describe() | {"bottleneck": self.bottleneck, "races": self.encoder.races()}
-        if self.job.profile:
+        if self.work.profile:
             result["kernels"] = measures.top_kernels(lambda: self.encode_ready(1), self.device)
         return result
 
@@ -74,8 +74,8 @@ class Ours(Contender):
 class PlainLoop(Contender):
     """A trainer's caching loop: Pillow, one image at a time, float32, an .npz for each."""
 
-    def __init__(self, job: Workload, stock: Stock, device: torch.device, batch_size: int = 1) -> None:
-        super().__init__(job, device, batch_size)
+    def __init__(self, work: Workload, stock: Stock, device: torch.device, batch_size: int = 1) -> None:
+        super().__init__(work, device, batch_size)
         self.stock = stock
 
     def encode_ready(self, batches: int) -> np.ndarray:
@@ -84,14 +84,14 @@ class PlainLoop(Contender):
 
     def encode_files(self, folder: str) -> tuple[int, float]:
         """A slow loop stops when its time is spent."""
-        job, done, start = self.job, 0, time.perf_counter()
-        job.path("output").mkdir()
-        for images in self._batches(job.photos(folder)):
+        work, done, start = self.work, 0, time.perf_counter()
+        work.path("output").mkdir()
+        for images in self._batches(work.photos(folder)):
             for latent in self._encode(images):
-                np.savez(job.path("output") / f"{done}.npz", latents=latent)
+                np.savez(work.path("output") / f"{done}.npz", latents=latent)
                 done += 1
             seconds = time.perf_counter() - start
-            if seconds > job.seconds and done > job.batch_size:
+            if seconds > work.seconds and done > work.batch_size:
                 break
         return done, seconds
 
@@ -99,7 +99,7 @@ class PlainLoop(Contender):
         return {"precision": format_of(self.stock.dtype)}
 
     def _batches(self, photos: list[Path]) -> Iterable[Tensor]:
-        return (self.job.pixels(photo)[None] for photo in photos)
+        return (self.work.pixels(photo)[None] for photo in photos)
 
     @torch.inference_mode()
     def _encode(self, images: Tensor) -> np.ndarray:
@@ -109,18 +109,18 @@ class PlainLoop(Contender):
 class BatchedLoop(PlainLoop):
     """A tuned diffusers loop: a worker on every core, pinned bytes, 16 bits on a GPU, and cuDNN's autotuner."""
 
-    def __init__(self, job: Workload, vae: nn.Module, device: torch.device, compiled: bool = False) -> None:
+    def __init__(self, work: Workload, vae: nn.Module, device: torch.device, compiled: bool = False) -> None:
         torch.backends.cudnn.benchmark = True
         stock = Stock(vae, device, getattr(torch, measures.fastest_format(device)), False, channels_last=compiled)
         if compiled:
             stock.vae.get_submodule("encoder").compile()
-        super().__init__(job, stock, device, job.batch_size)
+        super().__init__(work, stock, device, work.batch_size)
 
     def _batches(self, photos: list[Path]) -> Iterable[Tensor]:
         return DataLoader(
             photos,  # type: ignore[arg-type]
             self.batch_size,
-            collate_fn=partial(_read_batch, self.job),
+            collate_fn=partial(_read_batch, self.work),
             num_workers=1 if self.device.type == "cpu" else min(usable_cores(), 32),
             pin_memory=self.device.type == "cuda",
         )
@@ -128,28 +128,28 @@ class BatchedLoop(PlainLoop):
 
 CONTENDERS: dict[str, Callable[[Workload, nn.Module, torch.device], Contender]] = {
     "latentcache": Ours,
-    "per-image loop": lambda job, vae, device: PlainLoop(job, Stock(vae, device, torch.float32, False), device),
+    "per-image loop": lambda work, vae, device: PlainLoop(work, Stock(vae, device, torch.float32, False), device),
     "batched loop": BatchedLoop,
     "compiled loop": partial(BatchedLoop, compiled=True),
 }
 
 
-def measure(name: str, job: Workload) -> Figures:
+def measure(name: str, work: Workload) -> Figures:
     """The same steps for all, so that nobody's start-up is counted and nobody's is hidden.
 
     The rate is that of a long job less a short one, each run whole: workers, scans and self-checks cancel.
     """
-    device, vae = choose_device(job.device), build_vae(job.model, job.vae)
+    device, vae = choose_device(work.device), build_vae(work.model, work.vae)
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
     def whole_job(folder: str) -> tuple[int, float]:
-        shutil.rmtree(job.path("output"), ignore_errors=True)
+        shutil.rmtree(work.path("output"), ignore_errors=True)
         return contender.encode_files(folder)
 
     start = time.perf_counter()
-    contender = CONTENDERS[name](job, vae, device)
-    error = _error(job, contender.encode_ready(1)[0])
+    contender = CONTENDERS[name](work, vae, device)
+    error = _error(work, contender.encode_ready(1)[0])
     whole_job(FEW)
     warm_up = time.perf_counter() - start
     batches = 8 if device.type == "cuda" else 1
@@ -168,17 +168,17 @@ def measure(name: str, job: Workload) -> Figures:
     }
 
 
-def _read_batch(job: Workload, photos: list[Path]) -> Tensor:
-    return torch.stack([job.pixels(photo) for photo in photos])
+def _read_batch(work: Workload, photos: list[Path]) -> Tensor:
+    return torch.stack([work.pixels(photo) for photo in photos])
 
 
-def _error(job: Workload, latent: np.ndarray) -> float | None:
+def _error(work: Workload, latent: np.ndarray) -> float | None:
     """Relative RMS distance from the float32 latent of the same pixels. None if the latent is not finite."""
-    expected = np.load(job.path("expected.npy"))
+    expected = np.load(work.path("expected.npy"))
     return float(np.linalg.norm(latent - expected) / np.linalg.norm(expected)) if np.isfinite(latent).all() else None
 
 
 if __name__ == "__main__":
     logging.basicConfig(format="warning: %(message)s")
-    name, job = sys.argv[1], Workload(**json.loads(sys.argv[2]))
-    job.path(f"{name}.json").write_text(json.dumps(measure(name, job)))
+    name, work = sys.argv[1], Workload(**json.loads(sys.argv[2]))
+    work.path(f"{name}.json").write_text(json.dumps(measure(name, work)))

@@ -27,6 +27,7 @@ from latentcache.models.devices import choose_device
 from latentcache.models.vae_encoder import Encoder, check_precision
 from latentcache.models.vae_encoder.check import exact_float32
 from latentcache.models.vae_encoder.stock import Stock
+from latentcache.sizes import Size
 
 Report = dict[str, Any]
 
@@ -66,7 +67,7 @@ def run_bench(
     resolution = resolution or next(
         (side for side in _RESOLUTIONS if measures.operations(module, side, side) < 4 * peak), _RESOLUTIONS[-1]
     )
-    operations, photo_size = measures.operations(module, resolution, resolution), (3 * resolution, 2 * resolution)
+    operations, photo_size = measures.operations(module, resolution, resolution), Size(3 * resolution, 2 * resolution)
     report: Report = {
         "model": model,
         "weights": vae or "seeded",
@@ -84,13 +85,13 @@ def run_bench(
     names = [name for name in CONTENDERS if compiled or name != "compiled loop"]
     with tempfile.TemporaryDirectory(prefix="latentcache-bench-") as folder:
         batch_size = Encoder(module, target, precision).batch_size(resolution, resolution)
-        job = Workload(folder, model, vae, str(target), precision, resolution, batch_size, seconds, profile)
-        write_photos(job, int(np.clip(seconds * peak / operations, 2, _MOST_PHOTOS)), photo_size)
-        _write_expected(job, module, target)
+        work = Workload(folder, model, vae, str(target), precision, resolution, batch_size, seconds, profile)
+        write_photos(work, int(np.clip(seconds * peak / operations, 2, _MOST_PHOTOS)), photo_size)
+        _write_expected(work, module, target)
         for index, name in enumerate(names, 1):
             left, others = deadline - time.monotonic(), len(names) - index
             result: dict[str, Any] = {"name": name} | _run(
-                name, job, max(left - others * _RESERVE, left / (others + 1))
+                name, work, max(left - others * _RESERVE, left / (others + 1))
             )
             if "failure" not in result:
                 rate = result["images"] / result["seconds"]
@@ -102,18 +103,18 @@ def run_bench(
 
 
 @torch.inference_mode()
-def _write_expected(job: Workload, vae: nn.Module, device: torch.device) -> None:
+def _write_expected(work: Workload, vae: nn.Module, device: torch.device) -> None:
     with exact_float32():
-        latents = Stock(vae, device, torch.float32, logvar=False)(job.pixels(job.photos(FEW)[0])[None].to(device))
-    np.save(job.path("expected.npy"), latents[0].cpu().numpy())
+        latents = Stock(vae, device, torch.float32, logvar=False)(work.pixels(work.photos(FEW)[0])[None].to(device))
+    np.save(work.path("expected.npy"), latents[0].cpu().numpy())
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 
 
-def _run(name: str, job: Workload, limit: float) -> dict[str, Any]:
+def _run(name: str, work: Workload, limit: float) -> dict[str, Any]:
     """A process apiece gives each contender its own peak memory, and lets a slow compilation be stopped."""
-    command = [sys.executable, "-m", "latentcache.bench.contenders", name, json.dumps(asdict(job))]
-    with job.path("log.txt").open("wb") as log:
+    command = [sys.executable, "-m", "latentcache.bench.contenders", name, json.dumps(asdict(work))]
+    with work.path("log.txt").open("wb") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
     late = False
     try:
@@ -124,11 +125,11 @@ def _run(name: str, job: Workload, limit: float) -> dict[str, Any]:
         with suppress(ProcessLookupError, PermissionError):  # its loader and compiler workers go with it
             os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
         process.wait()
-    lines = [line.strip() for line in job.path("log.txt").read_text(errors="replace").splitlines()]
+    lines = [line.strip() for line in work.path("log.txt").read_text(errors="replace").splitlines()]
     result = {"warnings": list(dict.fromkeys(filter(_WARNING.search, lines)))}
     if late:
         return result | {"failure": f"not finished after {limit:.0f} s"}
     if process.returncode == 0:
-        return result | json.loads(job.path(f"{name}.json").read_text())
+        return result | json.loads(work.path(f"{name}.json").read_text())
     errors = [line for line in lines if "Error" in line]
     return result | {"failure": errors[-1][:400] if errors else f"ended with status {process.returncode}"}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from latentcache.models.families import get_family
 from latentcache.models.vae.loading import identify_vae, load_vae
 from latentcache.models.vae_encoder.check import texture
+from latentcache.sizes import Size
 
 FEW, ALL = "few", "all"  # the folders of the short job, which is one batch, and of the long one
 
@@ -58,15 +59,15 @@ def build_vae(model: str, vae: str | None) -> nn.Module:
         return family.vae.build().eval()
 
 
-def write_photos(job: Workload, count: int, size: tuple[int, int]) -> None:
-    """About `count` JPEG files of (width, height) in whole batches, on at most a quarter of the free disk."""
+def write_photos(work: Workload, count: int, size: Size) -> None:
+    """About `count` JPEG files in whole batches, on at most a quarter of the free disk."""
     pictures = []
     for seed in range(min(count, _DISTINCT_PICTURES)):
         file = io.BytesIO()
-        Image.fromarray(texture(size[1], size[0], seed).numpy()).save(file, "JPEG", quality=90)
+        Image.fromarray(texture(size.height, size.width, seed).numpy()).save(file, "JPEG", quality=90)
         pictures.append(file.getvalue())
-    room = min(shutil.disk_usage(job.folder).free // 4, _MOST_BYTES) // len(pictures[0])
-    for folder, batches in ((FEW, 1), (ALL, max(3, min(count, room) // job.batch_size))):
-        job.path(folder).mkdir()
-        for index in range(batches * job.batch_size):  # the serial number makes each one unique
-            (job.path(folder) / f"{index:05}.jpg").write_bytes(pictures[index % len(pictures)] + str(index).encode())
+    room = min(shutil.disk_usage(work.folder).free // 4, _MOST_BYTES) // len(pictures[0])
+    for folder, batches in ((FEW, 1), (ALL, max(3, min(count, room) // work.batch_size))):
+        work.path(folder).mkdir()
+        for index in range(batches * work.batch_size):  # the serial number makes each one unique
+            (work.path(folder) / f"{index:05}.jpg").write_bytes(pictures[index % len(pictures)] + str(index).encode())

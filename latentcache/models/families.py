@@ -18,7 +18,7 @@ class Family:
     multiple: int  # of which the denoiser needs each side to be, in pixels
     resolution: int
     denoiser: str  # its calling convention in denoisers.py
-    text: str | None = None  # its recipe in text/recipes.py
+    text: str | None = None  # its method in text/methods.py
     repo: str | None = None  # the pipeline on the Hugging Face Hub
     vae_repo: str | None = None  # where the VAE is published alone
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from latentcache.errors import LatentCacheError
 from latentcache.models.devices import is_out_of_memory
 from latentcache.models.families import Family
-from latentcache.models.text.loading import is_on_disk, load_towers
-from latentcache.models.text.recipes import recipe_of
+from latentcache.models.text.loading import TextEncoders, is_on_disk, load_towers
+from latentcache.models.text.methods import method_of
 from latentcache.models.text.tower import Tower
 
 if TYPE_CHECKING:
@@ -36,9 +36,11 @@ class Embedding:
 class TextEncoder:
     """A family's text encoders. Those of a loaded pipeline are used where they are, in the dtype that they have."""
 
-    def __init__(self, family: Family, location: Any, device: torch.device, max_tokens: int | None = None) -> None:
-        self._recipe = recipe_of(family)
-        self._length = self._recipe.length(max_tokens)
+    def __init__(
+        self, family: Family, location: TextEncoders, device: torch.device, max_tokens: int | None = None
+    ) -> None:
+        self._method = method_of(family)
+        self._length = self._method.length(max_tokens)
         self._batch_size = _FIRST_BATCH_SIZE
         towers = load_towers(family, location)
         self._towers = [_placed(tower, device) for tower in towers] if is_on_disk(location) else list(towers)
@@ -76,7 +78,7 @@ class TextEncoder:
         return True
 
     def _encode_batch(self, captions: list[str]) -> list[Embedding]:
-        result = self._recipe.embed(captions, self._length, *self._towers)
+        result = self._method.embed(captions, self._length, *self._towers)
         return [
             Embedding({name: self._stored(rows[i], caption) for name, rows in result.rows.items()}, result.truncated[i])
             for i, caption in enumerate(captions)
@@ -85,11 +87,11 @@ class TextEncoder:
     def _stored(self, row: torch.Tensor, caption: str) -> torch.Tensor:
         import torch
 
-        dtype = getattr(torch, self._recipe.dtype) if row.is_floating_point() else row.dtype
+        dtype = getattr(torch, self._method.dtype) if row.is_floating_point() else row.dtype
         row = row.to("cpu", dtype, copy=True)
         if not row.isfinite().all():
             raise LatentCacheError(
-                f"The embedding of {caption[:60]!r} is not finite in {self._recipe.dtype}. "
+                f"The embedding of {caption[:60]!r} is not finite in {self._method.dtype}. "
                 "Check the text encoder's weights, and do not load it in float16."
             )
         return row

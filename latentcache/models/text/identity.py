@@ -14,9 +14,9 @@ from latentcache.errors import LatentCacheError
 from latentcache.hashing import digest_json
 from latentcache.models.families import Family
 from latentcache.models.files import read_json, stamp
-from latentcache.models.text.loading import TowerFiles, find_towers, is_on_disk, load_towers
-from latentcache.models.text.recipes import VERSION, recipe_of
-from latentcache.models.text.tower import Tower
+from latentcache.models.text.loading import TextEncoders, TowerFiles, find_towers, is_on_disk, load_towers
+from latentcache.models.text.methods import VERSION, method_of
+from latentcache.models.text.tower import Tokenizer, Tower
 from latentcache.models.vae.identity import hash_under_names
 
 _NOT_IDENTITY = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "is_encoder_decoder"}
@@ -33,24 +33,23 @@ class LoadedIdentity(NamedTuple):
     encoders: list[dict[str, Any]]
 
 
-def text_stamp(family: Family, location: Any) -> str | None:
+def text_stamp(family: Family, location: TextEncoders) -> str | None:
     """A value that changes whenever the encoders' files do. None for a loaded pipeline, or files only just changed."""
     if not is_on_disk(location):
         return None
-    found = find_towers(family, location)
-    return stamp(
-        f"{family.text} {VERSION}", [p for files in found for p in (files.config, *files.weights, *files.tokenizer)]
-    )
+    towers = find_towers(family, location)
+    paths = [path for tower in towers for path in (tower.config, *tower.weights, *tower.tokenizer)]
+    return stamp(f"{family.text} {VERSION}", paths)
 
 
-def identify_text(family: Family, location: Any, max_tokens: int | None = None) -> dict[str, Any]:
+def identify_text(family: Family, location: TextEncoders, max_tokens: int | None = None) -> dict[str, Any]:
     """All that decides an embedding besides its caption, as JSON. It holds no paths, and files are not loaded."""
     if not is_on_disk(location):
         return identify_loaded(family, location, max_tokens).recipe
     return _settings(family, max_tokens) | {"encoders": list(map(_identify_files, find_towers(family, location)))}
 
 
-def identify_loaded(family: Family, location: Any, max_tokens: int | None = None) -> LoadedIdentity:
+def identify_loaded(family: Family, location: TextEncoders, max_tokens: int | None = None) -> LoadedIdentity:
     """This is what files have in common with a pipeline that was loaded from them, or with a copy saved anew."""
     settings, encoders = _settings(family, max_tokens), list(map(_identify_tower, load_towers(family, location)))
     import transformers
@@ -59,13 +58,13 @@ def identify_loaded(family: Family, location: Any, max_tokens: int | None = None
     return LoadedIdentity(recipe, transformers.__version__, encoders)
 
 
-def embedding_bytes(family: Family, location: Any, max_tokens: int | None = None) -> int:
+def embedding_bytes(family: Family, location: TextEncoders, max_tokens: int | None = None) -> int:
     """The most that the tensors of one caption can take."""
     if is_on_disk(location):
         widths = [_width(read_json(files.config)) for files in find_towers(family, location)]
     else:
         widths = [tower.model.config.hidden_size for tower in load_towers(family, location)]
-    return recipe_of(family).most_bytes(max_tokens, sum(widths))
+    return method_of(family).most_bytes(max_tokens, sum(widths))
 
 
 def _width(config: dict[str, Any]) -> int:
@@ -75,8 +74,8 @@ def _width(config: dict[str, Any]) -> int:
 
 
 def _settings(family: Family, max_tokens: int | None) -> dict[str, Any]:
-    recipe = recipe_of(family)
-    return {"method": family.text, "version": VERSION, "max_tokens": recipe.length(max_tokens), "dtype": recipe.dtype}
+    method = method_of(family)
+    return {"method": family.text, "version": VERSION, "max_tokens": method.length(max_tokens), "dtype": method.dtype}
 
 
 def _identify_files(files: TowerFiles) -> dict[str, str]:
@@ -122,7 +121,7 @@ def _spellings(name: str) -> list[str]:
     return [name, bare, _CLIP_PREFIX + bare, ".".join([*re.findall(r"\d+", name), *name.split(".")[-2:]])]
 
 
-def _rules(tokenizer: Any) -> list[Any]:
+def _rules(tokenizer: Tokenizer) -> list[object]:
     if hasattr(tokenizer, "backend_tokenizer"):
         # Each call leaves its own padding and truncation behind in the backend.
         rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}

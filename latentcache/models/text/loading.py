@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 from latentcache.errors import LatentCacheError, require
 from latentcache.models.families import Family
 from latentcache.models.files import Folder, first_line, locate, read_json
-from latentcache.models.text.recipes import recipe_of
-from latentcache.models.text.tower import Tower
+from latentcache.models.text.methods import method_of
+from latentcache.models.text.tower import TextModel, Tower
+
+TextEncoders: TypeAlias = Any  # a path, a repository, a loaded pipeline, or None for the family's own
 
 _SUFFIXES = ("", "_2", "_3")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
@@ -28,17 +31,17 @@ _TOKENIZER_FILES = (
 )
 
 
-def is_on_disk(location: Any) -> bool:
+def is_on_disk(location: TextEncoders) -> bool:
     return location is None or isinstance(location, str | os.PathLike)
 
 
-def load_towers(family: Family, location: Any) -> Iterator[Tower]:
+def load_towers(family: Family, location: TextEncoders) -> Iterator[Tower]:
     """The encoders one at a time: on the CPU in their files' dtype, or those of a loaded pipeline as they are."""
     require("transformers", "text", "Encoding text")
     if is_on_disk(location):
         yield from map(_load, find_towers(family, location))
         return
-    for suffix, classes in zip(_SUFFIXES, recipe_of(family).towers, strict=False):
+    for suffix, classes in zip(_SUFFIXES, method_of(family).towers, strict=False):
         tokenizer, model = (getattr(location, name + suffix, None) for name in ("tokenizer", "text_encoder"))
         if tokenizer is None or model is None:
             raise LatentCacheError(
@@ -57,8 +60,8 @@ class TowerFiles:
     tokenizer: list[Path]
 
 
-def find_towers(family: Family, location: Any) -> list[TowerFiles]:
-    towers = recipe_of(family).towers
+def find_towers(family: Family, location: TextEncoders) -> list[TowerFiles]:
+    towers = method_of(family).towers
     place = locate(str(family.repo) if location is None else location, "--text-encoder")
     if len(towers) == 1 and not place.find("text_encoder/config.json") and place.find("config.json"):
         return [_find_tower(family, place, "", "", towers[0])]  # an encoder published alone
@@ -102,13 +105,14 @@ def _load(files: TowerFiles) -> Tower:
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(("pooler.", "lm_head."))):
         raise LatentCacheError(f"{folder} has no tensor {missing[0]}. Check --text-encoder, or download it again.")
     template = tokenizer.chat_template
-    if template is None and (older := tokenizer_folder / "chat_template.json") in files.tokenizer:
-        template = read_json(older).get("chat_template")
+    older_template = tokenizer_folder / "chat_template.json"
+    if template is None and older_template in files.tokenizer:
+        template = read_json(older_template).get("chat_template")
     return Tower(tokenizer, _text_part(model), template)
 
 
 @contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
+def _quiet(logging: ModuleType) -> Iterator[None]:
     """Hide transformers' progress bar and its table of the tensors that an encoder does not need."""
     verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -121,6 +125,6 @@ def _quiet(logging: Any) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _text_part(model: Any) -> Any:
+def _text_part(model: TextModel) -> TextModel:
     """A language model without its vision tower and its output layer."""
     return model.get_decoder() if hasattr(model, "lm_head") else model

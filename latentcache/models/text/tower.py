@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+# transformers' objects, which share no useful base class.
+Tokenizer: TypeAlias = Any
+TextModel: TypeAlias = Any
+
 
 @dataclass(frozen=True)
-class TowerOutput:
+class TowerReading:
     output: Any  # the model's
     mask: Tensor  # true for the tokens that are not padding
     truncated: list[bool]
@@ -18,8 +22,8 @@ class TowerOutput:
 
 @dataclass(frozen=True)
 class Tower:
-    tokenizer: Any
-    model: Any
+    tokenizer: Tokenizer
+    model: TextModel
     chat_template: str | None
 
     def read(
@@ -31,7 +35,7 @@ class Tower:
         fill: bool = True,
         layers: bool = False,
         special_tokens: bool = True,
-    ) -> TowerOutput:
+    ) -> TowerReading:
         """Run the model on at most `length` tokens of each text (by default, the tokenizer's limit).
 
         `masked` hides the padding from the model. `fill` pads to `length`; without it, only to the longest text,
@@ -50,9 +54,9 @@ class Tower:
             output_hidden_states=layers,
             **({"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}),
         )
-        return TowerOutput(output, tokens.attention_mask.bool(), [len(ids) > length for ids in one_more])
+        return TowerReading(output, tokens.attention_mask.bool(), [len(ids) > length for ids in one_more])
 
-    def chat(self, *messages: tuple[str, Any], **options: bool) -> str:
+    def chat(self, *messages: tuple[str, object], **options: bool) -> str:
         """The text of a conversation of (role, content) pairs."""
         conversation = [{"role": role, "content": content} for role, content in messages]
         return self.tokenizer.apply_chat_template(

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from latentcache.models.vae_encoder.stock import Stock
+from latentcache.sizes import Size
 
-# Height and width: multiples of every family's factor, whose latents end in a part of a kernel's tile.
-_SMALL, _LARGER = (64, 96), (160, 288)
+# Multiples of every family's factor, whose latents end in a part of a kernel's tile.
+_SMALL, _LARGER = Size(96, 64), Size(288, 160)
 # Activations are held to a quarter of float16's range, as other images will go beyond the probes.
 _FLOAT16_ROOM = 2.0**14
 
@@ -24,7 +25,7 @@ class Check:
     def __init__(self, vae: nn.Module, device: torch.device, logvar: bool, image: Tensor, narrow: bool) -> None:
         size = _LARGER if narrow and device.type != "cpu" else _SMALL
         # A batch of two shows a kernel that mixes images up, and the texture tells even if the first image is blank.
-        self.probes = torch.stack([_shrunk(image, size), texture(*size)]).to(device)
+        self.probes = torch.stack([_shrunk(image, size), texture(size.height, size.width)]).to(device)
         self.halves = 2 if logvar else 1
         stock = Stock(vae, device, torch.float32, logvar)
         with exact_float32():
@@ -72,13 +73,16 @@ def texture(height: int, width: int, seed: int = 0) -> Tensor:
     return (total[0] + 127.5).clamp(0, 255).to(torch.uint8).permute(1, 2, 0).contiguous()
 
 
-def _shrunk(image: Tensor, size: tuple[int, int]) -> Tensor:
-    small = functional.interpolate(image.cpu().permute(2, 0, 1)[None].float(), size, mode="bilinear", antialias=True)
+def _shrunk(image: Tensor, size: Size) -> Tensor:
+    planes = image.cpu().permute(2, 0, 1)[None].float()
+    small = functional.interpolate(planes, (size.height, size.width), mode="bilinear", antialias=True)
     return small[0].round().to(torch.uint8).permute(1, 2, 0)
 
 
-def _extremes(size: tuple[int, int]) -> Tensor:
-    noise = torch.randint(256, (*size, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+def _extremes(size: Size) -> Tensor:
+    noise = torch.randint(
+        256, (size.height, size.width, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8
+    )
     return torch.stack([noise, torch.zeros_like(noise), torch.full_like(noise, 255)])
 
 

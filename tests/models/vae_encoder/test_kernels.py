@@ -14,6 +14,7 @@ from latentcache.models.vae_encoder.fused import Fused
 from latentcache.models.vae_encoder.layers import Conv, Features, GroupNorm, RmsNorm
 from latentcache.models.vae_encoder.race import Race, Referee, Turns
 from latentcache.models.vae_encoder.winners import Winners
+from latentcache.sizes import Size
 from tests.models.vae_encoder.oracle import attention, error, images, inflated, stock_latents
 from tests.tiny import tiny_vae
 
@@ -228,7 +229,7 @@ def test_missing_python_headers_are_named(monkeypatch, caplog, tmp_path):
 
 
 def path_taken(monkeypatch):
-    monkeypatch.setattr("latentcache.models.vae_encoder.check._SMALL", (16, 32))  # the interpreter is slow
+    monkeypatch.setattr("latentcache.models.vae_encoder.check._SMALL", Size(32, 16))  # the interpreter is slow
     vae, batch = tiny_vae("sdxl"), images(1, 24, 16)
     encoder = Encoder(vae, DEVICE, "float32", dtype="float32")
     assert error(encoder.submit(batch).result(), stock_latents(vae, batch)) < 1e-5

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from latentcache.errors import UsageError, require
 from latentcache.models.families import Family
-from latentcache.models.text.tower import Tower, TowerOutput
+from latentcache.models.text.tower import Tower, TowerReading
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,7 +54,7 @@ def _sd3(captions: list[str], length: int, clip_l: Tower, clip_g: Tower, t5: Tow
     return Embeddings({"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}, long.truncated)
 
 
-def _side_by_side(captions: list[str], clips: tuple[Tower, ...]) -> tuple[Tensor, list[TowerOutput]]:
+def _side_by_side(captions: list[str], clips: tuple[Tower, ...]) -> tuple[Tensor, list[TowerReading]]:
     import torch
 
     readings = [clip.read(captions, masked=False, layers=True) for clip in clips]
@@ -133,7 +133,7 @@ def _unpadded(states: Tensor, mask: Tensor, truncated: list[bool]) -> Embeddings
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TextMethod:
     embed: Callable[..., Embeddings]
     towers: tuple[dict[str, str], ...]  # for text_encoder, text_encoder_2, ...: the class for each accepted model type
     tokens: int
@@ -161,24 +161,24 @@ _CLIP = {"clip_text_model": "CLIPTextModel"}
 _PROJECTED_CLIP = {"clip_text_model": "CLIPTextModelWithProjection"}
 _T5 = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 _QWEN3 = {"qwen3": "Qwen3Model"}
-_RECIPES = {
-    "sd": Recipe(_sd, (_CLIP,), 77, adjustable=False),
-    "sdxl": Recipe(_sdxl, (_CLIP, _PROJECTED_CLIP), 77, adjustable=False),
-    "sd3": Recipe(_sd3, (_PROJECTED_CLIP, _PROJECTED_CLIP, _T5), 256, extra_tokens=77),
-    "flux1": Recipe(_flux1, (_CLIP, _T5), 512),
-    "flux2": Recipe(
+_METHODS = {
+    "sd": TextMethod(_sd, (_CLIP,), 77, adjustable=False),
+    "sdxl": TextMethod(_sdxl, (_CLIP, _PROJECTED_CLIP), 77, adjustable=False),
+    "sd3": TextMethod(_sd3, (_PROJECTED_CLIP, _PROJECTED_CLIP, _T5), 256, extra_tokens=77),
+    "flux1": TextMethod(_flux1, (_CLIP, _T5), 512),
+    "flux2": TextMethod(
         _flux2, ({"mistral3": "Mistral3ForConditionalGeneration"} | _QWEN3,), 512, dtype="bfloat16", layers=3
     ),
-    "hunyuan": Recipe(_hunyuan, ({"bert": "BertModel"}, _T5), 256, adjustable=False),
-    "pixart": Recipe(_pixart, (_T5,), 300),
-    "sana": Recipe(_sana, ({"gemma2": "Gemma2Model"},), 300, dtype="bfloat16"),
-    "qwen": Recipe(_qwen, ({"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"},), 512, dtype="bfloat16"),
-    "z-image": Recipe(_z_image, (_QWEN3,), 512, dtype="bfloat16"),
-    "wan": Recipe(_wan, (_T5,), 512),
+    "hunyuan": TextMethod(_hunyuan, ({"bert": "BertModel"}, _T5), 256, adjustable=False),
+    "pixart": TextMethod(_pixart, (_T5,), 300),
+    "sana": TextMethod(_sana, ({"gemma2": "Gemma2Model"},), 300, dtype="bfloat16"),
+    "qwen": TextMethod(_qwen, ({"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"},), 512, dtype="bfloat16"),
+    "z-image": TextMethod(_z_image, (_QWEN3,), 512, dtype="bfloat16"),
+    "wan": TextMethod(_wan, (_T5,), 512),
 }
 
 
-def recipe_of(family: Family) -> Recipe:
+def method_of(family: Family) -> TextMethod:
     if family.text is None:
         raise UsageError(f"The {family.name} model has no text encoder. Leave out --text-embeddings.")
-    return _RECIPES[family.text]
+    return _METHODS[family.text]
