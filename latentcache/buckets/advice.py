@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from math import lcm
 
 from latentcache.buckets import PRESETS, BucketOptions
-from latentcache.buckets.usage import BucketUsage, lay_out
+from latentcache.buckets.usage import BucketUsage, try_options
 from latentcache.errors import UsageError
 
 FITTED_COUNTS = (1, 2, 3, 4, 6, 8, 12, 17, 24, 32)
@@ -28,9 +28,18 @@ class Choice:
     fill: float
 
     @classmethod
-    def of(cls, name: str, options: BucketOptions, layout: BucketUsage) -> "Choice":
-        costs = layout.mean_crop, layout.refused, layout.padding, layout.waste
-        return cls(name, options, len(layout.buckets), *costs, layout.steps, layout.fill)
+    def of(cls, name: str, options: BucketOptions, usage: BucketUsage) -> "Choice":
+        return cls(
+            name,
+            options,
+            buckets=len(usage.buckets),
+            mean_crop=usage.mean_crop,
+            skipped=usage.refused,
+            padding=usage.padding,
+            waste=usage.waste,
+            steps=usage.steps,
+            fill=usage.fill,
+        )
 
     @property
     def is_fitted(self) -> bool:
@@ -43,16 +52,17 @@ class Advice:
     recommended: Choice
 
 
-def advise(layout: BucketUsage, options: BucketOptions, multiple: int) -> Advice:
-    """Set `layout`, which `options` gave, against the default list, fitted lists and presets with the same limits."""
+def advise(usage: BucketUsage, options: BucketOptions, multiple: int) -> Advice:
+    """Set `usage`, which `options` gave, against the default list, fitted lists and presets with the same limits."""
+    options = BucketOptions(**{field.name: getattr(options, field.name) for field in fields(BucketOptions)})
     options = replace(options, step=lcm(options.step, multiple))
     plain = replace(options, buckets=None, max_buckets=None, min_bucket_size=None)
-    choices = [Choice.of("default" if options == plain else "current", options, layout)]
-    for name, tried in _trials(plain, layout.batch_size):
+    choices = [Choice.of("default" if options == plain else "current", options, usage)]
+    for name, tried in _trials(plain, usage.batch_size):
         if name == choices[0].name:
             continue
         try:
-            choice = Choice.of(name, tried, lay_out(layout.samples, tried, multiple, layout.batch_size)[0])
+            choice = Choice.of(name, tried, try_options(usage.samples, tried, multiple, usage.batch_size))
         except UsageError:  # a preset that this model or these limits rule out
             continue
         # More buckets than the dataset can use give the same list again.
@@ -63,10 +73,10 @@ def advise(layout: BucketUsage, options: BucketOptions, multiple: int) -> Advice
 
 def _recommend(choices: list[Choice]) -> Choice:
     """The least waste among lists of the current area that skip no more images than the current or the default one."""
-    usual = next((choice.fill for choice in choices if choice.buckets), 0)
-    fair = [choice for choice in choices if abs(choice.fill - usual) <= _AREA_TOLERANCE * usual]
-    allowed = min(choice.skipped for choice in fair[:2] if choice is fair[0] or choice.name == "default")
-    fair = [choice for choice in fair if choice.skipped <= allowed]
+    current_fill = next((choice.fill for choice in choices if choice.buckets), 0)
+    fair = [choice for choice in choices if abs(choice.fill - current_fill) <= _AREA_TOLERANCE * current_fill]
+    most_skipped = min(choice.skipped for choice in fair if choice is fair[0] or choice.name == "default")
+    fair = [choice for choice in fair if choice.skipped <= most_skipped]
     least = min(choice.waste for choice in fair)
     return next(choice for choice in fair if choice.waste <= least + _WORTH_A_FLAG)
 

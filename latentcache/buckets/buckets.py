@@ -14,10 +14,11 @@ from latentcache.buckets.geometry import (
     MAX_IMAGE_SIDE,
     MAX_RESOLUTION,
     MAX_SIDE,
+    Pair,
     Placement,
-    as_tuples,
     cropped_share,
     image_sizes,
+    packed,
     tally,
 )
 from latentcache.buckets.lists import Limits, check_limits, largest_first, parse_sizes
@@ -38,7 +39,7 @@ class Buckets:
     `sizes` is the list, as (width, height).
     """
 
-    sizes: tuple[Size, ...]
+    sizes: tuple[Pair, ...]
     max_crop: float = 0.5
     upscale: bool = True
     _rule: str = "least-crop"
@@ -48,6 +49,7 @@ class Buckets:
     _fitted: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "sizes", tuple(map(tuple, self.sizes)))
         object.__setattr__(self, "max_crop", number("--max-crop", self.max_crop, 0, 1))
         object.__setattr__(self, "upscale", bool(self.upscale))
 
@@ -71,7 +73,7 @@ class Buckets:
         return cls(limits.generate(), max_crop, upscale, _ladder=() if upscale else limits.ladder())
 
     @classmethod
-    def from_sizes(cls, sizes: str | Iterable[Size], *, upscale: bool = True, max_crop: float = 0.5) -> Buckets:
+    def from_sizes(cls, sizes: str | Iterable[Pair], *, upscale: bool = True, max_crop: float = 0.5) -> Buckets:
         """Exactly these sizes: pairs, or text such as "512x512,1024x512"."""
         return cls(largest_first(parse_sizes(sizes)), max_crop, upscale)
 
@@ -95,7 +97,7 @@ class Buckets:
         resolution = (512 if name == "novelai" else 1024) if resolution is None else resolution
         step = (8 if name in PUBLISHED else 64) if step is None else step
         check_limits(step, 1, min_side, max_side)
-        Limits(resolution, step, 1)
+        Limits(resolution, step, 1)  # for its checks on the resolution
         if name == "kohya" and not upscale:
             return cls((), max_crop, upscale, _UNLISTED, _grid=(int(resolution), int(step)))
         sizes = parse_sizes(preset_sizes(name, resolution, step, min_side, max_side))
@@ -104,7 +106,7 @@ class Buckets:
     @classmethod
     def fit(
         cls,
-        sizes: Iterable[Size] | np.ndarray,
+        sizes: Iterable[Pair] | np.ndarray,
         count: int,
         resolution: int = 1024,
         *,
@@ -119,16 +121,18 @@ class Buckets:
         candidates = Limits(resolution, step, max_aspect, min_side, max_side).candidates()
         return cls(candidates, max_crop, upscale).narrow(sizes, count)
 
-    def narrow(self, sizes: Iterable[Size] | np.ndarray, count: int) -> Buckets:
+    def narrow(self, sizes: Iterable[Pair] | np.ndarray, count: int) -> Buckets:
         """The `count` buckets of this list, or fewer, that crop images of these `sizes` least."""
         count = whole_number("--max-buckets", count, most=MAX_SIDE)
         if not self.sizes:
             raise UsageError("kohya has no list to choose from under --no-upscale. Leave out --max-buckets.")
         images = within_reach(image_sizes(sizes), self.sizes, self.max_crop, self.upscale)
-        fitting = Fitting(images if len(images) else np.ones((1, 2)), self.sizes, count)
+        if not len(images):
+            images = np.ones((1, 2))  # with nothing to go by, fit a square
+        fitting = Fitting(images, self.sizes, count)
         return Buckets(fitting.best(count), self.max_crop, self.upscale, _fitted=True)
 
-    def merge_thin(self, sizes: Iterable[Size] | np.ndarray, min_size: int) -> Buckets:
+    def merge_thin(self, sizes: Iterable[Pair] | np.ndarray, min_size: int) -> Buckets:
         """Close the buckets that get fewer than `min_size` of these images, thinnest first.
 
         Their images go to their next best. A bucket stays if one of its images has nowhere else to go.
@@ -143,17 +147,17 @@ class Buckets:
 
     def place(self, width: int, height: int) -> Placement | None:
         """Where an image of this size goes, or None if no bucket fits. `refusal` says why."""
-        bucket, resized = self.place_all([(width, height)])
-        return Placement(*as_tuples(bucket), *as_tuples(resized)) if bucket.all() else None
+        (bucket,), (resized,) = self.place_all([(width, height)])
+        return Placement(tuple(bucket.tolist()), tuple(resized.tolist())) if bucket.all() else None
 
-    def place_all(self, sizes: Iterable[Size] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def place_all(self, sizes: Iterable[Pair] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The buckets and the resized sizes of many images, each (N, 2). Both are 0×0 where no bucket fits."""
         images, index, _ = tally(image_sizes(sizes))
         bucket, resized = np.zeros((2, len(images), 2), np.int32)
-        real = np.flatnonzero(images.all(axis=1))
+        with_pixels = np.flatnonzero(images.all(axis=1))
         chunk = max(_PAIRS_AT_ONCE // max(len(self.sizes), 32), 256)
-        for start in range(0, len(real), chunk):
-            rows = real[start : start + chunk]
+        for start in range(0, len(with_pixels), chunk):
+            rows = with_pixels[start : start + chunk]
             bucket[rows], resized[rows] = self._place(images[rows].astype(np.float64))
         return bucket.take(index, axis=0), resized.take(index, axis=0)
 
@@ -161,7 +165,7 @@ class Buckets:
         """Why `place` gives None for this size, and the remedy. Images with one cause get the same words."""
         return self.refusals([(width, height)])[0]
 
-    def refusals(self, sizes: Iterable[Size] | np.ndarray) -> list[str]:
+    def refusals(self, sizes: Iterable[Pair] | np.ndarray) -> list[str]:
         """`refusal` for many sizes."""
         images = image_sizes(sizes)
         remedy = "raise --max-crop, or pass --refit" if self._fitted else "raise --max-crop, or add buckets"
@@ -179,7 +183,8 @@ class Buckets:
             "it is too elongated for these buckets; choose other --buckets, or crop it": np.ones(len(images), bool),
         }
         reasons = list(causes)
-        return [reasons[cause] for cause in np.argmax(list(causes.values()), axis=0).tolist()]
+        first_that_applies = np.argmax(list(causes.values()), axis=0)
+        return [reasons[cause] for cause in first_that_applies.tolist()]
 
     def to_json(self) -> dict[str, Any]:
         """All that decides a placement, as plain JSON."""
@@ -204,7 +209,7 @@ class Buckets:
             if rule == _UNLISTED:
                 resolution, step = (whole_number("grid", side, most=MAX_RESOLUTION) for side in value["grid"])
                 grid = resolution, step
-            elif not sizes or ((labels := rules.RULES[rule].labels) and (ladder or len(labels) != len(sizes))):
+            elif not _suit_rule(sizes, ladder, rule):
                 raise ValueError("its sizes do not suit its rule")
             return cls(sizes, value["max_crop"], value["upscale"], rule, ladder, grid, opened, bool(value["fitted"]))
         except (KeyError, IndexError, TypeError, ValueError) as error:
@@ -215,16 +220,18 @@ class Buckets:
         fits = bucket.all(axis=1) & (cropped_share(bucket, resized) <= self.max_crop)
         if self._open:
             opened = np.array(self._open, np.float64)
-            closed = np.flatnonzero(fits & ~np.isin(bucket @ (2.0**32, 1), opened @ (2.0**32, 1)))
-            moves = next_best(images[closed], bucket[closed], opened, self.max_crop, self.upscale)
-            rows, moved = closed[moves >= 0], opened[moves[moves >= 0]]
+            evicted = np.flatnonzero(fits & ~np.isin(packed(bucket), packed(opened)))
+            moves = next_best(images[evicted], bucket[evicted], opened, self.max_crop, self.upscale)
+            can_move = moves >= 0
+            rows, moved = evicted[can_move], opened[moves[can_move]]
             bucket[rows], resized[rows] = moved, rules.cover(images[rows], moved)
         fits &= resized.max(axis=1) <= MAX_IMAGE_SIDE
         return bucket * fits[:, None], resized * fits[:, None]
 
     def _first_choice(self, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self._grid:
-            return rules.kohya_without_upscaling(images, self._grid[0] ** 2, self._grid[1])
+            resolution, step = self._grid
+            return rules.kohya_without_upscaling(images, resolution**2, step)
         rule = rules.RULES[self._rule]
         bucket = rule.choose(images, np.array(self.sizes, np.float64), self.upscale or bool(self._ladder))
         if self._ladder and not self.upscale:
@@ -235,5 +242,11 @@ class Buckets:
         return bucket, rule.resize(images, bucket)
 
 
-def _lists(sizes: Iterable[Size]) -> list[list[int]]:
+def _suit_rule(sizes: tuple[Size, ...], ladder: tuple[tuple[Size, ...], ...], rule: str) -> bool:
+    """A rule that goes by labels needs a size for each, and has none for smaller lists."""
+    labels = rules.RULES[rule].labels
+    return len(sizes) == len(labels) and not ladder if labels else bool(sizes)
+
+
+def _lists(sizes: Iterable[Pair]) -> list[list[int]]:
     return [[int(width), int(height)] for width, height in sizes]

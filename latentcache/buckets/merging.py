@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from latentcache.buckets.geometry import area, as_tuples, cropped_share, tally
+from latentcache.buckets.geometry import area, as_sizes, cropped_share, tally
 from latentcache.buckets.lists import largest_first
 from latentcache.buckets.rules import cover, enlarges, mismatch
+from latentcache.grouping import split_by
 from latentcache.sizes import Size
 
 _SIMILAR_AREA = 1.2
@@ -16,8 +17,11 @@ def next_best(images: np.ndarray, first: np.ndarray, others: np.ndarray, max_cro
     # The least crop wins among buckets of about the same area. Beyond that, a change of area counts like a crop.
     growth = area(others) / area(first)[:, None]
     cost = factor * np.maximum(np.maximum(growth, 1 / growth), _SIMILAR_AREA)
-    cost[(factor * (1 - max_crop) > 1) | (not upscale and enlarges(images[:, None], others))] = np.inf
+    cost[factor * (1 - max_crop) > 1] = np.inf
+    if not upscale:
+        cost[enlarges(images[:, None], others)] = np.inf
     best = cost.argmin(axis=1)
+    # Rounding to whole pixels may still take the best one past the limit.
     fits = np.isfinite(cost.min(axis=1)) & (cropped_share(others[best], cover(images, others[best])) <= max_crop)
     return np.where(fits, best, -1)
 
@@ -27,14 +31,14 @@ def surviving_buckets(
 ) -> tuple[Size, ...]:
     """Close thin buckets one at a time, thinnest first, so that two thin ones can add up to a full one."""
     distinct, index, _ = tally(first)
-    names = largest_first(as_tuples(distinct))
-    positions = {name: position for position, name in enumerate(names)}
-    home = np.array([positions[name] for name in as_tuples(distinct)], np.intp)[index]
-    sizes, counts = np.array(names, np.float64), np.bincount(home, copies, len(names))
-    members = np.split(np.argsort(home, kind="stable"), np.cumsum(np.bincount(home)))
-    is_open, waiting = np.ones(len(names), bool), counts < min_size
+    used = largest_first(as_sizes(distinct))
+    numbers = {size: number for number, size in enumerate(used)}
+    home = np.array([numbers[size] for size in as_sizes(distinct)], np.intp)[index]  # each image's bucket, in `used`
+    sizes, counts = np.array(used, np.float64), np.bincount(home, copies, len(used))
+    members = dict(split_by(home, np.arange(len(home))))
+    is_open, waiting = np.ones(len(used), bool), counts < min_size
     while waiting.any() and is_open.sum() > 1:
-        thinnest = np.flatnonzero(waiting & (counts == counts[waiting].min()))[-1]
+        thinnest = int(np.flatnonzero(waiting & (counts == counts[waiting].min()))[-1])  # the smallest, on a tie
         is_open[thinnest] = waiting[thinnest] = False
         rows, others = members[thinnest], np.flatnonzero(is_open)
         moves = next_best(images[rows], first[rows], sizes[others], max_crop, upscale)
@@ -46,4 +50,4 @@ def surviving_buckets(
             members[target] = np.concatenate([members[target], arrivals])
             counts[target] += copies[arrivals].sum()
             waiting[target] &= counts[target] < min_size
-    return as_tuples(sizes[is_open])
+    return as_sizes(sizes[is_open])

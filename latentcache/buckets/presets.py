@@ -1,6 +1,6 @@
 """Other tools' bucket lists, each in the order that settles its ties."""
 
-from math import sqrt
+from math import ceil, sqrt
 
 from latentcache.buckets.lists import largest_first, parse_sizes
 from latentcache.errors import UsageError
@@ -49,24 +49,26 @@ def check_preset(name: str, min_side: int | None, max_side: int | None) -> None:
 def preset_sizes(name: str, resolution: int, step: int, min_side: int | None, max_side: int | None) -> tuple[Size, ...]:
     if name in PUBLISHED:
         scale = resolution / PUBLISHED_RESOLUTION
-        return tuple((_nearest(w * scale, step), _nearest(h * scale, step)) for w, h in PUBLISHED[name])
+        return tuple(Size(_nearest(w * scale, step), _nearest(h * scale, step)) for w, h in PUBLISHED[name])
     if name == "onetrainer":
         return _onetrainer(resolution, step)
     # Both tools default to 256, and cannot go below it: smaller resolutions are ours to define.
     min_side = min_side or (256 if resolution >= 256 else resolution // 2)
     max_side = max_side or 2 * resolution
-    sides = range(max(min_side // step, 1) * step, -(-max_side // step) * step + 1, step)
+    shortest, longest = max(min_side // step, 1) * step, ceil(max_side / step) * step
+    sides = range(shortest, longest + 1, step)
     if not sides or not sides[0] <= resolution <= sides[-1]:
         raise UsageError(f"The resolution, {resolution}, must lie between --min-side and --max-side. Widen them.")
-    square = resolution // step * step
+    square = Size(resolution // step * step, resolution // step * step)
     if name == "kohya":
-        return tuple(sorted(_fill(resolution**2, sides) | {(square, square)}))
-    return tuple(sorted(_fill(resolution**2 * 3 // 2, sides) | {(square, square)}, key=lambda s: (s[0], -s[1])))
+        return tuple(sorted(_fill(resolution**2, sides) | {square}))
+    return tuple(sorted(_fill(resolution**2 * 3 // 2, sides) | {square}, key=lambda size: (size.width, -size.height)))
 
 
 def _fill(budget: int, sides: range) -> set[Size]:
+    """For each side, the longest other side within the budget, both ways round."""
     pairs = [(side, min(sides[-1], budget // side // sides.step * sides.step)) for side in sides]
-    return {size for x, y in pairs if y >= sides[0] for size in ((x, y), (y, x))}
+    return {size for x, y in pairs if y >= sides[0] for size in (Size(x, y), Size(y, x))}
 
 
 def _onetrainer(resolution: int, step: int) -> tuple[Size, ...]:
@@ -75,7 +77,7 @@ def _onetrainer(resolution: int, step: int) -> tuple[Size, ...]:
         for ratio in (1, 1.25, 1.5, 1.75, 2, 2.5, 3, 3.5, 4)
     ]
     # OneTrainer's ties fall in the order of a set of (height, width) tuples. Integers hash alike in every run.
-    return tuple((width, height) for height, width in set(wide + [(long, short) for short, long in wide]))
+    return tuple(Size(width, height) for height, width in set(wide + [(long, short) for short, long in wide]))
 
 
 def _nearest(side: float, step: int) -> int:

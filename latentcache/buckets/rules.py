@@ -69,9 +69,10 @@ class Rule:
         best = distance.argmin(axis=1)
         found = distance[np.arange(len(best)), best] < self.limit
         ratios = np.array(self.labels) if self.labels else aspect(buckets)
-        if self.among_twins and len(set(ratios)) < len(ratios):
-            others = (ratios != ratios[best, None]) | barred
-            best = np.where(others, np.inf, self.among_twins(images, buckets)).argmin(axis=1)
+        has_twins = len(set(ratios)) < len(ratios)
+        if self.among_twins and has_twins:
+            ruled_out = (ratios != ratios[best, None]) | barred
+            best = np.where(ruled_out, np.inf, self.among_twins(images, buckets)).argmin(axis=1)
         return buckets[best] * found[:, None]
 
 
@@ -99,6 +100,7 @@ def kohya_without_upscaling(images: np.ndarray, budget: int, step: int) -> tuple
     def snap(side: np.ndarray) -> np.ndarray:
         return _half_up(side) // step * step
 
+    # An image over the budget is shrunk until its width or its height is on the step, whichever bends it less.
     ratio = aspect(images)
     ideal_width = np.sqrt(budget * ratio)
     width, height = snap(ideal_width), snap(budget / ideal_width)

@@ -3,25 +3,32 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.buckets import BucketOptions, Buckets, choose_buckets, cropped_share, tally
-from latentcache.buckets.geometry import area, as_tuples
+from latentcache.buckets import BucketOptions, choose_buckets, cropped_share, tally
+from latentcache.buckets.geometry import area, as_sizes, can_be_encoded
 from latentcache.sizes import Size
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampleSizes:
     """One row for each image at each resolution."""
 
     sizes: np.ndarray  # (N, 2), of the source images
     resolutions: np.ndarray
     repeats: np.ndarray  # how often an epoch shows it: 0 for validation
     scale: float = 1.0  # the samples that each row stands for, where only some were read
+    fit_to: np.ndarray | None = None  # the sizes that a list is fitted to, if not those of the rows
 
     def by_resolution(self) -> dict[int, np.ndarray]:
         return {side: self.resolutions == side for side in np.unique(self.resolutions).tolist()}
+
+
+class Headcount(NamedTuple):
+    images: int
+    shown: int  # in an epoch, with repeats
 
 
 @dataclass(frozen=True)
@@ -36,10 +43,10 @@ class BucketUse:
 
     @property
     def name(self) -> str:
-        return f"{self.size[0]}x{self.size[1]}"
+        return f"{self.size.width}x{self.size.height}"
 
     def steps(self, batch_size: int) -> int:
-        return -(-self.shown // batch_size)
+        return (self.shown + self.padding(batch_size)) // batch_size
 
     def padding(self, batch_size: int) -> int:
         """The places that its last batch has left."""
@@ -50,11 +57,11 @@ class BucketUse:
 class BucketUsage:
     """Samples in their buckets. `bucket` and `resized` are 0×0 for a sample that has none."""
 
-    samples: Samples
+    samples: SampleSizes
     bucket: np.ndarray
     resized: np.ndarray
     batch_size: int
-    counts: dict[Size, tuple[int, int]] | None = None  # each bucket's images and shown, where rows are only some
+    headcounts: dict[Size, Headcount] | None = None  # exact, where the rows are only some of the samples
 
     @cached_property
     def placed(self) -> np.ndarray:
@@ -66,7 +73,8 @@ class BucketUsage:
 
     @cached_property
     def enlargements(self) -> np.ndarray:
-        return np.maximum(*(self.resized / self.samples.sizes).T).clip(1)
+        widened, heightened = (self.resized / self.samples.sizes).T
+        return np.maximum(widened, heightened).clip(1)
 
     @cached_property
     def buckets(self) -> list[BucketUse]:
@@ -82,18 +90,22 @@ class BucketUsage:
             np.maximum.at(result, index, values)
             return result
 
-        shown, enlarged = total(self.samples.repeats) * scale, total(self.enlargements > 1) / rows
-        crops, worst_crops, enlargements = total(self.crops) / rows, worst(self.crops), worst(self.enlargements)
-        uses = []
-        for i, size in enumerate(as_tuples(sizes)):
-            if size != (0, 0):
-                images, times = self.counts[size] if self.counts else (round(rows[i] * scale), round(shown[i]))
-                crop = float(crops[i]), float(worst_crops[i])
-                uses.append(BucketUse(size, images, times, *crop, round(enlarged[i] * images), float(enlargements[i])))
-        if self.counts:
-            unread = self.counts.keys() - {use.size for use in uses}
-            uses += [BucketUse(size, *self.counts[size]) for size in unread]
-        return sorted(uses, key=lambda use: (use.size[0] / use.size[1], use.size))
+        shown, share_enlarged = total(self.samples.repeats) * scale, total(self.enlargements > 1) / rows
+        mean_crops, worst_crops, enlargements = total(self.crops) / rows, worst(self.crops), worst(self.enlargements)
+        exact = self.headcounts or {}
+        uses = {size: BucketUse(size, *headcount) for size, headcount in exact.items()}
+        for i, size in enumerate(as_sizes(sizes)):
+            headcount = exact.get(size, Headcount(round(rows[i] * scale), round(shown[i])))
+            uses[size] = BucketUse(
+                size,
+                *headcount,
+                mean_crop=float(mean_crops[i]),
+                worst_crop=float(worst_crops[i]),
+                enlarged=round(share_enlarged[i] * headcount.images),
+                worst_enlargement=float(enlargements[i]),
+            )
+        uses.pop(Size(0, 0), None)
+        return sorted(uses.values(), key=lambda use: (use.size.width / use.size.height, use.size))
 
     @property
     def count(self) -> int:
@@ -128,7 +140,8 @@ class BucketUsage:
     @property
     def waste(self) -> float:
         """Crop, skipped images and padding in one number: the share lost to any of them."""
-        return 1 - (1 - self.mean_crop) * self.count / max(self.count + self.refused, 1) * (1 - self.padding)
+        offered = max(self.count + self.refused, 1)
+        return 1 - (1 - self.mean_crop) * self.count / offered * (1 - self.padding)
 
     @property
     def fill(self) -> float:
@@ -136,16 +149,15 @@ class BucketUsage:
         return float((area(self.bucket) / self.samples.resolutions**2.0).sum() / max(self.placed.sum(), 1))
 
 
-def lay_out(
-    samples: Samples, options: BucketOptions, multiple: int, batch_size: int
-) -> tuple[BucketUsage, dict[int, Buckets]]:
-    """Place samples as `encode` would. Also gives the buckets of each resolution."""
+def try_options(samples: SampleSizes, options: BucketOptions, multiple: int, batch_size: int) -> BucketUsage:
+    """Where the same samples would fall under other options."""
     bucket, resized = np.zeros((2, len(samples.sizes), 2), np.int32)
     if options.min_bucket_size:  # a row may stand for many samples
         options = replace(options, min_bucket_size=ceil(options.min_bucket_size / samples.scale))
-    chosen = {}
     for resolution, rows in samples.by_resolution().items():
         sizes = samples.sizes[rows]
-        chosen[resolution] = choose_buckets(options, resolution, multiple, sizes)
-        bucket[rows], resized[rows] = chosen[resolution].place_all(sizes)
-    return BucketUsage(samples, bucket, resized, batch_size), chosen
+        buckets = choose_buckets(options, resolution, multiple, sizes if samples.fit_to is None else samples.fit_to)
+        bucket[rows], resized[rows] = buckets.place_all(sizes)
+    unfit = np.flatnonzero(~can_be_encoded(bucket, resized))
+    bucket[unfit] = resized[unfit] = 0
+    return BucketUsage(samples, bucket, resized, batch_size)

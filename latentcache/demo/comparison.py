@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from latentcache.images import decode, resize
+from latentcache.sizes import Size
 
 _HEIGHT, _GAP, _LABEL = 256, 20, 28
 _PAGE, _INK = "#f6f5f1", "#1c2230"
@@ -20,7 +21,7 @@ class Row:
     decoded: Image.Image
 
     @classmethod
-    def of(cls, data: bytes, resized: tuple[int, int], corner: tuple[int, int], decoded: Image.Image) -> "Row":
+    def of(cls, data: bytes, resized: Size, corner: tuple[int, int], decoded: Image.Image) -> "Row":
         picture, (left, top) = decode(data, at_least=resized), corner
         source = Image.fromarray(resize(picture, resized).contiguous().numpy())
         return cls(picture.size, source, (left, top, left + decoded.width, top + decoded.height), decoded)

@@ -15,6 +15,7 @@ from latentcache.models import Family, get_family, load_vae
 from latentcache.models.devices import choose_device
 from latentcache.models.files import HubRefusalError, HubUnreachableError
 from latentcache.pipeline.encode import encode
+from latentcache.sizes import Size
 from latentcache.storage.inputs import content
 from latentcache.stream import LatentStream
 
@@ -90,5 +91,5 @@ def _rows(cache: Cache, source: pictures.Handful, module: torch.nn.Module, devic
         (path,), ((top, left),) = batch["paths"], batch["crop_top_left"].tolist()
         (decoded,) = api.decode(cache, batch["latents"], vae=module)
         height, width = resized[path]
-        rows.append(Row.of(content(source.items[path].image), (width, height), (left, top), decoded))
+        rows.append(Row.of(content(source.items[path].image), Size(width, height), (left, top), decoded))
     return rows

@@ -1,7 +1,7 @@
-"""From a dataset to a snapshot: scan, plan, encode, pack, publish."""
+"""From a dataset to a snapshot: scan, plan, encode, pack, publish. What is named here needs no torch."""
 
-from latentcache.pipeline.scan.catalogue import Catalogue
-from latentcache.pipeline.scan.scanning import survey
+from latentcache.pipeline.plan.selection import Selection
 from latentcache.pipeline.summary import Summary
+from latentcache.pipeline.surveying import read_again, survey
 
-__all__ = ["Catalogue", "Summary", "survey"]
+__all__ = ["Selection", "Summary", "read_again", "survey"]

@@ -1,7 +1,5 @@
 """Refusals that stand between a slip of the hand and a changed cache."""
 
-from collections import Counter
-
 import numpy as np
 
 from latentcache.cache import Cache, Shard, Skip, index
@@ -13,6 +11,7 @@ from latentcache.pipeline.plan.donors import Donor
 from latentcache.pipeline.plan.samples import SampleTable
 from latentcache.pipeline.plan.shards import Plan
 from latentcache.pipeline.scan.catalogue import Catalogue
+from latentcache.skips import group_skips
 
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
 
@@ -24,37 +23,39 @@ def require_images(catalogue: Catalogue, names: list[str]) -> None:
             raise LatentCacheError(f"{name} holds no images. Check the path, and that its disk is mounted.")
 
 
-def require_samples(wanted: SampleTable, strict: bool) -> None:
-    if not len(wanted):
-        raise LatentCacheError(f"No images could be used. {_describe(wanted.skips)}")
-    if len(wanted.subsets) > _MOST_SUBSETS:
+def require_samples(table: SampleTable, strict: bool) -> None:
+    if not len(table):
+        raise LatentCacheError(f"No images could be used. {_describe(table.skips)}")
+    if len(table.subsets) > _MOST_SUBSETS:
         raise LatentCacheError(
-            f"These sources make {len(wanted.subsets):,} subsets, and a cache holds {_MOST_SUBSETS:,}. "
+            f"These sources make {len(table.subsets):,} subsets, and a cache holds {_MOST_SUBSETS:,}. "
             "Give many archives as one source: their folder, or a pattern in quotes."
         )
-    if strict and wanted.skips:
-        raise LatentCacheError(f"--strict allows no skipped input. {_describe(wanted.skips)}")
+    if strict and table.skips:
+        raise LatentCacheError(f"--strict allows no skipped input. {_describe(table.skips)}")
 
 
 def count_removed(previous: Cache, plan: Plan) -> int:
     """The previous snapshot's samples that have no successor, by name or by content."""
-    wanted = plan.wanted
-    kept = {k.donor.shard.tar for k in plan.kept}
+    table = plan.wanted
+    kept = {each.donor.shard.tar for each in plan.kept}
     changed = [shard for shard in map(shard_of, previous.shards) if shard.tar not in kept]
     if not changed:
         return 0
-    names = wanted.catalogue.rows["name"][np.unique(wanted.samples["item"][wanted.live])]
-    resolutions = {subset.resolution for subset in previous.snapshot.subsets}
     donors = {donor.shard.tar: donor for donor in plan.donors.all if donor.own}
     old = [_known_rows(previous, shard, donors) for shard in changed]
-    keys = np.concatenate([rows["key"] for rows in old])
-    latents = np.concatenate([rows["tensor_ids"][:, 0] for rows in old])
-    by_name = IdLookup(np.concatenate([sample_keys(names, resolution) for resolution in resolutions])).find(keys)
-    unnamed = latents[by_name < 0]
-    removed = int((IdLookup(wanted.tensor_ids[wanted.live, 0]).find(unnamed) < 0).sum()) if len(unnamed) else 0
+    old_keys = np.concatenate([rows["key"] for rows in old])
+    old_latents = np.concatenate([rows["tensor_ids"][:, 0] for rows in old])
+
+    # A name that stays is a successor even at another resolution.
+    names = table.catalogue.rows["name"][table.live_items()]
+    resolutions = {subset.resolution for subset in previous.snapshot.subsets}
+    keys_of_names = np.concatenate([sample_keys(names, resolution) for resolution in resolutions])
+    nameless = old_latents[IdLookup(keys_of_names).find(old_keys) < 0]
+    removed = int((IdLookup(table.tensor_ids[table.live, 0]).find(nameless) < 0).sum()) if len(nameless) else 0
     # Samples that are lost with both their files can only be counted against the successors that are left over.
-    unknown = sum(shard.count for shard in changed) - len(keys)
-    left_over = len(wanted) - (len(previous) - unknown - removed)
+    unknown = sum(shard.count for shard in changed) - len(old_keys)
+    left_over = len(table) - (len(previous) - unknown - removed)
     return removed + max(0, unknown - max(0, left_over))
 
 
@@ -68,6 +69,8 @@ def _known_rows(previous: Cache, shard: Shard, donors: dict[str, Donor]) -> np.n
 
 
 def _describe(skips: list[Skip]) -> str:
-    reason, count = Counter(skip.reason for skip in skips).most_common(1)[0]
-    example = next(skip.path for skip in skips if skip.reason == reason)
-    return f"Of {len(skips):,} skipped, {count:,} such as {example!r} had this reason: {reason.rstrip('.')}."
+    commonest = group_skips(skips)[0]
+    return (
+        f"Of {len(skips):,} skipped, {commonest.count:,} such as {commonest.examples[0]!r} "
+        f"had this reason: {commonest.reason.rstrip('.')}."
+    )

@@ -55,16 +55,16 @@ class _Axes:
         return tag("text", text, x=self.x(x), y=y, class_="middle")
 
 
-def aspect_chart(layout: BucketUsage) -> Html:
+def aspect_chart(usage: BucketUsage) -> Html:
     """A histogram of aspect ratios, coloured by crop, over a mark for each bucket."""
-    sizes = layout.samples.sizes
+    sizes = usage.samples.sizes
     ratios = np.log2(sizes[:, 0] / sizes[:, 1])
-    uses = layout.largest(_MARKS)
+    uses = usage.largest(_MARKS)
     marks = [log2(use.size[0] / use.size[1]) for use in uses]
     reach = max(1, min(np.abs(ratios).max(), 2.5), *map(abs, marks)) * 1.08
     bins = ((ratios + reach) / (2 * reach) * _BINS).clip(0, _BINS - 1).astype(int)
-    bands = np.where(layout.placed, np.digitize(layout.crops, (0.05, 0.15)), 3)
-    counts = np.bincount(bins * 4 + bands, minlength=_BINS * 4).reshape(_BINS, 4) * layout.samples.scale
+    bands = np.where(usage.placed, np.digitize(usage.crops, (0.05, 0.15)), 3)
+    counts = np.bincount(bins * 4 + bands, minlength=_BINS * 4).reshape(_BINS, 4) * usage.samples.scale
     axes, span = _Axes(-reach, reach, 0, counts.sum(axis=1).max() * 1.04), 2 * reach / _BINS
     parts = [*axes.grid(",.0f", least_step=1), *(axes.line((x, 0), (x, axes.high), "guide") for x in marks)]
     for index, band in zip(*np.nonzero(counts), strict=True):
@@ -79,18 +79,18 @@ def aspect_chart(layout: BucketUsage) -> Html:
     for name, x in zip(_RATIOS, np.log2(list(_RATIOS.values())), strict=True):
         if abs(x) <= reach:
             parts.append(tag("g", axes.label(x, name, _BOTTOM + 34), class_="minor" if x % 1 else None))
-    legend = {name: text for name, text in _CROP_BANDS.items() if name != "lost" or layout.refused}
+    legend = {name: text for name, text in _CROP_BANDS.items() if name != "lost" or usage.refused}
     return _chart(
         "Images by aspect ratio, with the buckets marked", parts, legend | {"mark round": "bucket"}, _HEIGHT + 14
     )
 
 
-def tradeoff_chart(advice: Advice, layout: BucketUsage) -> Html:
+def tradeoff_chart(advice: Advice, usage: BucketUsage) -> Html:
     """Crop and padding against the number of buckets."""
     fitted = [choice for choice in advice.choices if choice.is_fitted and choice.buckets]
     others = [choice for choice in advice.choices if not choice.is_fitted and choice.buckets]
-    most = log2(max(2, len(layout.buckets), *(choice.buckets for choice in advice.choices)))
-    highest = max(0.01, layout.mean_crop, *(c.mean_crop for c in advice.choices), *(c.padding for c in fitted))
+    most = log2(max(2, len(usage.buckets), *(choice.buckets for choice in advice.choices)))
+    highest = max(0.01, usage.mean_crop, *(c.mean_crop for c in advice.choices), *(c.padding for c in fitted))
     axes = _Axes(-0.04 * most, 1.05 * most, 0, highest * 1.05)
     parts = [*axes.grid(".0%", least_step=0.01), *(axes.label(power, 2**power) for power in range(floor(most) + 1))]
     for series, values in {"padding": [c.padding for c in fitted], "crop": [c.mean_crop for c in fitted]}.items():
@@ -98,12 +98,12 @@ def tradeoff_chart(advice: Advice, layout: BucketUsage) -> Html:
         parts += [axes.line(start, end, series) for start, end in pairwise(points)]
         parts += [axes.dot(x, y, series, f"{2**x:.0f} fitted buckets: {y:.1%} {series}") for x, y in points]
     parts += [axes.dot(log2(c.buckets), c.mean_crop, "other", f"{c.name}: {c.mean_crop:.1%} crop", 3.5) for c in others]
-    if layout.buckets:
-        title = f"This list: {layout.mean_crop:.1%} crop"
-        parts.append(axes.dot(log2(len(layout.buckets)), layout.mean_crop, "mark", title, 5.5))
+    if usage.buckets:
+        title = f"This list: {usage.mean_crop:.1%} crop"
+        parts.append(axes.dot(log2(len(usage.buckets)), usage.mean_crop, "mark", title, 5.5))
     legend = {
         "crop": "crop of the best list",
-        "padding": f"its padding in batches of {layout.batch_size}",
+        "padding": f"its padding in batches of {usage.batch_size}",
         "other round": "other lists",
         "mark round": "this list",
     }

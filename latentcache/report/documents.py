@@ -7,7 +7,6 @@ from typing import Any
 
 from PIL import Image
 
-from latentcache.buckets.advice import advise
 from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import counted
@@ -17,12 +16,13 @@ from latentcache.report.data.statistics import Channels, outliers
 from latentcache.report.page import Latents, PageContents, render
 from latentcache.report.pictures import make_tiles
 from latentcache.report.sheet import PICTURE_BOX, contact_sheet
+from latentcache.sizes import Size
 from latentcache.storage.base import disk_errors
 
 log = logging.getLogger(__name__)
 
 CROPS = OUTLIERS = 8
-BOX = (400, 400)
+BOX = Size(400, 400)
 MOST_DECODED = 16  # with these limits, even pictures of noise keep a page under 10 MB
 
 
@@ -30,7 +30,7 @@ def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None,
     """`decoded` is the number of a cache's latents to decode."""
     whole_number("--decode", decoded, 0, MOST_DECODED)
     _prepare(out)
-    layout, notices = dataset.layout, []
+    usage, notices = dataset.usage, []
     worst, odd, pictures = dataset.worst_crops(CROPS), [], {}
     if isinstance(dataset, CachedDataset):
         odd = outliers(dataset.moments)
@@ -42,9 +42,9 @@ def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None,
             notices.append(f"No latent was decoded. {error}")
             log.warning(notices[-1])
     tiles = make_tiles(dataset, [*worst, *(row for row, _ in odd[:OUTLIERS]), *pictures], BOX, pictures)
-    if layout.samples.scale > 1:
+    if usage.samples.scale > 1:
         notices.append(
-            f"Crops, statistics and other lists are estimates from {len(layout.bucket):,} random samples "
+            f"Crops, statistics and other lists are estimates from {len(usage.bucket):,} random samples "
             "(--samples reads more). Counts, steps and padding of this cache are exact."
         )
     if missing := sum(not tile.found for tile in tiles.values()):
@@ -52,7 +52,7 @@ def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None,
             f"Of the {counted(len(tiles), 'source image')} to show, {missing} cannot be read or changed since. "
             "Grey shapes stand in for them."
         )
-    advice = advise(layout, dataset.options, dataset.family.multiple)
+    advice = dataset.advise()
     contents = PageContents(dataset, advice, [tiles[row] for row in worst], notices=notices)
     if isinstance(dataset, CachedDataset):
         shown = [(tiles[row], why) for row, why in odd[:OUTLIERS]]

@@ -59,10 +59,10 @@ def render(contents: PageContents) -> str:
         tag("header", tag("h1", title), tag("p", dataset.about)),
         (tag("p", notice, class_="notice") for notice in contents.notices),
         _figures(dataset),
-        _charts(dataset, contents.advice) if dataset.layout.count else None,
-        _worst_crops(contents.worst_crops) if dataset.layout.count else None,
+        _charts(dataset, contents.advice) if dataset.usage.count else None,
+        _worst_crops(contents.worst_crops) if dataset.usage.count else None,
         (_round_trips(latents.round_trips), _statistics(latents)) if latents else None,
-        (_buckets(dataset), _choices(contents.advice)) if dataset.layout.count else None,
+        (_buckets(dataset), _choices(contents.advice)) if dataset.usage.count else None,
         _skipped(dataset),
         tag("footer", tag("p", f"latentcache {__version__}")),
     ]
@@ -74,14 +74,14 @@ def _section(id: str, heading: str, explanation: str, *content: object) -> Html:
 
 
 def _figures(dataset: Dataset) -> Html:
-    layout = dataset.layout
+    usage = dataset.usage
     figures = {
-        f"samples, {dataset.skip_count:,} skipped": f"{layout.count:,}",
-        "buckets": f"{len(layout.buckets):,}",
-        "mean crop": f"{layout.mean_crop:.1%}",
-        f"padding at batch {layout.batch_size:,}": f"{layout.padding:.1%}",
-        "steps an epoch": f"{layout.steps:,}",
-        "cache size": byte_size(dataset.size),
+        f"samples, {dataset.skip_count:,} skipped": f"{usage.count:,}",
+        "buckets": f"{len(usage.buckets):,}",
+        "mean crop": f"{usage.mean_crop:.1%}",
+        f"padding at batch {usage.batch_size:,}": f"{usage.padding:.1%}",
+        "steps an epoch": f"{usage.steps:,}",
+        "cache size": byte_size(dataset.cache_bytes),
     }
     return tag(
         "dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items()), class_="figures"
@@ -98,8 +98,8 @@ def _charts(dataset: Dataset, advice: Advice) -> Html:
         class_="advice",
     )
     sections = [
-        _section("shapes", "Aspect ratios and buckets", shapes, charts.aspect_chart(dataset.layout)),
-        _section("tradeoff", "Crop against number of buckets", tradeoff, charts.tradeoff_chart(advice, dataset.layout)),
+        _section("shapes", "Aspect ratios and buckets", shapes, charts.aspect_chart(dataset.usage)),
+        _section("tradeoff", "Crop against number of buckets", tradeoff, charts.tradeoff_chart(advice, dataset.usage)),
     ]
     return join([tag("div", sections, class_="pair"), verdict])
 
@@ -148,14 +148,14 @@ def _statistics(latents: Latents) -> Html:
 
 
 def _buckets(dataset: Dataset) -> Html:
-    uses = dataset.layout.largest(_BUCKET_ROWS)
+    uses = dataset.usage.largest(_BUCKET_ROWS)
     most, rows = max(use.images for use in uses), []
     for use in uses:
         name, images, *rest = words.bucket_cells(dataset, use, "×")
         bar = tag("span", tag("i", style=f"width:{use.images / most:.1%}"), class_="bar")
         rows.append(row([(_shape(use.size), name), (images, bar), *rest]))
     explanation = "Width × height. Padding is the number of places left in a bucket's last batch."
-    if len(uses) < len(dataset.layout.buckets):
+    if len(uses) < len(dataset.usage.buckets):
         explanation += f" These are the {len(uses)} fullest."
     return _section("buckets", "Buckets", explanation, table(words.BUCKET_HEADINGS, rows))
 
@@ -167,12 +167,12 @@ def _choices(advice: Advice) -> Html:
 
 def _skipped(dataset: Dataset) -> Html:
     groups = []
-    for group in dataset.skipped[:_REASONS]:
+    for group in dataset.skip_groups[:_REASONS]:
         paths = [tag("li", tag("bdi", shorten(path))) for path in group.examples]
         more = tag("li", f"and {group.count - len(paths):,} more") if group.count > len(paths) else None
         summary = tag("summary", tag("b", f"{group.count:,}:"), " ", shorten(group.reason, 400))
         groups.append(tag("details", summary, tag("ul", paths, more), open="" if dataset.skip_count <= 20 else None))
-    rest = dataset.skipped[_REASONS:]
+    rest = dataset.skip_groups[_REASONS:]
     others = tag("p", f"And {sum(group.count for group in rest):,} for other reasons.") if rest else None
     explanation = f"{counted(dataset.skip_count, 'input')} left out." if groups else "Nothing is left out."
     return _section("skipped", "Skipped files", explanation, groups, others)

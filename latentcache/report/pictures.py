@@ -56,7 +56,9 @@ def shrink(image: Image.Image, size: Size) -> Image.Image:
 
 def _read(dataset: Dataset, data: bytes, size: Size) -> Image.Image | None:
     try:
-        picture = decode(data, at_least=size, background=dataset.background, max_pixels=dataset.max_pixels)
+        picture = decode(
+            data, at_least=size, background=dataset.options.background, max_pixels=dataset.options.max_pixels
+        )
     except BadInputError:
         return None
     return Image.fromarray(resize(picture, size).contiguous().numpy())
@@ -64,7 +66,7 @@ def _read(dataset: Dataset, data: bytes, size: Size) -> Image.Image | None:
 
 def _within(size: Size, box: Size) -> Size:
     scale = min(box[0] / size[0], box[1] / size[1])
-    return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+    return Size(max(round(size[0] * scale), 1), max(round(size[1] * scale), 1))
 
 
 def _shade(image: Image.Image, entry: ShownSample) -> Image.Image:

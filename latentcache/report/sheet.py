@@ -6,8 +6,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from latentcache.phrases import plain
 from latentcache.report.pictures import Tile
+from latentcache.sizes import Size
 
-PICTURE_BOX = (378, 240)
+PICTURE_BOX = Size(378, 240)
 _WIDTH, _MARGIN, _GAP, _LABEL, _NARROWEST = 1600, 24, 4, 44, 190
 _PAGE, _INK, _QUIET = "#f6f5f1", "#1c2230", "#626a7a"
 

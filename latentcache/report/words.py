@@ -13,7 +13,7 @@ WASTE = (
 
 
 def bucket_cells(dataset: Dataset, use: BucketUse, times: str = "x") -> list[str]:
-    batch_size = dataset.layout.batch_size
+    batch_size = dataset.usage.batch_size
     return [
         times.join(map(str, use.size)),
         f"{use.images:,}",

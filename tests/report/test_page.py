@@ -11,15 +11,17 @@ from PIL import Image
 import latentcache as lc
 from latentcache.buckets import BucketOptions
 from latentcache.buckets.advice import advise
-from latentcache.buckets.usage import Samples, lay_out
+from latentcache.buckets.usage import SampleSizes, try_options
+from latentcache.cache import Skip
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import get_family
 from latentcache.report import page
 from latentcache.report.data.cached import CachedDataset
-from latentcache.report.data.dataset import Dataset, ShownSample, group_skips
+from latentcache.report.data.dataset import Dataset, ShownSample
 from latentcache.report.data.statistics import Channels
 from latentcache.report.documents import BOX, CROPS, MOST_DECODED, OUTLIERS
 from latentcache.report.pictures import Tile
+from latentcache.skips import group_skips
 from tests.support import make_folder, picture, psnr, unavailable
 
 NAME = '"><img src=x onerror=alert(1)>&amp;.png'
@@ -128,7 +130,7 @@ def test_a_blank_picture_is_the_first_outlier(report, cache):
 def test_counts_stay_exact_when_few_samples_are_read(report, cache):
     html = report(cache, "--samples", 2)
     assert "estimates from 2 random samples" in html
-    some, every = (CachedDataset(lc.open(cache), 4, most).layout for most in (2, 1000))
+    some, every = (CachedDataset(lc.open(cache), 4, most).usage for most in (2, 1000))
     assert {use.name: use.images for use in some.buckets} == lc.open(cache).buckets
     assert some.steps == every.steps == len(lc.LatentStream(cache, batch_size=4))
 
@@ -209,18 +211,18 @@ def test_the_largest_page_for_a_million_images_is_under_10_mb():
     """Thousands of buckets and reasons, text that escaping inflates, and pictures of noise."""
 
     class Million(Dataset):
-        title, family, resolutions, size = "million", get_family("flux2"), [1024], 10**12
+        title, family, resolutions, cache_bytes = "million", get_family("flux2"), [1024], 10**12
         options = BucketOptions(step=16, buckets="kohya", upscale=False)
         load = None
 
     random, count, text = np.random.default_rng(0), 1_000_000, '"' * 5000
     sizes = random.integers(64, 1500, (5000, 2)).repeat(count // 5000, axis=0)
     dataset = Million()
-    dataset.layout = lay_out(Samples(sizes, np.full(count, 1024), np.ones(count, int)), dataset.options, 16, 8)[0]
-    dataset.skipped = group_skips((text, f"{index % 100}{text}") for index in range(5000))
-    assert len(dataset.layout.buckets) > 1000
+    dataset.usage = try_options(SampleSizes(sizes, np.full(count, 1024), np.ones(count, int)), dataset.options, 16, 8)
+    dataset.skip_groups = group_skips(Skip(text, f"{index % 100}{text}") for index in range(5000))
+    assert len(dataset.usage.buckets) > 1000
     noise = Image.fromarray(random.integers(0, 256, (*BOX, 3), np.uint8))
     tile = Tile(ShownSample(text, text, BOX, BOX, BOX, (0, 0)), noise, True, noise, noise, 1.0)
     latents = page.Latents(Channels.of(np.ones((2, 4, 128))), [(tile, "")] * OUTLIERS, count, [tile] * MOST_DECODED)
-    contents = page.PageContents(dataset, advise(dataset.layout, dataset.options, 16), [tile] * CROPS, latents)
+    contents = page.PageContents(dataset, advise(dataset.usage, dataset.options, 16), [tile] * CROPS, latents)
     assert len(page.render(contents).encode()) < 10_000_000

@@ -1,34 +1,17 @@
-"""The samples that the sources and the options call for."""
+"""The samples that the sources and the options call for, each with its key and its ids."""
 
-from collections import Counter
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from latentcache.buckets import Buckets
-from latentcache.cache import Sample, Skip, Subset
+from latentcache.cache import Sample, Skip
 from latentcache.cache.keys import sample_keys
 from latentcache.executors.job import Job
-from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows, first_occurrences
-from latentcache.pipeline.plan.variants import Variants, unit_interval
+from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows
+from latentcache.pipeline.plan.selection import Selection
 from latentcache.pipeline.scan.catalogue import Catalogue, Record
-
-_MAX_RESIZED_PIXELS = 1 << 28
-_TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
-_UNPAIRED = "it has no paired image, though other items have one"
-_SAME_NAME = "an earlier input has the same name; rename one of them"
-
-SAMPLES = np.dtype(
-    [
-        ("item", "<i8"),  # the row in the catalogue
-        ("key", "V16"),
-        ("id", "V16"),
-        ("subset", "<u4"),
-        ("bucket", "<i4", 2),
-        ("resized", "<i4", 2),
-    ]
-)
 
 
 class Failure(NamedTuple):
@@ -61,23 +44,14 @@ class SampleSpec(NamedTuple):
         return Sample.of_members(self.key, self.id, self.tensor_ids, tensors, members, caption)
 
 
-class SampleTable:
-    """Each input is either in `samples` or in `skips`."""
+class SampleTable(Selection):
+    """A selection with identities, which only whole files can give. Samples that fail move to `skips`."""
 
     def __init__(self, job: Job, catalogue: Catalogue, buckets: dict[int, Buckets]) -> None:
-        self.catalogue, self.variants = catalogue, Variants(job.options)
-        self.skips = [Skip(name, reason) for name, reason in catalogue.problems()]
-        rows = catalogue.rows
-        unpaired = rows["ok"] & (rows["pair"] == NO_ID) & bool(job.options.pairs)
-        self.skips += [Skip(catalogue.name(item), _UNPAIRED) for item in np.flatnonzero(unpaired).tolist()]
-        usable = np.flatnonzero(rows["ok"] & ~unpaired)
-        unique = first_occurrences(rows["name"][usable]) == np.arange(len(usable))
-        self.skips += [Skip(catalogue.name(item), _SAME_NAME) for item in usable[~unique].tolist()]
-        self.subsets: list[Subset] = []
-        self.samples = np.concatenate(
-            [self._place(usable[unique], *pair, len(buckets) > 1) for pair in buckets.items()]
-        )
-        samples = self.samples
+        super().__init__(job.options, catalogue, buckets)
+        rows, samples = catalogue.rows, self.samples
+        for resolution, part in self.by_resolution.items():
+            part["key"] = sample_keys(rows["name"][part["item"]], resolution)
         self.tensor_ids = self.variants.tensor_ids(
             job.recipe_id, rows, samples["item"], samples["bucket"], samples["resized"]
         )
@@ -93,15 +67,17 @@ class SampleTable:
         found = self.by_id.find(ids)
         return np.where((found >= 0) & self.live[found], found, -1)
 
+    def live_items(self) -> np.ndarray:
+        return np.unique(self.samples["item"][self.live])
+
     def fail(self, failures: dict[int, Failure]) -> None:
         """Move items to the skip list, and with them all others that have the same faulty file."""
-        rows, failures = self.catalogue.rows, dict(failures)
+        rows = self.catalogue.rows
         for column in {failure.file for failure in failures.values() if failure.file}:
-            faulty = [item for item, failure in failures.items() if failure.file == column]
-            items = np.unique(self.samples["item"][self.live])
-            found = IdLookup(rows[column][faulty]).find(rows[column][items])
-            sharing = zip(items[found >= 0].tolist(), found[found >= 0].tolist(), strict=True)
-            failures = {item: failures[faulty[first]] for item, first in sharing} | failures
+            faulty = {item: failure for item, failure in failures.items() if failure.file == column}
+            items = self.live_items()
+            sharing = _matching(items, rows[column][items], rows[column][list(faulty)], list(faulty.values()))
+            failures = sharing | failures
         items = np.fromiter(failures, np.int64)
         self.live &= ~np.isin(self.samples["item"], items)
         for (item, failure), files in zip(failures.items(), self._files(items).tolist(), strict=True):
@@ -109,24 +85,24 @@ class SampleTable:
 
     def fail_again(self, earlier: Iterable[Skip]) -> None:
         """Skip the items whose very bytes have failed before."""
-        reasons = {skip.content: skip.reason for skip in earlier if _is_id(skip.content)}
-        if reasons:
-            items = np.unique(self.samples["item"][self.live])
-            found = IdLookup(np.frombuffer(bytes.fromhex("".join(map(str, reasons))), ID)).find(self._files(items))
-            known = [Failure(reason, None) for reason in reasons.values()]
-            self.fail({int(i): known[f] for i, f in zip(items[found >= 0], found[found >= 0], strict=True)})
+        known = {str(skip.content): Failure(skip.reason, None) for skip in earlier if _is_id(skip.content)}
+        if known:
+            items, failed_files = self.live_items(), np.frombuffer(bytes.fromhex("".join(known)), ID)
+            self.fail(_matching(items, self._files(items), failed_files, list(known.values())))
 
-    def orders(self, positions: np.ndarray, made: np.ndarray | None = None) -> list[SampleSpec]:
-        """Orders for these samples. Slots that are not `made` lose their ids, and so does their sample."""
+    def specs(self, positions: np.ndarray, made: np.ndarray | None = None) -> list[SampleSpec]:
+        """Slots that are not `made` lose their ids, and so does their sample."""
         samples, tensor_ids = self.samples[positions], self.tensor_ids[positions]
         if made is not None:
-            tensor_ids[~made], samples["id"][~made.all(axis=1)] = NO_ID, NO_ID
+            tensor_ids[~made] = NO_ID
+            samples["id"][~made.all(axis=1)] = NO_ID
         rows = self.catalogue.rows[samples["item"]]
         geometry = rows["content"], samples["bucket"], samples["resized"]
+        joined_tensor_ids = tensor_ids.view(f"V{tensor_ids.shape[1] * ID.itemsize}")[:, 0]
         columns = (
             samples["key"],
             samples["id"],
-            tensor_ids.view(f"V{tensor_ids.shape[1] * 16}")[:, 0],
+            joined_tensor_ids,
             samples["subset"],
             np.array(self.catalogue.records(samples["item"]), object),
             rows["content"],
@@ -137,37 +113,19 @@ class SampleTable:
         )
         return list(map(SampleSpec, *(column.tolist() for column in columns)))
 
+    orders = specs
+
     def _files(self, items: np.ndarray) -> np.ndarray:
+        """For each item, one hash of its image, mask and pair."""
         return digest_rows(b"", *(self.catalogue.rows[column][items] for column in ("content", "mask", "pair")))
 
-    def _place(self, items: np.ndarray, resolution: int, buckets: Buckets, several: bool) -> np.ndarray:
-        rows = self.catalogue.rows
-        sizes = np.stack([rows["width"][items], rows["height"][items]], axis=1).astype(np.int64)
-        bucket, resized = buckets.place_all(sizes)
-        fits = (bucket[:, 0] > 0) & (resized.prod(axis=1, dtype=np.int64) <= _MAX_RESIZED_PIXELS)
-        for item, size, width in zip(*(array[~fits].tolist() for array in (items, sizes, bucket[:, 0])), strict=True):
-            reason = _TOO_THIN if width else buckets.refusal(*size)
-            self.skips.append(Skip(self.catalogue.name(item), f"at {resolution}: {reason}" if several else reason))
-        samples = np.zeros(int(fits.sum()), SAMPLES)
-        samples["item"], samples["bucket"], samples["resized"] = items[fits], bucket[fits], resized[fits]
-        samples["key"] = sample_keys(rows["name"][items[fits]], resolution)
-        samples["subset"] = self._add_subsets(items[fits], resolution, several)
-        return samples
 
-    def _add_subsets(self, items: np.ndarray, resolution: int, several: bool) -> np.ndarray:
-        groups, numbers = self.catalogue.labelled_groups()
-        held_out = unit_interval(self.catalogue.rows["content"][items], 1) < self.variants.options.validation
-        held_out &= ~np.array([group.validation for group, _ in groups], bool)[numbers[items]]
-        codes, inverse = np.unique(numbers[items] * 2 + held_out, return_inverse=True)
-        uses = Counter(group.name for group, _ in groups)
-        subsets = []
-        for number, held in (divmod(code, 2) for code in codes.tolist()):
-            (group, repeats, is_split), labels = groups[number]
-            name = group + f"*{repeats}" * (uses[group] > 1) + f"@{resolution}" * several + "/validation" * held
-            subsets.append(Subset(name, group, 1 if held else repeats, resolution, bool(held) or is_split, labels))
-        self.subsets += subsets
-        return inverse + len(self.subsets) - len(subsets)
+def _matching(items: np.ndarray, hashes: np.ndarray, failed: np.ndarray, failures: list[Failure]) -> dict[int, Failure]:
+    """The items whose hash is among those that have `failed`, each with that one's failure."""
+    found = IdLookup(failed).find(hashes)
+    matches = found >= 0
+    return {item: failures[at] for item, at in zip(items[matches].tolist(), found[matches].tolist(), strict=True)}
 
 
-def _is_id(text: Any) -> bool:
+def _is_id(text: object) -> bool:
     return isinstance(text, str) and len(text) == 32 and not text.strip("0123456789abcdef")

@@ -18,7 +18,7 @@ from latentcache import __version__
 from latentcache.cache.keys import name_id
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import BadInputError
-from latentcache.executors import ExecutorOptions, Executors
+from latentcache.executors import Executors
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
@@ -28,7 +28,7 @@ from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group, U
 from latentcache.pipeline.scan.memo import Memo, worth_remembering
 from latentcache.progress import progress_bar
 from latentcache.signals import stop_on_signals
-from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit, open_sources
+from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit
 from latentcache.storage.inputs import File, blocks, open_content, read_if_short
 
 _ROWS_PER_TASK = 1024
@@ -38,14 +38,6 @@ _WHOLE_BYTES = 16 << 20  # a larger file is hashed piece by piece, or every thre
 _SAMPLED_BYTES = 16_384
 _ASPECT_TOLERANCE = 0.02
 _as_json = json.JSONEncoder(check_circular=False).encode
-
-
-def survey(sources: Any, options: SourceOptions | None = None, max_pixels: int | None = None) -> Catalogue:
-    """Catalogue a dataset from its image headers alone. Equal `content` marks likely duplicates."""
-    options = options or SourceOptions()
-    job = Job(open_sources(as_list(sources), options), Options(max_pixels=max_pixels), headers_only=True)
-    with Executors(ExecutorOptions("inline")) as executors:
-        return scan(job, executors.serving(job))
 
 
 def with_supplied_partners(options: Options, catalogue: Catalogue) -> Options:

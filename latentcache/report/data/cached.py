@@ -14,9 +14,9 @@ import torch
 from PIL import Image
 
 from latentcache.api import cache_vae
-from latentcache.buckets import BucketOptions, tally
-from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_tuples
-from latentcache.buckets.usage import BucketUsage, Samples
+from latentcache.buckets import tally
+from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_sizes
+from latentcache.buckets.usage import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout
 from latentcache.cache.index import read_rows
 from latentcache.cache.shard import read_samples
@@ -28,10 +28,11 @@ from latentcache.models import decode_latents, get_family
 from latentcache.models.devices import choose_device
 from latentcache.options import merge_options
 from latentcache.progress import progress_bar
-from latentcache.report.data.dataset import Dataset, ShownSample, group_skips, last_part
+from latentcache.report.data.dataset import Dataset, ShownSample, last_part
 from latentcache.report.data.statistics import moments
 from latentcache.report.markup import shorten
-from latentcache.sizes import Size
+from latentcache.sizes import Corner, Size
+from latentcache.skips import group_skips
 from latentcache.sources import Item, Source, open_sources
 from latentcache.storage import is_remote, open_storage
 from latentcache.storage.inputs import content
@@ -49,11 +50,10 @@ class CachedDataset(Dataset):
             raise LatentCacheError(f"{cache.storage.root} has no samples to show. Encode some images into it.")
         snapshot, options = cache.snapshot, merge_options(cache.snapshot.options, {}, [])
         self.cache, self.title, self.family = cache, last_part(cache.storage.root), get_family(snapshot.model)
-        self.options = BucketOptions(**options.of(BucketOptions))
+        self.options = options
         self.resolutions = sorted({subset.resolution for subset in snapshot.subsets})
-        self.background, self.max_pixels = options.background, options.max_pixels
-        self.size = int(cache.shards["size"].sum() + cache.shards["text_size"].sum())
-        self.skipped = group_skips((skip.path, skip.reason) for skip in cache.skipped())
+        self.cache_bytes = int(cache.shards["size"].sum() + cache.shards["text_size"].sum())
+        self.skip_groups = group_skips(cache.skipped())
         self._source_options = replace(options.source_options, masks=None, pairs=None)
         self._given_sources = open_sources(sources, self._source_options) if sources else None
 
@@ -64,7 +64,7 @@ class CachedDataset(Dataset):
         self._entries: list[ShownSample] = []
         self._files: list[tuple[str, str]] = []  # each row's path, and the hash of its bytes
         self.moments = np.stack(list(self._survey()))
-        self.layout = self._layout(batch_size)
+        self.usage = self._usage(batch_size)
 
     @property
     def about(self) -> str:
@@ -106,7 +106,7 @@ class CachedDataset(Dataset):
     def _survey(self) -> Iterator[np.ndarray]:
         with progress_bar("Reading", len(self._shards), "samples", shown=True) as bar:
             for shard, sample in zip(self._shards, self._read(np.arange(len(self._shards))), strict=True):
-                bucket = int(self.cache.shards["width"][shard]), int(self.cache.shards["height"][shard])
+                bucket = Size(int(self.cache.shards["width"][shard]), int(self.cache.shards["height"][shard]))
                 try:
                     about, raw = sample.description(), sample.arrays()["latent"]
                     if raw.shape != self.latent_shape(bucket) or not np.isfinite(raw).all():
@@ -118,15 +118,15 @@ class CachedDataset(Dataset):
                 yield moments(self.cache.snapshot.normalisation.apply(torch.tensor(raw)[None].float())[0].numpy())
                 bar.update()
 
-    def _layout(self, batch_size: int) -> BucketUsage:
+    def _usage(self, batch_size: int) -> BucketUsage:
         table, subsets = self.cache.shards, self.cache.snapshot.subsets
         repeats = np.array([0 if subset.validation else subset.repeats for subset in subsets])[table["subset"]]
         resolutions = np.array([subset.resolution for subset in subsets])[table["subset"]]
         buckets, index, _ = tally(np.column_stack([table["width"], table["height"]]))
         images, shown = (np.bincount(index, table["count"] * times).astype(int).tolist() for times in (1, repeats))
         sizes, bucket, resized = np.array([(e.size, e.bucket, e.resized) for e in self._entries]).transpose(1, 0, 2)
-        samples = Samples(sizes, resolutions[self._shards], repeats[self._shards], len(self.cache) / len(sizes))
-        counts = dict(zip(as_tuples(buckets), zip(images, shown, strict=True), strict=True))
+        samples = SampleSizes(sizes, resolutions[self._shards], repeats[self._shards], len(self.cache) / len(sizes))
+        counts = dict(zip(as_sizes(buckets), map(Headcount, images, shown), strict=True))
         return BucketUsage(samples, bucket, resized, batch_size, counts)
 
     def _items(self, names: set[str]) -> Iterator[Item]:
@@ -160,12 +160,12 @@ def _find(source: Source, names: set[str]) -> Iterator[Item]:
 
 def _entry(about: dict[str, Any], caption: bytes, bucket: Size) -> ShownSample:
     (height, width), (resized_height, resized_width) = about["original_size"], about["resized_size"]
-    size, resized = (_side(width), _side(height)), (_side(resized_width), _side(resized_height))
+    size, resized = Size(_side(width), _side(height)), Size(_side(resized_width), _side(resized_height))
     top, left = map(int, about["crops"][0][:2])
     if not (0 <= left <= resized[0] - bucket[0] and 0 <= top <= resized[1] - bucket[1]):
         raise ValueError("crop")
     text = shorten(caption.decode(errors="replace"))
-    return ShownSample(shorten(str(about["path"])), text, size, bucket, resized, (left, top))
+    return ShownSample(shorten(str(about["path"])), text, size, bucket, resized, Corner(left, top))
 
 
 def _side(value: Any) -> int:

@@ -1,54 +1,46 @@
-"""What a plan and a cache have in common, for those who show them."""
+"""What sources and a cache have in common, for those who show them."""
 
 import os
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from latentcache.buckets import BucketOptions
+from latentcache.buckets.advice import Advice, advise
+from latentcache.buckets.geometry import packed
+from latentcache.buckets.rules import aspect
 from latentcache.buckets.usage import BucketUsage
 from latentcache.models import Family
-from latentcache.sizes import Size
-
-_EXAMPLES = 20  # paths kept for each reason
+from latentcache.options import Options
+from latentcache.sizes import Corner, Size
+from latentcache.skips import SkipGroup
 
 
 @dataclass(frozen=True)
 class ShownSample:
-    """One sample. `crop` is the left and top of its bucket in the resized image."""
-
     name: str
     caption: str
     size: Size
     bucket: Size
     resized: Size
-    crop: tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """The inputs that were left out for one reason, and the first few of their paths."""
-
-    reason: str
-    count: int
-    examples: list[str]
+    crop: Corner  # of its bucket, in the resized image
 
 
 class Dataset(ABC):
-    """Samples in buckets, and the way to their images. A row is a position in `layout`."""
+    """Samples in buckets, and the way to their images. A row is a position in `usage`."""
 
     title: str
     family: Family
-    options: BucketOptions
-    layout: BucketUsage
+    options: Options
     resolutions: list[int]
-    size: int  # of the cache, in bytes
-    skipped: list[Skipped]
-    background: tuple[int, int, int] = (255, 255, 255)
-    max_pixels: int | None = None
+    usage: BucketUsage
+    cache_bytes: int
+    skip_groups: list[SkipGroup]
+
+    layout = property(lambda self: self.usage)
+    size = property(lambda self: self.cache_bytes)
+    skipped = property(lambda self: self.skip_groups)
 
     @abstractmethod
     def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
@@ -61,39 +53,30 @@ class Dataset(ABC):
 
     @property
     def skip_count(self) -> int:
-        return sum(group.count for group in self.skipped)
+        return sum(group.count for group in self.skip_groups)
+
+    def advise(self) -> Advice:
+        return advise(self.usage, self.options, self.family.multiple)
 
     def latent_shape(self, bucket: Size) -> tuple[int, int, int]:
-        return self.family.channels, bucket[1] // self.family.factor, bucket[0] // self.family.factor
+        return self.family.channels, bucket.height // self.family.factor, bucket.width // self.family.factor
 
     def worst_crops(self, count: int) -> list[int]:
         """The rows that lose most, one for each image size."""
-        crops = np.where(self.layout.placed, self.layout.crops, 0)
-        rows = np.argsort(-crops, kind="stable")[: np.count_nonzero(crops)]
-        firsts = np.unique(self.layout.samples.sizes[rows] @ np.array([1 << 32, 1]), return_index=True)[1]
-        return rows[np.sort(firsts)[:count]].tolist()
+        crops = np.where(self.usage.placed, self.usage.crops, 0)
+        worst_first = np.argsort(-crops, kind="stable")[: np.count_nonzero(crops)]
+        _, first_of_each_size = np.unique(packed(self.usage.samples.sizes[worst_first]), return_index=True)
+        return worst_first[np.sort(first_of_each_size)[:count]].tolist()
 
     def spread(self, count: int) -> list[int]:
         """Rows at even intervals from the tallest image to the widest."""
-        rows = np.flatnonzero(self.layout.placed)
-        widths, heights = self.layout.samples.sizes[rows].T
+        rows = np.flatnonzero(self.usage.placed)
+        tallest_first = rows[np.argsort(aspect(self.usage.samples.sizes[rows]), kind="stable")]
         count = min(count, len(rows))
-        return rows[np.argsort(widths / heights, kind="stable")][
-            ((np.arange(count) + 0.5) * len(rows) / max(count, 1)).astype(int)
-        ].tolist()
+        middles = (np.arange(count) + 0.5) * len(rows) / max(count, 1)
+        return tallest_first[middles.astype(int)].tolist()
 
 
 def last_part(location: object) -> str:
     """A title that does not tell a page's readers where the data lies."""
     return os.path.basename(os.path.abspath(str(location))) or str(location)
-
-
-def group_skips(skips: Iterable[tuple[str, str]]) -> list[Skipped]:
-    """Paths and reasons, by reason, the commonest first."""
-    counts: Counter[str] = Counter()
-    examples = defaultdict(list)
-    for path, reason in skips:
-        counts[reason] += 1
-        if counts[reason] <= _EXAMPLES:
-            examples[reason].append(path)
-    return [Skipped(reason, count, examples[reason]) for reason, count in counts.most_common()]

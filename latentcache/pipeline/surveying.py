@@ -1,0 +1,43 @@
+"""The first two steps alone, from image headers: what `encode` would put in a new cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from latentcache.errors import BadInputError
+from latentcache.executors import ExecutorOptions, Executors
+from latentcache.executors.job import Job
+from latentcache.grouping import split_by
+from latentcache.options import Options
+from latentcache.pipeline.guards import require_images
+from latentcache.pipeline.plan.selection import Selection, bucket_lists
+from latentcache.pipeline.scan.catalogue import Catalogue
+from latentcache.pipeline.scan.scanning import scan, with_supplied_partners
+from latentcache.sources import Source, open_sources
+from latentcache.storage import Location
+from latentcache.storage.inputs import content
+
+
+def survey(sources: Sequence[Location | Source], options: Options) -> Selection:
+    """No file is read whole, so equal hashes in the catalogue mark only likely duplicates."""
+    job = Job(open_sources(sources, options.source_options), options, headers_only=True)
+    with Executors(ExecutorOptions("inline")) as executors:
+        catalogue = scan(job, executors.serving(job))
+    require_images(catalogue, list(map(str, sources)))
+    options = with_supplied_partners(options, catalogue)
+    return Selection(options, catalogue, bucket_lists(options, catalogue, {}))
+
+
+def read_again(catalogue: Catalogue, items: np.ndarray) -> Iterator[tuple[int, bytes | None]]:
+    """Each of these items once, with its image file if that can still be read. An archive is gone through once."""
+    items = np.unique(items)
+    for unit, in_unit in split_by(catalogue.units[items], items):
+        unread = {catalogue.record(item).name: item for item in in_unit.tolist()}
+        source = catalogue.sources[catalogue.listing.source(unit)]
+        for found in source.read(catalogue.listing.unit(unit), set(unread)):
+            if found.name in unread and found.problem is None:
+                with suppress(BadInputError):
+                    data = content(found.image)
+                    yield unread.pop(found.name), data
+        yield from ((item, None) for item in unread.values())
