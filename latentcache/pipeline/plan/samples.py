@@ -38,10 +38,20 @@ class SampleSpec(NamedTuple):
 
     def sample(self, tensors: bytes) -> Sample:
         path, caption, metadata = Record.split(self.record)
-        geometry = f'"original_size":{self.original[::-1]},"resized_size":{self.resized[::-1]},'
-        geometry += f'"target_size":{self.bucket[::-1]},"crops":{self.crops}'
-        members = f'"path":{path},{geometry.replace(" ", "")},"metadata":{metadata},"content":"{self.content.hex()}",'
-        return Sample.of_members(self.key, self.id, self.tensor_ids, tensors, members, caption)
+        return Sample.of_image(
+            self.key,
+            self.id,
+            self.tensor_ids,
+            tensors,
+            caption=caption,
+            path_json=path,
+            metadata_json=metadata,
+            content=self.content,
+            original=self.original,
+            resized=self.resized,
+            bucket=self.bucket,
+            crops=self.crops,
+        )
 
 
 class SampleTable(Selection):
