@@ -14,9 +14,10 @@ def _wan_form(config: VaeConfig) -> LatentForm:
 _KL = VaeKind("kl", ("AutoencoderKL",), ("act_fn", "norm_num_groups"), fastest_path="fused")
 KINDS = (
     _KL,
-    replace(_KL, name="flux2", classes=("AutoencoderKLFlux2",), normalisation=kept_in_batch_norm),
+    replace(_KL, name="flux2", classes=("AutoencoderKLFlux2",), normalisation=kept_in_batch_norm,
+            other_tensors=("bn.",)),
     VaeKind("wan", ("AutoencoderKLQwenImage", "AutoencoderKLWan"), ("patch_size",), _wan_form,
-            has_frames=True, has_joint_qkv=True, fastest_path="fused"),
+            other_tensors=("conv1.", "conv2."), has_frames=True, has_joint_qkv=True, fastest_path="fused"),
     # Sana's authors rule out float16, and its linear attention sums over more positions than a self-check has.
     VaeKind("dc", ("AutoencoderDC",), ("attention_head_dim", "encoder_out_shortcut"),
             has_posterior=False, suits_float16=False, fastest_path="channels-last"),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from latentcache.errors import LatentCacheError
 from latentcache.models.files import first_line
+from latentcache.models.vae.architectures import KINDS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
     Tensors = dict[str, Tensor]
 
 _PREFIXES = ("first_stage_model.", "vae.")  # of the VAE within a whole checkpoint
-_PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.", "bn.", "conv1.", "conv2.")
+_PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
+_NAMES = (*_PARTS, *(start for kind in KINDS for start in kind.other_tensors))
 
 _OLD_ATTENTION = (
     (r"(attentions\.\d+)\.(q)uery\.", r"\1.to_\2."),
@@ -48,7 +50,7 @@ def _read(path: Path) -> Tensors:
         with safe_open(path, "pt") as file:
             names = file.keys()
             prefix = next((p for p in _PREFIXES if any(name.startswith(p) for name in names)), "")
-            wanted = tuple(prefix + part for part in _PARTS)
+            wanted = tuple(prefix + start for start in _NAMES)
             # A copy, since a mapped tensor would change if the file were overwritten during the run.
             return {
                 name.removeprefix(prefix): file.get_tensor(name).to(torch.float32, copy=True)

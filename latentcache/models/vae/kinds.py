@@ -47,6 +47,7 @@ class VaeKind:
     settings: tuple[str, ...] = ()
     latent_form: Callable[[VaeConfig], LatentForm] = halved_between_blocks
     normalisation: Callable[[VaeModule], Normalisation] = stated_in_config
+    other_tensors: tuple[str, ...] = ()  # how their names begin, beside those of the usual parts
     has_posterior: bool = True
     has_frames: bool = False  # its pixels and latents have a time axis
     has_joint_qkv: bool = False  # its `to_qkv` is no mere copy, as one made by fuse_qkv_projections() is
