@@ -40,7 +40,7 @@ class Compiled(NamedTuple):
     registers: int
     stack: int  # bytes spilled anywhere
     shared: int
-    loop: list[str]  # the main loop's instructions; all of them in a kernel that multiplies no matrices
+    loop: list[str]  # the main loop's instructions, if it has one
 
     @property
     def spills_in_loop(self) -> int:
@@ -104,7 +104,7 @@ def examine(binary):
 
 
 def main_loop(listing):
-    """The shortest loop around all the matrix products; if the compiler unrolled it, from the first to the last."""
+    """The shortest loop around the matrix products, even if it was unrolled. Without products, the longest loop."""
     labels, instructions, loops = {}, [], []
     for label, instruction in re.findall(r"(?m)^(\.L_\w+):|/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([^;]+);", listing):
         if label:
@@ -114,10 +114,11 @@ def main_loop(listing):
         if (jump := re.match(r"BRA.*`\((\.L_\w+)\)", instruction)) and jump[1] in labels:
             loops.append(range(labels[jump[1]], len(instructions)))
     products = [place for place, instruction in enumerate(instructions) if re.match(r"HG?MMA\S*\.F\d+", instruction)]
-    if not products:
-        return instructions
-    around = [loop for loop in loops if products[0] in loop]
-    loop = min(around, key=len, default=range(products[0], products[-1] + 1))
+    if products:
+        around = [loop for loop in loops if products[0] in loop]
+        loop = min(around, key=len, default=range(products[0], products[-1] + 1))
+    else:
+        loop = max(loops, key=len, default=range(0))
     return instructions[loop.start : loop.stop]
 
 
