@@ -7,7 +7,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from latentcache.cache import Cache, Sample, ShardWriter, Snapshot, Subset, Text, layout, snapshot, tables
+from latentcache.cache import Cache, Sample, ShardWriter, Snapshot, Subset, Text, history, layout, tables
 from latentcache.hashing import digest
 from latentcache.normalisation import Normalisation
 from latentcache.storage import open_storage
@@ -76,9 +76,9 @@ def draft(subsets, channels=4, kinds=("latent",), normalisation=NORMALISATION, t
 
 def publish(location, header, rows):
     storage = open_storage(location)
-    if generation := snapshot.current_generation(storage):
+    if generation := history.current_generation(storage):
         header = replace(header, lineage=Cache(storage).snapshot.lineage)
-    snapshot.publish(storage, generation, header, np.array(rows, tables.SHARDS), [])
+    history.publish(storage, generation, header, np.array(rows, tables.SHARDS), [])
     return Cache(location)
 
 
@@ -99,7 +99,7 @@ def write_cache(
 ):
     """Publish a snapshot of samples numbered from `first`, part by part."""
     storage = open_storage(location)
-    snapshot.claim(storage)
+    history.claim(storage)
     names = [f"{kind}.{variant}" if variant else kind for kind in kinds for variant in range(variants)]
     subsets = {
         p.subset: Subset(p.subset, p.subset.split("/")[0], p.repeats, 64, p.subset.endswith("/validation"))

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from latentcache.cache import layout, tables
+from latentcache.cache.history import describe_loss, lost_number, read_tag, usable_numbers
 from latentcache.cache.index import Shard
+from latentcache.cache.reader import read_samples
 from latentcache.cache.removal import explaining_removal
-from latentcache.cache.shard import Sample, read_samples
-from latentcache.cache.snapshot import Subset, describe_loss, lost_number, read_snapshot, read_tag, usable_numbers
+from latentcache.cache.sample import Sample
+from latentcache.cache.snapshot import Subset, read_snapshot
 from latentcache.cache.tables import Skip
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.storage import Location, Storage, open_storage

@@ -93,7 +93,7 @@ class Sample:
             f'"metadata":{metadata_json},'
             f'"content":"{content.hex()}",'
         )
-        return cls.of_members(key, id, tensor_ids, tensors, entries, caption)
+        return cls._of_entries(key, id, tensor_ids, tensors, entries, caption)
 
     @classmethod
     def build(
@@ -101,10 +101,10 @@ class Sample:
     ) -> Self:
         """A sample with any description. A companion's is empty."""
         entries = "".join(f"{json.dumps(name)}:{_compact(value)}," for name, value in description.items())
-        return cls.of_members(key, id, tensor_ids, tensors, entries, caption)
+        return cls._of_entries(key, id, tensor_ids, tensors, entries, caption)
 
     @classmethod
-    def of_members(cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, entries: str, caption: str) -> Self:
+    def _of_entries(cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, entries: str, caption: str) -> Self:
         """`entries` are those of the description, as JSON with a comma after each."""
         # With its ids in the tar, a lost index can be rebuilt and another reader can check the tensors.
         ids = f'"id":"{id.hex()}","tensor_ids":"{tensor_ids.hex()}","checksum":"{xxh3_64_hexdigest(tensors)}"'

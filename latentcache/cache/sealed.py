@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
+from latentcache.cache.damage import damage
 from latentcache.cache.layout import FORMAT
-from latentcache.errors import DamageError, LatentCacheError
+from latentcache.errors import LatentCacheError
 from latentcache.hashing import digest
 from latentcache.storage import Storage
 
@@ -15,12 +16,6 @@ _SEAL_BYTES = 32 + len(_END)
 
 class NewerFormatError(LatentCacheError):
     """The cache was written by a later release."""
-
-
-def damage(storage: Storage, name: str, cause: str) -> DamageError:
-    return DamageError(
-        f"{storage.url(name)} is damaged: {cause}. Run `latentcache verify --repair` on the cache, then encode again."
-    )
 
 
 def seal(value: dict[str, Any]) -> bytes:

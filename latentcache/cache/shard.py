@@ -1,8 +1,7 @@
-"""Writing and reading the samples of a WebDataset tar."""
+"""How samples lie in a WebDataset tar, and the writer of one."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128
@@ -11,16 +10,16 @@ from latentcache.cache import index
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import unique_name
 from latentcache.cache.sample import Sample
-from latentcache.cache.sealed import damage
-from latentcache.errors import MissingError
 from latentcache.storage import Storage
 from latentcache.storage.base import disk_errors
 
 BLOCK = 512
 TAR_END = bytes(2 * BLOCK)
 _BUFFER_BYTES = 256 << 10
-_GAP_BYTES = 64 << 10  # reading across a gap this small is cheaper than another request
-_READ_BYTES = 32 << 20
+
+Member = Literal["tensors", "json", "caption"]
+MEMBERS: tuple[Member, ...] = get_args(Member)  # in the order of a span
+Length = TypeVar("Length", int, np.ndarray)
 
 
 class ShardWriter:
@@ -84,83 +83,20 @@ def pack_sample(sample: Sample, name: str, position: int, offset: int) -> tuple[
     key = sample.key.hex()
     members = {f"{key}.safetensors": sample.tensors, f"{key}.json": sample.json, f"{key}.txt": sample.caption}
     span = b"".join(part for member, data in members.items() for part in _member(member, data))
-    place = (sample.key, sample.id, offset, len(span), *map(len, members.values()), xxh3_64_intdigest(span))
+    lengths = len(sample.tensors), len(sample.json), len(sample.caption)
+    place = (sample.key, sample.id, offset, len(span), *lengths, xxh3_64_intdigest(span))
     return span, index.pack_row(name, position, place, sample.tensor_ids)
 
 
-def padded(length: Any) -> Any:
-    """The bytes that a member of this length takes in a tar, with its header. Takes arrays too."""
+def padded(length: Length) -> Length:
+    """The bytes that a member of this length takes in a tar, with its header."""
     return BLOCK + (length + BLOCK - 1) // BLOCK * BLOCK
 
 
-def read_spans(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[memoryview | None]:
-    """The span of each row, or None where it is damaged. Rows that lie close together share a read."""
-    places = list(zip(rows["offset"].tolist(), rows["length"].tolist(), rows["checksum"].tolist(), strict=True))
-    for start, stop, run in _runs(places):
-        try:
-            data = memoryview(storage.read(shard.tar, start, stop))
-        except MissingError:
-            data = memoryview(b"")
-        for offset, length, checksum in run:
-            span = data[offset - start : offset - start + length]
-            yield span if len(span) == length and xxh3_64_intdigest(span) == checksum else None
-
-
-def try_samples(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Sample | None]:
-    """The sample of each row, or None where it is damaged."""
-    for row, span in zip(rows, read_spans(storage, shard, rows), strict=True):
-        yield None if span is None else split_span(row, span)
-
-
-def read_samples(storage: Storage, shard: Shard, rows: np.ndarray | None = None) -> Iterator[Sample]:
-    """The samples of these rows, or of the whole shard. Raises `DamageError` at a damaged one."""
-    rows = index.read_rows(storage, shard) if rows is None else rows
-    for key, sample in zip(rows["key"].tolist(), try_samples(storage, shard, rows), strict=True):
-        if sample is None:
-            raise damage(storage, shard.tar, f"sample {key.hex()} is wrong or missing")
-        yield sample
-
-
-def split_span(row: np.void, span: memoryview) -> Sample:
-    place: Any = row.item()
-    return Sample(place[0], place[1], row["tensor_ids"].tobytes(), *split_members(place, span))
-
-
-def split_members(place: tuple, span: memoryview) -> tuple[bytes, bytes, bytes]:
-    """The tensors, the JSON and the caption in a span."""
-    tensors_length, json_length, caption_length = place[4:7]
-    json_start = BLOCK + padded(tensors_length)
-    caption_start = json_start + padded(json_length)
-    return (
-        bytes(span[BLOCK : BLOCK + tensors_length]),
-        bytes(span[json_start : json_start + json_length]),
-        bytes(span[caption_start : caption_start + caption_length]),
-    )
-
-
-def is_whole(storage: Storage, name: str, expected: bytes) -> bool:
-    """Whether every byte of a file is as it was written."""
-    actual = xxh3_128()
-    try:
-        for block in storage.blocks(name):
-            actual.update(block)
-    except MissingError:
-        return False
-    return actual.digest() == expected
-
-
-def _runs(places: list[tuple[int, int, int]]) -> Iterator[tuple[int, int, list[tuple[int, int, int]]]]:
-    run: list[tuple[int, int, int]] = []
-    start = stop = 0
-    for place in places:
-        offset, length, _ = place
-        if run and not (stop <= offset <= stop + _GAP_BYTES and stop - start < _READ_BYTES):
-            yield start, stop, run
-            run = []
-        start, stop = start if run else offset, offset + length
-        run.append(place)
-    if run:
-        yield start, stop, run
+def member_offset(rows: np.ndarray, member: Member) -> np.ndarray | int:
+    """Where a member's data begins in the span of each row."""
+    earlier = MEMBERS[: MEMBERS.index(member)]
+    return BLOCK + sum(padded(rows[f"{each}_length"]) for each in earlier)
 
 
 _OWNER = b"0000644\0" + b"0000000\0" * 2  # mode, user, group
@@ -182,3 +118,21 @@ def member_key(header: bytes) -> bytes:
 
 def member_length(header: bytes) -> int:
     return int(header[124:135], 8)
+
+
+def read_spans(storage: Storage, shard: Shard, rows: np.ndarray) -> Any:  # MOVED: use reader.read_members
+    from latentcache.cache.reader import read_members
+
+    return read_members(storage, shard, rows)
+
+
+def split_members(place: tuple, members: Any) -> Any:  # MOVED: likewise
+    return members
+
+
+def __getattr__(name: str) -> Any:  # MOVED: goes once its users import from reader
+    from importlib import import_module
+
+    if name not in ("read_samples",):
+        raise AttributeError(name)
+    return getattr(import_module("latentcache.cache.reader"), name)

@@ -1,26 +1,23 @@
-"""Snapshots: the headers that say what a cache holds, their numbers and their tags."""
+"""A snapshot's header: what one state of a cache holds."""
 
 import re
 import secrets
-import time
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
-from latentcache.cache import index, layout, tables
+from latentcache.cache import index, layout
+from latentcache.cache.damage import damage
 from latentcache.cache.index import Shard
-from latentcache.cache.sealed import MAX_BYTES, NewerFormatError, damage, read_sealed, seal
-from latentcache.cache.tables import Skip, TableFile
+from latentcache.cache.sealed import read_sealed, seal
+from latentcache.cache.tables import TableFile
 from latentcache.cache.text_identity import TextIdentity
-from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
 
 MAX_REPEATS = 1_000_000
-_MOST_SNAPSHOTS = 100_000_000  # a higher hint is nobody's count of runs
 _NO_TABLE = TableFile("", 0, "")
 
 
@@ -109,54 +106,6 @@ class Snapshot:
         return seal(header)
 
 
-def snapshot_numbers(storage: Storage) -> list[int]:
-    """The numbers that have a file, in order, including those of snapshots that were set aside."""
-    if not storage.listable:
-        number = int(read_sealed(storage, layout.MARKER).get("latest", 0))
-        while storage.exists(layout.snapshot_file(number + 1)) and number < 1e9:
-            number += 1
-        return [number] if number else []
-    matches = (layout.SNAPSHOT.fullmatch(entry.name) for entry in storage.entries("snapshots"))
-    return sorted(int(match["number"]) for match in matches if match)
-
-
-def current_generation(storage: Storage) -> int:
-    """The highest number ever used. It outlives its snapshot's file in the marker, in a tag or in a repair's note."""
-    known = [_marked_number(storage), *snapshot_numbers(storage), *layout.snapshots_aside(storage)]
-    for tag in tag_names(storage):
-        with suppress(DamageError, NewerFormatError):
-            known.append(read_tag(storage, tag) or 0)
-    return max(number for number in known if number < _MOST_SNAPSHOTS)
-
-
-def lost_number(storage: Storage) -> int | None:
-    """The number of the newest snapshot, if its file has gone and no repair has accepted that."""
-    marked = _marked_number(storage)  # before the listing, as a writer creates the file first
-    if not storage.listable or marked <= max(snapshot_numbers(storage), default=0):
-        return None
-    return None if marked in layout.snapshots_aside(storage) else marked
-
-
-def describe_loss(storage: Storage, number: int) -> str:
-    return (
-        f"The newest snapshot, {storage.url(layout.snapshot_file(number))}, is missing. "
-        "Restore the file, or run `latentcache encode` again."
-    )
-
-
-def _marked_number(storage: Storage) -> int:
-    with suppress(MissingError, DamageError, NewerFormatError):
-        number = read_sealed(storage, layout.MARKER).get("latest")
-        if isinstance(number, int) and 0 < number < _MOST_SNAPSHOTS:
-            return number
-    return 0
-
-
-def usable_numbers(storage: Storage) -> list[int]:
-    asides = layout.asides(storage)
-    return [n for n in snapshot_numbers(storage) if layout.aside_file(layout.snapshot_file(n)) not in asides]
-
-
 def read_snapshot(storage: Storage, number: int) -> Snapshot:
     name = layout.snapshot_file(number)
     header = read_sealed(storage, name)
@@ -167,85 +116,6 @@ def read_snapshot(storage: Storage, number: int) -> Snapshot:
     if snapshot.number != number:
         raise damage(storage, name, f"it holds snapshot {snapshot.number}")
     return snapshot
-
-
-def claim(storage: Storage) -> None:
-    """Mark a new or empty folder as a cache."""
-    layout.require_cache_or_empty(storage)
-    if not storage.exists(layout.MARKER):
-        mark_latest(storage, current_generation(storage))
-
-
-def mark_latest(storage: Storage, number: int) -> None:
-    """Leave a hint for readers that cannot list."""
-    storage.write(layout.MARKER, seal({"latest": number}))
-
-
-def publish(storage: Storage, generation: int, draft: Snapshot, shards: np.ndarray, skips: list[Skip]) -> Snapshot:
-    """Commit a snapshot whose shards are durable, unless another writer has published since `generation`."""
-    snapshot = replace(
-        draft,
-        number=generation + 1,
-        created=round(time.time(), 3),
-        shards=tables.write_table(storage, generation, "shards", tables.shards_bytes(shards), len(shards)),
-        skipped=tables.write_table(storage, generation, "skipped", tables.skipped_bytes(skips), len(skips)),
-    )
-    commit(storage, generation, snapshot.number, snapshot.to_bytes())
-    return snapshot
-
-
-def commit(storage: Storage, generation: int, number: int, header: bytes) -> None:
-    if len(header) > MAX_BYTES:
-        raise LatentCacheError(f"The snapshot of {storage.root} would be too large to read. Give fewer sources.")
-    require_generation(storage, generation)  # this catches a winner whose number gc has freed since
-    if not storage.create(layout.snapshot_file(number), header):
-        raise _overtaken(storage)
-    with suppress(LatentCacheError):  # the snapshot stands without the hint
-        mark_latest(storage, number)
-
-
-def require_generation(storage: Storage, generation: int) -> None:
-    if current_generation(storage) != generation:
-        raise _overtaken(storage)
-
-
-def _overtaken(storage: Storage) -> LatentCacheError:
-    return LatentCacheError(
-        f"Another writer published a snapshot of {storage.root} while this one ran, so this one published nothing. "
-        "The cache is whole and the work is kept: run the same command again."
-    )
-
-
-def read_tag(storage: Storage, tag: str) -> int | None:
-    name = layout.tag_file(tag)
-    try:
-        number = read_sealed(storage, name).get("snapshot")
-    except MissingError:
-        return None
-    except DamageError:
-        number = None
-    if not isinstance(number, int):
-        raise DamageError(f"The tag {storage.url(name)} is damaged. Restore the file, or delete it.")
-    return number
-
-
-def tag_names(storage: Storage) -> list[str]:
-    entries = storage.entries("tags") if storage.listable else ()
-    return sorted(match["tag"] for entry in entries if (match := layout.TAG.fullmatch(entry.name)))
-
-
-def read_tags(storage: Storage) -> dict[str, int]:
-    return {tag: number for tag in tag_names(storage) if (number := read_tag(storage, tag)) is not None}
-
-
-def write_tag(storage: Storage, tag: str, number: int) -> None:
-    storage.write(layout.tag_file(tag), seal({"snapshot": number}))
-
-
-def refuse_newer_format(storage: Storage) -> None:
-    """A later release's marker means that it may have written files whose rules we do not know."""
-    with suppress(MissingError, DamageError):
-        read_sealed(storage, layout.MARKER)
 
 
 def _parse(header: dict[str, Any]) -> Snapshot:
@@ -292,3 +162,20 @@ def _parse_text(value: dict[str, Any]) -> Text:
         raise ValueError("the empty caption's shard")
     identity = TextIdentity.from_json(dict(value["recipe"]), value.get("encoders"))
     return Text(identity.recipe, shard, value.get("encoders"))
+
+
+def __getattr__(name: str) -> Any:  # MOVED: goes once its users import from history
+    from importlib import import_module
+
+    if name not in (
+        "claim",
+        "publish",
+        "current_generation",
+        "require_generation",
+        "usable_numbers",
+        "refuse_newer_format",
+        "read_tag",
+        "write_tag",
+    ):
+        raise AttributeError(name)
+    return getattr(import_module("latentcache.cache.history"), name)

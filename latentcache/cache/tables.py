@@ -10,9 +10,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from latentcache.cache import index, layout
+from latentcache.cache.damage import damage
 from latentcache.cache.index import Shard
-from latentcache.cache.sealed import damage
-from latentcache.cache.shard import BLOCK, is_whole
+from latentcache.cache.reader import is_whole
+from latentcache.cache.shard import BLOCK
 from latentcache.errors import MissingError
 from latentcache.hashing import digest
 from latentcache.storage import Storage

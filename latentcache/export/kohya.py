@@ -15,7 +15,7 @@ import numpy as np
 from latentcache.buckets import Buckets
 from latentcache.cache import Cache, Sample, Skip, Subset
 from latentcache.cache.keys import name_id, sample_keys
-from latentcache.cache.shard import read_samples
+from latentcache.cache.reader import read_samples
 from latentcache.errors import DamageError, LatentCacheError, UsageError
 from latentcache.hashing import ID
 from latentcache.options import Options, merge_options

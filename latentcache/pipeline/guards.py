@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from latentcache.cache import Cache, Shard, Skip, index
+from latentcache.cache import Cache, Shard, Skip
 from latentcache.cache.keys import sample_keys
+from latentcache.cache.reader import salvage_rows
 from latentcache.cache.tables import shard_of
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup
@@ -61,7 +62,7 @@ def count_removed(previous: Cache, plan: Plan) -> int:
 
 def _known_rows(previous: Cache, shard: Shard, donors: dict[str, Donor]) -> np.ndarray:
     """The sound rows of a shard's index, or those that were recovered from its tar."""
-    rows, sound = index.salvage_rows(previous.storage, shard)
+    rows, sound = salvage_rows(previous.storage, shard)
     if sound.sum() < shard.count and shard.tar in donors:
         recovered = donors[shard.tar].rows
         return recovered[recovered["tensor_ids"][:, 0] != NO_ID][: shard.count]

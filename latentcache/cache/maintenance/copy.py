@@ -8,21 +8,22 @@ from xxhash import xxh3_128
 
 from latentcache.cache import index, layout
 from latentcache.cache.cache import Cache
-from latentcache.cache.index import Shard
-from latentcache.cache.removal import explaining_removal
-from latentcache.cache.sealed import damage
-from latentcache.cache.snapshot import (
+from latentcache.cache.damage import damage
+from latentcache.cache.history import (
     claim,
     commit,
     current_generation,
     lost_number,
-    read_snapshot,
     read_tag,
     read_tags,
     refuse_newer_format,
     snapshot_numbers,
     write_tag,
 )
+from latentcache.cache.index import Shard
+from latentcache.cache.reader import read_header, read_rows
+from latentcache.cache.removal import explaining_removal
+from latentcache.cache.snapshot import read_snapshot
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.storage import Storage
 from latentcache.storage.base import disk_errors
@@ -60,7 +61,7 @@ def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], o
     missing = [
         shard
         for shard in listed
-        if (sizes.get(shard.tar), sizes.get(shard.index)) != (shard.size, shard.row_range(0, shard.count)[1])
+        if (sizes.get(shard.tar), sizes.get(shard.index)) != (shard.size, shard.index_size)
         or layout.aside_file(shard.tar) in sizes
     ]
     sent, total = 0, sum(shard.size for shard in missing)
@@ -82,8 +83,8 @@ def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], o
 
 
 def _copy_shard(source: Storage, destination: Storage, shard: Shard) -> int:
-    recipe = index.read_header(source, shard.folder, shard.name)[1]
-    rows = index.read_rows(source, shard)
+    recipe = read_header(source, shard.folder, shard.name)[1]
+    rows = read_rows(source, shard)
     _copy_file(source, destination, shard.tar, shard.hash)
     destination.write(shard.index, index.pack_header(shard, recipe) + rows.tobytes())
     destination.delete(layout.aside_file(shard.tar))

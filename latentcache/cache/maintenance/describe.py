@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from latentcache.cache.cache import Cache
-from latentcache.cache.snapshot import read_tags, usable_numbers
+from latentcache.cache.history import read_tags, usable_numbers
 from latentcache.errors import DamageError, MissingError
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from latentcache.cache import layout, tables
 from latentcache.cache.cache import Cache
-from latentcache.cache.shard import is_whole
-from latentcache.cache.snapshot import lost_number, read_tags, refuse_newer_format, usable_numbers
+from latentcache.cache.history import lost_number, read_tags, refuse_newer_format, usable_numbers
+from latentcache.cache.reader import is_whole
 from latentcache.errors import DamageError, MissingError, UsageError
 from latentcache.phrases import counted
 from latentcache.storage import Storage, StoredFile
@@ -120,7 +120,7 @@ def _gaps(cache: Cache, sizes: dict[str, int], checked: Container[str], newest: 
     storage, snapshot = cache.storage, cache.snapshot
     for shard in cache.listed():
         if shard.tar not in checked and (newest or layout.aside_file(shard.tar) not in sizes):
-            for name, size in ((shard.tar, shard.size), (shard.index, shard.row_range(0, shard.count)[1])):
+            for name, size in ((shard.tar, shard.size), (shard.index, shard.index_size)):
                 if sizes.get(name) != size and (fault := _size_fault(storage, name, size)):
                     yield f"snapshot {snapshot.number} needs {name}, which {fault}"
     if layout.aside_file(snapshot.skipped.name) in sizes:

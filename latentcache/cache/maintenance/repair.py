@@ -1,18 +1,19 @@
 """Save what is sound in damaged shards, so that the next `encode` redoes only the rest."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from latentcache.cache import index, layout, tables
+from latentcache.cache import layout, tables
 from latentcache.cache.cache import Cache
+from latentcache.cache.history import current_generation, lost_number, mark_latest, publish, usable_numbers
 from latentcache.cache.index import Shard
 from latentcache.cache.maintenance.verify import Verdict
+from latentcache.cache.reader import read_header, salvage_rows, salvage_samples
 from latentcache.cache.reindex import recover
-from latentcache.cache.shard import Sample, ShardWriter, try_samples
-from latentcache.cache.snapshot import current_generation, lost_number, mark_latest, publish, usable_numbers
+from latentcache.cache.shard import ShardWriter
 from latentcache.cache.tables import Skip
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_json
@@ -44,7 +45,7 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
     for tar, shard in damaged.items():
         if shard and tar not in listed:
             with suppress(DamageError, MissingError):  # without its header, nothing says what recipe it had
-                _rewrite(storage, shard, index.read_header(storage, shard.folder, shard.name)[1], generation)
+                _rewrite(storage, shard, read_header(storage, shard.folder, shard.name)[1], generation)
     if cache and (listed & damaged.keys() or sound[-1] in verdict.damaged_skip_lists):
         _republish(cache, damaged, verdict, generation, result)
     skip_lists = [Cache(storage, number).snapshot.skipped.name for number in verdict.damaged_skip_lists]
@@ -78,7 +79,7 @@ def _republish(cache: Cache, damaged: Container[str], verdict: Verdict, generati
         companion = cache.companion(position) if draft.text else None
         pair = [part for part in (shard, companion) if part]
         if any(part.tar in damaged for part in pair):
-            keys = set.intersection(*({sample.key for sample in _sound_samples(storage, part)} for part in pair))
+            keys = set.intersection(*({sample.key for sample in salvage_samples(storage, part)} for part in pair))
             shard = _rewrite(storage, pair[0], draft.recipe_id, generation, keys)
             companion = companion and _rewrite(storage, companion, text_recipe, generation, keys)
             lost = _name_lost(storage, pair[0], keys, paths)
@@ -92,7 +93,7 @@ def _republish(cache: Cache, damaged: Container[str], verdict: Verdict, generati
 
 def _name_lost(storage: Storage, shard: Shard, saved: set[bytes], paths: dict[str | None, str]) -> list[str]:
     """A name for each sample that was not saved: its path if that can still be read, else its key, else its shard."""
-    rows, sound = index.salvage_rows(storage, shard)
+    rows, sound = salvage_rows(storage, shard)
     keys = [key.hex() for key in rows["key"][sound].tolist() if key not in saved]
     names = [paths.get(key, f"sample {key}") for key in keys]
     return names + [f"a sample of {shard.tar}"] * (shard.count - len(saved) - len(names))
@@ -102,12 +103,7 @@ def _rewrite(
     storage: Storage, shard: Shard, recipe: bytes, generation: int, keys: Container[bytes] | None = None
 ) -> Shard | None:
     with ShardWriter(storage, shard.folder, recipe, generation) as writer:
-        for sample in _sound_samples(storage, shard):
+        for sample in salvage_samples(storage, shard):
             if keys is None or sample.key in keys:
                 writer.add(sample)
         return writer.close() if writer.count else None
-
-
-def _sound_samples(storage: Storage, shard: Shard) -> Iterator[Sample]:
-    rows, sound = index.salvage_rows(storage, shard)
-    return filter(None, try_samples(storage, shard, rows[sound]))

@@ -1,6 +1,5 @@
 """Check every byte of a cache, and name what is damaged."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +9,14 @@ from functools import partial
 
 import numpy as np
 
-from latentcache.cache import index, layout
+from latentcache.cache import layout
 from latentcache.cache.cache import Cache
+from latentcache.cache.damage import DamagedFileError
+from latentcache.cache.history import lost_number, read_tag, tag_names, usable_numbers
 from latentcache.cache.index import Shard
+from latentcache.cache.reader import find_damaged, is_whole, read_header, read_unchecked_json, salvage_rows
+from latentcache.cache.sample import parse_description
 from latentcache.cache.sealed import NewerFormatError, read_sealed
-from latentcache.cache.shard import is_whole, read_spans, split_span
-from latentcache.cache.snapshot import lost_number, read_tag, tag_names, usable_numbers
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.storage import Storage
@@ -108,11 +109,12 @@ def _listed_shards(
             cache = Cache(storage, number)
             if layout.aside_file(cache.snapshot.skipped.name) not in asides:
                 sum(1 for _ in cache.skipped())
-        except (DamageError, NewerFormatError) as error:
-            verdict.faults.append(Fault(layout.snapshot_file(number), str(error).split(". Run `")[0]))
+        except DamagedFileError as error:
+            verdict.faults.append(Fault(layout.snapshot_file(number), error.finding))
+            (verdict.damaged_skip_lists if cache else verdict.damaged_snapshots).append(number)
+        except NewerFormatError as error:
             # A later release's snapshot looks the same as one with a damaged version, and must not be set aside.
-            if isinstance(error, DamageError):
-                (verdict.damaged_skip_lists if cache else verdict.damaged_snapshots).append(number)
+            verdict.faults.append(Fault(layout.snapshot_file(number), str(error)))
         if cache:
             recipes = cache.snapshot.recipe_id, digest_json(cache.snapshot.text and cache.snapshot.text.recipe)
             for shard in cache.listed():
@@ -129,7 +131,7 @@ def _add_unlisted(storage: Storage, shards: dict[str, Shard], verdict: Verdict, 
             if match["kind"] != "idx" or match["staged"] or tar in shards or layout.aside_file(tar) in asides:
                 continue
             try:
-                shards[tar] = index.read_header(storage, match["folder"], match["unique"])[0]
+                shards[tar] = read_header(storage, match["folder"], match["unique"])[0]
             except MissingError:  # a running encode has packed it
                 continue
             except DamageError:
@@ -138,34 +140,35 @@ def _add_unlisted(storage: Storage, shards: dict[str, Shard], verdict: Verdict, 
 
 
 def _faults(storage: Storage, shard: Shard) -> list[Fault]:
-    rows, sound = index.salvage_rows(storage, shard)
+    rows, sound = salvage_rows(storage, shard)
     faults = [Fault(shard.index, f"row {row} is damaged") for row in np.flatnonzero(~sound).tolist()]
     if cause := _index_fault(storage, shard):
         faults.append(Fault(shard.index, cause))
     if not storage.exists(shard.tar):
         return [*faults, Fault(shard.tar, f"it is missing, with its {shard.count:,} samples")]
     if not is_whole(storage, shard.tar, shard.hash):
-        spans = zip(rows[sound], read_spans(storage, shard, rows[sound]), strict=True)
-        found = [_sample_fault(storage, shard, row) for row, span in spans if span is None]
+        rows = rows[sound]
+        found = [_sample_fault(storage, shard, rows[position]) for position in find_damaged(storage, shard, rows)]
         faults += found or [Fault(shard.tar, "bytes outside its samples differ")]
     return faults
 
 
 def _index_fault(storage: Storage, shard: Shard) -> str | None:
     try:
-        if index.read_header(storage, shard.folder, shard.name)[0] != shard:
+        if read_header(storage, shard.folder, shard.name)[0] != shard:
             return "it describes another tar"
     except MissingError:
         return "it is missing"
     except DamageError:
         return "its header is damaged"
-    end = shard.row_range(0, shard.count)[1]
+    end = shard.index_size
     return None if len(storage.read(shard.index, end - 1, end + 1)) == 1 else "its length is wrong"
 
 
-def _sample_fault(storage: Storage, shard: Shard, row: np.void) -> Fault:
-    path = None
-    with suppress(LatentCacheError, ValueError, LookupError, TypeError, RecursionError):
-        span = storage.read(shard.tar, int(row["offset"]), int(row["offset"] + row["length"]))
-        path = str(json.loads(split_span(row, memoryview(span)).json)["path"])
-    return Fault(shard.tar, "a sample is damaged", row["key"].tobytes().hex(), path)
+def _sample_fault(storage: Storage, shard: Shard, row: np.ndarray) -> Fault:
+    description = None
+    with suppress(LatentCacheError):
+        description = parse_description(read_unchecked_json(storage, shard, row))
+    return Fault(
+        shard.tar, "a sample is damaged", row["key"].tobytes().hex(), description.path if description else None
+    )

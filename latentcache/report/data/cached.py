@@ -18,8 +18,7 @@ from latentcache.buckets import tally
 from latentcache.buckets.geometry import MAX_IMAGE_SIDE, as_sizes
 from latentcache.buckets.usage import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout
-from latentcache.cache.index import read_rows
-from latentcache.cache.shard import read_samples
+from latentcache.cache.reader import read_rows, read_samples
 from latentcache.checks import whole_number
 from latentcache.errors import BadInputError, DamageError, LatentCacheError
 from latentcache.grouping import split_by

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from latentcache.cache.buffers import gather
+from latentcache.cache.reader import Spans
 from latentcache.cache.sample import JSON_ERRORS, Descriptions, parse_descriptions, scan_descriptions
-from latentcache.cache.shard import BLOCK, padded
-from latentcache.stream.batches.fetch import Spans, gather
+from latentcache.cache.shard import BLOCK, Member
 
 _MAX_HEADER_BYTES = 64 << 10
 _DTYPES = {
@@ -79,15 +80,14 @@ def _layout(header: bytes, length: int) -> Layout:
 
 
 def captions(spans: Spans) -> list[str]:
-    rows = spans.rows
-    starts = spans.starts + padded(rows["tensors_length"]) + padded(rows["json_length"]) + BLOCK
-    texts = _slices(spans, starts, rows["caption_length"])
+    texts = _copies(spans, "caption")
+    # Decoding all at once is quicker, unless a caption holds the separator.
     together = b"\0".join(texts).decode(errors="replace").split("\0")
-    return together if len(together) == len(texts) else [str(text, errors="replace") for text in texts]
+    return together if len(together) == len(texts) else [text.decode(errors="replace") for text in texts]
 
 
 def descriptions(spans: Spans, *, metadata: bool) -> Descriptions:
-    texts = _slices(spans, spans.starts + padded(spans.rows["tensors_length"]) + BLOCK, spans.rows["json_length"])
+    texts = _copies(spans, "json")
     if not metadata and not spans.problems and (scanned := scan_descriptions(texts)):
         return scanned
     parsed, invalid = parse_descriptions(texts)
@@ -96,10 +96,6 @@ def descriptions(spans: Spans, *, metadata: bool) -> Descriptions:
     return parsed
 
 
-def _slices(spans: Spans, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:
-    lengths = lengths.copy()
-    lengths[list(spans.problems)] = 0
+def _copies(spans: Spans, member: Member) -> list[bytes]:
     view = spans.buffer.data  # thousands of live views would set off the garbage collector; bytes do not
-    return [
-        view[start:stop].tobytes() for start, stop in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
-    ]
+    return [view[start:stop].tobytes() for start, stop in spans.bounds(member)]

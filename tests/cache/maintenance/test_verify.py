@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import latentcache as lc
-from latentcache.cache import index
 from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.cache.maintenance.repair import repair
 from latentcache.cache.maintenance.verify import verify
+from latentcache.cache.reader import read_rows
 from latentcache.storage import open_storage
 from tests.caches import assert_fresh, by_path, encode, faults, flip_bit
 from tests.support import make_folder
@@ -26,7 +26,7 @@ def damage_a_sample(cache, row=1):
     """Flip a bit in one sample's latent, and give its shard and key."""
     opened = lc.open(cache)
     shard = opened.shard(0)
-    place = index.read_rows(opened.storage, shard)[row]
+    place = read_rows(opened.storage, shard)[row]
     flip_bit(cache / shard.tar, int(place["offset"]) + 900)
     return shard, place["key"].tobytes().hex()
 
@@ -72,7 +72,7 @@ def test_a_repair_costs_only_the_damaged_sample(encoded, through_vae):
     paths = {sample["id"]: path for path, sample in by_path(cache).items()}
     shard, key = damage_a_sample(cache)
     [fault] = faults(cache)
-    damaged = paths[index.read_rows(open_storage(cache), shard)[1]["id"].tobytes().hex()]
+    damaged = paths[read_rows(open_storage(cache), shard)[1]["id"].tobytes().hex()]
     assert (fault.file, fault.key, fault.path) == (shard.tar, key, damaged)
     with pytest.raises(lc.LatentCacheError, match=rf"(?=.*{shard.name})(?=.*{key})(?=.*--repair)"):
         list(streamed(cache))

@@ -1,0 +1,116 @@
+"""Many byte ranges of several files, read into one buffer with few requests. `reader` judges what arrives."""
+
+import os
+import stat
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from latentcache.errors import MissingError
+from latentcache.storage import Storage
+from latentcache.storage.base import disk_errors
+
+NO_LIMIT = 1 << 62
+
+Map = Callable[[Callable[[int], None], Iterable[int]], Iterable[None]]  # `map`, or that of a pool of threads
+
+
+class RangedFile(NamedTuple):
+    """A file, and when neighbouring ranges of it share a request."""
+
+    storage: Storage
+    name: str
+    gap: int  # the most bytes between two ranges that are worth reading
+    request_bytes: int  # about the most to ask for at once
+
+
+class Requests:
+    """The reads that cover some ranges. Their bytes lie one after another in a buffer of `size` bytes."""
+
+    def __init__(self, files: Sequence[RangedFile], file: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> None:
+        """The columns have an entry for each range, and at least one. Only neighbouring entries are merged."""
+        ends = offsets + lengths
+        firsts = _first_ranges(files, file, offsets, ends)
+        counts = np.diff(firsts, append=len(offsets))
+        request_offsets = offsets[firsts]
+        request_lengths = ends[firsts + counts - 1] - request_offsets
+        request_ends = np.cumsum(request_lengths)
+        request_starts = request_ends - request_lengths
+
+        self.size = int(request_ends[-1])
+        # In the buffer, for each range:
+        self.starts = offsets + np.repeat(request_starts - request_offsets, counts)
+        self.ends = self.starts + lengths
+        # For each request:
+        self._files, self._file, self._offsets = files, file[firsts].tolist(), request_offsets.tolist()
+        # For each request, and once more for the end of the last:
+        self._firsts, self._starts = [*firsts.tolist(), len(offsets)], [*request_starts.tolist(), self.size]
+
+    def read(
+        self, buffer: memoryview, run: Map = map, on_arrival: Callable[[int, int], None] = lambda first, stop: None
+    ) -> None:
+        """Fill the buffer. `run` maps over the requests to remote stores.
+
+        `on_arrival` is told of the ranges that a request brought whole, while they are still in the processor's cache.
+        Those that a short or missing file lacks never arrive.
+        """
+        offsets, starts, firsts = self._offsets, self._starts, self._firsts
+
+        def received(request: int, length: int) -> None:
+            first, stop, end = firsts[request], firsts[request + 1], starts[request] + length
+            on_arrival(first, stop if end == starts[request + 1] else bisect_right(self.ends, end, first, stop))
+
+        def download(request: int) -> None:
+            file, start = self._files[self._file[request]], starts[request]
+            length = starts[request + 1] - start
+            with suppress(MissingError):
+                data = file.storage.read(file.name, offsets[request], offsets[request] + length)[:length]
+                buffer[start : start + len(data)] = data
+                received(request, len(data))
+
+        downloads: list[int] = []
+        for number, group in groupby(enumerate(self._file), itemgetter(1)):
+            file, requests = self._files[number], [request for request, _ in group]
+            if file.storage.remote:
+                downloads += requests
+                continue
+            targets = ((offsets[request], buffer[starts[request] : starts[request + 1]]) for request in requests)
+            with suppress(MissingError):
+                for request, length in zip(requests, _read_into(file.storage, file.name, targets), strict=True):
+                    received(request, length)
+        list(run(download, downloads))
+
+
+def _first_ranges(files: Sequence[RangedFile], file: np.ndarray, offsets: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The positions of the ranges that begin a request."""
+    gap, request_bytes = np.array([(each.gap, each.request_bytes) for each in files], np.int64)[file].T
+    distance = offsets[1:] - ends[:-1]
+    begins = np.ones(len(offsets), bool)
+    begins[1:] = (file[1:] != file[:-1]) | (distance < 0) | (distance > gap[1:])
+    # A long run of neighbours is cut again at each multiple of the request's size.
+    run_offset = offsets[begins][np.cumsum(begins) - 1]
+    piece = (offsets - run_offset) // request_bytes
+    begins[1:] |= piece[1:] != piece[:-1]
+    return np.flatnonzero(begins)
+
+
+def _read_into(storage: Storage, name: str, targets: Iterable[tuple[int, memoryview]]) -> Iterator[int]:
+    path = storage.url(name)
+    with disk_errors("read", path):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise MissingError(f"{path} is not a plain file. Restore it from a copy.")
+            for offset, target in targets:
+                received = count = os.preadv(descriptor, [target], offset)
+                while count and received < len(target):
+                    count = os.preadv(descriptor, [target[received:]], offset + received)
+                    received += count
+                yield received
+        finally:
+            os.close(descriptor)
