@@ -21,10 +21,24 @@ _HOMES = {
     "encode": "pipeline.encode",
     "open": "api",
 }
-__all__ = list(_HOMES)
+# Written out, since a type checker takes only these as exported.
+__all__ = [
+    "Buckets",
+    "Cache",
+    "Item",
+    "LatentCacheError",
+    "LatentStream",
+    "Source",
+    "Summary",
+    "Unit",
+    "decode",
+    "denoiser_inputs",
+    "denoiser_output",
+    "encode",
+    "open",
+]
 
 if TYPE_CHECKING:
-    # ruff: noqa: F401
     from latentcache.api import decode, open
     from latentcache.buckets import Buckets
     from latentcache.cache import Cache

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from latentcache.cache import Cache
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import get_family
 from latentcache.models.vae.loading import VaeIdentity, decode_latents, identify_vae, load_vae
-from latentcache.options import MODULE, object_needed
+from latentcache.options import MODULE, is_object, object_needed
 from latentcache.storage import Location
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
+    from torch import device as Device
+    from torch.nn import Module
 
 
-def open(path: Location, snapshot: int | str | None = None, vae: Any = None) -> Cache:
+def open(path: Location, snapshot: int | str | None = None, vae: Location | Module | None = None) -> Cache:
     """Open the newest snapshot of a cache, or the one with this number or tag.
 
     With `vae`, a module or a location, refuse a cache that was made with other weights.
@@ -27,7 +29,7 @@ def open(path: Location, snapshot: int | str | None = None, vae: Any = None) -> 
     return cache
 
 
-def decode(cache: Cache | Location, latents: Tensor, vae: Any = None) -> list[Image]:
+def decode(cache: Cache | Location, latents: Tensor, vae: Location | Module | None = None) -> list[Image]:
     """The pictures that a batch of normalised latents stands for. Pass `vae` as a module to load it only once."""
     cache = cache if isinstance(cache, Cache) else Cache(cache)
     snapshot = cache.snapshot
@@ -39,17 +41,17 @@ def decode(cache: Cache | Location, latents: Tensor, vae: Any = None) -> list[Im
     return decode_latents(module, snapshot.normalisation.invert(batch.detach().float()))
 
 
-def cache_vae(cache: Cache, vae: Any = None, device: Any = "cpu") -> Any:
+def cache_vae(cache: Cache, vae: Location | Module | None = None, device: str | Device = "cpu") -> Module:
     """The VAE that made a cache, checked. One that is loaded here is put on `device`."""
     location = cache.snapshot.options.get("vae") if vae is None else vae
     if location == MODULE:
         raise object_needed("vae")
     module = load_vae(get_family(cache.snapshot.model), location)
     _require_vae(cache, module)
-    return module if hasattr(location, "parameters") else module.to(device)
+    return module if is_object(location) else module.to(device)
 
 
-def _require_vae(cache: Cache, vae: Any) -> None:
+def _require_vae(cache: Cache, vae: Location | Module) -> None:
     if not VaeIdentity.from_json(cache.snapshot.vae).matches(identify_vae(get_family(cache.snapshot.model), vae)):
         raise LatentCacheError(
             f"{cache.storage.root} was made with other VAE weights than these. "

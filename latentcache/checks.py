@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from math import inf
 from numbers import Integral, Real
 
-import numpy as np
-
 from latentcache.errors import UsageError
 
 
-def whole_number(name: str, value: object, least: int = 1, most: float = inf) -> int:
+def whole_number(name: str, value: object, least: float = 1, most: float = inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise UsageError(f"{name} must be a whole number {_range(least, most)}, not {value!r}.")
     return int(value)
@@ -23,7 +21,8 @@ def number(name: str, value: object, least: float = 0, most: float = inf) -> flo
 
 def boolean(name: str, value: object) -> bool:
     """0, 1 and None are taken for what they mean. Text is refused, since "false" would count as true."""
-    if value is None or (isinstance(value, int | float | np.bool_ | np.number) and value in (0, 1)):
+    is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()  # such as numpy's
+    if value is None or (is_scalar and value in (0, 1)):
         return bool(value)
     raise UsageError(f"{name}={value!r} is neither true nor false. Write {name}=True or {name}=False.")
 

@@ -1,6 +1,7 @@
-"""Counts, sizes and users' text, as people should read them."""
+"""Counts, sizes, tables and users' text, as people should read them."""
 
 import re
+from collections.abc import Sequence
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\ud800-\udfff]")
 
@@ -20,3 +21,14 @@ def byte_size(size: float) -> str:
             break
         size /= 1000
     return f"{size:.3g} {unit}" if size < 999.5 else f"{size:,.0f} {unit}"
+
+
+def table(rows: Sequence[Sequence[str]], align: str, widths: Sequence[int] | None = None) -> list[str]:
+    """Lines in columns. `align` has a `<` or a `>` for each column. Give `widths` for rows that come one by one."""
+    if widths is None:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        return "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True))
+
+    return [line(row).rstrip() for row in rows]

@@ -33,5 +33,6 @@ def test_the_reference_has_every_command_and_flag():
 
 def test_every_public_name_exists_and_is_documented():
     reference = (ROOT / "docs/api.md").read_text()
+    assert lc.__all__ == sorted(lc._HOMES)
     for name in lc.__all__:
         assert getattr(lc, name).__doc__ and f"`lc.{name}`" in reference

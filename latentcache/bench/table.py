@@ -1,8 +1,23 @@
 """The report as text, in the parts that become known one after another."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from latentcache.phrases import table
+
 _MOST_WARNINGS = 8
+# Each row is printed as soon as it is known, so the widths cannot depend on the rows.
+_WIDTHS = {
+    "": 15,
+    "precision": 9,
+    "batch": 5,
+    "images/s": 8,
+    "VAE alone": 9,
+    "warm-up": 7,
+    "peak memory": 11,
+    "error": 10,
+    "of peak": 7,
+}
 
 
 def heading(report: dict[str, Any]) -> str:
@@ -12,15 +27,14 @@ def heading(report: dict[str, Any]) -> str:
         + f"{report['operations_per_image'] / 1e12:.3g} TFLOP an image in the stock module",
         f"Matrix products peak at {report['matmul_peak'] / 1e12:.3g} TFLOP/s in {report['matmul_precision']}",
         "",
-        f"{'':16}{'precision':>10}{'batch':>7}{'images/s':>10}{'VAE alone':>11}{'warm-up':>9}{'peak memory':>13}"
-        f"{'error':>12}{'of peak':>9}",
+        _line(list(_WIDTHS)),
     ]
     return "\n".join(lines)
 
 
 def row(result: dict[str, Any]) -> str:
     """A contender's figures, and under them its warnings."""
-    lines = [f"{result['name']:16}{_figures(result)}"]
+    lines = [_figures(result)]
     lines += [f"    {warning:.500}" for warning in result["warnings"][:_MOST_WARNINGS]]
     if len(result["warnings"]) > _MOST_WARNINGS:
         lines.append("    and more, which --json lists")
@@ -44,18 +58,30 @@ def details(report: dict[str, Any]) -> str:
         lines += [f"    {times}"] if times else []
         lines += [f"    {name} was left out: {error}" for name, error in race["errors"].items()]
     if "kernels" in ours:
-        lines += ["", f"{'share':>6}{'ms':>10}{'calls':>7}  kernel"]
-        lines += ["{share:6.1%}{milliseconds:10.2f}{calls:7}  {name:.90}".format(**row) for row in ours["kernels"]]
+        kernels = [
+            (f"{kernel['share']:.1%}", f"{kernel['milliseconds']:.2f}", str(kernel["calls"]), kernel["name"][:90])
+            for kernel in ours["kernels"]
+        ]
+        lines += ["", *table([("share", "ms", "calls", "kernel"), *kernels], ">>><")]
     return "\n".join(lines)
 
 
 def _figures(result: dict[str, Any]) -> str:
     if "failure" in result:
-        return f" {result['failure']}"
-    memory = "unknown" if result["peak_memory"] is None else f"{result['peak_memory'] / 1e9:.2f} GB"
-    error = "not finite" if result["error"] is None else f"{result['error']:.2%}"
-    return (
-        f"{result['precision']:>10}{result['batch_size']:7}{result['images_per_second']:10.2f}"
-        f"{result['encoder_images_per_second']:11.2f}{result['warm_up_seconds']:7.0f} s{memory:>13}{error:>12}"
-        f"{result['share_of_peak']:9.0%}"
+        return table([(result["name"], result["failure"])], "<<", (_WIDTHS[""], 0))[0]
+    cells = (
+        result["name"],
+        result["precision"],
+        str(result["batch_size"]),
+        f"{result['images_per_second']:.2f}",
+        f"{result['encoder_images_per_second']:.2f}",
+        f"{result['warm_up_seconds']:.0f} s",
+        "unknown" if result["peak_memory"] is None else f"{result['peak_memory'] / 1e9:.2f} GB",
+        "not finite" if result["error"] is None else f"{result['error']:.2%}",
+        f"{result['share_of_peak']:.0%}",
     )
+    return _line(cells)
+
+
+def _line(cells: Sequence[str]) -> str:
+    return table([cells], "<".ljust(len(cells), ">"), list(_WIDTHS.values()))[0]

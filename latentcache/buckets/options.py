@@ -11,27 +11,18 @@ from latentcache.buckets.buckets import Buckets
 from latentcache.buckets.geometry import MAX_IMAGE_SIDE, MAX_SIDE
 from latentcache.buckets.lists import Limits, check_limits, parse_sizes
 from latentcache.buckets.presets import PUBLISHED, PUBLISHED_RESOLUTION, check_preset
-from latentcache.checks import boolean, number, whole_number
+from latentcache.checks import number, whole_number
+from latentcache.declarations import BucketFields
 from latentcache.errors import UsageError
 from latentcache.sizes import Size
 
 
 @dataclass(frozen=True)
-class BucketOptions:
+class BucketOptions(BucketFields):
     """`buckets` is a preset's name, text such as "512x512,1024x512", or pairs. It is kept as a name or as pairs."""
 
-    step: int = 64
-    max_aspect: float = 4.0
-    max_crop: float = 0.5
-    upscale: bool = True
-    buckets: str | Sequence[Size] | None = None
-    max_buckets: int | None = None
-    min_bucket_size: int | None = None
-    min_side: int | None = None
-    max_side: int | None = None
-
     def __post_init__(self) -> None:
-        object.__setattr__(self, "upscale", boolean("upscale", self.upscale))
+        super().__post_init__()
         check_limits(self.step, self.max_aspect, self.min_side, self.max_side)
         number("--max-crop", self.max_crop, 0, 1)
         if self.max_buckets is not None:
@@ -41,9 +32,9 @@ class BucketOptions:
         if isinstance(self.buckets, str) and self.buckets.strip()[:1].isalpha():
             name = self.buckets.strip().lower()
             check_preset(name, self.min_side, self.max_side)
-            object.__setattr__(self, "buckets", name)
+            self._keep("buckets", name)
         elif self.buckets is not None:
-            object.__setattr__(self, "buckets", parse_sizes(self.buckets))
+            self._keep("buckets", parse_sizes(self.buckets))
             if self.min_side or self.max_side:
                 raise UsageError("--min-side and --max-side do not apply to a list of sizes. Leave them out.")
 
@@ -65,23 +56,24 @@ def choose_buckets(options: BucketOptions, resolution: int, multiple: int, sizes
 
 def available_buckets(options: BucketOptions, resolution: int, multiple: int) -> Buckets:
     """All the buckets that the options allow, before any are chosen for a dataset."""
-    o = options
-    if o.buckets is None:
-        step = _step(o.step, multiple)
-        if o.max_buckets:
-            limits = Limits(resolution, step, o.max_aspect, o.min_side, o.max_side)
-            return Buckets(limits.candidates(), o.max_crop, o.upscale)
+    listed, upscale, max_crop = options.buckets, options.upscale, options.max_crop
+    min_side, max_side = options.min_side, options.max_side
+    if listed is None:
+        step = _step(options.step, multiple)
+        if options.max_buckets:
+            limits = Limits(resolution, step, options.max_aspect, min_side, max_side)
+            return Buckets(limits.candidates(), max_crop, upscale)
         return Buckets.generate(
-            resolution, step, o.max_aspect, o.upscale, max_crop=o.max_crop, min_side=o.min_side, max_side=o.max_side
+            resolution, step, options.max_aspect, upscale, max_crop=max_crop, min_side=min_side, max_side=max_side
         )
-    if not isinstance(o.buckets, str):
-        _check_multiple(o.buckets, multiple)
-        return Buckets.from_sizes(o.buckets, upscale=o.upscale, max_crop=o.max_crop)
-    if o.buckets in PUBLISHED and resolution == PUBLISHED_RESOLUTION:
-        _check_multiple(PUBLISHED[o.buckets], multiple)
-    step = multiple if o.buckets in PUBLISHED else _step(o.step, multiple)
+    if not isinstance(listed, str):
+        _check_multiple(listed, multiple)
+        return Buckets.from_sizes(listed, upscale=upscale, max_crop=max_crop)
+    if listed in PUBLISHED and resolution == PUBLISHED_RESOLUTION:
+        _check_multiple(PUBLISHED[listed], multiple)
+    step = multiple if listed in PUBLISHED else _step(options.step, multiple)
     return Buckets.preset(
-        o.buckets, resolution, o.upscale, step=step, max_crop=o.max_crop, min_side=o.min_side, max_side=o.max_side
+        listed, resolution, upscale, step=step, max_crop=max_crop, min_side=min_side, max_side=max_side
     )
 
 

@@ -1,18 +1,19 @@
 """`latentcache bench`."""
 
-import json
 import sys
 from typing import Annotated
 
 import typer
 
-from latentcache.cli import options
+from latentcache.cli.options import Device, Json
+from latentcache.cli.printing import say_json
+from latentcache.errors import LatentCacheError
 
 
 def bench(
     model: Annotated[str, typer.Option(metavar="NAME", help="The family whose VAE is measured.")] = "sdxl",
     vae: Annotated[str | None, typer.Option(metavar="FOLDER|FILE|REPO", help="Real weights, not seeded ones.")] = None,
-    device: options.Device = None,
+    device: Device = None,
     precision: Annotated[str, typer.Option(help="Ours: auto, float32, float16 or bfloat16.")] = "auto",
     resolution: Annotated[
         int | None, typer.Option(help="The square's side. Default: 1024, or less on a slow device.")
@@ -20,17 +21,17 @@ def bench(
     seconds: Annotated[float, typer.Option(help="About how long each contender encodes.")] = 25,
     compiled: Annotated[bool, typer.Option("--compile/--no-compile", help="Run the torch.compile loop too.")] = True,
     profile: Annotated[bool, typer.Option("--profile", help="List the kernels that take the most time.")] = False,
-    as_json: options.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Measure encoding on this device beside three diffusers loops. Downloads nothing; takes under 8 minutes."""
     from latentcache.bench.run import run_bench
-    from latentcache.errors import LatentCacheError
 
     def say(lines: str) -> None:
         print(lines, file=sys.stderr if as_json else sys.stdout, flush=True)
 
     report = run_bench(model, vae, device, precision, resolution, seconds, compiled, profile, say)
     if as_json:
-        print(json.dumps(report, indent=2))
-    if failure := report["results"][0].get("failure"):
+        say_json(report)
+    failure = report["results"][0].get("failure")
+    if failure:
         raise LatentCacheError(f"latentcache's own run failed: {failure.rstrip('.')}.")

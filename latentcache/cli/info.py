@@ -4,16 +4,16 @@ from typing import Annotated, Any
 
 import typer
 
-from latentcache.cli import options as o
+from latentcache.cli.options import CachePath, Json, SnapshotName
 from latentcache.cli.printing import say, say_buckets, say_json
 from latentcache.phrases import byte_size, counted, plain
 
 
 def info(
-    cache: o.CachePath,
-    snapshot: o.SnapshotName = None,
+    cache: CachePath,
+    snapshot: SnapshotName = None,
     skipped: Annotated[bool, typer.Option("--skipped", help="List the skipped inputs with their reasons.")] = False,
-    as_json: o.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Describe a cache and list its snapshots."""
     from latentcache.cache import Cache

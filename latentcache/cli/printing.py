@@ -1,13 +1,13 @@
 """Text for a terminal."""
 
 import json
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from latentcache.phrases import counted, plain
+from latentcache.phrases import counted, plain, table
+from latentcache.skips import SkipGroup
 
+_BAR = 30  # characters for the fullest bucket
 _EXAMPLES = 3
 _REASONS = 12
 
@@ -16,27 +16,28 @@ def say(text: str = "") -> None:
     print(plain(text))
 
 
-def say_json(value: Any) -> None:
+def say_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def say_table(rows: Sequence[Sequence[str]], align: str, indent: str = "") -> None:
+    for line in table(rows, align):
+        say(indent + line)
 
 
 def say_buckets(buckets: dict[str, int]) -> None:
     most = max(buckets.values(), default=1)
-    for bucket, count in buckets.items():
-        say(f"  {bucket:>9}  {count:>{len(f'{most:,}')},}  {'#' * max(1, round(30 * count / most))}")
+    rows = [(name, f"{count:,}", "#" * max(1, round(_BAR * count / most))) for name, count in buckets.items()]
+    say_table(rows, ">><", indent="  ")
 
 
-def say_skips(skips: Iterable[Any]) -> None:
-    """Skipped inputs by reason, the commonest first."""
-    paths = defaultdict(list)
-    for skip in skips:
-        paths[skip.reason].append(skip.path)
-    for reason in sorted(paths, key=lambda reason: -len(paths[reason]))[:_REASONS]:
-        more = len(paths[reason]) - _EXAMPLES
-        say(f"  {len(paths[reason]):,}: {reason}")
-        say(f"     {', '.join(paths[reason][:_EXAMPLES])}{f' and {more:,} more' if more > 0 else ''}")
-    if len(paths) > _REASONS:
-        say(f"  and {counted(len(paths) - _REASONS, 'more reason')}")
+def say_skips(groups: Sequence[SkipGroup]) -> None:
+    for group in groups[:_REASONS]:
+        more = f" and {group.count - _EXAMPLES:,} more" if group.count > _EXAMPLES else ""
+        say(f"  {group.count:,}: {group.reason}")
+        say(f"     {', '.join(group.examples[:_EXAMPLES])}{more}")
+    if len(groups) > _REASONS:
+        say(f"  and {counted(len(groups) - _REASONS, 'more reason')}")
 
 
 @contextmanager

@@ -1,21 +1,25 @@
 """`latentcache verify`, `gc` and `copy`."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from latentcache.cli import options as o
+from latentcache.cli.options import CachePath, Json, SnapshotName
 from latentcache.cli.printing import byte_progress, say, say_json
 from latentcache.phrases import byte_size, counted
 
+if TYPE_CHECKING:
+    from latentcache.cache.maintenance.repair import Repair
+    from latentcache.cache.maintenance.verify import Verdict
+
 
 def verify(
-    cache: o.CachePath,
+    cache: CachePath,
     repair: Annotated[
         bool, typer.Option("--repair", help="Set damage aside, so that the next encode redoes only that.")
     ] = False,
-    as_json: o.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Check every byte of a cache, and name each damaged shard and sample."""
     from latentcache.cache.maintenance.repair import repair as set_aside
@@ -28,7 +32,8 @@ def verify(
     repaired = set_aside(storage, verdict) if repair and (verdict.faults or verdict.restored) else None
     if as_json:
         counts = {"snapshots": verdict.snapshots, "shards": verdict.shards, "bytes": verdict.size}
-        say_json(counts | {"faults": list(map(asdict, verdict.faults)), "repair": repaired and asdict(repaired)})
+        faults = [asdict(fault) for fault in verdict.faults]
+        say_json({**counts, "faults": faults, "repair": asdict(repaired) if repaired else None})
     else:
         _say_verdict(verdict, repaired)
     if verdict.faults and (not repaired or repaired.remaining):
@@ -36,12 +41,12 @@ def verify(
 
 
 def gc(
-    cache: o.CachePath,
+    cache: CachePath,
     keep: Annotated[int, typer.Option(help="Keep this many of the newest snapshots.")] = 1,
     grace: Annotated[float, typer.Option(metavar="DAYS", help="Keep snapshots superseded this recently.")] = 14,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Go on though a snapshot that stays is incomplete.")] = False,
-    as_json: o.Json = False,
+    as_json: Json = False,
 ) -> None:
     """Remove old snapshots, and the shards that nothing lists."""
     from latentcache.cache.maintenance.gc import collect, find_garbage
@@ -62,10 +67,10 @@ def gc(
 
 
 def copy(
-    cache: o.CachePath,
+    cache: CachePath,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A new folder or URL, or an earlier copy.")],
-    snapshot: o.SnapshotName = None,
-    as_json: o.Json = False,
+    snapshot: SnapshotName = None,
+    as_json: Json = False,
 ) -> None:
     """Copy a snapshot to another folder or store, sending only what is missing there."""
     from latentcache.cache import Cache
@@ -83,9 +88,10 @@ def copy(
             say(f"Its newest snapshot is {copied.newest}, so readers must ask for snapshot {copied.snapshot}.")
 
 
-def _say_verdict(verdict: Any, repaired: Any) -> None:
+def _say_verdict(verdict: "Verdict", repaired: "Repair | None") -> None:
     for fault in verdict.faults:
-        sample = f": {fault.key}{f' ({fault.path})' if fault.path else ''}" if fault.key else ""
+        path = f" ({fault.path})" if fault.path else ""
+        sample = f": {fault.key}{path}" if fault.key else ""
         say(f"{fault.file}: {fault.cause}{sample}")
     checked = f"{counted(verdict.snapshots, 'snapshot')} and {counted(verdict.shards, 'shard')}"
     found = counted(len(verdict.faults), "fault") if verdict.faults else "all sound"
@@ -96,10 +102,13 @@ def _say_verdict(verdict: Any, repaired: Any) -> None:
         say(
             f"Sound again: {counted(len(verdict.restored), 'shard')} that had been set aside. --repair takes them back."
         )
-    if repaired is None:
-        if verdict.faults:
-            say("Run `latentcache verify --repair`, then encode again: only what is damaged is redone.")
-        return
+    if repaired:
+        _say_repair(repaired)
+    elif verdict.faults:
+        say("Run `latentcache verify --repair`, then encode again: only what is damaged is redone.")
+
+
+def _say_repair(repaired: "Repair") -> None:
     if repaired.snapshot is None:
         say("No sound snapshot is left, but the shards are. Encode again with the first run's options.")
     elif repaired.fell_back:

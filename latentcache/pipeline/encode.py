@@ -2,14 +2,17 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from difflib import get_close_matches
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from latentcache.cache import Cache, Snapshot, layout
-from latentcache.cache.snapshot import current_generation, refuse_newer_format, usable_numbers
+from latentcache.cache.history import current_generation, refuse_newer_format, usable_numbers
 from latentcache.cache.text_identity import TextIdentity
-from latentcache.checks import boolean, number, whole_number
+from latentcache.checks import boolean
+from latentcache.declarations import OPTIONS, REMEMBERED, RunOptions
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.executors.job import Job
@@ -25,93 +28,176 @@ from latentcache.signals import interrupt_on_signals
 from latentcache.sources import Source, open_sources
 from latentcache.storage import Location, Storage, is_remote, open_storage
 
+if TYPE_CHECKING:
+    from torch import device as Device
+    from torch import dtype as Dtype
+    from torch.nn import Module
+else:
+    Device = Dtype = Module = object  # a run with nothing to do imports no torch
+
 log = logging.getLogger(__name__)
 
+Keywords = ParamSpec("Keywords")
 
-def encode(
+
+def _calls_encode(signature: Callable[Keywords, Summary]) -> Callable[Keywords, Summary]:
+    """Editors and type checkers read the signature, and calls go to `_encode`.
+
+    So no keyword is passed on by hand, and an unknown one is a UsageError like any other wrong call.
+    """
+
+    @wraps(signature)
+    def call(*arguments: Any, **keywords: Any) -> Summary:
+        return _encode(*arguments, **keywords)
+
+    described = (f"        {name}: {option.description}\n" for name, option in OPTIONS.items())
+    call.__doc__ = f"{signature.__doc__}\n    Keywords:\n{''.join(described)}"
+    return call
+
+
+@_calls_encode
+def encode(  # type: ignore[empty-body]
     source: Location | Source | Sequence[Location | Source],
     cache: Location,
     model: str | None = None,
     *,
+    # Model
+    vae: Location | Module | None = None,
+    text_embeddings: bool | None = None,
+    text_encoder: Location | object | None = None,
+    max_tokens: int | None = None,
+    # Buckets
+    resolution: int | Sequence[int] | None = None,
+    step: int | None = None,
+    max_aspect: float | None = None,
+    max_crop: float | None = None,
+    upscale: bool | None = None,
+    buckets: str | Sequence[Sequence[int]] | None = None,
+    max_buckets: int | None = None,
+    min_bucket_size: int | None = None,
+    min_side: int | None = None,
+    max_side: int | None = None,
+    # Source
+    background: str | Sequence[int] | None = None,
+    max_pixels: int | None = None,
+    caption_column: str | None = None,
+    caption_ext: str | None = None,
+    default_caption: str | None = None,
+    image_column: str | None = None,
+    masks: Location | None = None,
+    pairs: Location | None = None,
+    text_encoding: str | None = None,
+    # Stored
+    flip: bool | None = None,
+    crops: int | None = None,
+    logvar: bool | None = None,
+    dtype: str | Dtype | None = None,
+    validation: float | None = None,
+    shard_megabytes: float | None = None,
+    # Updating
     reuse: Location | Cache | Sequence[Location | Cache] = (),
-    unset: str | Sequence[str] = (),
     tag: str | None = None,
+    unset: str | Sequence[str] = (),
     force: bool = False,
     rehash: bool = False,
     refit: bool = False,
-    strict: bool = False,
     dry_run: bool = False,
+    # Running
+    strict: bool = False,
     scan_only: bool = False,
-    device: Any = None,
-    devices: str | Sequence[str] | None = None,
+    device: str | int | Device | None = None,
+    devices: str | Sequence[str | int | Device] | None = None,
     executor: str | None = None,
     threads: int | None = None,
     worker_timeout: float = 120,
-    precision: str = "auto",
+    precision: str | Dtype = "auto",
     batch_size: int | None = None,
     resize_on: str = "auto",
     checkpoint_seconds: float = 300,
     progress: bool = True,
-    **options: Any,
 ) -> Summary:
     """Make a cache of a dataset, or bring one up to date. Only what no donor has goes through the VAE.
 
-    The arguments are the flags of `latentcache encode`. `options` are those that the cache remembers, such as
-    `vae` (a location or a module), `resolution`, `buckets`, `upscale`, `flip` and `text_embeddings`.
+    Each keyword is a flag of `latentcache encode`. The cache remembers those from `model` to `shard_megabytes`: None
+    means the remembered value, or else the default. `vae` may be a loaded module, and `text_encoder` a loaded pipeline.
     """
-    if tag is not None:
-        layout.tag_file(tag)
-    number("--checkpoint-seconds", checkpoint_seconds, 0, 1e9)
-    whole_number("--batch-size", 1 if batch_size is None else batch_size, 1, 65_536)
-    precision = str(precision).removeprefix("torch.")
-    check_precision(precision)
-    if resize_on not in ("auto", "cpu", "device"):
-        raise UsageError(f"--resize-on cannot be {resize_on!r}. Choose from auto, cpu, device.")
-    if "no_upscale" in options:
-        options["upscale"] = not boolean("no_upscale", options.pop("no_upscale"))
-    placement = ExecutorOptions.parse(executor, device, devices, threads, worker_timeout)
-    flags = Flags(force, rehash, refit, strict, dry_run, tag)
-    scan_only, progress = boolean("scan_only", scan_only), boolean("progress", progress)
 
-    def drive(executors: Executors) -> Summary:
-        locations, storage = as_list(source), open_storage(cache)
-        generation, previous = _open_for_writing(storage)
-        donors = [_open_donor(other) for other in ([reuse] if isinstance(reuse, Cache) else as_list(reuse or ()))]
-        template = previous or next(filter(None, map(_newest, donors)), None)
-        stored = template.snapshot.options if template else {}
-        merged = merge_options(
-            stored if previous or not model else {}, {"model": model, **options}, as_list(unset or ())
-        )
-        roster = Roster(locations, previous.snapshot if previous else None)
-        job = Job(
-            open_sources(locations, merged.source_options, roster.namings),
-            merged,
-            storage,
-            generation,
-            vae=options["vae"] if is_object(options.get("vae")) else merged.vae,
-            text_encoder=options["text_encoder"] if is_object(options.get("text_encoder")) else merged.text_encoder,
-            precision=precision,
-            batch_size=batch_size,
-            resize_on=resize_on,
-            checkpoint_seconds=checkpoint_seconds,
-            remote_sources=any(map(is_remote, roster.places)),
-            progress=progress,
-        )
-        if scan_only:
-            return Driver(job, executors.serving(job), previous, flags, roster).scan_only()
-        identities = Identities(storage, template.snapshot if template else None, rehash)
-        job, draft = _identify(job, identities, roster)
-        job, text = _identify_text(job, identities, [previous, *map(_newest, donors)], placement)
-        draft = replace(draft, lineage=previous.snapshot.lineage) if previous else draft
-        _warn_of_left_folders(stored, roster.places, merged, options)
-        _compare_recipes(job, previous, donors, flags)
-        summary = Driver(job, executors.serving(job), previous, flags, roster).run(draft, text, donors, stored)
-        if not dry_run:
-            identities.save()
-        return summary
 
+def _encode(
+    source: Location | Source | Sequence[Location | Source], cache: Location, model: str | None = None, **keywords: Any
+) -> Summary:
+    given, run = _sort_keywords({"model": model, **keywords})
+    where = ExecutorOptions.parse(run.executor, run.device, run.devices, run.threads, run.worker_timeout)
     with interrupt_on_signals():
-        return launch(placement, drive)
+        return launch(where, lambda executors: _drive(as_list(source), cache, given, run, where, executors))
+
+
+def _sort_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], RunOptions]:
+    """Those that the cache will remember, and those for this run alone."""
+    if "no_upscale" in keywords:  # the flag's own spelling
+        keywords["upscale"] = not boolean("no_upscale", keywords.pop("no_upscale"))
+    unknown = keywords.keys() - OPTIONS.keys()
+    if unknown:
+        name = min(unknown)
+        similar = get_close_matches(name, OPTIONS, n=1)
+        remedy = f"Did you mean {similar[0]!r}?" if similar else "help(latentcache.encode) lists them."
+        raise UsageError(f"encode has no option {name!r}. {remedy}")
+    if "precision" in keywords:
+        keywords["precision"] = str(keywords["precision"]).removeprefix("torch.")
+    run = RunOptions(**{name: value for name, value in keywords.items() if name not in REMEMBERED})
+    check_precision(run.precision)
+    if run.tag is not None:
+        layout.tag_file(run.tag)  # refuses a bad name before the work, not after it
+    return {name: value for name, value in keywords.items() if name in REMEMBERED}, run
+
+
+def _drive(
+    locations: list[Location | Source],
+    cache: Location,
+    given: dict[str, Any],
+    run: RunOptions,
+    where: ExecutorOptions,
+    executors: Executors,
+) -> Summary:
+    storage = open_storage(cache)
+    generation, previous = _open_for_writing(storage)
+    donors = [
+        _open_donor(other) for other in ([run.reuse] if isinstance(run.reuse, Cache) else as_list(run.reuse or ()))
+    ]
+    # A new cache takes its options from the first cache that it reuses, unless it is given a model.
+    template = previous or next(filter(None, map(_newest, donors)), None)
+    stored = template.snapshot.options if template else {}
+    options = merge_options(stored if previous or not given["model"] else {}, given, as_list(run.unset or ()))
+    roster = Roster(locations, previous.snapshot if previous else None)
+    flags = Flags(run.force, run.rehash, run.refit, run.strict, run.dry_run, run.tag)
+    job = Job(
+        open_sources(locations, options.source_options, roster.namings),
+        options,
+        storage,
+        generation,
+        vae=given["vae"] if is_object(given.get("vae")) else options.vae,
+        text_encoder=given["text_encoder"] if is_object(given.get("text_encoder")) else options.text_encoder,
+        precision=run.precision,
+        batch_size=run.batch_size,
+        resize_on=run.resize_on,
+        checkpoint_seconds=run.checkpoint_seconds,
+        remote_sources=any(map(is_remote, roster.places)),
+        progress=run.progress,
+    )
+    if run.scan_only:
+        return Driver(job, executors.serving(job), previous, flags, roster).scan_only()
+
+    identities = Identities(storage, template.snapshot if template else None, run.rehash)
+    job, next_snapshot = _identify(job, identities, roster)
+    job, text = _identify_text(job, identities, [previous, *map(_newest, donors)], where)
+    if previous:
+        next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
+    _warn_of_left_folders(stored, roster.places, options, given)
+    _compare_recipes(job, previous, donors, flags)
+    summary = Driver(job, executors.serving(job), previous, flags, roster).run(next_snapshot, text, donors, stored)
+    if not run.dry_run:
+        identities.save()
+    return summary
 
 
 def _open_for_writing(storage: Storage) -> tuple[int, Cache | None]:
@@ -148,11 +234,11 @@ def _identify(job: Job, identities: Identities, roster: Roster) -> tuple[Job, Sn
 
 
 def _identify_text(
-    job: Job, identities: Identities, caches: list[Cache | None], placement: ExecutorOptions
+    job: Job, identities: Identities, caches: list[Cache | None], where: ExecutorOptions
 ) -> tuple[Job, TextIdentity | None]:
     if not job.options.text_embeddings:
         return job, None
-    device = None if placement.kind == "ray" else next(iter(placement.devices), None)  # one that the driver has
+    device = None if where.kind == "ray" else next(iter(where.devices), None)  # one that the driver has
     text = TextRecipe(
         job.options, job.text_encoder, [cache for cache in caches if cache is not None], identities, device
     )

@@ -89,22 +89,23 @@ def test_this_release_finds_nothing_to_do(thaw, name):
     assert (summary.published, summary.encoded, summary.captions_encoded, stored()) == (False, 0, 0, before)
 
 
-LATER_RELEASE = {
-    "options.py": ("    flip: bool = False\n", "    flip: bool = False\n    frames: int = 1\n"),
-    "buckets/options.py": ("    step: int = 64\n", "    step: int = 64\n    rounding: str = 'down'\n"),
-    "sources/options.py": ("    masks: str", "    clips: str = 'head'\n    masks: str"),
-    "pipeline/recipe.py": ('"dtype": options.dtype,', '"dtype": options.dtype, "video": options.frames > 1,'),
-    "models/identity.py": ('"kl": ("act_fn",', '"kl": ("a_later_setting", "act_fn",'),
-    "buckets/buckets.py": ('"rule": self._rule,', '"rule": self._rule, "frames": [1],'),
-}
+# In which file, before which text, to insert what.
+LATER_RELEASE = [
+    ("declarations.py", "    flip: bool", "    frames: int = option(1, STORED, '')\n"),
+    ("declarations.py", "    step: int", "    rounding: str = option('down', BUCKETS, '')\n"),
+    ("declarations.py", "    masks: str", "    clips: str = option('head', SOURCE, '')\n"),
+    ("pipeline/recipe.py", '"dtype": options.dtype,', '"video": options.frames > 1, '),
+    ("models/vae/architectures.py", '"act_fn", "norm_num_groups"', '"a_later_setting", '),
+    ("buckets/buckets.py", '"rule": self._rule,', '"frames": [1], '),
+]
 
 
 def test_a_later_release_with_more_options_and_recipe_parts_finds_nothing_to_do(tmp_path):
     package = shutil.copytree(ROOT / "latentcache", tmp_path / "later/latentcache")
-    for name, (old, new) in LATER_RELEASE.items():
+    for name, place, inserted in LATER_RELEASE:
         text = (package / name).read_text()
-        assert text.count(old) == 1, name
-        (package / name).write_text(text.replace(old, new))
+        assert text.count(place) == 1, name
+        (package / name).write_text(text.replace(place, inserted + place))
     for name in FROZEN:
         shutil.copytree(ROOT / "tests/cache" / name, tmp_path / name)
     program = f"""
@@ -140,6 +141,12 @@ def test_a_cache_that_was_given_loose_switches_keeps_its_latents(tmp_path, monke
     through_vae()
     encode(make_folder(source, 1, first=2), "cache")
     assert through_vae() == 2
+
+
+def test_a_cache_that_was_given_true_and_false_for_numbers_has_nothing_to_do(thaw):
+    thaw("format1")
+    edit_snapshot(lambda header: header["options"].update(crops=True, validation=False))
+    assert not lc.encode("photos", "cache").published
 
 
 def test_old_embeddings_stay_while_new_ones_join_them(full):

@@ -1,0 +1,208 @@
+"""Every option of `encode`, declared once. The flags, their help and the range checks are made from these fields.
+
+To add an option, give it a field here and a keyword in `pipeline/encode.py`. Its default must mean the earlier
+behaviour. The command line reads this file for `--help`, so it imports nothing slow.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, TypeVar
+
+from latentcache.checks import boolean, check_choice, number, whole_number
+from latentcache.errors import UsageError
+from latentcache.sizes import Size
+
+T = TypeVar("T")
+
+MODEL, BUCKETS, SOURCE, STORED, UPDATING, RUNNING = "Model", "Buckets", "Source", "Stored", "Updating", "Running"
+GROUPS = (MODEL, BUCKETS, SOURCE, STORED, UPDATING, RUNNING)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One declaration. The name, the type and the default are those of its field."""
+
+    name: str
+    annotation: object
+    default: object
+    group: str
+    help: str
+    metavar: str | None = None
+    within: tuple[float, float] | None = None
+    choices: tuple[str, ...] = ()
+    parse: Callable[[str], object] | None = None  # from the flag's text to the keyword's value
+    repeated: bool = False  # the flag may be given several times
+    counts: bool = False  # it changes what `plan` counts, as all source and bucket options do
+    has_flag: bool = True
+
+    @classmethod
+    def of(cls, declared: Field[object]) -> "Option":
+        return cls(declared.name, declared.type, declared.default, **declared.metadata)
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    @property
+    def simple_type(self) -> type:
+        """bool, int or float if the field is one, with or without None. Anything else is written as text."""
+        return next((simple for simple in (bool, int, float) if self.annotation in (simple, simple | None)), str)
+
+    @property
+    def description(self) -> str:
+        tells_default = isinstance(self.default, int | float | str) and self.simple_type is not bool
+        return f"{self.help} Default: {self.default}." if tells_default else self.help
+
+    def checked(self, value: object) -> object:
+        """The value in plain Python types, if it lies within what was declared."""
+        value = _without_numpy(value)
+        if self.simple_type is bool:
+            return boolean(self.name, value)
+        if value is None and self.default is None:
+            return None
+        if self.within:
+            # The first release took True and False for these numbers, so programs pass them and caches hold them.
+            value = int(value) if isinstance(value, bool) else value
+            check = whole_number if self.simple_type is int else number
+            check(self.flag, value, *self.within)
+        if self.choices:
+            check_choice(self.flag, value, self.choices)
+        return value
+
+
+def _without_numpy(value: object) -> object:
+    """Python's own numbers, and tuples for lists and arrays."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(map(_without_numpy, value)) if isinstance(value, list | tuple) else value
+
+
+def option(default: T, group: str, help: str, **details: Any) -> T:
+    """A field that is an option. `details` are the further attributes of `Option`."""
+    return field(default=default, metadata={"group": group, "help": help, **details})
+
+
+def _parse_resolutions(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise UsageError(f"--resolution {text} is not a number. Write 1024, or 512,768,1024.") from None
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Checks each field against its declaration."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            self._keep(declared.name, OPTIONS[declared.name].checked(getattr(self, declared.name)))
+
+    def _keep(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+
+# A cache remembers the fields of the next three classes, and lists them in this order.
+
+
+@dataclass(frozen=True)
+class SourceFields(Checked):
+    caption_column: str | None = option(None, SOURCE, "The metadata column that holds captions.", metavar="NAME")
+    caption_ext: str | None = option(None, SOURCE, "The extension of caption files, such as .txt.", metavar="EXT")
+    default_caption: str | None = option(None, SOURCE, "The caption of images that have none.")
+    image_column: str | None = option(None, SOURCE, "The column that holds images.", metavar="NAME")
+    masks: str | None = option(None, SOURCE, "Store loss masks.", metavar="alpha|FOLDER")
+    pairs: str | None = option(None, SOURCE, "Store a control image with each image.", metavar="FOLDER")
+    text_encoding: str | None = option(
+        None, SOURCE, "The encoding of captions and of names in zip files, such as gbk.", metavar="NAME"
+    )
+
+
+@dataclass(frozen=True)
+class BucketFields(Checked):
+    """Their limits are those of `Buckets`, so `BucketOptions` checks them."""
+
+    step: int = option(64, BUCKETS, "Bucket sides are multiples of this.")
+    max_aspect: float = option(4.0, BUCKETS, "The longest side over the shortest.")
+    max_crop: float = option(0.5, BUCKETS, "Skip an image that would lose more of its area.")
+    upscale: bool = option(True, BUCKETS, "Enlarge small images (the default), or give them smaller buckets.")
+    buckets: str | Sequence[Size] | None = option(
+        None, BUCKETS, "A preset such as sdxl or kohya, or 512x512,1024x512.", metavar="PRESET|LIST"
+    )
+    max_buckets: int | None = option(None, BUCKETS, "Fit this many buckets to the dataset.")
+    min_bucket_size: int | None = option(None, BUCKETS, "Move the images of smaller buckets to their next best.")
+    min_side: int | None = option(None, BUCKETS, "The shortest side, as in kohya.")
+    max_side: int | None = option(None, BUCKETS, "The longest side, as in kohya.")
+
+
+@dataclass(frozen=True)
+class CacheFields(Checked):
+    model: str | None = option(
+        None, MODEL, "The model family; `latentcache models` lists them.", metavar="NAME", counts=True
+    )
+    vae: str | None = option(None, MODEL, "A VAE other than the family's.", metavar="FOLDER|FILE|REPO")
+    resolution: tuple[int, ...] | None = option(
+        None,
+        BUCKETS,
+        "The side of the square bucket, or several. Default: the model's.",
+        metavar="N[,N]",
+        parse=_parse_resolutions,
+    )
+    background: tuple[int, int, int] = option(
+        (255, 255, 255), SOURCE, "The colour behind transparency. Default: white.", metavar="COLOUR"
+    )
+    max_pixels: int | None = option(None, SOURCE, "Skip images with more pixels than this.", within=(1, 2**40))
+    flip: bool = option(False, STORED, "Store each image mirrored too.", counts=True)
+    crops: int = option(1, STORED, "Store this many crops of each image.", within=(1, 16), counts=True)
+    logvar: bool = option(False, STORED, "Store the log-variance, to sample the posterior.", counts=True)
+    dtype: str = option("float16", STORED, "float16 or float32.", choices=("float16", "float32"), counts=True)
+    validation: float = option(
+        0.0, STORED, "Hold out this share of the images, such as 0.01.", within=(0, 1), counts=True
+    )
+    text_embeddings: bool = option(False, MODEL, "Cache the captions' embeddings too.")
+    text_encoder: str | None = option(
+        None, MODEL, "The pipeline folder or repository with the encoders.", metavar="FOLDER|REPO"
+    )
+    max_tokens: int | None = option(
+        None, MODEL, "The longest caption, for encoders that allow a choice.", within=(1, 2**40)
+    )
+    shard_megabytes: float = option(256, STORED, "The size of a full shard, with its text.", within=(0.001, 4096))
+
+
+@dataclass(frozen=True)
+class RunOptions(Checked):
+    """What applies to one run alone."""
+
+    reuse: object = option((), UPDATING, "Take latents from this cache.", metavar="CACHE", repeated=True)
+    tag: str | None = option(None, UPDATING, "Name the snapshot, and keep it from gc.", metavar="NAME")
+    unset: str | Sequence[str] = option(
+        (), UPDATING, "Forget an option that the cache remembers.", metavar="OPTION", repeated=True
+    )
+    force: bool = option(False, UPDATING, "Allow a new recipe, a moved tag, or removing most samples.")
+    rehash: bool = option(False, UPDATING, "Read every file, even if it looks unchanged.")
+    refit: bool = option(False, UPDATING, "Fit the buckets to the dataset anew.")
+    dry_run: bool = option(False, UPDATING, "Say what would be done, and write nothing.")
+    strict: bool = option(False, RUNNING, "Fail rather than skip an input.")
+    scan_only: bool = option(False, RUNNING, "Scan the source for a later run.")
+    device: object = option(None, RUNNING, "cuda, cuda:1, mps or cpu. Default: the best there is.")
+    devices: str | Sequence[str] | None = option(None, RUNNING, "One worker for each, such as 0,1. Default: every GPU.")
+    executor: str | None = option(None, RUNNING, "inline, processes, ray or torchrun.")
+    threads: int | None = option(
+        None, RUNNING, "Threads for each worker. Default: its share of cores.", within=(1, 4096)
+    )
+    worker_timeout: float = option(120, RUNNING, "Seconds before a silent node is lost.", within=(0.1, 1e9))
+    precision: str = option("auto", RUNNING, "auto, float32, float16 or bfloat16.")
+    batch_size: int | None = option(None, RUNNING, "Images at a time. Default: by free memory.", within=(1, 65_536))
+    resize_on: str = option("auto", RUNNING, "auto, cpu or device.", choices=("auto", "cpu", "device"))
+    checkpoint_seconds: float = option(300, RUNNING, "The most work that a crash can cost.", within=(0, 1e9))
+    progress: bool = option(True, RUNNING, "Show progress bars.", has_flag=False)
+
+
+def _declared_in(*classes: type[Checked]) -> dict[str, Option]:
+    """By name, in the order of the help."""
+    options = [Option.of(declared) for each in classes for declared in fields(each)]
+    return {each.name: each for each in sorted(options, key=lambda each: GROUPS.index(each.group))}
+
+
+OPTIONS = _declared_in(CacheFields, BucketFields, SourceFields, RunOptions)
+REMEMBERED = _declared_in(CacheFields, BucketFields, SourceFields)
+PLANNED = {name: each for name, each in REMEMBERED.items() if each.counts or each.group in (SOURCE, BUCKETS)}
