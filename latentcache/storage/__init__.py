@@ -1,17 +1,24 @@
-"""Named files under one root, on a disk or in an object store."""
+"""Named files under one root, on a disk or in a remote store."""
 
 import os
 
 from latentcache.storage.base import Storage, StoredFile
 from latentcache.storage.local import LocalStorage
 
-__all__ = ["LocalStorage", "Location", "Storage", "StoredFile", "is_remote", "open_storage"]
+__all__ = ["LocalStorage", "Location", "Storage", "StoredFile", "is_remote", "needs_plug_in", "open_storage"]
 
 Location = str | os.PathLike[str]
 
 
 def is_remote(location: Location) -> bool:
     return "://" in os.fspath(location) and not os.fspath(location).startswith("file://")
+
+
+def needs_plug_in(location: Location) -> bool:
+    """Whether this address would be handed to fsspec as it is. Only the user may name one: some protocols log in."""
+    from latentcache.storage.protocols import OWN_PROTOCOLS
+
+    return is_remote(location) and os.fspath(location).partition("://")[0] not in OWN_PROTOCOLS
 
 
 def open_storage(location: Location) -> Storage:

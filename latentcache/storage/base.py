@@ -1,8 +1,9 @@
 """What every storage offers."""
 
 import errno
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from latentcache.errors import LatentCacheError, MissingError
 
 _BLOCK = 16 << 20
+# Without O_NONBLOCK, opening a named pipe would wait for ever.
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
 class StoredFile(NamedTuple):
@@ -22,7 +25,8 @@ class StoredFile(NamedTuple):
 class Storage(ABC):
     """Named files under one root. Safe to share between threads and to send to another process.
 
-    A file appears whole or not at all, and is durable once the call returns.
+    A file appears whole or not at all, and is durable once the call returns. On a protocol that only fsspec knows,
+    that and the race in `create` are as good as its plug-in makes them.
     A missing file raises `MissingError`, and any other failure `LatentCacheError`; both name the file.
     """
 
@@ -37,9 +41,12 @@ class Storage(ABC):
     def read(self, name: str, start: int, stop: int) -> bytes:
         """The bytes in [start, stop), or fewer if the file ends sooner. `stop` also bounds the memory used."""
 
-    def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Several reads of one file."""
-        return [self.read(name, start, stop) for start, stop in ranges]
+    def read_into(self, name: str, targets: Iterable[tuple[int, memoryview]]) -> Iterator[int]:
+        """Fill each buffer from its offset in a file, and after each give the count of bytes that it received."""
+        for offset, target in targets:
+            data = self.read(name, offset, offset + len(target))[: len(target)]
+            target[: len(data)] = data
+            yield len(data)
 
     def blocks(self, name: str) -> Iterator[bytes]:
         """A whole file, a block at a time."""

@@ -10,6 +10,7 @@ from typing import IO
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.storage.base import READ_FLAGS
 
 File = bytes | os.PathLike[str]  # an encoded image, or where it lies
 
@@ -24,8 +25,6 @@ _FAULTS_OF_THE_FILE = {
     errno.EISDIR: "not a regular file",
     errno.ENXIO: "not a regular file",
 }
-# Without O_NONBLOCK, opening a named pipe would wait for ever.
-_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 _CAN_ADVISE = hasattr(os, "posix_fadvise")
 
 
@@ -43,7 +42,7 @@ def content(data: File) -> bytes:
 
 def contents(files: Sequence[File]) -> Generator[bytes | BadInputError, None, None]:
     """The same for several in turn, or why one cannot be read. The disk is asked for all before one is awaited."""
-    opened: dict[int, tuple[int, int]] = {}
+    opened: dict[int, tuple[int, int]] = {}  # each one's descriptor and size
     try:
         for position, file in enumerate(files):
             with suppress(BadInputError, OSError):  # reading it will say what is wrong
@@ -102,7 +101,7 @@ def _read_and_close(descriptor: int, size: int, path: str | File) -> bytes:
 def open_file(path: str | os.PathLike[str], limit: int | None = None, what: str = "the file") -> tuple[int, int]:
     """A regular file's descriptor, which the caller closes, and its size."""
     try:
-        descriptor = os.open(path, _FLAGS)
+        descriptor = os.open(path, READ_FLAGS)
         status = os.fstat(descriptor)
     except OSError as error:
         raise failure(error, path) from error

@@ -5,17 +5,15 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from latentcache.errors import LatentCacheError, MissingError
-from latentcache.storage.base import Storage, StoredFile, disk_errors
+from latentcache.storage.base import READ_FLAGS, Storage, StoredFile, disk_errors
 
 _NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
 _LOCK_SECONDS = 10
-# Without O_NONBLOCK, opening a named pipe would wait for ever.
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
 class LocalStorage(Storage):
@@ -25,18 +23,44 @@ class LocalStorage(Storage):
         self.root = os.path.abspath(os.path.expanduser(root))
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        return self.read_ranges(name, [(start, stop)])[0]
+        return self.read_ranges(name, start, stop)
 
-    def read_ranges(self, name: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    def read_ranges(self, name: str, start: int, stop: int) -> bytes:
         with disk_errors("read", self.url(name)):
-            descriptor = os.open(self.url(name), _READ_FLAGS)
+            descriptor, size = self._open(name)
             try:
-                status = os.fstat(descriptor)
-                if not stat.S_ISREG(status.st_mode):
-                    raise MissingError(f"{self.url(name)} is not a plain file. Restore it from a copy.")
-                return [_read(descriptor, start, min(stop, status.st_size)) for start, stop in ranges]
+                return _read(descriptor, start, min(stop, size))
             finally:
                 os.close(descriptor)
+
+    def read_into(self, name: str, targets: Iterable[tuple[int, memoryview]]) -> Iterator[int]:
+        """Opens the file once, and spares the copy that `read` costs."""
+        if not hasattr(os, "preadv"):  # Windows
+            yield from super().read_into(name, targets)
+            return
+        with disk_errors("read", self.url(name)):
+            descriptor, _ = self._open(name)
+            try:
+                for offset, target in targets:
+                    received = count = os.preadv(descriptor, [target], offset)
+                    while count and received < len(target):
+                        count = os.preadv(descriptor, [target[received:]], offset + received)
+                        received += count
+                    yield received
+            finally:
+                os.close(descriptor)
+
+    def _open(self, name: str) -> tuple[int, int]:
+        """A plain file's descriptor, which the caller closes, and its size."""
+        descriptor = os.open(self.url(name), READ_FLAGS)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise MissingError(f"{self.url(name)} is not a plain file. Restore it from a copy.")
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return descriptor, status.st_size
 
     def exists(self, name: str) -> bool:
         return os.path.lexists(self.url(name))

@@ -23,6 +23,16 @@ def test_one_creator_wins_with_or_without_hard_links(tmp_path, monkeypatch, link
     assert os.listdir(tmp_path / "a") == ["b"]
 
 
+@pytest.mark.parametrize("scheme", ["file", "local"])
+def test_buffers_are_filled_as_far_as_the_file_goes(tmp_path, scheme):
+    (tmp_path / "a").write_bytes(b"0123456789")
+    storage, buffer = open_storage(f"{scheme}://{tmp_path}"), memoryview(bytearray(b"." * 9))
+    assert list(storage.read_into("a", [(2, buffer[:3]), (8, buffer[3:7]), (20, buffer[7:])])) == [3, 2, 0]
+    assert buffer == b"23489...."
+    with pytest.raises(MissingError):
+        list(storage.read_into("nothing", [(0, buffer)]))
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(MissingError, match="nothing"):
         open_storage(tmp_path).read("nothing", 0, 1)

@@ -6,12 +6,12 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import pytest
 
 from latentcache.errors import LatentCacheError, MissingError, UsageError
-from latentcache.storage import protocols
-from latentcache.storage.protocols import S3
+from latentcache.storage.protocols.s3 import S3
 from latentcache.storage.remote import RemoteStorage
 from tests.minio import minio  # noqa: F401
 from tests.web import serving, serving_as_hub
@@ -22,21 +22,33 @@ def s3(minio):  # noqa: F811
     return RemoteStorage(f"{minio.bucket()}/some/cache")
 
 
-def test_files_round_trip(s3):
+@pytest.fixture(params=["s3", "memory", "local"])
+def store(request, tmp_path):
+    """`local://` is fsspec's own file system for a disk, which has real folders as SFTP and HDFS do."""
+    if request.param == "s3":
+        return request.getfixturevalue("s3")
+    return RemoteStorage(f"{request.param}://{tmp_path}/some/cache")
+
+
+def read_each(storage, name, ranges):
+    return [storage.read(name, start, stop) for start, stop in ranges]
+
+
+def test_files_round_trip(store):
     name = "a b/ü+%20#?.bin"
-    s3.write(name, b"0123456789")
-    assert s3.read_ranges(name, [(2, 5), (8, 99), (10, 12), (3, 3)]) == [b"234", b"89", b"", b""]
-    staged = s3.staging_path("a/empty")
+    store.write(name, b"0123456789")
+    assert read_each(store, name, [(2, 5), (8, 99), (10, 12), (3, 3)]) == [b"234", b"89", b"", b""]
+    staged = store.staging_path("a/empty")
     staged.write_bytes(b"")
-    s3.commit(staged, "a/empty")
+    store.commit(staged, "a/empty")
     assert not staged.exists()
-    assert s3.read("a/empty", 0, 5) == b""
-    assert {(entry.name, entry.size) for entry in s3.entries()} == {(name, 10), ("a/empty", 0)}
-    assert [entry.name for entry in s3.entries("a")] == ["a/empty"]
-    assert s3.exists(name) and not s3.exists("a")
-    pickle.loads(pickle.dumps(s3)).delete(name)
-    s3.delete(name)
-    assert not s3.exists(name) and not list(s3.entries("a b"))
+    assert store.read("a/empty", 0, 5) == b""
+    assert {(entry.name, entry.size) for entry in store.entries()} == {(name, 10), ("a/empty", 0)}
+    assert [entry.name for entry in store.entries("a")] == ["a/empty"]
+    assert store.exists(name) and not store.exists("a")
+    pickle.loads(pickle.dumps(store)).delete(name)
+    store.delete(name)
+    assert not store.exists(name) and not list(store.entries("a b"))
 
 
 def staged_file(storage, megabytes):
@@ -47,8 +59,8 @@ def staged_file(storage, megabytes):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(protocols, "LARGEST_PUT", 6 << 20)
-    monkeypatch.setattr(protocols, "PART_BYTES", 5 << 20)  # the least that S3 takes
+    monkeypatch.setattr("latentcache.storage.protocols.s3.LARGEST_PUT", 6 << 20)
+    monkeypatch.setattr("latentcache.storage.protocols.s3.PART_BYTES", 5 << 20)  # the least that S3 takes
 
 
 @pytest.mark.parametrize("in_parts", [False, True])
@@ -132,9 +144,33 @@ def test_a_restart_is_outlasted(s3, minio):  # noqa: F811
     starter.join()
 
 
-def test_an_unknown_scheme_is_refused():
-    with pytest.raises(UsageError, match="s3://"):
-        RemoteStorage("ftp://127.0.0.1/cache")
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [("s4://bucket/cache", "no protocol 's4'"), ("s3://", "whole address"), ("simplecache::memory://cache", "chain")],
+)
+def test_a_wrong_address_is_refused(address, message):
+    with pytest.raises(UsageError, match=message):
+        RemoteStorage(address)
+
+
+@pytest.mark.skipif(bool(find_spec("adlfs")), reason="adlfs is installed")
+def test_a_missing_plug_in_is_named():
+    with pytest.raises(LatentCacheError, match=r"az:// needs an fsspec plug-in .* Install adlfs"):
+        RemoteStorage("az://container/cache")
+
+
+def test_a_listing_has_ages_and_sees_other_writers(store):
+    assert not list(store.entries("a"))
+    RemoteStorage(store.root).write("a/b/c", b"x")
+    (entry,) = store.entries("a")
+    assert entry.name == "a/b/c" and not list(store.entries("a/b/c"))
+    assert time.time() - 600 < entry.modified and list(store.entries()) == [entry]
+
+
+def test_create_never_replaces_a_file(store):
+    assert store.create("a/b", b"first")
+    assert not store.create("a/b", b"second") and not RemoteStorage(store.root).create("a/b", b"third")
+    assert store.read("a/b", 0, 99) == b"first"
 
 
 def test_listings_are_paged_and_never_cached(s3, monkeypatch):
@@ -198,7 +234,7 @@ def web(tmp_path):
 @pytest.mark.parametrize("ranges", [True, False])
 def test_http_reads_ranges_even_from_a_server_that_ignores_them(web, ranges, caplog):
     web.ranges, storage = ranges, RemoteStorage(web.url)
-    assert storage.read_ranges("a b#", [(0, 2), (2, 5), (8, 99), (10, 12)]) == [b"01", b"234", b"89", b""]
+    assert read_each(storage, "a b#", [(0, 2), (2, 5), (8, 99), (10, 12)]) == [b"01", b"234", b"89", b""]
     assert storage.exists("empty") and not storage.exists("nothing")
     assert ("ignores range requests" in caplog.text) != ranges
     with pytest.raises(LatentCacheError, match="can only be read"):
@@ -208,7 +244,7 @@ def test_http_reads_ranges_even_from_a_server_that_ignores_them(web, ranges, cap
 
 
 def test_what_passes_is_retried_and_what_does_not_is_asked_once(web, monkeypatch):
-    monkeypatch.setattr(protocols, "SILENCE_SECONDS", 0.3)
+    monkeypatch.setattr("latentcache.storage.protocols.base.SILENCE_SECONDS", 0.3)
     storage = RemoteStorage(web.url)
     web.faults += [503, 429, "cut", "stall"]
     assert storage.read("a b#", 0, 10) == b"0123456789" and not web.faults

@@ -78,7 +78,7 @@ def _shut_down(pool: ThreadPoolExecutor) -> None:
 
 
 def _heed(stop: threading.Event) -> None:
-    from latentcache.storage.remote import give_up_when
+    from latentcache.storage.retries import give_up_when
 
     give_up_when(stop)
 
