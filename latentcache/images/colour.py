@@ -4,7 +4,7 @@ import io
 from functools import lru_cache
 
 import numpy as np
-from PIL import Image, ImageCms, ImageColor
+from PIL import ExifTags, Image, ImageCms, ImageColor
 
 from latentcache.errors import BadInputError, UsageError
 
@@ -20,7 +20,7 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> tuple[Image.Image, Ima
     colours, alpha = _split(image)
     if colours.mode == "LAB":
         return ImageCms.applyTransform(colours, _from_lab()), alpha  # type: ignore[return-value]
-    transform = _transform(profile, colours.mode) if profile and isinstance(profile, bytes) else None
+    transform = transform_to_srgb(profile, colours.mode) if profile and isinstance(profile, bytes) else None
     if transform is not None:
         return transform.apply(colours), alpha
     return (colours if colours.mode in ("RGB", "L") else colours.convert("RGB")), alpha
@@ -42,7 +42,7 @@ def _deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     """Pillow's own conversion clips these at 255 instead of scaling them."""
     values = np.asarray(image)
     white = 1 if image.mode == "F" else 65535
-    if getattr(image, "tag_v2", {}).get(258) == (12,):  # a 12-bit TIFF, which Pillow does not widen
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):  # Pillow does not widen these
         white = 4095
     if not (values.min() >= 0 and values.max() <= white):
         raise BadInputError(f"grey levels outside 0 to {white}, with no telling which is white; save it as 8 or 16 bit")
@@ -52,7 +52,7 @@ def _deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
 
 
 @lru_cache(maxsize=64)
-def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+def transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None if the profile changes nothing, is damaged, or describes another kind of pixel."""
     flags = _FLAGS | (ImageCms.Flags.NOOPTIMIZE if mode == "L" else 0)  # optimised grey curves are off in the shadows
     try:
@@ -60,14 +60,15 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         transform = ImageCms.buildTransform(source, _SRGB, mode, "RGB", flags=flags)
     except (ImageCms.PyCMSError, OSError):
         return None
-    return None if mode == "RGB" and _changes_nothing(transform) else transform
+    return None if mode in ("RGB", "RGBX") and _changes_nothing(transform) else transform
 
 
 def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
     """Most profiles are one of the many spellings of sRGB, and converting costs as much as decoding."""
     levels = np.arange(0, 256, 5, dtype=np.uint8)
     lattice = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(len(levels), -1, 3)
-    difference = np.asarray(transform.apply(Image.fromarray(lattice)), np.float32) - lattice
+    converted = transform.apply(Image.fromarray(lattice).convert(transform.input_mode))
+    difference = np.asarray(converted, np.float32) - lattice
     return bool(np.abs(difference).max() <= 3 and np.mean(difference**2) <= 0.1)
 
 

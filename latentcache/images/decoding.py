@@ -4,14 +4,14 @@ import io
 import math
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile
 
 from latentcache.errors import LatentCacheError
 from latentcache.images import jpeg
-from latentcache.images.colour import Colour, to_srgb
+from latentcache.images.colour import Colour, to_srgb, transform_to_srgb
 from latentcache.images.headers import Header, damage, find_orientation, opener, read_header, turned
 from latentcache.images.pixels import as_image, as_pixels, as_storage, blank
 from latentcache.sizes import Size
@@ -23,8 +23,11 @@ from latentcache.sizes import Size
 # On test photographs, the first to come near 45 dB had quotients of 137, 138 and 188.
 _DRAFTS = {8: (2.5, 120), 4: (2.0, 120), 2: (1.5, 175)}
 _MARKS = (0x5B, 0xA4)  # any two values that differ in every mode
+_WHITE = (255, 255, 255)
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+_Point = tuple[int, int]  # as Pillow takes it
 
 
 class Picture(NamedTuple):
@@ -59,9 +62,16 @@ class _RefusingTruncation:
 _refusing_truncation = _RefusingTruncation()
 
 
-def decode(data: bytes, **options: Any) -> Picture:
+def decode(
+    data: bytes,
+    *,
+    at_least: Size | None = None,
+    background: Colour = _WHITE,
+    max_pixels: int | None = None,
+    alpha: bool = False,
+) -> Picture:
     """Decode the first frame to sRGB, laid over the background. The options are those of `Decoding`."""
-    return Decoding(data, **options).run()
+    return Decoding(data, at_least=at_least, background=background, max_pixels=max_pixels, alpha=alpha).run()
 
 
 class Decoding:
@@ -72,7 +82,7 @@ class Decoding:
         data: bytes,
         *,
         at_least: Size | None = None,
-        background: Colour = (255, 255, 255),
+        background: Colour = _WHITE,
         max_pixels: int | None = None,
         alpha: bool = False,
     ) -> None:
@@ -82,7 +92,8 @@ class Decoding:
         self._drafts: list[tuple[int, float]] = []  # divisors worth trying, and the most detail that each may show
         if isinstance(header.image, jpeg.Jpeg):
             if at_least and header.image.mode != "CMYK" and not header.image.lossless:  # inks average badly
-                margin = min(header.size[0] / max(at_least[0], 1), header.size[1] / max(at_least[1], 1))
+                least_width, least_height = at_least
+                margin = min(header.size.width / max(least_width, 1), header.size.height / max(least_height, 1))
                 for divisor, (least_margin, most_detail) in _DRAFTS.items():
                     if margin / divisor >= least_margin:
                         self._drafts.append((divisor, most_detail * (margin / divisor) ** 3))
@@ -90,23 +101,26 @@ class Decoding:
             self._first = self._guarded(jpeg.Decoder, header.image, data, self._drafts[0][0])
 
     def run(self) -> Picture:
-        if isinstance(stored := self._header.image, jpeg.Jpeg):
+        stored = self._header.image
+        if isinstance(stored, jpeg.Jpeg):
             return self._guarded(self._run_jpeg, stored)
         return self._guarded(_decode_other, self._header, self._data, self._background, self._alpha)
 
     def _run_jpeg(self, stored: jpeg.Jpeg) -> Picture:
+        mode = "RGBX" if stored.mode == "RGB" else stored.mode  # as `as_image` gives it
+        transform = transform_to_srgb(stored.profile, mode) if stored.profile else None
         for attempt, (divisor, most_detail) in enumerate(self._drafts):
             pixels = (jpeg.Decoder(stored, self._data, divisor) if attempt else self._first).run()
-            if stored.profile or stored.mode == "CMYK":
-                image = as_image(pixels, stored.mode)
-                if (colours := to_srgb(image, stored.profile)[0]) is not image:
-                    pixels = as_pixels(colours)
+            if transform is not None:
+                pixels = as_pixels(transform.apply(as_image(pixels, mode)))
+            elif stored.mode == "CMYK":
+                pixels = as_pixels(as_image(pixels, mode).convert("RGB"))
             if divisor == 1 or _detail(pixels) <= most_detail:
                 break
-        extent = (stored.size[0] / divisor, stored.size[1] / divisor)
+        extent = (stored.size.width / divisor, stored.size.height / divisor)
         return Picture(pixels, None, extent, self._header.orientation, self._header.size)
 
-    def _guarded(self, step: Callable[..., T], *arguments: Any) -> T:
+    def _guarded(self, step: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         try:
             return step(*arguments)
         except LatentCacheError:
@@ -128,7 +142,7 @@ def _decode_other(header: Header, data: bytes, background: Colour, keep_alpha: b
     with _refusing_truncation:
         pixels = _load_png(image, data) if header.kind == "PNG" else None
         image.load()
-    if turned(image.size, orientation) != header.size:
+    if turned(Size(*image.size), orientation) != header.size:
         raise ValueError("the header gives another size")
     colours, opacity = to_srgb(image, image.info.get("icc_profile"))
     if opacity is not None and opacity.getextrema() != (255, 255):
@@ -152,18 +166,21 @@ def _detail(pixels: np.ndarray) -> float:
     """The mean square of the Laplacian, over a sample of rows that is out of step with JPEG's blocks."""
     if min(pixels.shape[:2]) < 16:
         return math.inf
-    step, channels = len(pixels) // 64 | 1, pixels.shape[2]
+    odd_step, channels = len(pixels) // 64 | 1, pixels.shape[2]
     rows = pixels.reshape(len(pixels), -1)
-    middle = rows[1:-1:step].astype(np.int16)
-    laplacian = (4 * middle - rows[:-2:step] - rows[2::step])[:, channels:-channels]
-    laplacian -= middle[:, 2 * channels :] + middle[:, : -2 * channels]
+    above, middle, below = rows[:-2:odd_step], rows[1:-1:odd_step].astype(np.int16), rows[2::odd_step]
+    left, right = middle[:, : -2 * channels], middle[:, 2 * channels :]
+    laplacian = (4 * middle - above - below)[:, channels:-channels]
+    laplacian -= left + right
     values = laplacian.astype(np.float32).ravel()
-    return float(np.einsum("i,i", values, values)) / len(values) * channels / min(channels, 3)
+    mean_square = float(np.einsum("i,i", values, values)) / len(values)
+    return mean_square * channels / min(channels, 3)  # the unused fourth channel added only zeros
 
 
 def _lacks_strips(image: ImageFile.ImageFile) -> bool:
     """Whether an uncompressed TIFF lists too few strips or tiles for its size. Pillow would leave the rest black."""
-    planes = len(image.getbands()) if getattr(image, "tag_v2", {}).get(284) == 2 else 1
+    bands_lie_apart = getattr(image, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2
+    planes = len(image.getbands()) if bands_lie_apart else 1
     boxes = [tile.extents for tile in image.tile if tile.codec_name == "raw" and tile.extents]
     area = sum((right - left) * (bottom - top) for left, top, right, bottom in boxes)
     return bool(boxes) and area < image.width * image.height * planes
@@ -177,23 +194,24 @@ def _load_png(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
     """
     if data.endswith(bytes(16)) and b"IEND" not in data:  # a stopped download, whose zeros may well inflate
         raise EOFError("truncated")
-    pixels = blank(image.size, image.mode) if image.mode in ("RGB", "L") else None
-    image.im = target = Image.core.new(image.mode, image.size) if pixels is None else as_storage(pixels)
+    pixels = blank(*image.size, image.mode) if image.mode in ("RGB", "L") else None
+    image.im = target = Image.new(image.mode, image.size, None).im if pixels is None else as_storage(pixels)
     if image.tile[0].extents != (0, 0, *image.size):  # an animation's first frame has to fill the picture
         raise EOFError("truncated")
     corner = {(max(0, image.width - across), max(0, image.height - down)) for across in (1, 2) for down in (1, 2)}
-    if unwritten := _keeping_mark(image, corner, _MARKS[0]):
+    unwritten = _keeping_mark(image, corner, _MARKS[0])
+    if unwritten:
         again = opener("PNG")(io.BytesIO(data))
-        again.im = Image.core.new(again.mode, again.size)
+        again.im = Image.new(again.mode, again.size, None).im
         if _keeping_mark(again, unwritten, _MARKS[1]):
             raise EOFError("truncated")
     return pixels if image.im is target else None
 
 
-def _keeping_mark(image: ImageFile.ImageFile, points: set[Size], mark: int) -> set[Size]:
+def _keeping_mark(image: ImageFile.ImageFile, points: set[_Point], mark: int) -> set[_Point]:
     """Load the image, and give those of the points that still have the value which they were given before."""
     for point in points:
-        image.im.putpixel(point, mark)
+        image.im.putpixel(point, mark)  # `image.putpixel` would load it first
     marked = image.im.getpixel(point)
     image.decodermaxblock = 1 << 24  # fewer returns to Python
     image.load()

@@ -63,8 +63,8 @@ class DeviceResizer:
         for extent, length in zip(picture.extent, turned(size, picture.orientation), strict=True):
             pixels = pixels.transpose(0, 1)
             pixels = pixels if extent == length else _resample(pixels, extent, length)
-        if flips := FLIPS[picture.orientation]:
-            pixels = pixels.flip(flips)
+        if FLIPS[picture.orientation]:
+            pixels = pixels.flip(FLIPS[picture.orientation])
         pixels = (pixels.transpose(0, 1) if picture.orientation >= 5 else pixels).expand(-1, -1, 3)
         return [
             pixels[rows, columns].flip(1) if flipped else pixels[rows, columns] for rows, columns, flipped in windows
@@ -92,7 +92,8 @@ def _resample(pixels: Tensor, extent: float, length: int) -> Tensor:
     stretch = max(scale, 1.0)
     band = max(1, min(length, int(_BAND / max(1, scale / 4))))
     span = min(len(pixels), math.ceil(band * scale + 2 * _LOBES * stretch) + 2)  # the inputs that one band reads
-    outputs = torch.arange(-(-length // band) * band, device=device).clamp_(max=length - 1)
+    padded_length = math.ceil(length / band) * band
+    outputs = torch.arange(padded_length, device=device).clamp_(max=length - 1)
     centres = ((outputs.float() + 0.5) * scale - 0.5).view(-1, band, 1)
     starts = (centres[:, 0] - _LOBES * stretch).clamp_(0, len(pixels) - span).long()
     inputs = starts + torch.arange(span, device=device)

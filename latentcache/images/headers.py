@@ -51,13 +51,14 @@ class Header(NamedTuple):
 
 
 def probe(data: File, max_pixels: int | None = None) -> Size:
-    """An image's upright (width, height), from its header alone."""
+    """An image's upright size, from its header alone."""
     with open_content(data) as file:
         return read_header(file, max_pixels).size
 
 
 def turned(size: Size, orientation: int) -> Size:
-    return (size[1], size[0]) if orientation >= 5 else size
+    """Orientations from 5 on make the sides change places."""
+    return Size(size[1], size[0]) if orientation >= 5 else size
 
 
 def read_header(file: IO[bytes], max_pixels: int | None) -> Header:
@@ -74,7 +75,7 @@ def read_header(file: IO[bytes], max_pixels: int | None) -> Header:
             image, (size, orientation) = None, jxl.read_header(file)
         else:
             image = opener(kind)(file)
-            size, orientation = image.size, find_orientation(image, kind, file)
+            size, orientation = Size(*image.size), find_orientation(image, kind, file)
         _check_size(size, limits.PIXELS if max_pixels is None else max_pixels)
         return Header(kind, turned(size, orientation), orientation, image)
     except LatentCacheError:
@@ -130,7 +131,7 @@ def opener(kind: str) -> Callable[[IO[bytes]], ImageFile.ImageFile]:
 
 
 def _check_size(size: Size, max_pixels: int) -> None:
-    pixels = size[0] * size[1]
+    pixels = size.width * size.height
     if pixels > max_pixels:
         raise BadInputError(f"more than {max_pixels:,} pixels; --max-pixels raises the limit")
     if Image.MAX_IMAGE_PIXELS is not None and pixels > Image.MAX_IMAGE_PIXELS:
@@ -140,11 +141,13 @@ def _check_size(size: Size, max_pixels: int) -> None:
 def find_orientation(image: Image.Image, kind: str, file: IO[bytes]) -> int:
     if kind in ("TIFF", "HEIC"):  # their decoders turn the pixels themselves
         return 1
-    if kind == "PNG" and "exif" not in image.info and (exif := _late_png_exif(file)):
-        image.info["exif"] = exif
-    return (
-        1 if image.info.keys().isdisjoint(("exif", "xmp", "Raw profile type exif")) else _stated_orientation(image.info)
-    )
+    if kind == "PNG" and "exif" not in image.info:
+        late_exif = _late_png_exif(file)
+        if late_exif:
+            image.info["exif"] = late_exif
+    if image.info.keys().isdisjoint(("exif", "xmp", "Raw profile type exif")):
+        return 1
+    return _stated_orientation(image.info)
 
 
 def _stated_orientation(info: dict[Any, Any]) -> int:

@@ -3,6 +3,7 @@
 Pillow's plug-in parses every table in Python, and takes the GIL again for each 64 KiB that it decodes.
 """
 
+import math
 import re
 import struct
 from typing import IO, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from latentcache.images.pixels import as_storage, blank
+from latentcache.sizes import Size
 
 _END, _ZEROS = b"\xff\xd9", bytes(16)
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
@@ -34,7 +36,7 @@ _PADDING = b"\xff\0" * 16  # enough for libjpeg to read ahead, and no marker
 class Jpeg(NamedTuple):
     """What a JPEG's header says."""
 
-    size: tuple[int, int]  # as stored
+    size: Size  # as stored
     mode: str
     progressive: bool
     lossless: bool  # libjpeg ignores a divisor for these, and would write past the end of Pillow's row
@@ -54,7 +56,8 @@ def read_header(file: IO[bytes]) -> Jpeg:
     position, code = 2, 0
     while code != _SCAN:
         file.seek(position)
-        if len(start := file.read(4)) < 4:
+        start = file.read(4)
+        if len(start) < 4:
             raise EOFError("truncated")
         code = start[1] if start[0] == 0xFF else 0
         if code in _WITHOUT_LENGTH or code == 0xFF:
@@ -67,10 +70,13 @@ def read_header(file: IO[bytes]) -> Jpeg:
         if code in _FRAMES:
             frame, process = file.read(length), code & 3
             profile = _join_profile(pieces) if pieces else profile
-        elif code == _PROFILE and (segment := file.read(length)).startswith(b"ICC_PROFILE\0"):
-            pieces.append(segment)
+        elif code == _PROFILE:
+            segment = file.read(length)
+            if segment.startswith(b"ICC_PROFILE\0"):
+                pieces.append(segment)
         elif code == _EXIF_OR_XMP:
-            if (segment := file.read(length)).startswith(b"Exif\0\0"):
+            segment = file.read(length)
+            if segment.startswith(b"Exif\0\0"):
                 info["exif"] = info.get("exif", segment[:6]) + segment[6:]
             elif segment.startswith(_XMP):
                 info["xmp"] = segment[len(_XMP) :]
@@ -78,7 +84,7 @@ def read_header(file: IO[bytes]) -> Jpeg:
     if bits != 8 or not width * height:
         raise ValueError("unsupported")
     return Jpeg(
-        (width, height), _MODES[components], process == _PROGRESSIVE, process == _LOSSLESS, profile, info, position
+        Size(width, height), _MODES[components], process == _PROGRESSIVE, process == _LOSSLESS, profile, info, position
     )
 
 
@@ -87,9 +93,10 @@ class Decoder:
 
     def __init__(self, jpeg: Jpeg, data: bytes, divisor: int) -> None:
         self._jpeg, self._data = jpeg, data
-        width, height = size = (-(-jpeg.size[0] // divisor), -(-jpeg.size[1] // divisor))
-        self._pixels = blank(size, jpeg.mode)
+        width, height = math.ceil(jpeg.size.width / divisor), math.ceil(jpeg.size.height / divisor)
+        self._pixels = blank(width, height, jpeg.mode)
         stored = "CMYK;I" if jpeg.mode == "CMYK" else jpeg.mode  # Adobe's inks are inverted
+        # Private. `Image.frombytes` takes longer under the GIL, and tells short data from damage only in words.
         self._libjpeg = Image._getdecoder(jpeg.mode, "jpeg", (stored, "", divisor, 0))
         self._libjpeg.setimage(as_storage(self._pixels, jpeg.mode), (0, 0, width, height))
 

@@ -3,11 +3,13 @@
 import io
 from typing import IO
 
+from latentcache.sizes import Size
+
 _RATIOS = (None, (1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
 
 
-def read_header(file: IO[bytes]) -> tuple[tuple[int, int], int]:
-    """The stored (width, height) and the orientation, numbered as in EXIF."""
+def read_header(file: IO[bytes]) -> tuple[Size, int]:
+    """The stored size and the orientation, numbered as in EXIF."""
     bits = int.from_bytes(_codestream(file)[2:], "little")
 
     def take(count: int) -> int:
@@ -23,13 +25,14 @@ def read_header(file: IO[bytes]) -> tuple[tuple[int, int], int]:
     ratio = _RATIOS[take(3)]
     width = side() if ratio is None else height * ratio[0] // ratio[1]
     all_default, has_orientation = take(1), take(1)
-    return (width, height), take(3) + 1 if has_orientation and not all_default else 1
+    return Size(width, height), take(3) + 1 if has_orientation and not all_default else 1
 
 
 def _codestream(file: IO[bytes]) -> bytes:
     """Its first bytes, whether it is bare or lies in the boxes of a container."""
     file.seek(0)
-    if (start := file.read(16)).startswith(b"\xff\x0a"):
+    start = file.read(16)
+    if start.startswith(b"\xff\x0a"):
         return start
     file.seek(0)
     while len(header := file.read(8)) == 8:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -24,10 +24,10 @@ log = logging.getLogger(__name__)
 # For each EXIF orientation, the axes to reverse. From 5 on, rows and columns then change places.
 FLIPS = {1: (), 2: (1,), 3: (0, 1), 4: (0,), 5: (), 6: (0,), 7: (0, 1), 8: (1,)}
 _EVERY_CHANNEL = np.uint32(0x01010101)
-_Pass = tuple[Any, Any, Any]  # source, target, options
+_Pass = tuple["rust_lib.PilImageWrapper", "rust_lib.PilImageWrapper", "rust_lib.RustResizeOptions"]  # from, to, how
 
-# It has no wheel for Linux or Windows on Arm.
-if HAS_SIMD := find_spec("cykooz_resizer") is not None:
+HAS_SIMD = find_spec("cykooz_resizer") is not None  # it has no wheel for Linux or Windows on Arm
+if HAS_SIMD:
     import cykooz_resizer as simd
     from cykooz_resizer import rust_lib
 
@@ -41,7 +41,7 @@ class Window(NamedTuple):
 
 
 class Cutting(NamedTuple):
-    """Windows to take from the upright picture, once it has this (width, height)."""
+    """Windows to take from the upright picture, once it has this size."""
 
     picture: Picture
     size: Size
@@ -63,7 +63,7 @@ class _Loaded:
 
 
 def resize(picture: Picture, size: Size) -> torch.Tensor:
-    """The upright picture at (width, height), as uint8 (H, W, 3)."""
+    """The upright picture at this size, as uint8 (H, W, 3)."""
     return cut([Cutting(picture, size, [Window()])])[0][0]
 
 
@@ -87,7 +87,7 @@ def cut(cuttings: Sequence[Cutting]) -> list[list[torch.Tensor]]:
 
 
 def resize_mask(picture: Picture, size: Size, from_alpha: bool) -> np.ndarray:
-    """The picture's alpha or its grey level, upright at (width, height), as uint8 (H, W)."""
+    """The picture's alpha or its grey level, upright at this size, as uint8 (H, W)."""
     if not from_alpha:
         plane = as_image(picture.pixels).convert("L")
     elif picture.alpha is not None:
@@ -109,7 +109,8 @@ def _crop(pixels: np.ndarray, orientation: int, window: Window) -> np.ndarray:
     is_grey = pixels.shape[2] == 1
     if orientation == 1 and not (is_grey or window.flipped):
         return pixels[window.rows, window.columns]
-    plane = _upright((pixels if is_grey else pixels.view(np.uint32))[:, :, 0], orientation)
+    one_number_a_pixel = (pixels if is_grey else pixels.view(np.uint32))[:, :, 0]
+    plane = _upright(one_number_a_pixel, orientation)
     plane = plane[window.rows, window.columns][:, :: -1 if window.flipped else 1]
     words = np.multiply(plane, _EVERY_CHANNEL, order="C", dtype=np.uint32) if is_grey else plane.copy()
     return words[:, :, None].view(np.uint8)
@@ -125,20 +126,24 @@ def _lanczos(picture: Picture, size: Size, passes: list[_Pass]) -> np.ndarray:
         return pixels
     if not HAS_SIMD:
         _warn_of_pillow()
-        return as_pixels(as_image(pixels).resize(size, Image.Resampling.LANCZOS, (0, 0, across, down)))
+        image = as_image(pixels)
+        image = image if image.mode == "L" else image.convert("RGB")  # a copy costs less than resizing the unused byte
+        return as_pixels(image.resize(size, Image.Resampling.LANCZOS, (0, 0, across, down)))
     source, (rows, _, channels) = rust_lib.PilImageWrapper(_Loaded(pixels)), pixels.shape
     # Rows first, as in Pillow. Left to itself the library begins with the columns, and as each pass clips its
     # overshoot, text and line art would then be only 32 dB from Pillow's.
-    for extent, (width, height) in ((across, rows), (size[0], rows)), ((size[0], down), size):
-        if extent != (width, height):
-            target = rust_lib.PilImageWrapper(_Loaded(pixels := np.empty((height, width, channels), np.uint8)))
+    width, height = size
+    for extent, new_rows in ((across, rows), rows), ((width, down), height):
+        if extent != (width, new_rows):
+            pixels = np.empty((new_rows, width, channels), np.uint8)
+            target = rust_lib.PilImageWrapper(_Loaded(pixels))
             passes.append((source, target, _options().set_crop_box(0, 0, *extent)))
             source = target
     return pixels
 
 
 @cache
-def _options() -> Any:
+def _options() -> rust_lib.RustResizeOptions:
     """Given no thread pool, the library works on the calling thread."""
     return simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.lanczos3), use_alpha=False).rust_options
 

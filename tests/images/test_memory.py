@@ -55,7 +55,7 @@ def test_large_images_take_turns(tmp_path):
         (tmp_path / f"large/{number}.png").write_bytes(data + bytes([number]))
     program = f"""
 import re
-from latentcache.pipeline import encoding
+from latentcache.pipeline.write import encoding
 from tests.caches import encode
 encoding._DECODING_BYTES, encoding._DECODING_BYTES_PER_CORE = 200 << 20, 0
 for name in ("small", "large"):

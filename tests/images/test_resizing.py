@@ -80,7 +80,7 @@ def test_resizing_lets_other_threads_run():
 def test_the_resizer_starts_no_threads_beside_the_decoding_ones():
     program = """
 import os, numpy, torch
-from latentcache.sources import Picture, resize
+from latentcache.images import Picture, resize
 before = set(os.listdir("/proc/self/task"))
 resize(Picture(numpy.zeros((2000, 2000, 4), "u1"), None, (2000, 2000), 1, (2000, 2000)), (1500, 1500))
 assert set(os.listdir("/proc/self/task")) <= before
