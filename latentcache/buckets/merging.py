@@ -45,8 +45,7 @@ def surviving_buckets(
         if (moves < 0).any():
             is_open[thinnest] = True
             continue
-        for move in np.unique(moves):
-            target, arrivals = others[move], rows[moves == move]
+        for target, arrivals in split_by(others[moves], rows):
             members[target] = np.concatenate([members[target], arrivals])
             counts[target] += copies[arrivals].sum()
             waiting[target] &= counts[target] < min_size

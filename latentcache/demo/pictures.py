@@ -11,10 +11,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.images import probe
+from latentcache.sizes import Size
 from latentcache.sources import Item, Source, Unit, open_sources
 from latentcache.storage.inputs import content
 
-_SIZES = ((960, 640), (640, 900), (700, 700), (1280, 560))
+_SIZES = (Size(960, 640), Size(640, 900), Size(700, 700), Size(1280, 560))
 _RIDGES = 4
 
 
@@ -35,10 +36,10 @@ def pick(location: str, count: int, but_not: Path) -> Handful:
     """Up to `count` readable images from all over a dataset. `but_not` is the picture that the demo writes."""
     (source,) = open_sources([location])
     units = list(source.units())
-    items = (item for i in np.random.default_rng(0).permutation(len(units)) for item in source.read(units[i]))
-    handful = Handful(
-        islice(_readable(i for i in items if Path(location, i.name).resolve() != but_not.resolve()), count)
-    )
+    shuffled = (units[number] for number in np.random.default_rng(0).permutation(len(units)))
+    items = (item for unit in shuffled for item in source.read(unit))
+    others = (item for item in items if Path(location, item.name).resolve() != but_not.resolve())
+    handful = Handful(islice(_readable(others), count))
     if not handful.items:
         raise LatentCacheError(f"{location} has no readable image. Name another folder, or none for drawn pictures.")
     return handful

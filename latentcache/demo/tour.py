@@ -9,17 +9,19 @@ import torch
 from latentcache import api
 from latentcache.cache import Cache
 from latentcache.demo import pictures, training
-from latentcache.demo.comparison import Row, side_by_side
 from latentcache.errors import MissingError
 from latentcache.models import Family, get_family, load_vae
 from latentcache.models.devices import choose_device
 from latentcache.models.files import HubRefusalError, HubUnreachableError
+from latentcache.options import Options
 from latentcache.pipeline.encode import encode
-from latentcache.sizes import Size
+from latentcache.report.data.dataset import ShownSample
+from latentcache.report.pictures import Tile, make_tile
+from latentcache.report.sheet import PICTURE_BOX, contact_sheet
 from latentcache.storage.inputs import content
 from latentcache.stream import LatentStream
 
-_SHOWN = 3
+_SHOWN = 4
 _BATCH_SIZE = 3
 
 
@@ -34,7 +36,8 @@ def run_demo(
     say: Callable[[str], None] = print,
 ) -> None:
     """Encode a few images of `folder`, or drawn ones, into `out`; train on them; and write a picture there."""
-    where, sheet = choose_device(device), out / "comparison.png"
+    where = choose_device(device)
+    sheet = out / "comparison.png"
     count, resolution = (12, 256) if where.type == "cpu" else (48, 512)
     source = pictures.draw(count) if folder is None else pictures.pick(folder, count, sheet)
     family, module = _choose_model(model, vae, say)
@@ -60,14 +63,16 @@ def run_demo(
     for name, build in (("UNet", training.small_unet), ("DiT", training.small_dit)):
         torch.manual_seed(0)
         stream = LatentStream(cache, _BATCH_SIZE, device=where, endless=True)
-        denoiser, predict = build(stream.shapes[0][1])
+        channels = stream.shapes[0][1]
+        denoiser, predict = build(channels)
         before, after = training.train(denoiser.to(where), predict, stream, steps)
         say(f"   {name} loss: {before:.3f} -> {after:.3f}")
 
     say("3. Decoding streamed latents.")
-    rows = _rows(cache, source, module.to(where), where)
-    side_by_side(rows).save(sheet)
-    say(f"   They agree with their crops to {fmean(row.psnr for row in rows):.1f} dB. See {sheet}")
+    tiles = _tiles(cache, source, module.to(where), where)
+    contact_sheet(tiles).save(sheet)
+    psnr = fmean(tile.psnr for tile in tiles if tile.psnr is not None)
+    say(f"   They agree with their crops to {psnr:.1f} dB. Each is to the right of its source in {sheet}")
     say("For a dataset of your own: latentcache encode PHOTOS CACHE --model sdxl")
 
 
@@ -82,14 +87,15 @@ def _choose_model(model: str | None, vae: str | None, say: Callable[[str], None]
     return _choose_model("builtin", None, say)
 
 
-def _rows(cache: Cache, source: pictures.Handful, module: torch.nn.Module, device: torch.device) -> list[Row]:
+def _tiles(cache: Cache, source: pictures.Handful, module: torch.nn.Module, device: torch.device) -> list[Tile]:
     """One sample from each of the first few buckets that the stream visits."""
-    resized = {about["path"]: about["resized_size"] for about in (sample.description() for sample in cache.samples())}
+    descriptions = [sample.described() for sample in cache.samples()]
+    by_path = {description.path: description for description in descriptions}
     batches = {batch["latents"].shape: batch for batch in LatentStream(cache, 1, device=device)}
-    rows = []
+    tiles = []
     for batch in list(batches.values())[:_SHOWN]:
-        (path,), ((top, left),) = batch["paths"], batch["crop_top_left"].tolist()
+        (path,), (caption,) = batch["paths"], batch["captions"]
         (decoded,) = api.decode(cache, batch["latents"], vae=module)
-        height, width = resized[path]
-        rows.append(Row.of(content(source.items[path].image), Size(width, height), (left, top), decoded))
-    return rows
+        sample, file = ShownSample.of(by_path[path], caption), content(source.items[path].image)
+        tiles.append(make_tile(sample, file, Options(), PICTURE_BOX, decoded))
+    return tiles

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from itertools import islice
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.functional import mse_loss
 from tqdm import tqdm
 
@@ -15,8 +15,10 @@ from latentcache.stream import LatentStream
 _WIDTH = 64
 _TRIAL_BATCHES = 8
 
+Predict = Callable[[Tensor, Tensor], Tensor]  # the velocity, from noisy latents and their timesteps
 
-def small_unet(channels: int) -> tuple[Any, Callable[..., Tensor]]:
+
+def small_unet(channels: int) -> tuple[Module, Predict]:
     from diffusers import UNet2DConditionModel
 
     unet = UNet2DConditionModel(
@@ -32,7 +34,7 @@ def small_unet(channels: int) -> tuple[Any, Callable[..., Tensor]]:
     return unet, lambda noisy, timesteps: unet(noisy, timesteps, None).sample
 
 
-def small_dit(channels: int) -> tuple[Any, Callable[..., Tensor]]:
+def small_dit(channels: int) -> tuple[Module, Predict]:
     from diffusers import SD3Transformer2DModel
 
     width = max(_WIDTH, 8 * channels)  # twice what a patch holds
@@ -54,7 +56,7 @@ def small_dit(channels: int) -> tuple[Any, Callable[..., Tensor]]:
     return dit, predict
 
 
-def train(model: Any, predict: Callable[..., Tensor], stream: LatentStream, steps: int) -> tuple[float, float]:
+def train(model: Module, predict: Predict, stream: LatentStream, steps: int) -> tuple[float, float]:
     """The loss before and after, on the same batches and the same noise."""
     trial = [_noised(batch["latents"]) for batch in islice(stream, _TRIAL_BATCHES)]
 
@@ -72,5 +74,6 @@ def train(model: Any, predict: Callable[..., Tensor], stream: LatentStream, step
 
 
 def _noised(latents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Noisy latents, their timesteps, and the velocity to predict."""
     noise, level = torch.randn_like(latents), torch.rand(len(latents), device=latents.device)
     return latents.lerp(noise, level.view(-1, 1, 1, 1)), level * 1000, noise - latents

@@ -2,10 +2,8 @@
 
 import io
 import logging
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
-
-from PIL import Image
 
 from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError, UsageError
@@ -14,9 +12,10 @@ from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.dataset import Dataset
 from latentcache.report.data.statistics import Channels, outliers
 from latentcache.report.page import Latents, PageContents, render
-from latentcache.report.pictures import make_tiles
+from latentcache.report.pictures import Tile, make_tiles
 from latentcache.report.sheet import PICTURE_BOX, contact_sheet
 from latentcache.sizes import Size
+from latentcache.storage import Location
 from latentcache.storage.base import disk_errors
 
 log = logging.getLogger(__name__)
@@ -26,41 +25,39 @@ BOX = Size(400, 400)
 MOST_DECODED = 16  # with these limits, even pictures of noise keep a page under 10 MB
 
 
-def write_report(dataset: Dataset, out: Path, decoded: int = 4, vae: Any = None, device: str | None = None) -> None:
-    """`decoded` is the number of a cache's latents to decode."""
-    whole_number("--decode", decoded, 0, MOST_DECODED)
+def write_report(
+    dataset: Dataset, out: Path, decode_count: int = 4, vae: Location | None = None, device: str | None = None
+) -> None:
+    whole_number("--decode", decode_count, 0, MOST_DECODED)
     _prepare(out)
-    usage, notices = dataset.usage, []
-    worst, odd, pictures = dataset.worst_crops(CROPS), [], {}
+    notices: list[str] = []
+    worst, odd, decoded = dataset.worst_crops(CROPS), [], {}
     if isinstance(dataset, CachedDataset):
         odd = outliers(dataset.moments)
         try:
-            pictures = _decode(dataset, decoded, vae, device)
+            decoded = dataset.decode(dataset.spread(decode_count), vae, device)
         except LatentCacheError as error:
             if vae is not None or isinstance(error, UsageError):
                 raise
             notices.append(f"No latent was decoded. {error}")
             log.warning(notices[-1])
-    tiles = make_tiles(dataset, [*worst, *(row for row, _ in odd[:OUTLIERS]), *pictures], BOX, pictures)
-    if usage.samples.scale > 1:
-        notices.append(
-            f"Crops, statistics and other lists are estimates from {len(usage.bucket):,} random samples "
-            "(--samples reads more). Counts, steps and padding of this cache are exact."
-        )
-    if missing := sum(not tile.found for tile in tiles.values()):
-        notices.append(
-            f"Of the {counted(len(tiles), 'source image')} to show, {missing} cannot be read or changed since. "
-            "Grey shapes stand in for them."
-        )
-    advice = dataset.advise()
-    contents = PageContents(dataset, advice, [tiles[row] for row in worst], notices=notices)
+    oddest = odd[:OUTLIERS]
+    tiles = make_tiles(dataset, [*worst, *(outlier.row for outlier in oddest), *decoded], BOX, decoded)
+    notices += _caveats(dataset, tiles.values())
+    contents = PageContents(dataset, dataset.advise(), [tiles[row] for row in worst], notices=notices)
     if isinstance(dataset, CachedDataset):
-        shown = [(tiles[row], why) for row, why in odd[:OUTLIERS]]
-        contents.latents = Latents(Channels.of(dataset.moments), shown, len(odd), [tiles[row] for row in pictures])
+        contents.latents = Latents(
+            Channels.of(dataset.moments),
+            outliers=[(tiles[outlier.row], outlier.why) for outlier in oddest],
+            outlier_count=len(odd),
+            round_trips=[tiles[row] for row in decoded],
+        )
     _write(out, render(contents).encode())
 
 
-def write_preview(dataset: Dataset, out: Path, count: int = 12, vae: Any = None, device: str | None = None) -> None:
+def write_preview(
+    dataset: Dataset, out: Path, count: int = 12, vae: Location | None = None, device: str | None = None
+) -> None:
     """A PNG of `count` samples from the tallest to the widest: each source, and for a cache its decoded latent."""
     if out.suffix.lower() != ".png":
         raise UsageError(f"A contact sheet is a PNG, so --out must end in .png, which {out} does not.")
@@ -68,16 +65,24 @@ def write_preview(dataset: Dataset, out: Path, count: int = 12, vae: Any = None,
     rows = dataset.spread(count)
     if not rows:
         raise LatentCacheError(f"No image of {dataset.title} can be used. `latentcache plan` lists the reasons.")
-    pictures = _decode(dataset, count, vae, device) if isinstance(dataset, CachedDataset) else {}
-    tiles, file = make_tiles(dataset, rows, PICTURE_BOX, pictures), io.BytesIO()
+    decoded = dataset.decode(rows, vae, device) if isinstance(dataset, CachedDataset) else {}
+    tiles, file = make_tiles(dataset, rows, PICTURE_BOX, decoded), io.BytesIO()
     contact_sheet(tiles[row] for row in rows).save(file, "PNG")
     _write(out, file.getvalue())
 
 
-def _decode(dataset: CachedDataset, count: int, vae: Any, device: str | None) -> dict[int, Image.Image]:
-    rows = dataset.spread(count)
-    pictures = dataset.decode(rows, vae, device) if rows else {}
-    return {row: pictures[row] for row in rows}
+def _caveats(dataset: Dataset, tiles: Collection[Tile]) -> Iterator[str]:
+    if dataset.usage.samples.scale > 1:
+        yield (
+            f"Crops, statistics and other lists are estimates from {len(dataset.usage.bucket):,} random samples "
+            "(--samples reads more). Counts, steps and padding of this cache are exact."
+        )
+    missing = sum(not tile.found for tile in tiles)
+    if missing:
+        yield (
+            f"Of the {counted(len(tiles), 'source image')} to show, {missing} cannot be read or changed since. "
+            "Grey shapes stand in for them."
+        )
 
 
 def _prepare(out: Path) -> None:

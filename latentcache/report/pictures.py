@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 from latentcache.errors import BadInputError
 from latentcache.images import decode, resize
+from latentcache.options import Options
 from latentcache.report.data.dataset import Dataset, ShownSample
 from latentcache.sizes import Size
 
@@ -18,61 +19,58 @@ _SHADE = (150, 20, 10, 150)
 
 @dataclass(frozen=True)
 class Tile:
-    entry: ShownSample
+    sample: ShownSample
     whole: Image.Image  # the source with its lost area shaded; a grey shape if the source is gone
-    found: bool
+    found: bool  # the source
     seen: Image.Image | None = None  # the crop that was encoded
     decoded: Image.Image | None = None
     psnr: float | None = None
 
 
-def make_tiles(
-    dataset: Dataset, rows: Iterable[int], box: Size, decoded: dict[int, Image.Image] | None = None
-) -> dict[int, Tile]:
-    """Pictures that fit in `box`, from one pass over the source. Rows in `decoded` are compared with their source."""
+def make_tiles(dataset: Dataset, rows: Iterable[int], box: Size, decoded: dict[int, Image.Image]) -> dict[int, Tile]:
+    """A tile for each row, from one pass over the source."""
     return {
-        row: _tile(dataset, entry, data, box, (decoded or {}).get(row))
-        for row, entry, data in dataset.load(sorted(set(rows)))
+        row: make_tile(sample, data, dataset.options, box, decoded.get(row))
+        for row, sample, data in dataset.load(sorted(set(rows)))
     }
 
 
-def _tile(dataset: Dataset, entry: ShownSample, data: bytes | None, box: Size, decoded: Image.Image | None) -> Tile:
-    small = _within(entry.resized, box)
-    pixels = _read(dataset, data, entry.resized if decoded else small) if data else None
-    whole = _shade(shrink(pixels, small) if pixels else Image.new("RGB", small, _ABSENT), entry)
+def make_tile(
+    sample: ShownSample, data: bytes | None, options: Options, box: Size, decoded: Image.Image | None
+) -> Tile:
+    """Pictures that fit in `box`. `data` is the source's file, which `decoded` is compared with at full size."""
+    whole_size = _within(sample.resized, box)
+    source = _read(data, sample.resized if decoded else whole_size, options) if data else None
+    whole = _shade(_shrink(source, whole_size) if source else Image.new("RGB", whole_size, _ABSENT), sample)
     if not decoded:
-        return Tile(entry, whole, pixels is not None)
-    shown = _within(entry.bucket, small)
-    if not pixels:
-        return Tile(entry, whole, False, decoded=shrink(decoded, shown))
-    (left, top), (width, height) = entry.crop, entry.bucket
-    seen = pixels.crop((left, top, left + width, top + height))
-    return Tile(entry, whole, True, shrink(seen, shown), shrink(decoded, shown), _psnr(seen, decoded))
+        return Tile(sample, whole, found=source is not None)
+    crop_size = _within(sample.bucket, whole_size)
+    if not source:
+        return Tile(sample, whole, found=False, decoded=_shrink(decoded, crop_size))
+    seen = source.crop(sample.box)
+    return Tile(sample, whole, True, _shrink(seen, crop_size), _shrink(decoded, crop_size), _psnr(seen, decoded))
 
 
-def shrink(image: Image.Image, size: Size) -> Image.Image:
+def _shrink(image: Image.Image, size: Size) -> Image.Image:
     return image.resize(size, Image.Resampling.LANCZOS)
 
 
-def _read(dataset: Dataset, data: bytes, size: Size) -> Image.Image | None:
+def _read(data: bytes, size: Size, options: Options) -> Image.Image | None:
     try:
-        picture = decode(
-            data, at_least=size, background=dataset.options.background, max_pixels=dataset.options.max_pixels
-        )
+        picture = decode(data, at_least=size, background=options.background, max_pixels=options.max_pixels)
     except BadInputError:
         return None
     return Image.fromarray(resize(picture, size).contiguous().numpy())
 
 
 def _within(size: Size, box: Size) -> Size:
-    scale = min(box[0] / size[0], box[1] / size[1])
-    return Size(max(round(size[0] * scale), 1), max(round(size[1] * scale), 1))
+    scale = min(box.width / size.width, box.height / size.height)
+    return Size(max(round(size.width * scale), 1), max(round(size.height * scale), 1))
 
 
-def _shade(image: Image.Image, entry: ShownSample) -> Image.Image:
-    scale = np.divide(image.size, entry.resized)
-    left, top = np.rint(scale * entry.crop).tolist()
-    right, bottom = np.rint(scale * np.add(entry.crop, entry.bucket)).tolist()
+def _shade(image: Image.Image, sample: ShownSample) -> Image.Image:
+    x_scale, y_scale = image.width / sample.resized.width, image.height / sample.resized.height
+    left, top, right, bottom = np.rint(np.multiply(sample.box, [x_scale, y_scale, x_scale, y_scale])).tolist()
     veil = Image.new("RGBA", image.size, _SHADE)
     draw = ImageDraw.Draw(veil)
     # The white edge lies just outside what is kept, and shows the cut on a picture that is red itself.

@@ -9,18 +9,18 @@ import pytest
 from PIL import Image
 
 import latentcache as lc
-from latentcache.buckets import BucketOptions
-from latentcache.buckets.advice import advise
 from latentcache.buckets.usage import SampleSizes, try_options
 from latentcache.cache import Skip
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import get_family
+from latentcache.options import Options
 from latentcache.report import page
 from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.dataset import Dataset, ShownSample
 from latentcache.report.data.statistics import Channels
 from latentcache.report.documents import BOX, CROPS, MOST_DECODED, OUTLIERS
 from latentcache.report.pictures import Tile
+from latentcache.sizes import Corner
 from latentcache.skips import group_skips
 from tests.support import make_folder, picture, psnr, unavailable
 
@@ -113,7 +113,7 @@ def test_psnr_and_statistics_equal_those_of_the_stream(report, cache, source):
         crop = resized.crop((left, top, left + width, top + height))
         expected[batch["paths"][0]] = psnr(crop, lc.decode(cache, batch["latents"])[0])
         latents.append(batch["latents"][0].flatten(1).double().numpy())
-    shown = re.findall(r"PSNR ([\d.]+) dB.*?<bdi>(.*?)</bdi>", html)
+    shown = re.findall(r"PSNR ([\d.]+) dB.*?<bdi>(.*?)</bdi>", html, re.DOTALL)
     assert len(shown) == 3
     assert [float(value) for value, _ in shown] == pytest.approx([expected[name] for _, name in shown], abs=0.3)
     table = np.array(re.findall(r"<td>([-\d.]+)</td>", section(html, "latents")), float).reshape(16, 5)
@@ -212,7 +212,7 @@ def test_the_largest_page_for_a_million_images_is_under_10_mb():
 
     class Million(Dataset):
         title, family, resolutions, cache_bytes = "million", get_family("flux2"), [1024], 10**12
-        options = BucketOptions(step=16, buckets="kohya", upscale=False)
+        options = Options(step=16, buckets="kohya", upscale=False)
         load = None
 
     random, count, text = np.random.default_rng(0), 1_000_000, '"' * 5000
@@ -222,7 +222,7 @@ def test_the_largest_page_for_a_million_images_is_under_10_mb():
     dataset.skip_groups = group_skips(Skip(text, f"{index % 100}{text}") for index in range(5000))
     assert len(dataset.usage.buckets) > 1000
     noise = Image.fromarray(random.integers(0, 256, (*BOX, 3), np.uint8))
-    tile = Tile(ShownSample(text, text, BOX, BOX, BOX, (0, 0)), noise, True, noise, noise, 1.0)
+    tile = Tile(ShownSample(text, text, BOX, BOX, BOX, Corner(0, 0)), noise, True, noise, noise, 1.0)
     latents = page.Latents(Channels.of(np.ones((2, 4, 128))), [(tile, "")] * OUTLIERS, count, [tile] * MOST_DECODED)
-    contents = page.PageContents(dataset, advise(dataset.usage, dataset.options, 16), [tile] * CROPS, latents)
+    contents = page.PageContents(dataset, dataset.advise(), [tile] * CROPS, latents)
     assert len(page.render(contents).encode()) < 10_000_000

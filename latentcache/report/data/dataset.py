@@ -4,13 +4,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from latentcache.buckets.advice import Advice, advise
-from latentcache.buckets.geometry import packed
+from latentcache.buckets.geometry import cropped_share, packed
 from latentcache.buckets.rules import aspect
 from latentcache.buckets.usage import BucketUsage
+from latentcache.cache.sample import Description
 from latentcache.models import Family
 from latentcache.options import Options
 from latentcache.sizes import Corner, Size
@@ -26,6 +28,28 @@ class ShownSample:
     resized: Size
     crop: Corner  # of its bucket, in the resized image
 
+    @classmethod
+    def of(cls, description: Description, caption: str) -> Self:
+        """A stored sample's first variant."""
+        return cls(
+            shorten(description.path),
+            shorten(caption),
+            description.original,
+            description.bucket,
+            description.resized,
+            description.crops[0].corner,
+        )
+
+    @property
+    def box(self) -> tuple[int, int, int, int]:
+        """The crop's left, top, right and bottom."""
+        left, top = self.crop
+        return left, top, left + self.bucket.width, top + self.bucket.height
+
+    @property
+    def cropped_share(self) -> float:
+        return float(cropped_share(np.array(self.bucket), np.array(self.resized)))
+
 
 class Dataset(ABC):
     """Samples in buckets, and the way to their images. A row is a position in `usage`."""
@@ -37,10 +61,6 @@ class Dataset(ABC):
     usage: BucketUsage
     cache_bytes: int
     skip_groups: list[SkipGroup]
-
-    layout = property(lambda self: self.usage)
-    size = property(lambda self: self.cache_bytes)
-    skipped = property(lambda self: self.skip_groups)
 
     @abstractmethod
     def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
@@ -75,6 +95,11 @@ class Dataset(ABC):
         count = min(count, len(rows))
         middles = (np.arange(count) + 0.5) * len(rows) / max(count, 1)
         return tallest_first[middles.astype(int)].tolist()
+
+
+def shorten(text: str, length: int = 160) -> str:
+    """Keep both ends: a path's last part matters as much as its first."""
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[-(length // 2 - 1) :]}"
 
 
 def last_part(location: object) -> str:

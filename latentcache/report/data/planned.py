@@ -44,9 +44,6 @@ class PlannedDataset(Dataset):
         faults = counted(self.duplicates, "likely duplicate"), counted(self.missing_captions, "missing caption")
         return " · ".join([f"Plan for {super().about}", *faults])
 
-    def skips(self) -> list[tuple[str, str]]:
-        return [(skip.path, skip.reason) for skip in self.skipped_inputs]
-
     def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
         for item, data in read_again(self._catalogue, self._items[rows]):
             yield from ((row, self._shown(row), data) for row in rows if self._items[row] == item)
