@@ -7,8 +7,8 @@ from latentcache.cache import Cache
 from latentcache.errors import UsageError
 from latentcache.storage import Location
 
-One = Location | Cache
-Caches = One | Sequence[One] | Mapping[str, One]
+OneCache = Location | Cache
+Caches = OneCache | Sequence[OneCache] | Mapping[str, OneCache]
 
 
 def open_caches(caches: Caches, snapshot: int | str | None) -> dict[str, Cache]:
@@ -25,8 +25,12 @@ def open_caches(caches: Caches, snapshot: int | str | None) -> dict[str, Cache]:
 
 
 def any_unpinned(caches: Caches) -> bool:
-    each = caches.values() if isinstance(caches, Mapping) else caches if isinstance(caches, list | tuple) else [caches]
-    return not all(isinstance(cache, Cache) for cache in each)
+    """An open cache stays on its snapshot, but a path leads to whichever is the newest."""
+    if isinstance(caches, Mapping):
+        caches = list(caches.values())
+    if isinstance(caches, list | tuple):
+        return not all(isinstance(cache, Cache) for cache in caches)
+    return not isinstance(caches, Cache)
 
 
 def _open(cache: object, snapshot: int | str | None) -> Cache:

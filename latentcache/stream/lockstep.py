@@ -7,9 +7,12 @@ look. So from its second batch on, for a few steps, each rank reports its loop a
 import json
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from latentcache.errors import LatentCacheError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 WATCHED_STEPS = 32
 PATIENCE_SECONDS = 5.0  # for ranks that are behind. In training the step itself would wait for them
@@ -26,9 +29,12 @@ class Report(NamedTuple):
     loops: int  # that the stream has had before
     jumps: int  # that `set_epoch` and `load_state_dict` have made
 
+    def began_with(self, other: "Report") -> bool:
+        return (self.epoch, self.step) == (other.epoch, other.step)
+
     def contradicts(self, other: "Report") -> bool:
         """Ranks may run at any speed, so a difference counts only if being ahead cannot explain it."""
-        if self[:2] == other[:2]:
+        if self.began_with(other):
             return False
         if self.loops == other.loops == 0 and self.taken == other.taken == WATCHED_STEPS:
             return True
@@ -38,13 +44,13 @@ class Report(NamedTuple):
     def is_behind(self, other: "Report") -> bool:
         """Whether its next steps may yet show a contradiction."""
         earlier_loop = self.epoch < other.epoch and self.loops < other.loops
-        return self[:2] != other[:2] and (earlier_loop or self.taken < other.taken)
+        return not self.began_with(other) and (earlier_loop or self.taken < other.taken)
 
 
 class Witnesses:
     """The reports of one stream's ranks, in the job's key-value store."""
 
-    def __init__(self, store: Callable[[], Any], prefix: str, rank: int, world_size: int) -> None:
+    def __init__(self, store: Callable[[], "Store"], prefix: str, rank: int, world_size: int) -> None:
         self._store, self._rank = store, rank  # holding the store itself would keep it alive after its group
         self._keys = [f"{prefix}/loop/{witness}" for witness in range(min(world_size, _WITNESSES))]
 
@@ -64,7 +70,7 @@ class Witnesses:
 
     def _have_caught_up(self, ours: Report) -> bool:
         texts = (self._store().compare_set(key, "", "null") for key in self._keys)  # `get` would wait for the key
-        reports = [fields and Report(*fields) for fields in map(json.loads, texts)]
+        reports = [Report(*fields) if fields else None for fields in map(json.loads, texts)]
         for rank, theirs in enumerate(reports):
             if theirs and rank != self._rank and ours.contradicts(theirs):
                 raise LatentCacheError(

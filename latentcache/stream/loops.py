@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Generator
-from typing import Any, Self
+from typing import Self
 
 from latentcache.errors import UsageError
 
@@ -39,7 +39,7 @@ class Loops:
 class Loop:
     """The iterator of a stream. A new one takes over, and those before it must then not go on."""
 
-    def __init__(self, loops: Loops, batches: Generator[Any, None, None]) -> None:
+    def __init__(self, loops: Loops, batches: Generator[object, None, None]) -> None:
         self._loops, self._batches = loops, batches
         self._mark = object()  # the stream must not hold the loop itself, or `break` would not end its threads
         self._process: int | None = None  # in which it is under way
@@ -48,7 +48,7 @@ class Loop:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         loops, process = self._loops, os.getpid()
         if self._process not in (None, process):
             raise UsageError(_FORKED)

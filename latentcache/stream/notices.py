@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from latentcache.cache import Cache
 from latentcache.cache.removal import require_not_removed
 from latentcache.errors import DamageError, UsageError
+from latentcache.stream.batches.load import DamagedSample
 from latentcache.stream.batches.prefetch import Ready
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Schedule
@@ -34,14 +35,16 @@ def review_address(caches: Iterable[Cache]) -> None:
 
 def review(schedule: Schedule) -> None:
     remedy = "Use a smaller batch, or encode with --min-bucket-size or --max-buckets."
-    if excluded := schedule.excluded():
+    excluded, padding = schedule.excluded(), schedule.padding()
+    if excluded:
         if len(excluded) == len(schedule.totals):
             raise UsageError(f"leftovers='drop' leaves nothing: no bucket fills a global batch. {remedy}")
-        listed = ", ".join("{}x{}".format(*schedule.mix.buckets[bucket]) for bucket in excluded[:10])
+        sizes = [schedule.mix.buckets[bucket] for bucket in excluded[:10]]
+        listed = ", ".join(f"{size.width}x{size.height}" for size in sizes)
         samples = sum(schedule.totals[bucket] for bucket in excluded)
         message = f"leftovers='drop' never shows {samples} of the samples: their buckets are too small ({listed})."
         warnings.warn(f"{message} {remedy}", stacklevel=_CALLER)
-    if (padding := schedule.padding()) > _MUCH_PADDING:
+    if padding > _MUCH_PADDING:
         warnings.warn(f"{padding:.0%} of each epoch is padding, with weight 0. {remedy}", stacklevel=_CALLER)
 
 
@@ -50,22 +53,22 @@ class Inspector:
 
     def __init__(self, max_damaged: int, columns: tuple[str, ...]) -> None:
         self._max_damaged = max_damaged
-        self._damaged: set[tuple[int, int]] = set()
+        self._damaged: set[tuple[int, int]] = set()  # by shard and row
         self._asked, self._awaited, self._samples = set(columns), set(columns), 0
         self._others: set[str] = set()  # columns that samples had, and nobody asked for
 
     def inspect(self, ready: Ready, mix: Mix) -> None:
-        for sample, error in ready.problems:
-            if sample not in self._damaged:
-                cache = mix.caches[mix.cache_of[sample[0]]]
+        for sample in ready.damaged:
+            if (sample.shard, sample.row) not in self._damaged:
+                cache = mix.caches[mix.cache_of[sample.shard]]
                 require_not_removed(cache.storage, cache.snapshot.number)
-                self._tolerate(sample, error)
+                self._tolerate(sample)
         if self._awaited:
             self._look_for_columns(ready)
 
     def report_missing_columns(self) -> None:
         if self._awaited and self._samples:
-            known = sorted(self._others | self._asked - self._awaited)
+            known = sorted(self._others | (self._asked - self._awaited))
             likely = [name for missing in sorted(self._awaited) for name in self._spellings(missing)]
             names = [*dict.fromkeys(likely + known)]
             logger.warning(
@@ -76,12 +79,13 @@ class Inspector:
             )
             self._awaited.clear()
 
-    def _tolerate(self, sample: tuple[int, int], error: DamageError) -> None:
+    def _tolerate(self, sample: DamagedSample) -> None:
+        shard, row, error = sample
         if not self._max_damaged:
             raise error
         if len(self._damaged) >= self._max_damaged:
             raise DamageError(f"{error} That is more than max_damaged={self._max_damaged}.")
-        self._damaged.add(sample)
+        self._damaged.add((shard, row))
         logger.warning("%s It has weight 0 (%d of at most %d).", error, len(self._damaged), self._max_damaged)
 
     def _look_for_columns(self, ready: Ready) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from latentcache.checks import boolean, check_choice, whole_number
+from latentcache.checks import boolean, check_choice, number, whole_number
 from latentcache.errors import UsageError
 
 Batch = dict[str, Any]
@@ -46,9 +46,10 @@ class ScheduleOptions:
     largest_first: bool
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "token_budget", "patch_size", "run_length", "seed"):
-            if (value := getattr(self, name)) is not None or name not in ("batch_size", "token_budget"):
-                object.__setattr__(self, name, whole_number(name, value, least=0 if name == "seed" else 1))
+        given = [name for name in ("batch_size", "token_budget") if getattr(self, name) is not None]
+        for name in (*given, "patch_size", "run_length", "seed"):
+            plain_int = whole_number(name, getattr(self, name), least=0 if name == "seed" else 1)
+            object.__setattr__(self, name, plain_int)  # these go into JSON, which takes no numpy integer
         if self.leftovers is not None:
             check_choice("leftovers", self.leftovers, ("short", "pad", "drop"))
 
@@ -67,12 +68,12 @@ class BatchOptions:
     keep_tags: int
     device: torch.device
     dtype: torch.dtype
-    transform: Callable[[Batch], Any] | None
+    transform: Callable[[Batch], object] | None
 
     def __post_init__(self) -> None:
         check_choice("posterior", self.posterior, ("mean", "sample"))
-        if not (_is_amount(self.caption_dropout) and self.caption_dropout <= 1):
-            raise UsageError(f"caption_dropout must lie between 0 and 1, not {self.caption_dropout!r}.")
+        if not isinstance(self.caption_dropout, bool):  # which count as 0 and 1
+            number("caption_dropout", self.caption_dropout, most=1)
         if whole_number("keep_tags", self.keep_tags, least=0) and not self.shuffle_tags:
             raise UsageError("keep_tags does nothing alone. Add shuffle_tags=True.")
         if not (isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point):
@@ -113,9 +114,9 @@ def find_device(name: str | int | torch.device | None) -> torch.device:
     try:
         return torch.empty(0, device="cpu" if name is None else name).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = str(error).splitlines()[0]
+        cause = " ".join(str(error).split()).rstrip(".")
         raise UsageError(f"device={name!r} cannot be used here ({cause}). Leave it out for the CPU.") from None
 
 
-def _is_amount(value: Any) -> bool:
+def _is_amount(value: object) -> bool:
     return isinstance(value, Real) and isfinite(value) and float(value) >= 0

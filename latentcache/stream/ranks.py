@@ -7,7 +7,7 @@ import os
 import secrets
 from collections import Counter
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -38,23 +38,25 @@ class _Meeting(NamedTuple):
     """Where a stream's ranks meet in the job's store, and what they must agree on."""
 
     key: str
-    facts: dict[str, Any]
+    facts: dict[str, object]
     process: int
 
 
 class Peers:
     """This process's place among the ranks that share a stream."""
 
-    def __init__(self, rank: int | None, world_size: int | None, group: Any, *, pinned: bool) -> None:
+    def __init__(
+        self, rank: int | None, world_size: int | None, group: "dist.ProcessGroup | None", *, pinned: bool
+    ) -> None:
         self._given = _given_share(rank, world_size, group)
-        self._members = None if group is None else digest_json(dist.get_process_group_ranks(group)).hex()
+        self._group_id = None if group is None else digest_json(dist.get_process_group_ranks(group)).hex()
         self._pinned, self._compared = pinned, False
         self._meeting: _Meeting | None = None
         self._witnesses: Witnesses | None = None
         self._patience = PATIENCE_SECONDS
         self.refresh()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_meeting": None, "_witnesses": None}  # a copy goes its own way
 
     def refresh(self) -> Share:
@@ -66,13 +68,13 @@ class Peers:
         """Whether there are other ranks to compare with, for the first time."""
         return not self._compared and self.share.world_size > 1 and _is_connected()
 
-    def compare(self, cache: Cache, facts: dict[str, Any]) -> None:
+    def compare(self, cache: Cache, facts: dict[str, object]) -> None:
         """Raise unless these facts are those of the first rank to open this stream.
 
         They go through the job's key-value store. A collective would hang whenever only some ranks open a stream.
         """
         # Given only a rank and a size, other processes may be other teams with other data.
-        team = self._members or (cache.storage.root if self._given else "all")
+        team = self._group_id or (cache.storage.root if self._given else "all")
         scope = f"{self.share.world_size}/{team}"
         _streams[scope, self.share.rank] += 1
         self._meeting = _Meeting(f"{scope}/{_streams[scope, self.share.rank]}", facts, os.getpid())
@@ -88,7 +90,8 @@ class Peers:
         witnesses = self._witnesses = Witnesses(_store, _meet(self._meeting), *self.share)
         patience = self._patience
         for taken in range(2, WATCHED_STEPS + 1):
-            if self._can_meet() and not witnesses.check(start._replace(taken=taken), patience) and patience:
+            others_are_late = self._can_meet() and not witnesses.check(start._replace(taken=taken), patience)
+            if others_are_late and patience:
                 patience, self._patience = 0, patience / 2  # the others may never read this stream
             yield
 
@@ -109,12 +112,12 @@ class Peers:
 def _meet(meeting: _Meeting) -> str:
     """Compare the facts, and give the stream's key in this attempt of the job."""
     key, rank = f"latentcache/stream/{_attempt()}/{meeting.key}", dist.get_rank()
-    first, theirs = json.loads(_store().compare_set(key, "", json.dumps([rank, meeting.facts])))
+    first_rank, theirs = json.loads(_store().compare_set(key, "", json.dumps([rank, meeting.facts])))
     for name, ours in meeting.facts.items():
         if theirs[name] != ours:
             remedy = "Pass snapshot= to pin one." if name == "snapshot" else "Give every rank the same options."
             raise LatentCacheError(
-                f"The ranks disagree: rank {rank} has {name} {ours}, but rank {first} has {theirs[name]}. {remedy}"
+                f"The ranks disagree: rank {rank} has {name} {ours}, but rank {first_rank} has {theirs[name]}. {remedy}"
             )
     return key
 
@@ -131,11 +134,12 @@ def _attempt() -> int:
     return attempt
 
 
-def _store() -> Any:
+def _store() -> "dist.Store":
+    """torch has no public way to the job's store."""
     return dist.distributed_c10d._get_default_store()
 
 
-def _given_share(rank: int | None, world_size: int | None, group: Any) -> Share | None:
+def _given_share(rank: int | None, world_size: int | None, group: "dist.ProcessGroup | None") -> Share | None:
     if group is not None:
         if rank is not None or world_size is not None:
             raise UsageError("Give group, or rank and world_size, not both.")

@@ -8,7 +8,7 @@ import numpy as np
 from latentcache.cache import Cache
 from latentcache.errors import LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest
-from latentcache.stream.state import State
+from latentcache.stream.state import Pin, State
 
 logger = logging.getLogger(__name__)
 
@@ -24,19 +24,23 @@ def shards_checksum(cache: Cache) -> str:
     return digest(b"".join(column.tobytes() for column in columns)).hex()
 
 
+def pin_of(cache: Cache) -> Pin:
+    return Pin(cache.snapshot.number, shards_checksum(cache), cache.snapshot.lineage)
+
+
 def caches_for(saved: State, caches: Mapping[str, Cache], *, may_move: bool) -> dict[str, Cache] | None:
     """The open caches where they fit, and older snapshots where not. None if those are gone and the stream may move."""
-    if len(saved.snapshots) != len(caches):
-        raise UsageError(f"This state is for {len(saved.snapshots)} caches, but the stream reads {len(caches)}.")
+    if len(saved.pins) != len(caches):
+        raise UsageError(f"This state is for {len(saved.pins)} caches, but the stream reads {len(caches)}.")
     found = {}
-    pins = zip(saved.snapshots, saved.checksums, saved.lineages, strict=True)
-    for (label, cache), pin in zip(caches.items(), pins, strict=True):
-        found[label] = _cache_for(cache, *pin, may_move=may_move, mid_epoch=bool(saved.position.step))
+    for (label, cache), pin in zip(caches.items(), saved.pins, strict=True):
+        found[label] = _cache_for(cache, pin, may_move=may_move, mid_epoch=bool(saved.position.step))
     present = {label: cache for label, cache in found.items() if cache is not None}
     return present if len(present) == len(caches) else None
 
 
-def _cache_for(cache: Cache, number: int, checksum: str, lineage: str, may_move: bool, mid_epoch: bool) -> Cache | None:
+def _cache_for(cache: Cache, pin: Pin, *, may_move: bool, mid_epoch: bool) -> Cache | None:
+    number, checksum, lineage = pin
     if _is_named_by(checksum, cache):
         return cache
     root = cache.storage.root

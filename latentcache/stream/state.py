@@ -11,40 +11,69 @@ VERSION = 1
 _MAX_LANES = 1 << 31
 
 
+class Pin(NamedTuple):
+    """The snapshot that one of a stream's caches was on."""
+
+    number: int
+    checksum: str  # of its shards
+    lineage: str
+
+
 class State(NamedTuple):
     position: Position
     just_finished: bool  # saved during the last step of the epoch before `position`
     seed: int
     shuffle: bool
-    snapshots: list[int]
-    checksums: list[str]  # of each snapshot's shards
-    lineages: list[str]
-    selection: str
+    pins: list[Pin]
+    selection: str  # the mix's fingerprint
 
-    def to_json(self) -> dict[str, Any]:
-        fields = self.position._asdict() | self._asdict()
-        del fields["position"]
-        plain = {name: list(value) if isinstance(value, tuple | list) else value for name, value in fields.items()}
-        return {"version": VERSION, **plain}
+    def to_json(self) -> dict[str, object]:
+        return {
+            "version": VERSION,
+            "epoch": self.position.epoch,
+            "step": self.position.step,
+            "cursors": list(self.position.cursors),
+            "lanes": list(self.position.lanes),
+            "bucket": self.position.bucket,
+            "run_left": self.position.run_left,
+            "just_finished": self.just_finished,
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+            "snapshots": [pin.number for pin in self.pins],
+            "checksums": [pin.checksum for pin in self.pins],
+            "lineages": [pin.lineage for pin in self.pins],
+            "selection": self.selection,
+        }
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> "State":
         try:
-            if value["version"] != VERSION:
-                raise UsageError(f"This state has version {value['version']!r}, not {VERSION}. Upgrade latentcache.")
-            epoch, step, bucket, run_left, seed = _counts(
-                value[n] for n in ("epoch", "step", "bucket", "run_left", "seed")
-            )
-            position = Position(epoch, step, _counts(value["cursors"]), _counts(value["lanes"]), bucket, run_left)
-            checksums, lineages = ([str(each) for each in value[name]] for name in ("checksums", "lineages"))
-            pins = list(_counts(value["snapshots"])), checksums, lineages
-            if not len(pins[0]) == len(checksums) == len(lineages):
-                raise TypeError
-            return cls(
-                position, bool(value["just_finished"]), seed, bool(value["shuffle"]), *pins, str(value["selection"])
-            )
-        except (LookupError, TypeError):
+            version = value["version"]
+            if version == VERSION:
+                return cls._parse(value)
+        except (LookupError, TypeError, ValueError):
             raise _invalid() from None
+        raise UsageError(f"This state has version {version!r}, not {VERSION}. Upgrade latentcache.")
+
+    @classmethod
+    def _parse(cls, value: Mapping[str, Any]) -> "State":
+        position = Position(
+            epoch=_count(value["epoch"]),
+            step=_count(value["step"]),
+            cursors=tuple(map(_count, value["cursors"])),
+            lanes=tuple(map(_count, value["lanes"])),
+            bucket=_count(value["bucket"]),
+            run_left=_count(value["run_left"]),
+        )
+        pins = zip(value["snapshots"], value["checksums"], value["lineages"], strict=True)
+        return cls(
+            position=position,
+            just_finished=bool(value["just_finished"]),
+            seed=_count(value["seed"]),
+            shuffle=bool(value["shuffle"]),
+            pins=[Pin(_count(number), str(checksum), str(lineage)) for number, checksum, lineage in pins],
+            selection=str(value["selection"]),
+        )
 
     def check(self, mix: Mix) -> None:
         """Raise unless the position is one in an epoch of these samples."""
@@ -66,11 +95,10 @@ class State(NamedTuple):
             raise _invalid()
 
 
-def _counts(values: Any) -> tuple[int, ...]:
-    counts = tuple(values)
-    if not all(type(count) is int and count >= 0 for count in counts):
-        raise TypeError
-    return counts
+def _count(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError
+    return value
 
 
 def _invalid() -> UsageError:

@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import get_worker_info
 
 from latentcache.cache import Cache
+from latentcache.cache.buffers import Buffers
 from latentcache.checks import check_choice, whole_number
 from latentcache.errors import UsageError
 from latentcache.stream import ranks
-from latentcache.stream.batches.fetch import Buffers
-from latentcache.stream.batches.prefetch import feed
+from latentcache.stream.batches.prefetch import prefetch
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.caches import Caches, any_unpinned, open_caches
 from latentcache.stream.lockstep import Report
@@ -31,8 +31,8 @@ from latentcache.stream.options import (
 )
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule
-from latentcache.stream.resume import caches_for, shards_checksum
-from latentcache.stream.state import State
+from latentcache.stream.resume import caches_for, pin_of
+from latentcache.stream.state import Pin, State
 
 _NOT_A_DATASET = (
     "LatentStream is the loader itself: it already batches, shards by rank and reads ahead, and a DataLoader "
@@ -41,9 +41,11 @@ _NOT_A_DATASET = (
 
 
 class _Data(NamedTuple):
+    """What follows from one snapshot of each cache."""
+
     mix: Mix
-    kinds: BatchSchema
-    checksums: list[str]  # of each cache's shards
+    schema: BatchSchema
+    pins: list[Pin]
 
 
 class LatentStream:
@@ -100,7 +102,7 @@ class LatentStream:
         device: str | int | torch.device | None = None,
         dtype: torch.dtype = torch.float32,
         posterior: Literal["mean", "sample"] = "mean",
-        transform: Callable[[Batch], Any] | None = None,
+        transform: Callable[[Batch], object] | None = None,
         model: str | None = None,
         subsets: str | Sequence[str] | None = None,
         repeats: Mapping[str, float] | None = None,
@@ -129,7 +131,7 @@ class LatentStream:
             weights=weights,
             validation=switch("validation", validation),
         )
-        self._pacing = ScheduleOptions(
+        self._schedule_options = ScheduleOptions(
             batch_size=batch_size,
             token_budget=token_budget,
             patch_size=patch_size,
@@ -139,7 +141,7 @@ class LatentStream:
             run_length=run_length,
             largest_first=switch("largest_first", largest_first),
         )
-        self._contents = BatchOptions(
+        self._batch_options = BatchOptions(
             model=model,
             posterior=posterior,
             metadata=names("metadata", metadata),
@@ -152,22 +154,25 @@ class LatentStream:
             dtype=dtype,
             transform=transform,
         )
-        self._reading = PrefetchOptions(threads=threads, read_ahead_mb=read_ahead_mb)
+        self._prefetch_options = PrefetchOptions(threads=threads, read_ahead_mb=read_ahead_mb)
         check_choice("new_snapshot", new_snapshot, ("error", "next_epoch"))
         self._endless, self._may_move = switch("endless", endless), new_snapshot == "next_epoch"
-        self._inspector = Inspector(whole_number("max_damaged", max_damaged, least=0), self._contents.metadata)
+        self._replays = self._selection.validation and not self._endless  # every loop gives the same batches
+        self._inspector = Inspector(whole_number("max_damaged", max_damaged, least=0), self._batch_options.metadata)
 
         self._caches = open_caches(cache, snapshot)
         review_address(self._caches.values())
         self._peers = ranks.Peers(rank, world_size, group, pinned=snapshot is not None or not any_unpinned(cache))
         self._opened = self._data = self._prepare(self._caches)  # they differ while a loaded epoch is being finished
         self._position = Position(0)
-        self._just_finished = self._loaded = self._skip_pass = False
+        self._just_finished = False  # the loop holds the last batch of the epoch before the position's
+        self._loaded = False  # the position is a loaded state's, and no loop has begun since
+        self._skip_pass = False  # the next loop is over an epoch of which nothing is left
         self._loops = Loops()
         self._passes = self._jumps = 0  # loops begun, and moves made by the user
         self._buffers = Buffers()
         self._schedule: Schedule | None = None
-        self._current()
+        self._current_schedule()
 
     @property
     def epoch(self) -> int:
@@ -182,17 +187,17 @@ class LatentStream:
     @property
     def shapes(self) -> list[tuple[int, int, int, int]]:
         """Every shape that `batch["latents"]` takes, the largest first."""
-        schedule = self._current()
-        sizes = schedule.sizes(Position(0))
+        schedule = self._current_schedule()
+        sizes = schedule.step_sizes(Position(0))
         if self.step:  # an epoch that began with another global batch ends with other short batches
-            sizes += [size for size in schedule.sizes(self._position) if size not in sizes]
-        return [(size, *self._data.kinds.shape(schedule.mix.buckets[bucket])) for bucket, size in sizes]
+            sizes += [size for size in schedule.step_sizes(self._position) if size not in sizes]
+        return [(size, *self._data.schema.shape(schedule.mix.buckets[bucket])) for bucket, size in sizes]
 
     def __len__(self) -> int:
         """The steps of the current epoch, with those already taken."""
         if self._endless:
             raise TypeError("An endless stream has no length.")
-        return self._current().length(self._position)
+        return self._current_schedule().length(self._position)
 
     def __bool__(self) -> bool:
         return True
@@ -210,30 +215,39 @@ class LatentStream:
         epoch = whole_number("epoch", epoch, least=0)
         # A script that saved during an epoch's last step resumes that epoch, of which nothing is left.
         self._skip_pass = self._loaded and self._just_finished and epoch == self.epoch - 1
-        if not (self._skip_pass or (self._loaded and epoch == self.epoch)):
-            self._data = self._data if epoch == self.epoch else self._opened
-            self._just_finished = self._loaded = False
-            self._jump(Position(epoch))
+        if self._skip_pass or (self._loaded and epoch == self.epoch):
+            return
+        if epoch != self.epoch:
+            self._data = self._opened
+        self._just_finished = self._loaded = False
+        self._jump(Position(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out, as plain JSON. It is the same on all ranks."""
-        mix, seed, shuffle = self._data.mix, self._pacing.seed, self._pacing.shuffle
-        snapshots = [cache.snapshot for cache in mix.caches]
-        pins = [s.number for s in snapshots], self._data.checksums, [s.lineage for s in snapshots]
-        return State(self._position, self._just_finished, seed, shuffle, *pins, mix.fingerprint).to_json()
+        return State(
+            position=self._position,
+            just_finished=self._just_finished,
+            seed=self._schedule_options.seed,
+            shuffle=self._schedule_options.shuffle,
+            pins=self._data.pins,
+            selection=self._data.mix.fingerprint,
+        ).to_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved place, with any number of ranks and any batch size. Nothing before it is read."""
         saved = State.from_json(state)
         for name in ("seed", "shuffle"):
-            if (theirs := getattr(saved, name)) != (ours := getattr(self._pacing, name)):
+            theirs, ours = getattr(saved, name), getattr(self._schedule_options, name)
+            if theirs != ours:
                 raise UsageError(f"This state was saved with {name}={theirs}, not {ours}. Pass {name}={theirs}.")
         data = self._data_for(saved)
         if data is None:
-            data, saved = self._opened, saved._replace(position=Position(saved.position.epoch + 1))
+            data = self._opened
+            saved = saved._replace(position=Position(saved.position.epoch + 1))
         saved.check(data.mix)
-        position = saved.position._replace(run_left=min(saved.position.run_left, self._pacing.run_length - 1))
-        self._data, self._just_finished, self._loaded, self._skip_pass = data, saved.just_finished, True, False
+        position = saved.position._replace(run_left=min(saved.position.run_left, self._schedule_options.run_length - 1))
+        self._data, self._just_finished = data, saved.just_finished
+        self._loaded, self._skip_pass = True, False
         self._jump(position)
 
     def close(self) -> None:
@@ -247,7 +261,7 @@ class LatentStream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_buffers": Buffers()}
 
     def _jump(self, position: Position) -> None:
@@ -256,14 +270,14 @@ class LatentStream:
             self._peers.withdraw()
         self._position, self._loops.mover = position, None
 
-    def _loop(self) -> Generator[Any, None, None]:
-        skip, self._skip_pass, self._loaded = self._skip_pass, False, False
-        if self._selection.validation and not self._endless:
+    def _loop(self) -> Generator[object, None, None]:
+        finished = self._skip_pass
+        self._skip_pass = self._loaded = False
+        if self._replays:
             self._position = Position(self.epoch)
-        self._current()
+        self._current_schedule()
         self._peers.warn_if_unchecked(self._data.mix.caches[0])
-        start = Report(self.epoch, self.step, 0, self._passes, self._jumps)
-        watch, finished = self._peers.watch(start), skip
+        watch = self._peers.watch(Report(self.epoch, self.step, taken=0, loops=self._passes, jumps=self._jumps))
         self._passes += 1
         try:
             while self._endless or not finished:
@@ -272,12 +286,11 @@ class LatentStream:
             self._inspector.report_missing_columns()
         self._just_finished = False
 
-    def _rest_of_epoch(self, watch: Generator[None, None, None]) -> Generator[Any, None, bool]:
+    def _rest_of_epoch(self, watch: Generator[None, None, None]) -> Generator[object, None, bool]:
         """False if the stream was sent elsewhere meanwhile, and what was read ahead is of no use."""
-        schedule, position = self._current(), self._position
-        batches = feed(
-            schedule, position, self._peers.share.rank, self._data.kinds, self._contents, self._reading, self._buffers
-        )
+        schedule, position = self._current_schedule(), self._position
+        rank, schema = self._peers.share.rank, self._data.schema
+        batches = prefetch(schedule, position, rank, schema, self._batch_options, self._prefetch_options, self._buffers)
         with closing(batches):
             for ready in batches:
                 self._inspector.inspect(ready, schedule.mix)
@@ -298,25 +311,27 @@ class LatentStream:
         return True
 
     def _finish_epoch(self) -> None:
-        replay = self._selection.validation and not self._endless
-        self._position, self._just_finished = Position(self.epoch + (not replay)), not replay
+        self._position = Position(self.epoch if self._replays else self.epoch + 1)
+        self._just_finished = not self._replays
         self._data = self._opened
 
     def _prepare(self, caches: Mapping[str, Cache]) -> _Data:
         mix = Mix(caches, self._selection)
-        return _Data(mix, BatchSchema(mix, self._contents), [*map(shards_checksum, mix.caches)])
+        return _Data(mix, BatchSchema(mix, self._batch_options), [*map(pin_of, mix.caches)])
 
-    def _current(self) -> Schedule:
+    def _current_schedule(self) -> Schedule:
         """The schedule for the job as it is now: a framework may start its ranks after the stream is made."""
-        schedule, (_, world_size) = self._schedule, self._peers.refresh()
+        schedule, world_size = self._schedule, self._peers.refresh().world_size
         if schedule is None or schedule.mix is not self._data.mix or schedule.world_size != world_size:
-            schedule = self._schedule = Schedule(self._data.mix, self._pacing, world_size, self._data.kinds.factor)
+            schedule = self._schedule = Schedule(
+                self._data.mix, self._schedule_options, world_size, self._data.schema.factor
+            )
             review(schedule)
         if self._peers.due:
             mix = self._opened.mix
             pinned = [f"{cache.snapshot.number} ({cache.snapshot.checksum[:8]})" for cache in mix.caches]
-            facts = {"snapshot": ", ".join(pinned), "the choice of subsets": mix.fingerprint, **asdict(self._pacing)}
-            self._peers.compare(mix.caches[0], facts)
+            facts = {"snapshot": ", ".join(pinned), "the choice of subsets": mix.fingerprint}
+            self._peers.compare(mix.caches[0], {**facts, **asdict(self._schedule_options)})
         return schedule
 
     def _data_for(self, saved: State) -> _Data | None:

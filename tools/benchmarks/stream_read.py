@@ -27,8 +27,8 @@ from torch.utils.data import DataLoader
 from xxhash import xxh3_64_intdigest
 
 import latentcache as lc
-from latentcache.cache import index
-from latentcache.stream.batches.fetch import aligned
+from latentcache.cache.buffers import aligned
+from latentcache.cache.reader import read_rows
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.synthetic import NORMALISATION, Part, write_cache
@@ -109,7 +109,7 @@ def floor(cache, shape, batch_size, dtype):
     """The least that one thread must do: read, hash, convert, normalise. No shuffle, index check, JSON or caption."""
     scratch, length = aligned(1 << 20), 2 * int(np.prod(shape))
     for shard in cache.listed():
-        rows = index.read_rows(cache.storage, shard)
+        rows = read_rows(cache.storage, shard)
         span, count = int(rows["length"][0]), len(rows)
         assert (rows["length"] == span).all()
         start, per_read = 512 + int(rows["tensors_length"][0]) - length, min(max((512 << 10) // span, 1), batch_size)

@@ -3,14 +3,26 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, pixel_unshuffle
 
-from latentcache.stream.batches.fetch import aligned, gather
-from latentcache.stream.batches.load import Load, LoadedEmbeddings
+from latentcache.cache.buffers import aligned, gather
+from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.sizes import Size
+from latentcache.stream.batches.load import (
+    ABSENT,
+    CROP_TOP_LEFT,
+    FLIPPED,
+    ORIGINAL_SIZE,
+    TARGET_SIZE,
+    TIME_IDS,
+    Load,
+    LoadedEmbeddings,
+)
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.options import Batch, BatchOptions
 from latentcache.stream.order.permutations import draw
@@ -23,114 +35,124 @@ _LARGE = 32 << 10  # bytes of a tensor from which a call for each sample costs l
 
 InPlace = Callable[[Tensor], Tensor]
 Picked = slice | np.ndarray
-Cut = tuple[slice, tuple[int, int]]  # a batch's slots in its load, and its bucket
+
+
+class Cut(NamedTuple):
+    """One batch of a load."""
+
+    samples: slice
+    bucket: Size
 
 
 class Assembler:
     """Makes batches that share no memory with their load."""
 
-    def __init__(self, kinds: BatchSchema, contents: BatchOptions) -> None:
-        self._kinds, self._device, self._dtype = kinds, contents.device, contents.dtype
+    def __init__(self, schema: BatchSchema, options: BatchOptions) -> None:
+        self._schema, self._device, self._dtype = schema, options.device, options.dtype
         self._on_cpu, self._pinned = self._device.type == "cpu", self._device.type == "cuda"
-        self._fold = kinds.normalisation.fold
-        self._shift, self._scale = self._constant(kinds.normalisation.shift), self._constant(kinds.normalisation.scale)
-        self._shifted = any(kinds.normalisation.shift)
+        self._fold = schema.normalisation.fold
+        self._shift, self._scale = (
+            self._constant(schema.normalisation.shift),
+            self._constant(schema.normalisation.scale),
+        )
+        self._shifted = any(schema.normalisation.shift)
 
     def assemble(self, load: Load, cuts: Sequence[Cut]) -> Iterator[Batch]:
         """The batches of a load, in order."""
-        waiting: dict[tuple[int, int], deque[slice]] = defaultdict(deque)
-        made: dict[tuple[int, int], deque[Tensor]] = defaultdict(deque)
-        for slots, bucket in cuts:
-            waiting[bucket].append(slots)
-        for slots, bucket in cuts:
+        waiting: dict[Size, deque[slice]] = defaultdict(deque)
+        made: dict[Size, deque[Tensor]] = defaultdict(deque)
+        for samples, bucket in cuts:
+            waiting[bucket].append(samples)
+        for samples, bucket in cuts:
             if not made[bucket]:
                 made[bucket].extend(self._next_latents(load, waiting[bucket], bucket))
-            yield self._batch(load, slots, bucket, made[bucket].popleft())
+            yield self._batch(load, samples, bucket, made[bucket].popleft())
 
-    def _next_latents(self, load: Load, waiting: deque[slice], bucket: tuple[int, int]) -> Sequence[Tensor]:
+    def _next_latents(self, load: Load, waiting: deque[slice], bucket: Size) -> Sequence[Tensor]:
         """The latents of a bucket's next batch, and on the CPU of several if they are small.
 
         Each call into torch passes the interpreter lock to the reading thread and back, which costs more than the
         arithmetic of one small batch.
         """
-        size = (waiting[0].stop - waiting[0].start) * prod(self._kinds.shape(bucket))
-        count = min(max(_VALUES_AT_ONCE // size, 1), len(waiting)) if self._on_cpu else 1
-        slots = [np.arange(cut.start, cut.stop) for cut in (waiting.popleft() for _ in range(count))]
-        latents = self._latents(load, np.concatenate(slots), bucket, "latent", "logvar")
-        return latents.unsafe_split_with_sizes([len(each) for each in slots]) if count > 1 else [latents]
+        values_in_batch = (waiting[0].stop - waiting[0].start) * prod(self._schema.shape(bucket))
+        count = min(max(_VALUES_AT_ONCE // values_in_batch, 1), len(waiting)) if self._on_cpu else 1
+        taken = [waiting.popleft() for _ in range(count)]
+        batches = [np.arange(samples.start, samples.stop) for samples in taken]
+        latents = self._latents(load, np.concatenate(batches), bucket, LATENT, LOGVAR)
+        # "Unsafe" parts are tensors of their own to autograd, so changing one batch in place leaves the others valid.
+        return latents.unsafe_split_with_sizes([len(batch) for batch in batches]) if count > 1 else [latents]
 
-    def _batch(self, load: Load, slots: slice, bucket: tuple[int, int], latents: Tensor) -> Batch:
-        geometry = load.geometry[slots]
+    def _batch(self, load: Load, samples: slice, bucket: Size, latents: Tensor) -> Batch:
+        geometry = load.geometry[samples]
         small = {
-            "weights": load.weights[slots].copy(),
-            "original_size": geometry[:, 0:2].copy(),
-            "crop_top_left": geometry[:, 2:4].copy(),
-            "target_size": geometry[:, 4:6].copy(),
-            "time_ids": geometry[:, :6].astype(np.float32),
-            "flipped": geometry[:, 6].astype(bool),
+            "weights": load.weights[samples].copy(),
+            "original_size": geometry[:, ORIGINAL_SIZE].copy(),
+            "crop_top_left": geometry[:, CROP_TOP_LEFT].copy(),
+            "target_size": geometry[:, TARGET_SIZE].copy(),
+            "time_ids": geometry[:, TIME_IDS].astype(np.float32),
+            "flipped": geometry[:, FLIPPED].astype(bool),
         }
         batch: Batch = {"latents": latents}
-        batch |= {name: values[slots] for name, values in load.strings.items()}
+        batch |= {name: values[samples] for name, values in load.strings.items()}
         batch |= {name: self._send(torch.from_numpy(values)) for name, values in small.items()}
-        batch["model"] = self._kinds.model
-        if "pair" in load.starts:
-            batch["pair_latents"] = self._latents(load, slots, bucket, "pair", "pair_logvar")
-        if "mask" in load.starts:
-            masks = self._stack(load, slots, bucket, "mask").div_(255)
+        batch["model"] = self._schema.model
+        if PAIR in load.starts:
+            batch["pair_latents"] = self._latents(load, samples, bucket, PAIR, PAIR_LOGVAR)
+        if MASK in load.starts:
+            masks = self._stack(load, samples, bucket, MASK).div_(255)
             batch["masks"] = (avg_pool2d(masks, self._fold) if self._fold > 1 else masks).to(self._dtype)
         if load.metadata:
-            batch["metadata"] = {name: values[slots] for name, values in load.metadata.items()}
+            batch["metadata"] = {name: values[samples] for name, values in load.metadata.items()}
         if load.embeddings:
-            batch = {name: self._text(load.embeddings, slots, name) for name in self._kinds.empty_text} | batch
+            batch = {name: self._text(load.embeddings, samples, name) for name in self._schema.empty_text} | batch
         return batch
 
-    def _latents(self, load: Load, slots: Picked, bucket: tuple[int, int], mean: str, logvar: str) -> Tensor:
+    def _latents(self, load: Load, samples: Picked, bucket: Size, mean: str, logvar: str) -> Tensor:
         if logvar not in load.starts and self._fold == 1:
-            return self._stack(load, slots, bucket, mean, then=self._normalise).to(self._dtype)
-        latents = self._stack(load, slots, bucket, mean)
+            return self._stack(load, samples, bucket, mean, then=self._normalise).to(self._dtype)
+        latents = self._stack(load, samples, bucket, mean)
         if logvar in load.starts:
-            seeds = draw(load.noise[slots], int(mean == "pair")).tolist()
-            self._add_noise(latents, self._stack(load, slots, bucket, logvar), seeds)
+            seeds = draw(load.noise[samples], int(mean == PAIR)).tolist()
+            self._add_noise(latents, self._stack(load, samples, bucket, logvar), seeds)
         return self._normalise(pixel_unshuffle(latents, self._fold) if self._fold > 1 else latents).to(self._dtype)
 
     def _add_noise(self, means: Tensor, logvars: Tensor, seeds: list[int]) -> None:
         generator = torch.Generator(self._device)
         # One sample at a time, so that not even the rounding depends on which others share its batch.
         for mean, log_deviation, seed in zip(means, logvars.clamp_(*_LOGVAR_RANGE).mul_(0.5), seeds, strict=True):
-            mean += (
-                torch.empty_like(mean).normal_(generator=generator.manual_seed(seed >> 1)).mul_(log_deviation.exp_())
-            )
+            noise = torch.empty_like(mean).normal_(generator=generator.manual_seed(seed >> 1))
+            mean += noise.mul_(log_deviation.exp_())
 
     def _normalise(self, folded: Tensor) -> Tensor:
         """`Normalisation.apply` after its fold: in place, and without sending the constants to the device again."""
         return (folded.sub_(self._shift) if self._shifted else folded).mul_(self._scale)
 
     def _stack(
-        self, load: Load, slots: Picked, bucket: tuple[int, int], name: str, then: InPlace = lambda tensor: tensor
+        self, load: Load, samples: Picked, bucket: Size, name: str, then: InPlace = lambda tensor: tensor
     ) -> Tensor:
         """One kind of tensor for a batch, as float32 on the device."""
-        dtype, shape = self._kinds.stored(name, bucket)
-        starts, length = load.starts[name][slots], prod(shape) * dtype.itemsize
-        places = starts.tolist()
-        if length < _LARGE and min(places) >= 0:
+        dtype, shape = self._schema.stored(name, bucket)
+        starts, length = load.starts[name][samples], prod(shape) * dtype.itemsize
+        start_list = starts.tolist()
+        if length < _LARGE and ABSENT not in start_list:
             small = gather(load.buffer, starts, length).view(_NUMPY[dtype]).reshape(-1, *shape)
             return then(self._send(torch.from_numpy(small)).float())
         # A device is sent the stored dtype, which is half the bytes.
-        stacked = self._empty((len(places), *shape), torch.float32 if self._on_cpu else dtype)
-        for row, start in zip(stacked.unbind(), places, strict=True):
-            if start >= 0:
+        stacked = self._empty((len(start_list), *shape), torch.float32 if self._on_cpu else dtype)
+        for row, start in zip(stacked.unbind(), start_list, strict=True):
+            if start != ABSENT:
                 stored = np.ndarray(shape, _NUMPY[dtype], load.buffer, start)
                 row.copy_(torch.from_numpy(stored if stored.flags.aligned else stored.copy()))
             else:
-                row.fill_(255 if name == "mask" else 0)
+                row.fill_(255 if name == MASK else 0)
             if self._on_cpu:
                 then(row)  # while it is still in the processor's cache
         return stacked if self._on_cpu else then(self._send(stacked).float())
 
-    def _text(self, embeddings: LoadedEmbeddings, slots: slice, name: str) -> Tensor:
+    def _text(self, embeddings: LoadedEmbeddings, samples: slice, name: str) -> Tensor:
         """One tensor of the embeddings, padded with zeros to the longest in the batch."""
-        empty, tensors = self._kinds.empty_text[name], []
-        for start, layout in zip(embeddings.starts[slots], embeddings.layouts[slots], strict=True):
+        empty, tensors = self._schema.empty_text[name], []
+        for start, layout in zip(embeddings.starts[samples], embeddings.layouts[samples], strict=True):
             if layout is None:
                 tensors.append(empty)
             else:

@@ -6,13 +6,13 @@ from latentcache.stream.order.permutations import draw
 _LINE, _TAGS = range(2)
 
 
-def augment(caption: str, bits: int, contents: BatchOptions) -> str:
-    if contents.pick_line:
+def augment(caption: str, bits: int, options: BatchOptions) -> str:
+    if options.pick_line:
         lines = [line for line in map(str.strip, caption.split("\n")) if line] or [""]
         caption = lines[draw(bits, _LINE) % len(lines)]
-    if contents.shuffle_tags:
+    if options.shuffle_tags:
         numbered = enumerate(caption.split("\n"))
-        caption = "\n".join(_shuffle_tags(line, contents.keep_tags, draw(bits, _TAGS, n)) for n, line in numbered)
+        caption = "\n".join(_shuffle_tags(line, options.keep_tags, draw(bits, _TAGS, n)) for n, line in numbered)
     return caption
 
 

@@ -8,19 +8,20 @@ from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
 from functools import partial
 from itertools import accumulate, islice, repeat
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from latentcache.errors import DamageError
-from latentcache.stream.batches.assemble import Assembler
-from latentcache.stream.batches.fetch import Buffers
-from latentcache.stream.batches.load import Load, Loader
+from latentcache.cache.buffers import Buffers
+from latentcache.storage.retries import give_up_when
+from latentcache.stream.batches.assemble import Assembler, Cut
+from latentcache.stream.batches.load import DamagedSample, Load, Loader
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.options import BatchOptions, PrefetchOptions
 from latentcache.stream.order.schedule import Position, Schedule, Step
 
 _REMOTE_THREADS = 16
+_REMOTE_LOADS_AHEAD = 2
 _BATCHES_AHEAD = 2
 _GROWTH = 8  # loads start at one step and grow by this factor, so that the first batch comes at once
 
@@ -29,44 +30,48 @@ R = TypeVar("R")
 
 
 class Ready(NamedTuple):
+    """A batch, and what the stream must know as it hands it out."""
+
     step: Step
-    batch: Any
-    problems: list[tuple[tuple[int, int], DamageError]]
-    columns: set[str]
+    batch: object  # a transform may return anything
+    damaged: list[DamagedSample]
+    columns: set[str]  # of metadata that samples of its load have
     copied: torch.cuda.Event | None = None
 
 
-def feed(
+def prefetch(
     schedule: Schedule,
     position: Position,
     rank: int,
-    kinds: BatchSchema,
-    contents: BatchOptions,
-    reading: PrefetchOptions,
+    schema: BatchSchema,
+    batch_options: BatchOptions,
+    options: PrefetchOptions,
     buffers: Buffers,
 ) -> Generator[Ready, None, None]:
     """One rank's batches for the rest of an epoch. Closing the generator ends every thread."""
     remote = any(cache.storage.remote for cache in schedule.mix.caches)
-    loaders = 2 if remote else reading.threads or 1
-    limit = (reading.read_ahead_mb << 20) // (loaders + 1)
+    loads_ahead = _REMOTE_LOADS_AHEAD if remote else options.threads or 1
+    load_bytes = (options.read_ahead_mb << 20) // (loads_ahead + 1)  # one more is being used
     stop = threading.Event()
     with ExitStack() as stack:
 
         def threads(count: int) -> ThreadPoolExecutor:
-            pool = ThreadPoolExecutor(count, "latentcache", partial(_heed, stop) if remote else None)
+            pool = ThreadPoolExecutor(count, "latentcache", partial(give_up_when, stop))
             stack.callback(_shut_down, pool)
             return pool
 
-        run = threads(reading.threads or _REMOTE_THREADS).map if remote else map
-        loader, assembler = Loader(schedule.mix, kinds, contents, buffers, run), Assembler(kinds, contents)
+        run = threads(options.threads or _REMOTE_THREADS).map if remote else map
+        loader = Loader(schedule.mix, schema, batch_options, buffers, run)
+        assembler = Assembler(schema, batch_options)
 
         def load(steps: list[Step]) -> tuple[list[Step], Load]:
-            return steps, loader.load(schedule.slots(steps, rank))
+            return steps, loader.load(schedule.samples(steps, rank))
 
-        groups = _groups(schedule, position, limit, bool(kinds.empty_text))
-        ready = _batches(_ahead(threads(loaders), load, groups, loaders), schedule, loader, assembler, contents)
-        if contents.transform or contents.device.type != "cpu":
-            ready = _in_background(threads(1), ready, contents.device)
+        groups = _groups(schedule, position, load_bytes, with_text=bool(schema.empty_text))
+        loads = _ahead(threads(loads_ahead), load, groups, loads_ahead)
+        ready = _batches(loads, schedule, loader, assembler, batch_options)
+        if batch_options.transform or batch_options.device.type != "cpu":
+            ready = _in_background(threads(1), ready, batch_options.device)
         stack.callback(stop.set)
         yield from ready
 
@@ -77,23 +82,18 @@ def _shut_down(pool: ThreadPoolExecutor) -> None:
     pool.shutdown(wait=not inside, cancel_futures=True)
 
 
-def _heed(stop: threading.Event) -> None:
-    from latentcache.storage.retries import give_up_when
-
-    give_up_when(stop)
-
-
-def _groups(schedule: Schedule, position: Position, limit: int, text: bool) -> Iterator[list[Step]]:
+def _groups(schedule: Schedule, position: Position, load_bytes: int, with_text: bool) -> Iterator[list[Step]]:
     """Steps to load together. The more there are, the more of a block is read in one request."""
-    sample_bytes = (schedule.mix.sample_bytes + schedule.mix.text_bytes * text).tolist()
+    sample_bytes = (schedule.mix.sample_bytes + schedule.mix.text_bytes * with_text).tolist()
     group: list[Step] = []
-    held, longest = 0.0, 1
+    group_bytes, most_steps = 0.0, 1
     for step in schedule.steps(position):
         group.append(step)
-        held += step.size * sample_bytes[step.bucket]
-        if held >= limit or len(group) == longest or step.last:
+        group_bytes += step.size * sample_bytes[step.bucket]
+        if group_bytes >= load_bytes or len(group) == most_steps or step.last:
             yield group
-            group, held, longest = [], 0.0, len(group) * _GROWTH
+            most_steps = len(group) * _GROWTH
+            group, group_bytes = [], 0.0
 
 
 def _batches(
@@ -101,15 +101,15 @@ def _batches(
     schedule: Schedule,
     loader: Loader,
     assembler: Assembler,
-    contents: BatchOptions,
+    options: BatchOptions,
 ) -> Iterator[Ready]:
     for steps, load in loads:
         ends = zip(steps, accumulate(step.size for step in steps), strict=True)
-        cuts = [(slice(end - step.size, end), schedule.mix.buckets[step.bucket]) for step, end in ends]
-        for step, (slots, _), batch in zip(steps, cuts, assembler.assemble(load, cuts), strict=True):
+        cuts = [Cut(slice(end - step.size, end), schedule.mix.buckets[step.bucket]) for step, end in ends]
+        for step, (samples, _), batch in zip(steps, cuts, assembler.assemble(load, cuts), strict=True):
             batch["loss_divisor"] = max(step.real, 1) / schedule.world_size
-            problems = [problem for slot, problem in load.problems.items() if slots.start <= slot < slots.stop]
-            yield Ready(step, contents.transform(batch) if contents.transform else batch, problems, load.columns)
+            damaged = [sample for position, sample in load.damaged.items() if samples.start <= position < samples.stop]
+            yield Ready(step, options.transform(batch) if options.transform else batch, damaged, load.columns)
         loader.release(load)
 
 
@@ -144,7 +144,7 @@ def _in_background(pool: ThreadPoolExecutor, batches: Iterator[Ready], device: t
         yield ready
 
 
-def _hand_over(value: Any, stream: torch.cuda.Stream) -> None:
+def _hand_over(value: object, stream: torch.cuda.Stream) -> None:
     """Keep the allocator from giving a batch's memory to the next one while the training step still reads it."""
     if isinstance(value, torch.Tensor):
         if value.is_cuda:

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from latentcache.cache import Cache, index, layout
-from latentcache.cache.sealed import damage
+from latentcache.cache.buffers import Buffers, gather
+from latentcache.cache.damage import damage
+from latentcache.cache.reader import fetch
+from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, tensor_name
 from latentcache.checks import check_choice
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.sizes import Size
 from latentcache.stream.batches import members
-from latentcache.stream.batches.fetch import Buffers, fetch, gather
 from latentcache.stream.batches.members import Layout
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
@@ -19,13 +23,32 @@ from latentcache.stream.order.mix import Mix
 _LATENT_DTYPES = {"float16": torch.float16, "float32": torch.float32}
 
 
+class Shape(NamedTuple):
+    """Of one sample's tensor."""
+
+    channels: int
+    height: int
+    width: int
+
+
+class StoredTensor(NamedTuple):
+    """What a shard must hold for one of a sample's tensors."""
+
+    dtype: torch.dtype
+    shape: Shape
+
+    @property
+    def length(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+
 class BatchSchema:
-    def __init__(self, mix: Mix, contents: BatchOptions) -> None:
+    def __init__(self, mix: Mix, options: BatchOptions) -> None:
         cache = mix.caches[0]
         _require_alike(mix.caches)
-        self.model, self.normalisation = _choose_model(mix.caches, contents.model), cache.snapshot.normalisation
+        self.model, self.normalisation = _choose_model(mix.caches, options.model), cache.snapshot.normalisation
         self._read_recipe(cache, mix)
-        sampled = contents.posterior == "sample"
+        sampled = options.posterior == "sample"
         if sampled and not cache.snapshot.recipe.get("logvar"):
             raise UsageError(
                 f"{cache.storage.root} holds only the posterior's mean. "
@@ -33,49 +56,51 @@ class BatchSchema:
             )
         paired = bool(cache.snapshot.options.get("pairs"))
         masked = any(other.snapshot.options.get("masks") for other in mix.caches)
-        wanted = {"latent": True, "logvar": sampled, "pair": paired, "pair_logvar": paired and sampled, "mask": masked}
-        self.names = [name for name, needed in wanted.items() if needed]
-        self.empty_text = _read_empty_text(mix) if _wants_text(mix.caches, contents) else {}
+        is_read = {LATENT: True, LOGVAR: sampled, PAIR: paired, PAIR_LOGVAR: paired and sampled, MASK: masked}
+        self.names = [name for name in is_read if is_read[name]]
+        self.empty_text = _read_empty_text(mix) if _wants_text(mix.caches, options) else {}
 
     def _read_recipe(self, cache: Cache, mix: Mix) -> None:
-        recipe, fold = cache.snapshot.recipe, self.normalisation.fold
+        recipe = cache.snapshot.recipe
         try:
             self.channels, self.factor = int(recipe["channels"]), int(recipe["factor"])
             self._dtype = _LATENT_DTYPES[recipe["dtype"]]
             sound = self.channels > 0 and self.factor > 0
         except (LookupError, TypeError, ValueError, OverflowError):
             sound = False
-        if not (
-            sound
-            and {len(self.normalisation.shift), len(self.normalisation.scale)} <= {1, self.channels * fold**2}
-            and all(side % (self.factor * fold) == 0 for bucket in mix.buckets for side in bucket)
-            and all(
-                prod(self.stored("latent", bucket)[1]) * self._dtype.itemsize <= min(size, index.MAX_SAMPLE_BYTES)
-                for bucket, size in zip(mix.buckets, mix.sample_bytes.tolist(), strict=True)
-            )
-        ):
-            raise damage(
-                cache.storage, layout.snapshot_file(cache.snapshot.number), "its recipe does not fit its shards"
-            )
+        if not (sound and self._fits(mix)):
+            header = layout.snapshot_file(cache.snapshot.number)
+            raise damage(cache.storage, header, "its recipe does not fit its shards")
 
-    def stored(self, name: str, bucket: tuple[int, int]) -> tuple[torch.dtype, tuple[int, int, int]]:
-        """The dtype and shape of one sample's tensor in its shard."""
-        height, width = bucket[1] // self.factor, bucket[0] // self.factor
-        return (torch.uint8, (1, height, width)) if name == "mask" else (self._dtype, (self.channels, height, width))
+    def _fits(self, mix: Mix) -> bool:
+        shift, scale, fold = self.normalisation.shift, self.normalisation.scale, self.normalisation.fold
+        constants_fit = {len(shift), len(scale)} <= {1, self.channels * fold**2}
+        sides_divide = all(side % (self.factor * fold) == 0 for bucket in mix.buckets for side in bucket)
+        samples_have_room = all(
+            self.stored(LATENT, bucket).length <= min(sample_bytes, index.MAX_SAMPLE_BYTES)
+            for bucket, sample_bytes in zip(mix.buckets, mix.sample_bytes.tolist(), strict=True)
+        )
+        return constants_fit and sides_divide and samples_have_room
 
-    def shape(self, bucket: tuple[int, int]) -> tuple[int, int, int]:
+    def stored(self, name: str, bucket: Size) -> StoredTensor:
+        height, width = bucket.height // self.factor, bucket.width // self.factor
+        if name == MASK:
+            return StoredTensor(torch.uint8, Shape(1, height, width))
+        return StoredTensor(self._dtype, Shape(self.channels, height, width))
+
+    def shape(self, bucket: Size) -> Shape:
         """The shape of one normalised latent."""
-        (channels, height, width), fold = self.stored("latent", bucket)[1], self.normalisation.fold
-        return channels * fold**2, height // fold, width // fold
+        fold = self.normalisation.fold
+        return Shape(self.channels * fold**2, bucket.height // self.factor // fold, bucket.width // self.factor // fold)
 
-    def offsets(self, layout: Layout, bucket: tuple[int, int], variant: int) -> dict[str, int] | None:
+    def offsets(self, layout: Layout, bucket: Size, variant: int) -> dict[str, int] | None:
         """Where a variant's tensors lie in a span, or None if they are not what they should be."""
         offsets = {}
         for name in self.names:
-            tensor = layout.get(f"{name}.{variant}" if variant else name)
-            if tensor is None and name == "mask":  # from a cache without masks, mixed with one that has them
+            tensor = layout.get(tensor_name(name, variant))
+            if tensor is None and name == MASK:  # from a cache without masks, mixed with one that has them
                 continue
-            if tensor is None or tensor[:2] != self.stored(name, bucket):
+            if tensor is None or (tensor.dtype, tensor.shape) != self.stored(name, bucket):
                 return None
             offsets[name] = tensor.offset
         return offsets
@@ -92,15 +117,18 @@ class BatchSchema:
 def _require_alike(caches: Sequence[Cache]) -> None:
     first = caches[0]
     for other in caches[1:]:
-        ours, theirs = (
-            {**s.recipe, "normalisation": s.normalisation, "pairs": bool(s.options.get("pairs"))}
-            for s in (first.snapshot, other.snapshot)
-        )
-        if different := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+        ours, theirs = _what_must_match(first), _what_must_match(other)
+        different = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        if different:
             raise UsageError(
                 f"{first.storage.root} and {other.storage.root} cannot share a stream: they differ in "
                 f"{', '.join(different)}. Encode them with the same model and options."
             )
+
+
+def _what_must_match(cache: Cache) -> dict[str, object]:
+    snapshot = cache.snapshot
+    return {**snapshot.recipe, "normalisation": snapshot.normalisation, "pairs": bool(snapshot.options.get("pairs"))}
 
 
 def _choose_model(caches: Sequence[Cache], asked: str | None) -> str:
@@ -116,9 +144,10 @@ def _choose_model(caches: Sequence[Cache], asked: str | None) -> str:
     return asked or models[0]
 
 
-def _wants_text(caches: Sequence[Cache], contents: BatchOptions) -> bool:
+def _wants_text(caches: Sequence[Cache], options: BatchOptions) -> bool:
     texts = [cache.snapshot.text for cache in caches]
-    if not (any(texts) if contents.text_embeddings is None else contents.text_embeddings):
+    asked = any(texts) if options.text_embeddings is None else options.text_embeddings
+    if not asked:
         return False
     for cache, text in zip(caches, texts, strict=True):
         if text is None or (texts[0] and not text.identity.mixes_with(texts[0].identity)):
@@ -126,9 +155,9 @@ def _wants_text(caches: Sequence[Cache], contents: BatchOptions) -> bool:
             raise UsageError(
                 f"{cache.storage.root} has {lack}. Encode it with --text-embeddings, or pass text_embeddings=False."
             )
-    if contents.pick_line or contents.shuffle_tags:
+    if options.pick_line or options.shuffle_tags:
         raise UsageError(
-            f"{'shuffle_tags' if contents.shuffle_tags else 'pick_line'} cannot change cached text embeddings. "
+            f"{'shuffle_tags' if options.shuffle_tags else 'pick_line'} cannot change cached text embeddings. "
             "Leave it out, or pass text_embeddings=False and encode the captions while training."
         )
     return True

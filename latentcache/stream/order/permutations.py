@@ -3,7 +3,7 @@
 They use integer arithmetic alone, so an order is the same on every machine and with every version of numpy.
 """
 
-from typing import Any
+from typing import overload
 
 import numpy as np
 
@@ -12,8 +12,12 @@ _MASK = (1 << 64) - 1
 _ROUNDS = 8  # fewer leave the orders of a handful of samples visibly uneven
 
 
-def draw(key: Any, *labels: Any) -> Any:
-    """64 random bits that depend on the key and every label. Takes ints, or uint64 arrays for the key."""
+@overload
+def draw(key: int, *labels: int) -> int: ...  # type: ignore[overload-overlap]
+@overload
+def draw(key: int | np.ndarray, *labels: int | np.ndarray) -> np.ndarray: ...
+def draw(key: int | np.ndarray, *labels: int | np.ndarray) -> int | np.ndarray:
+    """64 random bits that depend on the key and every label. A key that is an array must be uint64."""
     for label in labels:
         bits = label.astype(np.uint64) if isinstance(label, np.ndarray) else label
         key = (key + ((bits + 1) * _GOLDEN & _MASK)) & _MASK
@@ -23,7 +27,7 @@ def draw(key: Any, *labels: Any) -> Any:
     return key
 
 
-def below(bits: np.ndarray, limit: Any) -> np.ndarray:
+def below(bits: np.ndarray, limit: int | np.ndarray) -> np.ndarray:
     """Random bits as whole numbers in [0, limit)."""
     return (bits >> 1).astype(np.int64) % limit
 
@@ -57,7 +61,8 @@ def permute_blocks(index: np.ndarray, count: np.ndarray, block: np.ndarray, key:
     blocks = count // block
     number, within = np.divmod(index, block)
     whole = number < blocks
-    moved = np.where(whole, permute(number * whole, np.maximum(blocks, 1), key) * block + within, index)
+    new_number = permute(number * whole, np.maximum(blocks, 1), key)
+    moved = np.where(whole, new_number * block + within, index)  # a last, partial block stays
     # The turn moves the blocks' edges, so that a sample has other neighbours under another key.
     return (moved + below(key, count)) % count
 
@@ -75,6 +80,8 @@ def permute_lanes(
     row, lane = np.divmod(index, lanes)
     last = row == rows  # a partial row, for the strips that are one sample longer
     strip = permute(lane, np.where(last, spare, lanes), draw(key, 0, row // block + last))
-    strip = np.where(last, ((strip + 1) * lanes - 1) // np.maximum(spare, 1), strip)
-    start, stop = (edge * rows + edge * spare // lanes for edge in (strip, strip + 1))
+    longer_strip = ((strip + 1) * lanes - 1) // np.maximum(spare, 1)  # they are spread evenly among the others
+    strip = np.where(last, longer_strip, strip)
+    start = strip * rows + strip * spare // lanes
+    stop = (strip + 1) * rows + (strip + 1) * spare // lanes
     return start + permute_blocks(row, stop - start, block, draw(key, 1, strip))

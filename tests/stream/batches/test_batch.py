@@ -19,11 +19,11 @@ def stored(number, name, variant, bucket):
 def samples(stream, epochs=1):
     for _ in range(epochs):
         for batch in stream:
-            for slot, number in enumerate(numbers(batch)):
+            for position, number in enumerate(numbers(batch)):
                 columns = {
                     name: value for name, value in batch.items() if torch.is_tensor(value) or type(value) is list
                 }
-                yield number, {name: value[slot] for name, value in columns.items()}
+                yield number, {name: value[position] for name, value in columns.items()}
 
 
 def test_every_field_belongs_to_its_sample_and_variant(rich):

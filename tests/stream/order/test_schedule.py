@@ -26,19 +26,19 @@ def mix_of(parts, shard_samples=50, repeats=None):
 
 def schedule_of(mix, batch_size, world_size=1, **options):
     defaults = {"token_budget": None, "patch_size": 2, "seed": 0, "shuffle": True, "leftovers": None}
-    pacing = ScheduleOptions(batch_size=batch_size, **defaults | {"run_length": 1, "largest_first": False} | options)
-    return Schedule(mix, pacing, world_size, 8)
+    defaults |= {"run_length": 1, "largest_first": False}
+    return Schedule(mix, ScheduleOptions(batch_size=batch_size, **defaults | options), world_size, 8)
 
 
 def global_batches(schedule, steps):
-    """For each step, the (shard, row, repeat, real) of every slot, rank after rank."""
+    """For each step, the (shard, row, repeat, real) of every sample, rank after rank."""
     batches = [[] for _ in steps]
     for rank in range(schedule.world_size if steps else 0):
-        slots = schedule.slots(steps, rank)
+        samples = schedule.samples(steps, rank)
         assert np.array_equal(
-            schedule.mix.shards["width"][slots.places.shard], np.array(schedule.mix.buckets)[slots.bucket, 0]
+            schedule.mix.shards["width"][samples.places.shard], np.array(schedule.mix.buckets)[samples.bucket, 0]
         )
-        entries = iter(zip(*(column.tolist() for column in (*slots.places, slots.real)), strict=True))
+        entries = iter(zip(*(column.tolist() for column in (*samples.places, samples.real)), strict=True))
         for batch, step in zip(batches, steps, strict=True):
             batch += [next(entries) for _ in range(step.size)]
     return batches
@@ -53,7 +53,7 @@ def everything(mix):
         (shard, row, repeat)
         for shard, count in enumerate(mix.shards["count"].tolist())
         for row in range(count)
-        for repeat in range(mix.members[mix.member_of[shard]].subset.repeats)
+        for repeat in range(mix.subsets[mix.subset_of[shard]].subset.repeats)
     )
 
 
@@ -83,7 +83,7 @@ def test_an_epoch_is_even_and_complete(seed):
     assert len(steps) == schedule.length(start) and len(steps) % run_length == 0
     assert all(step.bucket == steps[n - n % run_length].bucket for n, step in enumerate(steps))
     assert [step.real for step in steps] == [len(real([batch])) for batch in batches]
-    assert {(step.bucket, step.size) for step in steps} == set(schedule.sizes(start))
+    assert {(step.bucket, step.size) for step in steps} == set(schedule.step_sizes(start))
     if options["leftovers"] == "drop":
         runs = [size * world_size * run_length for size in schedule.batch_sizes]
         assert len(set(seen)) == len(seen) == sum(map(len, batches)) == sum(mix.totals - mix.totals % runs)
@@ -170,6 +170,6 @@ def test_a_block_stays_with_one_rank_at_any_scale():
     mix = mix_of([(100_000_000, 0, 1)], 25_000)
     schedule = schedule_of(mix, 3, 1024)
     steps = [step for step, _ in zip(schedule.steps(Position(0)), range(64), strict=False)]
-    shard, row, _ = schedule.slots(steps, 777).places
+    shard, row, _ = schedule.samples(steps, 777).places
     samples = np.sort(shard * 25_000 + row)
     assert len(samples) == 192 and np.count_nonzero(np.diff(samples) > 1) < 7
