@@ -6,6 +6,7 @@ from math import lcm
 
 from latentcache.buckets import PRESETS, BucketOptions
 from latentcache.buckets.usage import BucketUsage, try_options
+from latentcache.declarations import OPTIONS
 from latentcache.errors import UsageError
 
 FITTED_COUNTS = (1, 2, 3, 4, 6, 8, 12, 17, 24, 32)
@@ -101,5 +102,5 @@ def flags(options: BucketOptions) -> list[str]:
             continue
         if isinstance(value, tuple):
             value = ",".join(f"{width}x{height}" for width, height in value)
-        words += ["--no-upscale"] if field.name == "upscale" else [f"--{field.name.replace('_', '-')}", str(value)]
+        words += ["--no-upscale"] if field.name == "upscale" else [OPTIONS[field.name].flag, str(value)]
     return words

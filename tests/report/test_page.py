@@ -17,11 +17,13 @@ from latentcache.options import Options
 from latentcache.report import page
 from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.dataset import Dataset, ShownSample
+from latentcache.report.data.planned import PlannedDataset
 from latentcache.report.data.statistics import Channels
 from latentcache.report.documents import BOX, CROPS, MOST_DECODED, OUTLIERS
 from latentcache.report.pictures import Tile
 from latentcache.sizes import Corner
 from latentcache.skips import group_skips
+from latentcache.storage import open_storage
 from tests.support import make_folder, picture, psnr, unavailable
 
 NAME = '"><img src=x onerror=alert(1)>&amp;.png'
@@ -145,6 +147,31 @@ def test_sources_that_moved_changed_or_are_gone(report, tmp_path):
     gone = report(tmp_path / "cache")
     assert "PSNR" not in gone and len(pictures(section(gone, "decoded"))) == 3
     assert report(tmp_path / "cache", "--source", tmp_path / "moved").count("PSNR") == 2
+
+
+def test_a_cache_does_not_choose_which_plug_in_is_opened(report, tmp_path, caplog):
+    url = f"memory://{tmp_path.name}"
+    open_storage(url).write("a.png", (make_folder(tmp_path / "source", 1) / "000.png").read_bytes())
+    lc.encode(url, tmp_path / "cache", executor="inline", **SMALL)
+    assert "PSNR" not in report(tmp_path / "cache") and url in caplog.text
+    assert "PSNR" in report(tmp_path / "cache", "--source", url)
+
+
+def test_markup_and_stray_bytes_in_a_reason_or_a_title_stay_text():
+    class Hostile(lc.Source):
+        def units(self):
+            return [lc.Unit("all")]
+
+        def read(self, unit, names=None):
+            return [lc.Item("a\udcff\x1b{{ 7 * 7 }}.png", problem="<script>why</script>")]
+
+        def __str__(self):
+            return "<script>title"
+
+    dataset = PlannedDataset([Hostile()], 1)
+    html = page.render(page.PageContents(dataset, dataset.advise(), [], notices=["<script>notice"])).encode().decode()
+    assert "<script" not in html and html.count("&lt;script&gt;") == 4
+    assert "a\ufffd\ufffd{{ 7 * 7 }}.png" in html
 
 
 def test_several_sources_with_equal_names_and_an_archive(report, tmp_path):

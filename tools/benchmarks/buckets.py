@@ -1,6 +1,6 @@
-"""Fitting and placing a million image sizes, in CPU time. Target: fitting takes under 5 s.
+"""Fitting and placing a million image sizes, in CPU time. It fails if fitting takes over 5 s.
 
-With --report, also plans a source of a million images and writes its report. Target: under 10 MB.
+With --report, also plans a source of a million images and writes its report, which must be under 10 MB.
 """
 
 import argparse

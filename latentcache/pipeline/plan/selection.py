@@ -32,7 +32,7 @@ SAMPLES = np.dtype(
 
 def bucket_lists(options: Options, catalogue: Catalogue, stored: Mapping[str, object]) -> dict[int, Buckets]:
     """The buckets of each resolution. `stored` holds, as JSON, the lists that a cache keeps."""
-    sizes = sizes_to_fit(catalogue)
+    sizes = _sizes_to_fit(catalogue)
     return {
         resolution: Buckets.from_json(stored[str(resolution)])
         if str(resolution) in stored
@@ -41,23 +41,22 @@ def bucket_lists(options: Options, catalogue: Catalogue, stored: Mapping[str, ob
     }
 
 
-def sizes_to_fit(catalogue: Catalogue) -> np.ndarray:
+def _sizes_to_fit(catalogue: Catalogue) -> np.ndarray:
     """A list is fitted to every readable image, even one that its name or a missing pair then rules out."""
     return _sizes(catalogue, catalogue.rows["ok"])
 
 
 class Selection:
-    """Each input is either in `samples` or in `skips`. Both `latentcache plan` and `encode` go by this."""
+    """Each input is either in `samples` or in `skips`. `encode` goes by this, and so do `plan` and `report`."""
 
     def __init__(self, options: Options, catalogue: Catalogue, buckets: dict[int, Buckets]) -> None:
         self.options, self.catalogue, self.variants = options, catalogue, Variants(options)
         self.skips = [Skip(name, reason) for name, reason in catalogue.problems()]
         self.subsets: list[Subset] = []
         self.candidates = self._candidates()  # the items that lack only a bucket
-        self.candidate_sizes = _sizes(catalogue, self.candidates)
         self._several_resolutions = len(buckets) > 1
         self._groups, row_groups = catalogue.labelled_groups()
-        self._candidate_groups = row_groups[self.candidates]
+        self._candidate_groups = row_groups[self.candidates].astype(np.uint32)
         self._held_out = self._hold_out()
 
         parts = {resolution: self._place(resolution, buckets[resolution]) for resolution in buckets}
@@ -66,9 +65,11 @@ class Selection:
         # Views of `samples`, each in the order of its items.
         self.by_resolution = dict(zip(parts, np.split(self.samples, ends[:-1]), strict=True))
 
-    @property
+    def candidate_sizes(self) -> np.ndarray:
+        return _sizes(self.catalogue, self.candidates)
+
     def sizes_to_fit(self) -> np.ndarray:
-        return sizes_to_fit(self.catalogue)
+        return _sizes_to_fit(self.catalogue)
 
     def times_shown(self) -> np.ndarray:
         """How often an epoch would show each candidate: 0 for validation."""
@@ -103,7 +104,7 @@ class Selection:
         return drawn & ~in_own_split
 
     def _place(self, resolution: int, buckets: Buckets) -> np.ndarray:
-        bucket, resized = buckets.place_all(self.candidate_sizes)
+        bucket, resized = buckets.place_all(self.candidate_sizes())
         fits = can_be_encoded(bucket, resized)
         self._skip_unfit(np.flatnonzero(~fits), bucket, resolution, buckets)
         samples = np.zeros(np.count_nonzero(fits), SAMPLES)
@@ -113,7 +114,7 @@ class Selection:
         return samples
 
     def _skip_unfit(self, unfit: np.ndarray, bucket: np.ndarray, resolution: int, buckets: Buckets) -> None:
-        distinct_sizes, size_numbers, _ = tally(self.candidate_sizes[unfit])
+        distinct_sizes, size_numbers, _ = tally(_sizes(self.catalogue, self.candidates[unfit]))
         prefix = f"at {resolution}: " if self._several_resolutions else ""
         refusals = [prefix + reason for reason in buckets.refusals(distinct_sizes)]
         columns = self.candidates[unfit].tolist(), size_numbers.tolist(), bucket[unfit].any(axis=1).tolist()

@@ -28,15 +28,18 @@ from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group, U
 from latentcache.pipeline.scan.memo import Memo, worth_remembering
 from latentcache.progress import progress_bar
 from latentcache.signals import stop_on_signals
+from latentcache.sizes import Size
 from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit
 from latentcache.storage.inputs import File, blocks, open_content, read_if_short
 
 _ROWS_PER_TASK = 1024
+_GROWTH = 8  # the most by which a task may outgrow the last
 _UNITS_WORTH_WORKERS = 20_000
 _SECONDS_TO_JUDGE, _SECONDS_WORTH_WORKERS = 1, 10
 _WHOLE_BYTES = 16 << 20  # a larger file is hashed piece by piece, or every thread might hold one
 _SAMPLED_BYTES = 16_384
 _ASPECT_TOLERANCE = 0.02
+_NO_SIZE = Size(0, 0)
 _as_json = json.JSONEncoder(check_circular=False).encode
 
 
@@ -49,20 +52,18 @@ def with_supplied_partners(options: Options, catalogue: Catalogue) -> Options:
 
 
 def as_list(locations: Any) -> list[Any]:
+    """One location or name, or several."""
     return [locations] if isinstance(locations, str | os.PathLike | Source) else list(locations)
 
 
 def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool = False) -> Catalogue:
-    listing = UnitList(job.sources, _salt(job.options))
-    catalogue, units = Catalogue(job.sources, listing), IdLookup(listing.ids)
-    unread = np.ones(len(listing), bool)
+    unit_list = UnitList(job.sources, _salt(job.options))
+    catalogue, units = Catalogue(job.sources, unit_list), IdLookup(unit_list.ids)
+    unread = np.ones(len(unit_list), bool)
     for chunk in memo.chunks() if memo and not rehash else ():
-        found = units.find(chunk.rows["unit"])
-        found[found >= 0] = np.where(unread[found[found >= 0]], found[found >= 0], -1)
-        unread[found[found >= 0]] = False
-        catalogue.add(chunk, found)
+        catalogue.add(chunk, _take_unread(units.find(chunk.rows["unit"]), unread))
     positions = np.flatnonzero(unread)
-    tasks = _Tasks(listing, positions)
+    tasks = _Tasks(unit_list, positions)
     try:
         with stop_on_signals(executors.stop), progress_bar("Scanning", len(positions), "files", job.progress) as bar:
             for chunk, count in tasks.results(executors):
@@ -70,13 +71,22 @@ def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool 
                 catalogue.add(chunk, found)
                 bar.update(count)
                 if memo:
-                    memo.add(replace(chunk, rows=chunk.rows[worth_remembering(chunk.rows, found, listing.stamped)]))
+                    lasting = worth_remembering(chunk.rows, found, unit_list.stamped)
+                    memo.add(replace(chunk, rows=chunk.rows[lasting]))
     finally:
         if memo:
             memo.flush()
     executors.check_stop()
     catalogue.finish()
     return catalogue
+
+
+def _take_unread(found: np.ndarray, unread: np.ndarray) -> np.ndarray:
+    """Mark these units as read. One that was read before, as the memo may hold it twice, becomes -1."""
+    fresh = found >= 0
+    fresh[fresh] = unread[found[fresh]]
+    unread[found[fresh]] = False
+    return np.where(fresh, found, -1)
 
 
 @dataclass
@@ -106,9 +116,10 @@ class ScanTask(Task):
 class _Tasks:
     """Cuts units into tasks of about equal work, though only reading a unit shows how many items it has."""
 
-    def __init__(self, listing: UnitList, positions: np.ndarray) -> None:
-        self._listing, self._positions = listing, positions
-        self._drawn, self._size = 0, 1
+    def __init__(self, unit_list: UnitList, positions: np.ndarray) -> None:
+        self._unit_list, self._positions = unit_list, positions
+        self._drawn = 0
+        self._units_per_task = 1
         self._large = len(positions) > _UNITS_WORTH_WORKERS
 
     def results(self, executors: Executors) -> Iterator[tuple[Chunk, int]]:
@@ -116,21 +127,29 @@ class _Tasks:
         total = len(self._positions)
         while self._drawn < total:
             executor = executors.for_files(self._large, scanning=True)
-            most, started, done = max(1, total // (4 * executor.size)), None, 0
+            fair_share = max(1, total // (4 * executor.size))
+            started, done = None, 0
             for chunk, units in executor.map(self._draw()):
-                self._size = max(1, min(_ROWS_PER_TASK * units // max(len(chunk.rows), 1), 8 * units, most))
+                for_a_full_task = _ROWS_PER_TASK * units // max(len(chunk.rows), 1)
+                self._units_per_task = max(1, min(for_a_full_task, _GROWTH * units, fair_share))
                 if started is None:  # the first result waited for its worker to start
                     started = time.monotonic()
-                elif (elapsed := time.monotonic() - started) > _SECONDS_TO_JUDGE:
-                    self._large |= elapsed / (done + units) * (total - self._drawn) > _SECONDS_WORTH_WORKERS
+                else:
+                    self._judge(time.monotonic() - started, done + units)
                 done += units
                 yield chunk, units
 
+    def _judge(self, elapsed: float, done: int) -> None:
+        seconds_left = elapsed / done * (len(self._positions) - self._drawn)
+        self._large |= elapsed > _SECONDS_TO_JUDGE and seconds_left > _SECONDS_WORTH_WORKERS
+
     def _draw(self) -> Iterator[ScanTask]:
-        listing, large = self._listing, self._large
-        while large == self._large and (positions := self._positions[self._drawn :][: self._size].tolist()):
+        """Tasks until the units run out, or the scan is judged to need another executor."""
+        unit_list, large = self._unit_list, self._large
+        while large == self._large and self._drawn < len(self._positions):
+            positions = self._positions[self._drawn : self._drawn + self._units_per_task].tolist()
             self._drawn += len(positions)
-            yield ScanTask([(listing.source(p), listing.ids[p].tobytes(), listing.unit(p)) for p in positions])
+            yield ScanTask([(unit_list.source(p), unit_list.ids[p].tobytes(), unit_list.unit(p)) for p in positions])
 
 
 class _Found:
@@ -140,7 +159,7 @@ class _Found:
 
     def __init__(self, unit_id: bytes, label: str, item: Item, job: Job) -> None:
         problem, caption = item.problem, item.caption or ""
-        self.size, contents = (0, 0), [b""] * 3
+        self.size, contents = _NO_SIZE, [b""] * 3
         if problem is None:
             try:
                 self.size, contents = _measure(item, job)
@@ -153,7 +172,7 @@ class _Found:
         self.ok, self.captioned, self.warning = problem is None, bool(caption), item.warning or ""
 
 
-def _measure(item: Item, job: Job) -> tuple[tuple[int, int], list[bytes]]:
+def _measure(item: Item, job: Job) -> tuple[Size, list[bytes]]:
     """An item's size, and the hashes of its image, mask and pair."""
     if not 1 <= item.repeats <= MAX_REPEATS:
         raise BadInputError(f"its repeats must be from 1 to {MAX_REPEATS:,}")
@@ -167,13 +186,14 @@ def _measure(item: Item, job: Job) -> tuple[tuple[int, int], list[bytes]]:
             (width, height), partner_hash = _measure_file(partner, job)
         except BadInputError as error:
             raise BadInputError(f"its {role} cannot be used: {error}") from error
-        if abs(width * size[1] / (height * size[0]) - 1) > _ASPECT_TOLERANCE:
+        if abs(width * size.height / (height * size.width) - 1) > _ASPECT_TOLERANCE:
             raise BadInputError(f"its {role} has another aspect ratio, and would be stretched; crop the two alike")
         hashes.append(partner_hash)
     return size, hashes
 
 
-def _measure_file(file: File, job: Job) -> tuple[tuple[int, int], bytes]:
+def _measure_file(file: File, job: Job) -> tuple[Size, bytes]:
+    """Its size and its hash. From headers alone, a sample of the bytes stands in for them all."""
     if not job.headers_only:
         data = file if isinstance(file, bytes) else read_if_short(file, _WHOLE_BYTES)
         size = probe(data, job.options.max_pixels)
@@ -191,12 +211,12 @@ def _measure_file(file: File, job: Job) -> tuple[tuple[int, int], bytes]:
 def _chunk(items: Iterable[_Found]) -> Chunk:
     groups: dict[Group, int] = {}
     warnings: dict[str, int] = {}
-    rows, heap = [], bytearray()
+    rows, records = [], bytearray()
     for item in items:
-        labels = groups.setdefault(item.group, len(groups)), warnings.setdefault(item.warning, len(warnings))
-        rows.append((*item.hashes, len(heap), len(item.record), *item.size, *labels, item.ok, item.captioned))
-        heap += item.record
-    return Chunk(np.array(rows, ROWS), bytes(heap), list(groups), list(warnings))
+        numbers = groups.setdefault(item.group, len(groups)), warnings.setdefault(item.warning, len(warnings))
+        rows.append((*item.hashes, len(records), len(item.record), *item.size, *numbers, item.ok, item.captioned))
+        records += item.record
+    return Chunk(np.array(rows, ROWS), bytes(records), list(groups), list(warnings))
 
 
 def _salt(options: Options) -> bytes:

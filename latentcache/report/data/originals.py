@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.hashing import digest
+from latentcache.phrases import plain
 from latentcache.sources import Item, Source, SourceOptions, open_sources
-from latentcache.storage import Location
+from latentcache.storage import Location, needs_plug_in
 from latentcache.storage.inputs import content
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,10 @@ class Originals:
 
     def _items(self, names: set[str]) -> Iterator[Item]:
         for place in self._places:
+            if isinstance(place, str) and needs_plug_in(place):
+                # A stranger's cache must not choose a host for ssh:// and its like to log in to.
+                log.warning(f"The source images are at {plain(place)}. To show them, pass that address as --source.")
+                continue
             try:
                 source = place if isinstance(place, Source) else open_sources([place], self._options)[0]
                 yield from _find(source, names)

@@ -32,7 +32,7 @@ class PlannedDataset(Dataset):
         self.usage = _usage(selection, batch_size)
         self.cache_bytes = selection.stored_bytes(slice(None))
         self.skipped_inputs = sorted(selection.skips, key=lambda skip: (skip.path, skip.reason))
-        self.skip_groups = group_skips(selection.skips)
+        self.skip_groups = group_skips(self.skipped_inputs)
 
         placed_anywhere = self.usage.placed.reshape(len(self.resolutions), -1).any(axis=0)
         rows, kept = self._catalogue.rows, selection.candidates[placed_anywhere]
@@ -63,9 +63,9 @@ def _usage(selection: Selection, batch_size: int) -> BucketUsage:
         rows = np.searchsorted(candidates, samples["item"])
         bucket[number, rows], resized[number, rows] = samples["bucket"], samples["resized"]
     sizes = SampleSizes(
-        sizes=np.tile(selection.candidate_sizes, (len(resolutions), 1)),
+        sizes=np.tile(selection.candidate_sizes(), (len(resolutions), 1)),
         resolutions=np.repeat(resolutions, len(candidates)),
         repeats=np.tile(selection.times_shown(), len(resolutions)),
-        fit_to=selection.sizes_to_fit,
+        fit_to=selection.sizes_to_fit(),
     )
     return BucketUsage(sizes, bucket.reshape(-1, 2), resized.reshape(-1, 2), batch_size)
