@@ -1,8 +1,7 @@
 """128-bit identities, one at a time and in bulk."""
 
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
@@ -24,7 +23,7 @@ def digest_blocks(blocks: Iterable[bytes]) -> bytes:
     return state.digest()
 
 
-def digest_json(value: Any) -> bytes:
+def digest_json(value: object) -> bytes:
     """Hash a JSON value, whatever the order of its keys."""
     return digest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
@@ -32,14 +31,16 @@ def digest_json(value: Any) -> bytes:
 def digest_rows(salt: bytes, *columns: np.ndarray) -> np.ndarray:
     """For each row, hash the salt followed by that row's bytes in every column."""
     ids = np.empty(len(columns[0]), ID)
-    prefix = np.frombuffer(salt, np.uint8)
     for start in range(0, len(ids), _CHUNK):
-        count = min(_CHUNK, len(ids) - start)
-        parts = [np.ascontiguousarray(c[start : start + count]).reshape(count, -1).view(np.uint8) for c in columns]
-        joined = np.ascontiguousarray(np.hstack([np.broadcast_to(prefix, (count, len(prefix))), *parts]))
-        rows = joined.view(f"V{joined.shape[1]}").ravel().tolist()
-        ids[start : start + count] = np.frombuffer(b"".join(map(xxh3_128_digest, rows)), ID)
+        chunk = slice(start, start + _CHUNK)
+        rows = _joined_rows(salt, [column[chunk] for column in columns])
+        ids[chunk] = np.frombuffer(b"".join(map(xxh3_128_digest, rows)), ID)
     return ids
+
+
+def first_words(ids: np.ndarray) -> np.ndarray:
+    """The first half of each id, as a number."""
+    return _as_strings(ids).view("<u8")[::2].copy()
 
 
 def first_occurrences(ids: np.ndarray) -> np.ndarray:
@@ -52,28 +53,34 @@ class IdLookup:
 
     def __init__(self, ids: np.ndarray) -> None:
         # Numbers sort several times faster than strings, and an id's first half all but always tells it from others.
-        for self._key in (_first_half, _whole):
-            self._order = np.argsort(self._key(ids), kind="stable")
-            self._sorted = _whole(ids)[self._order]
-            self._keys = self._key(self._sorted)
-            if not ((self._keys[1:] == self._keys[:-1]) & (self._sorted[1:] != self._sorted[:-1])).any():
-                break
+        self._sort(ids, first_words)
+        same_key, other_id = self._keys[1:] == self._keys[:-1], self._sorted[1:] != self._sorted[:-1]
+        if (same_key & other_id).any():
+            self._sort(ids, _as_strings)
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """The first position of each id, or -1."""
         found = np.full(ids.size, -1)
         if len(self._sorted):
-            wanted = _whole(ids)
-            order = np.argsort(_first_half(wanted))  # searching in order stays within the processor's caches
-            wanted = wanted[order]
-            nearest = np.minimum(np.searchsorted(self._keys, self._key(wanted)), len(self._keys) - 1)
-            found[order] = np.where(self._sorted[nearest] == wanted, self._order[nearest], -1)
+            order = np.argsort(first_words(ids))  # searching in order stays within the processor's caches
+            sought = _as_strings(ids)[order]
+            nearest = np.minimum(np.searchsorted(self._keys, self._key(sought)), len(self._keys) - 1)
+            found[order] = np.where(self._sorted[nearest] == sought, self._order[nearest], -1)
         return found.reshape(ids.shape)
 
+    def _sort(self, ids: np.ndarray, key: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._key, self._order = key, np.argsort(key(ids), kind="stable")
+        self._sorted = _as_strings(ids)[self._order]
+        self._keys = key(self._sorted)
 
-def _whole(ids: np.ndarray) -> np.ndarray:
+
+def _as_strings(ids: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(ids).view("S16").ravel()
 
 
-def _first_half(ids: np.ndarray) -> np.ndarray:
-    return _whole(ids).view("<u8")[::2].copy()
+def _joined_rows(salt: bytes, columns: list[np.ndarray]) -> list[bytes]:
+    count = len(columns[0])
+    salts = np.broadcast_to(np.frombuffer(salt, np.uint8), (count, len(salt)))
+    as_bytes = [np.ascontiguousarray(column).reshape(count, -1).view(np.uint8) for column in columns]
+    joined = np.ascontiguousarray(np.hstack([salts, *as_bytes]))
+    return joined.view(f"V{joined.shape[1]}").ravel().tolist()

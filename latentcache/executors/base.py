@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from latentcache.errors import LatentCacheError
 from latentcache.executors.job import Job
-from latentcache.executors.tasks import Release, Task, Worker
+from latentcache.executors.tasks import WORKERS_KEEP_DYING, Release, Task, Worker
 from latentcache.signals import Interrupted
 
 log = logging.getLogger(__name__)
@@ -18,17 +18,23 @@ log = logging.getLogger(__name__)
 _DEATHS_ALONE = 2  # before a task that cannot be split is given up
 _DEATHS_IN_A_ROW = 8  # for each worker, with no task finished in between
 
+T = TypeVar("T")
+Progress = Callable[[int], object]  # takes the number of inputs that are newly done
+
 
 class Executor(ABC):
     size: int
 
     @abstractmethod
-    def map(self, tasks: Iterable[Task]) -> Iterator[Any]:
+    def map(self, tasks: Iterable[Task[T]]) -> Iterator[T]:
         """The tasks' results, in any order. Tasks are drawn as workers become free."""
 
     @abstractmethod
-    def map_and_release(self, tasks: Iterable[Task], on_progress: Callable[[int], Any] | None = None) -> Iterator[Any]:
-        """The tasks' results, and then what each worker reports on closing its shards and unloading its model."""
+    def map_and_release(self, tasks: Iterable[Task[T]], on_progress: Progress | None = None) -> Iterator[T]:
+        """The tasks' results, and then what each worker reports on closing its shards and unloading its model.
+
+        The model that these tasks load must report in the type of their results.
+        """
 
     @abstractmethod
     def close(self) -> None:
@@ -42,13 +48,14 @@ class Inline(Executor):
         self._worker = worker
         worker.is_apart = False
 
-    def map(self, tasks: Iterable[Task]) -> Iterator[Any]:
+    def map(self, tasks: Iterable[Task[T]]) -> Iterator[T]:
         return (task.run(self._worker) for task in tasks)
 
-    def map_and_release(self, tasks: Iterable[Task], on_progress: Callable[[int], Any] | None = None) -> Iterator[Any]:
+    def map_and_release(self, tasks: Iterable[Task[T]], on_progress: Progress | None = None) -> Iterator[T]:
         self._worker.on_progress = on_progress
         yield from self.map(tasks)
-        yield from filter(None, [self._worker.release()])
+        if report := self._worker.release():
+            yield cast(T, report)
 
     def close(self) -> None:
         self._worker.close()
@@ -68,12 +75,17 @@ class Link(ABC):
     name: str
 
     @abstractmethod
-    def call(self, task: Task) -> Any:
+    def call(self, task: Task[T]) -> T:
         """Run a task and wait for its result."""
 
     @abstractmethod
     def close(self) -> None:
         """Ask the worker to stop, even during a call, and wait while it saves."""
+
+
+class _Attempt(NamedTuple, Generic[T]):
+    task: Task[T]
+    deaths: int = 0  # of the workers that have run it
 
 
 class Pool(Executor):
@@ -84,42 +96,43 @@ class Pool(Executor):
         self._busied: set[Link] = set()
         self.size = len(links)
 
-    def map(self, tasks: Iterable[Task]) -> Iterator[Any]:
-        fresh, again = ((task, 0) for task in tasks), deque[tuple[Task, int]]()
-        running: dict[Future[Any], tuple[Link, Task, int]] = {}
+    def map(self, tasks: Iterable[Task[T]]) -> Iterator[T]:
+        fresh, again = map(_Attempt, tasks), deque[_Attempt[T]]()
+        running: dict[Future[T], tuple[Link, _Attempt[T]]] = {}
         idle, deaths_in_a_row = deque(self._links), 0
         while True:
-            while idle and (entry := again.popleft() if again else next(fresh, None)):
+            while idle:
+                attempt = again.popleft() if again else next(fresh, None)
+                if attempt is None:
+                    break
                 link = idle.popleft()
                 self._busied.add(link)
-                running[self._callers.submit(link.call, entry[0])] = link, *entry
+                running[self._callers.submit(link.call, attempt.task)] = link, attempt
             if not running:
                 return
             for future in self._finished(running):
-                link, task, deaths = running.pop(future)
+                link, attempt = running.pop(future)
                 try:
                     result = future.result()
                 except WorkerGone as error:
                     self._drop(link, error)
-                    again.append((task, deaths))
+                    again.append(attempt)
                     continue
                 except WorkerDied as error:
                     log.warning("%s died (%s). Its work is done again.", link.name, error)
                     deaths_in_a_row += 1
                     if deaths_in_a_row > _DEATHS_IN_A_ROW * self.size:
-                        Task.give_up(task, self._job)
-                    if len(smaller := task.split()) > 1:
-                        again.extend((piece, 0) for piece in smaller)
-                    elif deaths + 1 < _DEATHS_ALONE:
-                        again.append((task, deaths + 1))
+                        raise LatentCacheError(WORKERS_KEEP_DYING) from error
+                    if retries := _retries(attempt):
+                        again += retries
                     else:
-                        yield task.give_up(self._job)
+                        yield attempt.task.give_up(self._job)
                 else:
                     deaths_in_a_row = 0
                     yield result
                 idle.append(link)
 
-    def map_and_release(self, tasks: Iterable[Task], on_progress: Callable[[int], Any] | None = None) -> Iterator[Any]:
+    def map_and_release(self, tasks: Iterable[Task[T]], on_progress: Progress | None = None) -> Iterator[T]:
         self._busied.clear()
         yield from self.map(tasks)
         running = {self._callers.submit(link.call, Release()): link for link in self._links if link in self._busied}
@@ -127,7 +140,8 @@ class Pool(Executor):
             for future in self._finished(running):
                 link = running.pop(future)
                 try:
-                    yield from filter(None, [future.result()])
+                    if report := future.result():
+                        yield cast(T, report)
                 except WorkerGone as error:
                     self._drop(link, error)
                 except WorkerDied as error:  # the next plan finds what it had not saved
@@ -137,7 +151,7 @@ class Pool(Executor):
         wait([self._callers.submit(link.close) for link in self._all])
         self._callers.shutdown(wait=False)
 
-    def _finished(self, running: Iterable[Future[Any]]) -> set[Future[Any]]:
+    def _finished(self, running: Iterable[Future[T]]) -> set[Future[T]]:
         done = wait(running, timeout=0.1, return_when=FIRST_COMPLETED).done
         if self._stop.is_set():
             raise Interrupted
@@ -148,3 +162,12 @@ class Pool(Executor):
         if not self._links:
             raise LatentCacheError(f"No worker is left: {link.name} {error}. The work is kept: run the same command.")
         log.warning("%s %s. The others carry on with its work.", link.name, error)
+
+
+def _retries(fatal: _Attempt[T]) -> list[_Attempt[T]]:
+    """What to try after a death: the task's pieces, or else the task again, or else nothing."""
+    smaller = fatal.task.split()
+    if len(smaller) > 1:
+        return [_Attempt(piece) for piece in smaller]
+    deaths = fatal.deaths + 1
+    return [_Attempt(fatal.task, deaths)] if deaths < _DEATHS_ALONE else []

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from latentcache.checks import number, whole_number
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.base import Executor, Inline, Pool
 from latentcache.executors.crowding import IMAGES_WORTH_PROCESSES, processes_per_device
@@ -53,8 +52,6 @@ class ExecutorOptions:
         names = tuple(f"cuda:{name}" if name.isdigit() else name for name in (str(name).strip() for name in listed))
         if kind in ("inline", "torchrun") and len(names) > 1:
             raise UsageError(f"With --executor {kind} a process has one device. Use --device.")
-        whole_number("--threads", 1 if threads is None else threads, 1, 4096)
-        number("--worker-timeout", timeout, 0.1, 1e9)
         return cls(kind, () if names == ("auto",) else names, threads, timeout)
 
 

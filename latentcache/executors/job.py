@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from latentcache.declarations import RunOptions
 from latentcache.hashing import digest_json
 from latentcache.options import Options
 from latentcache.sources import Source
@@ -19,6 +20,7 @@ class Job:
     options: Options
     storage: Storage = field(default_factory=lambda: open_storage(os.devnull))
     generation: int = 0
+    run: RunOptions = field(default_factory=RunOptions)
     recipe: dict[str, Any] = field(default_factory=dict)
     text_recipe: dict[str, Any] | None = None
     text_identity: dict[str, Any] | None = None  # of the encoders as given; a cache may know them by an older recipe
@@ -36,7 +38,3 @@ class Job:
     @property
     def recipe_id(self) -> bytes:
         return digest_json(self.recipe)
-
-    @property
-    def text_recipe_id(self) -> bytes:
-        return digest_json(self.text_recipe)

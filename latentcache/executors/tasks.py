@@ -8,8 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
+from math import ceil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
 
 from latentcache.errors import LatentCacheError
 from latentcache.executors.job import Job
@@ -20,30 +21,32 @@ if TYPE_CHECKING:
     import torch
 
 KILLED_WORKER = "it killed its worker each time that it was read; replace the file, or try again with --rehash"
+WORKERS_KEEP_DYING = "Workers keep dying. Check their logs and free memory, then run the same command."
 _PIECES = 16
 _REMOTE_THREADS = 16
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 T = TypeVar("T")
+R = TypeVar("R", covariant=True)
 
 
-class Task(ABC):
-    """Work that is safe to do twice."""
+class Task(ABC, Generic[R]):
+    """Work that is safe to do twice, and gives an R."""
 
     @abstractmethod
-    def run(self, worker: Worker) -> Any: ...
+    def run(self, worker: Worker) -> R: ...
 
-    def split(self) -> Sequence[Task]:
+    def split(self) -> Sequence[Task[R]]:
         """Smaller tasks that do the same, to find the input that kills a worker. Just one if there are none."""
         return [self]
 
-    def give_up(self, job: Job) -> Any:
+    def give_up(self, job: Job) -> R:
         """The result of a task that cannot be split and keeps killing its worker."""
-        raise LatentCacheError("Workers keep dying. Check their logs and free memory, then run the same command.")
+        raise LatentCacheError(WORKERS_KEEP_DYING)
 
 
 class Model(Protocol):
-    def close(self) -> Any:
+    def close(self) -> object:
         """Save what is finished and free the device."""
 
 
@@ -59,7 +62,7 @@ class Worker:
         self.on_progress: Callable[[int], object] | None = None  # set where the bar is in this process
         self.is_apart = True  # from the driver, so that it may see other files
         self._pool = ThreadPoolExecutor(self.threads, "latentcache-read")
-        self._model: Any = None
+        self._model: Model | None = None
         self._gpu: torch.device | None = None
         self._bound = ExitStack()
 
@@ -69,9 +72,10 @@ class Worker:
             self._bind()
             self._model = kind(self)
         self.use_device()  # under Ray and torchrun, each task may come on another thread
-        return self._model
+        return cast(M, self._model)
 
-    def release(self) -> Any:
+    def release(self) -> object:
+        """What the model reports on closing, or None if none is loaded."""
         model, self._model = self._model, None
         with self._bound:
             if model is None:
@@ -121,20 +125,21 @@ class Worker:
         """The calling thread may be the user's, so it gets its own device back on release."""
         import torch
 
-        if (device := choose_device(self.device)).type == "cuda":
+        device = choose_device(self.device)
+        if device.type == "cuda":
             self._gpu = device
             self._bound.enter_context(torch.cuda.device(device))
 
 
-class Release(Task):
+class Release(Task[object]):
     """Close the worker's open shards and unload its model."""
 
-    def run(self, worker: Worker) -> Any:
+    def run(self, worker: Worker) -> object:
         return worker.release()
 
 
 def pieces(items: list[T]) -> list[list[T]]:
-    size = -(-len(items) // _PIECES)
+    size = ceil(len(items) / _PIECES)
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
@@ -143,5 +148,5 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # no quota
         quota, period = map(int, _CPU_QUOTA.read_text().split())
-        cores = min(cores, -(-quota // period))
+        cores = min(cores, ceil(quota / period))
     return cores

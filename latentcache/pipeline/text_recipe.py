@@ -8,10 +8,10 @@ from itertools import islice, starmap
 from typing import Any
 
 from latentcache.cache import Cache, Sample
-from latentcache.cache.index import read_rows
+from latentcache.cache.history import usable_numbers
 from latentcache.cache.layout import TEXT_FOLDER
-from latentcache.cache.shard import read_samples
-from latentcache.cache.snapshot import read_snapshot, usable_numbers
+from latentcache.cache.reader import read_rows, read_samples
+from latentcache.cache.snapshot import read_snapshot
 from latentcache.cache.text_identity import Likeness, TextIdentity
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_json
@@ -19,7 +19,7 @@ from latentcache.models.devices import choose_device
 from latentcache.models.text import TextEncoder, embedding_bytes, identify_loaded, identify_text, text_stamp
 from latentcache.options import MODULE, Options, is_object, object_needed
 from latentcache.pipeline.recipe import Identities
-from latentcache.pipeline.write.encoding import free_device
+from latentcache.pipeline.write.making import free_device
 
 _PROBES = 8
 _ROWS_SEARCHED = 4  # in each of the first companions

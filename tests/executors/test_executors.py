@@ -45,15 +45,13 @@ def test_a_file_that_always_kills_is_isolated(tmp_path, during):
 
 
 def test_one_archive_is_shared_among_the_workers(folder, tmp_path, monkeypatch):
-    from latentcache.pipeline import build
+    from latentcache.pipeline.write import feed
 
     with tarfile.open(archive := tmp_path / "photos.tar", "w") as tar:
         for path in sorted(folder.iterdir()):
             tar.add(path, path.name)
-    sizes, cut = [], build.encode_tasks
-    monkeypatch.setattr(
-        build, "encode_tasks", lambda plan, _: (sizes.append(len(t.requests)) or t for t in cut(plan, 4))
-    )
+    sizes, cut = [], feed.request_runs
+    monkeypatch.setattr(feed, "request_runs", lambda plan, _: (sizes.append(len(run)) or run for run in cut(plan, 4)))
     assert encode(archive, tmp_path / "cache").encoded == 40
     assert sizes == [10] * 4
 

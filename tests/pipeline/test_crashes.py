@@ -19,7 +19,7 @@ from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, by_path, contents, encode, faults, fresh
 from tests.support import ROOT, make_folder, picture, run
 
-STORAGE_CALLS = ["read_ranges", "exists", "entries", "write", "create", "staging_path", "commit", "delete"]
+STORAGE_CALLS = ["read", "exists", "entries", "write", "create", "staging_path", "commit", "delete"]
 
 
 @pytest.mark.parametrize("fault", ["once", "from then on", "after taking effect"])

@@ -85,7 +85,7 @@ def test_new_bucket_options_encode_the_images_that_move(encoded, through_vae):
 
 
 def test_the_memo_spares_reading_but_misses_no_change(tmp_path, through_vae, monkeypatch):
-    from latentcache.pipeline.scan import scanning as scanning
+    from latentcache.pipeline.scan import scanning
 
     source, cache = make_folder(tmp_path / "photos", 4), tmp_path / "cache"
     picture(64, 64, 50).save(source / "a.bmp")
@@ -252,14 +252,14 @@ def test_the_checkpoints_of_a_long_run_are_mostly_not_copied(tmp_path, monkeypat
 
     added, add, copied, pack = [], OpenShards.add, [], PackTask.run
 
-    def add_with_checkpoints(shelf, *arguments):
-        added.append(add(shelf, *arguments))
+    def add_with_checkpoints(shards, *arguments):
+        added.append(add(shards, *arguments))
         if len(added) % 10 == 0:
-            shelf._checkpoint = 0
-            shelf.tick()
+            shards._checkpoint_due = 0
+            shards.tick()
 
     monkeypatch.setattr(OpenShards, "add", add_with_checkpoints)
-    monkeypatch.setattr(PackTask, "run", lambda task, worker: copied.append(len(task.orders)) or pack(task, worker))
+    monkeypatch.setattr(PackTask, "run", lambda task, worker: copied.append(len(task.specs)) or pack(task, worker))
     encode(make_folder(tmp_path / "photos", 200, sizes=[(64, 64)]), tmp_path / "cache", shard_megabytes=0.2)
     assert 0 < sum(copied) <= 50
 
@@ -295,7 +295,7 @@ def test_a_fitted_list_stays_until_it_is_refitted(tmp_path):
 
 
 def test_a_scan_alone_serves_the_later_run(tmp_path, monkeypatch):
-    from latentcache.pipeline.scan import scanning as scanning
+    from latentcache.pipeline.scan import scanning
 
     source = make_folder(tmp_path / "photos", 5)
     settle()

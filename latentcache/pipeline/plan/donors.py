@@ -1,26 +1,29 @@
 """Donors: every complete shard of the right recipe, listed or not, in this cache or another."""
 
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from latentcache.cache import Shard, index, layout
+from latentcache.cache.reader import read_header, salvage_rows
 from latentcache.cache.reindex import Recovered, recover
-from latentcache.cache.shard import read_spans, split_members
 from latentcache.errors import DamageError, MissingError
+from latentcache.grouping import split_by
 from latentcache.hashing import ID, NO_ID, IdLookup
 from latentcache.phrases import counted
+from latentcache.pipeline.plan.parts import DonorRow, Parts
 from latentcache.storage import Storage
 
 log = logging.getLogger(__name__)
 
-Members = tuple[bytes, bytes, bytes]  # tensors, JSON, caption
+_REMOTE_READERS, _RECOVERING_READERS = 16, 4
 
 
-@dataclass
+@dataclass(eq=False)
 class Donor:
     storage: Storage
     shard: Shard
@@ -29,129 +32,126 @@ class Donor:
     whole: bool  # as far as is known
 
 
-@dataclass
-class Parts:
-    """Where some tensors lie. It is small enough to travel in a task."""
-
-    shards: dict[int, tuple[Storage, Shard]]
-    donors: np.ndarray
-    rows: np.ndarray  # positions in the donors
-    slots: np.ndarray
-    places: np.ndarray
-
-    def fetch(self, chosen: np.ndarray) -> Iterator[tuple[int, Members | None]]:
-        """For each chosen part, the members of the sample that holds it, or None if that is damaged."""
-        for donor in np.unique(self.donors[chosen]).tolist():
-            parts = chosen[self.donors[chosen] == donor]
-            _, first, inverse = np.unique(self.rows[parts], return_index=True, return_inverse=True)
-            places = self.places[parts[first]]
-            spans = read_spans(*self.shards[donor], places)
-            found = [span and split_members(place, span) for place, span in zip(places.tolist(), spans, strict=True)]
-            yield from zip(parts.tolist(), (found[i] or None for i in inverse.tolist()), strict=True)
-
-    def origin(self, part: int) -> tuple[int, int]:
-        return int(self.donors[part]), int(self.rows[part])
+class _Tar(NamedTuple):
+    cache: int  # the position of its storage; 0 is the cache that is being written
+    folder: str
+    name: str
 
 
 class Donors:
     """Finds stored tensors by id. Resuming, updating and `--reuse` all come down to this."""
 
-    def __init__(self, storages: Sequence[Storage], folder: str, recipe: bytes, listed: Container[Shard]) -> None:
+    def __init__(self, storages: Sequence[Storage], folder: str, recipe_id: bytes, listed: Container[Shard]) -> None:
         """`listed` are the shards of this recipe in the newest snapshot of the first storage."""
-        self._storages, self._folder, self._recipe, self._listed = storages, folder, recipe, listed
-        self._unindexed: dict[tuple[int, str], tuple[str, str]] = {}  # the folder and name of each such tar
-        self._restorable: list[Recovered] = []
+        self._storages, self._folder, self._recipe_id, self._listed = storages, folder, recipe_id, listed
         self.all: list[Donor] = []
-        self._seen: set[tuple[int, str]] = set()
+        self._seen: set[_Tar] = set()
+        self._unindexed: set[_Tar] = set()  # those without a sound index, which `recover` may read
+        self._restorable: list[Recovered] = []
+        # All donors' tensor ids, one after another, and where each donor's begin. They are made when first needed.
         self._lookup: IdLookup | None = None
         self._starts = np.zeros(1, np.int64)
 
     def refresh(self) -> None:
         """Read the indexes that have appeared since the last call."""
-        for position, storage in enumerate(self._storages):
-            sizes = {entry.name: entry.size for entry in storage.entries(self._folder)}
-            asides = layout.asides(storage)
-            new = []
-            for match in filter(None, map(layout.SHARD.fullmatch, sorted(sizes))):
-                tar, place = match.string, (match["folder"], match["unique"])
-                usable = match["kind"] == "tar" and not match["staged"] and layout.aside_file(tar) not in asides
-                if usable and (position, tar) not in self._seen:
-                    self._unindexed[position, tar] = place
-                    if f"{tar.removesuffix('.tar')}.idx" in sizes:
-                        self._seen.add((position, tar))
-                        new.append((position, *place, sizes[tar]))
-            with ThreadPoolExecutor(16 if storage.remote else 1) as pool:
-                self.all += filter(None, pool.map(lambda arguments: self._read(*arguments), new))
+        for cache, storage in enumerate(self._storages):
+            sizes = self._new_tars(cache)
+            with ThreadPoolExecutor(_REMOTE_READERS if storage.remote else 1) as pool:
+                self.all += filter(None, pool.map(self._read_index, sizes, sizes.values()))
         self._lookup = None
 
     def recover(self) -> bool:
         """Read in full the tars whose index is lost or damaged, and say whether any of them can donate."""
-        unindexed, self._unindexed, before = self._unindexed, {}, len(self.all)
-        if unindexed:
-            log.info("Reading %s in full, for want of a sound index.", counted(len(unindexed), "shard"))
-        self._seen.update(unindexed)
-        with ThreadPoolExecutor(4) as pool:
-            recovered = pool.map(lambda key: recover(self._storages[key[0]], *unindexed[key]), unindexed)
-            for (position, _), found in zip(unindexed, recovered, strict=True):
-                if found is None:
-                    continue
-                whole = position == 0 and found.shard in self._listed
-                if whole:
-                    self._restorable.append(found)
-                else:  # only its tensors could be checked, so no sample is copied as it stands
-                    found.rows["id"] = NO_ID
-                self.all.append(Donor(self._storages[position], found.shard, found.rows.copy(), position == 0, whole))
+        tars, self._unindexed = sorted(self._unindexed), set()
+        if not tars:
+            return False
+        log.info("Reading %s in full, for want of a sound index.", counted(len(tars), "shard"))
+        self._seen.update(tars)
+        with ThreadPoolExecutor(_RECOVERING_READERS) as pool:
+            recovered = list(filter(None, pool.map(self._read_in_full, tars)))
+        self.all += recovered
         self._lookup = None
-        return len(self.all) > before
+        return bool(recovered)
 
     def restore_indexes(self) -> None:
         """Write the indexes of the listed shards that `recover` found whole."""
         while self._restorable:
-            self._restorable.pop().write_index(self._storages[0], self._recipe)
+            self._restorable.pop().write_index(self._storages[0], self._recipe_id)
 
     def find(self, tensor_ids: np.ndarray) -> np.ndarray:
-        """A handle on each tensor for `parts`, or -1."""
+        """Each tensor's position among those of all donors, or -1."""
         if not tensor_ids.size:
             return np.zeros(tensor_ids.shape, np.int64)
         if self._lookup is None:
-            columns = [donor.rows["tensor_ids"].ravel() for donor in self.all]
-            self._starts = np.cumsum([0, *map(len, columns)])
-            self._lookup = IdLookup(np.concatenate([np.zeros(0, ID), *columns]))
+            held = [donor.rows["tensor_ids"].ravel() for donor in self.all]
+            self._starts = np.cumsum([0, *map(len, held)])
+            self._lookup = IdLookup(np.concatenate([np.zeros(0, ID), *held]))
         return self._lookup.find(tensor_ids)
 
-    def parts(self, handles: np.ndarray) -> Parts:
-        donors = np.searchsorted(self._starts, handles, side="right") - 1
-        parts = Parts({}, donors, np.zeros_like(donors), np.zeros_like(donors), np.zeros(len(donors), index.PLACE))
-        for number in np.unique(donors).tolist():
-            donor, here = self.all[number], donors == number
-            rows, slots = np.divmod(handles[here] - self._starts[number], donor.shard.tensor_count)
-            parts.shards[number] = donor.storage, donor.shard
-            parts.rows[here], parts.slots[here] = rows, slots
-            parts.places[here] = donor.rows[list(index.PLACE.names or ())][rows]
-        return parts
+    def parts(self, tensor_ids: np.ndarray) -> Parts:
+        """Where these tensors lie, given by sample and slot. Some donor must have each."""
+        positions = self.find(tensor_ids).ravel()
+        numbers = np.searchsorted(self._starts, positions, side="right") - 1
+        shards, rows, slots = {}, np.empty_like(numbers), np.empty_like(numbers)
+        places = np.empty(len(numbers), index.PLACE)
+        for number, here in split_by(numbers, np.arange(len(numbers))):
+            donor = self.all[number]
+            shards[number] = donor.storage, donor.shard
+            rows[here], slots[here] = np.divmod(positions[here] - self._starts[number], donor.shard.tensor_count)
+            places[here] = donor.rows[list(index.PLACE.names or ())][rows[here]]
+        return Parts(shards, *(array.reshape(tensor_ids.shape) for array in (numbers, rows, slots, places)))
 
-    def reject(self, damaged: list[tuple[int, int]]) -> None:
+    def reject(self, damaged: list[DonorRow]) -> None:
         """Forget rows that turned out to be damaged, so that they are made again."""
         for number, row in damaged:
             donor = self.all[number]
             if donor.whole:
                 log.warning("%s is damaged. Its damaged samples are made again.", donor.storage.url(donor.shard.tar))
             donor.rows["tensor_ids"][row], donor.rows["id"][row], donor.whole = NO_ID, NO_ID, False
-        if damaged:
             self._lookup = None
 
-    def _read(self, position: int, folder: str, name: str, size: int) -> Donor | None:
-        storage = self._storages[position]
+    def _new_tars(self, cache: int) -> dict[_Tar, int]:
+        """The size of each unseen tar that has an index. Every unseen one is unindexed until its index is read."""
+        storage, new = self._storages[cache], {}
+        sizes = {entry.name: entry.size for entry in storage.entries(self._folder)}
+        asides = layout.asides(storage)
+        for file in sorted(sizes):
+            match = layout.SHARD.fullmatch(file)
+            if not match or match["kind"] != "tar" or match["staged"] or layout.aside_file(file) in asides:
+                continue
+            tar = _Tar(cache, match["folder"], match["unique"])
+            if tar not in self._seen:
+                self._unindexed.add(tar)
+                if f"{tar.folder}/{tar.name}.idx" in sizes:
+                    self._seen.add(tar)
+                    new[tar] = sizes[file]
+        return new
+
+    def _read_index(self, tar: _Tar, size: int) -> Donor | None:
+        storage = self._storages[tar.cache]
         try:
-            shard, recipe = index.read_header(storage, folder, name)
+            shard, recipe_id = read_header(storage, tar.folder, tar.name)
         except (MissingError, DamageError):  # left to `recover`
             return None
-        if recipe != self._recipe:
-            del self._unindexed[position, shard.tar]
+        if recipe_id != self._recipe_id:
+            self._unindexed.remove(tar)
             return None
-        rows, sound = index.salvage_rows(storage, shard)
-        if indexed := len(rows) == shard.count and bool(sound.all()):
-            del self._unindexed[position, shard.tar]
+        rows, sound = salvage_rows(storage, shard)
+        is_indexed = len(rows) == shard.count and bool(sound.all())
+        if is_indexed:
+            self._unindexed.remove(tar)
         rows = rows.copy()
         rows["tensor_ids"][~sound], rows["id"][~sound] = NO_ID, NO_ID
-        return Donor(storage, shard, rows, position == 0, indexed and size == shard.size)
+        return Donor(storage, shard, rows, own=tar.cache == 0, whole=is_indexed and size == shard.size)
+
+    def _read_in_full(self, tar: _Tar) -> Donor | None:
+        storage, own = self._storages[tar.cache], tar.cache == 0
+        found = recover(storage, tar.folder, tar.name)
+        if found is None:
+            return None
+        whole = own and found.shard in self._listed
+        if whole:
+            self._restorable.append(found)
+        else:  # only its tensors could be checked, so no sample is copied as it stands
+            found.rows["id"] = NO_ID
+        return Donor(storage, found.shard, found.rows.copy(), own, whole)

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, tensor_name
 from latentcache.hashing import ID, digest_rows
 from latentcache.options import Options
+from latentcache.sizes import Size
 
 _GOLDEN_RATIO = 0.6180339887498949
 
@@ -18,7 +20,7 @@ class Slot(NamedTuple):
     name: str
     image: str  # the catalogue column of the file that it is made from
     kind: str  # mean, logvar, grey or alpha
-    variant: int
+    variant: int = 0
 
     @property
     def needs_vae(self) -> bool:
@@ -37,16 +39,24 @@ class Variants:
     def slots(self) -> list[Slot]:
         """In the order of their names, which is the order of a sample's tensor ids."""
         options = self.options
-        kinds = [("latent", "content", "mean"), *[("logvar", "content", "logvar")] * options.logvar]
+        firsts = [Slot(LATENT, "content", "mean")]
+        if options.logvar:
+            firsts.append(Slot(LOGVAR, "content", "logvar"))
         if options.pairs:
-            kinds += [("pair", "pair", "mean"), *[("pair_logvar", "pair", "logvar")] * options.logvar]
+            firsts.append(Slot(PAIR, "pair", "mean"))
+        if options.pairs and options.logvar:
+            firsts.append(Slot(PAIR_LOGVAR, "pair", "logvar"))
         if options.masks:
-            kinds.append(("mask", "content", "alpha") if options.masks == "alpha" else ("mask", "mask", "grey"))
+            firsts.append(Slot(MASK, "content", "alpha") if options.masks == "alpha" else Slot(MASK, "mask", "grey"))
         return sorted(
-            Slot(f"{name}.{variant}" if variant else name, image, kind, variant)
-            for name, image, kind in kinds
+            Slot(tensor_name(first.name, variant), first.image, first.kind, variant)
+            for first in firsts
             for variant in range(self.count)
         )
+
+    def blanks(self, bucket: Size) -> dict[str, np.ndarray]:
+        """Zeros for each slot, by name."""
+        return {slot.name: self.blank(slot, *bucket) for slot in self.slots}
 
     def blank(self, slot: Slot, width: int, height: int) -> np.ndarray:
         """Zeros of a slot's shape and type."""
@@ -64,8 +74,10 @@ class Variants:
             # Evenly spread for any number of crops, and unchanged when more are asked for.
             share = (unit_interval(contents, 0) + crop * _GOLDEN_RATIO) % 1
             offset = (share[:, None] * (excess + 1)).astype(np.int32)
-        left = excess[:, 0] - offset[:, 0] if flipped else offset[:, 0]
-        return np.stack([offset[:, 1], left, np.full(len(left), flipped)], axis=1).astype("<i4")
+        left, top = offset.T
+        if flipped:
+            left = excess[:, 0] - left
+        return np.stack([top, left, np.full(len(left), flipped)], axis=1).astype("<i4")
 
     def tensor_ids(
         self, recipe: bytes, rows: np.ndarray, items: np.ndarray, bucket: np.ndarray, resized: np.ndarray
@@ -81,4 +93,5 @@ class Variants:
 
 def unit_interval(ids: np.ndarray, word: int) -> np.ndarray:
     """Numbers in [0, 1) from one of the four independent words of each id."""
-    return np.ascontiguousarray(ids).view("<u4")[word::4] / 2**32
+    words = np.ascontiguousarray(ids).view("<u4").reshape(-1, 4)
+    return words[:, word] / 2**32

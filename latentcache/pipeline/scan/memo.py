@@ -8,9 +8,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from latentcache.cache.snapshot import MAX_REPEATS, claim
+from latentcache.cache.history import claim
+from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import LatentCacheError, MissingError
-from latentcache.hashing import digest
+from latentcache.hashing import ID, digest
 from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group
 from latentcache.storage import Storage
 
@@ -19,6 +20,7 @@ _PART_ROWS = 50_000
 _PART_SECONDS = 60
 _MAX_PART_BYTES = 1 << 30
 _SPARE_PARTS = 8
+_MOST_ROWS_PER_LIVE = 1.9  # a dataset whose every file was touched has two
 
 
 class Memo:
@@ -43,8 +45,8 @@ class Memo:
 
     def add(self, chunk: Chunk) -> None:
         if self._writable and len(chunk.rows):
-            head = json.dumps([len(chunk.rows), len(chunk.heap), chunk.groups, chunk.warnings])
-            self._pending += [head.encode(), b"\n", chunk.rows.tobytes(), chunk.heap]
+            head = json.dumps([len(chunk.rows), len(chunk.records), chunk.groups, chunk.warnings])
+            self._pending += [head.encode(), b"\n", chunk.rows.tobytes(), chunk.records]
             self._pending_rows += len(chunk.rows)
             if self._pending_rows >= _PART_ROWS or time.monotonic() > self._flushed + _PART_SECONDS:
                 self.flush()
@@ -61,17 +63,20 @@ class Memo:
 
     def tidy(self, catalogue: Catalogue, rewrite: bool) -> None:
         """Keep only the catalogue's rows, once most rows are dead or the files are many."""
-        live = np.flatnonzero(worth_remembering(catalogue.rows, catalogue.units, catalogue.listing.stamped))
+        live = np.flatnonzero(worth_remembering(catalogue.rows, catalogue.units, catalogue.unit_list.stamped))
         many = len(self._parts) > _SPARE_PARTS + 2 * len(live) // _PART_ROWS
-        if not self._writable or not (rewrite or many or self._stored_rows > 1.9 * len(live)):
+        mostly_dead = self._stored_rows > _MOST_ROWS_PER_LIVE * len(live)
+        if not self._writable or not (rewrite or many or mostly_dead):
             return
         old, self._parts = self._parts, []
         units = catalogue.units[live]
-        for positions in np.split(live, np.unique(np.searchsorted(units, units[::_PART_ROWS]))[1:]):
+        part_starts = np.unique(np.searchsorted(units, units[::_PART_ROWS]))  # moved back to where their units begin
+        for positions in np.split(live, part_starts[1:]):
             self.add(catalogue.chunk(positions))
         self.flush()
-        for name in old if self._writable else ():
-            self._storage.delete(name)
+        if self._writable:
+            for name in old:
+                self._storage.delete(name)
 
     def _write(self, data: bytes) -> None:
         claim(self._storage)
@@ -87,19 +92,20 @@ def worth_remembering(rows: np.ndarray, units: np.ndarray, stamped: np.ndarray) 
 
 
 def _parse(data: bytes) -> Iterator[Chunk]:
-    if digest(memoryview(data)[16:]) != data[:16]:
+    """A part is a checksum and then chunks, each a line of JSON, its rows and its records."""
+    start = ID.itemsize
+    if digest(memoryview(data)[start:]) != data[:start]:
         raise ValueError("checksum")
-    start = 16
     while start < len(data):
         end = data.index(b"\n", start)
-        count, heap_bytes, groups, warnings = json.loads(data[start:end])
-        if min(count, heap_bytes) < 1:
+        count, record_bytes, groups, warnings = json.loads(data[start:end])
+        if min(count, record_bytes) < 1:
             raise ValueError("empty")
         rows = np.frombuffer(data, ROWS, count, end + 1)
-        start = end + 1 + rows.nbytes + heap_bytes
+        start = end + 1 + rows.nbytes + record_bytes
         groups = [Group(str(name), min(max(1, int(repeats)), MAX_REPEATS), bool(v)) for name, repeats, v in groups]
-        chunk = Chunk(rows, data[start - heap_bytes : start], groups, list(map(str, warnings)))
-        inside = (rows["offset"] < heap_bytes) & (rows["offset"] + rows["length"] <= len(chunk.heap))
+        chunk = Chunk(rows, data[start - record_bytes : start], groups, list(map(str, warnings)))
+        inside = (rows["offset"] < record_bytes) & (rows["offset"] + rows["length"] <= len(chunk.records))
         if not (inside & (rows["group"] < len(groups)) & (rows["warning"] < len(warnings))).all():
             raise ValueError("out of range")
         yield chunk

@@ -1,99 +1,80 @@
-"""Step 4: build shards by copying from donors. Every byte is checked on the way."""
+"""Step 4, for any column: build shards by copying from donors. Every byte is checked on the way."""
 
-from __future__ import annotations
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import ClassVar
-
-import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from latentcache.cache import Sample, Shard, ShardWriter
-from latentcache.cache.index import read_rows
-from latentcache.cache.layout import bucket_folder
-from latentcache.cache.shard import read_spans
-from latentcache.executors.job import Job
+from latentcache.cache.reader import Members, find_damaged, read_rows
 from latentcache.executors.tasks import Task, Worker
-from latentcache.pipeline.plan.donors import Members, Parts
-from latentcache.pipeline.plan.samples import SampleSpec
-from latentcache.pipeline.plan.variants import Variants
+from latentcache.pipeline.plan.columns import RowSpec, Target
+from latentcache.pipeline.plan.parts import DonorRow, Parts
 from latentcache.storage import Storage
 
 
-@dataclass
-class Packed:
-    written: list[str] = field(default_factory=list)
-    damaged: list[tuple[int, int]] = field(default_factory=list)  # donor, row
+class Packed(NamedTuple):
+    sound: list[str]  # tars that may be listed
+    damaged: list[DonorRow]
 
 
 @dataclass
-class CopyTask(Task):
+class PackTask(Task[Packed]):
     """Writes one shard, or none if a donor turns out to be damaged."""
 
-    parts: Parts  # for each sample in turn, its tensors
-    window_bytes: ClassVar[int] = 256 << 20  # fetched together, so that neighbours in a donor share a read
-
-    def target(self, job: Job) -> tuple[str, bytes, int]:
-        """The folder, the recipe, and the number of parts in a sample."""
-        raise NotImplementedError
-
-    def assemble(self, job: Job, position: int, members: list[Members]) -> Sample | None:
-        raise NotImplementedError
+    target: Target
+    specs: Sequence[RowSpec]
+    parts: Parts
 
     def run(self, worker: Worker) -> Packed:
-        job, packed = worker.job, Packed()
-        folder, recipe, width = self.target(job)
-        with ShardWriter(job.storage, folder, recipe, job.generation) as writer:
-            for position, found in self._fetch(width):
+        job, damaged = worker.job, []
+        with ShardWriter(job.storage, self.target.folder, self.target.recipe_id, job.generation) as writer:
+            for position, found in enumerate(self._fetch()):
                 worker.check_stop()
                 sound = [members for members in found if members]
-                if sample := self.assemble(job, position, sound) if len(sound) == width else None:
+                sample = self._assemble(position, sound) if len(sound) == len(found) else None
+                if sample:
                     writer.add(sample)
                 else:
-                    blamed = [slot for slot in range(width) if not found[slot]] or range(width)
-                    packed.damaged += [self.parts.origin(position * width + slot) for slot in blamed]
-            if not packed.damaged:
-                packed.written.append(writer.close().tar)
-        return packed
+                    unreadable = [slot for slot, members in enumerate(found) if not members]
+                    damaged += [self.parts.origin(position, slot) for slot in unreadable or range(len(found))]
+            return Packed([] if damaged else [writer.close().tar], damaged)
 
-    def _fetch(self, width: int) -> Iterator[tuple[int, list[Members | None]]]:
-        lengths = self.parts.places["length"].reshape(-1, width).max(axis=1)
-        step = max(1, self.window_bytes // int(lengths.max()))
-        for start in range(0, len(lengths), step):
-            positions = range(start, min(start + step, len(lengths)))
-            found = dict(self.parts.fetch(np.arange(positions.start * width, positions.stop * width)))
-            yield from ((p, [found.pop(p * width + slot) for slot in range(width)]) for p in positions)
+    def _fetch(self) -> Iterator[list[Members | None]]:
+        """Each sample's parts, a window at a time."""
+        step = max(1, self.target.window_bytes // int(self.parts.places["length"].max()))
+        for start in range(0, len(self.specs), step):
+            yield from self.parts.fetch(start, start + step)
 
+    def _assemble(self, position: int, found: list[Members]) -> Sample | None:
+        spec = self.specs[position]
+        if self.parts.places["id"][position, 0].tobytes() == spec.id:  # a donor has this very sample
+            return Sample(spec.key, spec.id, spec.tensor_ids, *found[0])
+        tensors = self._join_tensors(position, found)
+        return None if tensors is None else spec.sample(tensors)
 
-@dataclass
-class PackTask(CopyTask):
-    orders: list[SampleSpec]
-    variants: Variants
-
-    def target(self, job: Job) -> tuple[str, bytes, int]:
-        return bucket_folder(*self.orders[0].bucket), job.recipe_id, len(self.variants.slots)
-
-    def assemble(self, job: Job, position: int, members: list[Members]) -> Sample | None:
-        order, first = self.orders[position], position * len(members)
-        if self.parts.places["id"][first].tobytes() == order.id:
-            return Sample(order.key, order.id, order.tensor_ids, *members[0])
-        tensors = {}
+    def _join_tensors(self, position: int, found: list[Members]) -> bytes | None:
+        """One file with each slot's tensor, or None if a donor's is not what its id promises."""
+        if self.target.blanks is None:
+            return found[0].tensors
+        distinct = {id(members): members for members in found}  # parts that share a row load it once
+        blanks, slots, tensors = self.target.blanks, self.parts.slots[position].tolist(), {}
         try:
-            loaded = {id(found): load(found[0]) for found in {id(found): found for found in members}.values()}
-            for part, (slot, found) in enumerate(zip(self.variants.slots, members, strict=True), first):
-                stored, blank = loaded[id(found)], self.variants.blank(slot, *order.bucket)
-                tensor = tensors[slot.name] = stored[sorted(stored)[self.parts.slots[part]]]
+            loaded = {identity: load(members.tensors) for identity, members in distinct.items()}
+            for (name, blank), members, slot in zip(blanks.items(), found, slots, strict=True):
+                stored = loaded[id(members)]
+                tensor = tensors[name] = stored[sorted(stored)[slot]]
                 if (tensor.shape, tensor.dtype) != (blank.shape, blank.dtype):
                     return None
         except (SafetensorError, LookupError):
             return None
-        return order.sample(save(tensors))
+        return save(tensors)
 
 
 @dataclass
-class CheckTask(Task):
+class CheckTask(Task[Packed]):
     """Reads a shard that an earlier run left, before a snapshot lists it."""
 
     donor: int
@@ -101,6 +82,6 @@ class CheckTask(Task):
     shard: Shard
 
     def run(self, worker: Worker) -> Packed:
-        spans = read_spans(self.storage, self.shard, read_rows(self.storage, self.shard))
-        damaged = [(self.donor, row) for row, span in enumerate(spans) if span is None]
+        rows = read_rows(self.storage, self.shard)
+        damaged = [DonorRow(self.donor, row) for row in find_damaged(self.storage, self.shard, rows)]
         return Packed([] if damaged else [self.shard.tar], damaged)

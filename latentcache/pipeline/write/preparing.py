@@ -1,4 +1,4 @@
-"""Step 3, on a decoding thread: from items to the crops that the device encodes.
+"""Step 3 for the latents, on a decoding thread: from items to the crops that the device encodes.
 
 A group of small images goes through each stage together. Decoding or resizing an image drives the interpreter out of
 the processor's caches, so Python that runs between two such calls holds the GIL several times as long.
@@ -7,52 +7,33 @@ the processor's caches, so Python that runs between two such calls holds the GIL
 from __future__ import annotations
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from latentcache.errors import BadInputError
-from latentcache.hashing import digest
+from latentcache.hashing import NO_ID, digest
 from latentcache.images import Cutting, Decoding, Picture, Window, resize_mask
 from latentcache.images.memory import footprint
 from latentcache.options import Options
 from latentcache.pipeline.plan.samples import Failure, SampleSpec
 from latentcache.pipeline.plan.variants import Slot
-from latentcache.pipeline.write.encoding import Encoding, PendingSample
+from latentcache.pipeline.write.batching import PendingImage, PendingSample
+from latentcache.pipeline.write.encoding import Encoding
+from latentcache.pipeline.write.requests import ROLES, UNCOUNTED_PIXELS, Request
 from latentcache.pipeline.write.slots import Cut, Slots
 from latentcache.sizes import Size
-from latentcache.sources import Item, Unit
+from latentcache.sources import Item
 from latentcache.storage.inputs import File, contents
 
 CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
-ROLES = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
-UNCOUNTED_PIXELS = 1 << 22  # a thread decodes and resizes this many without asking the memory budget
-GROUP_BYTES = 16 << 20  # and holds this many bytes of their files
-_NO_FILE = bytes(16)
-
-
-class Request(NamedTuple):
-    """One item, and the samples to make of it."""
-
-    item: int
-    name: str
-    source: int
-    unit: Unit
-    hashes: tuple[bytes, ...]  # in the order of ROLES
-    orders: list[SampleSpec]
-
-    @property
-    def pixels(self) -> int:
-        """Before and after resizing. The size of a partner is not in the catalogue, so it counts as large."""
-        if self.hashes[1:] != (_NO_FILE, _NO_FILE):
-            return UNCOUNTED_PIXELS
-        order = self.orders[-1]
-        return order.original[0] * order.original[1] + order.resized[0] * order.resized[1]
-
+GROUP_BYTES = 16 << 20  # a thread holds this many bytes of files without asking the memory budget
+_BLAME = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
+_BLACK = (0, 0, 0)
+_NO_FILE = NO_ID.tobytes()
 
 Found = tuple[Request, Item, float]  # and the seconds that reading it took
 
@@ -64,94 +45,138 @@ class _File:
     item: int
     role: str
     data: bytes
-    uses: list[tuple[PendingSample, list[Cut]]] = field(default_factory=list)
+    uses: list[tuple[PendingSample, list[Cut]]]
 
 
 def prepare(encoding: Encoding, slots: Slots, group: Iterable[Found]) -> None:
-    """Queue a draft for each sample of these items, or report why an item has none."""
-    found, options = deque(group), encoding.job.options
-    large = [file for request, item, _ in found if request.pixels >= UNCOUNTED_PIXELS for file in _files(item)]
-    samples = {request.item: len(request.orders) for request, _, _ in found}
-    drafts, failures = list[PendingSample](), dict[int, Failure]()
-    with (
-        encoding.memory.holding(footprint(large, options.max_pixels)) if large else nullcontext(),
-        closing(contents([file for _, item, _ in found for file in _files(item)])) as data,
-    ):
-        reading, decoding = sum(seconds for _, _, seconds in found), 0.0
-        while found:
-            started = time.perf_counter()
-            files = _read(found, data, slots, drafts, failures)
-            read = time.perf_counter()
-            _cut(encoding, _decode(files, options, failures))
-            files.clear()
-            reading, decoding = reading + read - started, decoding + time.perf_counter() - read
-    encoding.prepared(reading, decoding)
-    for item, failure in failures.items():
-        encoding.refuse(item, failure, samples[item])
-    encoding.add([draft for draft in drafts if draft.item not in failures])
+    """Queue each sample of these items, or report why an item has none."""
+    _Group(encoding, slots).prepare(deque(group))
 
 
-def _files(item: Item) -> list[File]:
-    return [] if item.problem else [file for file in (item.image, item.mask, item.pair) if file is not None]
+class _Group:
+    def __init__(self, encoding: Encoding, slots: Slots) -> None:
+        self._encoding, self._slots, self._options = encoding, slots, encoding.job.options
+        self._samples: list[PendingSample] = []
+        self._images: list[PendingImage] = []
+        self._failures: dict[int, Failure] = {}  # by item
+
+    def prepare(self, found: deque[Found]) -> None:
+        encoding = self._encoding
+        large = _files([item for request, item, _ in found if request.pixels >= UNCOUNTED_PIXELS])
+        requests = [request for request, _, _ in found]
+        reading, decoding = sum([seconds for _, _, seconds in found]), 0.0
+        with (
+            encoding.memory.holding(footprint(large, self._options.max_pixels)) if large else nullcontext(),
+            closing(contents(_files([item for _, item, _ in found]))) as data,
+        ):
+            while found:
+                started = time.perf_counter()
+                files = self._read(found, data)
+                read = time.perf_counter()
+                self._cut(_decode(files, self._options, self._failures))
+                files.clear()
+                reading += read - started
+                decoding += time.perf_counter() - read
+        encoding.prepared(reading, decoding)
+        self._hand_over(requests)
+
+    def _read(self, unread: deque[Found], data: Iterator[bytes | BadInputError]) -> list[_File]:
+        """Take items from the front, and give the files to decode. A small image may be a large file, so not all."""
+        files, size = [], 0
+        while unread and size < GROUP_BYTES:
+            request, item, _ = unread.popleft()
+            try:
+                given = _checked(request, item, data)
+            except BadInputError as error:
+                self._failures[request.item] = Failure(str(error), None, lasting=False)
+                continue
+            for spec in request.specs:
+                self._add_sample(request.item, spec, given)
+            for file in given.values():
+                size += len(file.data)
+                if file.uses:
+                    files.append(file)
+        return files
+
+    def _add_sample(self, item: int, spec: SampleSpec, files: dict[str, _File]) -> None:
+        sample = PendingSample(item, spec, self._slots.of_bucket(spec), {})
+        self._samples.append(sample)
+        for role, cuts in self._slots.to_make(spec).items():
+            if role in files:
+                files[role].uses.append((sample, cuts))
+            else:  # an item without a mask, among items that have one, counts in full
+                sample.tensors |= {cut.mask.name: sample.bucket.full(cut.mask) for cut in cuts if cut.mask}
+
+    def _cut(self, pictures: list[tuple[_File, Picture]]) -> None:
+        cuttings, owners = [], []
+        for file, picture in pictures:
+            for sample, cuts in file.uses:
+                spec, masks, windows = sample.spec, [], []
+                by_crop: dict[tuple[int, ...], list[Slot]] = {}  # crops coincide when an image fits exactly
+                for variant, latents, mask in cuts:
+                    if latents:
+                        crop = tuple(spec.crops[variant])
+                        if crop not in by_crop:
+                            windows.append(_window(spec, crop))
+                        by_crop[crop] = by_crop.get(crop, []) + latents
+                    if mask:
+                        masks.append(mask)
+                if windows:
+                    cuttings.append(Cutting(picture, Size(*spec.resized), windows))
+                    owners.append((sample, by_crop.values()))
+                if masks:
+                    _fill_masks(sample, masks, picture)
+        for (sample, slots_of_crops), crops in zip(owners, self._encoding.cut(cuttings), strict=True):
+            for slots, pixels in zip(slots_of_crops, crops, strict=True):
+                self._images.append(PendingImage(sample, slots, pixels))
+            sample.outstanding += len(crops)
+
+    def _hand_over(self, requests: list[Request]) -> None:
+        failures, by_bucket = self._failures, defaultdict(list)
+        for request in requests:
+            if request.item in failures:
+                self._encoding.refuse(request.item, failures[request.item], len(request.specs))
+        for image in self._images:
+            if image.sample.item not in failures:
+                by_bucket[image.sample.bucket.size].append(image)
+        without_images = [sample for sample in self._samples if not sample.outstanding and sample.item not in failures]
+        self._encoding.add(by_bucket, without_images)
 
 
-def _read(
-    found: deque[Found],
-    data: Iterator[bytes | BadInputError],
-    slots: Slots,
-    drafts: list[PendingSample],
-    failures: dict[int, Failure],
-) -> list[_File]:
-    """Take items from the front and add their drafts. A small image may be a large file, so this stops at a size."""
-    files, size = [], 0
-    while found and size < GROUP_BYTES:
-        request, item, _ = found.popleft()
-        own = () if item.problem else (item.image, item.mask, item.pair)
-        try:
-            given = _checked(request, item, [None if file is None else next(data) for file in own])
-        except BadInputError as error:
-            failures[request.item] = Failure(str(error), None, lasting=False)
-            continue
-        for order in request.orders:
-            drafts.append(draft := PendingSample(request.item, order, slots))
-            for role, cuts in slots.to_make(order).items():
-                if role in given:
-                    given[role].uses.append((draft, cuts))
-                else:  # an item without a mask, among items that have one, counts in full
-                    draft.tensors |= {cut.mask.name: slots.full(cut.mask, order) for cut in cuts if cut.mask}
-        for file in given.values():
-            size += len(file.data)
-            files += [file] if file.uses else []
-    return files
+def _files(items: list[Item]) -> list[File]:
+    usable = [item for item in items if not item.problem]
+    return [file for item in usable for file in (item.image, item.mask, item.pair) if file is not None]
 
 
-def _checked(request: Request, item: Item, read: list[bytes | BadInputError | None]) -> dict[str, _File]:
-    """The item's files, which must be the very bytes that the scan hashed."""
+def _checked(request: Request, item: Item, data: Iterator[bytes | BadInputError]) -> dict[str, _File]:
+    """An item's files by role, taken from `data`. They must be the very bytes that the scan hashed."""
     if item.problem:
         raise BadInputError(item.problem)
+    # All are taken before any is judged, since the next item's follow.
+    read = [None if file is None else next(data) for file in (item.image, item.mask, item.pair)]
     files = {}
-    for role, data, expected in zip(ROLES, read, request.hashes, strict=True):
-        if isinstance(data, BadInputError):
-            raise data
-        if expected != (_NO_FILE if data is None else digest(data)):
+    for role, content, expected in zip(ROLES, read, request.hashes, strict=True):
+        if isinstance(content, BadInputError):
+            raise content
+        if expected != (_NO_FILE if content is None else digest(content)):
             raise BadInputError(CHANGED)
-        if data is not None:
-            files[role] = _File(request.item, role, data)
+        if content is not None:
+            files[role] = _File(request.item, role, content, [])
     return files
 
 
 def _decode(files: list[_File], options: Options, failures: dict[int, Failure]) -> list[tuple[_File, Picture]]:
     def fail(file: _File, error: BadInputError) -> None:
-        failures.setdefault(file.item, Failure(f"{ROLES[file.role]}{error}", file.role))
+        failures.setdefault(file.item, Failure(f"{_BLAME[file.role]}{error}", file.role))
 
-    waiting, pictures = deque[tuple[_File, Decoding]](), []
+    begun, pictures = deque[tuple[_File, Decoding]](), []
     for file in files:
         try:
-            waiting.append((file, _decoding(file, options)))
+            begun.append((file, _begin_decoding(file, options)))
         except BadInputError as error:
             fail(file, error)
-    while waiting:  # each is dropped as it is done, since it may hold Pillow's own copy of the pixels
-        file, decoding = waiting.popleft()
+    while begun:  # each is dropped as it is done, since it may hold Pillow's own copy of the pixels
+        file, decoding = begun.popleft()
         try:
             pictures.append((file, decoding.run()))
         except BadInputError as error:
@@ -159,47 +184,32 @@ def _decode(files: list[_File], options: Options, failures: dict[int, Failure]) 
     return pictures
 
 
-def _decoding(file: _File, options: Options) -> Decoding:
+def _begin_decoding(file: _File, options: Options) -> Decoding:
     return Decoding(
         file.data,
-        at_least=Size(*max([draft.order.resized for draft, _ in file.uses], key=sum)),
-        background=(0, 0, 0) if file.role == "mask" else options.background,  # transparent is masked out
+        at_least=Size(*max([sample.spec.resized for sample, _ in file.uses], key=sum)),
+        background=_BLACK if file.role == "mask" else options.background,  # transparent is masked out
         max_pixels=options.max_pixels,
         alpha=file.role == "content" and options.masks == "alpha",
     )
 
 
-def _cut(encoding: Encoding, pictures: list[tuple[_File, Picture]]) -> None:
-    cuttings, owners = [], []
-    for file, picture in pictures:
-        for draft, cuts in file.uses:
-            order = draft.order
-            by_crop: dict[tuple[int, ...], list[Slot]] = {}  # crops coincide when an image fits exactly
-            for variant, latents, _ in cuts:
-                if latents:
-                    by_crop.setdefault(tuple(order.crops[variant]), []).extend(latents)
-            if by_crop:
-                size = Size(*order.resized)
-                cuttings.append(Cutting(picture, size, [_window(order, crop) for crop in by_crop]))
-                owners.append((draft, by_crop.values()))
-            if masks := [cut.mask for cut in cuts if cut.mask]:
-                _fill_masks(draft, masks, picture)
-    for (draft, sharing), crops in zip(owners, encoding.cut(cuttings), strict=True):
-        draft.images += zip(crops, sharing, strict=True)
-
-
-def _fill_masks(draft: PendingSample, masks: list[Slot], picture: Picture) -> None:
-    order, factor = draft.order, draft.slots.factor
-    levels = resize_mask(picture, Size(*order.resized), from_alpha=masks[0].kind == "alpha")
+def _fill_masks(sample: PendingSample, masks: list[Slot], picture: Picture) -> None:
+    """Each of a mask's cells is the mean of the pixels under one cell of the latent."""
+    spec, factor = sample.spec, sample.bucket.factor
+    levels = resize_mask(picture, Size(*spec.resized), from_alpha=masks[0].kind == "alpha")
     for slot in masks:
-        rows, columns, flipped = _window(order, order.crops[slot.variant])
-        area = levels[rows, columns][:, :: -1 if flipped else 1]
-        cells = area.reshape(area.shape[0] // factor, factor, -1, factor).mean(axis=(1, 3))
-        draft.tensors[slot.name] = cells.round().astype(np.uint8)[None]
+        window = _window(spec, spec.crops[slot.variant])
+        area = levels[window.rows, window.columns]
+        if window.flipped:
+            area = area[:, ::-1]
+        cells = area.reshape(len(area) // factor, factor, -1, factor).mean(axis=(1, 3))
+        sample.tensors[slot.name] = cells.round().astype(np.uint8)[None]
 
 
-def _window(order: SampleSpec, crop: Sequence[int]) -> Window:
+def _window(spec: SampleSpec, crop: Sequence[int]) -> Window:
     """A crop's rows and columns in the image before it is flipped."""
-    (top, left, flipped), (width, height) = crop, order.bucket
-    left = order.resized[0] - width - left if flipped else left
+    (top, left, flipped), (width, height), (resized_width, _) = crop, spec.bucket, spec.resized
+    if flipped:
+        left = resized_width - width - left
     return Window(slice(top, top + height), slice(left, left + width), bool(flipped))

@@ -1,4 +1,4 @@
-"""What is the same for every sample of a task, worked out once: which slots share a crop, and how they are saved."""
+"""What is the same for many samples, worked out once: which slots share a crop, and how a bucket's are saved."""
 
 import json
 from collections.abc import Iterable
@@ -7,8 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import save
 
+from latentcache.cache.layout import bucket_folder
+from latentcache.hashing import ID, NO_ID
 from latentcache.pipeline.plan.samples import SampleSpec
 from latentcache.pipeline.plan.variants import Slot, Variants
+from latentcache.sizes import Size
+
+_LENGTH_BYTES = 8  # a safetensors file begins with the length of its JSON header
+_PLACEHOLDER = NO_ID.tobytes()
 
 
 class Cut(NamedTuple):
@@ -19,39 +25,46 @@ class Cut(NamedTuple):
     mask: Slot | None
 
 
+class BucketSlots:
+    """The slots of one bucket's samples."""
+
+    def __init__(self, variants: Variants, size: Size) -> None:
+        self.size, self.folder, self.factor = size, bucket_folder(*size), variants.options.family.factor
+        blanks = variants.blanks(size)
+        data = save(blanks)
+        self._header = data[: _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")]
+        entries = json.loads(self._header[_LENGTH_BYTES:])
+        in_stored_order = sorted(blanks, key=lambda name: entries[name]["data_offsets"])
+        self._blanks = {name: blanks[name] for name in in_stored_order}
+
+    def full(self, mask: Slot) -> np.ndarray:
+        """A mask that hides nothing."""
+        return np.full_like(self._blanks[mask.name], 255)
+
+    def save(self, tensors: dict[str, np.ndarray]) -> bytes:
+        """What `safetensors.numpy.save` gives, with zeros in the slots that were not made."""
+        filled = self._blanks | tensors
+        return b"".join([self._header, *map(np.ascontiguousarray, filled.values())])  # type: ignore[list-item]
+
+
 class Slots:
     def __init__(self, variants: Variants) -> None:
-        self._variants, self.factor = variants, variants.options.family.factor
+        self._variants = variants
         self._all = _by_file(variants.slots)
-        self._layouts: dict[tuple[int, ...], tuple[bytes, dict[str, np.ndarray]]] = {}
+        self._buckets: dict[tuple[int, ...], BucketSlots] = {}
 
-    def to_make(self, order: SampleSpec) -> dict[str, list[Cut]]:
+    def to_make(self, spec: SampleSpec) -> dict[str, list[Cut]]:
         """The slots that have an id, by the file that they are made from."""
-        if any(order.id):
+        if spec.id != _PLACEHOLDER:
             return self._all
-        return _by_file(
-            slot for i, slot in enumerate(self._variants.slots) if any(order.tensor_ids[16 * i : 16 * i + 16])
-        )
+        has_id = np.frombuffer(spec.tensor_ids, ID) != NO_ID
+        return _by_file(slot for slot, made in zip(self._variants.slots, has_id, strict=True) if made)
 
-    def full(self, mask: Slot, order: SampleSpec) -> np.ndarray:
-        """A mask that hides nothing."""
-        return self._variants.blank(mask, *order.bucket) + 255
-
-    def save(self, tensors: dict[str, np.ndarray], order: SampleSpec) -> bytes:
-        """What `safetensors.numpy.save` gives, with zeros in the slots that were not made."""
-        bucket = tuple(order.bucket)
-        header, blanks = self._layouts.get(bucket) or self._layouts.setdefault(bucket, self._layout(*bucket))
-        return b"".join(
-            [header, *[np.ascontiguousarray(tensors.get(name, blank)).data for name, blank in blanks.items()]]
-        )
-
-    def _layout(self, width: int, height: int) -> tuple[bytes, dict[str, np.ndarray]]:
-        """The header of a bucket's files, and zeros for each tensor in the order of its bytes."""
-        blanks = {slot.name: self._variants.blank(slot, width, height) for slot in self._variants.slots}
-        data = save(blanks)
-        header = data[: 8 + int.from_bytes(data[:8], "little")]
-        places = json.loads(header[8:])
-        return header, {name: blanks[name] for name in sorted(blanks, key=lambda name: places[name]["data_offsets"])}
+    def of_bucket(self, spec: SampleSpec) -> BucketSlots:
+        size = tuple(spec.bucket)
+        if size not in self._buckets:
+            self._buckets[size] = BucketSlots(self._variants, Size(*size))
+        return self._buckets[size]
 
 
 def _by_file(slots: Iterable[Slot]) -> dict[str, list[Cut]]:

@@ -1,0 +1,138 @@
+"""Tensor columns, and the one way to plan them.
+
+A column is one kind of stored tensors, with a recipe and a folder of its own: the latents, or the text embeddings.
+It says which rows it calls for and how they are cut into shards. Finding, making and copying them is common to all.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from latentcache.cache import Sample, layout
+from latentcache.executors.job import Job
+from latentcache.hashing import first_occurrences
+from latentcache.pipeline.plan.donors import Donor, Donors
+from latentcache.pipeline.plan.listed import Listed
+from latentcache.pipeline.plan.samples import SampleTable
+
+
+class RowSpec(Protocol):
+    """All that a worker needs to write one row of a column, besides its tensors."""
+
+    @property
+    def key(self) -> bytes: ...
+
+    @property
+    def id(self) -> bytes: ...
+
+    @property
+    def tensor_ids(self) -> bytes: ...
+
+    def sample(self, tensors: bytes) -> Sample: ...
+
+
+@dataclass(eq=False)
+class Kept:
+    """A stored shard that holds only rows which are called for."""
+
+    donor: Donor
+    samples: np.ndarray
+    settled: bool = True  # it is listed, or this run has packed already; otherwise it is a piece that a worker left
+
+
+class Packing(NamedTuple):
+    """The shards of a column in the next snapshot."""
+
+    kept: list[Kept]  # those to list as they are
+    built: list[np.ndarray]  # the samples of each one to build
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a shard is built, and what its rows look like."""
+
+    folder: str
+    recipe_id: bytes
+    # Zeros of each slot's shape and type, by name. None where one id stands for a row's whole tensor file.
+    blanks: dict[str, np.ndarray] | None = None
+    window_bytes: int = 256 << 20  # fetched together, so that neighbours in a donor share a read
+
+
+@dataclass
+class TensorColumn(ABC):
+    job: Job
+    table: SampleTable
+    listed: Listed
+    donors: Donors
+    tensor_ids: np.ndarray  # for each row and slot. Rows are numbered like the table's samples
+
+    @abstractmethod
+    def keep(self, packed: Container[str]) -> tuple[list[Kept], np.ndarray]:
+        """The stored shards that can stay, and the rows that are in none of them.
+
+        `packed` names the shards that this run has settled on. They come before the pieces that went into them.
+        """
+
+    @abstractmethod
+    def pack(self, kept: list[Kept], loose: np.ndarray) -> Packing:
+        """Cut what `keep` gave into shards."""
+
+    @abstractmethod
+    def specs(self, samples: np.ndarray) -> Sequence[RowSpec]: ...
+
+    @abstractmethod
+    def target(self, samples: np.ndarray) -> Target:
+        """That of the shard which holds these rows."""
+
+    @abstractmethod
+    def size(self, samples: np.ndarray) -> int:
+        """About how many bytes these rows take in shards."""
+
+    @abstractmethod
+    def through_model(self, makers: np.ndarray, made: np.ndarray) -> np.ndarray:
+        """Those of a plan's makers that count as encoded samples."""
+
+    def is_current(self, donor: Donor) -> bool:
+        """Whether a shard has been written to this cache since its newest snapshot."""
+        return donor.own and layout.generation_of(donor.shard.name) == self.job.generation
+
+    def listable(self) -> list[Donor]:
+        """The donors that are safe to list. An unlisted one from before the newest snapshot may go at any time."""
+        own = [donor for donor in self.donors.all if donor.own and donor.whole]
+        return [donor for donor in own if donor.shard.tar in self.listed.tars or self.is_current(donor)]
+
+
+C = TypeVar("C", bound=TensorColumn)
+
+
+class Plan(Generic[C]):
+    """What remains to be done for a column, given the donors that exist now."""
+
+    def __init__(self, column: C, packed: Container[str]) -> None:
+        self.column, self.table, self.donors = column, column.table, column.donors
+        self.wanted = self.table
+        self.kept, self.loose = column.keep(packed)
+        made = _first_to_lack(column.tensor_ids[self.loose], column.donors)
+        makes = made.any(axis=1)
+        self.makers = self.loose[makes]  # the rows that have a tensor to make
+        self.made = made[makes]  # for each of those, which slots
+
+    @property
+    def encoded(self) -> np.ndarray:
+        """The samples that go through the column's model."""
+        return self.column.through_model(self.makers, self.made)
+
+    def pack(self) -> Packing:
+        return self.column.pack(self.kept, self.loose)
+
+
+def _first_to_lack(tensor_ids: np.ndarray, donors: Donors) -> np.ndarray:
+    """Which slots of which rows to make. Of the rows that lack a tensor, the first makes it and the others copy it."""
+    rows, slots = np.nonzero(donors.find(tensor_ids) < 0)
+    first_rows = rows[first_occurrences(tensor_ids[rows, slots])]
+    made = np.zeros(tensor_ids.shape, bool)
+    made[rows, slots] = first_rows == rows
+    return made

@@ -1,0 +1,100 @@
+"""The column of latents. Its shards may be cut in any way, as long as each holds one subset and one bucket."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from math import ceil
+
+import numpy as np
+
+from latentcache.cache.layout import bucket_folder
+from latentcache.executors.job import Job
+from latentcache.grouping import split_by
+from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColumn
+from latentcache.pipeline.plan.donors import Donor, Donors
+from latentcache.pipeline.plan.listed import Listed
+from latentcache.pipeline.plan.samples import SampleSpec, SampleTable
+from latentcache.pipeline.plan.shards import Pool, merge
+from latentcache.sizes import Size
+from latentcache.storage import Storage
+
+_SIDE_BITS = 17  # a bucket's side has five digits at most
+
+
+class LatentColumn(TensorColumn):
+    def __init__(self, job: Job, table: SampleTable, listed: Listed, reuse: Sequence[Storage]) -> None:
+        donors = Donors([job.storage, *reuse], "shards", job.recipe_id, listed.latents)
+        super().__init__(job, table, listed, donors, table.tensor_ids)
+
+    def keep(self, packed: Container[str]) -> tuple[list[Kept], np.ndarray]:
+        def preference(donor: Donor) -> tuple[bool, int, bool]:
+            return donor.shard.tar not in packed, -donor.shard.count, donor.shard.tar not in self.listed.tars
+
+        kept, is_loose = [], self.table.live.copy()
+        for donor in sorted(filter(self._leaves_room_for_companion, self.listable()), key=preference):
+            samples = self.table.find(donor.rows["id"])
+            all_are_needed = samples.min() >= 0 and is_loose[samples].all()
+            if all_are_needed and self._in_one_subset(samples):
+                is_loose[samples] = False
+                kept.append(Kept(donor, samples, donor.shard.tar in self.listed.tars or donor.shard.tar in packed))
+        return kept, np.flatnonzero(is_loose)
+
+    def pack(self, kept: list[Kept], loose: np.ndarray) -> Packing:
+        kept_by_group: dict[int, list[Kept]] = defaultdict(list)
+        for shard in kept:
+            kept_by_group[self._groups(shard.samples[:1]).item()].append(shard)
+        loose_by_group = dict(split_by(self._groups(loose), loose))
+        packing = Packing([], [])
+        for group in kept_by_group.keys() | loose_by_group.keys():
+            staying, built = self._pack_group(kept_by_group[group], loose_by_group.get(group, loose[:0]))
+            packing.kept.extend(staying)
+            packing.built.extend(built)
+        return packing
+
+    def specs(self, samples: np.ndarray) -> list[SampleSpec]:
+        return self.table.specs(samples)
+
+    def target(self, samples: np.ndarray) -> Target:
+        bucket = Size(*self.table.samples["bucket"][samples[0]].tolist())
+        return Target(bucket_folder(*bucket), self.job.recipe_id, self.table.variants.blanks(bucket))
+
+    def size(self, samples: np.ndarray) -> int:
+        return self.table.stored_bytes(samples)
+
+    def through_model(self, makers: np.ndarray, made: np.ndarray) -> np.ndarray:
+        """A mask needs no VAE."""
+        latent_slots = [slot.needs_vae for slot in self.table.variants.slots]
+        return makers[made[:, latent_slots].any(axis=1)]
+
+    def merging_allowance(self, new: np.ndarray) -> int:
+        """Room to merge the small shards that checkpoints and several workers leave: up to one shard for each group."""
+        full = self.job.options.shard_megabytes * 2**20
+        return int(sum(min(self.size(samples), full) for _, samples in split_by(self._groups(new), new)))
+
+    def _pack_group(self, kept: list[Kept], loose: np.ndarray) -> Packing:
+        fullness = {shard: self._fullness(shard.donor.shard.size, shard.donor.shard.count) for shard in kept}
+        pool = merge(Pool(len(loose), self._fullness(self.size(loose), len(loose))), fullness)
+        if not pool.samples:
+            return Packing(kept, [])
+        samples = np.concatenate([loose, *(shard.samples for shard in pool.merged)])
+        keys = self.table.samples["key"][samples].view("S16")
+        shuffled = samples[np.argsort(keys)]  # keys are hashes
+        merged = set(pool.merged)
+        staying = [shard for shard in kept if shard not in merged]
+        return Packing(staying, np.array_split(shuffled, min(ceil(pool.fullness), pool.samples)))
+
+    def _leaves_room_for_companion(self, donor: Donor) -> bool:
+        """A shard whose companion would come out too large is cut up first."""
+        return donor.shard.tar in self.listed.accompanied or self._fullness(0, donor.shard.count - 1) <= 1
+
+    def _in_one_subset(self, samples: np.ndarray) -> bool:
+        subsets = self.table.samples["subset"][samples]
+        return bool((subsets == subsets[0]).all())
+
+    def _fullness(self, size: int, count: int) -> float:
+        return self.job.options.fullness(size + count * self.job.embedding_bytes, count)
+
+    def _groups(self, samples: np.ndarray) -> np.ndarray:
+        """One number for each sample's subset and bucket."""
+        subsets = self.table.samples["subset"][samples].astype(np.int64)
+        widths, heights = self.table.samples["bucket"][samples].astype(np.int64).T
+        return (subsets << 2 * _SIDE_BITS) | (widths << _SIDE_BITS) | heights

@@ -1,0 +1,77 @@
+"""Images wait by bucket until they fill a batch, or until too many are waiting."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latentcache.pipeline.plan.samples import SampleSpec
+from latentcache.pipeline.plan.variants import Slot
+from latentcache.pipeline.write.slots import BucketSlots
+from latentcache.sizes import Size
+
+if TYPE_CHECKING:
+    import torch
+
+_BYTES_PER_PIXEL = 4
+
+
+@dataclass(slots=True)
+class PendingSample:
+    """A sample on its way through the device."""
+
+    item: int
+    spec: SampleSpec
+    bucket: BucketSlots
+    tensors: dict[str, np.ndarray]  # those that are ready
+    outstanding: int = 0  # its images that are still to come back
+    not_finite: str | None = None  # the file whose latent is not
+
+
+@dataclass(slots=True)
+class PendingImage:
+    """One crop, and the slots of its sample that its latent fills."""
+
+    sample: PendingSample
+    slots: list[Slot]
+    pixels: torch.Tensor  # deleted once the device has them
+
+
+class Batcher:
+    """For one thread at a time."""
+
+    def __init__(
+        self, batch_size: Callable[[int, int], int], most_bytes: int, send: Callable[[list[PendingImage]], None]
+    ) -> None:
+        self._batch_size, self._most_bytes, self._send = batch_size, most_bytes, send
+        self._waiting: dict[Size, list[PendingImage]] = defaultdict(list)
+        self._waiting_bytes = 0
+
+    def add(self, bucket: Size, images: list[PendingImage]) -> None:
+        waiting = self._waiting[bucket]
+        waiting += images
+        self._waiting_bytes += _bytes(bucket, len(images))
+        while len(waiting) >= (size := self._batch_size(*bucket)):  # it shrinks when the device runs out of memory
+            self._send_first(bucket, size)
+        while self._waiting_bytes > self._most_bytes:
+            fullest = max(self._waiting, key=lambda other: _bytes(other, len(self._waiting[other])))
+            self._send_first(fullest, len(self._waiting[fullest]))
+
+    def flush(self) -> None:
+        for bucket, waiting in self._waiting.items():
+            if waiting:
+                self._send_first(bucket, len(waiting))
+
+    def _send_first(self, bucket: Size, count: int) -> None:
+        batch = self._waiting[bucket][:count]
+        del self._waiting[bucket][:count]
+        self._waiting_bytes -= _bytes(bucket, count)
+        self._send(batch)
+
+
+def _bytes(bucket: Size, images: int) -> int:
+    return _BYTES_PER_PIXEL * bucket.width * bucket.height * images
