@@ -21,7 +21,6 @@ from latentcache.options import Options, is_object, merge_options
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe
 from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.run import Driver, Flags, need_force
-from latentcache.pipeline.scan.scanning import as_list
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_recipe import TextRecipe
 from latentcache.signals import interrupt_on_signals
@@ -129,7 +128,7 @@ def _encode(
     given, run = _sort_keywords({"model": model, **keywords})
     where = ExecutorOptions.parse(run.executor, run.device, run.devices, run.threads, run.worker_timeout)
     with interrupt_on_signals():
-        return launch(where, lambda executors: _drive(as_list(source), cache, given, run, where, executors))
+        return launch(where, lambda executors: _drive(_as_list(source), cache, given, run, where, executors))
 
 
 def _sort_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], RunOptions]:
@@ -161,13 +160,12 @@ def _drive(
 ) -> Summary:
     storage = open_storage(cache)
     generation, previous = _open_for_writing(storage)
-    donors = [
-        _open_donor(other) for other in ([run.reuse] if isinstance(run.reuse, Cache) else as_list(run.reuse or ()))
-    ]
+    reused = [run.reuse] if isinstance(run.reuse, Cache) else _as_list(run.reuse or ())  # an empty Cache is false
+    donors = [_open_donor(other) for other in reused]
     # A new cache takes its options from the first cache that it reuses, unless it is given a model.
     template = previous or next(filter(None, map(_newest, donors)), None)
     stored = template.snapshot.options if template else {}
-    options = merge_options(stored if previous or not given["model"] else {}, given, as_list(run.unset or ()))
+    options = merge_options(stored if previous or not given["model"] else {}, given, _as_list(run.unset or ()))
     roster = Roster(locations, previous.snapshot if previous else None)
     flags = Flags(run.force, run.rehash, run.refit, run.strict, run.dry_run, run.tag)
     job = Job(
@@ -198,6 +196,10 @@ def _drive(
     if not run.dry_run:
         identities.save()
     return summary
+
+
+def _as_list(one_or_many: Any) -> list[Any]:
+    return [one_or_many] if isinstance(one_or_many, str | os.PathLike | Source) else list(one_or_many)
 
 
 def _open_for_writing(storage: Storage) -> tuple[int, Cache | None]:
