@@ -20,7 +20,7 @@ from latentcache.models.vae_encoder import check_precision
 from latentcache.options import Options, is_object, merge_options
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe
 from latentcache.pipeline.roster import Roster
-from latentcache.pipeline.run import Driver, Flags, need_force
+from latentcache.pipeline.run import Driver, need_force
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_recipe import TextRecipe
 from latentcache.signals import interrupt_on_signals
@@ -167,7 +167,6 @@ def _drive(
     stored = template.snapshot.options if template else {}
     options = merge_options(stored if previous or not given["model"] else {}, given, _as_list(run.unset or ()))
     roster = Roster(locations, previous.snapshot if previous else None)
-    flags = Flags(run.force, run.rehash, run.refit, run.strict, run.dry_run, run.tag)
     job = Job(
         open_sources(locations, options.source_options, roster.namings),
         options,
@@ -181,9 +180,10 @@ def _drive(
         checkpoint_seconds=run.checkpoint_seconds,
         remote_sources=any(map(is_remote, roster.places)),
         progress=run.progress,
+        run=replace(run, reuse=()),  # a job is sent to workers, and these may be open caches
     )
     if run.scan_only:
-        return Driver(job, executors.serving(job), previous, flags, roster).scan_only()
+        return Driver(job, executors.serving(job), previous, run, roster).scan_only()
 
     identities = Identities(storage, template.snapshot if template else None, run.rehash)
     job, next_snapshot = _identify(job, identities, roster)
@@ -191,8 +191,8 @@ def _drive(
     if previous:
         next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
     _warn_of_left_folders(stored, roster.places, options, given)
-    _compare_recipes(job, previous, donors, flags)
-    summary = Driver(job, executors.serving(job), previous, flags, roster).run(next_snapshot, text, donors, stored)
+    _compare_recipes(job, previous, donors, run)
+    summary = Driver(job, executors.serving(job), previous, run, roster).run(next_snapshot, text, donors, stored)
     if not run.dry_run:
         identities.save()
     return summary
@@ -259,12 +259,12 @@ def _warn_of_left_folders(stored: dict[str, Any], sources: list[str], options: O
             )
 
 
-def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage], flags: Flags) -> None:
+def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage], run: RunOptions) -> None:
     if previous and (changed := differences(previous.snapshot.recipe, job.recipe)):
-        need_force(flags, f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay.")
+        need_force(run, f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay.")
     old_text = previous.snapshot.text if previous else None
     if old_text and job.text_recipe and differences(old_text.recipe, job.text_recipe):
-        need_force(flags, f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay.")
+        need_force(run, f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay.")
     for other in filter(None, map(_newest, donors)):
         if other.snapshot.recipe_id != job.recipe_id:
             changed = differences(other.snapshot.recipe, job.recipe) or "how it is spelled"
