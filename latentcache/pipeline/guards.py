@@ -8,9 +8,9 @@ from latentcache.cache.reader import salvage_rows
 from latentcache.cache.tables import shard_of
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup
+from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.donors import Donor
 from latentcache.pipeline.plan.samples import SampleTable
-from latentcache.pipeline.plan.shards import Plan
 from latentcache.pipeline.scan.catalogue import Catalogue
 from latentcache.skips import group_skips
 
@@ -38,7 +38,7 @@ def require_samples(table: SampleTable, strict: bool) -> None:
 
 def count_removed(previous: Cache, plan: Plan) -> int:
     """The previous snapshot's samples that have no successor, by name or by content."""
-    table = plan.wanted
+    table = plan.table
     kept = {each.donor.shard.tar for each in plan.kept}
     changed = [shard for shard in map(shard_of, previous.shards) if shard.tar not in kept]
     if not changed:

@@ -34,8 +34,8 @@ def read_again(catalogue: Catalogue, items: np.ndarray) -> Iterator[tuple[int, b
     items = np.unique(items)
     for unit, in_unit in split_by(catalogue.units[items], items):
         unread = {catalogue.record(item).name: item for item in in_unit.tolist()}
-        source = catalogue.sources[catalogue.listing.source(unit)]
-        for found in source.read(catalogue.listing.unit(unit), set(unread)):
+        source = catalogue.sources[catalogue.unit_list.source(unit)]
+        for found in source.read(catalogue.unit_list.unit(unit), set(unread)):
             if found.name in unread and found.problem is None:
                 with suppress(BadInputError):
                     data = content(found.image)

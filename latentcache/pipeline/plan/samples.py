@@ -123,8 +123,6 @@ class SampleTable(Selection):
         )
         return list(map(SampleSpec, *(column.tolist() for column in columns)))
 
-    orders = specs
-
     def _files(self, items: np.ndarray) -> np.ndarray:
         """For each item, one hash of its image, mask and pair."""
         return digest_rows(b"", *(self.catalogue.rows[column][items] for column in ("content", "mask", "pair")))

@@ -24,8 +24,9 @@ from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
 from latentcache.images import probe
 from latentcache.options import Options
-from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group, UnitList
+from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group
 from latentcache.pipeline.scan.memo import Memo, worth_remembering
+from latentcache.pipeline.scan.units import UnitList
 from latentcache.progress import progress_bar
 from latentcache.signals import stop_on_signals
 from latentcache.sizes import Size
@@ -90,7 +91,7 @@ def _take_unread(found: np.ndarray, unread: np.ndarray) -> np.ndarray:
 
 
 @dataclass
-class ScanTask(Task):
+class ScanTask(Task[tuple[Chunk, int]]):
     units: list[tuple[int, bytes, Unit]]  # source, id, unit
 
     def run(self, worker: Worker) -> tuple[Chunk, int]:
@@ -147,9 +148,10 @@ class _Tasks:
         """Tasks until the units run out, or the scan is judged to need another executor."""
         unit_list, large = self._unit_list, self._large
         while large == self._large and self._drawn < len(self._positions):
-            positions = self._positions[self._drawn : self._drawn + self._units_per_task].tolist()
+            positions = self._positions[self._drawn : self._drawn + self._units_per_task]
             self._drawn += len(positions)
-            yield ScanTask([(unit_list.source(p), unit_list.ids[p].tobytes(), unit_list.unit(p)) for p in positions])
+            sources, ids = unit_list.sources(positions).tolist(), unit_list.ids[positions].tolist()
+            yield ScanTask(list(zip(sources, ids, unit_list.units(positions), strict=True)))
 
 
 class _Found:
