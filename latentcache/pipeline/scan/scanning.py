@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import PIL
@@ -30,7 +29,7 @@ from latentcache.pipeline.scan.units import UnitList
 from latentcache.progress import progress_bar
 from latentcache.signals import stop_on_signals
 from latentcache.sizes import Size
-from latentcache.sources import FROM_ITEMS, Item, Source, SourceOptions, Unit
+from latentcache.sources import FROM_ITEMS, Item, SourceOptions, Unit
 from latentcache.storage.inputs import File, blocks, open_content, read_if_short
 
 _ROWS_PER_TASK = 1024
@@ -50,11 +49,6 @@ def with_supplied_partners(options: Options, catalogue: Catalogue) -> Options:
         if getattr(options, name) is None and (catalogue.rows[column] != NO_ID).any():
             options = replace(options, **{name: FROM_ITEMS})  # type: ignore[arg-type]
     return options
-
-
-def as_list(locations: Any) -> list[Any]:
-    """One location or name, or several."""
-    return [locations] if isinstance(locations, str | os.PathLike | Source) else list(locations)
 
 
 def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool = False) -> Catalogue:
