@@ -5,19 +5,19 @@ import json
 import math
 import os
 from numbers import Real
-from typing import Any
+from typing import cast
 
 from latentcache.errors import BadInputError, UsageError
 from latentcache.sources.base import Item, Source, Unit
-from latentcache.sources.tables.columns import plain
+from latentcache.sources.tables.columns import Row, plain
 
 _strict_json = json.JSONEncoder(allow_nan=False).encode
 _FILE = "Give an image file's bytes or its pathlib.Path; save an array or a PIL image to an io.BytesIO first"
 
 
-def checked_unit(unit: Any, source: Source) -> Unit:
+def checked_unit(unit: object, source: Source) -> Unit:
     if not isinstance(unit, Unit):
-        raise UsageError(f"{type(source).__name__}.units() gave {_kind(unit)}. It must give latentcache.Unit objects.")
+        raise UsageError(f"{type(source).__name__}.units() gave {_shown(unit)}. It must give latentcache.Unit objects.")
     try:
         json.dumps(unit)
     except (TypeError, ValueError) as error:
@@ -28,22 +28,23 @@ def checked_unit(unit: Any, source: Source) -> Unit:
     return unit
 
 
-def checked_item(item: Any, source: Source, with_metadata: bool) -> Item:
+def checked_item(item: object, source: Source, with_metadata: bool) -> Item:
     """A copy of the item in plain types. Its metadata is looked at only where it will be stored."""
     if not isinstance(item, Item):
-        raise UsageError(f"{type(source).__name__}.read() gave {_kind(item)}. It must give latentcache.Item objects.")
+        raise UsageError(f"{type(source).__name__}.read() gave {_shown(item)}. It must give latentcache.Item objects.")
     item = dataclasses.replace(item)
 
     def wrong(field: str, remedy: str) -> UsageError:
         where = f"the item {item.name!r} of {type(source).__name__}"
-        return UsageError(f"The {field} of {where} is {_kind(getattr(item, field))}. {remedy}.")
+        return UsageError(f"The {field} of {where} is {_shown(getattr(item, field))}. {remedy}.")
 
     if not isinstance(item.name, str | int):
         raise wrong("name", "Give a string")
     if isinstance(item.caption, Real) and math.isnan(item.caption):  # a gap in a data frame
         item.caption = None
     for field in ("caption", "subset", "problem", "warning"):
-        if not isinstance(value := getattr(item, field), str | None) and (hasattr(value, "shape") or value):
+        value = getattr(item, field)
+        if not isinstance(value, str | None) and (hasattr(value, "shape") or value):
             raise wrong(field, "Give a string")
     if not isinstance(item.repeats, Real) or item.repeats % 1:
         raise wrong("repeats", "Give a whole number")
@@ -51,7 +52,8 @@ def checked_item(item: Any, source: Source, with_metadata: bool) -> Item:
         raise wrong("validation", "Give True or False")
     item.repeats, item.validation = math.floor(item.repeats), bool(item.validation)
     for field in ("image", "mask", "pair") if item.problem is None else ():
-        if isinstance(value := getattr(item, field), bytearray | memoryview):
+        value = getattr(item, field)
+        if isinstance(value, bytearray | memoryview):
             setattr(item, field, bytes(value))
         elif not (isinstance(value, bytes | os.PathLike) or (value is None and field != "image")):
             raise wrong(field, _FILE)
@@ -66,10 +68,10 @@ def _make_strict(item: Item) -> None:
         _strict_json(item.metadata)
     except (TypeError, ValueError, RecursionError):
         try:
-            item.metadata = plain(item.metadata)
+            item.metadata = cast(Row, plain(item.metadata))
         except BadInputError as error:
             item.metadata, item.problem = {}, item.problem or str(error)
 
 
-def _kind(value: Any) -> str:
+def _shown(value: object) -> str:
     return repr(value) if value is None or isinstance(value, Real) else f"an object of type {type(value).__name__}"

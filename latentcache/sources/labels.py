@@ -29,13 +29,15 @@ def carry_over(earlier: Sequence[Naming], fresh: Sequence[Naming]) -> tuple[list
     vanished, matched = list(earlier), dict[int, Naming]()
     for sign in _SIGNS:
         for position, new in enumerate(fresh):
-            if position not in matched and (old := next((old for old in vanished if sign(old, new)), None)):
+            old = next((old for old in vanished if sign(old, new)), None)
+            if old and position not in matched:
                 matched[position] = old
                 vanished.remove(old)
     in_use, in_keys = {new.labels[0] for new in fresh}, {old.key_label for old in matched.values()}
     namings = []
     for position, new in enumerate(fresh):
-        if old := matched.get(position):
+        old = matched.get(position)
+        if old:
             earlier_labels = (label for label in old.labels if label not in in_use)
             namings.append(replace(new, key_label=old.key_label, labels=(*new.labels, *earlier_labels)))
         else:

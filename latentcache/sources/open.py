@@ -8,9 +8,10 @@ from latentcache.errors import BadInputError, LatentCacheError, MissingError, Us
 from latentcache.sources.base import Source
 from latentcache.sources.discovery.folders import FolderSource, TableSource
 from latentcache.sources.discovery.walk import container_of
+from latentcache.sources.files import open_tree
 from latentcache.sources.files.names import CACHE_MARKER, is_image, printable, split_extension
 from latentcache.sources.files.patterns import expand_braces, is_pattern, matches
-from latentcache.sources.files.trees import Tree, open_tree
+from latentcache.sources.files.trees import Tree
 from latentcache.sources.labels import Naming
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.partners import CompletedSource

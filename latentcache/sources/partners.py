@@ -12,9 +12,9 @@ from latentcache import limits
 from latentcache.errors import BadInputError, MissingError
 from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.custom import checked_item, checked_unit
+from latentcache.sources.files import open_tree
 from latentcache.sources.files.names import CACHE_MARKER, is_image, join, normal, split_extension
 from latentcache.sources.files.packed import PackedMap
-from latentcache.sources.files.trees import open_tree
 from latentcache.sources.options import SourceOptions
 from latentcache.storage.inputs import File
 
@@ -30,7 +30,7 @@ class Partners:
         self._lock = threading.Lock()
         self._paths: PackedMap | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Partners"], tuple[str, str]]:
         return Partners, (self.tree.root, self._what)
 
     def refresh(self) -> None:
@@ -59,7 +59,8 @@ class Partners:
     def _stamp(self, paths: Iterable[str]) -> str | None:
         hasher = xxh3_128()
         for path in paths:
-            if (stamp := self.tree.stamp(path)) is None:
+            stamp = self.tree.stamp(path)
+            if stamp is None:
                 return None
             hasher.update(f"{path!a} {stamp}\n".encode())
         return hasher.hexdigest()

@@ -4,6 +4,7 @@ import lzma
 import posixpath
 import zlib
 from typing import IO, NamedTuple
+from zipfile import ZipInfo
 
 from latentcache import limits
 from latentcache.errors import BadInputError
@@ -20,7 +21,7 @@ class Member(NamedTuple):
     offset: int
     size: int
     link: str | None = None  # in a tar, the member that holds its bytes
-    packing: tuple[int, int, int] = (0, 0, 0)  # in a zip: the method, the packed size and the CRC
+    zip_info: ZipInfo | None = None
 
 
 class ArchiveFile:

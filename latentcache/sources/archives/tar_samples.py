@@ -21,8 +21,8 @@ _FIELD = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>(?:[a-z_]+\.)?\w+)")
 class TarScan:
     """The first pass over a tar."""
 
-    def __init__(self, tar: Tar, caption_ext: str | None, wanted: Callable[[str], bool]) -> None:
-        self._tar, self._wanted = tar, wanted
+    def __init__(self, tar: Tar, caption_ext: str | None, is_needed: Callable[[str], bool]) -> None:
+        self._tar, self._is_needed = tar, is_needed
         self._texts = (".json", caption_ext) if caption_ext else (".json", ".txt", ".caption")
         self._kept: dict[Member, bytes] = {}
         self._room = _KEPT_BYTES
@@ -37,7 +37,8 @@ class TarScan:
             for key, neighbours in groupby(self._tar.members(), _key):
                 for member in neighbours:
                     self._take(member, in_samples)
-                if in_samples := in_samples and self._is_sample(key):
+                in_samples = in_samples and self._is_sample(key)
+                if in_samples:
                     self._keys.add(key)
                     yield self.members
                     self.members, self._kept, self._room = [], {}, _KEPT_BYTES
@@ -59,7 +60,7 @@ class TarScan:
     def _take(self, member: Member, images_too: bool) -> None:
         self.members.append(member)
         if is_image(member.name):
-            keep = images_too and member.size <= self._room and self._wanted(member.name)
+            keep = images_too and member.size <= self._room and self._is_needed(member.name)
         else:
             keep = member.size <= limits.CAPTION_BYTES and member.name.lower().endswith(self._texts)
             if keep and member.size > self._room and self._tar.compressed:
@@ -82,7 +83,8 @@ def by_field(archive: Tree, entries: list[Entry], options: SourceOptions) -> lis
     sidecars = cache(lambda folder: Sidecars(archive.listing(folder).files, options.caption_ext))
     chosen = []
     for entry in entries:
-        if (match := _FIELD.fullmatch(entry["path"])) is None:
+        match = _FIELD.fullmatch(entry["path"])
+        if match is None:
             continue
         if options.image_column in (match["field"], match["field"].partition(".")[0]):
             chosen.append(entry)

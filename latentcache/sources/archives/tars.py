@@ -2,12 +2,13 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import posixpath
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, cast
 
 from latentcache import limits
 from latentcache.errors import BadInputError
@@ -15,8 +16,10 @@ from latentcache.sources.archives.members import DAMAGED, TOO_MANY, ArchiveFile,
 
 _BLOCK = 512
 _EMPTY = bytes(_BLOCK)
+# The types of header, each one byte.
+_EXTENSIONS, _GLOBAL, _WITHOUT_DATA, _FILES_AND_LINKS = b"xLK", b"g", b"123456", b"\x000127"
 _LONGEST_PADDING = 8 * limits.MIB  # between archives that were joined, and at the end
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh\d1AY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
@@ -31,7 +34,7 @@ class Tar(ArchiveFile):
         file.seek(0)
         for signature, decompressor in _DECOMPRESSORS.items():
             if re.match(signature, self._start):
-                self._file = decompressor(file)
+                self._file = cast(IO[bytes], decompressor(file))
         self.compressed = self._file is not file
 
     def read(self, member: Member) -> bytes:
@@ -48,14 +51,15 @@ class Tar(ArchiveFile):
                 raise BadInputError(DAMAGED)
             if padding:
                 continue
-            if (count := count + 1) > limits.ARCHIVE_MEMBERS:
+            count += 1
+            if count > limits.ARCHIVE_MEMBERS:
                 raise BadInputError(TOO_MANY)
             kind, size = header[156:157], _checked_size(header)
-            if kind in b"xLK":
+            if kind in _EXTENSIONS:
                 extended |= self._extension(kind, offset, size)
-            elif kind != b"g":
-                size = 0 if kind in b"123456" else _number(extended.get(b"size"), 10) or size
-                if kind in b"\x000127":
+            elif kind != _GLOBAL:
+                size = 0 if kind in _WITHOUT_DATA else _number(extended.get(b"size"), 10) or size
+                if kind in _FILES_AND_LINKS:
                     yield _member(header, extended, offset, size)
                 extended = {}
             offset += -(-size // _BLOCK) * _BLOCK

@@ -1,21 +1,32 @@
-"""Zip archives. `zipfile` reads the directory; members are read here, so that threads need not share a file."""
+"""Zip archives."""
 
 import errno
-import struct
+import io
 import zipfile
 import zlib
+from contextlib import suppress
+from typing import IO
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.sources.archives.members import DAMAGED, TOO_MANY, ArchiveFile, Member, clean_name
+from latentcache.sources.files.text import extends_ascii
 from latentcache.storage.inputs import failure
 
-_ENCRYPTED = -1  # in place of a method
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # among a member's flags
+_EMPTY_ZIP = b"PK\5\6" + bytes(18)
 
 
 class Zip(ArchiveFile):
-    def members(self) -> list[Member]:
+    """Each thread has one, with a file of its own. Any of them can read the members that another has listed."""
+
+    def __init__(self, file: IO[bytes], where: str) -> None:
+        super().__init__(file, where)
+        # A shared ZipFile would make threads wait for each other's reads, and a new one reads the whole directory.
+        self._opener = zipfile.ZipFile(io.BytesIO(_EMPTY_ZIP))
+        self._opener.fp = file
+
+    def members(self, text_encoding: str | None) -> list[Member]:
         try:
             infos = zipfile.ZipFile(self._file).infolist()
         except LatentCacheError:
@@ -29,33 +40,40 @@ class Zip(ArchiveFile):
             raise BadInputError(TOO_MANY)
         if not all(0 <= info.header_offset < 1 << 43 for info in infos):
             raise BadInputError(DAMAGED)
-        return [_member(info) for info in infos if not info.filename.endswith("/")]
+        return [
+            Member(clean_name(_name(info, text_encoding)), info.header_offset, info.file_size, zip_info=info)
+            for info in infos
+            if not info.filename.endswith("/")
+        ]
 
     def read(self, member: Member) -> bytes:
-        method, packed_size, checksum = member.packing
-        if method == _ENCRYPTED:
+        info = member.zip_info
+        assert info is not None
+        if info.flag_bits & _ENCRYPTED:
             raise BadInputError("the zip is encrypted; unpack it")
-        if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others inflate without a bound
             raise BadInputError("the zip uses a compression other than Deflate; unpack it")
-        signature, name_length, extra_length = _LOCAL_HEADER.unpack(self._read(member.offset, _LOCAL_HEADER.size))
-        if signature != b"PK\3\4" or packed_size > member.size + member.size // 4 + 1024:
+        if info.compress_size > member.size + member.size // 4 + 1024:
             raise BadInputError(DAMAGED)
-        data = self._read(member.offset + _LOCAL_HEADER.size + name_length + extra_length, packed_size)
-        if method == zipfile.ZIP_DEFLATED:
-            try:
-                data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.size + 1)
-            except zlib.error as error:
-                raise BadInputError(DAMAGED) from error
-        if len(data) != member.size or zlib.crc32(data) != checksum:
+        try:
+            with self._opener.open(info) as file:
+                data = file.read(member.size + 1)  # without a length, it would inflate whatever is there
+        except OSError as error:
+            raise failure(error, self._where) from error
+        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
+            raise BadInputError(DAMAGED) from error
+        if len(data) != member.size:
             raise BadInputError(DAMAGED)
         return data
 
 
-def _member(info: zipfile.ZipInfo) -> Member:
-    try:
-        # macOS and Linux write UTF-8 names without the flag that says so.
-        name = info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
-    except UnicodeError:
-        name = info.filename
-    method = _ENCRYPTED if info.flag_bits & 1 else info.compress_type
-    return Member(clean_name(name), info.header_offset, info.file_size, None, (method, info.compress_size, info.CRC))
+def _name(info: zipfile.ZipInfo, text_encoding: str | None) -> str:
+    """Without the flag, `zipfile` takes a name for code page 437. macOS and Linux write UTF-8, and Windows its own."""
+    if info.flag_bits & _UTF8_NAME:
+        return info.filename
+    with suppress(UnicodeError):
+        return info.filename.encode("cp437").decode()
+    if text_encoding and extends_ascii(text_encoding):
+        with suppress(UnicodeError):
+            return info.orig_filename.encode("cp437").decode(text_encoding)
+    return info.filename

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from latentcache import limits
 from latentcache.errors import BadInputError
@@ -12,8 +12,8 @@ from latentcache.sources.files.names import IMAGES, is_table, normal, printable,
 from latentcache.sources.files.text import decode_text, tidy
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.tables.columns import Description, describe
-from latentcache.sources.tables.rows import parse_json
+from latentcache.sources.tables.columns import Description, Row, describe
+from latentcache.sources.tables.json_rows import parse_json
 
 
 class Entry(TypedDict, total=False):
@@ -31,7 +31,7 @@ class Entry(TypedDict, total=False):
     caption_file: str
     json_file: str
     caption: str
-    metadata: dict[str, Any]
+    metadata: Row
     # For a file that holds many.
     container: str  # "tar", "zip", "parquet" or "arrow"
     size: int
@@ -54,8 +54,10 @@ class Sidecars:
         if endings != present or not all(map(str.isascii, self._names)):
             for name in sorted(self._names):
                 stem, extension = split_extension(name)
-                if extension not in IMAGES and (spelling := normal(stem) + extension) != name:
-                    self._respelled[spelling] = name
+                if extension not in IMAGES:
+                    spelling = normal(stem) + extension
+                    if spelling != name:
+                        self._respelled[spelling] = name
 
     def attach(self, entry: Entry) -> Entry:
         folder, slash, name = entry["path"].rpartition("/")
@@ -66,7 +68,8 @@ class Sidecars:
                     entry["warning"] = "a .txt caption was used though a .caption lies beside it; --caption-ext chooses"
                 else:
                     entry["caption_file"] = folder + slash + found
-        if self._has_json and (found := self._find(name, stem, ".json")) and not is_table(found):
+        found = self._find(name, stem, ".json") if self._has_json else None
+        if found and not is_table(found):
             entry["json_file"] = folder + slash + found
         return entry
 
@@ -119,26 +122,26 @@ def _describe(item: Item, tree: Tree, entry: Entry, options: SourceOptions) -> N
     if options.caption_column and not item.caption:
         item.caption = from_json or item.caption
     if "caption_file" in entry and options.caption_ext != ".json" and (options.caption_ext or not item.caption):
-        item.caption, warning = _read_caption(tree, entry["caption_file"])
+        item.caption, warning = _read_caption(tree, entry["caption_file"], options)
         item.warning = warning or (None if "metadata" in entry else item.warning)  # the row's caption is not used
     if item.caption is None:
         item.caption = entry.get("class_words") if from_json is None else from_json
 
 
-def _read_caption(tree: Tree, path: str) -> tuple[str, str | None]:
+def _read_caption(tree: Tree, path: str, options: SourceOptions) -> tuple[str, str | None]:
     data = _read_sidecar(tree, path, limits.CAPTION_BYTES, "its caption file")
-    text, warning = decode_text(data, "its caption file")
+    text, warning = decode_text(data, "its caption file", options.text_encoding)
     return tidy(text), warning
 
 
 def _read_json(tree: Tree, entry: Entry, options: SourceOptions) -> Description:
     data = _read_sidecar(tree, entry["json_file"], limits.ROW_BYTES, "its JSON file")
+    text, _ = decode_text(data, "its JSON file", options.text_encoding)
     try:
-        row = parse_json(decode_text(data, "its JSON file")[0].strip() or "{}")
+        value = parse_json(text.strip() or "{}")
     except json.JSONDecodeError as error:
         raise BadInputError("its JSON file is not valid JSON") from error
-    if not isinstance(row, dict):
-        row = {"caption": row} if isinstance(row, str) else {"json": row}
+    row: Row = value if isinstance(value, dict) else {"caption" if isinstance(value, str) else "json": value}
     if "caption_file" in entry and options.caption_column is None and options.caption_ext != ".json":
         return describe(row, "caption", "")  # nothing to choose, so nothing is ambiguous
     return describe(row, options.caption_column, tree.url(entry["json_file"]), guess=False)

@@ -72,10 +72,12 @@ class TreeSource(Source):
         if "problem" in entry:
             return "skipped"
         stamp = self.tree.stamp(entry["path"])
-        if "caption_file" in entry:
-            stamp = stamp and (more := self.tree.stamp(entry["caption_file"])) and stamp + more
-        if "json_file" in entry:
-            stamp = stamp and (more := self.tree.stamp(entry["json_file"])) and stamp + more
+        if stamp and "caption_file" in entry:
+            caption_stamp = self.tree.stamp(entry["caption_file"])
+            stamp = caption_stamp and stamp + caption_stamp
+        if stamp and "json_file" in entry:
+            json_stamp = self.tree.stamp(entry["json_file"])
+            stamp = json_stamp and stamp + json_stamp
         return stamp
 
 

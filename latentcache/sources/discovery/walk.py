@@ -20,8 +20,8 @@ from latentcache.sources.files.names import (
 )
 from latentcache.sources.files.trees import FolderListing, Tree
 from latentcache.sources.options import SourceOptions
+from latentcache.sources.tables.columns import NotATableError
 from latentcache.sources.tables.metadata import Table
-from latentcache.sources.tables.rows import NotATableError
 
 logger = logging.getLogger(__name__)
 
@@ -88,9 +88,10 @@ class Walk:
                 sorted([name for name in listing.files if name[-4:] != ".txt"]), sorted(listing.folders)
             )
         chosen, on_the_way = self._chosen, self._on_the_way
+        paths = {name: join(folder, name) for name in listing.folders}
         return FolderListing(
             sorted(name for name in listing.files if join(folder, name) in chosen),
-            sorted(name for name in listing.folders if (path := join(folder, name)) in chosen or path in on_the_way),
+            sorted(name for name, path in paths.items() if path in chosen or path in on_the_way),
         )
 
     def _table(self, folder: str, listing: FolderListing) -> Table | None:
@@ -122,7 +123,8 @@ class Walk:
         prefix, containers = f"{folder}/" if folder else "", []
         for name in names:
             path, extension = prefix + name, split_extension(name)[1]
-            if self._tables and (rows := [table.take(path) for table in self._tables if path in table]):
+            rows = [table.take(path) for table in self._tables if path in table] if self._tables else None
+            if rows:
                 yield sidecars.attach(place | rows[-1])
             elif extension in IMAGES and self._tables:
                 yield {**place, "path": path, "problem": "not listed in the metadata file"}
@@ -144,8 +146,10 @@ class Walk:
                 logger.warning("To use its subsets and repeats, give %s as the source.", self._tree.url(name))
 
     def _place_of_folder(self, path: str, name: str, outer: Entry, has_train: bool) -> Entry:
-        if not self._tables and (kohya := kohya_folder(name)):
-            return {**outer, "subset": path, "repeats": kohya[0], "class_words": kohya[1]}
+        kohya = kohya_folder(name)
+        if kohya and not self._tables:
+            repeats, class_words = kohya
+            return {**outer, "subset": path, "repeats": repeats, "class_words": class_words}
         return _place_of_split(name, outer) if has_train else outer
 
 

@@ -25,8 +25,8 @@ class PackedMap:
         return len(self._keys)
 
     def get(self, key: str) -> list[str]:
-        wanted = digest(_encode(key))
-        start, stop = self._keys.searchsorted(wanted, "left"), self._keys.searchsorted(wanted, "right")
+        hashed = digest(_encode(key))
+        start, stop = self._keys.searchsorted(hashed, "left"), self._keys.searchsorted(hashed, "right")
         return [self._value(position) for position in self._order[start:stop].tolist()]
 
     def values(self) -> Iterator[str]:

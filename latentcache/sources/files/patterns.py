@@ -65,7 +65,8 @@ def matches(tree: Tree, patterns: list[str]) -> list[str]:
     paths = []
     for pattern in patterns:
         links: set[str] = set()
-        if not (found := list(match("", [part for part in pattern.split("/") if part]))):
+        found = list(match("", [part for part in pattern.split("/") if part]))
+        if not found:
             verb = "matches nothing" if glob.has_magic(pattern) else "does not exist"
             raise MissingError(f"The source {tree.url(pattern)} {verb}.")
         paths += found

@@ -2,9 +2,12 @@
 
 import io
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from latentcache.limits import MIB
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 FIRST_BLOCK = MIB // 4
 LARGEST_BLOCK = 16 * MIB
@@ -33,16 +36,18 @@ class RangeReader(io.RawIOBase):
         self._position = position
         return position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: "WriteableBuffer") -> int:
         if self._position >= self._size:
             return 0
-        start, data = self._block(len(buffer))
-        part = memoryview(data)[self._position - start :][: len(buffer)]
-        buffer[: len(part)] = part
+        room = memoryview(buffer)
+        start, data = self._block(len(room))
+        part = memoryview(data)[self._position - start :][: len(room)]
+        room[: len(part)] = part
         self._position += len(part)
         return len(part)
 
-    def _block(self, wanted: int) -> tuple[int, bytes]:
+    def _block(self, least: int) -> tuple[int, bytes]:
+        """The block that holds the position. One that is fetched just after another replaces it, and is longer."""
         length = FIRST_BLOCK
         for index in reversed(range(len(self._blocks))):
             start, data = self._blocks[index]
@@ -54,6 +59,6 @@ class RangeReader(io.RawIOBase):
                 length = min(4 * len(data), LARGEST_BLOCK)
                 del self._blocks[index]
                 break
-        block = self._position, self._fetch(self._position, min(self._position + max(length, wanted), self._size))
+        block = self._position, self._fetch(self._position, min(self._position + max(length, least), self._size))
         self._blocks = [*self._blocks[1 - _PLACES :], block]
         return block

@@ -4,24 +4,29 @@ import datetime
 import json
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from decimal import Decimal
 from functools import lru_cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from latentcache import limits
 from latentcache.errors import BadInputError, UsageError
 from latentcache.sources.files.names import printable
 from latentcache.sources.files.text import tidy
 
-Row = dict[str, Any]
+Row = dict[str, object]
+Rows = Iterator[tuple[int, Row | str]]  # where in the file, and the row or why it cannot be read
 
 FILE_COLUMNS = ("filename", "imagepath", "filepath", "imagefile", "imagefilename", "image", "file", "path", "filenames")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
 _LIKELY_CAPTION = re.compile(r"(?!neg).*(caption|text|prompt|description|tag)s?|caption(?!id|er|model|len|score).*")
 _TREES = (dict, list, tuple)
 _strict_json = json.JSONEncoder(allow_nan=False, ensure_ascii=False, check_circular=False).encode
+
+
+class NotATableError(BadInputError):
+    """The file is sound, but is not a list of images."""
 
 
 class Description(NamedTuple):
@@ -62,13 +67,14 @@ def describe(row: Row, caption_column: str | None, where: str, guess: bool = Tru
 
 
 @lru_cache(maxsize=256)
-def _caption_columns(columns: tuple[str, ...], wanted: str | None) -> list[str]:
-    if wanted is None:
+def _caption_columns(columns: tuple[str, ...], chosen: str | None) -> list[str]:
+    if chosen is None:
         return [column for column in columns if simplified(column) in CAPTION_COLUMNS]
-    return [] if (column := find_column(columns, wanted)) is None else [column]
+    column = find_column(columns, chosen)
+    return [] if column is None else [column]
 
 
-def as_caption(value: Any) -> str | None:
+def as_caption(value: object) -> str | None:
     """A list of captions becomes a caption of several lines."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
@@ -83,7 +89,7 @@ def as_caption(value: Any) -> str | None:
     return tidy(printable(value))
 
 
-def plain(value: Any, depth: int = 0) -> Any:
+def plain(value: object, depth: int = 0) -> object:
     """A value as strict JSON. Binary data and numbers that are not finite become null."""
     if isinstance(value, str):
         return printable(value)
@@ -104,7 +110,7 @@ def plain(value: Any, depth: int = 0) -> Any:
     return None if isinstance(value, bytes) else str(value)
 
 
-def _is_plain_tree(value: Any) -> bool:
+def _is_plain_tree(value: object) -> bool:
     """Whether this is a list or an object that `plain` would only copy, which for megabytes takes it seconds."""
     if not isinstance(value, _TREES):
         return False
@@ -115,10 +121,11 @@ def _is_plain_tree(value: Any) -> bool:
     level = [value]
     for _ in range(limits.VALUE_DEPTH):
         inside = chain.from_iterable(tree.values() if isinstance(tree, dict) else tree for tree in level if tree)
-        if not (level := [inner for inner in inside if isinstance(inner, _TREES)]):
+        level = [inner for inner in inside if isinstance(inner, _TREES)]
+        if not level:
             return True
     return False
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and all(isinstance(line, str) for line in value))

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from latentcache import limits
 from latentcache.errors import BadInputError, UsageError
@@ -13,6 +13,9 @@ from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import Row, describe, find_column, list_columns
 from latentcache.sources.tables.parquet import group_rows, image_column, open_parquet, open_stream, reading, stream_rows
+
+if TYPE_CHECKING:
+    from pyarrow import Schema
 
 
 def holds_images(tree: Tree, path: str, options: SourceOptions) -> bool:
@@ -53,7 +56,7 @@ def read_arrow(tree: Tree, entry: Entry, options: SourceOptions) -> Iterator[Ite
             yield _item(entry, number, row, column, options, where)
 
 
-def _check_columns(schema: Any, options: SourceOptions, where: str) -> str:
+def _check_columns(schema: "Schema", options: SourceOptions, where: str) -> str:
     column = image_column(schema, options.image_column, where)
     if column is None:
         raise BadInputError("the table has no column of embedded images; --image-column names one")
@@ -63,7 +66,7 @@ def _check_columns(schema: Any, options: SourceOptions, where: str) -> str:
 
 
 def _item(entry: Entry, number: int, row: Row, column: str, options: SourceOptions, where: str) -> Item:
-    cell = row.pop(column)
+    cell = cast("dict | bytes | None", row.pop(column))  # as `image_column` has checked
     image, path = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, None)
     # An embedded file name need not be unique, so the row's number comes first.
     name = posixpath.basename(path.replace("\\", "/")) if isinstance(path, str) else ""

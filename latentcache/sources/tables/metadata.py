@@ -8,11 +8,13 @@ from functools import lru_cache
 
 from latentcache.errors import BadInputError, UsageError
 from latentcache.sources.discovery.entries import Entry
+from latentcache.sources.files.local import LocalTree
 from latentcache.sources.files.names import is_image, join, normal, printable, split_extension
-from latentcache.sources.files.trees import LocalTree, Tree
+from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import (
     FILE_COLUMNS,
+    NotATableError,
     Row,
     as_caption,
     describe,
@@ -20,7 +22,8 @@ from latentcache.sources.tables.columns import (
     list_columns,
     simplified,
 )
-from latentcache.sources.tables.rows import NotATableError, RowReader, as_number
+from latentcache.sources.tables.csv_rows import as_number
+from latentcache.sources.tables.rows import RowReader
 
 TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".json")
 _PLAIN = re.compile(r"[^./:][^/:]*(/[^./][^/]*)*")
@@ -41,7 +44,7 @@ class Table:
 
     def load(self, tree: Tree, path: str, folder: str) -> None:
         """Add a file's rows, whose paths start from `folder`."""
-        reader = RowReader(tree, path, self._options.image_column)
+        reader = RowReader(tree, path, self._options)
         where, columns, listed = printable(tree.url(path)), dict[str, None](), 0
         for number, row in reader.rows():
             label = f"{path}:{number}"
@@ -72,11 +75,11 @@ class Table:
     def _check(self, where: str, columns: list[str], listed: int) -> None:
         if not listed:
             self._entries.clear()
-            wanted = self._options.image_column or "file_name"
-            raise NotATableError(f"no row has a {wanted} (columns: {list_columns(columns)}); pass --image-column")
-        wanted_caption = self._options.caption_column
-        if wanted_caption and find_column(columns, wanted_caption) is None:
-            raise UsageError(f"{where} has no column {wanted_caption!r}. It has {list_columns(columns)}.")
+            expected = self._options.image_column or "file_name"
+            raise NotATableError(f"no row has a {expected} (columns: {list_columns(columns)}); pass --image-column")
+        caption_column = self._options.caption_column
+        if caption_column and find_column(columns, caption_column) is None:
+            raise UsageError(f"{where} has no column {caption_column!r}. It has {list_columns(columns)}.")
 
     def _take_names(self, row: Row, where: str) -> list[str]:
         """Remove the column that names the row's images, and give their names."""
@@ -93,7 +96,8 @@ class Table:
         if self._options.image_column:
             return find_column(row, self._options.image_column)
         for known in FILE_COLUMNS:
-            if (column := find_column(row, known)) is not None and not isinstance(row[column], dict | bytes):
+            column = find_column(row, known)
+            if column is not None and not isinstance(row[column], dict | bytes):
                 return column
         likely = [c for c in row if simplified(c).endswith(("filename", "filenames"))]
         likely = likely or [c for c, v in row.items() if isinstance(v, str) and is_image(v) and "://" not in v]
@@ -124,12 +128,13 @@ class Table:
         except BadInputError as error:
             return {"path": entry["path"], "problem": str(error)}
         for column in reader.numeric.intersection(entry["metadata"]):
-            entry["metadata"][column] = as_number(row[column])
+            entry["metadata"][column] = as_number(str(row[column]))
         if caption is not None:
             entry["caption"] = caption
         elif self._options.caption_column is None and any(isinstance(v, str) for v in entry["metadata"].values()):
             guessed = f"no caption among the columns {list_columns(row)}; --caption-column names one"
-        if warning := guessed or reader.warning:
+        warning = guessed or reader.encoding.warning
+        if warning:
             entry["warning"] = warning
         return entry
 
@@ -175,7 +180,8 @@ class Table:
         return loose | {normal(name): [name] for name in names}
 
     def _add(self, entry: Entry) -> None:
-        if (earlier := self._entries.get(entry["path"])) is not None:
+        earlier = self._entries.get(entry["path"])
+        if earlier is not None:
             entry = _merge(json.loads(earlier), entry)
         self._entries[entry["path"]] = _ENCODE(entry)
 

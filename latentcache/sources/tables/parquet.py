@@ -1,10 +1,12 @@
 """Parquet and Arrow files: with embedded images, as Hugging Face and img2dataset write them, or with rows alone."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError, UsageError, require
@@ -13,6 +15,10 @@ from latentcache.sources.files.names import IMAGES
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.tables.columns import Row, find_column, list_columns
 from latentcache.storage.inputs import failure
+
+if TYPE_CHECKING:
+    from pyarrow import DataType, Field, RecordBatchReader, Schema
+    from pyarrow.parquet import ParquetFile
 
 _BATCH_ROWS = 32
 
@@ -33,14 +39,14 @@ def reading(file: IO[bytes], where: str) -> Iterator[None]:
         raise BadInputError(reason) from error
 
 
-def open_parquet(file: IO[bytes]) -> Any:
+def open_parquet(file: IO[bytes]) -> ParquetFile:
     from pyarrow.parquet import ParquetFile
 
     # With a buffer, a row group is read a page at a time, not whole.
     return ParquetFile(file, buffer_size=4 * limits.MIB, pre_buffer=False)
 
 
-def open_stream(file: IO[bytes], size: int) -> Any:
+def open_stream(file: IO[bytes], size: int) -> RecordBatchReader:
     from pyarrow import ipc
 
     def read(length: int) -> bytes:
@@ -52,7 +58,7 @@ def open_stream(file: IO[bytes], size: int) -> Any:
     return ipc.open_stream(SimpleNamespace(read=read, closed=False, close=lambda: None, mode="rb"))
 
 
-def group_rows(parquet: Any, group: int) -> Iterator[Row]:
+def group_rows(parquet: ParquetFile, group: int) -> Iterator[Row]:
     stated = parquet.metadata.row_group(group)
     if stated.total_byte_size > limits.IMAGE_BYTES * max(stated.num_rows, 1):
         raise BadInputError(limits.too_large("a row", limits.IMAGE_BYTES))
@@ -62,7 +68,7 @@ def group_rows(parquet: Any, group: int) -> Iterator[Row]:
         yield from batch.to_pylist()
 
 
-def stream_rows(stream: Any) -> Iterator[Row]:
+def stream_rows(stream: RecordBatchReader) -> Iterator[Row]:
     for batch in stream:
         batch.validate(full=True)  # nothing else checks a stream's offsets before they are followed
         for start in range(0, len(batch), _BATCH_ROWS):
@@ -76,15 +82,15 @@ def metadata_rows(tree: Tree, path: str) -> Iterator[Row]:
             yield from group_rows(parquet, group)
 
 
-def image_column(schema: Any, wanted: str | None, where: str) -> str | None:
+def image_column(schema: Schema, chosen: str | None, where: str) -> str | None:
     """The column that holds the images, if there is one."""
     columns = [field.name for field in schema if _may_hold_images(field)]
-    if wanted is not None and columns:
-        if (column := find_column(columns, wanted)) is None:
-            raise UsageError(f"{where} has no image column {wanted!r}. It has {list_columns(columns)}.")
+    if chosen is not None and columns:
+        column = find_column(columns, chosen)
+        if column is None:
+            raise UsageError(f"{where} has no image column {chosen!r}. It has {list_columns(columns)}.")
         return column
-    features = _features(schema)
-    declared = {name: features[name].get("_type") for name in columns if isinstance(features.get(name), dict)}
+    declared = {name: feature.get("_type") for name, feature in _features(schema).items() if isinstance(feature, dict)}
     columns = [name for name in columns if declared.get(name) == "Image"] or [
         name for name in columns if declared.get(name, "Value") == "Value" and _looks_like_images(schema.field(name))
     ]
@@ -93,22 +99,23 @@ def image_column(schema: Any, wanted: str | None, where: str) -> str | None:
     return columns[0] if columns else None
 
 
-def _may_hold_images(field: Any) -> bool:
-    kind = field.type
-    inner = [kind.field(index) for index in range(kind.num_fields)] if str(kind).startswith("struct") else []
-    return _is_binary(kind) or any(part.name == "bytes" and _is_binary(part.type) for part in inner)
+def _may_hold_images(field: Field) -> bool:
+    data_type = field.type
+    is_struct = str(data_type).startswith("struct")
+    inner = [data_type.field(index) for index in range(data_type.num_fields)] if is_struct else []
+    return _is_binary(data_type) or any(part.name == "bytes" and _is_binary(part.type) for part in inner)
 
 
-def _looks_like_images(field: Any) -> bool:
+def _looks_like_images(field: Field) -> bool:
     name = field.name.lower()
     return not _is_binary(field.type) or f".{name}" in IMAGES or name.startswith(("image", "img", "bytes", "content"))
 
 
-def _is_binary(kind: Any) -> bool:
-    return str(kind) in ("binary", "large_binary", "binary_view")
+def _is_binary(data_type: DataType) -> bool:
+    return str(data_type) in ("binary", "large_binary", "binary_view")
 
 
-def _features(schema: Any) -> dict[str, Any]:
+def _features(schema: Schema) -> dict[str, object]:
     try:
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     except (TypeError, KeyError, ValueError, RecursionError):

@@ -6,7 +6,7 @@ import os
 import posixpath
 import tomllib
 from collections.abc import Container, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
@@ -14,17 +14,16 @@ from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.discovery.entries import Entry
 from latentcache.sources.discovery.folders import TableSource, TreeSource
 from latentcache.sources.discovery.walk import Walk
+from latentcache.sources.files import open_tree
+from latentcache.sources.files.local import UNMOUNTED, LocalTree
 from latentcache.sources.files.names import join, printable
 from latentcache.sources.files.text import decode_text
-from latentcache.sources.files.trees import UNMOUNTED, LocalTree, Tree, open_tree
+from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 
 logger = logging.getLogger(__name__)
 
-_TEXT_KEYS = (
-    *("image_dir", "metadata_file", "class_tokens"),
-    *("caption_extension", "caption_separator", "caption_prefix", "caption_suffix"),
-)
+_CAPTION_KEYS = ("class_tokens", "caption_extension", "caption_separator", "caption_prefix", "caption_suffix")
 # Settings that would change the training data, and what takes their place.
 _NOT_APPLIED = {
     "resolution": "--resolution",
@@ -40,10 +39,24 @@ _NOT_APPLIED = {
 }
 
 
+class _Settings(TypedDict, total=False):
+    """The keys of a subset that are applied. It may hold any others."""
+
+    image_dir: str
+    metadata_file: str
+    num_repeats: int
+    is_reg: bool
+    class_tokens: str
+    caption_extension: str
+    caption_separator: str
+    caption_prefix: str
+    caption_suffix: str
+
+
 class _TomlSubset(NamedTuple):
     name: str
     source: TreeSource
-    settings: dict[str, Any]
+    settings: _Settings
 
 
 class _TopImages(TreeSource):
@@ -59,17 +72,18 @@ class KohyaSource(Source):
         self._subsets: list[_TomlSubset] = []
         where = printable(home.url(name))
         try:
-            subsets = _read_subsets(home.read(name, limits.ROW_BYTES, "it"))
+            subsets = _read_subsets(home.read(name, limits.ROW_BYTES, "it"), options.text_encoding)
             for settings in subsets:
                 self._add(settings)
         except BadInputError as error:
             raise LatentCacheError(f"Cannot read {where}: {error}.") from error
-        if unused := [f"{key} (use {use})" for key, use in _NOT_APPLIED.items() if any(s.get(key) for s in subsets)]:
+        unused = [f"{key} (use {use})" for key, use in _NOT_APPLIED.items() if any(s.get(key) for s in subsets)]
+        if unused:
             logger.warning("These settings of %s are not applied: %s.", where, ", ".join(unused))
 
     def units(self) -> Iterator[Unit]:
         for index, subset in enumerate(self._subsets):
-            settings = [subset.settings.get(key) for key in ("num_repeats", "is_reg", *_TEXT_KEYS[2:])]
+            settings = [subset.settings.get(key) for key in ("num_repeats", "is_reg", *_CAPTION_KEYS)]
             unit = None
             for unit in subset.source.units():
                 stamp = unit.stamp and f"{unit.stamp}|{settings!r}"
@@ -92,7 +106,7 @@ class KohyaSource(Source):
                 item.metadata = {**item.metadata, "is_reg": True}
             yield item
 
-    def _add(self, settings: dict[str, Any]) -> None:
+    def _add(self, settings: _Settings) -> None:
         options = self._options
         if not options.caption_ext and "metadata_file" not in settings and settings.get("caption_extension"):
             try:
@@ -134,18 +148,20 @@ class KohyaSource(Source):
         base = printable(root.removeprefix(self._home.root + "/") if inside else posixpath.basename(root))
         taken, name, number = {subset.name for subset in self._subsets}, base, 1
         while name in taken:
-            name = f"{base}-{(number := number + 1)}"
+            number += 1
+            name = f"{base}-{number}"
         return name
 
 
-def _same_input(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return all(first.get(key) == second.get(key) for key in _TEXT_KEYS[1:])
+def _same_input(first: _Settings, second: _Settings) -> bool:
+    return all(first.get(key) == second.get(key) for key in ("metadata_file", *_CAPTION_KEYS))
 
 
-def _read_subsets(data: bytes) -> list[dict[str, Any]]:
+def _read_subsets(data: bytes, text_encoding: str | None) -> list[_Settings]:
     """Each subset's settings, with those of its dataset and of `[general]` filled in."""
+    text, _ = decode_text(data, "it", text_encoding)
     try:
-        config = tomllib.loads(decode_text(data, "it")[0])
+        config = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"it is not valid TOML: {error}") from error
     try:
@@ -160,10 +176,10 @@ def _read_subsets(data: bytes) -> list[dict[str, Any]]:
     return subsets
 
 
-def _check(settings: dict[str, Any]) -> None:
+def _check(settings: _Settings) -> None:
     if "image_dir" not in settings and "metadata_file" not in settings:
         raise BadInputError("a subset has neither image_dir nor metadata_file")
-    for key in _TEXT_KEYS:
+    for key in ("image_dir", "metadata_file", *_CAPTION_KEYS):
         if not isinstance(settings.get(key, ""), str):
             raise BadInputError(f"{key} must be text in quotes")
     repeats = settings.get("num_repeats", 1)

@@ -2,14 +2,17 @@ import io
 import os
 import random
 import tarfile
+import threading
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from latentcache.sources import open_sources
+from latentcache.sources.archives.zips import Zip
 from latentcache.sources.discovery import folders
-from latentcache.sources.files import trees
+from latentcache.sources.files import local
 from latentcache.sources.files.ranges import RangeReader
 from tests.sources.datasets import (
     IMAGES,
@@ -120,6 +123,35 @@ def test_zip_names_without_the_utf8_flag(tmp_path):
     assert outcomes(write(tmp_path, {"a.zip": data}) / "a.zip") == {"café.png": "found"}
 
 
+@pytest.mark.parametrize(("stem", "encoding"), [("白猫", "gbk"), ("表紙", "cp932")])  # 表 ends in a backslash's byte
+def test_zip_names_in_a_stated_encoding(tmp_path, stem, encoding):
+    listed = f"file_name,text\n{stem}.png,{stem}\ncafé.png,flagged\né.png,bare\n"
+    files = {"XXXX.png": PNG, "café.png": PNG, "YY.png": PNG, "metadata.csv": listed}
+    data = zipped(files).replace(b"XXXX.png", f"{stem}.png".encode(encoding)).replace(b"YY.png", "é.png".encode())
+    found = outcomes(write(tmp_path, {"a.zip": data}) / "a.zip", text_encoding=encoding)
+    assert found == {f"{stem}.png": stem, "café.png": "flagged", "é.png": "bare"}
+
+
+def test_a_thread_that_waits_for_a_zip_holds_up_no_other():
+    data, waiting, go_on = zipped(images()), threading.Event(), threading.Event()
+
+    class Stalling(io.BytesIO):
+        def read(self, size=-1):
+            if self.tell():  # past the glance at the start
+                waiting.set()
+                assert go_on.wait(10)
+            return super().read(size)
+
+    quick = Zip(io.BytesIO(data), "a.zip")
+    members = quick.members(None)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(Zip(Stalling(data), "a.zip").read, members[1])
+        assert waiting.wait(10)
+        assert [quick.read(member) for member in members] == IMAGES
+        go_on.set()
+        assert slow.result() == IMAGES[1]
+
+
 @pytest.mark.parametrize("claimed", [2**31, 1000])
 def test_a_member_past_the_limit_costs_no_memory(tmp_path, claimed):
     data = bytearray(zipped({"a.png": bytes(1 << 25)}))
@@ -141,7 +173,7 @@ def test_a_member_past_the_limit_costs_no_memory(tmp_path, claimed):
 @pytest.mark.parametrize("name", ["a.zip", "a.parquet"])
 def test_a_large_file_is_shared_out(tmp_path, monkeypatch, name):
     monkeypatch.setattr(folders, "PART_BYTES", 10_000)
-    monkeypatch.setattr(trees, "SETTLE_NS", 0)
+    monkeypatch.setattr(local, "SETTLE_NS", 0)
     rows = [{"image": image, "text": caption} for _, image, caption in ROWS]
     data = zipped(images() | captions()) if name == "a.zip" else parquet(rows, row_group_size=1)
     write(tmp_path, {name: data})

@@ -10,7 +10,7 @@ import pytest
 from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError
 from latentcache.images import parse_colour, probe
 from latentcache.sources import Item, Source, SourceOptions, Unit, open_sources
-from latentcache.sources.files import trees
+from latentcache.sources.files import local
 from latentcache.storage.inputs import content
 from tests.sources.datasets import IMAGES, PAIRS, PNG, layouts, lines, outcomes, pairs, parquet, read, tar, write
 
@@ -19,7 +19,7 @@ LAYOUTS = layouts()
 
 @pytest.fixture
 def settled(monkeypatch):
-    monkeypatch.setattr(trees, "SETTLE_NS", 0)
+    monkeypatch.setattr(local, "SETTLE_NS", 0)
 
 
 def stamps(location, **options):
@@ -348,8 +348,9 @@ def test_colours_and_options_check_themselves():
 
 def test_listing_and_probing_import_nothing_heavy(tmp_path):
     code = (
-        "import sys; from latentcache.sources import *; (s,) = open_sources([sys.argv[1]]);"
-        "print([probe(i.image) for u in s.units() for i in s.read(u)], {'torch', 'pyarrow'} & set(sys.modules))"
+        "import sys; from latentcache.images import probe; from latentcache.sources import open_sources;"
+        "(s,) = open_sources([sys.argv[1]]);"
+        "print([(*probe(i.image),) for u in s.units() for i in s.read(u)], {'torch', 'pyarrow'} & set(sys.modules))"
     )
     result = subprocess.run([sys.executable, "-c", code, write(tmp_path, {"a.png": PNG})], capture_output=True)
     assert result.stdout.decode().strip() == "[(96, 64)] set()"

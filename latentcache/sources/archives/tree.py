@@ -1,0 +1,89 @@
+"""An archive is a tree, so it may hold any layout that a folder may."""
+
+import io
+from collections.abc import Callable, Iterable
+from typing import IO
+
+from latentcache import limits
+from latentcache.errors import BadInputError
+from latentcache.sources.archives.members import REPEATED, Member
+from latentcache.sources.discovery.entries import Entry
+from latentcache.sources.discovery.walk import Walk
+from latentcache.sources.files.names import is_image, is_litter, join
+from latentcache.sources.files.trees import FolderListing, Tree
+from latentcache.sources.options import SourceOptions
+from latentcache.storage.inputs import MISSING
+
+
+class ArchiveTree(Tree):
+    def __init__(self, root: str, members: Iterable[Member], fetch: Callable[[Member], bytes]) -> None:
+        self.root, self.fetch = root, fetch
+        self._members: dict[str, Member] = {}
+        self._replaced: list[Member] = []
+        self._listings: dict[str, FolderListing] = {}
+        for member in members:
+            if member.name in self._members and is_image(member.name):
+                self._replaced.append(self._members[member.name])
+            self._members[member.name] = member  # the later of two counts, as in unpacking
+
+    def listing(self, folder: str) -> FolderListing:
+        self._listings = self._listings or _index_folders(filter(None, self._members))
+        return self._listings.get(folder) or FolderListing([], [])
+
+    def is_file(self, path: str) -> bool:
+        return path in self._members
+
+    def size(self, path: str) -> int:
+        return self._member(path).size
+
+    def open(self, path: str, size: int | None = None) -> IO[bytes]:
+        return io.BytesIO(self.read(path, limits.DOCUMENT_BYTES))
+
+    def read(self, path: str, limit: int, what: str = "the file") -> bytes:
+        member = self._member(path)
+        if member.size > limit:
+            raise BadInputError(limits.too_large(what, limit))
+        return self.fetch(member)
+
+    def entries(self, place: Entry, options: SourceOptions) -> list[Entry]:
+        """The inputs, in the order in which their images lie."""
+        entries = [*Walk(self, options).entries(place), *(_repeated(member, place) for member in self._replaced)]
+        for entry in entries:
+            if "container" in entry:
+                entry["problem"] = "an archive or table inside an archive is not read; unpack the outer one"
+        return sorted(entries, key=self.offset)
+
+    def offset(self, entry: Entry) -> int:
+        member = self._members.get(entry["path"])
+        return self._members.get(member.link or "", member).offset if member else 0
+
+    def _member(self, path: str) -> Member:
+        member = self._members.get(path)
+        if member and member.link is not None:
+            member = self._members.get(member.link)
+        if member is None or member.link is not None:
+            raise BadInputError(MISSING)
+        return member
+
+
+def _index_folders(paths: Iterable[str]) -> dict[str, FolderListing]:
+    """The listings of the folders that hold these files."""
+    listings = {"": FolderListing([], [])}
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        if folder not in listings:
+            parent = ""
+            for part in folder.split("/")[: limits.FOLDER_DEPTH + 1]:
+                child = join(parent, part)
+                if child not in listings:
+                    listings[child] = FolderListing([], [])
+                    if not is_litter(part):
+                        listings[parent].folders.append(part)
+                parent = child
+        if folder in listings and not is_litter(name):
+            listings[folder].files.append(name)
+    return listings
+
+
+def _repeated(member: Member, place: Entry) -> Entry:
+    return {**place, "path": f"{member.name}#{member.offset}", "problem": REPEATED}

@@ -1,0 +1,67 @@
+"""JSON as people and programs write it, and the rows in it."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from latentcache.errors import BadInputError
+from latentcache.sources.files.names import is_image
+from latentcache.sources.tables.columns import NotATableError, Rows, simplified
+
+_JSON = json.JSONDecoder(strict=False)  # people type line breaks and tabs into captions
+_NOT_SPACE = re.compile(r"[^\s\x1a\ufeff]")
+
+
+def line_rows(lines: Iterable[str]) -> Rows:
+    """JSON Lines, where a bad line spoils only its own row."""
+    for number, line in enumerate(lines, 1):
+        text = line.strip().rstrip(",\x1a")
+        if text:
+            try:
+                row = parse_json(text)
+            except (json.JSONDecodeError, BadInputError):
+                row = None
+            yield number, row if isinstance(row, dict) else "the line is not a JSON object"
+
+
+def document_rows(text: str, file_columns: tuple[str, ...]) -> Rows:
+    """A list of rows, rows one after another, or kohya's object of rows keyed by image."""
+    try:
+        values = _json_values(text)
+    except json.JSONDecodeError as error:
+        raise BadInputError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
+    document = values[0] if len(values) == 1 else values
+    if isinstance(document, dict):
+        if any(simplified(key) in file_columns and isinstance(value, str) for key, value in document.items()):
+            document = [document]
+        elif any(is_image(key) or _is_kohya_row(value) for key, value in document.items()):
+            rows = ((key, value if isinstance(value, dict) else {"caption": value}) for key, value in document.items())
+            document = [{**row, "image_path": key} for key, row in rows]
+    if not isinstance(document, list) or not any(isinstance(row, dict) for row in document):
+        raise NotATableError("it is neither a list of rows nor an object keyed by image")
+    return enumerate((row if isinstance(row, dict) else "the row is not a JSON object" for row in document), 1)
+
+
+def parse_json(text: str) -> object:
+    values = _json_values(text)
+    if len(values) != 1:
+        raise json.JSONDecodeError("Expecting one value", text, 0)
+    return values[0]
+
+
+def _json_values(text: str) -> list[object]:
+    """One value, or several with only space between them."""
+    values, position = [], 0
+    while start := _NOT_SPACE.search(text, position):
+        try:
+            value, position = _JSON.raw_decode(text, start.start())
+        except json.JSONDecodeError:
+            raise
+        except (RecursionError, ValueError) as error:
+            raise BadInputError("the JSON is nested too deeply, or holds an endless number") from error
+        values.append(value)
+    return values
+
+
+def _is_kohya_row(value: object) -> bool:
+    return isinstance(value, dict) and any(simplified(key) in ("caption", "tags") for key in value)
