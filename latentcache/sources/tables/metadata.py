@@ -73,6 +73,8 @@ class Table:
         return map(self.take, list(self._entries))
 
     def _check(self, where: str, columns: list[str], listed: int) -> None:
+        if not columns and not self._entries:
+            raise NotATableError("it has no rows")
         if not listed:
             self._entries.clear()
             expected = self._options.image_column or "file_name"

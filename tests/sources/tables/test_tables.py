@@ -73,6 +73,7 @@ def test_bare_quotes_are_text_between_tabs(folder):
     ("name", "data", "reason"),
     [
         ("metadata.csv", table(ROWS[1:]), "no header"),
+        ("metadata.csv", table(ROWS[:1]), "no rows"),
         ("metadata.csv", "file_name,text,text\na.png,x,y", "'text' twice"),
         ("metadata.csv", 'file_name,text\na.png,"open\nsub/b.png,x\n', "line 2 has a stray quote"),
         ("metadata.csv", "file_name,text\na.png,白い猫が寝ている".encode("shift_jis"), "save it as UTF-8"),
