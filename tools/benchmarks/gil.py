@@ -40,7 +40,10 @@ def stub_vae() -> None:
     """Batches are as large as on a GPU and are still stacked, but the network gives zeros."""
     import torch
 
-    from latentcache.models.vae_encoder.blocks import BlockTransform
+    try:
+        from latentcache.models.vae_encoder.blocks import BlockTransform
+    except ModuleNotFoundError:  # where the first release has it
+        from latentcache.models.encoder.blocks import BlockTransform
 
     def zeros(self: object, images: torch.Tensor) -> torch.Tensor:
         return torch.zeros(len(images), 16, images.shape[1] // 8, images.shape[2] // 8)
