@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.base import Executor, Inline, Pool
@@ -40,7 +40,7 @@ class ExecutorOptions:
 
     @classmethod
     def parse(
-        cls, kind: str | None, device: Any, devices: str | Sequence[str] | None, threads: int | None, timeout: float
+        cls, kind: str | None, device: object, devices: str | Sequence[str] | None, threads: int | None, timeout: float
     ) -> ExecutorOptions:
         if kind not in (None, *KINDS):
             raise UsageError(f"--executor cannot be {kind!r}. Choose from {', '.join(KINDS)}.")
@@ -48,27 +48,32 @@ class ExecutorOptions:
             raise UsageError("Give --device or --devices, not both.")
         if not isinstance(devices, str | Sequence | None):
             raise UsageError(f"devices={devices!r} is not a list. Write devices=[0, 1].")
-        listed = devices.split(",") if isinstance(devices, str) else devices or [device] * (device is not None)
-        names = tuple(f"cuda:{name}" if name.isdigit() else name for name in (str(name).strip() for name in listed))
+        listed = devices.split(",") if isinstance(devices, str) else devices or ()
+        names = tuple(map(_device_name, listed if device is None else [device]))
         if kind in ("inline", "torchrun") and len(names) > 1:
             raise UsageError(f"With --executor {kind} a process has one device. Use --device.")
         return cls(kind, () if names == ("auto",) else names, threads, timeout)
 
 
-def launch(placement: ExecutorOptions, drive: Callable[[Executors], T]) -> T:
+def _device_name(device: object) -> str:
+    name = str(device).strip()
+    return f"cuda:{name}" if name.isdigit() else name
+
+
+def launch(options: ExecutorOptions, drive: Callable[[Executors], T]) -> T:
     """Call `drive` here, unless this is a follower under torchrun: that serves rank 0 and returns its result."""
-    executors = Executors(placement)
+    executors = Executors(options)
 
     def run() -> T:
         with executors:
             return drive(executors)
 
-    if placement.kind != "torchrun":
+    if options.kind != "torchrun":
         return run()
     from latentcache.executors.torchrun import Rank
 
-    device = next(iter(placement.devices), None)
-    rank = executors.rank = Rank(device, placement.threads, placement.timeout, executors.stop)
+    device = next(iter(options.devices), None)
+    rank = executors.rank = Rank(device, options.threads, options.timeout, executors.stop)
     if rank.number == 0:
         return rank.lead(run)
     with stop_on_signals(executors.stop):
@@ -78,8 +83,8 @@ def launch(placement: ExecutorOptions, drive: Callable[[Executors], T]) -> T:
 class Executors:
     """A run's executors. A run with little to do starts no worker and imports no torch."""
 
-    def __init__(self, placement: ExecutorOptions) -> None:
-        self._placement = placement
+    def __init__(self, options: ExecutorOptions) -> None:
+        self._options = options
         self.stop = threading.Event()
         self.rank: Rank | None = None
         self._started: dict[str, Executor] = {}
@@ -92,7 +97,7 @@ class Executors:
         if kind is KeyboardInterrupt:  # not our Interrupted: this Ctrl-C will not wait
             return
         # The first error is the one to report, and another SIGTERM must not cut the saving short.
-        with suppress(*([LatentCacheError] if kind else [])), stop_on_signals(self.stop):
+        with suppress(LatentCacheError) if kind else nullcontext(), stop_on_signals(self.stop):
             for executor in self._started.values():
                 executor.close()
 
@@ -106,17 +111,18 @@ class Executors:
 
     def for_models(self, images: int = 0) -> Executor:
         """With the number of images to encode, a device may get several processes."""
-        placement = self._placement
-        if images >= IMAGES_WORTH_PROCESSES and placement.kind in (None, "processes") and self._may_leave(models=True):
+        options = self._options
+        if images >= IMAGES_WORTH_PROCESSES and options.kind in (None, "processes") and self._may_leave(models=True):
             devices = self._devices()
-            cores = placement.threads or usable_cores() // len(devices)
-            if (copies := processes_per_device(devices, cores, self._job.options, images)) > 1:
+            cores = options.threads or usable_cores() // len(devices)
+            copies = processes_per_device(devices, cores, self._job.options, images)
+            if copies > 1:
                 return self._running(_CROWDED, lambda: self._processes(self._job, devices * copies, cores // copies))
         return self._running("models", self._start)
 
     def for_files(self, large: bool, scanning: bool = False) -> Executor:
         """The executor for scanning and packing. Both are mostly Python, so a large job gets a process a core."""
-        kind = self._placement.kind
+        kind = self._options.kind
         has_cores = large and (kind == "ray" or (kind in (None, "processes") and self._cores() > 1))
         if has_cores and self._may_leave(sources=scanning):
             return self._running(_SCANNING if scanning else _PACKING, lambda: self._one_for_each_core(scanning))
@@ -127,7 +133,7 @@ class Executors:
     @property
     def _is_spread(self) -> bool:
         """Whether the caller has asked for other processes."""
-        return self._placement.kind not in (None, "inline") or len(self._placement.devices) > 1
+        return self._options.kind not in (None, "inline") or len(self._options.devices) > 1
 
     def _may_leave(self, sources: bool = False, models: bool = False) -> bool:
         """Whether work may go to other processes. Unasked, it does not if it needs what the caller has set up here."""
@@ -141,41 +147,41 @@ class Executors:
         """A pool for one step ends when the next step begins. On Ray, any pool holds the cores that another needs."""
         if name not in self._started:
             for other in list(self._started):
-                if other in (_SCANNING, _PACKING, _CROWDED) or self._placement.kind == "ray":
+                if other in (_SCANNING, _PACKING, _CROWDED) or self._options.kind == "ray":
                     self._started.pop(other).close()
             self._started[name] = start()
         return self._started[name]
 
     def _start(self) -> Executor:
-        placement, job = self._placement, self._job
+        options, job = self._options, self._job
         if self.rank:
             return Pool(job, self.rank.links(job), self.stop)
-        if placement.kind == "ray":
+        if options.kind == "ray":
             from latentcache.executors.ray import ray_links
 
-            return Pool(job, ray_links(job, placement.devices, placement.threads, placement.timeout), self.stop)
+            return Pool(job, ray_links(job, options.devices, options.threads, options.timeout), self.stop)
         devices = self._devices()
-        if placement.kind == "inline" or (placement.kind is None and len(devices) == 1):
+        if options.kind == "inline" or (options.kind is None and len(devices) == 1):
             return self._inline(devices[0])
-        return self._processes(job, devices, placement.threads or max(1, usable_cores() // len(devices)))
+        return self._processes(job, devices, options.threads or max(1, usable_cores() // len(devices)))
 
     def _one_for_each_core(self, scanning: bool) -> Pool:
         job = replace(self._job, sources=self._job.sources if scanning else (), vae=None, text_encoder=None)
-        if self._placement.kind == "ray":
+        if self._options.kind == "ray":
             from latentcache.executors.ray import cluster_cores, ray_links
 
             cores = min(cluster_cores(), _MOST_FILE_ACTORS)
-            return Pool(job, ray_links(job, ["cpu"] * cores, 1, self._placement.timeout), self.stop)
+            return Pool(job, ray_links(job, ["cpu"] * cores, 1, self._options.timeout), self.stop)
         return self._processes(job, ["cpu"] * min(self._cores(), _MOST_FILE_PROCESSES), 1)
 
     def _cores(self) -> int:
         """Those that the run may use on this machine."""
-        threads = self._placement.threads
+        threads = self._options.threads
         return min(usable_cores(), threads * len(self._devices())) if threads else usable_cores()
 
     def _devices(self) -> list[str]:
         # A CPU needs no check, which spares a driver of CPU workers the import of torch.
-        named = [name if name == "cpu" else str(choose_device(name)) for name in self._placement.devices]
+        named = [name if name == "cpu" else str(choose_device(name)) for name in self._options.devices]
         return named or visible_devices()
 
     def _processes(self, job: Job, devices: list[str], cores: int) -> Pool:
@@ -184,4 +190,4 @@ class Executors:
         return Pool(job, [ProcessLink(number, job, device, cores) for number, device in enumerate(devices)], self.stop)
 
     def _inline(self, device: str | None) -> Inline:
-        return Inline(Worker(self._job, device, self._placement.threads or usable_cores(), self.stop))
+        return Inline(Worker(self._job, device, self._options.threads or usable_cores(), self.stop))

@@ -30,9 +30,11 @@ def _shareable_bytes() -> int:
     """The least free memory of any GPU here, or 0 if one is partitioned or admits only one process."""
     query = ["nvidia-smi", "--query-gpu=compute_mode,memory.free,mig.mode.current", "--format=csv,noheader,nounits"]
     try:
-        rows = [line.split(", ") for line in subprocess.check_output(query, text=True, timeout=20).splitlines()]
-        return min(
-            int(mebibytes) << 20 if mode == "Default" and mig != "Enabled" else 0 for mode, mebibytes, mig in rows
-        )
+        return min(map(_free_bytes, subprocess.check_output(query, text=True, timeout=20).splitlines()))
     except (OSError, ValueError, subprocess.SubprocessError):
         return 0
+
+
+def _free_bytes(line: str) -> int:
+    compute_mode, mebibytes, mig_mode = line.split(", ")
+    return int(mebibytes) << 20 if compute_mode == "Default" and mig_mode != "Enabled" else 0

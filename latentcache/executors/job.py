@@ -14,8 +14,6 @@ from latentcache.storage import Storage, open_storage
 
 @dataclass(frozen=True)
 class Job:
-    """What every worker needs to know."""
-
     sources: Sequence[Source]
     options: Options
     storage: Storage = field(default_factory=lambda: open_storage(os.devnull))

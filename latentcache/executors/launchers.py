@@ -13,11 +13,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.tasks import usable_cores
 from latentcache.storage import Location, open_storage
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +56,7 @@ def find_launch() -> Launch:
 
 
 @cache  # a store that rank 0 hosts lasts only as long as this object
-def connect(launch: Launch, timeout: float) -> Any:
+def connect(launch: Launch, timeout: float) -> "TCPStore":
     import torch
     from torch.distributed import DistError, TCPStore
 
@@ -137,7 +140,7 @@ def _tasks_share_the_work(launch: Launch, cache: Location, timeout: float) -> bo
     return False
 
 
-def _invite(store: Any, world: int, command: list[str], cache: Location) -> bool:
+def _invite(store: "TCPStore", world: int, command: list[str], cache: Location) -> bool:
     """Show the other tasks this command, and a file beside the cache that they see only if they share its disk."""
     from torch.distributed import DistError
 
@@ -152,7 +155,8 @@ def _invite(store: Any, world: int, command: list[str], cache: Location) -> bool
         try:
             store.wait(answers)
         except DistError:
-            if not (answers := [key for key in answers if store.check([key])]):
+            answers = [key for key in answers if store.check([key])]
+            if not answers:
                 raise
     return any(json.loads(store.get(key)) for key in answers)
 

@@ -32,6 +32,7 @@ def failure(error: BaseException) -> bytes:
 
 
 def unwrap(reply: bytes) -> Any:
+    """The result in a reply. It raises the error that came instead."""
     result, error = loads(reply)
     if error:
         raise error

@@ -11,25 +11,44 @@ import sys
 import threading
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import IO, Any
+from typing import IO
 
 from latentcache.errors import LatentCacheError
-from latentcache.executors.base import Link, WorkerDied
+from latentcache.executors.base import Link, T, WorkerDied
 from latentcache.executors.job import Job
 from latentcache.executors.messages import answer, dumps, loads, unwrap
 from latentcache.executors.tasks import Task, Worker
 
 _PROGRAM = "from latentcache.executors.processes import serve; serve()"
+_LENGTH_BYTES = 8  # before each message
+
+
+class _Process:
+    """A worker's process, with the pipes to and from it."""
+
+    def __init__(self, cores: int) -> None:
+        environment = {"OMP_NUM_THREADS": str(cores), **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        pipe = subprocess.PIPE
+        self.popen = subprocess.Popen([sys.executable, "-P", "-c", _PROGRAM], stdin=pipe, stdout=pipe, env=environment)
+        assert self.popen.stdin and self.popen.stdout
+        self.requests, self.replies = self.popen.stdin, self.popen.stdout
+
+    def end(self) -> None:
+        """Tell it to save and leave, and wait until it has."""
+        with suppress(OSError):
+            self.requests.close()
+        self.popen.wait()
+        self.replies.close()
 
 
 class ProcessLink(Link):
     def __init__(self, number: int, job: Job, device: str, cores: int) -> None:
         self.name = f"Worker {number} ({device})"
         self._setup, self._cores = (job, device, cores), cores
-        self._process: Any = None
+        self._process: _Process | None = None
         self._closed, self._lock = False, threading.Lock()
 
-    def call(self, task: Task) -> Any:
+    def call(self, task: Task[T]) -> T:
         messages = [dumps(task)]
         with self._lock:
             if self._closed:
@@ -40,14 +59,14 @@ class ProcessLink(Link):
             process = self._process
         with suppress(OSError, ValueError):  # a closed pipe shows as a missing reply
             for message in messages:
-                _send(process.stdin, message)
+                _send(process.requests, message)
         try:
-            if (reply := _receive(process.stdout)) is None:
-                raise WorkerDied(f"exit status {process.wait()}")
+            reply = _receive(process.replies)
+            if reply is None:
+                raise WorkerDied(f"exit status {process.popen.wait()}")
             return unwrap(reply)
         except WorkerDied:
-            _end(process)
-            process.stdout.close()
+            process.end()
             self._process = None
             raise
 
@@ -55,13 +74,10 @@ class ProcessLink(Link):
         with self._lock:
             self._closed, process = True, self._process
         if process:
-            _end(process)
-            process.stdout.close()
+            process.end()
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        environment = {"OMP_NUM_THREADS": str(self._cores), **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-        pipe = subprocess.PIPE
-        return subprocess.Popen([sys.executable, "-P", "-c", _PROGRAM], stdin=pipe, stdout=pipe, env=environment)
+    def _start(self) -> _Process:
+        return _Process(self._cores)
 
 
 def serve() -> None:
@@ -80,7 +96,8 @@ def serve() -> None:
             inbox.put(message)
         stop.set()
 
-    if (setup := _receive(requests)) is None:
+    setup = _receive(requests)
+    if setup is None:
         return
     job, device, cores = loads(setup)
     worker = Worker(job, device, cores, stop)
@@ -95,19 +112,13 @@ def serve() -> None:
     os._exit(0)  # tearing down torch takes a second, and the listener may be in a read
 
 
-def _end(process: Any) -> None:
-    with suppress(OSError):
-        process.stdin.close()
-    process.wait()
-
-
 def _send(pipe: IO[bytes], message: bytes) -> None:
-    pipe.write(len(message).to_bytes(8, "little"))
+    pipe.write(len(message).to_bytes(_LENGTH_BYTES, "little"))
     pipe.write(message)
     pipe.flush()
 
 
 def _receive(pipe: IO[bytes]) -> bytes | None:
-    length = int.from_bytes(pipe.read(8), "little")
+    length = int.from_bytes(pipe.read(_LENGTH_BYTES), "little")
     message = pipe.read(length)
     return message if length and len(message) == length else None

@@ -4,10 +4,11 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from math import ceil
 from typing import Any
 
 from latentcache.errors import require
-from latentcache.executors.base import Link, WorkerDied, WorkerGone
+from latentcache.executors.base import Link, T, WorkerDied, WorkerGone
 from latentcache.executors.job import Job
 from latentcache.executors.messages import answer, dumps, loads, unwrap
 from latentcache.executors.tasks import Task, Worker
@@ -23,7 +24,8 @@ def ray_links(job: Job, devices: Sequence[str] | None, threads: int | None, time
     if "cuda" in kinds and gpus:
         share = min(node["CPU"] // node["GPU"] for node in nodes if node.get("GPU"))
     else:
-        share = min(node["CPU"] for node in nodes) // -(-len(kinds) // len(nodes))
+        actors_on_a_node = ceil(len(kinds) / len(nodes))
+        share = min(node["CPU"] for node in nodes) // actors_on_a_node
     setup = ray.put(dumps(job))
     return [RayLink(number, setup, kind, threads or int(share), timeout) for number, kind in enumerate(kinds)]
 
@@ -46,7 +48,7 @@ class Actor:
         self._worker: Worker | None = None
         self._stop, self._busy = threading.Event(), threading.Lock()
 
-    def run(self, job: list[Any], message: bytes) -> bytes:
+    def run(self, job: list[object], message: bytes) -> bytes:
         with self._busy:
             self._worker = self._worker or Worker(loads(ray.get(job[0])), self._device, self._cores, self._stop)
             return answer(self._worker, message)
@@ -62,7 +64,7 @@ class Actor:
 
 
 class RayLink(Link):
-    def __init__(self, number: int, job: Any, device: str, cores: int, timeout: float) -> None:
+    def __init__(self, number: int, job: object, device: str, cores: int, timeout: float) -> None:
         self.name, self._job, self._timeout = f"Ray actor {number}", job, timeout
         self._reachable = False
         self._actor = (
@@ -77,7 +79,7 @@ class RayLink(Link):
             .remote(device, max(1, cores))
         )
 
-    def call(self, task: Task) -> Any:
+    def call(self, task: Task[T]) -> T:
         # Ray restarts the actor and retries once. A second death points to the task, which the pool then splits.
         reply = self._actor.run.options(max_task_retries=1).remote([self._job], dumps(task))
         heard = time.monotonic()
@@ -92,7 +94,7 @@ class RayLink(Link):
         try:
             return unwrap(ray.get(reply))
         except ray.exceptions.ActorDiedError as error:
-            raise WorkerGone(f"could not be restarted ({str(error).splitlines()[-1]})") from error
+            raise WorkerGone(f"could not be restarted ({error})") from error
         except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
             raise WorkerDied(type(error).__name__) from error
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from latentcache.errors import LatentCacheError
-from latentcache.executors.base import Link, WorkerDied, WorkerGone
+from latentcache.executors.base import Link, T, WorkerDied, WorkerGone
 from latentcache.executors.job import Job
 from latentcache.executors.launchers import connect, find_launch
 from latentcache.executors.messages import answer, dumps, failure, loads, unwrap
@@ -39,11 +39,12 @@ class Rank:
         self._cores = threads or launch.cores
         self._store = self._lobby = PrefixStore(f"latentcache/{next(_calls)}", connect(launch, timeout))
         self._ticket, self._arrived = self._ask("add", "tickets", 1), time.monotonic()
-        self._store = PrefixStore(str(self._await_leader() if self.number else self._ticket), self._lobby)
+        leaders_ticket = self._await_leader() if self.number else self._ticket
+        self._store = PrefixStore(str(leaders_ticket), self._lobby)
         self._left = threading.Event()
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def lead(self, drive: Callable[[], Any]) -> Any:
+    def lead(self, drive: Callable[[], T]) -> T:
         """Drive the run, and tell the other ranks how it ended."""
         ending = failure(LatentCacheError("Rank 0 was interrupted. The work is kept: run the same command."))
         try:
@@ -112,8 +113,9 @@ class Rank:
     def take(self, key: str, keep: bool = False) -> bytes:
         keys = [f"{key}/{start}" for start in range(0, int(self._ask("get", key)), _PIECE_BYTES)]
         value = b"".join(self._ask("get", piece) for piece in keys)
-        for used in () if keep else (*keys, key):
-            self._ask("delete_key", used)
+        if not keep:
+            for used in (*keys, key):
+                self._ask("delete_key", used)
         return value
 
     def has(self, key: str) -> bool:
@@ -131,7 +133,8 @@ class Rank:
             if stoppable and self._stop.is_set() and not self.has(f"close/{self.number}"):
                 raise Interrupted
             time.sleep(min(_POLL_SECONDS * poll / 4, 0.25))
-            if beat != (beat := self.heartbeat(rank)):
+            last_beat, beat = beat, self.heartbeat(rank)
+            if beat != last_beat:
                 heard = time.monotonic()
             elif time.monotonic() > heard + self.timeout:
                 break
@@ -140,6 +143,7 @@ class Rank:
     def _await_leader(self) -> int:
         """The ticket of a rank 0 that is alive."""
         while True:
+            # Unlike `get`, this does not wait for a key that is not there yet.
             leader, seen = map(int, self._ask("compare_set", "leader", "", "0 0").split())
             if seen >= self._ticket:
                 return leader
@@ -154,7 +158,7 @@ class Rank:
                 while not self.heartbeat(rank) and time.monotonic() < self._arrived + self.timeout:
                     time.sleep(_POLL_SECONDS)
 
-    def _ask(self, method: str, *arguments: Any, store: Any = None) -> Any:
+    def _ask(self, method: str, *arguments: object, store: object = None) -> Any:
         try:
             return getattr(store or self._store, method)(*arguments)
         except self._errors as error:
@@ -189,7 +193,7 @@ class RankLink(Link):
         self.name, self._driver, self._rank = f"Rank {rank}", driver, rank
         self._turns = itertools.count()
 
-    def call(self, task: Task) -> Any:
+    def call(self, task: Task[T]) -> T:
         driver, turn = self._driver, f"{self._rank}/{next(self._turns)}"
         driver.put(f"task/{turn}", dumps(task))
         try:

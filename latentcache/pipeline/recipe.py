@@ -1,6 +1,6 @@
 """Recipes: all that decides a latent or an embedding, besides the image or the caption."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +35,7 @@ def latent_recipe(options: Options, vae: VaeIdentity) -> dict[str, Any]:
     return {part: value for part, value in _parts(options, vae).items() if value or part in _ALWAYS_STATED}
 
 
-def _parts(options: Options, vae: VaeIdentity) -> dict[str, Any]:
+def _parts(options: Options, vae: VaeIdentity) -> dict[str, object]:
     """A part that is added here must be None, False or 0 for what earlier releases did. It is then left out."""
     return {
         "vae_weights": vae.weights,
@@ -49,9 +49,9 @@ def _parts(options: Options, vae: VaeIdentity) -> dict[str, Any]:
     }
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
+def differences(old: Mapping[str, object], new: Mapping[str, object]) -> str:
     """The parts in which two recipes differ, in words. Empty if they are the same."""
-    changed = (part for part in new | old if not same_json(_stated(old.get(part)), _stated(new.get(part))))
+    changed = (part for part in {**new, **old} if not same_json(_stated(old.get(part)), _stated(new.get(part))))
     return ", ".join(_PART_NAMES.get(part, part) for part in changed)
 
 
@@ -60,7 +60,7 @@ def as_spelled_in(snapshot: Snapshot | None, recipe: dict[str, Any]) -> dict[str
     return snapshot.recipe if snapshot and not differences(snapshot.recipe, recipe) else recipe
 
 
-def _stated(part: Any) -> Any:
+def _stated(part: object) -> object:
     return {name: value for name, value in part.items() if value is not None} if isinstance(part, dict) else part
 
 
@@ -82,18 +82,22 @@ class Identities:
         stamp = vae_stamp(family, vae)
         return VaeIdentity.from_json(self.recall(["vae"], stamp, lambda: identify_vae(family, vae).to_json()))
 
-    def recall(self, kind: list[Any], stamp: str | None, identify: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        if (identity := self.remembered(kind, stamp)) is None:
-            self.remember(kind, stamp, identity := identify())
+    def recall(
+        self, kind: Sequence[object], stamp: str | None, identify: Callable[[], dict[str, Any]]
+    ) -> dict[str, Any]:
+        identity = self.remembered(kind, stamp)
+        if identity is None:
+            identity = identify()
+            self.remember(kind, stamp, identity)
         return identity
 
-    def remembered(self, kind: list[Any], stamp: str | None) -> dict[str, Any] | None:
+    def remembered(self, kind: Sequence[object], stamp: str | None) -> dict[str, Any] | None:
         with suppress(MissingError, DamageError, KeyError, TypeError, ValueError):
             if stamp and not self.rehash:
                 return dict(read_sealed(self.storage, _memo_file(kind, stamp))["identity"])
         return None
 
-    def remember(self, kind: list[Any], stamp: str | None, identity: dict[str, Any]) -> None:
+    def remember(self, kind: Sequence[object], stamp: str | None, identity: dict[str, Any]) -> None:
         if stamp:
             self._learnt[_memo_file(kind, stamp)] = identity
 
@@ -103,5 +107,5 @@ class Identities:
                 self.storage.write(name, seal({"identity": identity}))
 
 
-def _memo_file(kind: list[Any], stamp: str) -> str:
+def _memo_file(kind: Sequence[object], stamp: str) -> str:
     return f"memo/{digest_json([_MEMO_VERSION, kind, stamp]).hex()}.model"

@@ -46,7 +46,8 @@ class TextRecipe:
             self._stamp = text_stamp(options.family, location)
             self.given = memo.recall([*self._memo_kind, "files"], self._stamp, lambda: identify_text(*self._encoders))
             self._files = digest_json(self.given).hex()
-        self.identity = next(filter(None, starmap(self._recognise, held)), None) or self._found
+        recognised = filter(None, starmap(self._recognise, held))
+        self.identity = next(recognised, None) or self._found
         self.embedding_bytes = embedding_bytes(*self._encoders) + _OVERHEAD
 
     @cached_property
@@ -57,15 +58,16 @@ class TextRecipe:
 
     def _recognise(self, cache: Cache, held: TextIdentity) -> TextIdentity | None:
         """A cache's identity brought up to date, if these are its encoders."""
-        if self._files and (
-            self._files == held.files or self._memo.remembered(self._memo_kind, self._stamp) == held.recipe
-        ):
+        if self._files and (self._files == held.files or self._remembered_recipe() == held.recipe):
             return replace(held, files=self._files)
         likeness = held.likeness(self._found)
         if likeness is Likeness.DIFFERENT or (likeness is Likeness.SAME_WEIGHTS and not self._reproduces(cache)):
             return None
         self._memo.remember(self._memo_kind, self._stamp, held.recipe)
         return replace(self._found, recipe=held.recipe, files=self._files or held.files)
+
+    def _remembered_recipe(self) -> dict[str, Any] | None:
+        return self._memo.remembered(self._memo_kind, self._stamp)
 
     def _reproduces(self, cache: Cache) -> bool:
         """Whether these encoders give the embeddings that the cache holds, on a few of its captions."""
@@ -80,7 +82,9 @@ class TextRecipe:
 
 def _last_with_text(cache: Cache) -> Cache:
     """Embeddings that a repair or an option has unlisted still donate, but only under the recipe that they had."""
-    for number in () if cache.snapshot.text else reversed(usable_numbers(cache.storage)):
+    if cache.snapshot.text:
+        return cache
+    for number in reversed(usable_numbers(cache.storage)):
         with suppress(DamageError, MissingError):
             if read_snapshot(cache.storage, number).text:
                 return Cache(cache.storage, number)

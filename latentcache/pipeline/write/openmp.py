@@ -6,6 +6,7 @@ from pathlib import Path
 
 _SOFT_PAUSE = 1
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
+_FLAGS_FIELD = 6  # of those after its name
 
 
 def use_threads(count: int) -> None:
@@ -30,7 +31,9 @@ def dismiss_team() -> None:
 def _may_be_forked() -> bool:
     """Python's own hooks miss a fork that came before this module was imported."""
     try:
-        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        status = Path("/proc/self/stat").read_bytes()
     except OSError:
         return True
+    _, _, after_name = status.rpartition(b")")  # a process's name may hold spaces and brackets
+    flags = after_name.split()[_FLAGS_FIELD]
     return bool(int(flags) & _FORKED_WITHOUT_EXEC)
