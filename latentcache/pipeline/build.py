@@ -102,7 +102,7 @@ class Build(Generic[C]):
         executor = self._executors.for_models(images=count if maker.reads_images else 0)
         self._is_encoded[plan.encoded] = True
         failures, started = dict[int, Failure](), time.perf_counter()
-        with progress_bar(maker.title, count, maker.unit, self._job.progress) as bar:
+        with progress_bar(maker.title, count, maker.unit, self._job.run.progress) as bar:
             for outcome in executor.map_and_release(maker.tasks(plan, executor.size), bar.update):
                 if outcome.done:  # what a dead worker had reported is done twice
                     bar.update(min(outcome.done, count - bar.n))
@@ -124,7 +124,7 @@ class Build(Generic[C]):
         count = len(checks) + len(built)
         is_large = count > _SHARDS_WORTH_WORKERS or sum(map(self._column.size, built)) > _BYTES_WORTH_WORKERS
         damaged, sound = [], set()
-        with progress_bar("Packing", count, "shards", self._job.progress) as bar:
+        with progress_bar("Packing", count, "shards", self._job.run.progress) as bar:
             for packed in self._executors.for_files(is_large).map(chain(checks, map(self._pack_task, built))):
                 bar.update()
                 sound.update(packed.sound)

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from latentcache.cache.cache import count_by_bucket
 from latentcache.cache.history import claim, publish, read_tag, write_tag
 from latentcache.cache.maintenance.gc import superseded_bytes
 from latentcache.cache.text_identity import TextIdentity
-from latentcache.checks import boolean
 from latentcache.declarations import RunOptions
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
@@ -44,27 +43,11 @@ log = logging.getLogger(__name__)
 _NAMED = 3  # of the sources that have gone, in a refusal
 
 
-@dataclass(frozen=True)
-class Flags:
-    """What applies to this run alone."""
-
-    force: bool = False
-    rehash: bool = False
-    refit: bool = False
-    strict: bool = False
-    dry_run: bool = False
-    tag: str | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("force", "rehash", "refit", "strict", "dry_run"):
-            object.__setattr__(self, name, boolean(name, getattr(self, name)))
-
-
 class Driver:
     """Takes one run through its steps. It alone writes the run's summary."""
 
     def __init__(
-        self, job: Job, executors: Executors, previous: Cache | None, flags: Flags | RunOptions, roster: Roster
+        self, job: Job, executors: Executors, previous: Cache | None, flags: RunOptions, roster: Roster
     ) -> None:
         self._job, self._executors, self._previous, self._flags, self._roster = job, executors, previous, flags, roster
         self._started = time.perf_counter()
@@ -227,7 +210,7 @@ class Driver:
         return self._summary
 
 
-def need_force(flags: Flags | RunOptions, message: str) -> None:
+def need_force(flags: RunOptions, message: str) -> None:
     if not (flags.force or flags.dry_run):
         raise LatentCacheError(f"{message} If this is what you want, add --force.")
     log.warning(message if flags.force else f"{message} A real run needs --force.")

@@ -113,7 +113,6 @@ class Plan(Generic[C]):
 
     def __init__(self, column: C, packed: Container[str]) -> None:
         self.column, self.table, self.donors = column, column.table, column.donors
-        self.wanted = self.table
         self.kept, self.loose = column.keep(packed)
         made = _first_to_lack(column.tensor_ids[self.loose], column.donors)
         makes = made.any(axis=1)

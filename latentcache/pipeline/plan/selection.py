@@ -12,6 +12,7 @@ from latentcache.hashing import NO_ID, first_occurrences
 from latentcache.options import Options
 from latentcache.pipeline.plan.variants import Variants, unit_interval
 from latentcache.pipeline.scan.catalogue import Catalogue
+from latentcache.sizes import Size
 
 _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
 _UNPAIRED = "it has no paired image, though other items have one"
@@ -78,8 +79,8 @@ class Selection:
 
     def stored_bytes(self, positions: np.ndarray | slice) -> int:
         """About how many bytes these samples take in shards."""
-        factor, variants = self.options.family.factor, self.variants
-        bytes_per_cell = sum(variants.blank(slot, factor, factor).nbytes for slot in variants.slots)
+        factor = self.options.family.factor
+        bytes_per_cell = sum(blank.nbytes for blank in self.variants.blanks(Size(factor, factor)).values())
         items, buckets = self.samples["item"][positions], self.samples["bucket"][positions]
         cells = area(buckets).sum() / factor**2
         texts = self.catalogue.rows["length"][items].sum(dtype=np.int64)

@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from latentcache.pipeline.plan.columns import Kept, Plan
-
-__all__ = ["Plan", "Pool", "merge"]
+from latentcache.pipeline.plan.columns import Kept
 
 _UNDERSIZED = 0.5
 _TINY = 1 / 16

@@ -55,14 +55,11 @@ class Variants:
         )
 
     def blanks(self, bucket: Size) -> dict[str, np.ndarray]:
-        """Zeros for each slot, by name."""
-        return {slot.name: self.blank(slot, *bucket) for slot in self.slots}
-
-    def blank(self, slot: Slot, width: int, height: int) -> np.ndarray:
-        """Zeros of a slot's shape and type."""
+        """Zeros of each slot's shape and type, by its name."""
         family = self.options.family
-        channels, dtype = (family.channels, self.options.dtype) if slot.needs_vae else (1, "uint8")
-        return np.zeros((channels, height // family.factor, width // family.factor), dtype)
+        cells = bucket.height // family.factor, bucket.width // family.factor
+        latent, mask = np.zeros((family.channels, *cells), self.options.dtype), np.zeros((1, *cells), np.uint8)
+        return {slot.name: (latent if slot.needs_vae else mask).copy() for slot in self.slots}
 
     def crop(self, variant: int, contents: np.ndarray, bucket: np.ndarray, resized: np.ndarray) -> np.ndarray:
         """Top, left and flipped for each image. The offset is measured in the resized and flipped image."""

@@ -84,7 +84,6 @@ class Catalogue:
 
     def __init__(self, sources: Sequence[Source], unit_list: UnitList) -> None:
         self.sources, self.unit_list = sources, unit_list
-        self.listing = unit_list
         # Each source's labels, today's first. Rows go by `Source.label`, which is the one in its samples' keys.
         self.labels: list[tuple[str, ...]] = [(source.label,) for source in sources]
         self.rows = np.zeros(0, ROWS)

@@ -60,7 +60,10 @@ def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool 
     positions = np.flatnonzero(unread)
     tasks = _Tasks(unit_list, positions)
     try:
-        with stop_on_signals(executors.stop), progress_bar("Scanning", len(positions), "files", job.progress) as bar:
+        with (
+            stop_on_signals(executors.stop),
+            progress_bar("Scanning", len(positions), "files", job.run.progress) as bar,
+        ):
             for chunk, count in tasks.results(executors):
                 found = units.find(chunk.rows["unit"])
                 catalogue.add(chunk, found)

@@ -39,7 +39,7 @@ class Encoding(Making["Encoder"]):
         import torch
 
         super().__init__(worker, worker.job.recipe_id, close_when_full=True)
-        self._resizer = device_resizer(self.job.resize_on, self._device, worker.cores)
+        self._resizer = device_resizer(self.job.run.resize_on, self._device, worker.cores)
         self.cut = self._resizer.cut if self._resizer else resizing.cut
         self.memory = MemoryBudget(max(_DECODING_BYTES, _DECODING_BYTES_PER_CORE * worker.cores))
         most_waiting = _WAITING_BYTES

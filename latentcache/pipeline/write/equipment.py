@@ -39,10 +39,10 @@ def load_encoder(job: Job, device: torch.device) -> Encoder:
     return Encoder(
         module,
         device=device,
-        precision=job.precision,
+        precision=job.run.precision,
         logvar=options.logvar,
         dtype=options.dtype,
-        batch_size=job.batch_size,
+        batch_size=job.run.batch_size,
     )
 
 

@@ -51,7 +51,7 @@ class EncodeTask(Task[Outcome]):
         """A large image comes alone, and small ones together."""
         # A stop loses the groups in hand, so none is larger than a batch that the caller has chosen.
         even_size = len(self.requests) // (_GROUPS_PER_THREAD * worker.threads)
-        most = min(_GROUP_IMAGES, worker.job.batch_size or _GROUP_IMAGES, even_size)
+        most = min(_GROUP_IMAGES, worker.job.run.batch_size or _GROUP_IMAGES, even_size)
         group: list[Iterable[Found]] = []
         pixels = size = 0
         for request, found, held_bytes in self._reads(worker.job):

@@ -21,7 +21,7 @@ class OpenShards:
         self._closer = ThreadPoolExecutor(4, "latentcache-close")  # syncing and uploading must not stall the device
         self._closing: deque[Future[Shard]] = deque()
         self._closed: list[str] = []
-        self._checkpoint_due = time.monotonic() + job.checkpoint_seconds
+        self._checkpoint_due = time.monotonic() + job.run.checkpoint_seconds
 
     def add(self, folder: str, sample: Sample, subset: int = 0) -> None:
         job, group = self._job, (folder, subset)
@@ -45,7 +45,7 @@ class OpenShards:
             self._closed.append(self._closing.popleft().result().tar)
 
     def checkpoint(self) -> None:
-        self._checkpoint_due = time.monotonic() + self._job.checkpoint_seconds
+        self._checkpoint_due = time.monotonic() + self._job.run.checkpoint_seconds
         for group in list(self._open):
             self._close(group)
 
