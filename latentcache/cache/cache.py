@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +15,11 @@ from latentcache.cache.sample import Sample
 from latentcache.cache.snapshot import Subset, read_snapshot
 from latentcache.cache.tables import Skip
 from latentcache.errors import LatentCacheError, MissingError
+from latentcache.sizes import Size
 from latentcache.storage import Location, Storage, open_storage
+
+if TYPE_CHECKING:
+    from webdataset import WebDataset
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +60,9 @@ class Cache:
 
     def listed(self) -> list[Shard]:
         """Every shard and companion that this snapshot needs."""
-        empty = [self.snapshot.text.empty] if self.snapshot.text else []
-        return [*map(tables.shard_of, self.shards), *filter(None, map(tables.companion_of, self.shards)), *empty]
+        companions = filter(None, map(tables.companion_of, self.shards))
+        empty_caption = [self.snapshot.text.empty] if self.snapshot.text else []
+        return [*map(tables.shard_of, self.shards), *companions, *empty_caption]
 
     def samples(self) -> Iterator[Sample]:
         """Every sample, checked, in stored order."""
@@ -85,8 +90,8 @@ class Cache:
         ]
 
     def webdataset(
-        self, bucket: str | None = None, subset: str | None = None, *, validation: bool = False, **options: Any
-    ) -> Any:
+        self, bucket: str | None = None, subset: str | None = None, *, validation: bool = False, **options: object
+    ) -> "WebDataset":
         """A stock `webdataset.WebDataset` over these shards, with their members decoded and "latents" normalised."""
         from latentcache.cache.stock import stock_pipeline
 
@@ -96,14 +101,17 @@ class Cache:
                 f"No shard has bucket={bucket!r}, subset={subset!r} and validation={validation}. "
                 "See `latentcache info`."
             )
-        return stock_pipeline(urls, self.snapshot.normalisation, options)
+        return stock_pipeline(self.storage, self.snapshot, urls, options)
 
 
 def count_by_bucket(widths: np.ndarray, heights: np.ndarray, counts: np.ndarray | None = None) -> dict[str, int]:
     """Totals by bucket name, from the tallest bucket to the widest."""
-    sizes, inverse = np.unique(widths.astype(np.int64) << 32 | heights.astype(np.int64), return_inverse=True)
-    totals = zip((sizes >> 32).tolist(), (sizes & 0xFFFFFFFF).tolist(), np.bincount(inverse, counts), strict=True)
-    return {f"{w}x{h}": int(total) for w, h, total in sorted(totals, key=lambda t: t[0] / t[1])}
+    # One number for each bucket, since numbers are much quicker to sort than rows.
+    codes, bucket_of = np.unique(widths.astype(np.int64) << 32 | heights.astype(np.int64), return_inverse=True)
+    buckets = [Size(*divmod(code, 1 << 32)) for code in codes.tolist()]
+    totals = dict(zip(buckets, np.bincount(bucket_of, counts), strict=True))
+    buckets.sort(key=lambda bucket: bucket.width / bucket.height)
+    return {f"{bucket.width}x{bucket.height}": int(totals[bucket]) for bucket in buckets}
 
 
 def _is_chosen(subset: Subset, name: str | None, validation: bool) -> bool:

@@ -1,34 +1,58 @@
 """A cache as a stock WebDataset pipeline, for code that already uses one."""
 
 import posixpath
+import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import fsspec
+import torch
 import webdataset
 from safetensors.torch import load
 from webdataset.cache import FileCache, StreamingOpen
 
+from latentcache.cache.removal import require_not_removed
+from latentcache.cache.sample import LATENT
+from latentcache.cache.snapshot import Snapshot
+from latentcache.errors import LatentCacheError
 from latentcache.normalisation import Normalisation
-from latentcache.storage import is_remote
+from latentcache.storage import Storage, is_remote
 
-# webdataset has no opener for S3. This is set on import so that DataLoader workers have it too.
-webdataset.gopen_schemes.setdefault("s3", lambda url, mode="rb", *_, **__: fsspec.filesystem("s3").open(url, mode))
+Handler = Callable[[Exception], bool]  # webdataset's: it raises, or says whether to carry on
+Record = dict[str, Any]  # what passes from stage to stage
 
 
-def stock_pipeline(urls: list[str], normalisation: Normalisation, options: dict[str, Any]) -> Any:
-    dataset = webdataset.WebDataset(urls, **{"shardshuffle": False, "empty_check": False, **options})
-    # Its openers parse every address as a URL, and so drop whatever follows a # or a ?.
+def stock_pipeline(
+    storage: Storage, snapshot: Snapshot, urls: list[str], options: dict[str, Any]
+) -> webdataset.WebDataset:
+    handler = partial(_explain_removal, storage, snapshot.number, options.get("handler", webdataset.reraise_exception))
+    options = {"shardshuffle": False, "empty_check": False, **options, "handler": handler}
+    dataset = webdataset.WebDataset(urls, **options)
     for position, stage in enumerate(dataset.pipeline):
-        if isinstance(stage, StreamingOpen | FileCache) and not is_remote(urls[0]):
-            dataset.pipeline[position] = partial(_open_files, stage.handler)
-        elif isinstance(stage, FileCache):
+        if not isinstance(stage, StreamingOpen | FileCache):
+            continue
+        # Its openers parse every address as a URL, and so drop whatever follows a # or a ?.
+        if not is_remote(urls[0]):
+            dataset.pipeline[position] = partial(_open_files, handler)
+            continue
+        if isinstance(stage, FileCache):
             stage.url_to_name = posixpath.basename
-    return dataset.decode(_decode_tensors).map(partial(_add_latents, normalisation))
+        dataset.pipeline[position] = partial(_open_urls, urls[0].partition("://")[0], stage)
+    return dataset.decode(_decode_tensors).map(partial(_add_latents, snapshot.normalisation))
 
 
-def _open_files(handler: Callable[[Exception], bool], shards: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def _explain_removal(storage: Storage, number: int, handler: Handler, error: Exception) -> bool:
+    """Tell the user's handler if a shard failed because gc has removed its snapshot."""
+    if isinstance(error, OSError | tarfile.ReadError):  # over HTTP, a missing tar may look like an empty one
+        try:
+            require_not_removed(storage, number)
+        except LatentCacheError as cause:  # or the store is out of reach, which is as good a cause
+            return handler(cause)
+    return handler(error)
+
+
+def _open_files(handler: Handler, shards: Iterable[Record]) -> Iterator[Record]:
     for shard in shards:
         try:
             with open(shard["url"], "rb") as stream:
@@ -38,9 +62,21 @@ def _open_files(handler: Callable[[Exception], bool], shards: Iterable[dict[str,
                 return
 
 
-def _decode_tensors(name: str, data: bytes) -> Any:
+def _open_urls(scheme: str, opener: StreamingOpen | FileCache, shards: Iterable[Record]) -> Iterator[Record]:
+    """A stage, so that each DataLoader worker too learns to open a scheme that webdataset does not know."""
+    webdataset.gopen_schemes.setdefault(scheme, _open_with_fsspec)
+    return opener(shards)
+
+
+def _open_with_fsspec(url: str, mode: str = "rb", *_: object, **__: object) -> IO[bytes]:
+    server = "/".join(url.split("/")[:3])  # given the path too, fsspec would take a :: in it for a chain of protocols
+    filesystem, _path = fsspec.url_to_fs(server)
+    return filesystem.open(url, mode)
+
+
+def _decode_tensors(name: str, data: bytes) -> dict[str, torch.Tensor] | None:
     return load(data) if name.endswith("safetensors") else None
 
 
-def _add_latents(normalisation: Normalisation, sample: dict[str, Any]) -> dict[str, Any]:
-    return sample | {"latents": normalisation.apply(sample["safetensors"]["latent"][None].float())[0]}
+def _add_latents(normalisation: Normalisation, sample: Record) -> Record:
+    return sample | {"latents": normalisation.apply(sample["safetensors"][LATENT][None].float())[0]}

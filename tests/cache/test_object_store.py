@@ -2,6 +2,7 @@ import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import pytest
 
 import latentcache as lc
@@ -47,6 +48,7 @@ def test_tars_in_one_bucket_encode_into_another_across_a_restart(minio, tmp_path
     revival.join()
     assert_same(contents(cache), contents(tmp_path / "local"))
     assert sorted(path for b in lc.LatentStream(cache, batch_size=4) for path in b["paths"]) == sorted(by_path(cache))
+    fsspec.get_filesystem_class("s3").clear_instance_cache()  # it may hold a connection to another test's server
     assert len(list(lc.open(cache).webdataset())) == 30
     assert not encode(source.root, cache).published
     assert encode(tars, tmp_path / "reused", reuse=cache).encoded == 0
