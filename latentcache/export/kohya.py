@@ -16,7 +16,9 @@ from latentcache.buckets import Buckets
 from latentcache.cache import Cache, Sample, Skip, Subset
 from latentcache.cache.keys import name_id, sample_keys
 from latentcache.cache.reader import read_samples
-from latentcache.errors import DamageError, LatentCacheError, UsageError
+from latentcache.cache.removal import explaining_removal
+from latentcache.cache.sample import LATENT, LOGVAR, MASK, Description, tensor_name
+from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import ID
 from latentcache.options import Options, merge_options
 from latentcache.progress import progress_bar
@@ -38,7 +40,7 @@ class _NpzForm:
     scale: float = 1.0
 
 
-_CONVENTIONS = {
+_FORMS = {
     "sd15": _NpzForm("_sd.npz", tagged=False),
     "sd21": _NpzForm("_sd.npz", tagged=False),
     "sdxl": _NpzForm("_sdxl.npz", tagged=False),
@@ -59,59 +61,70 @@ class Exported:
 
 def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) -> Exported:
     """Write one file for each image under `folder`, at the place that the image has under its source."""
-    convention = _convention(cache)
+    form = _form_for(cache)
     if is_remote(folder):
         raise UsageError(f"sd-scripts reads its latents from a disk, and {folder} is a URL. Give a local folder.")
     writer, result = _Writer(Path(folder)), Exported()
+    held_out: set[str] = set()
     options = merge_options(cache.snapshot.options, {}, [])
-    for side in _resolutions(cache, convention, resolution):
+    for side in _resolutions(cache, form, resolution):
         shapes = []
         for sample, subset, bucket in _samples(cache, side):
+            description = sample.described()
+            size, path = description.original, _path(sample, subset, description.path)
             try:
-                about = sample.description()
-                height, width = map(int, about["original_size"])
-                arrays = _arrays(sample, about["crops"], Size(width, height), bucket, convention)
-                path = _path(sample, subset, about["path"])
-            except (LookupError, TypeError, ValueError, ArithmeticError) as error:
-                raise DamageError(f"Sample {sample.key.hex()} is not valid. Encode the cache afresh.") from error
-            writer.write(path, f"{os.path.splitext(path)[0]}_{width:04}x{height:04}{convention.suffix}", arrays)
-            shapes.append((width, height, *bucket))
-        _warn_of_other_buckets(np.array(shapes), _kohya_buckets(options, side), convention)
+                arrays = _arrays(sample, description, bucket, form)
+            except (LookupError, ValueError, ArithmeticError) as error:
+                raise sample.invalid("tensors or sizes") from error
+            writer.write(path, f"{os.path.splitext(path)[0]}_{size.width:04}x{size.height:04}{form.suffix}", arrays)
+            shapes.append((size, bucket))
+            if subset.validation:
+                held_out.add(path)
+        _warn_of_other_buckets(np.array(shapes), _kohya_buckets(options, side), form)
         result.flags.append(_flags(options, side))
+    if held_out:
+        # Leaving out their files would not help: it would encode them itself.
+        log.warning(
+            f"sd-scripts trains on every image in its folders, and the cache holds out {len(held_out):,} of these "
+            f"for validation, such as {min(held_out)!r}. To keep them out of its training, move them elsewhere."
+        )
     result.files, result.skipped = writer.files, [Skip(*skip) for skip in sorted(writer.skipped.items())]
     return result
 
 
-def _convention(cache: Cache) -> _NpzForm:
+def _form_for(cache: Cache) -> _NpzForm:
     model = cache.snapshot.model
-    if model not in _CONVENTIONS:
+    if model not in _FORMS:
         raise LatentCacheError(
             f"{cache.storage.root} holds {model} latents, and kohya's format is written only for "
-            f"{', '.join(_CONVENTIONS)}. Encode with one of those as --model."
+            f"{', '.join(_FORMS)}. Encode with one of those as --model."
         )
     if cache.snapshot.recipe.get("vae_config", {}).get("kind") == "tiny":
         raise LatentCacheError(
             f"{cache.storage.root} was encoded by a tiny autoencoder, whose latents sd-scripts would scale wrongly. "
             "Encode with the family's full VAE."
         )
-    return _CONVENTIONS[model]
+    return _FORMS[model]
 
 
-def _resolutions(cache: Cache, convention: _NpzForm, wanted: int | None) -> list[int]:
+def _resolutions(cache: Cache, form: _NpzForm, asked: int | None) -> list[int]:
     held = sorted({cache.snapshot.subsets[subset].resolution for subset in np.unique(cache.shards["subset"])})
     choice = f"Choose one of {', '.join(map(str, held))} with --resolution."
-    if wanted is not None and wanted not in held:
-        raise UsageError(f"{cache.storage.root} has no latents at resolution {wanted}. {choice}")
-    if wanted is None and len(held) > 1 and not convention.tagged:
+    if asked is not None and asked not in held:
+        raise UsageError(f"{cache.storage.root} has no latents at resolution {asked}. {choice}")
+    if asked is None and len(held) > 1 and not form.tagged:
         raise UsageError(f"kohya's {cache.snapshot.model} files hold one resolution. {choice}")
-    return held if wanted is None else [wanted]
+    return held if asked is None else [asked]
 
 
 def _samples(cache: Cache, resolution: int) -> Iterator[tuple[Sample, Subset, Size]]:
     resolutions = np.array([subset.resolution for subset in cache.snapshot.subsets])
     positions = np.flatnonzero(resolutions[cache.shards["subset"]] == resolution).tolist()
     total = int(cache.shards["count"][positions].sum())
-    with progress_bar("Exporting", total, "samples", shown=True) as progress:
+    with (
+        progress_bar("Exporting", total, "samples", shown=True) as progress,
+        explaining_removal(cache.storage, cache.snapshot.number),
+    ):
         for position in positions:
             row = cache.shards[position]
             for sample in read_samples(cache.storage, cache.shard(position)):
@@ -122,42 +135,46 @@ def _samples(cache: Cache, resolution: int) -> Iterator[tuple[Sample, Subset, Si
 def _path(sample: Sample, subset: Subset, name: str) -> str:
     """With several sources, each gets the folder of its label: the start of its group that went into the key."""
     if subset.labels:  # its keys hold an earlier label
-        return f"{subset.labels[0]}/{name}" if subset.labels[0] else str(name)
+        return f"{subset.labels[0]}/{name}" if subset.labels[0] else name
     parts = subset.group.split("/")
     for label in ("/".join(parts[:count]) for count in range(1, len(parts) + 1)):
         hashed = np.frombuffer(name_id(label, name), ID)
         if sample_keys(hashed, subset.resolution).tobytes() == sample.key:
             return f"{label}/{name}"
-    return str(name)
+    return name
 
 
-def _arrays(sample: Sample, crops: list[Any], size: Size, bucket: Size, form: _NpzForm) -> dict[str, np.ndarray]:
+def _arrays(sample: Sample, description: Description, bucket: Size, form: _NpzForm) -> dict[str, np.ndarray]:
     tensors, random = sample.arrays(), np.random.default_rng(list(sample.key))
 
     def latent(variant: int) -> np.ndarray:
-        suffix = f".{variant}" if variant else ""
-        value = tensors["latent" + suffix].astype(np.float32)
-        if "logvar" in tensors:
-            spread = np.exp(tensors["logvar" + suffix].astype(np.float32) / 2)
+        value = tensors[tensor_name(LATENT, variant)].astype(np.float32)
+        if LOGVAR in tensors:
+            spread = np.exp(tensors[tensor_name(LOGVAR, variant)].astype(np.float32) / 2)
             value += spread * random.standard_normal(value.shape, np.float32)
         return (value - np.float32(form.shift)) * np.float32(form.scale)
 
+    size = description.original
     arrays = {"latents": latent(0), "original_size": np.array(size, np.int64), "crop_ltrb": _crop_box(size, bucket)}
-    if flipped := [variant for variant, crop in enumerate(crops) if crop[2]]:
+    flipped = [variant for variant, crop in enumerate(description.crops) if crop.flipped]
+    if flipped:
         arrays["latents_flipped"] = latent(flipped[0])
-    if "mask" in tensors:
+    if MASK in tensors:
         # sd-scripts averages this back down to the latent's size, which undoes the repeating exactly.
-        arrays["alpha_mask"] = tensors["mask"][0].repeat(_STRIDE, 0).repeat(_STRIDE, 1) / np.float32(255)
-    tag = f"_{bucket[1] // _STRIDE}x{bucket[0] // _STRIDE}" if form.tagged else ""
+        arrays["alpha_mask"] = tensors[MASK][0].repeat(_STRIDE, 0).repeat(_STRIDE, 1) / np.float32(255)
+    tag = f"_{bucket.height // _STRIDE}x{bucket.width // _STRIDE}" if form.tagged else ""
     return {name + tag: array for name, array in arrays.items()}
 
 
 def _crop_box(size: Size, bucket: Size) -> np.ndarray:
     """Not the crop that was made: kohya records where the whole image would lie if it were fitted inside the bucket."""
-    ratio = size[0] / size[1]
-    box = (bucket[1] * ratio, bucket[1]) if bucket[0] / bucket[1] > ratio else (bucket[0], bucket[0] / ratio)
-    corner = (np.array(bucket, np.float64) - box) // 2
-    return np.concatenate([corner, corner + box])
+    ratio = size.width / size.height
+    if bucket.width / bucket.height > ratio:
+        fitted = np.array([bucket.height * ratio, bucket.height])
+    else:
+        fitted = np.array([bucket.width, bucket.width / ratio])
+    corner = (np.array(bucket) - fitted) // 2
+    return np.concatenate([corner, corner + fitted])
 
 
 class _Writer:
@@ -188,7 +205,8 @@ class _Writer:
 
     def _withdraw(self, place: PurePath, image: str) -> None:
         reason = "sd-scripts would give it the latent of another image with its stem and size; rename one"
-        if rival := self._owners[place]:
+        rival = self._owners[place]
+        if rival:
             with disk_errors("remove", self._folder / place):
                 (self._folder / place).unlink()
             self._owners[place] = None
@@ -214,7 +232,8 @@ class _Writer:
 def _flags(options: Options, resolution: int) -> str:
     """sd-scripts chooses each image's bucket itself. Under these settings it chooses as the kohya preset does."""
     sides = "--bucket_no_upscale"
-    if sizes := _kohya_buckets(options, resolution).sizes:
+    sizes = _kohya_buckets(options, resolution).sizes
+    if sizes:
         sides = f"--min_bucket_reso {np.min(sizes)} --max_bucket_reso {max(np.max(sizes), resolution)}"
     return (
         f"--cache_latents --cache_latents_to_disk --enable_bucket --resolution {resolution} "
@@ -228,9 +247,13 @@ def _kohya_buckets(options: Options, resolution: int) -> Buckets:
     return Buckets.preset("kohya", resolution, options.upscale, step=step, min_side=least, max_side=most)
 
 
-def _warn_of_other_buckets(shapes: np.ndarray, buckets: Buckets, convention: _NpzForm) -> None:
-    if others := int((buckets.place_all(shapes[:, :2])[0] != shapes[:, 2:]).any(axis=1).sum()):
-        outcome = "encode them again" if convention.tagged else "load them unchecked, and fail on a mixed batch"
+def _warn_of_other_buckets(shapes: np.ndarray, buckets: Buckets, form: _NpzForm) -> None:
+    """`shapes` has each image's size and its bucket."""
+    sizes, ours = shapes[:, 0], shapes[:, 1]
+    theirs, _ = buckets.place_all(sizes)
+    others = int((theirs != ours).any(axis=1).sum())
+    if others:
+        outcome = "encode them again" if form.tagged else "load them unchecked, and fail on a mixed batch"
         log.warning(
             f"sd-scripts will choose another bucket for {others:,} of these {len(shapes):,} images, and so {outcome}. "
             "Encode with --buckets kohya, then export again."

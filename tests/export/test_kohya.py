@@ -6,6 +6,7 @@ from PIL import Image
 import latentcache as lc
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.export import export_kohya
+from latentcache.sizes import Size
 from tests.support import make_folder, picture, run
 from tests.tiny import tiny_vae
 
@@ -42,7 +43,7 @@ def test_sd_scripts_would_train_on_what_diffusers_gives(tmp_path, model, caplog)
 
     result = export_kohya(cache, tmp_path / "out")
     assert (result.files, result.skipped) == (1, [])
-    assert "another bucket" not in caplog.text
+    assert "another bucket" not in caplog.text and "holds out" not in caplog.text
     assert files(tmp_path / "out") == [f"5_cat/a.b_0087x0048{suffix}"]
     tag = "_6x10" if tagged else ""
     with np.load(tmp_path / "out" / files(tmp_path / "out")[0]) as file:
@@ -76,7 +77,7 @@ def test_sd_scripts_would_train_on_what_diffusers_gives(tmp_path, model, caplog)
 def test_the_crop_box_is_kohyas_own(size, bucket, box):
     from latentcache.export.kohya import _crop_box
 
-    assert _crop_box(size, tuple(map(int, bucket.split("x")))).tolist() == box
+    assert _crop_box(Size(*size), Size(*map(int, bucket.split("x")))).tolist() == box
 
 
 def test_a_cache_with_variances_gives_one_seeded_draw(tmp_path):
@@ -113,6 +114,15 @@ def test_buckets_that_kohya_would_not_choose_are_warned_of(tmp_path, caplog):
     cache = encode(make_folder(tmp_path / "source", 3), tmp_path / "cache", buckets="64x64")
     export_kohya(cache, tmp_path / "out")
     assert "another bucket for 2 of these 3" in caplog.text
+
+
+def test_held_out_images_are_exported_and_warned_of(tmp_path, caplog):
+    source = make_folder(tmp_path / "source", 6)
+    cache = encode(source, tmp_path / "cache", "flux1", validation=0.5, resolution=[64, 96])
+    held_out = {sample["json"]["path"] for sample in cache.webdataset(validation=True)}
+    assert 0 < len(held_out) < 6
+    assert export_kohya(cache, tmp_path / "out").files == 6
+    assert f"holds out {len(held_out)} of these for validation, such as {min(held_out)!r}" in caplog.text
 
 
 def test_each_of_several_sources_has_its_folder(tmp_path):
