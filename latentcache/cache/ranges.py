@@ -1,9 +1,7 @@
 """Many byte ranges of several files, read into one buffer with few requests. `reader` judges what arrives."""
 
-import os
-import stat
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
@@ -13,7 +11,6 @@ import numpy as np
 
 from latentcache.errors import MissingError
 from latentcache.storage import Storage
-from latentcache.storage.base import disk_errors
 
 NO_LIMIT = 1 << 62
 
@@ -36,15 +33,15 @@ class Requests:
         """The columns have an entry for each range, and at least one. Only neighbouring entries are merged."""
         ends = offsets + lengths
         firsts = _first_ranges(files, file, offsets, ends)
-        counts = np.diff(firsts, append=len(offsets))
+        stops = np.append(firsts[1:], len(offsets))
         request_offsets = offsets[firsts]
-        request_lengths = ends[firsts + counts - 1] - request_offsets
+        request_lengths = ends[stops - 1] - request_offsets
         request_ends = np.cumsum(request_lengths)
         request_starts = request_ends - request_lengths
 
         self.size = int(request_ends[-1])
         # In the buffer, for each range:
-        self.starts = offsets + np.repeat(request_starts - request_offsets, counts)
+        self.starts = offsets + np.repeat(request_starts - request_offsets, stops - firsts)
         self.ends = self.starts + lengths
         # For each request:
         self._files, self._file, self._offsets = files, file[firsts].tolist(), request_offsets.tolist()
@@ -81,7 +78,7 @@ class Requests:
                 continue
             targets = ((offsets[request], buffer[starts[request] : starts[request + 1]]) for request in requests)
             with suppress(MissingError):
-                for request, length in zip(requests, _read_into(file.storage, file.name, targets), strict=True):
+                for request, length in zip(requests, file.storage.read_into(file.name, targets), strict=True):
                     received(request, length)
         list(run(download, downloads))
 
@@ -97,20 +94,3 @@ def _first_ranges(files: Sequence[RangedFile], file: np.ndarray, offsets: np.nda
     piece = (offsets - run_offset) // request_bytes
     begins[1:] |= piece[1:] != piece[:-1]
     return np.flatnonzero(begins)
-
-
-def _read_into(storage: Storage, name: str, targets: Iterable[tuple[int, memoryview]]) -> Iterator[int]:
-    path = storage.url(name)
-    with disk_errors("read", path):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise MissingError(f"{path} is not a plain file. Restore it from a copy.")
-            for offset, target in targets:
-                received = count = os.preadv(descriptor, [target], offset)
-                while count and received < len(target):
-                    count = os.preadv(descriptor, [target[received:]], offset + received)
-                    received += count
-                yield received
-        finally:
-            os.close(descriptor)

@@ -52,7 +52,8 @@ class Spans:
     problems: dict[int, DamageError] = field(default_factory=dict)
 
     def sound(self) -> np.ndarray:
-        return np.delete(np.arange(len(self.rows)), list(self.problems))
+        samples = np.arange(len(self.rows))
+        return np.delete(samples, list(self.problems)) if self.problems else samples
 
     def condemn(self, sample: int, cause: str) -> None:
         tar, key = self.tars[self.tar[sample]], self.rows["key"][sample].tobytes().hex()
@@ -61,9 +62,10 @@ class Spans:
     def bounds(self, member: Member) -> Iterator[tuple[int, int]]:
         """Where each sample's member starts and stops in the buffer. A damaged sample's is empty."""
         starts = self.starts + member_offset(self.rows, member)
-        lengths = self.rows[f"{member}_length"].copy()
-        lengths[list(self.problems)] = 0
-        return zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        stops = starts + self.rows[f"{member}_length"]
+        for sample in self.problems:
+            stops[sample] = starts[sample]
+        return zip(starts.tolist(), stops.tolist(), strict=True)
 
 
 def fetch(
@@ -122,6 +124,11 @@ def is_whole(storage: Storage, name: str, expected: bytes) -> bool:
         return digest_blocks(storage.blocks(name)) == expected
     except MissingError:
         return False
+
+
+def has_size(storage: Storage, name: str, size: int) -> bool:
+    """Whether a file has a last byte there, and nothing after it."""
+    return len(storage.read(name, size - 1, size + 1)) == 1
 
 
 def read_header(storage: Storage, folder: str, name: str) -> tuple[Shard, bytes]:
@@ -253,16 +260,23 @@ def _read_spans(
 
 def _pass_through(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Spans]:
     """The spans of these sound rows, a bounded number of bytes at a time. Each overwrites the one before."""
-    offsets, lengths = rows["offset"].astype(np.int64), rows["length"].astype(np.int64)
-    costs = lengths.copy()
-    costs[1:] += np.clip(offsets[1:] - (offsets + lengths)[:-1], 0, _PASS_GAP_BYTES)
-    bytes_before = np.cumsum(costs) - costs
-    cuts = np.flatnonzero(np.diff(bytes_before // _PASS_BYTES)) + 1
     tars, buffers = [RangedFile(storage, shard.tar, _PASS_GAP_BYTES, NO_LIMIT)], Buffers()
-    for part in np.split(rows, cuts):
+    for part in _parts(rows):
         spans = _read_spans(tars, np.zeros(len(part), int), part, {}, buffers)
         yield spans
         buffers.give_back(spans.buffer)
+
+
+def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Runs of rows whose spans, with the small gaps between them, come to about `_PASS_BYTES`."""
+    first = held = end = 0
+    for position, (offset, length) in enumerate(zip(rows["offset"].tolist(), rows["length"].tolist(), strict=True)):
+        if held >= _PASS_BYTES:
+            yield rows[first:position]
+            first, held = position, 0
+        gap, end = offset - end, offset + length
+        held += length + gap if 0 < gap <= _PASS_GAP_BYTES else length
+    yield rows[first:]
 
 
 def _members(spans: Spans) -> Iterator[Members | None]:

@@ -9,7 +9,7 @@ from xxhash import xxh3_128
 from latentcache.cache import index
 from latentcache.cache.index import Shard
 from latentcache.cache.sample import Sample, parse_ids
-from latentcache.cache.shard import BLOCK, member_key, member_length, pack_sample, padded
+from latentcache.cache.shard import BLOCK, MEMBERS, member_key, member_length, pack_sample, padded
 from latentcache.errors import MissingError
 from latentcache.hashing import NO_ID
 from latentcache.storage import Storage
@@ -34,30 +34,32 @@ def recover(storage: Storage, folder: str, name: str) -> Recovered | None:
 
 
 def _recover(storage: Storage, folder: str, name: str) -> Recovered | None:
-    tar, rows, sound, width = _HashingReader(storage.blocks(f"{folder}/{name}.tar")), bytearray(), list[bool](), 0
-    while len(sound) < index.MAX_SAMPLES:
+    tar = _HashingReader(storage.blocks(f"{folder}/{name}.tar"))
+    packed_rows, intact, tensor_count = bytearray(), list[bool](), 0
+    while len(intact) < index.MAX_SAMPLES:
         offset = tar.position
-        if (found := _read_sample(tar)) is None:
+        found = _read_sample(tar)
+        if found is None:
             break
-        sample, intact = found
-        width = width or len(sample.tensor_ids)
-        if len(sample.tensor_ids) != width:
+        sample, has_its_tensors = found
+        tensor_count = tensor_count or sample.tensor_count  # the first sample's
+        if sample.tensor_count != tensor_count:
             break
-        rows += pack_sample(sample, name, len(sound), offset)[1]
-        sound.append(intact)
-    if not sound:
+        _, row = pack_sample(sample, name, len(intact), offset)
+        packed_rows += row
+        intact.append(has_its_tensors)
+    if not intact:
         return None
-    shard = Shard(folder, name, len(sound), width // 16, *tar.finish())
-    table = np.frombuffer(rows, index.row_dtype(shard.tensor_count))
-    table["tensor_ids"][~np.array(sound)] = NO_ID
-    return Recovered(shard, table)
+    rows = np.frombuffer(packed_rows, index.row_dtype(tensor_count))
+    rows["tensor_ids"][~np.array(intact)] = NO_ID
+    return Recovered(Shard(folder, name, len(intact), tensor_count, *tar.finish()), rows)
 
 
 def _read_sample(tar: "_HashingReader") -> tuple[Sample, bool] | None:
     """The next sample, and whether its tensors have the checksum that its JSON states."""
     members = []
     try:
-        for _ in range(3):
+        for _ in MEMBERS:
             header = tar.read(BLOCK)
             length = member_length(header)
             if not 0 <= length <= index.MAX_SAMPLE_BYTES:

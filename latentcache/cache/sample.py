@@ -110,6 +110,10 @@ class Sample:
         ids = f'"id":"{id.hex()}","tensor_ids":"{tensor_ids.hex()}","checksum":"{xxh3_64_hexdigest(tensors)}"'
         return cls(key, id, tensor_ids, tensors, f"{{{entries}{ids}}}".encode(), caption.encode(errors="replace"))
 
+    @property
+    def tensor_count(self) -> int:
+        return len(self.tensor_ids) // 16
+
     def description(self) -> dict[str, Any]:
         """The JSON member, as it stands."""
         try:
@@ -161,7 +165,7 @@ def parse_ids(text: bytes) -> StatedIds | None:
 def parse_description(text: bytes) -> Description | None:
     """None if it is not valid. Another writer may leave out the resized size, the metadata and the content."""
     try:
-        value = json.loads(text)
+        value = json.loads(text.decode())  # given bytes, it would first guess their encoding
         bucket = value["target_size"]
         return Description(
             str(value["path"]),

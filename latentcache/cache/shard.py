@@ -43,7 +43,7 @@ class ShardWriter:
     def add(self, sample: Sample) -> None:
         span, row = pack_sample(sample, self._name, self.count, self.size)
         self._rows += row
-        self._tensor_count = len(sample.tensor_ids) // 16
+        self._tensor_count = self._tensor_count or sample.tensor_count
         self.count += 1
         self._append(span)
 

@@ -18,6 +18,8 @@ from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
 
 MAX_REPEATS = 1_000_000
+_MAX_FOLD = 16
+_LATEST_DATE = 1e11  # in seconds; `datetime` fails on much later ones
 _NO_TABLE = TableFile("", 0, "")
 
 
@@ -51,7 +53,8 @@ def regrouped(group: str, label: str, new_label: str) -> str:
     """What a group of the source with this label is called under another label."""
     if label == new_label:
         return group
-    inner = "" if group == (label or "default") else group.removeprefix(f"{label}/" if label else "")
+    is_whole_source = group == (label or "default")
+    inner = "" if is_whole_source else group.removeprefix(f"{label}/" if label else "")
     return "/".join(filter(None, [new_label, inner])) or "default"
 
 
@@ -99,9 +102,13 @@ class Snapshot:
     def to_bytes(self) -> bytes:
         header = asdict(self)
         del header["checksum"]
-        header["subsets"] = [{key: value for key, value in s.items() if value != ()} for s in header["subsets"]]
+        # What the first release did not write is left out at its default, so that its headers keep their bytes.
+        for subset in header["subsets"]:
+            if not subset["labels"]:
+                del subset["labels"]
         if self.text:
-            header["text"] = {key: value for key, value in header["text"].items() if value is not None}
+            if self.text.encoders is None:
+                del header["text"]["encoders"]
             header["text"]["empty"]["hash"] = self.text.empty.hash.hex()
         return seal(header)
 
@@ -121,7 +128,7 @@ def read_snapshot(storage: Storage, number: int) -> Snapshot:
 def _parse(header: dict[str, Any]) -> Snapshot:
     """Build a snapshot from JSON that a stranger may have written."""
     normalisation = Normalisation.from_json(header["normalisation"])
-    if not (1 <= normalisation.fold <= 16 and np.isfinite(normalisation.shift + normalisation.scale).all()):
+    if not (1 <= normalisation.fold <= _MAX_FOLD and np.isfinite(normalisation.shift + normalisation.scale).all()):
         raise ValueError("normalisation")
     return Snapshot(
         model=str(header["model"]),
@@ -134,7 +141,7 @@ def _parse(header: dict[str, Any]) -> Snapshot:
         encoded_with=dict(header["encoded_with"]),
         lineage=str(header["lineage"]),
         number=int(header["number"]),
-        created=min(max(0.0, float(header["created"])), 1e11),
+        created=min(max(0.0, float(header["created"])), _LATEST_DATE),
         shards=_parse_table(header["shards"]),
         skipped=_parse_table(header["skipped"]),
         checksum=header["checksum"],

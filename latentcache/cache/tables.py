@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 from safetensors import SafetensorError
@@ -15,12 +15,14 @@ from latentcache.cache.index import Shard
 from latentcache.cache.reader import is_whole
 from latentcache.cache.shard import BLOCK
 from latentcache.errors import MissingError
-from latentcache.hashing import digest
+from latentcache.hashing import ID, digest
 from latentcache.storage import Storage
 
 MAX_TABLE_BYTES = 512 << 20  # five million shards
 MAX_SIDE = 65_536
 LOST = "its stored copy was damaged; encode again to restore it"  # the reason that a repair gives
+_MAX_HEADER_BYTES = 64 << 10
+_LEAST_SAMPLE_BYTES = 5 * BLOCK  # three tar headers, the tensors and the JSON
 _MAX_LINE_BYTES = 1 << 20
 
 SHARDS = np.dtype(
@@ -56,7 +58,7 @@ class TableFile:
     hash: str
 
 
-def shard_row(shard: Shard, subset: int, companion: Shard | None = None) -> tuple:
+def shard_row(shard: Shard, subset: int, companion: Shard | None = None) -> tuple[bytes | int, ...]:
     """A row of the shard table."""
     width, height = map(int, shard.folder.removeprefix("shards/").split("x"))
     text = (bytes.fromhex(companion.name), companion.size, companion.hash) if companion else (b"", 0, b"")
@@ -65,8 +67,7 @@ def shard_row(shard: Shard, subset: int, companion: Shard | None = None) -> tupl
 
 
 def shard_of(row: np.void) -> Shard:
-    values: Any = row.item()
-    name, _, width, height, count, tensor_count, size, tar_hash = values[:8]
+    name, _, width, height, count, tensor_count, size, tar_hash, *_ = cast(tuple, row.item())
     return Shard(layout.bucket_folder(width, height), name.hex(), count, tensor_count, size, tar_hash)
 
 
@@ -77,7 +78,10 @@ def companion_of(row: np.void) -> Shard | None:
 
 def shards_bytes(table: np.ndarray) -> bytes:
     columns = {name: np.ascontiguousarray(table[name]) for name in SHARDS.names or ()}
-    return save({name: c.view(np.uint8).reshape(-1, 16) if c.dtype.kind == "V" else c for name, c in columns.items()})
+    for name, column in columns.items():
+        if column.dtype == ID:  # safetensors has no such type
+            columns[name] = column.view(np.uint8).reshape(-1, ID.itemsize)
+    return save(columns)
 
 
 def skipped_bytes(skips: Iterable[Skip]) -> bytes:
@@ -92,7 +96,7 @@ def write_table(storage: Storage, generation: int, kind: str, data: bytes, rows:
 
 def read_shards(storage: Storage, file: TableFile, subset_count: int) -> np.ndarray:
     try:
-        data = storage.read(file.name, 0, min(file.rows * SHARDS.itemsize + 65_536, MAX_TABLE_BYTES))
+        data = storage.read(file.name, 0, min(file.rows * SHARDS.itemsize + _MAX_HEADER_BYTES, MAX_TABLE_BYTES))
     except MissingError:
         raise damage(storage, file.name, "it is missing") from None
     if digest(data).hex() != file.hash:
@@ -128,5 +132,5 @@ def _in_range(table: np.ndarray, subset_count: int) -> bool:
     return bool(
         all(((table[name] > 0) & (table[name] <= limit)).all() for name, limit in limits.items())
         and (table["subset"] < subset_count).all()
-        and (table["size"] >= table["count"].astype(np.uint64) * 5 * BLOCK).all()
+        and (table["size"] >= table["count"].astype(np.uint64) * _LEAST_SAMPLE_BYTES).all()
     )

@@ -26,7 +26,8 @@ class TextIdentity:
     @classmethod
     def from_json(cls, recipe: dict[str, Any], record: dict[str, Any] | None) -> "TextIdentity":
         if record is None:  # the first release's recipe itself describes the loaded encoders
-            return cls(recipe, loaded=[_parse(e | {"weights": [e["weights"]]}) for e in recipe.get("encoders", ())])
+            encoders = [encoder | {"weights": [encoder["weights"]]} for encoder in recipe.get("encoders", ())]
+            return cls(recipe, loaded=list(map(_parse, encoders)))
         return cls(recipe, record["files"], record["transformers"], list(map(_parse, record["loaded"])))
 
     def record(self) -> dict[str, Any]:
@@ -38,9 +39,9 @@ class TextIdentity:
         if not 0 < len(self.loaded) == len(other.loaded):
             return Likeness.DIFFERENT
         pairs = list(zip(self.loaded, other.loaded, strict=True))
-        if any(self.recipe.get(name) != other.recipe.get(name) for name in _SETTINGS) or any(
-            set(ours["weights"]).isdisjoint(theirs["weights"]) for ours, theirs in pairs
-        ):
+        other_settings = any(self.recipe.get(name) != other.recipe.get(name) for name in _SETTINGS)
+        other_weights = any(set(ours["weights"]).isdisjoint(theirs["weights"]) for ours, theirs in pairs)
+        if other_settings or other_weights:
             return Likeness.DIFFERENT
         if all(ours[part] == theirs[part] for ours, theirs in pairs for part in ("config", "tokenizer")):
             return Likeness.SAME
@@ -54,4 +55,5 @@ class TextIdentity:
 
 def _parse(encoder: dict[str, Any]) -> dict[str, Any]:
     """`weights` has a hash for each way in which transformers has named the tensors."""
-    return {"weights": list(map(str, encoder["weights"]))} | {p: str(encoder[p]) for p in ("config", "tokenizer")}
+    weights = list(map(str, encoder["weights"]))
+    return {"weights": weights, "config": str(encoder["config"]), "tokenizer": str(encoder["tokenizer"])}

@@ -23,7 +23,7 @@ from latentcache.cache.history import (
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import read_header, read_rows
 from latentcache.cache.removal import explaining_removal
-from latentcache.cache.snapshot import read_snapshot
+from latentcache.cache.snapshot import Snapshot, read_snapshot
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.storage import Storage
 from latentcache.storage.base import disk_errors
@@ -43,6 +43,32 @@ class Copied:
 def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], object] = lambda *_: None) -> Copied:
     """The copy has the same number and checksum, so a training run's saved state fits either."""
     source, snapshot = cache.storage, cache.snapshot
+    generation, has_snapshot = _check_destination(destination, snapshot)
+    claim(destination)
+    sizes, listed = {file.name: file.size for file in destination.entries()}, cache.listed()
+    missing = [shard for shard in listed if not _is_there(shard, sizes)]
+    sent, total = 0, sum(shard.size for shard in missing)
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        with explaining_removal(source, snapshot.number):
+            for size in pool.map(lambda shard: _copy_shard(source, destination, shard), missing):
+                sent += size
+                on_progress(sent, total)
+            if not has_snapshot:
+                for table in (snapshot.shards, snapshot.skipped):
+                    _copy_file(source, destination, table.name, bytes.fromhex(table.hash))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if not has_snapshot:
+        commit(destination, generation, snapshot.number, snapshot.to_bytes())
+    for tag, number in read_tags(source).items():
+        if number == snapshot.number and read_tag(destination, tag) is None:
+            write_tag(destination, tag, number)
+    return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent, max(generation, snapshot.number))
+
+
+def _check_destination(destination: Storage, snapshot: Snapshot) -> tuple[int, bool]:
+    """Refuse one that cannot take this snapshot. Gives its generation, and whether it has the snapshot already."""
     if not destination.listable:
         raise UsageError(f"{destination.root} cannot be written to. Give a folder or an object store.")
     layout.require_cache_or_empty(destination)
@@ -56,34 +82,16 @@ def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], o
             f"{destination.root} is already at snapshot {generation}, so it cannot take this snapshot "
             f"{snapshot.number}. Copy to a new folder, or update it with `latentcache encode --reuse`."
         )
-    claim(destination)
-    sizes, listed = {entry.name: entry.size for entry in destination.entries()}, cache.listed()
-    missing = [
-        shard
-        for shard in listed
-        if (sizes.get(shard.tar), sizes.get(shard.index)) != (shard.size, shard.index_size)
-        or layout.aside_file(shard.tar) in sizes
-    ]
-    sent, total = 0, sum(shard.size for shard in missing)
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        with explaining_removal(source, snapshot.number):
-            for size in pool.map(lambda shard: _copy_shard(source, destination, shard), missing):
-                on_progress(sent := sent + size, total)
-            for table in () if present else (snapshot.shards, snapshot.skipped):
-                _copy_file(source, destination, table.name, bytes.fromhex(table.hash))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if not present:
-        commit(destination, generation, snapshot.number, snapshot.to_bytes())
-    for tag, number in read_tags(source).items():
-        if number == snapshot.number and read_tag(destination, tag) is None:
-            write_tag(destination, tag, number)
-    return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent, max(generation, snapshot.number))
+    return generation, present
+
+
+def _is_there(shard: Shard, sizes: dict[str, int]) -> bool:
+    complete = sizes.get(shard.tar) == shard.size and sizes.get(shard.index) == shard.index_size
+    return complete and layout.aside_file(shard.tar) not in sizes
 
 
 def _copy_shard(source: Storage, destination: Storage, shard: Shard) -> int:
-    recipe = read_header(source, shard.folder, shard.name)[1]
+    _, recipe = read_header(source, shard.folder, shard.name)
     rows = read_rows(source, shard)
     _copy_file(source, destination, shard.tar, shard.hash)
     destination.write(shard.index, index.pack_header(shard, recipe) + rows.tobytes())

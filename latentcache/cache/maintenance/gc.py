@@ -4,11 +4,12 @@ import time
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 
 from latentcache.cache import layout, tables
 from latentcache.cache.cache import Cache
 from latentcache.cache.history import lost_number, read_tags, refuse_newer_format, usable_numbers
-from latentcache.cache.reader import is_whole
+from latentcache.cache.reader import has_size, is_whole
 from latentcache.errors import DamageError, MissingError, UsageError
 from latentcache.phrases import counted
 from latentcache.storage import Storage, StoredFile
@@ -25,7 +26,7 @@ class Garbage:
 
     @property
     def size(self) -> int:
-        return sum(entry.size for entry in self.files)
+        return sum(file.size for file in self.files)
 
 
 def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS, force: bool = False) -> Garbage:
@@ -40,53 +41,48 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
     if not storage.listable:
         raise UsageError(f"{storage.root} cannot be written to. Run gc where the cache is stored.")
     now, grace = time.time(), grace_days * 86_400
-    entries = list(storage.entries())
-    modified = {entry.name: entry.modified for entry in entries if entry.name.startswith(("snapshots/", "damaged/"))}
+    stored = list(storage.entries())
+    sizes = {file.name: file.size for file in stored}
+    modified = {file.name: file.modified for file in stored if file.name.startswith(("snapshots/", "damaged/"))}
     tags, numbers = read_tags(storage), usable_numbers(storage)
-    tagged, sizes = set(tags.values()), {entry.name: entry.size for entry in entries}
-    gaps = list(_missing_snapshots(storage, tags))
-    garbage, needed, released = Garbage(), set[str](), set[str]()
-    superseded = now
+    garbage, gaps = Garbage(), list(_missing_snapshots(storage, tags))
+    needed, released = set[str](), set[str]()  # the files of the snapshots that stay, and of those that go
+
+    tagged, superseded = set(tags.values()), now
     for age, number in enumerate(reversed(numbers)):
         cache = Cache(storage, number)
-        if age >= keep and (number in tagged or now - superseded < grace):
-            garbage.spared[number] = "tagged" if number in tagged else "superseded within the grace period"
-        elif age >= keep:
-            garbage.snapshots.insert(0, number)
+        if age >= keep and number in tagged:
+            garbage.spared[number] = "tagged"
+        elif age >= keep and now - superseded < grace:
+            garbage.spared[number] = "superseded within the grace period"
         if age < keep or number in garbage.spared:
-            gaps += _gaps(cache, sizes, needed, newest=not age)
+            gaps += _gaps(cache, sizes, needed, newest=age == 0)
             needed.update(_files(cache))
         else:
+            garbage.snapshots.insert(0, number)
             released.update(_files(cache))
         # A copy of a snapshot supersedes the one before when it arrives, not when it was made.
-        superseded = min(max(cache.snapshot.created, modified.get(layout.snapshot_file(number), now)), now)
+        arrived = modified.get(layout.snapshot_file(number), now)
+        superseded = min(max(cache.snapshot.created, arrived), now)
+
     # Readers may still be on a snapshot that was set aside, and nothing says which files it lists.
     set_aside = max((when for name, when in modified.items() if layout.SNAPSHOT_ASIDE.fullmatch(name)), default=0)
-
-    def is_garbage(entry: StoredFile) -> bool:
-        idle = max(0.0, now - max(entry.modified, set_aside))
-        if entry.name in needed or entry.name in released:
-            return entry.name not in needed
-        if layout.STAGED_SMALL_FILE.fullmatch(entry.name):
-            return idle >= _STAGING_SECONDS
-        match = layout.SHARD.fullmatch(entry.name) or layout.TABLE.fullmatch(entry.name)
-        # A file of the newest generation belongs to an encode that is running or was interrupted.
-        if not match or not numbers or layout.generation_of(match["unique"]) >= numbers[-1]:
-            return False
-        return idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
-
-    files = list(filter(is_garbage, entries))
-    if any(entry.name.endswith(".tar") and layout.aside_file(entry.name) not in sizes for entry in files):
-        gaps += _lost_in_repair(Cache(storage, numbers[-1]))
+    newest, files = max(numbers, default=0), []
+    for file in stored:
+        idle = max(0.0, now - max(file.modified, set_aside))
+        if file.name not in needed and (file.name in released or _is_abandoned(file.name, idle, grace, newest)):
+            files.append(file)
+    if any(file.name.endswith(".tar") and layout.aside_file(file.name) not in sizes for file in files):
+        gaps += _lost_in_repair(Cache(storage, newest))
     if gaps and not force:
         more = f", and {counted(len(gaps) - 1, 'other fault')}" if len(gaps) > 1 else ""
         raise DamageError(
             f"gc removes nothing from {storage.root}, since old files may hold the only sound copy: {gaps[0]}{more}. "
             "Run `latentcache verify --repair` and then `latentcache encode`, or add --force to do without them."
         )
-    asides = {layout.aside_file(entry.name) for entry in files}
-    files += [entry for entry in entries if entry.name in asides]
-    garbage.files = sorted(files, key=lambda e: (not e.name.startswith("snapshots/"), not e.name.endswith(".idx")))
+    asides = {layout.aside_file(file.name) for file in files}
+    files += [file for file in stored if file.name in asides]
+    garbage.files = sorted(files, key=_deletion_order)
     return garbage
 
 
@@ -97,14 +93,35 @@ def superseded_bytes(storage: Storage) -> int:
         return 0
     staying = {numbers[-1], *read_tags(storage).values()}.intersection(numbers)
     needed = set[str]().union(*(_files(Cache(storage, number)) for number in staying))
-    entries = (e for folder in ("shards", layout.TEXT_FOLDER) for e in storage.entries(folder) if e.name not in needed)
-    matches = ((entry, layout.SHARD.fullmatch(entry.name)) for entry in entries)
-    return sum(entry.size for entry, match in matches if match and layout.generation_of(match["unique"]) < numbers[-1])
+    total = 0
+    for file in chain(storage.entries("shards"), storage.entries(layout.TEXT_FOLDER)):
+        match = None if file.name in needed else layout.SHARD.fullmatch(file.name)
+        if match and layout.generation_of(match["unique"]) < numbers[-1]:
+            total += file.size
+    return total
 
 
 def collect(storage: Storage, garbage: Garbage) -> None:
-    for entry in garbage.files:
-        storage.delete(entry.name)
+    for file in garbage.files:
+        storage.delete(file.name)
+
+
+def _is_abandoned(name: str, idle: float, grace: float, newest: int) -> bool:
+    """Whether a file that no snapshot lists is one of ours, and one that nobody can still be writing or reading."""
+    if layout.STAGED_SMALL_FILE.fullmatch(name):
+        return idle >= _STAGING_SECONDS
+    match = layout.SHARD.fullmatch(name) or layout.TABLE.fullmatch(name)
+    # A file of the newest generation belongs to an encode that is running or was interrupted.
+    if not match or layout.generation_of(match["unique"]) >= newest:
+        return False
+    return idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
+
+
+def _deletion_order(file: StoredFile) -> int:
+    """A snapshot goes before the files that it lists, and an index before its tar."""
+    if file.name.startswith("snapshots/"):
+        return 0
+    return 1 if file.name.endswith(".idx") else 2
 
 
 def _missing_snapshots(storage: Storage, tags: dict[str, int]) -> Iterator[str]:
@@ -121,7 +138,8 @@ def _gaps(cache: Cache, sizes: dict[str, int], checked: Container[str], newest: 
     for shard in cache.listed():
         if shard.tar not in checked and (newest or layout.aside_file(shard.tar) not in sizes):
             for name, size in ((shard.tar, shard.size), (shard.index, shard.index_size)):
-                if sizes.get(name) != size and (fault := _size_fault(storage, name, size)):
+                fault = None if sizes.get(name) == size else _size_fault(storage, name, size)
+                if fault:
                     yield f"snapshot {snapshot.number} needs {name}, which {fault}"
     if layout.aside_file(snapshot.skipped.name) in sizes:
         return
@@ -140,7 +158,7 @@ def _lost_in_repair(cache: Cache) -> Iterator[str]:
 def _size_fault(storage: Storage, name: str, size: int) -> str | None:
     """Asks the file itself, as the listing may be older than the snapshot, and follows no link."""
     try:
-        return None if len(storage.read(name, size - 1, size + 1)) == 1 else "has the wrong size"
+        return None if has_size(storage, name, size) else "has the wrong size"
     except MissingError:
         return "is missing"
 

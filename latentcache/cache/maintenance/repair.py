@@ -37,16 +37,18 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
     mendable = set(map(layout.snapshot_file, verdict.damaged_snapshots + verdict.damaged_skip_lists))
     small = (fault.file for fault in verdict.faults if fault.file.startswith(("tags/", "snapshots/")))
     result.remaining = [name for name in small if name not in mendable]
-    damaged = {
-        tar: s for tar, s in verdict.damaged_shards.items() if not _reindex(storage, s, verdict.recipes.get(tar))
-    }
+    damaged = {}
+    for tar, shard in verdict.damaged_shards.items():
+        if not _reindex(storage, shard, verdict.recipes.get(tar)):
+            damaged[tar] = shard
     cache = Cache(storage, sound[-1]) if sound else None
     listed = {shard.tar for shard in cache.listed()} if cache else set()
     for tar, shard in damaged.items():
         if shard and tar not in listed:
             with suppress(DamageError, MissingError):  # without its header, nothing says what recipe it had
-                _rewrite(storage, shard, read_header(storage, shard.folder, shard.name)[1], generation)
-    if cache and (listed & damaged.keys() or sound[-1] in verdict.damaged_skip_lists):
+                _, recipe = read_header(storage, shard.folder, shard.name)
+                _rewrite(storage, shard, recipe, generation)
+    if cache and (listed & damaged.keys() or cache.snapshot.number in verdict.damaged_skip_lists):
         _republish(cache, damaged, verdict, generation, result)
     skip_lists = [Cache(storage, number).snapshot.skipped.name for number in verdict.damaged_skip_lists]
     for name in [*damaged, *skip_lists, *map(layout.snapshot_file, verdict.damaged_snapshots)]:
@@ -59,36 +61,41 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
 
 def _reindex(storage: Storage, shard: Shard | None, recipe: bytes | None) -> bool:
     """Write a listed shard's index again, if its tar is whole."""
-    if shard and recipe and (found := recover(storage, shard.folder, shard.name)) and found.shard == shard:
-        found.write_index(storage, recipe)
-        return True
-    return False
+    if not (shard and recipe):
+        return False
+    found = recover(storage, shard.folder, shard.name)
+    if not found or found.shard != shard:
+        return False
+    found.write_index(storage, recipe)
+    return True
 
 
 def _republish(cache: Cache, damaged: Container[str], verdict: Verdict, generation: int, result: Repair) -> None:
-    storage, draft = cache.storage, cache.snapshot
-    text_recipe = digest_json(draft.text.recipe) if draft.text else b""
-    if draft.text and draft.text.empty.tar in damaged:
-        empty = _rewrite(storage, draft.text.empty, text_recipe, generation)
+    storage, pending = cache.storage, cache.snapshot
+    text_recipe = digest_json(pending.text.recipe) if pending.text else b""
+    if pending.text and pending.text.empty.tar in damaged:
+        empty = _rewrite(storage, pending.text.empty, text_recipe, generation)
         # Without it the snapshot offers no embeddings, and the next encode finds the others as donors.
-        draft = replace(draft, text=replace(draft.text, empty=empty) if empty else None)
-    rows, skips = [], [] if draft.number in verdict.damaged_skip_lists else list(cache.skipped())
+        pending = replace(pending, text=replace(pending.text, empty=empty) if empty else None)
+    rows = []
+    skips = [] if pending.number in verdict.damaged_skip_lists else list(cache.skipped())
     paths = {fault.key: fault.path for fault in verdict.faults if fault.path}
     for position, row in enumerate(cache.shards):
         shard: Shard | None = tables.shard_of(row)
-        companion = cache.companion(position) if draft.text else None
+        companion = cache.companion(position) if pending.text else None
         pair = [part for part in (shard, companion) if part]
         if any(part.tar in damaged for part in pair):
+            # A sample stays only if it is sound in both.
             keys = set.intersection(*({sample.key for sample in salvage_samples(storage, part)} for part in pair))
-            shard = _rewrite(storage, pair[0], draft.recipe_id, generation, keys)
+            shard = _rewrite(storage, pair[0], pending.recipe_id, generation, keys)
             companion = companion and _rewrite(storage, companion, text_recipe, generation, keys)
             lost = _name_lost(storage, pair[0], keys, paths)
             skips += [Skip(name, tables.LOST) for name in lost]
             result.lost += len(lost)
         if shard:
             rows.append(tables.shard_row(shard, int(row["subset"]), companion))
-    result.lost_text = draft.has_lost_text
-    result.snapshot = publish(storage, generation, draft, np.array(rows, tables.SHARDS), skips).number
+    result.lost_text = pending.has_lost_text
+    result.snapshot = publish(storage, generation, pending, np.array(rows, tables.SHARDS), skips).number
 
 
 def _name_lost(storage: Storage, shard: Shard, saved: set[bytes], paths: dict[str | None, str]) -> list[str]:

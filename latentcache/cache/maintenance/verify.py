@@ -14,7 +14,7 @@ from latentcache.cache.cache import Cache
 from latentcache.cache.damage import DamagedFileError
 from latentcache.cache.history import lost_number, read_tag, tag_names, usable_numbers
 from latentcache.cache.index import Shard
-from latentcache.cache.reader import find_damaged, is_whole, read_header, read_unchecked_json, salvage_rows
+from latentcache.cache.reader import find_damaged, has_size, is_whole, read_header, read_unchecked_json, salvage_rows
 from latentcache.cache.sample import parse_description
 from latentcache.cache.sealed import NewerFormatError, read_sealed
 from latentcache.errors import DamageError, LatentCacheError, MissingError
@@ -68,9 +68,8 @@ def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda 
                 verdict.damaged_shards[shard.tar] = shard
             elif set_aside:
                 verdict.restored.append(shard.tar)
-    verdict.incomplete = [
-        " ".join([str(n), *(f"({tag})" for tag in tags if tags[tag] == n)]) for n in sorted(incomplete)
-    ]
+    for number in sorted(incomplete):
+        verdict.incomplete.append(str(number) + "".join(f" ({tag})" for tag in tags if tags[tag] == number))
     return verdict
 
 
@@ -108,7 +107,8 @@ def _listed_shards(
         try:
             cache = Cache(storage, number)
             if layout.aside_file(cache.snapshot.skipped.name) not in asides:
-                sum(1 for _ in cache.skipped())
+                for _ in cache.skipped():  # reading it checks it
+                    pass
         except DamagedFileError as error:
             verdict.faults.append(Fault(layout.snapshot_file(number), error.finding))
             (verdict.damaged_skip_lists if cache else verdict.damaged_snapshots).append(number)
@@ -116,9 +116,11 @@ def _listed_shards(
             # A later release's snapshot looks the same as one with a damaged version, and must not be set aside.
             verdict.faults.append(Fault(layout.snapshot_file(number), str(error)))
         if cache:
-            recipes = cache.snapshot.recipe_id, digest_json(cache.snapshot.text and cache.snapshot.text.recipe)
+            latent_recipe = cache.snapshot.recipe_id
+            text_recipe = digest_json(cache.snapshot.text and cache.snapshot.text.recipe)
             for shard in cache.listed():
-                shards[shard.tar], verdict.recipes[shard.tar] = shard, recipes[shard.folder == layout.TEXT_FOLDER]
+                shards[shard.tar] = shard
+                verdict.recipes[shard.tar] = text_recipe if shard.folder == layout.TEXT_FOLDER else latent_recipe
                 if layout.aside_file(shard.tar) in asides:
                     listers[shard.tar].append(number)
     return shards, dict(listers)
@@ -161,14 +163,12 @@ def _index_fault(storage: Storage, shard: Shard) -> str | None:
         return "it is missing"
     except DamageError:
         return "its header is damaged"
-    end = shard.index_size
-    return None if len(storage.read(shard.index, end - 1, end + 1)) == 1 else "its length is wrong"
+    return None if has_size(storage, shard.index, shard.index_size) else "its length is wrong"
 
 
 def _sample_fault(storage: Storage, shard: Shard, row: np.ndarray) -> Fault:
     description = None
     with suppress(LatentCacheError):
         description = parse_description(read_unchecked_json(storage, shard, row))
-    return Fault(
-        shard.tar, "a sample is damaged", row["key"].tobytes().hex(), description.path if description else None
-    )
+    path = description.path if description else None
+    return Fault(shard.tar, "a sample is damaged", row["key"].tobytes().hex(), path)

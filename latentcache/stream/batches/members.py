@@ -13,7 +13,9 @@ from latentcache.cache.reader import Spans
 from latentcache.cache.sample import JSON_ERRORS, Descriptions, parse_descriptions, scan_descriptions
 from latentcache.cache.shard import BLOCK, Member
 
+_SIZE_BYTES = 8  # a safetensors file begins with the length of its JSON
 _MAX_HEADER_BYTES = 64 << 10
+_MAX_AXES = 8
 _DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
@@ -44,37 +46,46 @@ def layouts(spans: Spans) -> tuple[list[Layout], np.ndarray]:
     """The different safetensors headers among the samples, and which one each has: -1 if it is damaged."""
     found: list[Layout] = []
     which = np.full(len(spans.rows), -1)
-    starts, lengths, left = spans.starts + BLOCK, spans.rows["tensors_length"].astype(np.int64), spans.sound()
-    while len(left):
-        start, length = int(starts[left[0]]), int(lengths[left[0]])
-        size = min(8 + int.from_bytes(spans.buffer[start : start + 8].data, "little"), length, _MAX_HEADER_BYTES)
+    starts, lengths = spans.starts + BLOCK, spans.rows["tensors_length"].astype(np.int64)
+    remaining = spans.sound()
+    while len(remaining):  # parse the first one's header, for all that have the same bytes
+        start, length = int(starts[remaining[0]]), int(lengths[remaining[0]])
+        size = min(_header_size(spans.buffer.data[start:]), length, _MAX_HEADER_BYTES)
         header = spans.buffer[start : start + size]
-        alike = lengths[left] == length
-        alike[alike] = (gather(spans.buffer, starts[left[alike]], size) == header).all(axis=1)
+        alike = lengths[remaining] == length
+        their_headers = gather(spans.buffer, starts[remaining[alike]], size)
+        alike[alike] = (their_headers == header).all(axis=1)
         try:
             found.append(_layout(header.tobytes(), length))
-            which[left[alike]] = len(found) - 1
+            which[remaining[alike]] = len(found) - 1
         except JSON_ERRORS:
-            for sample in left[alike].tolist():
+            for sample in remaining[alike].tolist():
                 spans.condemn(sample, "has no valid tensors")
-        left = left[~alike]
+        remaining = remaining[~alike]
     return found, which
+
+
+def _header_size(data: bytes | memoryview) -> int:
+    return _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES], "little")
 
 
 @lru_cache(maxsize=1024)
 def _layout(header: bytes, length: int) -> Layout:
+    """The tensors of a safetensors file of this length. Raises one of `JSON_ERRORS` unless they fill it exactly."""
     layout, total = {}, len(header)
-    for name, entry in json.loads(header[8:]).items():
+    for name, entry in json.loads(header[_SIZE_BYTES:]).items():
         if name == "__metadata__":
             continue
         dtype, shape, (start, stop) = _DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
-        if not all(type(number) is int and number > 0 for number in (*shape, start + 1, stop)) or len(shape) > 8:
+        if not all(type(number) is int for number in (*shape, start, stop)) or len(shape) > _MAX_AXES:
+            raise ValueError
+        if start < 0 or min(shape, default=1) < 1:
             raise ValueError
         if stop - start != prod(shape) * dtype.itemsize or len(header) + stop > length:
             raise ValueError
         layout[name] = TensorSpan(dtype, shape, BLOCK + len(header) + start, stop - start)
         total += stop - start
-    if total != length or len(header) != 8 + int.from_bytes(header[:8], "little"):
+    if total != length or len(header) != _header_size(header):
         raise ValueError
     return layout
 

@@ -14,6 +14,7 @@ import torch
 from latentcache import LatentCacheError, LatentStream
 from latentcache.cache import index
 from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.cache.reader import read_rows
 from latentcache.errors import DamageError
 from tests.synthetic import Part, assert_same, assert_true_latents, description, key, publish, real, write_cache
 
@@ -49,7 +50,7 @@ def test_300_flips_and_truncations_never_give_a_wrong_value(tmp_path):
 def test_damage_raises_at_its_own_step_with_shard_sample_and_remedy(tmp_path):
     cache = write_cache(tmp_path, [Part(12)])
     shard = cache.shard(0)
-    flip(tmp_path / shard.tar, int(index.read_rows(cache.storage, shard)["offset"][9]) + 600)
+    flip(tmp_path / shard.tar, int(read_rows(cache.storage, shard)["offset"][9]) + 600)
     stream = LatentStream(cache, 2, shuffle=False)
     with pytest.raises(DamageError, match=rf"{shard.tar}.*{key(9).hex()}.*verify --repair"):
         list(stream)
