@@ -3,7 +3,6 @@
 import struct
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -92,11 +91,3 @@ def row_seed(name: str, position: int) -> int:
 
 def with_checksum(data: bytes, seed: int) -> bytes:
     return data + xxh3_64_intdigest(data, seed).to_bytes(CHECKSUM_BYTES, "little")
-
-
-def __getattr__(name: str) -> Any:  # MOVED: goes once its users import from reader
-    from importlib import import_module
-
-    if name not in ("read_header", "read_rows", "salvage_rows"):
-        raise AttributeError(name)
-    return getattr(import_module("latentcache.cache.reader"), name)

@@ -1,7 +1,7 @@
 """How samples lie in a WebDataset tar, and the writer of one."""
 
 from contextlib import suppress
-from typing import Any, Literal, TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128
@@ -118,21 +118,3 @@ def member_key(header: bytes) -> bytes:
 
 def member_length(header: bytes) -> int:
     return int(header[124:135], 8)
-
-
-def read_spans(storage: Storage, shard: Shard, rows: np.ndarray) -> Any:  # MOVED: use reader.read_members
-    from latentcache.cache.reader import read_members
-
-    return read_members(storage, shard, rows)
-
-
-def split_members(place: tuple, members: Any) -> Any:  # MOVED: likewise
-    return members
-
-
-def __getattr__(name: str) -> Any:  # MOVED: goes once its users import from reader
-    from importlib import import_module
-
-    if name not in ("read_samples",):
-        raise AttributeError(name)
-    return getattr(import_module("latentcache.cache.reader"), name)

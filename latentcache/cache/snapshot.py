@@ -169,20 +169,3 @@ def _parse_text(value: dict[str, Any]) -> Text:
         raise ValueError("the empty caption's shard")
     identity = TextIdentity.from_json(dict(value["recipe"]), value.get("encoders"))
     return Text(identity.recipe, shard, value.get("encoders"))
-
-
-def __getattr__(name: str) -> Any:  # MOVED: goes once its users import from history
-    from importlib import import_module
-
-    if name not in (
-        "claim",
-        "publish",
-        "current_generation",
-        "require_generation",
-        "usable_numbers",
-        "refuse_newer_format",
-        "read_tag",
-        "write_tag",
-    ):
-        raise AttributeError(name)
-    return getattr(import_module("latentcache.cache.history"), name)

@@ -99,7 +99,8 @@ def captions(spans: Spans) -> list[str]:
 
 def descriptions(spans: Spans, *, metadata: bool) -> Descriptions:
     texts = _copies(spans, "json")
-    if not metadata and not spans.problems and (scanned := scan_descriptions(texts)):
+    scanned = None if metadata or spans.problems else scan_descriptions(texts)
+    if scanned:
         return scanned
     parsed, invalid = parse_descriptions(texts)
     for sample in invalid:
