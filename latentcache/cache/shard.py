@@ -81,8 +81,12 @@ class ShardWriter:
 def pack_sample(sample: Sample, name: str, position: int, offset: int) -> tuple[bytes, bytes]:
     """A sample's span in the tar of this name, and its row in the index."""
     key = sample.key.hex()
-    members = {f"{key}.safetensors": sample.tensors, f"{key}.json": sample.json, f"{key}.txt": sample.caption}
-    span = b"".join(part for member, data in members.items() for part in _member(member, data))
+    parts = (
+        *_member(f"{key}.safetensors", sample.tensors),
+        *_member(f"{key}.json", sample.json),
+        *_member(f"{key}.txt", sample.caption),
+    )
+    span = b"".join(parts)
     lengths = len(sample.tensors), len(sample.json), len(sample.caption)
     place = (sample.key, sample.id, offset, len(span), *lengths, xxh3_64_intdigest(span))
     return span, index.pack_row(name, position, place, sample.tensor_ids)
