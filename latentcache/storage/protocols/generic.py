@@ -92,5 +92,6 @@ class Generic(Protocol):
         return path
 
     def delete(self, name: str) -> None:
+        self.require_file(name)  # FTP reports a missing file as it does a refusal
         with self._connection() as fs:
             fs.rm_file(self._root + name)

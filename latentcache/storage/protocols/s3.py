@@ -58,7 +58,7 @@ class S3(Protocol):
         self._writer(name)
 
     def entries(self, folder: str, retry: Retry) -> Iterator[StoredFile]:
-        # A source may have many millions of objects. s3fs's `find` holds them all, and one failed page undoes it.
+        # A source may have many millions of objects. s3fs's `find` holds 1 kB for each, and one failed page undoes it.
         first_page = partial(self._call, "list_objects_v2", Prefix=self._prefix + folder)
         page = retry(first_page)
         while True:
