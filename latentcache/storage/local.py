@@ -23,9 +23,6 @@ class LocalStorage(Storage):
         self.root = os.path.abspath(os.path.expanduser(root))
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        return self.read_ranges(name, start, stop)
-
-    def read_ranges(self, name: str, start: int, stop: int) -> bytes:
         with disk_errors("read", self.url(name)):
             descriptor, size = self._open(name)
             try:

@@ -1,5 +1,7 @@
 """Sources and caches behind protocols that only fsspec knows."""
 
+from pathlib import Path
+
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
@@ -50,6 +52,13 @@ class UnreliableDisk(LocalFileSystem):
             raise self.listing_faults.pop()
         return super().ls(path, **options)
 
+    def makedirs(self, path, exist_ok=False):
+        """A rival always comes first, at one level each time."""
+        missing = [folder for folder in (Path(path), *Path(path).parents) if not folder.exists()]
+        if missing:
+            missing[-1].mkdir()
+            raise OSError("550 File exists")
+
     def pipe_file(self, path, value, **options):
         if self.rival and not self.exists(path):
             super().pipe_file(path, self.rival)
@@ -62,6 +71,11 @@ def unreliable(tmp_path):
     fsspec.register_implementation("unreliable", UnreliableDisk, clobber=True)
     UnreliableDisk.listing_faults, UnreliableDisk.rival = [], None
     return open_storage(f"unreliable://{tmp_path}")
+
+
+def test_writers_may_race_to_make_a_folder(unreliable, tmp_path):
+    unreliable.write("a/b/c", b"x")
+    assert (tmp_path / "a/b/c").read_bytes() == b"x"
 
 
 def test_a_folder_whose_listing_fails_is_never_left_out(unreliable):

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -88,7 +88,14 @@ class Generic(Protocol):
     def _with_folder(self, fs: AbstractFileSystem, name: str) -> str:
         """The path of a file to write, in a folder that exists."""
         path = self._root + name
-        fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        make_folder = partial(fs.makedirs, posixpath.dirname(path), exist_ok=True)
+        # FTP and SFTP look first and then make, so at each level another writer may come in between.
+        for _ in range(name.count("/")):
+            with suppress(Exception):  # the last attempt reports a real failure
+                make_folder()
+                return path
+            fs.invalidate_cache()
+        make_folder()
         return path
 
     def delete(self, name: str) -> None:
