@@ -72,9 +72,9 @@ def encode_small(root, name, count, first):
 def write_large(root):
     """A bucket on each side of each rule that decides the blocks, with contents that compress."""
     import numpy as np
+    from latentcache.store import Sample, ShardWriter, Subset, layout, snapshot, tables  # as that release had it
     from safetensors.numpy import save
 
-    from latentcache.cache import Sample, ShardWriter, Subset, layout, snapshot, tables
     from latentcache.storage import open_storage
     from tests.synthetic import draft, publish
 
