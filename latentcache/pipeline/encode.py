@@ -174,12 +174,7 @@ def _drive(
         generation,
         vae=given["vae"] if is_object(given.get("vae")) else options.vae,
         text_encoder=given["text_encoder"] if is_object(given.get("text_encoder")) else options.text_encoder,
-        precision=run.precision,
-        batch_size=run.batch_size,
-        resize_on=run.resize_on,
-        checkpoint_seconds=run.checkpoint_seconds,
         remote_sources=any(map(is_remote, roster.places)),
-        progress=run.progress,
         run=replace(run, reuse=()),  # a job is sent to workers, and these may be open caches
     )
     if run.scan_only:
