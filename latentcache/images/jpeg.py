@@ -16,10 +16,13 @@ from latentcache.sizes import Size
 
 _END, _ZEROS = b"\xff\xd9", bytes(16)
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_FRAMES = frozenset(range(0xFFC0, 0xFFD0)) - {0xFFC4, 0xFFC8, 0xFFCC}
 _PROGRESSIVE, _LOSSLESS = 2, 3  # the last two bits of a frame's marker
-_WITHOUT_LENGTH = frozenset([0x00, 0xC8, *range(0xD0, 0xDA), *range(0xF0, 0xFE)])
-_SCAN, _EXIF_OR_XMP, _PROFILE = 0xDA, 0xE1, 0xE2
+_SCAN, _EXIF_OR_XMP, _PROFILE = 0xFFDA, 0xFFE1, 0xFFE2
+_SEGMENTS = frozenset([*range(0xFFC0, 0xFFD0), *range(0xFFDA, 0xFFF0), 0xFFFE]) - {0xFFC8}  # markers with a length
+_NEEDED = _FRAMES | {_EXIF_OR_XMP, _PROFILE}
+_RESERVED = range(0xFF01, 0xFFC0)
+_marker_and_length = struct.Struct(">HH").unpack
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 _MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")  # any that ends a scan's data
 # What could be an orientation other than 1: in EXIF of either byte order, and in XMP.
@@ -47,39 +50,40 @@ class Jpeg(NamedTuple):
     @property
     def is_surely_upright(self) -> bool:
         """Most are, and parsing a camera's EXIF takes longer than all else that Python does for an image."""
-        return not any(sign.search(text) for name, text in self.info.items() for sign in _TURNED[name])
+        return not self.info or not any(sign.search(text) for name, text in self.info.items() for sign in _TURNED[name])
 
 
 def read_header(file: IO[bytes]) -> Jpeg:
     """Walk the segments before the first scan. Like libjpeg, this passes over stray bytes between them."""
     frame, process, profile, pieces, info = b"", 0, None, list[bytes](), dict[str, bytes]()
-    position, code = 2, 0
-    while code != _SCAN:
+    position, marker = 2, 0
+    while marker != _SCAN:
         file.seek(position)
-        start = file.read(4)
-        if len(start) < 4:
-            raise EOFError("truncated")
-        code = start[1] if start[0] == 0xFF else 0
-        if code in _WITHOUT_LENGTH or code == 0xFF:
+        try:
+            marker, length = _marker_and_length(file.read(4))
+        except struct.error:
+            raise EOFError("truncated") from None
+        if marker not in _SEGMENTS:
+            if marker in _RESERVED:
+                raise ValueError("no marker")
             position += 1
             continue
-        if code < 0xC0:
-            raise ValueError("no marker")
-        length = max(0, (start[2] << 8 | start[3]) - 2)
-        position += 4 + length
-        if code in _FRAMES:
-            frame, process = file.read(length), code & 3
+        if length < 2:  # it counts its own two bytes
+            length = 2
+        position += 2 + length
+        if marker not in _NEEDED:
+            continue
+        segment = file.read(length - 2)
+        if marker in _FRAMES:
+            frame, process = segment, marker & 3
             profile = _join_profile(pieces) if pieces else profile
-        elif code == _PROFILE:
-            segment = file.read(length)
+        elif marker == _PROFILE:
             if segment.startswith(b"ICC_PROFILE\0"):
                 pieces.append(segment)
-        elif code == _EXIF_OR_XMP:
-            segment = file.read(length)
-            if segment.startswith(b"Exif\0\0"):
-                info["exif"] = info.get("exif", segment[:6]) + segment[6:]
-            elif segment.startswith(_XMP):
-                info["xmp"] = segment[len(_XMP) :]
+        elif segment.startswith(b"Exif\0\0"):
+            info["exif"] = info.get("exif", segment[:6]) + segment[6:]
+        elif segment.startswith(_XMP):
+            info["xmp"] = segment[len(_XMP) :]
     bits, height, width, components = struct.unpack_from(">BHHB", frame)
     if bits != 8 or not width * height:
         raise ValueError("unsupported")
