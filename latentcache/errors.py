@@ -24,6 +24,17 @@ class BadInputError(LatentCacheError):
     """One input cannot become a sample. The message is its reason in the skip list."""
 
 
+def cause_of(error: BaseException) -> str:
+    """Another library's message, on one line. A long one keeps both ends, since Triton's end with the cause."""
+    text = " ".join(str(error).split()).rstrip(".:") or type(error).__name__
+    return text if len(text) <= 300 else f"{text[:140]} ... {text[-155:]}"
+
+
+def named_cause(error: BaseException) -> str:
+    """The same with its class, for an error that nobody expected."""
+    return f"{type(error).__name__}: {cause_of(error)}"
+
+
 def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say why that fails and how to install it."""
     try:
@@ -32,8 +43,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             state = "is not installed"
         else:
-            cause = " ".join(str(error).split()).rstrip(".")
-            state = f"is installed but cannot be imported ({type(error).__name__}: {cause})"
+            state = f"is installed but cannot be imported ({named_cause(error)})"
         raise LatentCacheError(f"{purpose} needs {module}, which {state}. {install_hint(extra)}") from error
 
 

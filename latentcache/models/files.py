@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from latentcache.errors import LatentCacheError, MissingError
+from latentcache.errors import LatentCacheError, MissingError, cause_of
 from latentcache.hashing import digest_json
 
 _SETTLED_NS = 2 * 10**9  # a file any newer could change again within one tick of its clock
@@ -88,7 +88,7 @@ class Repository(Folder):
             return Path(hub.hf_hub_download(self._repo, name))
         except Exception as error:
             raise LatentCacheError(
-                f"Could not download {name} from {self._repo}: {first_line(error)}. Run the command again to resume."
+                f"Could not download {name} from {self._repo}: {cause_of(error)}. Run the command again to resume."
             ) from error
 
     def lacks(self, what: str) -> LatentCacheError:
@@ -112,7 +112,7 @@ class Repository(Folder):
             )
         if status == 404:
             return None  # a mirror does not say whether the file or the repository is missing
-        cause = "offline mode is on" if isinstance(error, OfflineModeIsEnabled) else first_line(error)
+        cause = "offline mode is on" if isinstance(error, OfflineModeIsEnabled) else cause_of(error)
         return HubUnreachableError(
             f"Cannot reach the Hugging Face Hub ({cause}), and {self.location} is neither downloaded "
             f"nor a local path. Check the network and HF_HUB_OFFLINE, or give {self.option} a local copy."
@@ -148,11 +148,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise LatentCacheError(f"Cannot read {path}: {first_line(error)}. Download the model again.") from error
+        raise LatentCacheError(f"Cannot read {path}: {cause_of(error)}. Download the model again.") from error
     if not isinstance(value, dict):
         raise LatentCacheError(f"{path} is not a model's configuration. Download the model again.")
     return value
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".:") or type(error).__name__

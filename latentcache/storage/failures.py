@@ -5,6 +5,8 @@ import ssl
 from collections.abc import Iterator
 from http import HTTPStatus
 
+from latentcache.errors import cause_of
+
 _TRANSIENT_STATUSES = {408, 409, 429, 500, 502, 503, 504}  # 409: two conditional puts overlapped
 # By name, since most come from optional libraries: aiohttp, botocore, httpx, requests and ftplib.
 _TRANSIENT_CLASSES = {
@@ -13,7 +15,6 @@ _TRANSIENT_CLASSES = {
     *("EOFError", "error_temp"),
 }
 _PARAMETER = re.compile(r";\s*(\w+)\s*=\s*(\d+)")
-_LONGEST_REASON = 300
 
 
 def status(error: Exception) -> int | None:
@@ -67,8 +68,7 @@ def reason(error: Exception) -> str:
     """The cause in one line, without a full stop."""
     if isinstance(getattr(error, "status", None), int):  # aiohttp's own text repeats the address
         return f"HTTP {status(error)}"
-    one_line = " ".join(str(error).split()).rstrip(".")
-    return one_line[:_LONGEST_REASON] or "the server did not answer in time"
+    return cause_of(error) if str(error) else "the server did not answer in time"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from latentcache.checks import boolean, check_choice, number, whole_number
-from latentcache.errors import UsageError
+from latentcache.errors import UsageError, cause_of
 
 Batch = dict[str, Any]
 
@@ -114,7 +114,7 @@ def find_device(name: str | int | torch.device | None) -> torch.device:
     try:
         return torch.empty(0, device="cpu" if name is None else name).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = " ".join(str(error).split()).rstrip(".")
+        cause = cause_of(error)
         raise UsageError(f"device={name!r} cannot be used here ({cause}). Leave it out for the CPU.") from None
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from latentcache.errors import LatentCacheError, require
+from latentcache.errors import LatentCacheError, cause_of, require
 from latentcache.models.families import Family
-from latentcache.models.files import Folder, first_line, locate, read_json
+from latentcache.models.files import Folder, locate, read_json
 from latentcache.models.text.methods import method_of
 from latentcache.models.text.tower import TextModel, Tower
 
@@ -101,7 +101,7 @@ def _load(files: TowerFiles) -> Tower:
                 folder, dtype="auto", variant=variant, use_safetensors=True, output_loading_info=True
             )
     except Exception as error:  # the libraries behind transformers each raise their own
-        raise LatentCacheError(f"Cannot load {folder}: {first_line(error)}. Check --text-encoder.") from error
+        raise LatentCacheError(f"Cannot load {folder}: {cause_of(error)}. Check --text-encoder.") from error
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(("pooler.", "lm_head."))):
         raise LatentCacheError(f"{folder} has no tensor {missing[0]}. Check --text-encoder, or download it again.")
     template = tokenizer.chat_template

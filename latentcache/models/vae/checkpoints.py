@@ -6,8 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from latentcache.errors import LatentCacheError
-from latentcache.models.files import first_line
+from latentcache.errors import LatentCacheError, cause_of
 from latentcache.models.vae.architectures import KINDS
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ def _read(path: Path) -> Tensors:
             }
     except (OSError, SafetensorError) as error:
         raise LatentCacheError(
-            f"Cannot read {path} as safetensors: {first_line(error)}. Check --vae, or download it again."
+            f"Cannot read {path} as safetensors: {cause_of(error)}. Check --vae, or download it again."
         ) from error
 
 

@@ -11,9 +11,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from latentcache.errors import LatentCacheError, UsageError
+from latentcache.errors import LatentCacheError, UsageError, cause_of
 from latentcache.models.families import FAMILIES, Family
-from latentcache.models.files import first_line, locate, read_json, stamp
+from latentcache.models.files import locate, read_json, stamp
 from latentcache.models.vae.architectures import BUILTIN, KINDS, UNKNOWN_KIND, Architecture, kind_named, kind_of
 from latentcache.models.vae.checkpoints import read_vae_tensors
 from latentcache.models.vae.identity import BUILTIN_IDENTITY, VaeIdentity, identify_module
@@ -116,7 +116,7 @@ def _load(family: Family, files: _Files) -> torch.nn.Module:
             module = (declared or _implied(family, tensors)).build()
     except (TypeError, ValueError, LookupError) as error:
         raise LatentCacheError(
-            f"{files.location} does not describe a VAE that diffusers can build ({first_line(error)}). Check --vae."
+            f"{files.location} does not describe a VAE that diffusers can build ({cause_of(error)}). Check --vae."
         ) from error
     _check_fit(family, files.location, module)
     expected = module.state_dict()

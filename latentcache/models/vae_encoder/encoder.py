@@ -14,12 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from latentcache.errors import LatentCacheError, UsageError
+from latentcache.errors import LatentCacheError, UsageError, named_cause
 from latentcache.models.devices import choose_device, is_cudnn_failure, is_out_of_memory
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.models.vae_encoder import check_precision
 from latentcache.models.vae_encoder.paths import EncoderPath, EncoderPaths
-from latentcache.models.vae_encoder.race import one_line
 from latentcache.models.vae_encoder.transfer import Transfer
 
 log = logging.getLogger(__name__)
@@ -115,8 +114,9 @@ class Encoder:
             if path is None or path.name == "stock":
                 if is_cudnn_failure(error):
                     raise LatentCacheError(
-                        f"cuDNN does not work on {self.device}, even on a small image ({one_line(error)}). Check that "
-                        "the device has free memory and that LD_LIBRARY_PATH holds no other cuDNN, or reinstall torch."
+                        f"cuDNN does not work on {self.device}, even on a small image ({named_cause(error)}). "
+                        "Check that the device has free memory and that LD_LIBRARY_PATH holds no other cuDNN, "
+                        "or reinstall torch."
                     ) from error
                 raise
             if path.name == self._paths.name:  # another format may have given it up already

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from latentcache.errors import named_cause
 from latentcache.models.devices import is_out_of_memory
 from latentcache.models.vae.architectures import kind_of
 from latentcache.models.vae.builtin import BuiltinVae
@@ -18,7 +19,7 @@ from latentcache.models.vae_encoder.blocks import BlockTransform
 from latentcache.models.vae_encoder.check import Check
 from latentcache.models.vae_encoder.fused import Fused, can_fuse
 from latentcache.models.vae_encoder.operators import Operators
-from latentcache.models.vae_encoder.race import Race, Referee, Turns, is_responsive, one_line
+from latentcache.models.vae_encoder.race import Race, Referee, Turns, is_responsive
 from latentcache.models.vae_encoder.stock import Stock
 from latentcache.models.vae_encoder.winners import Winners
 
@@ -58,7 +59,7 @@ class EncoderPaths:
         """Use the next path from now on. With no error, this one disagreed with the stock module."""
         if error and not is_responsive(self.device):  # no other path would run either
             raise error
-        fault = f"failed ({one_line(error)})" if error else "disagrees with the stock module"
+        fault = f"failed ({named_cause(error)})" if error else "disagrees with the stock module"
         advice = triton_support.advice() if error and self.name == "triton" else ""
         failed, self.name = self.name, "fused" if self.name == "triton" else "stock"
         self.referee = _referee(self.name, self.device)

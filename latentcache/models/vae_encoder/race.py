@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from latentcache.errors import LatentCacheError
+from latentcache.errors import LatentCacheError, named_cause
 from latentcache.models.devices import is_out_of_memory
 from latentcache.models.vae_encoder.winners import RaceResult, Winners
 
@@ -98,12 +98,12 @@ class Race(Referee):
         except Exception as error:
             log.debug("The kernel %s does not run.", name, exc_info=True)
             if not is_responsive(expected[0].device):
-                self._winners.remember_crash(name, f"it crashed the device in an earlier run ({one_line(error)})")
+                self._winners.remember_crash(name, f"it crashed the device in an earlier run ({named_cause(error)})")
                 raise LatentCacheError(
-                    f"The kernel {name!r} crashed {expected[0].device} ({one_line(error)}). "
+                    f"The kernel {name!r} crashed {expected[0].device} ({named_cause(error)}). "
                     "It will not be tried again: run the same command."
                 ) from error
-            return one_line(error)
+            return named_cause(error)
         agrees = distance <= _TOLERANCE[trial.arguments[0].dtype]
         return None if agrees else f"its result is {distance:.2%} off the reference"
 
@@ -125,9 +125,3 @@ def is_responsive(device: torch.device) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def one_line(error: BaseException) -> str:
-    """Triton's errors begin with a listing and end with the cause, so a long one keeps both ends."""
-    text = " ".join(f"{type(error).__name__}: {error}".split())
-    return text if len(text) <= 300 else f"{text[:140]} ... {text[-155:]}"
