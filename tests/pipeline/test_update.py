@@ -342,3 +342,20 @@ def test_after_any_edits_the_cache_equals_a_fresh_encode(tmp_path, through_vae, 
 def latent_ids(cache, snapshot=None):
     texts = [sample["tensor_ids"] for sample in contents(cache, snapshot).values()]
     return {text[start : start + 32] for text in texts for start in range(0, len(text), 32)}
+
+
+def test_a_skips_reason_may_gain_a_remedy_without_publishing(tmp_path):
+    image = (make_folder(tmp_path / "photos", 1) / "000.png").read_bytes()
+
+    class Refusing(lc.Source):
+        def __init__(self, reason):
+            self.reason = reason
+
+        def units(self):
+            return [lc.Unit("all")]
+
+        def read(self, unit, names=None):
+            return [lc.Item("good.png", image), lc.Item("bad.png", problem=self.reason)]
+
+    reasons = ["it is blurred", "it is blurred; take another", "it is dark"]
+    assert [encode(Refusing(reason), tmp_path / "cache").published for reason in reasons] == [True, False, True]
