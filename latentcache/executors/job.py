@@ -25,13 +25,8 @@ class Job:
     embedding_bytes: int = 0  # the most that one caption takes in a companion
     vae: Any = None  # a location or a module
     text_encoder: Any = None
-    precision: str = "auto"
-    batch_size: int | None = None
-    resize_on: str = "auto"
-    checkpoint_seconds: float = 300
     remote_sources: bool = False
     headers_only: bool = False
-    progress: bool = True
 
     @property
     def recipe_id(self) -> bytes:
