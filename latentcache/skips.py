@@ -8,7 +8,7 @@ from typing import Protocol
 _EXAMPLES = 20
 
 
-class _Skip(Protocol):
+class _HasReason(Protocol):
     @property
     def path(self) -> str: ...
 
@@ -23,7 +23,7 @@ class SkipGroup:
     examples: list[str]  # the first few paths
 
 
-def group_skips(skips: Iterable[_Skip]) -> list[SkipGroup]:
+def group_skips(skips: Iterable[_HasReason]) -> list[SkipGroup]:
     """The commonest reason comes first."""
     counts: Counter[str] = Counter()
     examples = defaultdict(list)

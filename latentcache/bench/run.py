@@ -29,7 +29,7 @@ from latentcache.models.vae_encoder.check import exact_float32
 from latentcache.models.vae_encoder.stock import Stock
 from latentcache.sizes import Size
 
-Report = dict[str, Any]
+BenchReport = dict[str, Any]
 
 _TIME_LIMIT = 450  # seconds for everything: the command promises eight minutes
 _RESOLUTIONS = (1024, 512, 256, 128)
@@ -48,7 +48,7 @@ def run_bench(
     compiled: bool = True,
     profile: bool = False,
     say: Callable[[str], None] = lambda line: None,
-) -> Report:
+) -> BenchReport:
     """Run the contenders for about `seconds` each, at the largest resolution that suits the device.
 
     `say` is given each line of the table as soon as it is known.
@@ -68,7 +68,7 @@ def run_bench(
         (side for side in _RESOLUTIONS if measures.operations(module, side, side) < 4 * peak), _RESOLUTIONS[-1]
     )
     operations, photo_size = measures.operations(module, resolution, resolution), Size(3 * resolution, 2 * resolution)
-    report: Report = {
+    report: BenchReport = {
         "model": model,
         "weights": vae or "seeded",
         "device": str(target),

@@ -17,7 +17,7 @@ from latentcache.cache.damage import damage
 from latentcache.cache.index import CHECKSUM_BYTES, Shard
 from latentcache.cache.ranges import NO_LIMIT, Map, RangedFile, Requests
 from latentcache.cache.sample import Sample
-from latentcache.cache.shard import MEMBERS, Member, member_offset, padded
+from latentcache.cache.shard import MEMBERS, MemberName, member_offset, padded
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_blocks
 from latentcache.storage import Storage
@@ -59,7 +59,7 @@ class Spans:
         tar, key = self.tars[self.tar[sample]], self.rows["key"][sample].tobytes().hex()
         self.problems.setdefault(sample, damage(tar.storage, tar.name, f"sample {key} {cause}"))
 
-    def bounds(self, member: Member) -> Iterator[tuple[int, int]]:
+    def bounds(self, member: MemberName) -> Iterator[tuple[int, int]]:
         """Where each sample's member starts and stops in the buffer. A damaged sample's is empty."""
         starts = self.starts + member_offset(self.rows, member)
         stops = starts + self.rows[f"{member}_length"]

@@ -17,8 +17,8 @@ BLOCK = 512
 TAR_END = bytes(2 * BLOCK)
 _BUFFER_BYTES = 256 << 10
 
-Member = Literal["tensors", "json", "caption"]
-MEMBERS: tuple[Member, ...] = get_args(Member)  # in the order of a span
+MemberName = Literal["tensors", "json", "caption"]
+MEMBERS: tuple[MemberName, ...] = get_args(MemberName)  # in the order of a span
 Length = TypeVar("Length", int, np.ndarray)
 
 
@@ -97,7 +97,7 @@ def padded(length: Length) -> Length:
     return BLOCK + (length + BLOCK - 1) // BLOCK * BLOCK
 
 
-def member_offset(rows: np.ndarray, member: Member) -> np.ndarray | int:
+def member_offset(rows: np.ndarray, member: MemberName) -> np.ndarray | int:
     """Where a member's data begins in the span of each row."""
     earlier = MEMBERS[: MEMBERS.index(member)]
     return BLOCK + sum(padded(rows[f"{each}_length"]) for each in earlier)

@@ -20,7 +20,7 @@ from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage, is_remote
 
 Handler = Callable[[Exception], bool]  # webdataset's: it raises, or says whether to carry on
-Record = dict[str, Any]  # what passes from stage to stage
+StockSample = dict[str, Any]  # what passes from stage to stage
 
 
 def stock_pipeline(
@@ -52,7 +52,7 @@ def _explain_removal(storage: Storage, number: int, handler: Handler, error: Exc
     return handler(error)
 
 
-def _open_files(handler: Handler, shards: Iterable[Record]) -> Iterator[Record]:
+def _open_files(handler: Handler, shards: Iterable[StockSample]) -> Iterator[StockSample]:
     for shard in shards:
         try:
             with open(shard["url"], "rb") as stream:
@@ -62,7 +62,7 @@ def _open_files(handler: Handler, shards: Iterable[Record]) -> Iterator[Record]:
                 return
 
 
-def _open_urls(scheme: str, opener: StreamingOpen | FileCache, shards: Iterable[Record]) -> Iterator[Record]:
+def _open_urls(scheme: str, opener: StreamingOpen | FileCache, shards: Iterable[StockSample]) -> Iterator[StockSample]:
     """A stage, so that each DataLoader worker too learns to open a scheme that webdataset does not know."""
     webdataset.gopen_schemes.setdefault(scheme, _open_with_fsspec)
     return opener(shards)
@@ -78,5 +78,5 @@ def _decode_tensors(name: str, data: bytes) -> dict[str, torch.Tensor] | None:
     return load(data) if name.endswith("safetensors") else None
 
 
-def _add_latents(normalisation: Normalisation, sample: Record) -> Record:
+def _add_latents(normalisation: Normalisation, sample: StockSample) -> StockSample:
     return sample | {"latents": normalisation.apply(sample["safetensors"][LATENT][None].float())[0]}

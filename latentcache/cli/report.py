@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _PREVIEW_SAMPLES = 200
 
-Places = Annotated[list[str], typer.Argument(metavar="CACHE|SOURCE...", help="A cache, or a dataset to plan.")]
+CacheOrSources = Annotated[list[str], typer.Argument(metavar="CACHE|SOURCE...", help="A cache, or a dataset to plan.")]
 Out = Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")]
 MovedSource = Annotated[
     list[str] | None, typer.Option("--source", metavar="SOURCE", help="Where a cache's source is now.")
@@ -26,7 +26,7 @@ MovedSource = Annotated[
 
 @with_flags(PLANNED)
 def report(
-    places: Places,
+    places: CacheOrSources,
     out: Out = Path("report.html"),
     batch_size: GlobalBatchSize = 8,
     snapshot: SnapshotName = None,
@@ -47,7 +47,7 @@ def report(
 
 @with_flags(PLANNED)
 def preview(
-    places: Places,
+    places: CacheOrSources,
     out: Out = Path("preview.png"),
     count: Annotated[int, typer.Option(min=1, max=_PREVIEW_SAMPLES, help="Samples to show.")] = 12,
     snapshot: SnapshotName = None,

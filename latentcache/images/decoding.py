@@ -26,7 +26,7 @@ _MARKS = (0x5B, 0xA4)  # any two values that differ in every mode
 _WHITE = (255, 255, 255)
 
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
+Parameters = TypeVarTuple("Parameters")
 _Point = tuple[int, int]  # as Pillow takes it
 
 
@@ -120,7 +120,7 @@ class Decoding:
         extent = (stored.size.width / divisor, stored.size.height / divisor)
         return Picture(pixels, None, extent, self._header.orientation, self._header.size)
 
-    def _guarded(self, step: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    def _guarded(self, step: Callable[[*Parameters], T], *arguments: *Parameters) -> T:
         try:
             return step(*arguments)
         except LatentCacheError:

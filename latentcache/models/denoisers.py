@@ -15,7 +15,7 @@ from latentcache.errors import UsageError
 from latentcache.models.families import get_family
 
 Arguments = dict[str, Any]
-Batch = Mapping[str, Any]
+BatchView = Mapping[str, Any]
 Denoiser: TypeAlias = Any  # a diffusers model, perhaps in wrappers
 
 _WAN_TOKENS = 512  # Wan takes no mask, and was trained on text padded with zeros to this length
@@ -23,7 +23,7 @@ _HUNYUAN_GRID = 32  # the side, in patches, of the square into which Hunyuan-DiT
 
 
 def denoiser_inputs(
-    denoiser: Denoiser, batch: Batch, noisy: Tensor, timesteps: Tensor | float, *, guidance: float | Tensor = 1.0
+    denoiser: Denoiser, batch: BatchView, noisy: Tensor, timesteps: Tensor | float, *, guidance: float | Tensor = 1.0
 ) -> Arguments:
     """The keyword arguments with which to call `denoiser` on this batch.
 
@@ -46,7 +46,7 @@ def denoiser_inputs(
     return convention.inputs(call)
 
 
-def denoiser_output(batch: Batch, prediction: Any) -> Tensor:
+def denoiser_output(batch: BatchView, prediction: Any) -> Tensor:
     """What the denoiser returned, in the shape of `batch["latents"]`.
 
     For every flow-matching family the result estimates noise minus latents. A learnt variance is dropped.
@@ -58,7 +58,7 @@ def denoiser_output(batch: Batch, prediction: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class _DenoiserCall:
-    batch: Batch
+    batch: BatchView
     config: Any
     latents: Tensor
     timesteps: Tensor
@@ -219,7 +219,7 @@ _CONVENTIONS = {
 }
 
 
-def _convention(batch: Batch) -> _Convention:
+def _convention(batch: BatchView) -> _Convention:
     return _CONVENTIONS[get_family(batch["model"]).denoiser]
 
 

@@ -20,7 +20,7 @@ _WITNESSES = 8  # the ranks that report. Any rank that differs from the others d
 _POLL_SECONDS = 0.001
 
 
-class Report(NamedTuple):
+class LoopNotice(NamedTuple):
     """One rank's current loop."""
 
     epoch: int
@@ -29,10 +29,10 @@ class Report(NamedTuple):
     loops: int  # that the stream has had before
     jumps: int  # that `set_epoch` and `load_state_dict` have made
 
-    def began_with(self, other: "Report") -> bool:
+    def began_with(self, other: "LoopNotice") -> bool:
         return (self.epoch, self.step) == (other.epoch, other.step)
 
-    def contradicts(self, other: "Report") -> bool:
+    def contradicts(self, other: "LoopNotice") -> bool:
         """Ranks may run at any speed, so a difference counts only if being ahead cannot explain it."""
         if self.began_with(other):
             return False
@@ -41,7 +41,7 @@ class Report(NamedTuple):
         early, late = sorted((self, other))
         return (early.epoch, early.jumps) == (late.epoch, late.jumps) and early.step + early.taken > late.step
 
-    def is_behind(self, other: "Report") -> bool:
+    def is_behind(self, other: "LoopNotice") -> bool:
         """Whether its next steps may yet show a contradiction."""
         earlier_loop = self.epoch < other.epoch and self.loops < other.loops
         return not self.began_with(other) and (earlier_loop or self.taken < other.taken)
@@ -54,11 +54,11 @@ class Witnesses:
         self._store, self._rank = store, rank  # holding the store itself would keep it alive after its group
         self._keys = [f"{prefix}/loop/{witness}" for witness in range(min(world_size, _WITNESSES))]
 
-    def publish(self, ours: Report | None) -> None:
+    def publish(self, ours: LoopNotice | None) -> None:
         if self._rank < len(self._keys):
             self._store().set(self._keys[self._rank], json.dumps(ours))
 
-    def check(self, ours: Report, patience: float) -> bool:
+    def check(self, ours: LoopNotice, patience: float) -> bool:
         """Raise if a rank contradicts this one. False if some stayed behind for longer than `patience` seconds."""
         self.publish(ours)
         deadline = time.monotonic() + patience
@@ -68,9 +68,9 @@ class Witnesses:
             time.sleep(_POLL_SECONDS)
         return True
 
-    def _have_caught_up(self, ours: Report) -> bool:
+    def _have_caught_up(self, ours: LoopNotice) -> bool:
         texts = (self._store().compare_set(key, "", "null") for key in self._keys)  # `get` would wait for the key
-        reports = [Report(*fields) if fields else None for fields in map(json.loads, texts)]
+        reports = [LoopNotice(*fields) if fields else None for fields in map(json.loads, texts)]
         for rank, theirs in enumerate(reports):
             if theirs and rank != self._rank and ours.contradicts(theirs):
                 raise LatentCacheError(

@@ -15,7 +15,7 @@ from latentcache.cache import Cache
 from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
-from latentcache.stream.lockstep import PATIENCE_SECONDS, WATCHED_STEPS, Report, Witnesses
+from latentcache.stream.lockstep import PATIENCE_SECONDS, WATCHED_STEPS, LoopNotice, Witnesses
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Peers:
         _meet(self._meeting)
         self._compared = True
 
-    def watch(self, start: Report) -> Generator[None, None, None]:
+    def watch(self, start: LoopNotice) -> Generator[None, None, None]:
         """Advanced before each batch of a loop, this raises if the other ranks began theirs at another place."""
         yield
         if not (self._meeting and self._can_meet()):

@@ -16,7 +16,7 @@ from latentcache.stream import ranks
 from latentcache.stream.batches.prefetch import prefetch
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.caches import Caches, any_unpinned, open_caches
-from latentcache.stream.lockstep import Report
+from latentcache.stream.lockstep import LoopNotice
 from latentcache.stream.loops import Loop, Loops
 from latentcache.stream.notices import Inspector, review, review_address
 from latentcache.stream.options import (
@@ -277,7 +277,7 @@ class LatentStream:
             self._position = Position(self.epoch)
         self._current_schedule()
         self._peers.warn_if_unchecked(self._data.mix.caches[0])
-        watch = self._peers.watch(Report(self.epoch, self.step, taken=0, loops=self._passes, jumps=self._jumps))
+        watch = self._peers.watch(LoopNotice(self.epoch, self.step, taken=0, loops=self._passes, jumps=self._jumps))
         self._passes += 1
         try:
             while self._endless or not finished:

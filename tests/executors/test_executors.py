@@ -14,7 +14,7 @@ from latentcache.executors.processes import ProcessLink
 from latentcache.executors.tasks import Worker
 from latentcache.options import Options
 from latentcache.pipeline.scan import scanning
-from latentcache.pipeline.write.encoding import Encoding
+from latentcache.pipeline.write.encoding import LatentMaking
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
 from tests.minio import free_port
@@ -265,9 +265,9 @@ def test_every_thread_of_a_worker_is_given_its_device(folder, tmp_path, monkeypa
 def test_a_worker_on_the_last_gpu_leaves_the_callers_device_alone(folder, tmp_path, monkeypatch):
     import torch
 
-    last, seen, prepared = torch.cuda.device_count() - 1, set(), Encoding.prepared
+    last, seen, prepared = torch.cuda.device_count() - 1, set(), LatentMaking.prepared
     monkeypatch.setattr(
-        Encoding, "prepared", lambda *arguments: seen.add(torch.cuda.current_device()) or prepared(*arguments)
+        LatentMaking, "prepared", lambda *arguments: seen.add(torch.cuda.current_device()) or prepared(*arguments)
     )
     encode(folder, tmp_path / "cache", device=f"cuda:{last}", resize_on="device")
     assert seen == {last} and torch.cuda.current_device() == 0

@@ -14,7 +14,7 @@ from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColum
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.plan.samples import SampleTable
-from latentcache.pipeline.scan.catalogue import Record
+from latentcache.pipeline.scan.catalogue import ItemText
 from latentcache.storage import Storage
 
 _TEXT_WINDOW_BYTES = 32 << 20  # an embedding is worth a read of its own
@@ -78,7 +78,7 @@ class TextColumn(CompanionColumn):
             texts = [""]
         else:
             records = self.table.catalogue.records(self.table.samples["item"][samples])
-            texts = [Record.split(record)[1] for record in records]
+            texts = [ItemText.split(record)[1] for record in records]
         ids = self.keys[samples], self.ids[samples], self.tensor_ids[samples, 0]
         return list(map(CaptionSpec, *(column.tolist() for column in ids), texts))
 

@@ -32,7 +32,7 @@ class Donor:
     whole: bool  # as far as is known
 
 
-class _Tar(NamedTuple):
+class _FoundTar(NamedTuple):
     cache: int  # the position of its storage; 0 is the cache that is being written
     folder: str
     name: str
@@ -45,8 +45,8 @@ class Donors:
         """`listed` are the shards of this recipe in the newest snapshot of the first storage."""
         self._storages, self._folder, self._recipe_id, self._listed = storages, folder, recipe_id, listed
         self.all: list[Donor] = []
-        self._seen: set[_Tar] = set()
-        self._unindexed: set[_Tar] = set()  # those without a sound index, which `recover` may read
+        self._seen: set[_FoundTar] = set()
+        self._unindexed: set[_FoundTar] = set()  # those without a sound index, which `recover` may read
         self._restorable: list[Recovered] = []
         # All donors' tensor ids, one after another, and where each donor's begin. They are made when first needed.
         self._lookup: IdLookup | None = None
@@ -110,7 +110,7 @@ class Donors:
             donor.rows["tensor_ids"][row], donor.rows["id"][row], donor.whole = NO_ID, NO_ID, False
             self._lookup = None
 
-    def _new_tars(self, cache: int) -> dict[_Tar, int]:
+    def _new_tars(self, cache: int) -> dict[_FoundTar, int]:
         """The size of each unseen tar that has an index. Every unseen one is unindexed until its index is read."""
         storage, new = self._storages[cache], {}
         sizes = {entry.name: entry.size for entry in storage.entries(self._folder)}
@@ -119,7 +119,7 @@ class Donors:
             match = layout.SHARD.fullmatch(file)
             if not match or match["kind"] != "tar" or match["staged"] or layout.aside_file(file) in asides:
                 continue
-            tar = _Tar(cache, match["folder"], match["unique"])
+            tar = _FoundTar(cache, match["folder"], match["unique"])
             if tar not in self._seen:
                 self._unindexed.add(tar)
                 if f"{tar.folder}/{tar.name}.idx" in sizes:
@@ -127,7 +127,7 @@ class Donors:
                     new[tar] = sizes[file]
         return new
 
-    def _read_index(self, tar: _Tar, size: int) -> Donor | None:
+    def _read_index(self, tar: _FoundTar, size: int) -> Donor | None:
         storage = self._storages[tar.cache]
         try:
             shard, recipe_id = read_header(storage, tar.folder, tar.name)
@@ -144,7 +144,7 @@ class Donors:
         rows["tensor_ids"][~sound], rows["id"][~sound] = NO_ID, NO_ID
         return Donor(storage, shard, rows, own=tar.cache == 0, whole=is_indexed and size == shard.size)
 
-    def _read_in_full(self, tar: _Tar) -> Donor | None:
+    def _read_in_full(self, tar: _FoundTar) -> Donor | None:
         storage, own = self._storages[tar.cache], tar.cache == 0
         found = recover(storage, tar.folder, tar.name)
         if found is None:

@@ -13,7 +13,7 @@ from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColum
 from latentcache.pipeline.plan.donors import Donor, Donors
 from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.plan.samples import SampleSpec, SampleTable
-from latentcache.pipeline.plan.shards import Pool, merge
+from latentcache.pipeline.plan.shards import LooseSamples, merge
 from latentcache.sizes import Size
 from latentcache.storage import Storage
 
@@ -72,7 +72,7 @@ class LatentColumn(TensorColumn):
 
     def _pack_group(self, kept: list[Kept], loose: np.ndarray) -> Packing:
         fullness = {shard: self._fullness(shard.donor.shard.size, shard.donor.shard.count) for shard in kept}
-        pool = merge(Pool(len(loose), self._fullness(self.size(loose), len(loose))), fullness)
+        pool = merge(LooseSamples(len(loose), self._fullness(self.size(loose), len(loose))), fullness)
         if not pool.samples:
             return Packing(kept, [])
         samples = np.concatenate([loose, *(shard.samples for shard in pool.merged)])

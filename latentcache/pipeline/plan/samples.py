@@ -11,7 +11,7 @@ from latentcache.cache.keys import sample_keys
 from latentcache.executors.job import Job
 from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows
 from latentcache.pipeline.plan.selection import Selection
-from latentcache.pipeline.scan.catalogue import Catalogue, Record
+from latentcache.pipeline.scan.catalogue import Catalogue, ItemText
 
 
 class Failure(NamedTuple):
@@ -37,7 +37,7 @@ class SampleSpec(NamedTuple):
     crops: list[list[int]]
 
     def sample(self, tensors: bytes) -> Sample:
-        path, caption, metadata = Record.split(self.record)
+        path, caption, metadata = ItemText.split(self.record)
         return Sample.of_image(
             self.key,
             self.id,

@@ -9,22 +9,22 @@ _TINY = 1 / 16
 _GROWTH = 2  # a shard joins a pool of about half its samples or more, so each is copied a few times only
 
 
-class Pool(NamedTuple):
+class LooseSamples(NamedTuple):
     """Samples of one subset and bucket that are to be packed anew."""
 
     samples: int
     fullness: float  # in shards
     merged: tuple[Kept, ...] = ()  # the shards that have joined
 
-    def joined_by(self, shard: Kept, fullness: float) -> "Pool":
-        return Pool(self.samples + len(shard.samples), self.fullness + fullness, (*self.merged, shard))
+    def joined_by(self, shard: Kept, fullness: float) -> "LooseSamples":
+        return LooseSamples(self.samples + len(shard.samples), self.fullness + fullness, (*self.merged, shard))
 
     def admits(self, shard: Kept, fullness: float) -> bool:
         is_comparable = self.samples > 0 and len(shard.samples) <= _GROWTH * self.samples + 1
         return is_comparable and self.fullness + fullness <= 1
 
 
-def merge(loose: Pool, fullness: dict[Kept, float]) -> Pool:
+def merge(loose: LooseSamples, fullness: dict[Kept, float]) -> LooseSamples:
     """Pool a group's loose samples with the undersized among its shards, each given with its fullness.
 
     This run's tiny pieces always join, as they are deleted afterwards. Any other shard joins only a pool that is
@@ -35,7 +35,7 @@ def merge(loose: Pool, fullness: dict[Kept, float]) -> Pool:
     founders = [piece for piece in pieces if fullness[piece] <= _TINY]
     if not founders and not loose.samples:
         founders = pieces[:1]
-    pool = Pool(
+    pool = LooseSamples(
         loose.samples + sum(len(piece.samples) for piece in founders),
         loose.fullness + sum(fullness[piece] for piece in founders),
         tuple(founders),

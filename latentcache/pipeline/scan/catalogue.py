@@ -38,7 +38,7 @@ _value_at = json.JSONDecoder().raw_decode
 _OPENING, _SEPARATOR, _NO_PROBLEM = len("["), len(", "), len(", null]")  # in a record's JSON
 
 
-class Record(NamedTuple):
+class ItemText(NamedTuple):
     """An item's text."""
 
     name: str
@@ -47,7 +47,7 @@ class Record(NamedTuple):
     problem: str | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> "Record":
+    def parse(cls, data: bytes) -> "ItemText":
         return cls(*json.loads(data))
 
     @staticmethod
@@ -63,7 +63,7 @@ class Record(NamedTuple):
         return text[_OPENING:name_end], caption, text[caption_end + _SEPARATOR : -_NO_PROBLEM]
 
 
-class Group(NamedTuple):
+class ItemGroup(NamedTuple):
     name: str
     repeats: int
     validation: bool = False  # the dataset's own validation or test split
@@ -75,7 +75,7 @@ class Chunk:
 
     rows: np.ndarray
     records: bytes
-    groups: list[Group]
+    groups: list[ItemGroup]
     warnings: list[str]
 
 
@@ -89,12 +89,12 @@ class Catalogue:
         self.rows = np.zeros(0, ROWS)
         self.units = np.zeros(0, np.int64)  # each row's position in the unit list
         self._spill = SpillFile()
-        self._groups: dict[Group, int] = {}
+        self._groups: dict[ItemGroup, int] = {}
         self._warnings = {"": 0}
         self._added: list[tuple[np.ndarray, np.ndarray]] = []
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ItemGroup]:
         return list(self._groups)
 
     @property
@@ -102,9 +102,9 @@ class Catalogue:
         """The number of each row's source."""
         return self.unit_list.sources(self.units)
 
-    def labelled_groups(self) -> tuple[list[tuple[Group, tuple[str, ...]]], np.ndarray]:
+    def labelled_groups(self) -> tuple[list[tuple[ItemGroup, tuple[str, ...]]], np.ndarray]:
         """The groups under today's labels, each with its source's labels if it has had several; and each row's."""
-        groups, labelled, numbers = self.groups, dict[tuple[Group, tuple[str, ...]], int](), []
+        groups, labelled, numbers = self.groups, dict[tuple[ItemGroup, tuple[str, ...]], int](), []
         source_and_group = self.row_sources * len(groups) + self.rows["group"]
         pairs, pair_of_row = np.unique(source_and_group, return_inverse=True)
         for pair in pairs.tolist():
@@ -143,9 +143,9 @@ class Catalogue:
     def records(self, positions: np.ndarray) -> list[bytes]:
         return self._spill.read(self.rows["offset"][positions], self.rows["length"][positions])
 
-    def record(self, position: int) -> Record:
+    def record(self, position: int) -> ItemText:
         row = self.rows[position]
-        return Record.parse(self._spill.read_one(int(row["offset"]), int(row["length"])))
+        return ItemText.parse(self._spill.read_one(int(row["offset"]), int(row["length"])))
 
     def name(self, position: int) -> str:
         """An item's name, after its source's label where there are several sources."""

@@ -12,7 +12,7 @@ from latentcache.cache.history import claim
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.hashing import ID, digest
-from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group
+from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, ItemGroup
 from latentcache.storage import Storage
 
 _PART = re.compile(r"memo/[0-9a-f]{32}\.scan")
@@ -103,7 +103,7 @@ def _parse(data: bytes) -> Iterator[Chunk]:
             raise ValueError("empty")
         rows = np.frombuffer(data, ROWS, count, end + 1)
         start = end + 1 + rows.nbytes + record_bytes
-        groups = [Group(str(name), min(max(1, int(repeats)), MAX_REPEATS), bool(v)) for name, repeats, v in groups]
+        groups = [ItemGroup(str(name), min(max(1, int(repeats)), MAX_REPEATS), bool(v)) for name, repeats, v in groups]
         chunk = Chunk(rows, data[start - record_bytes : start], groups, list(map(str, warnings)))
         inside = (rows["offset"] < record_bytes) & (rows["offset"] + rows["length"] <= len(chunk.records))
         if not (inside & (rows["group"] < len(groups)) & (rows["warning"] < len(warnings))).all():

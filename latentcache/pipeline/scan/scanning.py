@@ -23,7 +23,7 @@ from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
 from latentcache.images import probe
 from latentcache.options import Options
-from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, Group
+from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, ItemGroup
 from latentcache.pipeline.scan.memo import Memo, worth_remembering
 from latentcache.pipeline.scan.units import UnitList
 from latentcache.progress import progress_bar
@@ -92,13 +92,13 @@ class ScanTask(Task[tuple[Chunk, int]]):
     units: list[tuple[int, bytes, Unit]]  # source, id, unit
 
     def run(self, worker: Worker) -> tuple[Chunk, int]:
-        found: list[list[_Found]] = [[] for _ in self.units]
+        found: list[list[_ScannedItem]] = [[] for _ in self.units]
 
         def read(position: int, source: int, unit_id: bytes, unit: Unit) -> None:
             label = worker.job.sources[source].label
             for item in worker.job.sources[source].read(unit):
                 worker.check_stop()
-                found[position].append(_Found(unit_id, label, item, worker.job))
+                found[position].append(_ScannedItem(unit_id, label, item, worker.job))
 
         worker.run_all(partial(read, position, *unit) for position, unit in enumerate(self.units))
         return _chunk(item for items in found for item in items), len(self.units)
@@ -108,7 +108,9 @@ class ScanTask(Task[tuple[Chunk, int]]):
 
     def give_up(self, job: Job) -> tuple[Chunk, int]:
         source, unit_id, unit = self.units[0]
-        return _chunk([_Found(unit_id, job.sources[source].label, Item(unit.name, problem=KILLED_WORKER), job)]), 1
+        return _chunk(
+            [_ScannedItem(unit_id, job.sources[source].label, Item(unit.name, problem=KILLED_WORKER), job)]
+        ), 1
 
 
 class _Tasks:
@@ -151,7 +153,7 @@ class _Tasks:
             yield ScanTask(list(zip(sources, ids, unit_list.units(positions), strict=True)))
 
 
-class _Found:
+class _ScannedItem:
     """An item without its pixels."""
 
     __slots__ = ("captioned", "group", "hashes", "ok", "record", "size", "warning")
@@ -167,7 +169,7 @@ class _Found:
         self.record = _as_json([item.name, caption, item.metadata, problem]).encode()
         name = name_id(label, item.name)
         self.hashes = (unit_id, name, *contents, digest(caption.encode(errors="replace")), digest(self.record))
-        self.group = Group("/".join(filter(None, [label, item.subset])) or "default", item.repeats, item.validation)
+        self.group = ItemGroup("/".join(filter(None, [label, item.subset])) or "default", item.repeats, item.validation)
         self.ok, self.captioned, self.warning = problem is None, bool(caption), item.warning or ""
 
 
@@ -207,8 +209,8 @@ def _measure_file(file: File, job: Job) -> tuple[Size, bytes]:
         raise BadInputError(f"it cannot be read: {error.strerror}") from error
 
 
-def _chunk(items: Iterable[_Found]) -> Chunk:
-    groups: dict[Group, int] = {}
+def _chunk(items: Iterable[_ScannedItem]) -> Chunk:
+    groups: dict[ItemGroup, int] = {}
     warnings: dict[str, int] = {}
     rows, records = [], bytearray()
     for item in items:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _CAPTIONS_AT_ONCE = 32
 
 
-class Embedding(Making["TextEncoder"]):
+class CaptionMaking(Making["TextEncoder"]):
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker, digest_json(worker.job.text_recipe), close_when_full=False)
 
@@ -58,7 +58,7 @@ class EmbedTask(Task[Outcome]):
     specs: list[CaptionSpec]
 
     def run(self, worker: Worker) -> Outcome:
-        embedding = worker.model(Embedding)
+        embedding = worker.model(CaptionMaking)
         embedding.write_shard(self.specs)
         return embedding.outcome()
 

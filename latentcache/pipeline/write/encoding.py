@@ -34,7 +34,7 @@ _NOT_FINITE = "the VAE's output is not finite, even in float32; check --vae, or 
 _FLOAT16_MAGNITUDE, _FLOAT16_INFINITY = 0x7FFF, 0x7C00  # as bits; every NaN lies above infinity
 
 
-class Encoding(Making["Encoder"]):
+class LatentMaking(Making["Encoder"]):
     def __init__(self, worker: Worker) -> None:
         import torch
 

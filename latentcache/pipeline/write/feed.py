@@ -16,9 +16,9 @@ from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.latents import LatentColumn
 from latentcache.pipeline.plan.samples import Failure
 from latentcache.pipeline.plan.variants import Variants
-from latentcache.pipeline.write.encoding import Encoding
+from latentcache.pipeline.write.encoding import LatentMaking
 from latentcache.pipeline.write.making import Maker, Outcome
-from latentcache.pipeline.write.preparing import CHANGED, GROUP_BYTES, Found, prepare
+from latentcache.pipeline.write.preparing import CHANGED, GROUP_BYTES, ReadItem, prepare
 from latentcache.pipeline.write.requests import UNCOUNTED_PIXELS, Request, request_runs
 from latentcache.pipeline.write.slots import Slots
 from latentcache.sources import Item
@@ -37,7 +37,7 @@ class EncodeTask(Task[Outcome]):
     variants: Variants
 
     def run(self, worker: Worker) -> Outcome:
-        encoding, slots = worker.model(Encoding), Slots(self.variants)
+        encoding, slots = worker.model(LatentMaking), Slots(self.variants)
         worker.run_all(partial(prepare, encoding, slots, group) for group in self._groups(worker))
         return encoding.outcome()
 
@@ -47,12 +47,12 @@ class EncodeTask(Task[Outcome]):
     def give_up(self, job: Job) -> Outcome:
         return Outcome(failures={self.requests[0].item: Failure(KILLED_WORKER, None)})
 
-    def _groups(self, worker: Worker) -> Iterator[Iterable[Found]]:
+    def _groups(self, worker: Worker) -> Iterator[Iterable[ReadItem]]:
         """A large image comes alone, and small ones together."""
         # A stop loses the groups in hand, so none is larger than a batch that the caller has chosen.
         even_size = len(self.requests) // (_GROUPS_PER_THREAD * worker.threads)
         most = min(_GROUP_IMAGES, worker.job.run.batch_size or _GROUP_IMAGES, even_size)
-        group: list[Iterable[Found]] = []
+        group: list[Iterable[ReadItem]] = []
         pixels = size = 0
         for request, found, held_bytes in self._reads(worker.job):
             group.append(found)
@@ -64,7 +64,7 @@ class EncodeTask(Task[Outcome]):
         if group:
             yield chain.from_iterable(group)
 
-    def _reads(self, job: Job) -> Iterator[tuple[Request, Iterable[Found], int]]:
+    def _reads(self, job: Job) -> Iterator[tuple[Request, Iterable[ReadItem], int]]:
         """Each request, what gives its item, and the bytes that this holds.
 
         An archive is read here, in one pass. A single file is not read until its thread asks for it.
@@ -79,7 +79,7 @@ class EncodeTask(Task[Outcome]):
                 yield request, [found], len(item.image) if isinstance(item.image, bytes) else 0
 
 
-def _read(job: Job, requests: list[Request]) -> Iterator[Found]:
+def _read(job: Job, requests: list[Request]) -> Iterator[ReadItem]:
     """The requested items of one unit. One that has gone has a problem."""
     unread = {request.name: request for request in requests}
     source, started = job.sources[requests[0].source], time.perf_counter()

@@ -9,7 +9,7 @@ from latentcache.executors.job import Job
 
 _MOST_CLOSING = 64
 
-_Group = tuple[str, int]  # folder and subset
+_ShardGroup = tuple[str, int]  # folder and subset
 
 
 class OpenShards:
@@ -17,7 +17,7 @@ class OpenShards:
 
     def __init__(self, job: Job, recipe_id: bytes, close_when_full: bool) -> None:
         self._job, self._recipe_id, self._close_when_full = job, recipe_id, close_when_full
-        self._open: dict[_Group, ShardWriter] = {}
+        self._open: dict[_ShardGroup, ShardWriter] = {}
         self._closer = ThreadPoolExecutor(4, "latentcache-close")  # syncing and uploading must not stall the device
         self._closing: deque[Future[Shard]] = deque()
         self._closed: list[str] = []
@@ -55,5 +55,5 @@ class OpenShards:
         self._closer.shutdown()
         return self._closed + [future.result().tar for future in self._closing]
 
-    def _close(self, group: _Group) -> None:
+    def _close(self, group: _ShardGroup) -> None:
         self._closing.append(self._closer.submit(self._open.pop(group).close))

@@ -22,7 +22,7 @@ from latentcache.options import Options
 from latentcache.pipeline.plan.samples import Failure, SampleSpec
 from latentcache.pipeline.plan.variants import Slot
 from latentcache.pipeline.write.batching import PendingImage, PendingSample
-from latentcache.pipeline.write.encoding import Encoding
+from latentcache.pipeline.write.encoding import LatentMaking
 from latentcache.pipeline.write.requests import ROLES, UNCOUNTED_PIXELS, Request
 from latentcache.pipeline.write.slots import Cut, Slots
 from latentcache.sizes import Size
@@ -35,11 +35,11 @@ _BLAME = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paire
 _BLACK = (0, 0, 0)
 _NO_FILE = NO_ID.tobytes()
 
-Found = tuple[Request, Item, float]  # and the seconds that reading it took
+ReadItem = tuple[Request, Item, float]  # and the seconds that reading it took
 
 
 @dataclass(slots=True)
-class _File:
+class _ItemFile:
     """One of an item's files. It is decoded once, for every resolution and variant."""
 
     item: int
@@ -48,19 +48,19 @@ class _File:
     uses: list[tuple[PendingSample, list[Cut]]]
 
 
-def prepare(encoding: Encoding, slots: Slots, group: Iterable[Found]) -> None:
+def prepare(encoding: LatentMaking, slots: Slots, group: Iterable[ReadItem]) -> None:
     """Queue each sample of these items, or report why an item has none."""
-    _Group(encoding, slots).prepare(deque(group))
+    _Preparation(encoding, slots).prepare(deque(group))
 
 
-class _Group:
-    def __init__(self, encoding: Encoding, slots: Slots) -> None:
+class _Preparation:
+    def __init__(self, encoding: LatentMaking, slots: Slots) -> None:
         self._encoding, self._slots, self._options = encoding, slots, encoding.job.options
         self._samples: list[PendingSample] = []
         self._images: list[PendingImage] = []
         self._failures: dict[int, Failure] = {}  # by item
 
-    def prepare(self, found: deque[Found]) -> None:
+    def prepare(self, found: deque[ReadItem]) -> None:
         encoding = self._encoding
         large = _files([item for request, item, _ in found if request.pixels >= UNCOUNTED_PIXELS])
         requests = [request for request, _, _ in found]
@@ -80,7 +80,7 @@ class _Group:
         encoding.prepared(reading, decoding)
         self._hand_over(requests)
 
-    def _read(self, unread: deque[Found], data: Iterator[bytes | BadInputError]) -> list[_File]:
+    def _read(self, unread: deque[ReadItem], data: Iterator[bytes | BadInputError]) -> list[_ItemFile]:
         """Take items from the front, and give the files to decode. A small image may be a large file, so not all."""
         files, size = [], 0
         while unread and size < GROUP_BYTES:
@@ -98,7 +98,7 @@ class _Group:
                     files.append(file)
         return files
 
-    def _add_sample(self, item: int, spec: SampleSpec, files: dict[str, _File]) -> None:
+    def _add_sample(self, item: int, spec: SampleSpec, files: dict[str, _ItemFile]) -> None:
         sample = PendingSample(item, spec, self._slots.of_bucket(spec), {})
         self._samples.append(sample)
         for role, cuts in self._slots.to_make(spec).items():
@@ -107,7 +107,7 @@ class _Group:
             else:  # an item without a mask, among items that have one, counts in full
                 sample.tensors |= {cut.mask.name: sample.bucket.full(cut.mask) for cut in cuts if cut.mask}
 
-    def _cut(self, pictures: list[tuple[_File, Picture]]) -> None:
+    def _cut(self, pictures: list[tuple[_ItemFile, Picture]]) -> None:
         cuttings, owners = [], []
         for file, picture in pictures:
             for sample, cuts in file.uses:
@@ -148,7 +148,7 @@ def _files(items: list[Item]) -> list[File]:
     return [file for item in usable for file in (item.image, item.mask, item.pair) if file is not None]
 
 
-def _checked(request: Request, item: Item, data: Iterator[bytes | BadInputError]) -> dict[str, _File]:
+def _checked(request: Request, item: Item, data: Iterator[bytes | BadInputError]) -> dict[str, _ItemFile]:
     """An item's files by role, taken from `data`. They must be the very bytes that the scan hashed."""
     if item.problem:
         raise BadInputError(item.problem)
@@ -161,15 +161,15 @@ def _checked(request: Request, item: Item, data: Iterator[bytes | BadInputError]
         if expected != (_NO_FILE if content is None else digest(content)):
             raise BadInputError(CHANGED)
         if content is not None:
-            files[role] = _File(request.item, role, content, [])
+            files[role] = _ItemFile(request.item, role, content, [])
     return files
 
 
-def _decode(files: list[_File], options: Options, failures: dict[int, Failure]) -> list[tuple[_File, Picture]]:
-    def fail(file: _File, error: BadInputError) -> None:
+def _decode(files: list[_ItemFile], options: Options, failures: dict[int, Failure]) -> list[tuple[_ItemFile, Picture]]:
+    def fail(file: _ItemFile, error: BadInputError) -> None:
         failures.setdefault(file.item, Failure(f"{_BLAME[file.role]}{error}", file.role))
 
-    begun, pictures = deque[tuple[_File, Decoding]](), []
+    begun, pictures = deque[tuple[_ItemFile, Decoding]](), []
     for file in files:
         try:
             begun.append((file, _begin_decoding(file, options)))
@@ -184,7 +184,7 @@ def _decode(files: list[_File], options: Options, failures: dict[int, Failure]) 
     return pictures
 
 
-def _begin_decoding(file: _File, options: Options) -> Decoding:
+def _begin_decoding(file: _ItemFile, options: Options) -> Decoding:
     return Decoding(
         file.data,
         at_least=Size(*max([sample.spec.resized for sample, _ in file.uses], key=sum)),

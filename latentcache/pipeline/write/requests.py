@@ -11,7 +11,7 @@ from latentcache.hashing import NO_ID, first_words
 from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.latents import LatentColumn
 from latentcache.pipeline.plan.samples import SampleSpec, SampleTable
-from latentcache.pipeline.scan.catalogue import Catalogue, Record
+from latentcache.pipeline.scan.catalogue import Catalogue, ItemText
 from latentcache.sources import Unit
 from latentcache.sources.partners import without_text
 
@@ -79,7 +79,7 @@ def _requests(table: SampleTable, samples: np.ndarray, made: np.ndarray) -> list
     items = items_of_samples[starts]
     rows = catalogue.rows[items]
     specs_of_items = [specs[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
-    names = [Record.name_in(own[0].record) for own in specs_of_items]
+    names = [ItemText.name_in(own[0].record) for own in specs_of_items]
     sources, units = _units(catalogue, items)
     pixels = _pixels(rows, table.samples["resized"][samples[ends - 1]])  # the last resolution is the largest
     hashes = rows[list(ROLES)].tolist()

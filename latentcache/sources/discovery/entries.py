@@ -12,7 +12,7 @@ from latentcache.sources.files.names import IMAGES, is_table, normal, printable,
 from latentcache.sources.files.text import decode_text, tidy
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.tables.columns import Description, Row, describe
+from latentcache.sources.tables.columns import Row, RowContent, describe
 from latentcache.sources.tables.json_rows import parse_json
 
 
@@ -134,7 +134,7 @@ def _read_caption(tree: Tree, path: str, options: SourceOptions) -> tuple[str, s
     return tidy(text), warning
 
 
-def _read_json(tree: Tree, entry: Entry, options: SourceOptions) -> Description:
+def _read_json(tree: Tree, entry: Entry, options: SourceOptions) -> RowContent:
     data = _read_sidecar(tree, entry["json_file"], limits.ROW_BYTES, "its JSON file")
     text, _ = decode_text(data, "its JSON file", options.text_encoding)
     try:

@@ -32,12 +32,12 @@ _FOREIGN = re.compile(
 )
 
 
-class Encoding(NamedTuple):
+class TextEncoding(NamedTuple):
     name: str
     warning: str | None = None  # if it is a guess
 
 
-_WINDOWS_1252 = Encoding("cp1252", "text that is not UTF-8 was read as Windows-1252")
+_WINDOWS_1252 = TextEncoding("cp1252", "text that is not UTF-8 was read as Windows-1252")
 
 
 def decode_text(data: bytes, what: str, stated: str | None) -> tuple[str, str | None]:
@@ -55,11 +55,11 @@ def decode_text(data: bytes, what: str, stated: str | None) -> tuple[str, str | 
     return text, encoding.warning
 
 
-def find_encoding(file: IO[bytes], what: str, stated: str | None) -> Encoding:
+def find_encoding(file: IO[bytes], what: str, stated: str | None) -> TextEncoding:
     """What the file's start shows, else UTF-8, else the stated encoding or Windows-1252. The whole file must fit."""
     shown = _shown_encoding(file.read(4096), stated)
-    other = Encoding(stated) if stated else _WINDOWS_1252
-    for encoding in [Encoding(shown)] if shown else [Encoding("utf-8"), other]:
+    other = TextEncoding(stated) if stated else _WINDOWS_1252
+    for encoding in [TextEncoding(shown)] if shown else [TextEncoding("utf-8"), other]:
         if _fits(file, encoding, stated):
             return encoding
     raise _refusal(what, stated)
@@ -88,7 +88,7 @@ def _shown_encoding(start: bytes, stated: str | None) -> str | None:
     return "utf-16-le" if odd > even else "utf-16-be"
 
 
-def _fits(file: IO[bytes], encoding: Encoding, stated: str | None) -> bool:
+def _fits(file: IO[bytes], encoding: TextEncoding, stated: str | None) -> bool:
     decoder = codecs.getincrementaldecoder(encoding.name)()
     may_be_disguised = encoding.name == "utf-8" and stated is not None and not extends_ascii(stated)
     file.seek(0)

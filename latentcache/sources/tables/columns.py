@@ -29,7 +29,7 @@ class NotATableError(BadInputError):
     """The file is sound, but is not a list of images."""
 
 
-class Description(NamedTuple):
+class RowContent(NamedTuple):
     caption: str | None
     metadata: Row
     warning: str | None = None
@@ -49,7 +49,7 @@ def list_columns(columns: Iterable[str]) -> str:
     return ", ".join(repr(column[:40]) for column in list(columns)[:20]) or "none"
 
 
-def describe(row: Row, caption_column: str | None, where: str, guess: bool = True) -> Description:
+def describe(row: Row, caption_column: str | None, where: str, guess: bool = True) -> RowContent:
     """Split a row into its caption and its metadata. With `guess`, a column like `blip_caption` will do."""
     columns, warning = _caption_columns(tuple(row), caption_column), None
     if not columns and caption_column is None and guess:
@@ -63,7 +63,7 @@ def describe(row: Row, caption_column: str | None, where: str, guess: bool = Tru
             raise UsageError(f"{where} has several caption columns: {list_columns(columns)}. Pass --caption-column.")
         caption = caption or (caption if text is None else text)
     metadata = {printable(k): v if _is_plain_tree(v) else plain(v, 1) for k, v in row.items() if k not in columns}
-    return Description(caption, metadata, warning)
+    return RowContent(caption, metadata, warning)
 
 
 @lru_cache(maxsize=256)

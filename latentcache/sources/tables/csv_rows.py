@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})((\.[0-9]{1,20})([eE][-+]?[0-9]{1,2
 _NO_NUMBER = ("", "nan", "inf", "-inf", "na", "n/a", "#n/a", "null", "none")
 
 
-class _Header(NamedTuple):
+class _HeaderLine(NamedTuple):
     line: int  # counted from 1
     separator: str
     names: list[str]  # empty for a column that has none
@@ -48,7 +48,7 @@ def as_number(cell: str) -> int | float | None:
     return json.loads(cell) if _NUMBER.fullmatch(cell) else None
 
 
-def _find_header(lines: list[str], file_columns: tuple[str, ...]) -> _Header:
+def _find_header(lines: list[str], file_columns: tuple[str, ...]) -> _HeaderLine:
     """One with a known file column is best, then the widest, then the first."""
     candidates = []
     for number, line in enumerate(lines, 1):
@@ -61,7 +61,7 @@ def _find_header(lines: list[str], file_columns: tuple[str, ...]) -> _Header:
             known = any(simplified(name) in file_columns for name in names)
             if known or (len(names) > 1 and all(names[:2]) and any(map(is_image, first_row))):
                 merit = (known, sum(map(bool, names)))
-                candidates.append((merit, _Header(number, separator, names)))
+                candidates.append((merit, _HeaderLine(number, separator, names)))
     if not candidates:
         raise NotATableError("it has no header with a file_name column")
     _, header = max(candidates, key=lambda candidate: candidate[0])
@@ -75,7 +75,7 @@ def _split(line: str, separator: str) -> list[str]:
         return []
 
 
-def _records(lines: Iterator[str], header: _Header, quoting: str) -> Rows:
+def _records(lines: Iterator[str], header: _HeaderLine, quoting: str) -> Rows:
     lines = islice(lines, header.line, None)
     if quoting == "spaced":  # columns lined up with spaces after the closing quotes
         quote_and_spaces = re.compile(f'" +(?={re.escape(header.separator)}|\\r?$)')

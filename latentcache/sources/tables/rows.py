@@ -7,7 +7,7 @@ from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.images.headers import not_an_image
 from latentcache.sources.files.names import split_extension
-from latentcache.sources.files.text import Encoding, find_encoding
+from latentcache.sources.files.text import TextEncoding, find_encoding
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import FILE_COLUMNS, Rows, simplified
@@ -22,7 +22,7 @@ class RowReader:
     def __init__(self, tree: Tree, path: str, options: SourceOptions) -> None:
         self._tree, self._path, self._stated_encoding = tree, path, options.text_encoding
         self._file_columns = (simplified(options.image_column),) if options.image_column else FILE_COLUMNS
-        self.encoding = Encoding("utf-8")
+        self.encoding = TextEncoding("utf-8")
         self.numeric: set[str] = set()  # the columns of a CSV that hold nothing but numbers, still as text
 
     def rows(self) -> Rows:

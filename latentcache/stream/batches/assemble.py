@@ -37,7 +37,7 @@ InPlace = Callable[[Tensor], Tensor]
 Picked = slice | np.ndarray
 
 
-class Cut(NamedTuple):
+class BatchRange(NamedTuple):
     """One batch of a load."""
 
     samples: slice
@@ -57,7 +57,7 @@ class Assembler:
         )
         self._shifted = any(schema.normalisation.shift)
 
-    def assemble(self, load: Load, cuts: Sequence[Cut]) -> Iterator[Batch]:
+    def assemble(self, load: Load, cuts: Sequence[BatchRange]) -> Iterator[Batch]:
         """The batches of a load, in order."""
         waiting: dict[Size, deque[slice]] = defaultdict(deque)
         made: dict[Size, deque[Tensor]] = defaultdict(deque)

@@ -11,7 +11,7 @@ import torch
 from latentcache.cache.buffers import gather
 from latentcache.cache.reader import Spans
 from latentcache.cache.sample import JSON_ERRORS, Descriptions, parse_descriptions, scan_descriptions
-from latentcache.cache.shard import BLOCK, Member
+from latentcache.cache.shard import BLOCK, MemberName
 
 _SIZE_BYTES = 8  # a safetensors file begins with the length of its JSON
 _MAX_HEADER_BYTES = 64 << 10
@@ -108,6 +108,6 @@ def descriptions(spans: Spans, *, metadata: bool) -> Descriptions:
     return parsed
 
 
-def _copies(spans: Spans, member: Member) -> list[bytes]:
+def _copies(spans: Spans, member: MemberName) -> list[bytes]:
     view = spans.buffer.data  # thousands of live views would set off the garbage collector; bytes do not
     return [view[start:stop].tobytes() for start, stop in spans.bounds(member)]

@@ -14,7 +14,7 @@ import torch
 
 from latentcache.cache.buffers import Buffers
 from latentcache.storage.retries import give_up_when
-from latentcache.stream.batches.assemble import Assembler, Cut
+from latentcache.stream.batches.assemble import Assembler, BatchRange
 from latentcache.stream.batches.load import DamagedSample, Load, Loader
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.options import BatchOptions, PrefetchOptions
@@ -105,7 +105,7 @@ def _batches(
 ) -> Iterator[Ready]:
     for steps, load in loads:
         ends = zip(steps, accumulate(step.size for step in steps), strict=True)
-        cuts = [Cut(slice(end - step.size, end), schedule.mix.buckets[step.bucket]) for step, end in ends]
+        cuts = [BatchRange(slice(end - step.size, end), schedule.mix.buckets[step.bucket]) for step, end in ends]
         for step, (samples, _), batch in zip(steps, cuts, assembler.assemble(load, cuts), strict=True):
             batch["loss_divisor"] = max(step.real, 1) / schedule.world_size
             damaged = [sample for position, sample in load.damaged.items() if samples.start <= position < samples.stop]
