@@ -83,18 +83,17 @@ def methods() -> dict[str, Callable[[bytes], object]]:
 
 def measure(files: list[bytes], rounds: int) -> None:
     timed = methods()
-    seconds = {name: np.full(len(files), np.inf) for name in timed}
-    for _ in range(rounds):
-        for index, data in enumerate(files):
+    seconds = {name: np.zeros(rounds) for name in timed}
+    for number in range(rounds):
+        for data in files:
             for name, method in timed.items():
                 started = time.process_time()
                 method(data)
-                seconds[name][index] = min(seconds[name][index], time.process_time() - started)
+                seconds[name][number] += (time.process_time() - started) / len(files)
     for name, times in seconds.items():
-        ratio = (
-            f"  {times.sum() / seconds['latentcache'].sum():.2f}× (target {TARGETS[name]}×)" if name in TARGETS else ""
-        )
-        print(f"  {name:24}{1000 * times.mean():6.1f} ms{ratio}")
+        ratio = np.median(times / seconds["latentcache"])
+        remark = f"  {ratio:.2f}× (target {TARGETS[name]}×)" if name in TARGETS else ""
+        print(f"  {name:24}{1000 * np.median(times):6.1f} ms{remark}")
     errors = [np.mean((np.asarray(timed["latentcache"](f), "f") - np.asarray(timed["Pillow"](f))) ** 2) for f in files]
     print(f"  worst agreement with Pillow: {10 * np.log10(255**2 / max(errors)):.1f} dB (at least 45)")
 

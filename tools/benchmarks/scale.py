@@ -104,10 +104,13 @@ def compare_workers(source: Path, cache: Path, rounds: int) -> None:
         show(f"{workers} workers on {workers} cores", runs[-1], f"{runs[0].seconds / runs[-1].seconds:.2f}×")
 
 
-def update(source: Path, cache: Path, count: int, first: Run) -> None:
-    show("  nothing to do", encode(source, cache, ON_CPU))
-    add_images(source / "more", count, count // 100)
-    run = encode(source, cache, ON_CPU)
+def update(source: Path, cache: Path, count: int, first: Run, rounds: int) -> None:
+    show("  nothing to do", statistics.median_low(encode(source, cache, ON_CPU) for _ in range(rounds)))
+    runs, more = [], count // 100
+    for number in range(rounds):
+        add_images(source / "more", count + number * more, more)
+        runs.append(encode(source, cache, ON_CPU))
+    run = statistics.median_low(runs)
     show("  1% more", run, f"{run.seconds / first.seconds:.1%} of the first run")
     shutil.rmtree(source / "more")
 
@@ -116,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("counts", type=int, nargs="*", default=[100_000], help="such as: 100000 1000000")
     parser.add_argument("--files", type=Path, help="a folder in which the images are made once, and kept")
-    parser.add_argument("--rounds", type=int, default=3, help="of each first run; 0 only makes the images")
+    parser.add_argument("--rounds", type=int, default=3, help="of each run; 0 only makes the images")
     parser.add_argument("--largest-once", action="store_true", help="run the largest count for one round only")
     parser.add_argument("--no-updates", action="store_true", help="leave out the runs on an existing cache")
     parser.add_argument("--no-workers", action="store_true", help="leave out the comparison of one worker with two")
@@ -132,7 +135,7 @@ def main() -> None:
             smallest = smallest or first
             show(f"{count:,} images, {rounds} rounds", first, f"{first.seconds / smallest.seconds:.1f}× the smallest")
             if not arguments.no_updates:
-                update(source, cache, count, first)
+                update(source, cache, count, first, rounds)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Time and memory to a first batch, fresh and resumed, on a snapshot of 100 million samples read by 1,024 ranks.
 
 The snapshot's table lists one real shard for each bucket, over and over; the stream takes each row for another shard.
-Every measurement is a new process, counted from the moment that torch has been imported.
+Each figure is the median of three new processes, counted from the moment that torch has been imported.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def measure(folder, state):
     next(batches)
     seconds, first = time.perf_counter() - started, megabytes("VmHWM") - memory
     opened = [len(os.listdir("/proc/self/fd")) - files for _ in zip(range(FURTHER_STEPS), batches, strict=False)]
-    print(f"{seconds:8.2f} s{first:9.0f} MB{megabytes('VmHWM') - memory:9.0f} MB{max(opened, default=0):12}")
+    print(json.dumps([seconds, first, megabytes("VmHWM") - memory, max(opened, default=0)]))
 
 
 def main():
@@ -67,8 +67,11 @@ def main():
         print(f"{len(cache):,} samples in {len(cache.shards):,} shards, {RANKS:,} ranks (targets: 3 s, 300 MB)")
         print("from step  first batch      peak  later peak  open files")
         for state in states(cache):
-            print(f"{state['step'] if state else 0:9,}", end="", flush=True)
-            subprocess.run([sys.executable, __file__, "--measure", folder, json.dumps(state)], check=True)
+            command = [sys.executable, __file__, "--measure", folder, json.dumps(state)]
+            seconds, first, later, files = np.median(
+                [json.loads(subprocess.check_output(command)) for _ in range(3)], 0
+            )
+            print(f"{state['step'] if state else 0:9,}{seconds:8.2f} s{first:9.0f} MB{later:9.0f} MB{files:12.0f}")
     return None
 
 
