@@ -123,6 +123,12 @@ def test_zip_names_without_the_utf8_flag(tmp_path):
     assert outcomes(write(tmp_path, {"a.zip": data}) / "a.zip") == {"café.png": "found"}
 
 
+@pytest.mark.parametrize("spelling", [b"cats\\a.png", b"c\xe4ts/a.png"])
+def test_the_directory_names_a_zip_member_whatever_its_own_header_says(tmp_path, spelling):
+    data = zipped({"cats/a.png": PNG, "cats/a.txt": "found"}).replace(b"cats/a.png", spelling, 1)
+    assert outcomes(write(tmp_path, {"a.zip": data}) / "a.zip") == {"cats/a.png": "found"}
+
+
 @pytest.mark.parametrize(("stem", "encoding"), [("白猫", "gbk"), ("表紙", "cp932")])  # 表 ends in a backslash's byte
 def test_zip_names_in_a_stated_encoding(tmp_path, stem, encoding):
     listed = f"file_name,text\n{stem}.png,{stem}\ncafé.png,flagged\né.png,bare\n"
