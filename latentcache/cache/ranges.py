@@ -89,6 +89,8 @@ def _first_ranges(files: Sequence[RangedFile], file: np.ndarray, offsets: np.nda
     distance = offsets[1:] - ends[:-1]
     begins = np.ones(len(offsets), bool)
     begins[1:] = (file[1:] != file[:-1]) | (distance < 0) | (distance > gap[1:])
+    if all(each.request_bytes == NO_LIMIT for each in files):
+        return np.flatnonzero(begins)
     # A long run of neighbours is cut again at each multiple of the request's size.
     run_offset = offsets[begins][np.cumsum(begins) - 1]
     piece = (offsets - run_offset) // request_bytes

@@ -17,7 +17,7 @@ from latentcache.cache.damage import damage
 from latentcache.cache.index import CHECKSUM_BYTES, Shard
 from latentcache.cache.ranges import NO_LIMIT, Map, RangedFile, Requests
 from latentcache.cache.sample import Sample
-from latentcache.cache.shard import MEMBERS, MemberName, member_offset, padded
+from latentcache.cache.shard import BLOCK, MEMBERS, MemberName, member_offset, padded
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_blocks
 from latentcache.storage import Storage
@@ -280,9 +280,20 @@ def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _members(spans: Spans) -> Iterator[Members | None]:
-    view = spans.buffer.data
-    for sample, bounds in enumerate(zip(*map(spans.bounds, MEMBERS), strict=True)):
-        yield None if sample in spans.problems else Members(*[view[start:stop].tobytes() for start, stop in bounds])
+    """In plain numbers: for a small shard, `Spans.bounds` would take longer than the reading."""
+    view, lengths = spans.buffer.data, [spans.rows[f"{member}_length"].tolist() for member in MEMBERS]
+    for sample, (start, tensors, json, caption) in enumerate(zip(spans.starts.tolist(), *lengths, strict=True)):
+        if sample in spans.problems:
+            yield None
+            continue
+        tensors_start = start + BLOCK
+        json_start = tensors_start + padded(tensors)
+        caption_start = json_start + padded(json)
+        yield Members(
+            view[tensors_start : tensors_start + tensors].tobytes(),
+            view[json_start : json_start + json].tobytes(),
+            view[caption_start : caption_start + caption].tobytes(),
+        )
 
 
 def _samples(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Sample | DamageError]:
