@@ -61,11 +61,11 @@ class RemoteStorage(Storage):
             raise LatentCacheError(f"Cannot list {self.url(folder)}: HTTP has no listings. Work on a copy instead.")
         retry, begun = partial(self._request, "list", folder), False
         try:
-            for entry in retry(self._store).entries(f"{folder.strip('/')}/".lstrip("/"), retry):
+            for file in retry(self._store).entries(f"{folder.strip('/')}/".lstrip("/"), retry):
                 begun = True
-                is_folder_marker = not entry.name or entry.name.endswith("/")
+                is_folder_marker = not file.name or file.name.endswith("/")
                 if not is_folder_marker:
-                    yield entry
+                    yield file
         except MissingError:
             if begun:  # half a listing must not pass for a whole one
                 raise

@@ -1,7 +1,7 @@
 """Whether the ranks began a loop at the same place.
 
 When a loop begins, nothing tells a look at one batch from training, and a barrier would hang whenever only some ranks
-look. So from its second batch on, for a few steps, each rank reports its loop and reads the reports of others.
+look. So from its second batch on, for a few steps, each rank posts a notice of its loop and reads those of others.
 """
 
 import json
@@ -48,7 +48,7 @@ class LoopNotice(NamedTuple):
 
 
 class Witnesses:
-    """The reports of one stream's ranks, in the job's key-value store."""
+    """The notices of one stream's ranks, in the job's key-value store."""
 
     def __init__(self, store: Callable[[], "Store"], prefix: str, rank: int, world_size: int) -> None:
         self._store, self._rank = store, rank  # holding the store itself would keep it alive after its group
@@ -70,12 +70,12 @@ class Witnesses:
 
     def _have_caught_up(self, ours: LoopNotice) -> bool:
         texts = (self._store().compare_set(key, "", "null") for key in self._keys)  # `get` would wait for the key
-        reports = [LoopNotice(*fields) if fields else None for fields in map(json.loads, texts)]
-        for rank, theirs in enumerate(reports):
+        notices = [LoopNotice(*fields) if fields else None for fields in map(json.loads, texts)]
+        for rank, theirs in enumerate(notices):
             if theirs and rank != self._rank and ours.contradicts(theirs):
                 raise LatentCacheError(
                     f"The ranks are out of step: rank {self._rank} began this loop at step {ours.step} of epoch "
                     f"{ours.epoch}, but rank {rank} at step {theirs.step} of epoch {theirs.epoch}. Take batches and "
                     "load states on all ranks alike. After looking at a batch on one rank, call set_epoch there."
                 )
-        return all(theirs and not theirs.is_behind(ours) for theirs in reports)
+        return all(theirs and not theirs.is_behind(ours) for theirs in notices)

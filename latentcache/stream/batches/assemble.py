@@ -57,13 +57,13 @@ class Assembler:
         )
         self._shifted = any(schema.normalisation.shift)
 
-    def assemble(self, load: Load, cuts: Sequence[BatchRange]) -> Iterator[Batch]:
+    def assemble(self, load: Load, ranges: Sequence[BatchRange]) -> Iterator[Batch]:
         """The batches of a load, in order."""
         waiting: dict[Size, deque[slice]] = defaultdict(deque)
         made: dict[Size, deque[Tensor]] = defaultdict(deque)
-        for samples, bucket in cuts:
+        for samples, bucket in ranges:
             waiting[bucket].append(samples)
-        for samples, bucket in cuts:
+        for samples, bucket in ranges:
             if not made[bucket]:
                 made[bucket].extend(self._next_latents(load, waiting[bucket], bucket))
             yield self._batch(load, samples, bucket, made[bucket].popleft())

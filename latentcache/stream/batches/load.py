@@ -121,11 +121,11 @@ class Loader:
         self._buffers.give_back(load.buffer)
 
     def _fetch(self, stored: np.ndarray, shard_of: Callable[[np.void], Shard]) -> Spans:
-        shards, source = np.unique(stored >> _ROW_BITS, return_inverse=True)
+        shards, shard = np.unique(stored >> _ROW_BITS, return_inverse=True)
         rows = stored & ((1 << _ROW_BITS) - 1)
         storages = [self._mix.caches[cache].storage for cache in self._mix.cache_of[shards].tolist()]
-        sources = list(zip(storages, map(shard_of, self._mix.shards[shards]), strict=True))
-        return fetch(sources, source, rows, self._buffers, self._run)
+        located = list(zip(storages, map(shard_of, self._mix.shards[shards]), strict=True))
+        return fetch(located, shard, rows, self._buffers, self._run)
 
     def _find_tensors(
         self, spans: Spans, span: np.ndarray, bucket: np.ndarray, variant: np.ndarray

@@ -105,8 +105,8 @@ def _batches(
 ) -> Iterator[Ready]:
     for steps, load in loads:
         ends = zip(steps, accumulate(step.size for step in steps), strict=True)
-        cuts = [BatchRange(slice(end - step.size, end), schedule.mix.buckets[step.bucket]) for step, end in ends]
-        for step, (samples, _), batch in zip(steps, cuts, assembler.assemble(load, cuts), strict=True):
+        ranges = [BatchRange(slice(end - step.size, end), schedule.mix.buckets[step.bucket]) for step, end in ends]
+        for step, (samples, _), batch in zip(steps, ranges, assembler.assemble(load, ranges), strict=True):
             batch["loss_divisor"] = max(step.real, 1) / schedule.world_size
             damaged = [sample for position, sample in load.damaged.items() if samples.start <= position < samples.stop]
             yield Ready(step, options.transform(batch) if options.transform else batch, damaged, load.columns)
