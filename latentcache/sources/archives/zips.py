@@ -1,14 +1,11 @@
-"""Zip archives. `zipfile` reads the directory, and members are read here.
-
-`ZipFile.open` takes twice as long, makes threads share a file, and refuses a member whose own header spells its name
-otherwise than the directory does, as some Windows programs write it.
-"""
+"""Zip archives."""
 
 import errno
-import struct
+import io
 import zipfile
 import zlib
 from contextlib import suppress
+from typing import IO
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
@@ -17,11 +14,24 @@ from latentcache.sources.files.text import extends_ascii
 from latentcache.storage.inputs import failure
 
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # among a member's flags
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and the extra field
+_EMPTY_ZIP = b"PK\5\6" + bytes(18)
+
+
+class _ListedName(str):
+    """Some Windows programs spell a name otherwise in the member's own header, which `ZipFile.open` would refuse."""
+
+    def __ne__(self, other: object) -> bool:
+        return False
 
 
 class Zip(ArchiveFile):
     """Each thread has one, with a file of its own. Any of them can read the members that another has listed."""
+
+    def __init__(self, file: IO[bytes], where: str) -> None:
+        super().__init__(file, where)
+        # A shared ZipFile would make threads wait for each other's reads, and a new one reads the whole directory.
+        self._opener = zipfile.ZipFile(io.BytesIO(_EMPTY_ZIP))
+        self._opener.fp = file
 
     def members(self, text_encoding: str | None) -> list[Member]:
         try:
@@ -52,16 +62,15 @@ class Zip(ArchiveFile):
             raise BadInputError("the zip uses a compression other than Deflate; unpack it")
         if info.compress_size > member.size + member.size // 4 + 1024:
             raise BadInputError(DAMAGED)
-        signature, name_length, extra_length = _LOCAL_HEADER.unpack(self._read(member.offset, _LOCAL_HEADER.size))
-        if signature != b"PK\3\4":
-            raise BadInputError(DAMAGED)
-        data = self._read(member.offset + _LOCAL_HEADER.size + name_length + extra_length, info.compress_size)
-        if info.compress_type == zipfile.ZIP_DEFLATED:
-            try:  # without a length, it would inflate whatever is there
-                data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.size + 1)
-            except zlib.error as error:
-                raise BadInputError(DAMAGED) from error
-        if len(data) != member.size or zlib.crc32(data) != info.CRC:
+        info.orig_filename = _ListedName(info.orig_filename)
+        try:
+            with self._opener.open(info) as file:
+                data = file.read(member.size + 1)  # without a length, it would inflate whatever is there
+        except OSError as error:
+            raise failure(error, self._where) from error
+        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
+            raise BadInputError(DAMAGED) from error
+        if len(data) != member.size:
             raise BadInputError(DAMAGED)
         return data
 
