@@ -69,9 +69,11 @@ class Making(ABC, Generic[E]):
         return outcome
 
     def close(self) -> Outcome:
-        del self._encoder
-        free_device(self._device)
-        self._outcome.written = self._shards.close()
+        try:  # the shards come first: after a CUDA error, freeing the device fails too
+            self._outcome.written = self._shards.close()
+        finally:
+            del self._encoder
+            free_device(self._device)
         return self.outcome()
 
     @abstractmethod
