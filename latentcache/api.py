@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch import device as Device
     from torch.nn import Module
+else:
+    Module = object  # so that the hints of `open` can be read without torch
 
 
 def open(path: Location, snapshot: int | str | None = None, vae: Location | Module | None = None) -> Cache:

@@ -72,3 +72,7 @@ def test_a_text_encoding_counts_in_an_id_only_when_it_is_given():
 def test_what_is_no_text_encoding_is_refused(name):
     with pytest.raises(lc.LatentCacheError, match="--text-encoding"):
         SourceOptions(text_encoding=name)
+
+
+def test_the_types_of_open_can_be_read_at_run_time():
+    assert typing.get_type_hints(lc.open)["return"] is lc.Cache
