@@ -175,10 +175,11 @@ def _drive(
         vae=given["vae"] if is_object(given.get("vae")) else options.vae,
         text_encoder=given["text_encoder"] if is_object(given.get("text_encoder")) else options.text_encoder,
         remote_sources=any(map(is_remote, roster.places)),
-        run=replace(run, reuse=()),  # a job is sent to workers, and these may be open caches
+        # A job is pickled for workers. These may be open caches, iterators, or objects whose loading imports torch.
+        run=replace(run, reuse=(), unset=(), device=None, devices=None),
     )
     if run.scan_only:
-        return Driver(job, executors.serving(job), previous, run, roster).scan_only()
+        return Driver(job, executors.serving(job), previous, roster).scan_only()
 
     identities = Identities(storage, template.snapshot if template else None, run.rehash)
     job, next_snapshot = _identify(job, identities, roster)
@@ -186,8 +187,8 @@ def _drive(
     if previous:
         next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
     _warn_of_left_folders(stored, roster.places, options, given)
-    _compare_recipes(job, previous, donors, run)
-    summary = Driver(job, executors.serving(job), previous, run, roster).run(next_snapshot, text, donors, stored)
+    _compare_recipes(job, previous, donors)
+    summary = Driver(job, executors.serving(job), previous, roster).run(next_snapshot, text, donors, stored)
     if not run.dry_run:
         identities.save()
     return summary
@@ -254,12 +255,12 @@ def _warn_of_left_folders(stored: dict[str, Any], sources: list[str], options: O
             )
 
 
-def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage], run: RunOptions) -> None:
+def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage]) -> None:
     if previous and (changed := differences(previous.snapshot.recipe, job.recipe)):
-        need_force(run, f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay.")
+        need_force(job.run, f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay.")
     old_text = previous.snapshot.text if previous else None
     if old_text and job.text_recipe and differences(old_text.recipe, job.text_recipe):
-        need_force(run, f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay.")
+        need_force(job.run, f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay.")
     for other in filter(None, map(_newest, donors)):
         if other.snapshot.recipe_id != job.recipe_id:
             changed = differences(other.snapshot.recipe, job.recipe) or "how it is spelled"

@@ -46,18 +46,16 @@ _NAMED = 3  # of the sources that have gone, in a refusal
 class Driver:
     """Takes one run through its steps. It alone writes the run's summary."""
 
-    def __init__(
-        self, job: Job, executors: Executors, previous: Cache | None, flags: RunOptions, roster: Roster
-    ) -> None:
-        self._job, self._executors, self._previous, self._flags, self._roster = job, executors, previous, flags, roster
+    def __init__(self, job: Job, executors: Executors, previous: Cache | None, roster: Roster) -> None:
+        self._job, self._executors, self._previous, self._roster = job, executors, previous, roster
         self._started = time.perf_counter()
-        self._summary = Summary(dry_run=flags.dry_run, snapshot=previous.snapshot.number if previous else None)
+        self._summary = Summary(dry_run=job.run.dry_run, snapshot=previous.snapshot.number if previous else None)
 
     def scan_only(self) -> Summary:
-        memo = Memo(self._job.storage, writable=not self._flags.dry_run, required=True)
+        memo = Memo(self._job.storage, writable=not self._job.run.dry_run, required=True)
         catalogue = self._scan(memo)
         self._summary.skipped = [Skip(*problem) for problem in catalogue.problems()]
-        memo.tidy(catalogue, self._flags.rehash)
+        memo.tidy(catalogue, self._job.run.rehash)
         return self._finished()
 
     def run(
@@ -67,9 +65,9 @@ class Driver:
 
         `stored` holds the options of this cache, or for a new one those of the first cache to reuse.
         """
-        flags, summary = self._flags, self._summary
+        run, summary = self._job.run, self._summary
         # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
-        memo = Memo(self._job.storage, writable=not flags.dry_run, required=self._previous is None)
+        memo = Memo(self._job.storage, writable=not run.dry_run, required=self._previous is None)
         catalogue = self._scan(memo)
         job = self._job = replace(self._job, options=with_supplied_partners(self._job.options, catalogue))
         buckets = self._buckets(catalogue, stored)
@@ -77,13 +75,13 @@ class Driver:
         column = LatentColumn(job, table, Listed.of(self._previous, job), reuse)
         latents = Build(column, FROM_PIXELS, self._executors)
         self._announce(latents.plan)
-        if not flags.dry_run:
+        if not run.dry_run:
             lists = {str(resolution): each.to_json() for resolution, each in buckets.items()}
-            found = {"masks": job.options.masks, "pairs": job.options.pairs, "bucket_lists": lists}
-            self._write(replace(snapshot, options=snapshot.options | found), latents, text, reuse)
+            settled = {"masks": job.options.masks, "pairs": job.options.pairs, "bucket_lists": lists}
+            self._write(replace(snapshot, options=snapshot.options | settled), latents, text, reuse)
             with suppress(LatentCacheError):  # the snapshot stands without these
                 summary.reclaimable_bytes = superseded_bytes(job.storage)
-                memo.tidy(catalogue, flags.rehash)
+                memo.tidy(catalogue, run.rehash)
         elif text:
             kept, built = latents.plan.pack()
             shards = [shard.samples for shard in kept] + built
@@ -94,7 +92,7 @@ class Driver:
         return self._finished()
 
     def _scan(self, memo: Memo) -> Catalogue:
-        catalogue = scan(self._job, self._executors, memo, self._flags.rehash)
+        catalogue = scan(self._job, self._executors, memo, self._job.run.rehash)
         catalogue.labels = [naming.labels for naming in self._roster.namings]
         guards.require_images(catalogue, self._roster.places)
         rows, summary = catalogue.rows, self._summary
@@ -107,14 +105,14 @@ class Driver:
         options, stored_family = self._job.options, FAMILIES.get(str(stored.get("model")))
         same_multiple = stored_family is not None and stored_family.multiple == options.family.multiple
         still_fits = same_multiple and options.unchanged_since(dict(stored), BucketOptions)
-        lists = stored.get("bucket_lists") if options.fitted and still_fits and not self._flags.refit else None
+        lists = stored.get("bucket_lists") if options.fitted and still_fits and not self._job.run.refit else None
         return bucket_lists(options, catalogue, lists if isinstance(lists, dict) else {})
 
     def _sample_table(self, catalogue: Catalogue, buckets: dict[int, Buckets]) -> SampleTable:
         table, previous = SampleTable(self._job, catalogue, buckets), self._previous
-        if previous and previous.snapshot.recipe_id == self._job.recipe_id and not self._flags.rehash:
+        if previous and previous.snapshot.recipe_id == self._job.recipe_id and not self._job.run.rehash:
             table.fail_again(previous.skipped())
-        guards.require_samples(table, self._flags.strict)
+        guards.require_samples(table, self._job.run.strict)
         return table
 
     def _announce(self, plan: Plan[LatentColumn]) -> None:
@@ -140,10 +138,10 @@ class Driver:
         if self._previous is None:
             return
         removed = self._summary.removed = guards.count_removed(self._previous, plan)
-        if 2 * removed > len(self._previous) and not self._flags.force:
+        if 2 * removed > len(self._previous) and not self._job.run.force:
             left_out = "".join(f" The source {place} is not given." for place in self._roster.vanished[:_NAMED])
             need_force(
-                self._flags,
+                self._job.run,
                 f"This run would remove {removed:,} of the {len(self._previous):,} samples in "
                 f"{self._job.storage.root}.{left_out} Check the source's path, and that its disk is mounted.",
             )
@@ -182,7 +180,7 @@ class Driver:
         summary.stage_seconds = dict(build.outcome.seconds)
         summary.encoder, summary.races = build.outcome.encoder, build.outcome.races
         if len(table.skips) > skips_known:
-            guards.require_samples(table, self._flags.strict)
+            guards.require_samples(table, self._job.run.strict)
             self._guard_removal(build.plan)
         return shards
 
@@ -191,13 +189,13 @@ class Driver:
         return Build(column, FROM_CAPTIONS, self._executors)
 
     def _publish(self, publication: Publication) -> None:
-        job, previous, tag = self._job, self._previous, self._flags.tag
+        job, previous, tag = self._job, self._previous, self._job.run.tag
         lost = not job.storage.exists(layout.snapshot_file(job.generation))  # readers warn until there is a newer one
         changed = previous is None or lost or publication.differs_from(previous, job.options)
         number = previous.snapshot.number if previous and not changed else job.generation + 1
         tagged = read_tag(job.storage, tag) if tag else None
         if tagged not in (None, number):
-            need_force(self._flags, f"The tag {tag!r} already names snapshot {tagged}. The work is kept.")
+            need_force(self._job.run, f"The tag {tag!r} already names snapshot {tagged}. The work is kept.")
         if changed:
             self._executors.check_stop()
             publish(job.storage, job.generation, publication.snapshot, publication.shards, publication.skips)
@@ -210,7 +208,7 @@ class Driver:
         return self._summary
 
 
-def need_force(flags: RunOptions, message: str) -> None:
-    if not (flags.force or flags.dry_run):
+def need_force(run: RunOptions, message: str) -> None:
+    if not (run.force or run.dry_run):
         raise LatentCacheError(f"{message} If this is what you want, add --force.")
-    log.warning(message if flags.force else f"{message} A real run needs --force.")
+    log.warning(message if run.force else f"{message} A real run needs --force.")

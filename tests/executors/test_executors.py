@@ -14,6 +14,7 @@ from latentcache.executors.processes import ProcessLink
 from latentcache.executors.tasks import Worker
 from latentcache.options import Options
 from latentcache.pipeline.scan import scanning
+from latentcache.pipeline.write import making
 from latentcache.pipeline.write.encoding import LatentMaking
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
@@ -292,3 +293,18 @@ encode({str(folder)!r}, {str(tmp_path / "cache")!r}, device="cpu")
 print(len(team), len(team & seen[0]), int(torch.ones(10**6).sum()), torch.get_num_threads())
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "2 0 1000000 3\n"
+
+
+def test_options_that_only_the_driver_reads_are_not_sent_to_workers(folder, tmp_path):
+    unpicklable = (name for name in ["flip"])
+    assert encode(folder, tmp_path / "cache", executor="processes", unset=unpicklable).encoded == 40
+
+
+def test_open_shards_are_saved_though_the_device_cannot_be_freed(folder, tmp_path, monkeypatch):
+    def broken(device):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="illegal memory"):
+        patch.setattr(making, "free_device", broken)
+        encode(folder, tmp_path / "cache")
+    assert encode(folder, tmp_path / "cache").encoded == 0
