@@ -35,9 +35,9 @@ def read_again(catalogue: Catalogue, items: np.ndarray) -> Iterator[tuple[int, b
     for unit, in_unit in split_by(catalogue.units[items], items):
         unread = {catalogue.record(item).name: item for item in in_unit.tolist()}
         source = catalogue.sources[catalogue.unit_list.source(unit)]
-        for found in source.read(catalogue.unit_list.unit(unit), set(unread)):
-            if found.name in unread and found.problem is None:
+        for read in source.read(catalogue.unit_list.unit(unit), set(unread)):
+            if read.name in unread and read.problem is None:
                 with suppress(BadInputError):
-                    data = content(found.image)
-                    yield unread.pop(found.name), data
+                    data = content(read.image)
+                    yield unread.pop(read.name), data
         yield from ((item, None) for item in unread.values())

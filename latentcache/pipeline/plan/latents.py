@@ -72,15 +72,15 @@ class LatentColumn(TensorColumn):
 
     def _pack_group(self, kept: list[Kept], loose: np.ndarray) -> Packing:
         fullness = {shard: self._fullness(shard.donor.shard.size, shard.donor.shard.count) for shard in kept}
-        pool = merge(LooseSamples(len(loose), self._fullness(self.size(loose), len(loose))), fullness)
-        if not pool.samples:
+        to_pack = merge(LooseSamples(len(loose), self._fullness(self.size(loose), len(loose))), fullness)
+        if not to_pack.samples:
             return Packing(kept, [])
-        samples = np.concatenate([loose, *(shard.samples for shard in pool.merged)])
+        samples = np.concatenate([loose, *(shard.samples for shard in to_pack.merged)])
         keys = self.table.samples["key"][samples].view("S16")
         shuffled = samples[np.argsort(keys)]  # keys are hashes
-        merged = set(pool.merged)
+        merged = set(to_pack.merged)
         staying = [shard for shard in kept if shard not in merged]
-        return Packing(staying, np.array_split(shuffled, min(ceil(pool.fullness), pool.samples)))
+        return Packing(staying, np.array_split(shuffled, min(ceil(to_pack.fullness), to_pack.samples)))
 
     def _leaves_room_for_companion(self, donor: Donor) -> bool:
         """A shard whose companion would come out too large is cut up first."""

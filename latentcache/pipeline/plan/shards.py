@@ -6,7 +6,7 @@ from latentcache.pipeline.plan.columns import Kept
 
 _UNDERSIZED = 0.5
 _TINY = 1 / 16
-_GROWTH = 2  # a shard joins a pool of about half its samples or more, so each is copied a few times only
+_GROWTH = 2  # a shard joins only loose samples of about half its number or more, so it is seldom copied
 
 
 class LooseSamples(NamedTuple):
@@ -25,24 +25,24 @@ class LooseSamples(NamedTuple):
 
 
 def merge(loose: LooseSamples, fullness: dict[Kept, float]) -> LooseSamples:
-    """Pool a group's loose samples with the undersized among its shards, each given with its fullness.
+    """Join a group's loose samples with the undersized among its shards, each given with its fullness.
 
-    This run's tiny pieces always join, as they are deleted afterwards. Any other shard joins only a pool that is
-    not much smaller and still has room: a listed one stays on disk until `gc`, however often it is copied.
+    This run's tiny pieces always join, as they are deleted afterwards. Any other shard joins only samples that are
+    not much fewer and leave it room: a listed one stays on disk until `gc`, however often it is copied.
     """
     undersized = sorted((shard for shard in fullness if fullness[shard] < _UNDERSIZED), key=fullness.__getitem__)
     pieces = [shard for shard in undersized if not shard.settled]
     founders = [piece for piece in pieces if fullness[piece] <= _TINY]
     if not founders and not loose.samples:
         founders = pieces[:1]
-    pool = LooseSamples(
+    to_pack = LooseSamples(
         loose.samples + sum(len(piece.samples) for piece in founders),
         loose.fullness + sum(fullness[piece] for piece in founders),
         tuple(founders),
     )
-    pooled = set(founders)
+    already_in = set(founders)
     for shard in undersized:
-        if shard not in pooled and pool.admits(shard, fullness[shard]):
-            pool = pool.joined_by(shard, fullness[shard])
-    only_copies_one = len(pool.merged) == 1 and not loose.samples
-    return loose if only_copies_one else pool
+        if shard not in already_in and to_pack.admits(shard, fullness[shard]):
+            to_pack = to_pack.joined_by(shard, fullness[shard])
+    only_copies_one = len(to_pack.merged) == 1 and not loose.samples
+    return loose if only_copies_one else to_pack

@@ -20,8 +20,8 @@ ROWS = np.dtype(
         ("mask", "V16"),
         ("pair", "V16"),
         ("caption", "V16"),
-        ("record", "V16"),  # hash of the Record
-        ("offset", "<u8"),  # where the Record lies in the spill file
+        ("record", "V16"),  # hash of the record, which is the item's ItemText as JSON
+        ("offset", "<u8"),  # where the record lies in the spill file
         ("length", "<u4"),
         ("width", "<u4"),
         ("height", "<u4"),
@@ -154,8 +154,8 @@ class Catalogue:
     def problems(self) -> Iterator[tuple[str, str]]:
         """The name of each item that cannot be used, and the reason."""
         for position in np.flatnonzero(~self.rows["ok"]).tolist():
-            record = self.record(position)
-            yield self._labelled(position, record.name), str(record.problem)
+            text = self.record(position)
+            yield self._labelled(position, text.name), str(text.problem)
 
     def warnings(self) -> dict[str, int]:
         """What was guessed in reading, and for how many items."""

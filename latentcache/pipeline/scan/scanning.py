@@ -92,25 +92,24 @@ class ScanTask(Task[tuple[Chunk, int]]):
     units: list[tuple[int, bytes, Unit]]  # source, id, unit
 
     def run(self, worker: Worker) -> tuple[Chunk, int]:
-        found: list[list[_ScannedItem]] = [[] for _ in self.units]
+        scanned: list[list[_ScannedItem]] = [[] for _ in self.units]
 
         def read(position: int, source: int, unit_id: bytes, unit: Unit) -> None:
             label = worker.job.sources[source].label
             for item in worker.job.sources[source].read(unit):
                 worker.check_stop()
-                found[position].append(_ScannedItem(unit_id, label, item, worker.job))
+                scanned[position].append(_ScannedItem(unit_id, label, item, worker.job))
 
         worker.run_all(partial(read, position, *unit) for position, unit in enumerate(self.units))
-        return _chunk(item for items in found for item in items), len(self.units)
+        return _chunk(item for items in scanned for item in items), len(self.units)
 
-    def split(self) -> Sequence[Task]:
+    def split(self) -> Sequence[ScanTask]:
         return [ScanTask(units) for units in pieces(self.units)]
 
     def give_up(self, job: Job) -> tuple[Chunk, int]:
         source, unit_id, unit = self.units[0]
-        return _chunk(
-            [_ScannedItem(unit_id, job.sources[source].label, Item(unit.name, problem=KILLED_WORKER), job)]
-        ), 1
+        killer = _ScannedItem(unit_id, job.sources[source].label, Item(unit.name, problem=KILLED_WORKER), job)
+        return _chunk([killer]), 1
 
 
 class _Tasks:

@@ -58,9 +58,9 @@ class EmbedTask(Task[Outcome]):
     specs: list[CaptionSpec]
 
     def run(self, worker: Worker) -> Outcome:
-        embedding = worker.model(CaptionMaking)
-        embedding.write_shard(self.specs)
-        return embedding.outcome()
+        making = worker.model(CaptionMaking)
+        making.write_shard(self.specs)
+        return making.outcome()
 
 
 def embed_tasks(plan: Plan[TextColumn], workers: int) -> Iterator[EmbedTask]:

@@ -37,9 +37,9 @@ class EncodeTask(Task[Outcome]):
     variants: Variants
 
     def run(self, worker: Worker) -> Outcome:
-        encoding, slots = worker.model(LatentMaking), Slots(self.variants)
-        worker.run_all(partial(prepare, encoding, slots, group) for group in self._groups(worker))
-        return encoding.outcome()
+        making, slots = worker.model(LatentMaking), Slots(self.variants)
+        worker.run_all(partial(prepare, making, slots, group) for group in self._groups(worker))
+        return making.outcome()
 
     def split(self) -> Sequence[EncodeTask]:
         return [EncodeTask(requests, self.variants) for requests in pieces(self.requests)]
@@ -54,8 +54,8 @@ class EncodeTask(Task[Outcome]):
         most = min(_GROUP_IMAGES, worker.job.run.batch_size or _GROUP_IMAGES, even_size)
         group: list[Iterable[ReadItem]] = []
         pixels = size = 0
-        for request, found, held_bytes in self._reads(worker.job):
-            group.append(found)
+        for request, reading, held_bytes in self._reads(worker.job):
+            group.append(reading)
             pixels += request.pixels
             size += held_bytes
             if len(group) >= most or pixels >= UNCOUNTED_PIXELS or size >= GROUP_BYTES:
@@ -74,9 +74,8 @@ class EncodeTask(Task[Outcome]):
             if len(requests) == 1:
                 yield requests[0], _read(job, requests), 0
                 continue
-            for found in _read(job, requests):
-                request, item, _ = found
-                yield request, [found], len(item.image) if isinstance(item.image, bytes) else 0
+            for request, item, seconds in _read(job, requests):
+                yield request, [(request, item, seconds)], len(item.image) if isinstance(item.image, bytes) else 0
 
 
 def _read(job: Job, requests: list[Request]) -> Iterator[ReadItem]:

@@ -31,15 +31,15 @@ class PackTask(Task[Packed]):
     def run(self, worker: Worker) -> Packed:
         job, damaged = worker.job, []
         with ShardWriter(job.storage, self.target.folder, self.target.recipe_id, job.generation) as writer:
-            for position, found in enumerate(self._fetch()):
+            for position, fetched in enumerate(self._fetch()):
                 worker.check_stop()
-                sound = [members for members in found if members]
-                sample = self._assemble(position, sound) if len(sound) == len(found) else None
+                sound = [members for members in fetched if members]
+                sample = self._assemble(position, sound) if len(sound) == len(fetched) else None
                 if sample:
                     writer.add(sample)
                 else:
-                    unreadable = [slot for slot, members in enumerate(found) if not members]
-                    damaged += [self.parts.origin(position, slot) for slot in unreadable or range(len(found))]
+                    unreadable = [slot for slot, members in enumerate(fetched) if not members]
+                    damaged += [self.parts.origin(position, slot) for slot in unreadable or range(len(fetched))]
             return Packed([] if damaged else [writer.close().tar], damaged)
 
     def _fetch(self) -> Iterator[list[Members | None]]:
@@ -48,22 +48,22 @@ class PackTask(Task[Packed]):
         for start in range(0, len(self.specs), step):
             yield from self.parts.fetch(start, start + step)
 
-    def _assemble(self, position: int, found: list[Members]) -> Sample | None:
+    def _assemble(self, position: int, fetched: list[Members]) -> Sample | None:
         spec = self.specs[position]
         if self.parts.places["id"][position, 0].tobytes() == spec.id:  # a donor has this very sample
-            return Sample(spec.key, spec.id, spec.tensor_ids, *found[0])
-        tensors = self._join_tensors(position, found)
+            return Sample(spec.key, spec.id, spec.tensor_ids, *fetched[0])
+        tensors = self._join_tensors(position, fetched)
         return None if tensors is None else spec.sample(tensors)
 
-    def _join_tensors(self, position: int, found: list[Members]) -> bytes | None:
+    def _join_tensors(self, position: int, fetched: list[Members]) -> bytes | None:
         """One file with each slot's tensor, or None if a donor's is not what its id promises."""
         if self.target.blanks is None:
-            return found[0].tensors
-        distinct = {id(members): members for members in found}  # parts that share a row load it once
+            return fetched[0].tensors
+        distinct = {id(members): members for members in fetched}  # parts that share a row load it once
         blanks, slots, tensors = self.target.blanks, self.parts.slots[position].tolist(), {}
         try:
             loaded = {identity: load(members.tensors) for identity, members in distinct.items()}
-            for (name, blank), members, slot in zip(blanks.items(), found, slots, strict=True):
+            for (name, blank), members, slot in zip(blanks.items(), fetched, slots, strict=True):
                 stored = loaded[id(members)]
                 tensor = tensors[name] = stored[sorted(stored)[slot]]
                 if (tensor.shape, tensor.dtype) != (blank.shape, blank.dtype):

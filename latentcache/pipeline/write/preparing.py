@@ -48,36 +48,36 @@ class _ItemFile:
     uses: list[tuple[PendingSample, list[Cut]]]
 
 
-def prepare(encoding: LatentMaking, slots: Slots, group: Iterable[ReadItem]) -> None:
+def prepare(making: LatentMaking, slots: Slots, group: Iterable[ReadItem]) -> None:
     """Queue each sample of these items, or report why an item has none."""
-    _Preparation(encoding, slots).prepare(deque(group))
+    _Preparation(making, slots).prepare(deque(group))
 
 
 class _Preparation:
-    def __init__(self, encoding: LatentMaking, slots: Slots) -> None:
-        self._encoding, self._slots, self._options = encoding, slots, encoding.job.options
+    def __init__(self, making: LatentMaking, slots: Slots) -> None:
+        self._making, self._slots, self._options = making, slots, making.job.options
         self._samples: list[PendingSample] = []
         self._images: list[PendingImage] = []
         self._failures: dict[int, Failure] = {}  # by item
 
-    def prepare(self, found: deque[ReadItem]) -> None:
-        encoding = self._encoding
-        large = _files([item for request, item, _ in found if request.pixels >= UNCOUNTED_PIXELS])
-        requests = [request for request, _, _ in found]
-        reading, decoding = sum([seconds for _, _, seconds in found]), 0.0
+    def prepare(self, unread: deque[ReadItem]) -> None:
+        making = self._making
+        large = _files([item for request, item, _ in unread if request.pixels >= UNCOUNTED_PIXELS])
+        requests = [request for request, _, _ in unread]
+        reading, decoding = sum([seconds for _, _, seconds in unread]), 0.0
         with (
-            encoding.memory.holding(footprint(large, self._options.max_pixels)) if large else nullcontext(),
-            closing(contents(_files([item for _, item, _ in found]))) as data,
+            making.memory.holding(footprint(large, self._options.max_pixels)) if large else nullcontext(),
+            closing(contents(_files([item for _, item, _ in unread]))) as data,
         ):
-            while found:
+            while unread:
                 started = time.perf_counter()
-                files = self._read(found, data)
+                files = self._read(unread, data)
                 read = time.perf_counter()
                 self._cut(_decode(files, self._options, self._failures))
                 files.clear()
                 reading += read - started
                 decoding += time.perf_counter() - read
-        encoding.prepared(reading, decoding)
+        making.prepared(reading, decoding)
         self._hand_over(requests)
 
     def _read(self, unread: deque[ReadItem], data: Iterator[bytes | BadInputError]) -> list[_ItemFile]:
@@ -126,7 +126,7 @@ class _Preparation:
                     owners.append((sample, by_crop.values()))
                 if masks:
                     _fill_masks(sample, masks, picture)
-        for (sample, slots_of_crops), crops in zip(owners, self._encoding.cut(cuttings), strict=True):
+        for (sample, slots_of_crops), crops in zip(owners, self._making.cut(cuttings), strict=True):
             for slots, pixels in zip(slots_of_crops, crops, strict=True):
                 self._images.append(PendingImage(sample, slots, pixels))
             sample.outstanding += len(crops)
@@ -135,12 +135,12 @@ class _Preparation:
         failures, by_bucket = self._failures, defaultdict(list)
         for request in requests:
             if request.item in failures:
-                self._encoding.refuse(request.item, failures[request.item], len(request.specs))
+                self._making.refuse(request.item, failures[request.item], len(request.specs))
         for image in self._images:
             if image.sample.item not in failures:
                 by_bucket[image.sample.bucket.size].append(image)
         without_images = [sample for sample in self._samples if not sample.outstanding and sample.item not in failures]
-        self._encoding.add(by_bucket, without_images)
+        self._making.add(by_bucket, without_images)
 
 
 def _files(items: list[Item]) -> list[File]:
@@ -161,7 +161,7 @@ def _checked(request: Request, item: Item, data: Iterator[bytes | BadInputError]
         if expected != (_NO_FILE if content is None else digest(content)):
             raise BadInputError(CHANGED)
         if content is not None:
-            files[role] = _ItemFile(request.item, role, content, [])
+            files[role] = _ItemFile(request.item, role, content, uses=[])
     return files
 
 
