@@ -20,11 +20,10 @@ def number(name: str, value: object, least: float = 0, most: float = inf) -> flo
 
 
 def boolean(name: str, value: object) -> bool:
-    """0, 1 and None are taken for what they mean. Text is refused, since "false" would count as true."""
-    is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()  # such as numpy's
-    if value is None or (is_scalar and value in (0, 1)):
-        return bool(value)
-    raise UsageError(f"{name}={value!r} is neither true nor false. Write {name}=True or {name}=False.")
+    """Text is refused, since "false" would count as true. Any other value goes by its truth."""
+    if isinstance(value, str):
+        raise UsageError(f"{name}={value!r} is neither true nor false. Write {name}=True or {name}=False.")
+    return bool(value)
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:

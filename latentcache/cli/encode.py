@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _MOST_NOTES = 10
 _ADVICE = {
-    "decoding": "More cores for each device, smaller source images or --resize-on device would help.",
+    "decoding": "More cores or smaller source images would help, or with a GPU, --resize-on device.",
     "device": "A faster device, or more of them, would help.",
     "source storage": "A faster disk for the source, or archives in place of small files, would help.",
     "cache storage": "A faster disk for the cache, or more workers, would help.",
@@ -61,7 +61,7 @@ def _say_summary(summary: "Summary", cache: str) -> None:
         say(f"Nothing to do: snapshot {summary.snapshot} of {cache} is up to date, with {samples}.")
     if summary.dry_run or summary.published:
         say_buckets(summary.buckets)
-    if summary.dry_run:
+    if summary.dry_run and summary.bytes_needed:
         new, rewritten, needed = map(
             byte_size, (summary.bytes_to_encode, summary.bytes_to_rewrite, summary.bytes_needed)
         )
@@ -86,5 +86,6 @@ def _say_inputs(summary: "Summary") -> None:
     for warning, count in list(summary.warnings.items())[:_MOST_NOTES]:
         say(f"Note on {counted(count, 'input')}: {warning}")
     if summary.skipped:
-        say(f"Skipped {counted(len(summary.skipped), 'input')} (`latentcache info --skipped` lists them):")
+        lister = "--json" if summary.dry_run else "`latentcache info --skipped`"
+        say(f"Skipped {counted(len(summary.skipped), 'input')} ({lister} lists them):")
         say_skips(group_skips(summary.skipped))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec
+from urllib.parse import urlsplit
 
 from latentcache.cache import Cache, Snapshot, layout
 from latentcache.cache.history import current_generation, refuse_newer_format, usable_numbers
@@ -25,7 +26,7 @@ from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_recipe import TextRecipe
 from latentcache.signals import interrupt_on_signals
 from latentcache.sources import Source, open_sources
-from latentcache.storage import Location, Storage, is_remote, open_storage
+from latentcache.storage import Location, Storage, is_remote, needs_plug_in, open_storage
 
 if TYPE_CHECKING:
     from torch import device as Device
@@ -167,6 +168,7 @@ def _drive(
     stored = template.snapshot.options if template else {}
     options = merge_options(stored if previous or not given["model"] else {}, given, _as_list(run.unset or ()))
     roster = Roster(locations, previous.snapshot if previous else None)
+    _refuse_unnamed_hosts(options, given, roster.places)
     job = Job(
         open_sources(locations, options.source_options, roster.namings),
         options,
@@ -242,6 +244,15 @@ def _identify_text(
     )
     job = replace(job, text_recipe=text.identity.recipe, text_identity=text.given, embedding_bytes=text.embedding_bytes)
     return job, text.identity
+
+
+def _refuse_unnamed_hosts(options: Options, given: dict[str, Any], sources: list[str]) -> None:
+    """A stranger's cache must not choose a host for ssh:// and its like to log in to."""
+    named = {urlsplit(source)[:2] for source in sources if is_remote(source)}
+    for name in ("masks", "pairs"):
+        folder = getattr(options, name)
+        if folder and not given.get(name) and needs_plug_in(folder) and urlsplit(folder)[:2] not in named:
+            raise LatentCacheError(f"The cache's {name} are at {folder}. To read them, give that address as --{name}.")
 
 
 def _warn_of_left_folders(stored: dict[str, Any], sources: list[str], options: Options, given: dict[str, Any]) -> None:

@@ -33,7 +33,7 @@ def read_again(catalogue: Catalogue, items: np.ndarray) -> Iterator[tuple[int, b
     """Each of these items once, with its image file if that can still be read. An archive is gone through once."""
     items = np.unique(items)
     for unit, in_unit in split_by(catalogue.units[items], items):
-        unread = {catalogue.record(item).name: item for item in in_unit.tolist()}
+        unread = {catalogue.text(item).name: item for item in in_unit.tolist()}
         source = catalogue.sources[catalogue.unit_list.source(unit)]
         for read in source.read(catalogue.unit_list.unit(unit), set(unread)):
             if read.name in unread and read.problem is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from latentcache.checks import boolean, check_choice, number, whole_number
+from latentcache.checks import check_choice, number, whole_number
 from latentcache.errors import UsageError, cause_of
 
 Batch = dict[str, Any]
@@ -93,11 +93,6 @@ class PrefetchOptions:
         whole_number("read_ahead_mb", self.read_ahead_mb, least=1)
         if self.threads is not None:
             whole_number("threads", self.threads, least=1)
-
-
-def switch(name: str, value: object) -> bool:
-    """Text is refused, since "false" would count as true. Any other value goes by its truth, as it always has."""
-    return boolean(name, value if isinstance(value, str) else bool(value))
 
 
 def names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from torch.utils.data import get_worker_info
 
 from latentcache.cache import Cache
 from latentcache.cache.buffers import Buffers
-from latentcache.checks import check_choice, whole_number
+from latentcache.checks import boolean, check_choice, whole_number
 from latentcache.errors import UsageError
 from latentcache.stream import ranks
 from latentcache.stream.batches.prefetch import prefetch
@@ -27,7 +27,6 @@ from latentcache.stream.options import (
     SelectionOptions,
     find_device,
     names,
-    switch,
 )
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule
@@ -129,26 +128,26 @@ class LatentStream:
             subsets=None if subsets is None else names("subsets", subsets),
             repeats=repeats,
             weights=weights,
-            validation=switch("validation", validation),
+            validation=boolean("validation", validation),
         )
         self._schedule_options = ScheduleOptions(
             batch_size=batch_size,
             token_budget=token_budget,
             patch_size=patch_size,
             seed=seed,
-            shuffle=switch("shuffle", shuffle),
+            shuffle=boolean("shuffle", shuffle),
             leftovers=leftovers,
             run_length=run_length,
-            largest_first=switch("largest_first", largest_first),
+            largest_first=boolean("largest_first", largest_first),
         )
         self._batch_options = BatchOptions(
             model=model,
             posterior=posterior,
             metadata=names("metadata", metadata),
-            text_embeddings=None if text_embeddings is None else switch("text_embeddings", text_embeddings),
+            text_embeddings=None if text_embeddings is None else boolean("text_embeddings", text_embeddings),
             caption_dropout=caption_dropout,
-            pick_line=switch("pick_line", pick_line),
-            shuffle_tags=switch("shuffle_tags", shuffle_tags),
+            pick_line=boolean("pick_line", pick_line),
+            shuffle_tags=boolean("shuffle_tags", shuffle_tags),
             keep_tags=keep_tags,
             device=find_device(device),
             dtype=dtype,
@@ -156,7 +155,7 @@ class LatentStream:
         )
         self._prefetch_options = PrefetchOptions(threads=threads, read_ahead_mb=read_ahead_mb)
         check_choice("new_snapshot", new_snapshot, ("error", "next_epoch"))
-        self._endless, self._may_move = switch("endless", endless), new_snapshot == "next_epoch"
+        self._endless, self._may_move = boolean("endless", endless), new_snapshot == "next_epoch"
         self._replays = self._selection.validation and not self._endless  # every loop gives the same batches
         self._inspector = Inspector(whole_number("max_damaged", max_damaged, least=0), self._batch_options.metadata)
 

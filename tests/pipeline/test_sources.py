@@ -162,3 +162,12 @@ def test_a_kohya_subset_on_an_unmounted_disk_is_listed(tmp_path):
     disk.mkdir()
     with pytest.raises(lc.LatentCacheError, match=r"--strict.*linked.*mounted"):
         encode(source, cache, strict=True)
+
+
+def test_a_host_that_only_the_cache_names_is_not_opened(tmp_path):
+    source, cache = make_folder(tmp_path / "photos", 2), tmp_path / "cache"
+    pairs = f"local://{make_folder(tmp_path / 'pairs', 2)}"
+    assert encode(source, cache, pairs=pairs).samples == 2
+    with pytest.raises(lc.LatentCacheError, match="give that address as --pairs"):
+        encode(source, cache)
+    assert not encode(source, cache, pairs=pairs).published

@@ -143,18 +143,18 @@ class Catalogue:
     def records(self, positions: np.ndarray) -> list[bytes]:
         return self._spill.read(self.rows["offset"][positions], self.rows["length"][positions])
 
-    def record(self, position: int) -> ItemText:
+    def text(self, position: int) -> ItemText:
         row = self.rows[position]
         return ItemText.parse(self._spill.read_one(int(row["offset"]), int(row["length"])))
 
     def name(self, position: int) -> str:
         """An item's name, after its source's label where there are several sources."""
-        return self._labelled(position, self.record(position).name)
+        return self._labelled(position, self.text(position).name)
 
     def problems(self) -> Iterator[tuple[str, str]]:
         """The name of each item that cannot be used, and the reason."""
         for position in np.flatnonzero(~self.rows["ok"]).tolist():
-            text = self.record(position)
+            text = self.text(position)
             yield self._labelled(position, text.name), str(text.problem)
 
     def warnings(self) -> dict[str, int]:

@@ -51,7 +51,7 @@ class PlannedDataset(Dataset):
     def _shown(self, row: int) -> ShownSample:
         item, usage = int(self._items[row]), self.usage
         size, bucket, resized = as_sizes(np.array([usage.samples.sizes[row], usage.bucket[row], usage.resized[row]]))
-        name, caption = self._catalogue.name(item), self._catalogue.record(item).caption
+        name, caption = self._catalogue.name(item), self._catalogue.text(item).caption
         return ShownSample(name, caption, size, bucket, resized, centre_crop(bucket, resized))
 
 
