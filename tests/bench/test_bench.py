@@ -11,6 +11,7 @@ from latentcache.bench.workload import ALL, FEW, Workload, write_photos
 from latentcache.cli import app
 from latentcache.errors import UsageError
 from latentcache.models import get_family
+from latentcache.sizes import Size
 from tests.tiny import tiny_vae
 
 
@@ -65,7 +66,7 @@ def test_start_up_is_left_out_of_the_rate(monkeypatch, tmp_path):
             return {}
 
     job = Workload(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 2, 1, False)
-    write_photos(job, 11, (96, 64))
+    write_photos(job, 11, Size(96, 64))
     np.save(job.path("expected.npy"), np.ones(1))
     monkeypatch.setattr(contenders, "build_vae", lambda *_: None)
     monkeypatch.setitem(contenders.CONTENDERS, "slow", lambda job, vae, device: SlowToStart(job, device, 2))

@@ -281,14 +281,14 @@ def test_a_worker_on_the_last_gpu_leaves_the_callers_device_alone(folder, tmp_pa
 def test_the_callers_openmp_team_does_not_idle_beside_the_encoders(folder, tmp_path):
     program = f"""
 import os, torch
-from latentcache.pipeline.write.encoding import Encoding
+from latentcache.pipeline.write.encoding import LatentMaking
 from tests.caches import encode
 threads = lambda: set(os.listdir("/proc/self/task"))
 torch.set_num_threads(3)
 before = threads()
 torch.ones(10**6).sum()
-team, seen, close = threads() - before, [], Encoding.close
-Encoding.close = lambda self: seen.append(threads()) or close(self)
+team, seen, close = threads() - before, [], LatentMaking.close
+LatentMaking.close = lambda self: seen.append(threads()) or close(self)
 encode({str(folder)!r}, {str(tmp_path / "cache")!r}, device="cpu")
 print(len(team), len(team & seen[0]), int(torch.ones(10**6).sum()), torch.get_num_threads())
 """

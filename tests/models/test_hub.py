@@ -92,7 +92,7 @@ def test_only_the_vae_of_the_default_pipeline_is_downloaded(hub):
 def test_only_the_text_encoders_are_downloaded_and_then_work_offline(hub):
     family, pipe = get_family("flux1"), pipeline_for("flux1")
     pipe.save_pretrained(hub.root / family.repo)
-    assert identify_text(family, None) == identify_text(family, pipe)
+    assert identify_text(family, None) == identify_text(family, hub.root / family.repo)
     assert {path.split("/")[0] for path in hub.downloads} == {
         "text_encoder",
         "text_encoder_2",
