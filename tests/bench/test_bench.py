@@ -59,7 +59,7 @@ def test_start_up_is_left_out_of_the_rate(monkeypatch, tmp_path):
             return np.ones((2, 1))
 
         def encode_files(self, folder):
-            count = len(self.job.photos(folder))
+            count = len(self.work.photos(folder))
             return count, 30 + count / 8
 
         def describe(self):
