@@ -37,7 +37,7 @@ def stored():
 
 
 def edit_json(path, change):
-    value = json.loads(Path(path).read_text())
+    value = json.loads(Path(path).read_bytes())
     change(value)
     Path(path).write_text(json.dumps(value))
 
