@@ -30,7 +30,7 @@ class Option:
     metavar: str | None = None
     within: tuple[float, float] | None = None
     choices: tuple[str, ...] = ()
-    parse: Callable[[str], object] | None = None  # from the flag's text to the keyword's value
+    parse: Callable[[Any], object] | None = None  # from the flag's text, or texts, to the keyword's value
     repeated: bool = False  # the flag may be given several times
     counts: bool = False  # it changes what `plan` counts, as all source and bucket options do
     has_flag: bool = True
@@ -89,6 +89,17 @@ def _parse_resolutions(text: str) -> list[int]:
         raise UsageError(f"--resolution {text} is not a number. Write 1024, or 512,768,1024.") from None
 
 
+def _parse_features(texts: list[str]) -> dict[str, str]:
+    features: dict[str, str] = {}
+    for text in texts:
+        name, _, model = text.partition("=")
+        if not (name and model):
+            raise UsageError(f"--features {text} needs a name and a model, such as dino=facebook/dinov2-small.")
+        if features.setdefault(name, model) != model:
+            raise UsageError(f"--features names {name} twice. Give each model a name of its own.")
+    return features
+
+
 @dataclass(frozen=True)
 class Checked:
     """Checks each field against its declaration."""
@@ -114,6 +125,9 @@ class SourceFields(Checked):
     pairs: str | None = option(None, SOURCE, "Store a control image with each image.", metavar="FOLDER")
     text_encoding: str | None = option(
         None, SOURCE, "The encoding of captions and of names in zip files, such as gbk.", metavar="NAME"
+    )
+    labels: str | None = option(
+        None, SOURCE, "Number each image's class by its folder.", metavar="folders", choices=("folders",)
     )
 
 
@@ -151,6 +165,7 @@ class CacheFields(Checked):
         (255, 255, 255), SOURCE, "The colour behind transparency. Default: white.", metavar="COLOUR"
     )
     max_pixels: int | None = option(None, SOURCE, "Skip images with more pixels than this.", within=(1, 2**40))
+    where: str | None = option(None, SOURCE, "Encode only the rows whose metadata meets this SQL.", metavar="EXPR")
     flip: bool = option(False, STORED, "Store each image mirrored too.", counts=True)
     crops: int = option(1, STORED, "Store this many crops of each image.", within=(1, 16), counts=True)
     logvar: bool = option(False, STORED, "Store the log-variance, to sample the posterior.", counts=True)
@@ -172,6 +187,14 @@ class CacheFields(Checked):
 class RunOptions(Checked):
     """What applies to one run alone."""
 
+    features: object = option(
+        None,
+        STORED,
+        "Store a vision model's output for each crop.",
+        metavar="NAME=MODEL",
+        parse=_parse_features,
+        repeated=True,
+    )
     reuse: object = option((), UPDATING, "Take latents from this cache.", metavar="CACHE", repeated=True)
     tag: str | None = option(None, UPDATING, "Name the snapshot, and keep it from gc.", metavar="NAME")
     unset: str | Sequence[str] = option(

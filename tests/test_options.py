@@ -33,7 +33,7 @@ def test_each_keyword_has_its_declared_type_and_default():
     parameters, hints = inspect.signature(lc.encode).parameters, typing.get_type_hints(lc.encode)
     for name, option in OPTIONS.items():
         assert parameters[name].default == (None if name in REMEMBERED else option.default), name
-        assert option.simple_type in (typing.get_args(hints[name]) or [hints[name]]) or name == "resolution", name
+        assert option.simple_type in (typing.get_args(hints[name]) or [hints[name]]) or option.parse, name
 
 
 @pytest.mark.parametrize(("name", "says"), [("resolutoin", "Did you mean 'resolution'"), ("zzz", "lists them")])

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import wraps
@@ -80,6 +80,7 @@ def encode(  # type: ignore[empty-body]
     # Source
     background: str | Sequence[int] | None = None,
     max_pixels: int | None = None,
+    where: str | None = None,
     caption_column: str | None = None,
     caption_ext: str | None = None,
     default_caption: str | None = None,
@@ -87,6 +88,7 @@ def encode(  # type: ignore[empty-body]
     masks: Location | None = None,
     pairs: Location | None = None,
     text_encoding: str | None = None,
+    labels: str | None = None,
     # Stored
     flip: bool | None = None,
     crops: int | None = None,
@@ -94,6 +96,7 @@ def encode(  # type: ignore[empty-body]
     dtype: str | Dtype | None = None,
     validation: float | None = None,
     shard_megabytes: float | None = None,
+    features: Mapping[str, object] | None = None,
     # Updating
     reuse: Location | Cache | Sequence[Location | Cache] = (),
     tag: str | None = None,
