@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import isfinite
+from math import fsum, isfinite
 from numbers import Real
 from typing import Any
 
@@ -22,8 +22,11 @@ class SelectionOptions:
     repeats: Mapping[str, float] | None
     weights: Mapping[str, float] | None
     validation: bool
+    where: str | None = None
 
     def __post_init__(self) -> None:
+        if self.where is not None and not (isinstance(self.where, str) and self.where.strip()):
+            raise UsageError(f"where must be an SQL condition such as 'aesthetic > 5', not {self.where!r}.")
         for name in ("repeats", "weights"):
             values = getattr(self, name)
             if values is not None and not (isinstance(values, Mapping) and all(map(_is_amount, values.values()))):
@@ -62,6 +65,9 @@ class BatchOptions:
     posterior: str
     metadata: tuple[str, ...]
     text_embeddings: bool | None
+    text: str | None
+    features: tuple[str, ...]
+    captions: Mapping[str, float]  # each field's share
     caption_dropout: float
     pick_line: bool
     shuffle_tags: bool
@@ -72,6 +78,10 @@ class BatchOptions:
 
     def __post_init__(self) -> None:
         check_choice("posterior", self.posterior, ("mean", "sample"))
+        if self.text is not None and not isinstance(self.text, str):
+            raise UsageError(f"text must be the name of one column of text embeddings, not {self.text!r}.")
+        if self.text is not None and self.text_embeddings is False:
+            raise UsageError(f"text={self.text!r} reads cached embeddings. Leave out text_embeddings=False.")
         if not isinstance(self.caption_dropout, bool):  # which count as 0 and 1
             number("caption_dropout", self.caption_dropout, most=1)
         if whole_number("keep_tags", self.keep_tags, least=0) and not self.shuffle_tags:
@@ -102,6 +112,23 @@ def names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
     if not (isinstance(value, list | tuple | set) and all(isinstance(item, str) for item in value)):
         raise UsageError(f"{name} must be a name or a list of names, not {value!r}.")
     return tuple(value)
+
+
+def caption_shares(captions: str | Mapping[str, float]) -> dict[str, float]:
+    """Shares that add up to 1, sorted by field, so that the order of a dict changes no choice."""
+    if isinstance(captions, str):
+        return {captions: 1.0}
+    if not (
+        isinstance(captions, Mapping)
+        and all(isinstance(field, str) and _is_amount(share) for field, share in captions.items())
+        and any(captions.values())
+    ):
+        raise UsageError(
+            "captions must be a field's name, or map fields to their shares, as in "
+            f"{{'caption': 0.1, 'recaption': 0.9}}, not {captions!r}."
+        )
+    total = fsum(captions.values())
+    return {field: float(share) / total for field, share in sorted(captions.items()) if share}
 
 
 def find_device(name: str | int | torch.device | None) -> torch.device:

@@ -25,6 +25,7 @@ from latentcache.stream.options import (
     PrefetchOptions,
     ScheduleOptions,
     SelectionOptions,
+    caption_shares,
     find_device,
     names,
 )
@@ -65,6 +66,7 @@ class LatentStream:
         posterior: "mean", or "sample" for a cache encoded with logvar.
         transform: A function of a batch, run ahead of use in a thread. The loop gets what it returns.
         model: The family for `batch["model"]`, when the caches were encoded for several that share a VAE.
+        where: An SQL condition on the samples' fields, such as "aesthetic > 5". Only those that meet it are read.
         subsets: The subsets to read, by name; all by default.
         repeats: Times an epoch for each sample of the named subsets, in place of the cache's own. May be fractions.
         weights: Each subset's share of an epoch.
@@ -74,11 +76,14 @@ class LatentStream:
         largest_first: Begin each epoch with its largest batch, so that running out of memory shows at once.
         token_budget, patch_size: Fit each bucket's batch to this many tokens a rank; a token is a square of
             `patch_size` latent pixels.
+        captions: The field that captions come from, or several with their shares. Cached embeddings follow the choice.
         caption_dropout: The share of captions that become empty.
         pick_line: Use one line of each caption in each epoch.
         shuffle_tags, keep_tags: Shuffle a caption's comma-separated tags, after the first `keep_tags`.
         text_embeddings: Whether batches hold the cached text embeddings. By default they do if the cache has them.
-        metadata: Columns of the source to put in `batch["metadata"]`.
+        text: The column of text embeddings to read, if the cache has several.
+        features: Columns of cached features to put in `batch["features"]`.
+        metadata: Fields to put in `batch["metadata"]`.
         snapshot: A snapshot's number or tag; the newest by default.
         new_snapshot: When a loaded state is from another snapshot: "error", or "next_epoch" to finish its epoch
             on that one and then move.
@@ -103,6 +108,7 @@ class LatentStream:
         posterior: Literal["mean", "sample"] = "mean",
         transform: Callable[[Batch], object] | None = None,
         model: str | None = None,
+        where: str | None = None,
         subsets: str | Sequence[str] | None = None,
         repeats: Mapping[str, float] | None = None,
         weights: Mapping[str, float] | None = None,
@@ -112,11 +118,14 @@ class LatentStream:
         largest_first: bool = False,
         token_budget: int | None = None,
         patch_size: int = 2,
+        captions: str | Mapping[str, float] = "caption",
         caption_dropout: float = 0.0,
         pick_line: bool = False,
         shuffle_tags: bool = False,
         keep_tags: int = 0,
         text_embeddings: bool | None = None,
+        text: str | None = None,
+        features: str | Sequence[str] = (),
         metadata: str | Sequence[str] = (),
         snapshot: int | str | None = None,
         new_snapshot: Literal["error", "next_epoch"] = "error",
@@ -129,6 +138,7 @@ class LatentStream:
             repeats=repeats,
             weights=weights,
             validation=boolean("validation", validation),
+            where=where,
         )
         self._schedule_options = ScheduleOptions(
             batch_size=batch_size,
@@ -145,6 +155,9 @@ class LatentStream:
             posterior=posterior,
             metadata=names("metadata", metadata),
             text_embeddings=None if text_embeddings is None else boolean("text_embeddings", text_embeddings),
+            text=text,
+            features=tuple(dict.fromkeys(names("features", features))),
+            captions=caption_shares(captions),
             caption_dropout=caption_dropout,
             pick_line=boolean("pick_line", pick_line),
             shuffle_tags=boolean("shuffle_tags", shuffle_tags),

@@ -51,17 +51,22 @@ class Mix:
         if not len(selected):
             raise LatentCacheError(f"No sample of {self.caches[0].storage.root} is selected. See `latentcache info`.")
         self.shards, self.cache_of, self.subset_of = shards[selected], cache_of[selected], subset_of[selected]
+        self.position_of = selected - _starts([len(cache.shards) for cache in self.caches])[self.cache_of]
         self._first_sample = _starts(self.shards["count"])
 
-        bucket_shards = _changes(self.shards["width"], self.shards["height"])
-        self._measure_buckets(bucket_shards)
-        self._lay_out_parts(bucket_shards, rates)
+        self._bucket_shards = _changes(self.shards["width"], self.shards["height"])  # the first of each bucket
+        self._measure_buckets(self._bucket_shards)
+        self._lay_out_parts(self._bucket_shards, rates)
+
+    def mean_by_bucket(self, totals: np.ndarray) -> np.ndarray:
+        """Turn a total for each shard, such as its bytes, into the mean for a stored sample of each bucket."""
+        samples = np.add.reduceat(self.shards["count"].astype(np.int64), self._bucket_shards)
+        return np.add.reduceat(totals.astype(float), self._bucket_shards) / samples
 
     def _measure_buckets(self, bucket_shards: np.ndarray) -> None:
-        """`bucket_shards` holds the first shard of each bucket."""
         self.buckets = [Size(*sides) for sides in self.shards[["width", "height"]][bucket_shards].tolist()]
         samples = np.add.reduceat(self.shards["count"].astype(np.int64), bucket_shards)
-        self.sample_bytes = np.add.reduceat(self.shards["size"].astype(float), bucket_shards) / samples
+        self.sample_bytes = self.mean_by_bucket(self.shards["size"])
         self.text_bytes = np.add.reduceat(self.shards["text_size"].astype(float), bucket_shards) / samples
         longest_block = np.minimum(BLOCK_BYTES // self.sample_bytes, samples // MIN_BLOCKS)
         self.blocks = np.where(samples < SMALL_BUCKET, 1, longest_block).clip(1, BLOCK_SAMPLES).astype(np.int64)
