@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from latentcache.cache.layout import FORMAT
-
+VERSION = 2  # of the indexes that are written
+VERSIONS = (1, VERSION)
 MAX_SAMPLES = 1 << 18
 MAX_TENSORS = 256
 MAX_SAMPLE_BYTES = 1 << 30
@@ -43,6 +43,8 @@ class Shard:
     tensor_count: int  # ids in each row
     size: int
     hash: bytes
+    version: int = 1  # of its index
+    variants: int = 0  # crops in each row; a companion's rows and those of version 1 have none
 
     @property
     def tar(self) -> str:
@@ -71,7 +73,7 @@ def row_dtype(tensor_count: int) -> np.dtype:
 
 
 def pack_header(shard: Shard, recipe: bytes) -> bytes:
-    header = HEADER.pack(MAGIC, FORMAT, shard.tensor_count, shard.count, shard.size, shard.hash, recipe)
+    header = HEADER.pack(MAGIC, shard.version, shard.tensor_count, shard.count, shard.size, shard.hash, recipe)
     return with_checksum(header, header_seed(shard.name))
 
 

@@ -1,6 +1,6 @@
 """A tar holds all that its index does, so a lost index can be made again."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,9 @@ class Recovered(NamedTuple):
 
     shard: Shard
     rows: np.ndarray  # one whose tensors are damaged has no ids
+
+    def as_listed(self, listed: Container[Shard]) -> "Recovered | None":
+        return self if self.shard in listed else None
 
     def write_index(self, storage: Storage, recipe: bytes) -> None:
         storage.write(self.shard.index, index.pack_header(self.shard, recipe) + self.rows.tobytes())
