@@ -1,0 +1,69 @@
+"""A model in transformers' layout, be it for text or for pictures: hashing its files, and loading it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128
+
+from latentcache.errors import LatentCacheError, cause_of
+from latentcache.hashing import digest_json
+
+_NOT_IDENTITY = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "is_encoder_decoder"}
+_UNUSED = ("pooler.", "lm_head.")
+_BLOCK_BYTES = 4 << 20
+
+
+def hash_files(paths: Iterable[Path], option: str) -> str:
+    """`option` is how the user named the model."""
+    hasher = xxh3_128()
+    for path in paths:
+        try:
+            hasher.update(json.dumps([path.name, path.stat().st_size]).encode())
+            with path.open("rb") as file:
+                while block := file.read(_BLOCK_BYTES):
+                    hasher.update(block)
+        except OSError as error:
+            raise LatentCacheError(f"Cannot read {path}: {error.strerror}. Check {option}.") from error
+    return hasher.hexdigest()
+
+
+def hash_config(config: dict[str, Any]) -> str:
+    return digest_json({k: v for k, v in config.items() if k not in _NOT_IDENTITY and not k.startswith("_")}).hex()
+
+
+def load_model(class_name: str, config: Path, weights: Sequence[Path], option: str) -> Any:
+    """On the CPU, in its files' dtype. transformers would fill a missing tensor at random."""
+    import transformers
+
+    folder = config.parent
+    variant = next((name for name in ("fp16", "bf16") if f".{name}" in weights[0].name), None)
+    with loading(folder, option):
+        model, report = getattr(transformers, class_name).from_pretrained(
+            folder, dtype="auto", variant=variant, use_safetensors=True, output_loading_info=True
+        )
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(_UNUSED)):
+        raise LatentCacheError(f"{folder} has no tensor {missing[0]}. Check {option}, or download it again.")
+    return model
+
+
+@contextmanager
+def loading(folder: Path, option: str) -> Iterator[None]:
+    """Explain a failure, and hide transformers' progress bar and its table of the tensors that are not needed."""
+    from transformers import logging
+
+    verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:  # the libraries behind transformers each raise their own
+        raise LatentCacheError(f"Cannot load {folder}: {cause_of(error)}. Check {option}.") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bar:
+            logging.enable_progress_bar()
