@@ -106,7 +106,8 @@ class Checked:
 
     def __post_init__(self) -> None:
         for declared in fields(self):
-            self._keep(declared.name, OPTIONS[declared.name].checked(getattr(self, declared.name)))
+            if declared.metadata:  # a subclass may have fields that are no options
+                self._keep(declared.name, OPTIONS[declared.name].checked(getattr(self, declared.name)))
 
     def _keep(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -128,6 +129,14 @@ class SourceFields(Checked):
     )
     labels: str | None = option(
         None, SOURCE, "Number each image's class by its folder.", metavar="folders", choices=("folders",)
+    )
+    cls: bool = option(False, SOURCE, "Read WebDataset's .cls files as class labels. A new cache does.")
+    original_size: str | None = option(
+        None,
+        SOURCE,
+        "Where SDXL's original size comes from. A new cache takes it from img2dataset's metadata.",
+        metavar="metadata|file",
+        choices=("metadata", "file"),
     )
 
 
@@ -151,7 +160,7 @@ class BucketFields(Checked):
 @dataclass(frozen=True)
 class CacheFields(Checked):
     model: str | None = option(
-        None, MODEL, "The model family; `latentcache models` lists them.", metavar="NAME", counts=True
+        None, MODEL, "A family that `latentcache models` lists, or custom for any --vae.", metavar="NAME", counts=True
     )
     vae: str | None = option(None, MODEL, "A VAE other than the family's.", metavar="FOLDER|FILE|REPO")
     resolution: tuple[int, ...] | None = option(

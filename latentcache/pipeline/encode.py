@@ -89,6 +89,8 @@ def encode(  # type: ignore[empty-body]
     pairs: Location | None = None,
     text_encoding: str | None = None,
     labels: str | None = None,
+    cls: bool | None = None,
+    original_size: str | None = None,
     # Stored
     flip: bool | None = None,
     crops: int | None = None,
