@@ -68,17 +68,19 @@ def real(batches):
     return [n for batch in batches for n, weight in zip(numbers(batch), batch["weights"], strict=True) if weight]
 
 
-def draft(subsets, channels=4, kinds=("latent",), normalisation=NORMALISATION, text=None):
+def draft(subsets, channels=4, kinds=("latent",), normalisation=NORMALISATION, text=None, variants=1):
     recipe = {"channels": channels, "factor": FACTOR, "logvar": "logvar" in kinds, "dtype": "float16"}
     options = {"masks": "mask" in kinds, "pairs": "pair" in kinds}
-    return Snapshot("sdxl", recipe, normalisation, tuple(subsets), options, text=text)
+    return Snapshot(
+        "sdxl", recipe, normalisation, tuple(subsets), options, text=text, kinds=tuple(kinds), variants=variants
+    )
 
 
-def publish(location, header, rows):
+def publish(location, header, rows, companions=None):
     storage = open_storage(location)
     if generation := history.current_generation(storage):
         header = replace(header, lineage=Cache(storage).snapshot.lineage)
-    history.publish(storage, generation, header, np.array(rows, tables.SHARDS), [])
+    history.publish(storage, generation, header, np.array(rows, tables.SHARDS), [], companions)
     return Cache(location)
 
 
@@ -123,7 +125,7 @@ def write_cache(
             rows.append(tables.shard_row(shard, list(subsets).index(part.subset), companion))
         first += part.count
     embedded = Text({"encoder": "synthetic"}, _write(storage, layout.TEXT_FOLDER, [words(-1)])) if text else None
-    return publish(location, draft(subsets.values(), channels, kinds, normalisation, embedded), rows)
+    return publish(location, draft(subsets.values(), channels, kinds, normalisation, embedded, variants), rows)
 
 
 def _write(storage, folder, samples):

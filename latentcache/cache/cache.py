@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentcache.cache import layout, tables
+from latentcache.cache.column import Column
 from latentcache.cache.history import describe_loss, lost_number, read_tag, usable_numbers
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import read_samples
 from latentcache.cache.removal import explaining_removal
 from latentcache.cache.sample import Sample
 from latentcache.cache.snapshot import Subset, read_snapshot
-from latentcache.cache.tables import Skip
+from latentcache.cache.tables import ListedFile, Skip, count_by_bucket
 from latentcache.errors import LatentCacheError, MissingError
-from latentcache.sizes import Size
 from latentcache.storage import Location, Storage, open_storage
 
 if TYPE_CHECKING:
@@ -38,7 +38,13 @@ class Cache:
                 f"{self.storage.root} has no snapshot {number}; gc may have removed it. "
                 "`latentcache info` lists those that it has."
             ) from None
-        self.shards = tables.read_shards(self.storage, self.snapshot.shards, len(self.snapshot.subsets))
+        header = self.snapshot
+        self.shards, companions = tables.read_shards(
+            self.storage, header.shards, header.format, len(header.subsets), len(header.columns)
+        )
+        self.companions = dict(zip(header.columns, companions, strict=True))
+        if text := header.column("text"):
+            tables.mirror_text(self.shards, self.companions[text])
 
     def __len__(self) -> int:
         return int(self.shards["count"].sum(dtype=np.int64))
@@ -49,20 +55,40 @@ class Cache:
     @property
     def buckets(self) -> dict[str, int]:
         """The number of samples in each bucket, such as {"1216x832": 12}."""
-        return count_by_bucket(self.shards["width"], self.shards["height"], self.shards["count"])
+        return count_by_bucket(*(self.shards[name] for name in ("width", "height", "count", "frames")))
+
+    @property
+    def size(self) -> int:
+        """The bytes of its shards, companions and fields."""
+        tars = sum(int(table["size"].sum()) for table in (self.shards, *self.companions.values()))
+        return tars + sum(file.size for file in self.files())
 
     def shard(self, position: int) -> Shard:
         return tables.shard_of(self.shards[position])
 
-    def companion(self, position: int) -> Shard | None:
-        """The text embeddings of a shard's samples."""
-        return tables.companion_of(self.shards[position])
+    def companion(self, position: int, column: Column | None = None) -> Shard | None:
+        """What a column holds for a shard's samples."""
+        column = column or self.snapshot.column("text")
+        return tables.companion_of(self.companions[column][position], column.folder) if column else None
+
+    def lacking(self, column: Column) -> int:
+        """How many samples have no value in a column."""
+        return int(self.companions[column]["lacking"].sum(dtype=np.int64))
+
+    def shards_of(self, column: Column | None = None) -> list[Shard]:
+        """The latents' shards, or all that a column needs."""
+        if column is None:
+            return list(map(tables.shard_of, self.shards))
+        companions = (tables.companion_of(row, column.folder) for row in self.companions[column])
+        return [shard for shard in (*companions, column.empty) if shard]
 
     def listed(self) -> list[Shard]:
-        """Every shard and companion that this snapshot needs."""
-        companions = filter(None, map(tables.companion_of, self.shards))
-        empty_caption = [self.snapshot.text.empty] if self.snapshot.text else []
-        return [*map(tables.shard_of, self.shards), *companions, *empty_caption]
+        """Every shard and companion that this snapshot needs, once: columns of one recipe may share them."""
+        return list(dict.fromkeys(shard for column in (None, *self.companions) for shard in self.shards_of(column)))
+
+    def files(self) -> list[ListedFile]:
+        """The files of its fields."""
+        return []
 
     def samples(self) -> Iterator[Sample]:
         """Every sample, checked, in stored order."""
@@ -86,7 +112,8 @@ class Cache:
         return [
             self.storage.url(tables.shard_of(row).tar)
             for row in self.shards
-            if chosen[row["subset"]] and bucket in (None, f"{row['width']}x{row['height']}")
+            if chosen[row["subset"]]
+            and bucket in (None, layout.bucket_name(row["width"], row["height"], row["frames"]))
         ]
 
     def webdataset(
@@ -102,16 +129,6 @@ class Cache:
                 "See `latentcache info`."
             )
         return stock_pipeline(self.storage, self.snapshot, urls, options)
-
-
-def count_by_bucket(widths: np.ndarray, heights: np.ndarray, counts: np.ndarray | None = None) -> dict[str, int]:
-    """Totals by bucket name, from the tallest bucket to the widest."""
-    # One number for each bucket, since numbers are much quicker to sort than rows.
-    codes, bucket_of = np.unique(widths.astype(np.int64) << 32 | heights.astype(np.int64), return_inverse=True)
-    buckets = [Size(*divmod(code, 1 << 32)) for code in codes.tolist()]
-    totals = dict(zip(buckets, np.bincount(bucket_of, counts), strict=True))
-    buckets.sort(key=lambda bucket: bucket.width / bucket.height)
-    return {f"{bucket.width}x{bucket.height}": int(totals[bucket]) for bucket in buckets}
 
 
 def _is_chosen(subset: Subset, name: str | None, validation: bool) -> bool:

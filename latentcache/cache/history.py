@@ -1,15 +1,18 @@
 """The sequence of a cache's snapshots: their numbers, their tags, and publishing the next."""
 
+import json
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from latentcache.cache import layout, tables
-from latentcache.cache.sealed import MAX_BYTES, NewerFormatError, read_sealed, seal
-from latentcache.cache.snapshot import Snapshot
-from latentcache.cache.tables import Skip
+from latentcache.cache.column import CAPTION, TEXT, Column
+from latentcache.cache.sealed import FORMAT, MAX_BYTES, NewerFormatError, read_sealed, seal
+from latentcache.cache.snapshot import Snapshot, check_columns, tensors_of
+from latentcache.cache.tables import Skip, TableFile
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.storage import Storage
 
@@ -64,26 +67,57 @@ def usable_numbers(storage: Storage) -> list[int]:
     return [n for n in snapshot_numbers(storage) if layout.aside_file(layout.snapshot_file(n)) not in asides]
 
 
-def claim(storage: Storage) -> None:
-    """Mark a new or empty folder as a cache."""
+def claim(storage: Storage, version: int = FORMAT) -> None:
+    """Mark a new or empty folder as a cache, for a snapshot of this format."""
     layout.require_cache_or_empty(storage)
     if not storage.exists(layout.MARKER):
-        mark_latest(storage, current_generation(storage))
+        mark_latest(storage, current_generation(storage), version)
 
 
-def mark_latest(storage: Storage, number: int) -> None:
-    """Leave a hint for readers that cannot list."""
-    storage.write(layout.MARKER, seal({"latest": number}))
+def mark_latest(storage: Storage, number: int, version: int) -> None:
+    """Leave a hint for readers that cannot list. Its format keeps an earlier release from writing, and never falls."""
+    with suppress(MissingError, DamageError):
+        version = max(version, int(read_sealed(storage, layout.MARKER)["format"]))
+    storage.write(layout.MARKER, seal({"latest": number}, version))
 
 
-def publish(storage: Storage, generation: int, pending: Snapshot, shards: np.ndarray, skips: list[Skip]) -> Snapshot:
-    """Commit a snapshot whose shards are durable, unless another writer has published since `generation`."""
+def publish(
+    storage: Storage,
+    generation: int,
+    pending: Snapshot,
+    shards: np.ndarray,
+    skips: list[Skip] | TableFile,
+    companions: Mapping[Column, np.ndarray] | None = None,
+) -> Snapshot:
+    """Commit a snapshot whose files are durable, unless another writer has published since `generation`.
+
+    `skips` may be the previous snapshot's list of them.
+    """
+    if companions is None:
+        companions = {}
+        if text := pending.text:
+            rows = [tables.companion_row(tables.companion_of(row), row["count"]) for row in shards]
+            column = Column("text", TEXT, text.recipe, CAPTION, text.empty, text.encoders)
+            companions = {column: np.array(rows, tables.COMPANIONS)}
+    if not pending.kinds:
+        pending = replace(pending, **tensors_of(pending.recipe, pending.options))
+    try:
+        check_columns(tuple(companions))
+    except ValueError as error:
+        raise LatentCacheError(f"{storage.root} cannot take these columns: {error}. `latentcache drop` one.") from None
+    table = tables.shards_bytes(shards, companions.values())
+    if len(table) > tables.MAX_TABLE_BYTES:
+        raise LatentCacheError(f"{storage.root} would have too many shards to read. Raise --shard-megabytes.")
+    if not isinstance(skips, TableFile):
+        skips = tables.write_table(storage, generation, "skipped", tables.skipped_bytes(skips), len(skips))
     snapshot = replace(
         pending,
+        columns=tuple(companions),
+        buckets=tables.count_by_bucket(shards["width"], shards["height"], shards["count"], shards["frames"]),
         number=generation + 1,
         created=round(time.time(), 3),
-        shards=tables.write_table(storage, generation, "shards", tables.shards_bytes(shards), len(shards)),
-        skipped=tables.write_table(storage, generation, "skipped", tables.skipped_bytes(skips), len(skips)),
+        shards=tables.write_table(storage, generation, "shards", table, len(shards)),
+        skipped=skips,
     )
     commit(storage, generation, snapshot.number, snapshot.to_bytes())
     return snapshot
@@ -96,7 +130,7 @@ def commit(storage: Storage, generation: int, number: int, header: bytes) -> Non
     if not storage.create(layout.snapshot_file(number), header):
         raise _overtaken(storage)
     with suppress(LatentCacheError):  # the snapshot stands without the hint
-        mark_latest(storage, number)
+        mark_latest(storage, number, json.loads(header)["format"])
 
 
 def require_generation(storage: Storage, generation: int) -> None:
@@ -136,7 +170,7 @@ def read_tags(storage: Storage) -> dict[str, int]:
 
 
 def write_tag(storage: Storage, tag: str, number: int) -> None:
-    storage.write(layout.tag_file(tag), seal({"snapshot": number}))
+    storage.write(layout.tag_file(tag), seal({"snapshot": number}, version=1))  # any release can read it
 
 
 def refuse_newer_format(storage: Storage) -> None:

@@ -6,21 +6,25 @@ import secrets
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.storage import Storage
 
-FORMAT = 1
 MARKER = "latentcache.json"
-TEXT_FOLDER = "text"
+TEXT_FOLDER, FEATURES_FOLDER, FIELDS_FOLDER = "text", "features", "fields"
+SHARD_FOLDERS = ("shards", TEXT_FOLDER, FEATURES_FOLDER)
 
 _UNIQUE = r"(?P<unique>[0-9a-f]{32})"
 _STAGED = r"(?P<staged>\.[0-9a-f]{8}\.part)?"
 _TAG = r"[A-Za-z][A-Za-z0-9._-]{0,99}"
+_BUCKET = r"\d{1,5}x\d{1,5}(x\d{1,5})?"
 SNAPSHOT = re.compile(r"snapshots/(?P<number>\d{6,9})\.json")
 SNAPSHOT_ASIDE = re.compile(r"damaged/snapshots-(?P<number>\d{6,9})\.json\.aside")
 TAG = re.compile(rf"tags/(?P<tag>{_TAG})\.json")
-SHARD = re.compile(rf"(?P<folder>shards/\d{{1,5}}x\d{{1,5}}|text)/{_UNIQUE}\.(?P<kind>tar|idx){_STAGED}")
+SHARD = re.compile(rf"(?P<folder>shards/{_BUCKET}|text|features)/{_UNIQUE}\.(?P<kind>tar|idx){_STAGED}")
+FIELD_FILE = re.compile(rf"fields/{_UNIQUE}\.parquet{_STAGED}")
 TABLE = re.compile(rf"tables/{_UNIQUE}\.(shards|skipped){_STAGED}")
-STAGED_SMALL_FILE = re.compile(
-    rf"({re.escape(MARKER)}|snapshots/\d+\.json|tags/{_TAG}\.json|memo/[0-9a-f]{{32}}\.\w+)\.[0-9a-f]{{8}}\.part"
+_SMALL_FILES = (
+    *map(re.escape, (MARKER, "README.md", ".huggingface.yaml")),
+    *(r"snapshots/\d+\.json", rf"tags/{_TAG}\.json", r"memo/[0-9a-f]{32}\.\w+"),
 )
+STAGED_SMALL_FILE = re.compile(rf"({'|'.join(_SMALL_FILES)})\.[0-9a-f]{{8}}\.part")
 
 
 def unique_name(generation: int) -> str:
@@ -32,8 +36,12 @@ def generation_of(name: str) -> int:
     return int(name[:8], 16)
 
 
-def bucket_folder(width: int, height: int) -> str:
-    return f"shards/{width}x{height}"
+def bucket_name(width: int, height: int, frames: int = 1) -> str:
+    return f"{width}x{height}" if frames == 1 else f"{width}x{height}x{frames}"
+
+
+def bucket_folder(width: int, height: int, frames: int = 1) -> str:
+    return f"shards/{bucket_name(width, height, frames)}"
 
 
 def snapshot_file(number: int) -> str:

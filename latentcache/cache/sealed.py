@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 from latentcache.cache.damage import damage
-from latentcache.cache.layout import FORMAT
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import digest
 from latentcache.storage import Storage
 
+FORMAT = 2
 MAX_BYTES = 16 << 20
 _END = b'"\n}\n'
 _SEAL_BYTES = 32 + len(_END)
@@ -18,13 +18,16 @@ class NewerFormatError(LatentCacheError):
     """The cache was written by a later release."""
 
 
-def seal(value: dict[str, Any]) -> bytes:
-    text = json.dumps({"format": FORMAT, **value, "checksum": "0" * 32}, indent=1) + "\n"
+def seal(value: dict[str, Any], version: int = FORMAT) -> bytes:
+    text = json.dumps({"format": version, **value, "checksum": "0" * 32}, indent=1) + "\n"
     return _sealed(text.encode())
 
 
 def read_sealed(storage: Storage, name: str) -> dict[str, Any]:
-    data = storage.read(name, 0, MAX_BYTES)
+    return unseal(storage, name, storage.read(name, 0, MAX_BYTES))
+
+
+def unseal(storage: Storage, name: str, data: bytes) -> dict[str, Any]:
     try:
         value = json.loads(data)
         version = int(value["format"])

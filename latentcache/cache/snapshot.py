@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from latentcache.cache import index, layout
+from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, TEXT, Column
 from latentcache.cache.damage import damage
 from latentcache.cache.index import Shard
-from latentcache.cache.sealed import read_sealed, seal
+from latentcache.cache.sample import JSON_ERRORS, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.cache.sealed import FORMAT, MAX_BYTES, seal, unseal
 from latentcache.cache.tables import TableFile
 from latentcache.cache.text_identity import TextIdentity
 from latentcache.hashing import digest_json
@@ -18,6 +20,8 @@ from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
 
 MAX_REPEATS = 1_000_000
+KINDS = (LATENT, LOGVAR, PAIR, PAIR_LOGVAR, MASK)
+_HASH = re.compile("[0-9a-f]{32}")
 _MAX_FOLD = 16
 _LATEST_DATE = 1e11  # in seconds; `datetime` fails on much later ones
 _NO_TABLE = TableFile("", 0, "")
@@ -73,7 +77,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One state of a cache. `publish` fills in the fields from `number` on."""
+    """One state of a cache. `publish` fills in the fields from `columns` on."""
 
     model: str
     recipe: dict[str, Any]
@@ -84,11 +88,19 @@ class Snapshot:
     text: Text | None = None
     encoded_with: dict[str, str] = field(default_factory=dict)  # device and precision: a record, not identity
     lineage: str = field(default_factory=lambda: secrets.token_hex(16))  # shared by a cache's snapshots and its copies
+    kinds: tuple[str, ...] = ()  # of the tensors that each variant of a sample has
+    variants: int = 0
+    fields: Any = None
+    columns: tuple[Column, ...] = ()
+    buckets: dict[str, int] = field(default_factory=dict, compare=False)  # for other readers; `Cache.buckets` is ours
     number: int = 0
     created: float = 0.0
     shards: TableFile = _NO_TABLE
     skipped: TableFile = _NO_TABLE
-    checksum: str = field(default="", compare=False)
+    # Of the file that it was read from. `replace` forgets these.
+    format: int = field(default=FORMAT, init=False, compare=False)
+    checksum: str = field(default="", init=False, compare=False)
+    _stored: bytes = field(default=b"", init=False, compare=False, repr=False)
 
     @property
     def recipe_id(self) -> bytes:
@@ -99,30 +111,68 @@ class Snapshot:
         """A repair leaves out all the embeddings if the empty caption's is damaged."""
         return self.text is None and bool(self.options.get("text_embeddings"))
 
+    def column(self, name: str, of: str = CAPTION) -> Column | None:
+        """The feature of this name, or the embeddings of this name and of that field."""
+        found = (each for each in self.columns if each.name == name and (each.kind == FEATURE or each.of == of))
+        return next(found, None)
+
     def to_bytes(self) -> bytes:
-        header = asdict(self)
-        del header["checksum"]
-        # What the first release did not write is left out at its default, so that its headers keep their bytes.
-        for subset in header["subsets"]:
-            if not subset["labels"]:
-                del subset["labels"]
-        if self.text:
-            if self.text.encoders is None:
-                del header["text"]["encoders"]
-            header["text"]["empty"]["hash"] = self.text.empty.hash.hex()
-        return seal(header)
+        """One that was read keeps its bytes, so that its copy has the same format and checksum."""
+        if self._stored:
+            return self._stored
+        return seal(
+            {
+                "number": self.number,
+                "created": self.created,
+                "lineage": self.lineage,
+                "model": self.model,
+                "recipe": self.recipe,
+                "normalisation": self.normalisation.to_json(),
+                "tensors": {"kinds": self.kinds, "variants": self.variants},
+                "buckets": self.buckets,
+                "subsets": list(map(asdict, self.subsets)),
+                "shards": asdict(self.shards),
+                "skipped": asdict(self.skipped),
+                "columns": [column.to_json() for column in self.columns],
+                "fields": self.fields,
+                "options": self.options,
+                "vae": self.vae,
+                "encoded_with": self.encoded_with,
+            }
+        )
 
 
 def read_snapshot(storage: Storage, number: int) -> Snapshot:
     name = layout.snapshot_file(number)
-    header = read_sealed(storage, name)
+    data = storage.read(name, 0, MAX_BYTES)
+    header = unseal(storage, name, data)
     try:
-        snapshot = _parse(header)
-    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        version = int(header["format"])
+        snapshot = _parse(header if version > 1 else _as_format_2(header))
+        checksum = header.get("copy_of", header["checksum"])  # a copy without paths answers to its original's
+        if not _HASH.fullmatch(checksum):
+            raise ValueError("copy_of")
+    except JSON_ERRORS as error:
         raise damage(storage, name, f"its header is not valid ({error})") from None
     if snapshot.number != number:
         raise damage(storage, name, f"it holds snapshot {snapshot.number}")
+    vars(snapshot).update(format=version, checksum=checksum, _stored=data)
     return snapshot
+
+
+def _as_format_2(header: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 tells its tensors by its options alone, and has at most one column."""
+    options, text = header["options"], header["text"]
+    columns = [text | {"name": "text", "kind": TEXT, "of": CAPTION, "options": {}}] if text else []
+    tensors = tensors_of(header["recipe"], options)
+    return header | {"tensors": tensors, "buckets": {}, "columns": columns, "fields": None}
+
+
+def tensors_of(recipe: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    logvar, pairs = recipe.get("logvar"), options.get("pairs")
+    has = {LATENT: True, LOGVAR: logvar, PAIR: pairs, PAIR_LOGVAR: pairs and logvar, MASK: options.get("masks")}
+    variants = int(options.get("crops", 1)) * (2 if options.get("flip") else 1)
+    return {"kinds": [kind for kind in KINDS if has[kind]], "variants": variants}
 
 
 def _parse(header: dict[str, Any]) -> Snapshot:
@@ -130,6 +180,12 @@ def _parse(header: dict[str, Any]) -> Snapshot:
     normalisation = Normalisation.from_json(header["normalisation"])
     if not (1 <= normalisation.fold <= _MAX_FOLD and np.isfinite(normalisation.shift + normalisation.scale).all()):
         raise ValueError("normalisation")
+    kinds, variants = tuple(header["tensors"]["kinds"]), int(header["tensors"]["variants"])
+    if not (LATENT in kinds and set(kinds) <= set(KINDS) and 0 < len(kinds) * variants <= index.MAX_TENSORS):
+        raise ValueError("tensors")
+    columns = tuple(map(Column.from_json, header["columns"]))
+    check_columns(columns)
+    text = next((c for c in columns if (c.name, c.of) == ("text", CAPTION)), None)
     return Snapshot(
         model=str(header["model"]),
         recipe=dict(header["recipe"]),
@@ -137,15 +193,28 @@ def _parse(header: dict[str, Any]) -> Snapshot:
         subsets=tuple(map(_parse_subset, header["subsets"])),
         options=dict(header["options"]),
         vae=dict(header["vae"]),
-        text=_parse_text(header["text"]) if header["text"] else None,
+        text=Text(text.recipe, text.empty, text.encoders) if text and text.empty else None,
         encoded_with=dict(header["encoded_with"]),
         lineage=str(header["lineage"]),
+        kinds=kinds,
+        variants=variants,
+        fields=header["fields"],
+        columns=columns,
+        buckets=dict(header["buckets"]),
         number=int(header["number"]),
         created=min(max(0.0, float(header["created"])), _LATEST_DATE),
         shards=_parse_table(header["shards"]),
         skipped=_parse_table(header["skipped"]),
-        checksum=header["checksum"],
     )
+
+
+def check_columns(columns: tuple[Column, ...]) -> None:
+    if len(columns) > MAX_COLUMNS:
+        raise ValueError(f"a cache has at most {MAX_COLUMNS} columns")
+    if len({(column.name, column.of) for column in columns}) < len(columns):
+        raise ValueError("a column is listed twice")
+    if len({(column.name, column.kind) for column in columns}) > len({column.name for column in columns}):
+        raise ValueError("a feature and text embeddings share a name")
 
 
 def _parse_subset(value: dict[str, Any]) -> Subset:
@@ -157,15 +226,6 @@ def _parse_subset(value: dict[str, Any]) -> Subset:
 
 
 def _parse_table(value: dict[str, Any]) -> TableFile:
-    if not (layout.TABLE.fullmatch(value["name"]) and re.fullmatch("[0-9a-f]{32}", value["hash"])):
+    if not (layout.TABLE.fullmatch(value["name"]) and _HASH.fullmatch(value["hash"])):
         raise ValueError("table name")
     return TableFile(value["name"], max(0, int(value["rows"])), value["hash"])
-
-
-def _parse_text(value: dict[str, Any]) -> Text:
-    empty = value["empty"]
-    shard = Shard(layout.TEXT_FOLDER, empty["name"], 1, 1, int(empty["size"]), bytes.fromhex(empty["hash"]))
-    if not (layout.SHARD.fullmatch(shard.tar) and 0 < shard.size <= index.MAX_SAMPLE_BYTES):
-        raise ValueError("the empty caption's shard")
-    identity = TextIdentity.from_json(dict(value["recipe"]), value.get("encoders"))
-    return Text(identity.recipe, shard, value.get("encoders"))

@@ -1,9 +1,9 @@
 """A snapshot's tables: its shards, and the inputs that it left out."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from safetensors import SafetensorError
@@ -13,15 +13,16 @@ from latentcache.cache import index, layout
 from latentcache.cache.damage import damage
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import is_whole
-from latentcache.cache.shard import BLOCK
+from latentcache.cache.shard import BLOCK, MEMBERS
 from latentcache.errors import MissingError
 from latentcache.hashing import ID, digest
 from latentcache.storage import Storage
 
 MAX_TABLE_BYTES = 512 << 20  # five million shards
-MAX_SIDE = 65_536
+MAX_SIDE = MAX_FRAMES = 65_536
 LOST = "its stored copy was damaged; encode again to restore it"  # the reason that a repair gives
 _MAX_HEADER_BYTES = 64 << 10
+_FORMAT_1_ROW_BYTES = 100  # more than format 2 takes
 _LEAST_SAMPLE_BYTES = 5 * BLOCK  # three tar headers, the tensors and the JSON
 _MAX_LINE_BYTES = 1 << 20
 
@@ -31,15 +32,30 @@ SHARDS = np.dtype(
         ("subset", "<u4"),
         ("width", "<u4"),
         ("height", "<u4"),
+        ("frames", "<u4"),
         ("count", "<u4"),
         ("tensor_count", "<u4"),
         ("size", "<u8"),
         ("hash", "V16"),
+        ("version", "<u2"),  # of its index
+        ("variants", "<u2"),  # in a row of its index
         ("text_name", "V16"),
         ("text_size", "<u8"),  # 0 without a companion
         ("text_hash", "V16"),
     ]
 )
+COMPANIONS = np.dtype(
+    [
+        ("name", "V16"),
+        ("count", "<u4"),  # not stored: it is its shard's
+        ("tensor_count", "<u4"),
+        ("size", "<u8"),  # 0 where a shard has no companion
+        ("hash", "V16"),
+        ("version", "<u2"),
+        ("lacking", "<u4"),  # samples without a value
+    ]
+)
+_STORED_OF_COMPANIONS = [name for name in COMPANIONS.names or () if name != "count"]
 
 
 @dataclass(frozen=True)
@@ -58,30 +74,78 @@ class TableFile:
     hash: str
 
 
-def shard_row(shard: Shard, subset: int, companion: Shard | None = None) -> tuple[bytes | int, ...]:
-    """A row of the shard table."""
-    width, height = map(int, shard.folder.removeprefix("shards/").split("x"))
-    text = (bytes.fromhex(companion.name), companion.size, companion.hash) if companion else (b"", 0, b"")
-    name = bytes.fromhex(shard.name)
-    return (name, subset, width, height, shard.count, shard.tensor_count, shard.size, shard.hash, *text)
+class ListedFile(NamedTuple):
+    """A file that a snapshot needs, and that has no index."""
+
+    name: str
+    size: int
+    hash: bytes
+
+
+def shard_row(shard: Shard, subset: int, bucket: Sequence[int] | Shard | None = None) -> tuple[bytes | int, ...]:
+    """A row of the shard table. `bucket` is a width, a height and, for clips, their frames."""
+    text = (bytes.fromhex(bucket.name), bucket.size, bucket.hash) if isinstance(bucket, Shard) else (b"", 0, b"")
+    if isinstance(bucket, Shard):
+        _VERSIONS[text[0]] = bucket.version
+    if bucket is None or isinstance(bucket, Shard):
+        bucket = list(map(int, shard.folder.removeprefix("shards/").split("x")))
+    width, height, frames = (*bucket, 1)[:3]
+    facts = shard.count, shard.tensor_count, shard.size, shard.hash, shard.version, shard.variants
+    return (bytes.fromhex(shard.name), subset, width, height, frames, *facts, *text)
 
 
 def shard_of(row: np.void) -> Shard:
-    name, _, width, height, count, tensor_count, size, tar_hash, *_ = cast(tuple, row.item())
-    return Shard(layout.bucket_folder(width, height), name.hex(), count, tensor_count, size, tar_hash)
+    name, _, width, height, frames, *facts = cast(tuple, row.item())[:11]
+    return Shard(layout.bucket_folder(width, height, frames), name.hex(), *facts)
 
 
-def companion_of(row: np.void) -> Shard | None:
-    name, size, tar_hash = row["text_name"].tobytes(), int(row["text_size"]), row["text_hash"].tobytes()
-    return Shard(layout.TEXT_FOLDER, name.hex(), int(row["count"]), 1, size, tar_hash) if size else None
+def companion_row(companion: Shard | None, count: int, lacking: int = 0) -> tuple[bytes | int, ...]:
+    """A row of a column's table, for a shard of `count` samples."""
+    if companion is None:
+        return (b"", count, 0, 0, b"", 0, count)
+    facts = companion.tensor_count, companion.size, companion.hash, companion.version
+    return (bytes.fromhex(companion.name), count, *facts, lacking)
 
 
-def shards_bytes(table: np.ndarray) -> bytes:
-    columns = {name: np.ascontiguousarray(table[name]) for name in SHARDS.names or ()}
-    for name, column in columns.items():
-        if column.dtype == ID:  # safetensors has no such type
-            columns[name] = column.view(np.uint8).reshape(-1, ID.itemsize)
-    return save(columns)
+def companion_of(row: np.void, folder: str | None = None) -> Shard | None:
+    if folder is None:
+        name, size, tar_hash = row["text_name"].tobytes(), int(row["text_size"]), row["text_hash"].tobytes()
+        version = _VERSIONS.get(name, 1)
+        return Shard(layout.TEXT_FOLDER, name.hex(), int(row["count"]), 1, size, tar_hash, version) if size else None
+    name, count, tensor_count, size, tar_hash, version, _ = cast(tuple, row.item())
+    return Shard(folder, name.hex(), count, tensor_count, size, tar_hash, version) if size else None
+
+
+_VERSIONS: dict[bytes, int] = {}  # for callers that still use the text_* columns
+
+
+def mirror_text(shards: np.ndarray, companions: np.ndarray) -> None:
+    for name in ("name", "size", "hash"):
+        shards[f"text_{name}"] = companions[name]
+    _VERSIONS.update(zip(companions["name"].tolist(), companions["version"].tolist(), strict=True))
+
+
+def shards_bytes(shards: np.ndarray, companions: Iterable[np.ndarray]) -> bytes:
+    arrays = {name: shards[name] for name in SHARDS.names or () if not name.startswith("text_")}
+    for position, table in enumerate(companions):
+        arrays |= {f"columns.{position}.{name}": table[name] for name in _STORED_OF_COMPANIONS}
+    for name, array in arrays.items():
+        array = np.ascontiguousarray(array)
+        arrays[name] = array.view(np.uint8).reshape(-1, ID.itemsize) if array.dtype == ID else array  # it has no V16
+    return save(arrays)
+
+
+def count_by_bucket(
+    widths: np.ndarray, heights: np.ndarray, counts: np.ndarray | None = None, frames: np.ndarray | int = 1
+) -> dict[str, int]:
+    """Totals by bucket name, from the tallest bucket to the widest."""
+    # One number for each bucket, since numbers are much quicker to sort than rows.
+    sides = (MAX_SIDE + 1, MAX_SIDE + 1, MAX_FRAMES + 1)
+    codes = (widths.astype(np.int64) * sides[1] + heights) * sides[2] + frames
+    codes, bucket_of = np.unique(codes, return_inverse=True)
+    buckets = map(tuple, np.transpose(np.unravel_index(codes, sides)).tolist())
+    totals = sorted(zip(buckets, np.bincount(bucket_of, counts), strict=True), key=lambda each: each[0][0] / each[0][1])
+    return {layout.bucket_name(*bucket): int(total) for bucket, total in totals}
 
 
 def skipped_bytes(skips: Iterable[Skip]) -> bytes:
@@ -94,23 +158,30 @@ def write_table(storage: Storage, generation: int, kind: str, data: bytes, rows:
     return file
 
 
-def read_shards(storage: Storage, file: TableFile, subset_count: int) -> np.ndarray:
+def read_shards(
+    storage: Storage, file: TableFile, version: int, subset_count: int, column_count: int
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The shards, and each column's companions."""
+    longest = file.rows * (_FORMAT_1_ROW_BYTES + column_count * COMPANIONS.itemsize) + _MAX_HEADER_BYTES
     try:
-        data = storage.read(file.name, 0, min(file.rows * SHARDS.itemsize + _MAX_HEADER_BYTES, MAX_TABLE_BYTES))
+        data = storage.read(file.name, 0, min(longest, MAX_TABLE_BYTES))
     except MissingError:
         raise damage(storage, file.name, "it is missing") from None
     if digest(data).hex() != file.hash:
         raise damage(storage, file.name, "its checksum differs")
     try:
-        columns = load(data)
-        table = np.zeros(len(columns["count"]), SHARDS)
-        for name in SHARDS.names or ():
-            table[name] = columns[name].view(SHARDS[name]).reshape(file.rows)
+        arrays = load(data) if version > 1 else _as_format_2(load(data))
+        if len(arrays["count"]) != file.rows:
+            raise ValueError
+        shards = _gather(arrays, "", SHARDS, [name for name in SHARDS.names or () if not name.startswith("text_")])
+        companions = [_gather(arrays, f"columns.{n}.", COMPANIONS, _STORED_OF_COMPANIONS) for n in range(column_count)]
     except (SafetensorError, KeyError, ValueError, TypeError):
         raise damage(storage, file.name, "it is not a shard table") from None
-    if not _in_range(table, subset_count):
+    for table in companions:
+        table["count"] = shards["count"]
+    if not (_shards_in_range(shards, subset_count) and all(map(_companions_in_range, companions))):
         raise damage(storage, file.name, "its values are out of range")
-    return table
+    return shards, companions
 
 
 def read_skipped(storage: Storage, file: TableFile) -> Iterator[Skip]:
@@ -127,10 +198,43 @@ def read_skipped(storage: Storage, file: TableFile) -> Iterator[Skip]:
             raise damage(storage, file.name, "it is not a skip list") from None
 
 
-def _in_range(table: np.ndarray, subset_count: int) -> bool:
-    limits = {"width": MAX_SIDE, "height": MAX_SIDE, "count": index.MAX_SAMPLES, "tensor_count": index.MAX_TENSORS}
+def _as_format_2(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Format 1 has stills alone, the first version of the index, and at most one column."""
+    count, size = arrays["count"], arrays["text_size"]
+    version = np.ones(count.shape, "<u2")
+    companions = {name: arrays[f"text_{name}"] for name in ("name", "size", "hash")}
+    companions |= {"tensor_count": np.ones_like(count), "version": version, "lacking": count * (size == 0)}
+    added = {"frames": np.ones_like(count), "version": version, "variants": np.zeros_like(version)}
+    return arrays | added | {f"columns.0.{name}": array for name, array in companions.items()}
+
+
+def _gather(arrays: dict[str, np.ndarray], prefix: str, dtype: np.dtype, names: Iterable[str]) -> np.ndarray:
+    table = np.zeros(len(arrays["count"]), dtype)
+    for name in names:
+        table[name] = arrays[prefix + name].view(dtype[name]).reshape(len(table))
+    return table
+
+
+def _shards_in_range(table: np.ndarray, subset_count: int) -> bool:
     return bool(
-        all(((table[name] > 0) & (table[name] <= limit)).all() for name, limit in limits.items())
+        _within(table, width=MAX_SIDE, height=MAX_SIDE, frames=MAX_FRAMES)
+        and _describes_tars(table, _LEAST_SAMPLE_BYTES)
         and (table["subset"] < subset_count).all()
-        and (table["size"] >= table["count"].astype(np.uint64) * _LEAST_SAMPLE_BYTES).all()
+        and (table["variants"] <= index.MAX_TENSORS).all()
     )
+
+
+def _companions_in_range(table: np.ndarray) -> bool:
+    present = table["size"] > 0
+    counted = np.where(present, table["lacking"] <= table["count"], table["lacking"] == table["count"])
+    return bool(counted.all()) and _describes_tars(table[present], len(MEMBERS) * BLOCK)
+
+
+def _describes_tars(table: np.ndarray, least_sample_bytes: int) -> bool:
+    return _within(table, count=index.MAX_SAMPLES, tensor_count=index.MAX_TENSORS, version=index.VERSION) and bool(
+        (table["size"] >= table["count"].astype(np.uint64) * least_sample_bytes).all()
+    )
+
+
+def _within(table: np.ndarray, **limits: int) -> bool:
+    return all(((table[name] > 0) & (table[name] <= limit)).all() for name, limit in limits.items())

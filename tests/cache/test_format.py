@@ -20,7 +20,7 @@ FORMAT_1 = Path(__file__).parent / "format1"
 def read_by_the_specification(root):
     data = max(root.glob("snapshots/*.json")).read_bytes()
     snapshot = json.loads(data)
-    assert data.endswith(xxh3_128_hexdigest(data[:-36]).encode() + b'"\n}\n') and snapshot["format"] == 1
+    assert data.endswith(xxh3_128_hexdigest(data[:-36]).encode() + b'"\n}\n')
     data = (root / snapshot["shards"]["name"]).read_bytes()
     assert xxh3_128_hexdigest(data) == snapshot["shards"]["hash"]
     table, recipe = load(data), json.dumps(snapshot["recipe"], sort_keys=True, separators=(",", ":")).encode()

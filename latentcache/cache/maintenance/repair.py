@@ -55,7 +55,7 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
         storage.write(layout.aside_file(name), b"")
     for name in verdict.restored:
         storage.delete(layout.aside_file(name))
-    mark_latest(storage, result.snapshot or 0)
+    mark_latest(storage, result.snapshot or 0, 1)
     return result
 
 
@@ -64,7 +64,8 @@ def _reindex(storage: Storage, shard: Shard | None, recipe: bytes | None) -> boo
     if not (shard and recipe):
         return False
     found = recover(storage, shard.folder, shard.name)
-    if not found or found.shard != shard:
+    found = found and found.as_listed([shard])
+    if not found:
         return False
     found.write_index(storage, recipe)
     return True
