@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Buckets": "buckets",
     "Cache": "cache",
+    "Feature": "models.features",
     "Item": "sources",
     "LatentCacheError": "errors",
     "LatentStream": "stream",
@@ -25,6 +26,7 @@ _HOMES = {
 __all__ = [
     "Buckets",
     "Cache",
+    "Feature",
     "Item",
     "LatentCacheError",
     "LatentStream",
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from latentcache.cache import Cache
     from latentcache.errors import LatentCacheError
     from latentcache.models.denoisers import denoiser_inputs, denoiser_output
+    from latentcache.models.features import Feature
     from latentcache.pipeline import Summary
     from latentcache.pipeline.encode import encode
     from latentcache.sources import Item, Source, Unit

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 from urllib.parse import urlsplit
 
 from latentcache.cache import Cache, Snapshot, layout
-from latentcache.cache.history import current_generation, refuse_newer_format, usable_numbers
+from latentcache.cache.history import refuse_newer_format
 from latentcache.cache.text_identity import TextIdentity
+from latentcache.cache.writing import newest, open_for_writing
 from latentcache.checks import boolean
 from latentcache.declarations import OPTIONS, REMEMBERED, RunOptions
 from latentcache.errors import LatentCacheError, UsageError
@@ -165,11 +166,11 @@ def _drive(
     executors: Executors,
 ) -> Summary:
     storage = open_storage(cache)
-    generation, previous = _open_for_writing(storage)
+    generation, previous = open_for_writing(storage)
     reused = [run.reuse] if isinstance(run.reuse, Cache) else _as_list(run.reuse or ())  # an empty Cache is false
     donors = [_open_donor(other) for other in reused]
     # A new cache takes its options from the first cache that it reuses, unless it is given a model.
-    template = previous or next(filter(None, map(_newest, donors)), None)
+    template = previous or next(filter(None, map(newest, donors)), None)
     stored = template.snapshot.options if template else {}
     options = merge_options(stored if previous or not given["model"] else {}, given, _as_list(run.unset or ()))
     roster = Roster(locations, previous.snapshot if previous else None)
@@ -190,7 +191,7 @@ def _drive(
 
     identities = Identities(storage, template.snapshot if template else None, run.rehash)
     job, next_snapshot = _identify(job, identities, roster)
-    job, text = _identify_text(job, identities, [previous, *map(_newest, donors)], where)
+    job, text = _identify_text(job, identities, [previous, *map(newest, donors)], where)
     if previous:
         next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
     _warn_of_left_folders(stored, roster.places, options, given)
@@ -203,21 +204,6 @@ def _drive(
 
 def _as_list(one_or_many: Any) -> list[Any]:
     return [one_or_many] if isinstance(one_or_many, str | os.PathLike | Source) else list(one_or_many)
-
-
-def _open_for_writing(storage: Storage) -> tuple[int, Cache | None]:
-    if not storage.listable:
-        raise UsageError(f"{storage.root} cannot be written to. Give a folder or an object store as the cache.")
-    if not storage.remote and os.path.isfile(storage.root):
-        raise LatentCacheError(f"{storage.root} is a file, not a cache. Choose a new or empty folder.")
-    layout.require_cache_or_empty(storage)
-    refuse_newer_format(storage)
-    # The generation comes first: should a snapshot appear in between, this run is the one that loses.
-    return current_generation(storage), _newest(storage)
-
-
-def _newest(storage: Storage) -> Cache | None:
-    return Cache(storage) if usable_numbers(storage) else None
 
 
 def _open_donor(other: Location | Cache) -> Storage:
@@ -274,10 +260,10 @@ def _warn_of_left_folders(stored: dict[str, Any], sources: list[str], options: O
 def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage]) -> None:
     if previous and (changed := differences(previous.snapshot.recipe, job.recipe)):
         need_force(job.run, f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay.")
-    old_text = previous.snapshot.text if previous else None
+    old_text = previous.snapshot.column("text") if previous else None
     if old_text and job.text_recipe and differences(old_text.recipe, job.text_recipe):
         need_force(job.run, f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay.")
-    for other in filter(None, map(_newest, donors)):
+    for other in filter(None, map(newest, donors)):
         if other.snapshot.recipe_id != job.recipe_id:
             changed = differences(other.snapshot.recipe, job.recipe) or "how it is spelled"
             log.warning("The recipe of %s differs in %s, so its latents cannot be reused.", other.storage.root, changed)
