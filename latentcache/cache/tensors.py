@@ -1,0 +1,108 @@
+"""A sample's safetensors member, handled as bytes: where its tensors lie, and how a companion's slots share it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from latentcache.cache.sample import JSON_ERRORS, tensor_name
+
+ITEM_BYTES = {
+    **dict.fromkeys(("BOOL", "U8", "I8"), 1),
+    **dict.fromkeys(("F16", "BF16", "U16", "I16"), 2),
+    **dict.fromkeys(("F32", "U32", "I32"), 4),
+    **dict.fromkeys(("F64", "U64", "I64"), 8),
+}
+MAX_HEADER_BYTES = 256 << 10
+_SIZE_BYTES = 8  # a safetensors file begins with the length of its JSON
+_MAX_AXES = 8
+
+
+class TensorEntry(NamedTuple):
+    """A tensor in a safetensors file."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    length: int
+
+
+Layout = Mapping[str, TensorEntry]
+
+
+def header_size(tensors: bytes | memoryview) -> int:
+    return min(_SIZE_BYTES + int.from_bytes(tensors[:_SIZE_BYTES], "little"), MAX_HEADER_BYTES)
+
+
+@lru_cache(maxsize=1024)
+def parse_layout(header: bytes, length: int) -> Layout | None:
+    """The tensors of a safetensors file of this length, or None unless they fill it exactly."""
+    try:
+        entries = json.loads(header[_SIZE_BYTES:])
+        layout = {name: _entry(entry, len(header)) for name, entry in entries.items() if name != "__metadata__"}
+    except JSON_ERRORS:
+        return None
+    inside = all(tensor.offset + tensor.length <= length for tensor in layout.values())
+    filled = len(header) + sum(tensor.length for tensor in layout.values()) == length
+    return layout if inside and filled and len(header) == header_size(header) else None
+
+
+def slot_layout(layout: Layout, slot: int) -> Layout:
+    """The tensors of one slot of a companion's sample, without their suffix."""
+    suffix = str(slot) if slot else ""
+    parts = ((name.partition("."), tensor) for name, tensor in layout.items())
+    return {name: tensor for (name, _, own_suffix), tensor in parts if own_suffix == suffix}
+
+
+def join_slots(slots: Sequence[bytes | None]) -> bytes:
+    """One file for a companion's sample, from a file for each slot that has a value."""
+    if len(slots) == 1 and slots[0]:
+        return slots[0]
+    tensors = {}
+    for slot, file in enumerate(slots):
+        layout = _layout_of(file) if file else {}
+        if layout is None:
+            raise ValueError(f"Slot {slot} is not a safetensors file.")
+        tensors |= {tensor_name(name, slot): (tensor, file or b"") for name, tensor in _in_stored_order(layout)}
+    return _save(tensors)
+
+
+def take_slot(tensors: bytes, slot: int) -> bytes | None:
+    """One slot of a companion's sample as a file of its own, or None if it has no valid value."""
+    layout = _layout_of(tensors) or {}
+    own = slot_layout(layout, slot)
+    if not own:
+        return None
+    if own == layout:
+        return tensors
+    return _save({name: (tensor, tensors) for name, tensor in _in_stored_order(own)})
+
+
+def _layout_of(tensors: bytes) -> Layout | None:
+    return parse_layout(tensors[: header_size(tensors)], len(tensors))
+
+
+def _entry(entry: dict, header_bytes: int) -> TensorEntry:
+    dtype, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+    if not all(type(number) is int for number in (*shape, start, stop)) or len(shape) > _MAX_AXES:
+        raise ValueError
+    if start < 0 or min(shape, default=1) < 1 or stop - start != prod(shape) * ITEM_BYTES[dtype]:
+        raise ValueError
+    return TensorEntry(dtype, shape, header_bytes + start, stop - start)
+
+
+def _in_stored_order(layout: Layout) -> list[tuple[str, TensorEntry]]:
+    return sorted(layout.items(), key=lambda item: item[1].offset)
+
+
+def _save(tensors: Mapping[str, tuple[TensorEntry, bytes]]) -> bytes:
+    """Tensors of other files, in this order. safetensors' own writer sorts by type, which would scatter a slot."""
+    entries, data, end = {}, [], 0
+    for name, ((dtype, shape, offset, length), file) in tensors.items():
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + length]}
+        data.append(memoryview(file)[offset : offset + length])
+        end += length
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % _SIZE_BYTES)
+    return b"".join([len(header).to_bytes(_SIZE_BYTES, "little"), header, *data])
