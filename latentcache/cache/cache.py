@@ -1,7 +1,8 @@
 """One snapshot of a cache, open for reading."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,6 +11,7 @@ from latentcache.cache import layout, tables
 from latentcache.cache.column import Column
 from latentcache.cache.history import describe_loss, lost_number, read_tag, usable_numbers
 from latentcache.cache.index import Shard
+from latentcache.cache.lookup import FoundSample, UnknownKeyError
 from latentcache.cache.reader import read_samples
 from latentcache.cache.removal import explaining_removal
 from latentcache.cache.sample import Sample
@@ -19,7 +21,10 @@ from latentcache.errors import LatentCacheError, MissingError
 from latentcache.storage import Location, Storage, open_storage
 
 if TYPE_CHECKING:
+    from pyarrow import Table
     from webdataset import WebDataset
+
+    from latentcache.cache.fields.store import Fields
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +56,40 @@ class Cache:
 
     def __repr__(self) -> str:
         return f"Cache({self.storage.root!r}, snapshot={self.snapshot.number})"
+
+    def __getitem__(self, key: str | bytes) -> FoundSample:
+        """The sample with this key, as a batch or the table gives it."""
+        place = self._locate(key)
+        if place is None:
+            raise UnknownKeyError(
+                f"Snapshot {self.snapshot.number} of {self.storage.root} has no sample with the key {key!r:.80}. "
+                'A key is 32 hexadecimal digits, from a batch\'s "keys" or the table\'s "key".'
+            )
+        return FoundSample(self, *place)
+
+    def __contains__(self, key: object) -> bool:
+        return self._locate(key) is not None
+
+    __iter__ = __reversed__ = None  # or Python would ask for cache[0], cache[1] and so on
+
+    def _locate(self, key: object) -> tuple[int, int] | None:
+        with explaining_removal(self.storage, self.snapshot.number):
+            return self.fields.locate(key) if isinstance(key, str | bytes) else None
+
+    @cached_property
+    def fields(self) -> "Fields":
+        from latentcache.cache.fields.store import Fields
+
+        return Fields(self.storage, self.snapshot, self.shards)
+
+    def table(self, columns: Sequence[str] | None = None) -> "Table":
+        """A row for each sample, in stored order: its key, id, source, path, subset, size, caption and every field."""
+        with explaining_removal(self.storage, self.snapshot.number):
+            return self.fields.table(columns)
+
+    def parquet_urls(self, field: str | None = None) -> list[str]:
+        """The parquet files of the table without its added fields, or those of one added field."""
+        return self.fields.parquet_urls(field)
 
     @property
     def buckets(self) -> dict[str, int]:
@@ -88,7 +127,8 @@ class Cache:
 
     def files(self) -> list[ListedFile]:
         """The files of its fields."""
-        return []
+        files = self.fields.files() if self.snapshot.fields else []
+        return [ListedFile(file.name, file.size, bytes.fromhex(file.hash)) for file in files]
 
     def samples(self) -> Iterator[Sample]:
         """Every sample, checked, in stored order."""

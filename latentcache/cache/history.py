@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from latentcache.cache import layout, tables
+from latentcache.cache import format1, layout, tables
 from latentcache.cache.column import CAPTION, TEXT, Column
 from latentcache.cache.sealed import FORMAT, MAX_BYTES, NewerFormatError, read_sealed, seal
-from latentcache.cache.snapshot import Snapshot, check_columns, tensors_of
+from latentcache.cache.snapshot import Snapshot, check_columns
 from latentcache.cache.tables import Skip, TableFile
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.storage import Storage
@@ -100,7 +100,7 @@ def publish(
             column = Column("text", TEXT, text.recipe, CAPTION, text.empty, text.encoders)
             companions = {column: np.array(rows, tables.COMPANIONS)}
     if not pending.kinds:
-        pending = replace(pending, **tensors_of(pending.recipe, pending.options))
+        pending = replace(pending, **format1.tensors_of(pending.recipe, pending.options))
     try:
         check_columns(tuple(companions))
     except ValueError as error:

@@ -18,7 +18,7 @@ SNAPSHOT = re.compile(r"snapshots/(?P<number>\d{6,9})\.json")
 SNAPSHOT_ASIDE = re.compile(r"damaged/snapshots-(?P<number>\d{6,9})\.json\.aside")
 TAG = re.compile(rf"tags/(?P<tag>{_TAG})\.json")
 SHARD = re.compile(rf"(?P<folder>shards/{_BUCKET}|text|features)/{_UNIQUE}\.(?P<kind>tar|idx){_STAGED}")
-FIELD_FILE = re.compile(rf"fields/{_UNIQUE}\.parquet{_STAGED}")
+FIELD_FILE = re.compile(rf"fields/(base/|added/)?{_UNIQUE}\.(json|parquet|blocks){_STAGED}")
 TABLE = re.compile(rf"tables/{_UNIQUE}\.(shards|skipped){_STAGED}")
 _SMALL_FILES = (
     *map(re.escape, (MARKER, "README.md", ".huggingface.yaml")),

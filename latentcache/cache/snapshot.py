@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from latentcache.cache import index, layout
+from latentcache.cache import format1, index, layout
 from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, TEXT, Column
 from latentcache.cache.damage import damage
 from latentcache.cache.index import Shard
@@ -37,6 +37,7 @@ class Subset:
     resolution: int
     validation: bool = False
     labels: tuple[str, ...] = ()  # if its source has had several: today's label, then the earlier ones
+    source: str = field(default="", compare=False)  # its source's label, or its name if it is the only one
 
     @property
     def full_names(self) -> set[str]:
@@ -134,7 +135,7 @@ class Snapshot:
                 "shards": asdict(self.shards),
                 "skipped": asdict(self.skipped),
                 "columns": [column.to_json() for column in self.columns],
-                "fields": self.fields,
+                "fields": self.fields and self.fields.to_json(),
                 "options": self.options,
                 "vae": self.vae,
                 "encoded_with": self.encoded_with,
@@ -148,7 +149,7 @@ def read_snapshot(storage: Storage, number: int) -> Snapshot:
     header = unseal(storage, name, data)
     try:
         version = int(header["format"])
-        snapshot = _parse(header if version > 1 else _as_format_2(header))
+        snapshot = _parse(header if version > 1 else format1.upgraded_header(header))
         checksum = header.get("copy_of", header["checksum"])  # a copy without paths answers to its original's
         if not _HASH.fullmatch(checksum):
             raise ValueError("copy_of")
@@ -158,21 +159,6 @@ def read_snapshot(storage: Storage, number: int) -> Snapshot:
         raise damage(storage, name, f"it holds snapshot {snapshot.number}")
     vars(snapshot).update(format=version, checksum=checksum, _stored=data)
     return snapshot
-
-
-def _as_format_2(header: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 tells its tensors by its options alone, and has at most one column."""
-    options, text = header["options"], header["text"]
-    columns = [text | {"name": "text", "kind": TEXT, "of": CAPTION, "options": {}}] if text else []
-    tensors = tensors_of(header["recipe"], options)
-    return header | {"tensors": tensors, "buckets": {}, "columns": columns, "fields": None}
-
-
-def tensors_of(recipe: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    logvar, pairs = recipe.get("logvar"), options.get("pairs")
-    has = {LATENT: True, LOGVAR: logvar, PAIR: pairs, PAIR_LOGVAR: pairs and logvar, MASK: options.get("masks")}
-    variants = int(options.get("crops", 1)) * (2 if options.get("flip") else 1)
-    return {"kinds": [kind for kind in KINDS if has[kind]], "variants": variants}
 
 
 def _parse(header: dict[str, Any]) -> Snapshot:
@@ -198,7 +184,7 @@ def _parse(header: dict[str, Any]) -> Snapshot:
         lineage=str(header["lineage"]),
         kinds=kinds,
         variants=variants,
-        fields=header["fields"],
+        fields=_parse_fields(header["fields"]) if header["fields"] else None,
         columns=columns,
         buckets=dict(header["buckets"]),
         number=int(header["number"]),
@@ -221,8 +207,16 @@ def _parse_subset(value: dict[str, Any]) -> Subset:
     repeats = int(value["repeats"])
     if not 1 <= repeats <= MAX_REPEATS:
         raise ValueError("repeats")
-    name, group, labels = str(value["name"]), str(value["group"]), value.get("labels", ())
-    return Subset(name, group, repeats, int(value["resolution"]), bool(value["validation"]), tuple(map(str, labels)))
+    name, group, labels = str(value["name"]), str(value["group"]), tuple(map(str, value.get("labels", ())))
+    return Subset(
+        name, group, repeats, int(value["resolution"]), bool(value["validation"]), labels, str(value["source"])
+    )
+
+
+def _parse_fields(value: dict[str, Any]) -> Any:
+    from latentcache.cache.fields.record import FieldsFile
+
+    return FieldsFile.from_json(value)
 
 
 def _parse_table(value: dict[str, Any]) -> TableFile:

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from latentcache.cache import index, layout
+from latentcache.cache import format1, index, layout
 from latentcache.cache.damage import damage
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import is_whole
@@ -170,7 +170,7 @@ def read_shards(
     if digest(data).hex() != file.hash:
         raise damage(storage, file.name, "its checksum differs")
     try:
-        arrays = load(data) if version > 1 else _as_format_2(load(data))
+        arrays = load(data) if version > 1 else format1.upgraded_table(load(data))
         if len(arrays["count"]) != file.rows:
             raise ValueError
         shards = _gather(arrays, "", SHARDS, [name for name in SHARDS.names or () if not name.startswith("text_")])
@@ -196,16 +196,6 @@ def read_skipped(storage: Storage, file: TableFile) -> Iterator[Skip]:
             yield from (Skip(str(path), str(reason), content) for path, reason, content in map(json.loads, lines))
         except (ValueError, TypeError, RecursionError):
             raise damage(storage, file.name, "it is not a skip list") from None
-
-
-def _as_format_2(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Format 1 has stills alone, the first version of the index, and at most one column."""
-    count, size = arrays["count"], arrays["text_size"]
-    version = np.ones(count.shape, "<u2")
-    companions = {name: arrays[f"text_{name}"] for name in ("name", "size", "hash")}
-    companions |= {"tensor_count": np.ones_like(count), "version": version, "lacking": count * (size == 0)}
-    added = {"frames": np.ones_like(count), "version": version, "variants": np.zeros_like(version)}
-    return arrays | added | {f"columns.0.{name}": array for name, array in companions.items()}
 
 
 def _gather(arrays: dict[str, np.ndarray], prefix: str, dtype: np.dtype, names: Iterable[str]) -> np.ndarray:

@@ -17,11 +17,13 @@ from latentcache.cache.index import Shard
 from latentcache.cache.reader import find_damaged, has_size, is_whole, read_header, read_unchecked_json, salvage_rows
 from latentcache.cache.sample import parse_description
 from latentcache.cache.sealed import NewerFormatError, read_sealed
+from latentcache.cache.tables import ListedFile
 from latentcache.errors import DamageError, LatentCacheError, MissingError
-from latentcache.hashing import digest_json
 from latentcache.storage import Storage
 
 _THREADS = 8
+
+ToCheck = dict[str, Shard | ListedFile]  # by the name of the tar or the file
 
 
 @dataclass(frozen=True)
@@ -38,36 +40,43 @@ class Verdict:
     shards: int = 0
     size: int = 0
     faults: list[Fault] = field(default_factory=list)
-    incomplete: list[str] = field(default_factory=list)  # older snapshots that need a shard which was set aside
-    restored: list[str] = field(default_factory=list)  # tars that were set aside, and are sound again
+    incomplete: list[str] = field(default_factory=list)  # older snapshots that need a file which was set aside
+    restored: list[str] = field(default_factory=list)  # files that were set aside, and are sound again
     recipes: dict[str, bytes] = field(default_factory=dict)  # of the listed shards, by tar
     damaged_shards: dict[str, Shard | None] = field(default_factory=dict)  # by tar; None if nothing describes it
+    damaged_fields: set[str] = field(default_factory=set)  # their files
     damaged_snapshots: list[int] = field(default_factory=list)
     damaged_skip_lists: list[int] = field(default_factory=list)
 
 
 def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda done, total: None) -> Verdict:
-    """Check all snapshots and tags, the shards that they list, and the donors that they do not."""
+    """Check all snapshots and tags, the shards and fields that they list, and the donors that they do not."""
     layout.require_cache(storage)
     asides = layout.asides(storage)
     verdict = Verdict()
     tags = _check_small_files(storage, verdict)
-    shards, listers = _listed_shards(storage, verdict, asides)
-    _add_unlisted(storage, shards, verdict, asides)
-    verdict.shards, total = len(shards), sum(shard.size for shard in shards.values())
+    parts, listers = _listed(storage, verdict, asides)
+    _add_unlisted(storage, parts, verdict, asides)
+    verdict.shards = sum(isinstance(part, Shard) for part in parts.values())
+    total = sum(part.size for part in parts.values())
     newest, incomplete = max(usable_numbers(storage), default=0), set[int]()
     with ThreadPoolExecutor(_THREADS) as pool:
-        for shard, faults in zip(shards.values(), pool.map(partial(_faults, storage), shards.values()), strict=True):
-            verdict.size += shard.size
+        for (name, part), faults in zip(
+            parts.items(), pool.map(partial(_faults, storage), parts.values()), strict=True
+        ):
+            verdict.size += part.size
             on_progress(verdict.size, total)
-            set_aside = shard.tar in listers
-            if faults and set_aside and newest not in listers[shard.tar]:
-                incomplete.update(listers[shard.tar])
+            set_aside = name in listers
+            if faults and set_aside and newest not in listers[name]:
+                incomplete.update(listers[name])
             elif faults:
                 verdict.faults += faults
-                verdict.damaged_shards[shard.tar] = shard
+                if isinstance(part, Shard):
+                    verdict.damaged_shards[name] = part
+                else:
+                    verdict.damaged_fields.add(name)
             elif set_aside:
-                verdict.restored.append(shard.tar)
+                verdict.restored.append(name)
     for number in sorted(incomplete):
         verdict.incomplete.append(str(number) + "".join(f" ({tag})" for tag in tags if tags[tag] == number))
     return verdict
@@ -95,11 +104,9 @@ def _check_small_files(storage: Storage, verdict: Verdict) -> dict[str, int | No
     return tags
 
 
-def _listed_shards(
-    storage: Storage, verdict: Verdict, asides: set[str]
-) -> tuple[dict[str, Shard], dict[str, list[int]]]:
-    """The shards that snapshots list; and for those that were set aside, the snapshots that do."""
-    shards: dict[str, Shard] = {}
+def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToCheck, dict[str, list[int]]]:
+    """What snapshots list; and for each file that was set aside, the snapshots that list it."""
+    parts: ToCheck = {}
     listers = defaultdict(list)
     for number in usable_numbers(storage):
         verdict.snapshots += 1
@@ -111,29 +118,32 @@ def _listed_shards(
                     pass
         except DamagedFileError as error:
             verdict.faults.append(Fault(layout.snapshot_file(number), error.finding))
-            (verdict.damaged_skip_lists if cache else verdict.damaged_snapshots).append(number)
+            (verdict.damaged_snapshots if cache is None else verdict.damaged_skip_lists).append(number)
         except NewerFormatError as error:
             # A later release's snapshot looks the same as one with a damaged version, and must not be set aside.
             verdict.faults.append(Fault(layout.snapshot_file(number), str(error)))
-        if cache:
-            latent_recipe = cache.snapshot.recipe_id
-            text_recipe = digest_json(cache.snapshot.text and cache.snapshot.text.recipe)
-            for shard in cache.listed():
-                shards[shard.tar] = shard
-                verdict.recipes[shard.tar] = text_recipe if shard.folder == layout.TEXT_FOLDER else latent_recipe
-                if layout.aside_file(shard.tar) in asides:
-                    listers[shard.tar].append(number)
-    return shards, dict(listers)
+        if cache is None:
+            continue
+        own: ToCheck = {file.name: file for file in cache.files()}
+        for column in (None, *cache.companions):
+            shards = {shard.tar: shard for shard in cache.shards_of(column)}
+            own |= shards
+            verdict.recipes |= dict.fromkeys(shards, (column or cache.snapshot).recipe_id)
+        parts |= own
+        for name in own:
+            if layout.aside_file(name) in asides:
+                listers[name].append(number)
+    return parts, dict(listers)
 
 
-def _add_unlisted(storage: Storage, shards: dict[str, Shard], verdict: Verdict, asides: set[str]) -> None:
-    for folder in ("shards", layout.TEXT_FOLDER) if storage.listable else ():
+def _add_unlisted(storage: Storage, parts: ToCheck, verdict: Verdict, asides: set[str]) -> None:
+    for folder in layout.SHARD_FOLDERS if storage.listable else ():
         for match in filter(None, (layout.SHARD.fullmatch(entry.name) for entry in storage.entries(folder))):
             tar = f"{match['folder']}/{match['unique']}.tar"
-            if match["kind"] != "idx" or match["staged"] or tar in shards or layout.aside_file(tar) in asides:
+            if match["kind"] != "idx" or match["staged"] or tar in parts or layout.aside_file(tar) in asides:
                 continue
             try:
-                shards[tar] = read_header(storage, match["folder"], match["unique"])[0]
+                parts[tar] = read_header(storage, match["folder"], match["unique"])[0]
             except MissingError:  # a running encode has packed it
                 continue
             except DamageError:
@@ -141,7 +151,15 @@ def _add_unlisted(storage: Storage, shards: dict[str, Shard], verdict: Verdict, 
                 verdict.damaged_shards[tar] = None
 
 
-def _faults(storage: Storage, shard: Shard) -> list[Fault]:
+def _faults(storage: Storage, part: Shard | ListedFile) -> list[Fault]:
+    if isinstance(part, Shard):
+        return _shard_faults(storage, part)
+    if is_whole(storage, part.name, part.hash):
+        return []
+    return [Fault(part.name, "its checksum differs" if storage.exists(part.name) else "it is missing")]
+
+
+def _shard_faults(storage: Storage, shard: Shard) -> list[Fault]:
     rows, sound = salvage_rows(storage, shard)
     faults = [Fault(shard.index, f"row {row} is damaged") for row in np.flatnonzero(~sound).tolist()]
     if cause := _index_fault(storage, shard):
