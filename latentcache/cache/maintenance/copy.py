@@ -1,9 +1,13 @@
 """Copy one snapshot to another store: only what is missing, checked on the way, and published last."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 from xxhash import xxh3_128
 
 from latentcache.cache import index, layout
@@ -18,17 +22,24 @@ from latentcache.cache.history import (
     read_tags,
     refuse_newer_format,
     snapshot_numbers,
+    usable_numbers,
     write_tag,
 )
 from latentcache.cache.index import Shard
-from latentcache.cache.reader import read_header, read_rows
+from latentcache.cache.maintenance.card import write_card
+from latentcache.cache.maintenance.publishable import Publishable, is_place, places_in, publishable
+from latentcache.cache.reader import read_header, read_rows, read_samples
 from latentcache.cache.removal import explaining_removal
 from latentcache.cache.snapshot import Snapshot, read_snapshot
+from latentcache.cache.tables import ListedFile
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.storage import Storage
 from latentcache.storage.base import disk_errors
 
+log = logging.getLogger(__name__)
+
 _THREADS = 8
+_PROBES = 32  # subsets whose first sample is looked at for a path
 
 
 @dataclass
@@ -38,33 +49,90 @@ class Copied:
     shards_present: int
     bytes_sent: int
     newest: int  # the snapshot that the destination's readers get
+    card: str | None  # the file that holds the configs for `datasets`; None if the user's own are in the way
 
 
-def copy(cache: Cache, destination: Storage, on_progress: Callable[[int, int], object] = lambda *_: None) -> Copied:
+def copy(
+    cache: Cache,
+    destination: Storage,
+    on_progress: Callable[[int, int], object] = lambda *_: None,
+    keep_paths: bool = False,
+) -> Copied:
     """The copy has the same number and checksum, so a training run's saved state fits either."""
     source, snapshot = cache.storage, cache.snapshot
     generation, has_snapshot = _check_destination(destination, snapshot)
-    claim(destination)
+    claim(destination, snapshot.format)
     sizes, listed = {file.name: file.size for file in destination.entries()}, cache.listed()
     missing = [shard for shard in listed if not _is_there(shard, sizes)]
-    sent, total = 0, sum(shard.size for shard in missing)
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        with explaining_removal(source, snapshot.number):
-            for size in pool.map(lambda shard: _copy_shard(source, destination, shard), missing):
-                sent += size
+    with explaining_removal(source, snapshot.number):
+        files = [file for file in cache.files() if not _has(file.name, file.size, sizes)]
+        sendings: list[Callable[[], Shard | ListedFile]] = [
+            partial(copy_shard, source, destination, shard) for shard in missing
+        ]
+        sendings += [partial(_copy_listed, source, destination, file) for file in files]
+        sent, total = 0, sum(each.size for each in (*missing, *files))
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            for each in pool.map(lambda send: send(), sendings):
+                sent += each.size
                 on_progress(sent, total)
-            if not has_snapshot:
-                for table in (snapshot.shards, snapshot.skipped):
-                    _copy_file(source, destination, table.name, bytes.fromhex(table.hash))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    if not has_snapshot:
-        commit(destination, generation, snapshot.number, snapshot.to_bytes())
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if not has_snapshot:
+            _publish(cache, destination, generation, keep_paths)
     for tag, number in read_tags(source).items():
         if number == snapshot.number and read_tag(destination, tag) is None:
             write_tag(destination, tag, number)
-    return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent, max(generation, snapshot.number))
+    card = write_card(Cache(destination, usable_numbers(destination)[-1]))
+    if not keep_paths:
+        _warn_of_paths(Cache(destination, snapshot.number), sizes)
+    newest = max(generation, snapshot.number)
+    return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent, newest, card)
+
+
+def copy_shard(source: Storage, destination: Storage, shard: Shard, name: str | None = None) -> Shard:
+    """A tar as it is, and its index. `name` is the copy's, if that is to differ."""
+    _, recipe = read_header(source, shard.folder, shard.name)
+    rows, copied = read_rows(source, shard), replace(shard, name=name or shard.name)
+    _copy_file(source, destination, shard.tar, shard.hash, copied.tar)
+    packed = index.renamed(shard, rows, name) if name else rows.tobytes()
+    destination.write(copied.index, index.pack_header(copied, recipe) + packed)
+    destination.delete(layout.aside_file(copied.tar))
+    return copied
+
+
+def _publish(cache: Cache, destination: Storage, generation: int, keep_paths: bool) -> None:
+    snapshot = cache.snapshot
+    public = Publishable(snapshot.to_bytes(), {}, {}) if keep_paths else publishable(cache)
+    for table in [snapshot.shards] if public.tables else [snapshot.shards, snapshot.skipped]:
+        _copy_file(cache.storage, destination, table.name, bytes.fromhex(table.hash))
+    for name, data in public.tables.items():
+        destination.write(name, data)
+    public.note_places()
+    commit(destination, generation, snapshot.number, public.header)
+
+
+def _warn_of_paths(copied: Cache, earlier_files: Collection[str]) -> None:
+    """What was in the destination before, and the samples' own text, stay as they are."""
+    storage = copied.storage
+    numbers = [int(match["number"]) for match in map(layout.SNAPSHOT.fullmatch, earlier_files) if match]
+    with suppress(LatentCacheError):  # damage is for verify to name
+        if any(name.startswith("memo/") for name in earlier_files) or any(
+            places_in(read_snapshot(storage, number)) for number in numbers
+        ):
+            log.warning(
+                "%s already held paths of a machine. To publish the cache, copy it to a new folder.", storage.root
+            )
+        first_of_each_subset = np.unique(copied.shards["subset"], return_index=True)[1]
+        for shard in map(copied.shard, first_of_each_subset[:_PROBES].tolist()):
+            described = next(read_samples(storage, shard, read_rows(storage, shard, 0, 1))).described()
+            if is_place(described.path):
+                log.warning(
+                    "The samples are named by full paths, such as %s, and the copy keeps their names. "
+                    "To publish them without, give the dataset relative paths and encode again with --reuse.",
+                    described.path,
+                )
+                return
 
 
 def _check_destination(destination: Storage, snapshot: Snapshot) -> tuple[int, bool]:
@@ -86,21 +154,21 @@ def _check_destination(destination: Storage, snapshot: Snapshot) -> tuple[int, b
 
 
 def _is_there(shard: Shard, sizes: dict[str, int]) -> bool:
-    complete = sizes.get(shard.tar) == shard.size and sizes.get(shard.index) == shard.index_size
-    return complete and layout.aside_file(shard.tar) not in sizes
+    return _has(shard.tar, shard.size, sizes) and sizes.get(shard.index) == shard.index_size
 
 
-def _copy_shard(source: Storage, destination: Storage, shard: Shard) -> int:
-    _, recipe = read_header(source, shard.folder, shard.name)
-    rows = read_rows(source, shard)
-    _copy_file(source, destination, shard.tar, shard.hash)
-    destination.write(shard.index, index.pack_header(shard, recipe) + rows.tobytes())
-    destination.delete(layout.aside_file(shard.tar))
-    return shard.size
+def _has(name: str, size: int, sizes: dict[str, int]) -> bool:
+    return sizes.get(name) == size and layout.aside_file(name) not in sizes
 
 
-def _copy_file(source: Storage, destination: Storage, name: str, expected: bytes) -> None:
-    staged, actual = destination.staging_path(name), xxh3_128()
+def _copy_listed(source: Storage, destination: Storage, file: ListedFile) -> ListedFile:
+    _copy_file(source, destination, file.name, file.hash)
+    destination.delete(layout.aside_file(file.name))
+    return file
+
+
+def _copy_file(source: Storage, destination: Storage, name: str, expected: bytes, new_name: str = "") -> None:
+    staged, actual = destination.staging_path(new_name or name), xxh3_128()
     try:
         with disk_errors("write", staged), staged.open("wb") as file:
             for block in source.blocks(name):
@@ -108,6 +176,6 @@ def _copy_file(source: Storage, destination: Storage, name: str, expected: bytes
                 file.write(block)
         if actual.digest() != expected:
             raise damage(source, name, "its checksum differs")
-        destination.commit(staged, name)
+        destination.commit(staged, new_name or name)
     finally:
         staged.unlink(missing_ok=True)
