@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from latentcache.cache import Cache, Snapshot, layout
 from latentcache.cache.history import refuse_newer_format
+from latentcache.cache.maintenance.publishable import is_stand_in, revealed
 from latentcache.cache.text_identity import TextIdentity
 from latentcache.cache.writing import newest, open_for_writing
 from latentcache.checks import boolean
@@ -19,7 +20,7 @@ from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.executors.job import Job
 from latentcache.models.vae_encoder import check_precision
-from latentcache.options import Options, is_object, merge_options
+from latentcache.options import MODULE, Options, is_object, merge_options
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe
 from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.run import Driver, need_force
@@ -171,6 +172,8 @@ def _drive(
     donors = [_open_donor(other) for other in reused]
     # A new cache takes its options from the first cache that it reuses, unless it is given a model.
     template = previous or next(filter(None, map(newest, donors)), None)
+    template = template and revealed(template, MODULE)
+    previous = previous and template
     stored = template.snapshot.options if template else {}
     options = merge_options(stored if previous or not given["model"] else {}, given, _as_list(run.unset or ()))
     roster = Roster(locations, previous.snapshot if previous else None)
@@ -242,6 +245,8 @@ def _refuse_unnamed_hosts(options: Options, given: dict[str, Any], sources: list
     named = {urlsplit(source)[:2] for source in sources if is_remote(source)}
     for name in ("masks", "pairs"):
         folder = getattr(options, name)
+        if is_stand_in(folder):
+            raise LatentCacheError(f"This copy does not say where its {name} are. Give them with --{name}.")
         if folder and not given.get(name) and needs_plug_in(folder) and urlsplit(folder)[:2] not in named:
             raise LatentCacheError(f"The cache's {name} are at {folder}. To read them, give that address as --{name}.")
 
