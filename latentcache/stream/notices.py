@@ -6,11 +6,14 @@ import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+import numpy as np
+
 from latentcache.cache import Cache
 from latentcache.cache.removal import require_not_removed
 from latentcache.errors import DamageError, UsageError
 from latentcache.stream.batches.load import DamagedSample
 from latentcache.stream.batches.prefetch import Ready
+from latentcache.stream.options import SelectionOptions
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Schedule
 
@@ -31,6 +34,22 @@ def review_address(caches: Iterable[Cache]) -> None:
                 "few thousand in five minutes. To train from this cache, fetch it first: latentcache copy %s FOLDER",
                 shlex.quote(root),
             )
+
+
+def review_filter(mix: Mix, options: SelectionOptions) -> None:
+    """A filter that empties a whole cache, or a subset with a weight, changes the mix more than was meant."""
+    if not mix.matches:
+        return
+    read = [mix.subsets[subset] for subset in np.unique(mix.subset_of)]
+    weighted = [name for name, weight in (options.weights or {}).items() if weight and options.subsets is None]
+    emptied = [repr(name) for name in weighted if not any(subset.answers_to(name) for subset in read)]
+    bare = [cache.storage.root for cache, bits in zip(mix.caches, mix.matches.bits(), strict=True) if not bits.any()]
+    if emptied or bare:
+        warnings.warn(
+            f"The filter keeps no sample of {' or '.join(emptied or bare)}, so the others fill the epoch. "
+            "A field that a sample lacks is NULL, which meets no comparison: add `OR field IS NULL` to keep those.",
+            stacklevel=_CALLER - 1,
+        )
 
 
 def review(schedule: Schedule) -> None:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import fsum, isfinite
 from numbers import Real
+from os import PathLike
 from typing import Any
 
 import torch
 
 from latentcache.checks import check_choice, number, whole_number
 from latentcache.errors import UsageError, cause_of
+from latentcache.storage import Location
 
 Batch = dict[str, Any]
 
@@ -23,10 +25,15 @@ class SelectionOptions:
     weights: Mapping[str, float] | None
     validation: bool
     where: str | None = None
+    selection: Location | None = None
 
     def __post_init__(self) -> None:
         if self.where is not None and not (isinstance(self.where, str) and self.where.strip()):
             raise UsageError(f"where must be an SQL condition such as 'aesthetic > 5', not {self.where!r}.")
+        if self.selection is not None and not isinstance(self.selection, str | PathLike):
+            raise UsageError(f"selection must be the path or address that save_selection got, not {self.selection!r}.")
+        if self.where is not None and self.selection is not None:
+            raise UsageError("Give where or selection, not both: a selection is the stored result of a where.")
         for name in ("repeats", "weights"):
             values = getattr(self, name)
             if values is not None and not (isinstance(values, Mapping) and all(map(_is_amount, values.values()))):

@@ -68,6 +68,10 @@ class Peers:
         """Whether there are other ranks to compare with, for the first time."""
         return not self._compared and self.share.world_size > 1 and _is_connected()
 
+    def store(self) -> "dist.Store | None":
+        """The job's key-value store, if there are other ranks to meet there."""
+        return _store() if self.share.world_size > 1 and _is_connected() else None
+
     def compare(self, cache: Cache, facts: dict[str, object]) -> None:
         """Raise unless these facts are those of the first rank to open this stream.
 

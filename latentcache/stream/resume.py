@@ -7,20 +7,23 @@ import numpy as np
 
 from latentcache.cache import Cache
 from latentcache.errors import LatentCacheError, MissingError, UsageError
-from latentcache.hashing import digest
+from latentcache.hashing import ID, digest
 from latentcache.stream.state import Pin, State
 
 logger = logging.getLogger(__name__)
 
+_SKIPPED = "Snapshot %d of %s is gone, so the rest of its epoch is skipped."
 
-def shards_checksum(cache: Cache) -> str:
-    """Equal for snapshots that list the same shards with the same repeats, whatever else has changed.
+
+def shards_checksum(cache: Cache, text_hashes: np.ndarray | None = None) -> str:
+    """Equal for snapshots that list the same shards with the same repeats, whatever fields and columns they have.
 
     Saved states hold it, so what goes into it must never change.
     """
     shards = cache.shards
     roles = np.array([(subset.repeats, subset.validation) for subset in cache.snapshot.subsets], "<i8")
-    columns = (shards["hash"], shards["text_hash"], shards["subset"].astype("<i8"), roles)
+    text_hashes = np.zeros(len(shards), ID) if text_hashes is None else text_hashes
+    columns = (shards["hash"], text_hashes, shards["subset"].astype("<i8"), roles)
     return digest(b"".join(column.tobytes() for column in columns)).hex()
 
 
@@ -37,6 +40,21 @@ def caches_for(saved: State, caches: Mapping[str, Cache], *, may_move: bool) -> 
         found[label] = _cache_for(cache, pin, may_move=may_move, mid_epoch=bool(saved.position.step))
     present = {label: cache for label, cache in found.items() if cache is not None}
     return present if len(present) == len(caches) else None
+
+
+def pinned_caches(saved: State, caches: Mapping[str, Cache]) -> dict[str, Cache] | None:
+    """The very snapshots that a state names, with the fields that they had. None if one is gone."""
+    found = dict(caches)
+    for (label, cache), pin in zip(caches.items(), saved.pins, strict=True):
+        if pin.lineage == cache.snapshot.lineage and pin.number != cache.snapshot.number:
+            try:
+                found[label] = Cache(cache.storage, pin.number)
+            except MissingError:
+                logger.warning(_SKIPPED, pin.number, cache.storage.root)
+                return None
+            if not _is_named_by(pin.checksum, found[label]):  # a copy that has gone its own way since
+                found[label] = cache
+    return found
 
 
 def _cache_for(cache: Cache, pin: Pin, *, may_move: bool, mid_epoch: bool) -> Cache | None:
@@ -56,7 +74,7 @@ def _cache_for(cache: Cache, pin: Pin, *, may_move: bool, mid_epoch: bool) -> Ca
         if not may_move:
             remedy = "Pass new_snapshot='next_epoch' to begin the next epoch at once."
             raise LatentCacheError(f"{moved} Snapshot {number} is gone. {remedy}") from None
-        logger.warning("Snapshot %d of %s is gone, so the rest of its epoch is skipped.", number, root)
+        logger.warning(_SKIPPED, number, root)
         return None
     if not _is_named_by(checksum, older):
         raise foreign
@@ -71,5 +89,8 @@ def _cache_for(cache: Cache, pin: Pin, *, may_move: bool, mid_epoch: bool) -> Ca
 
 
 def _is_named_by(checksum: str, cache: Cache) -> bool:
-    """The first release saved the checksum of the snapshot's header."""
-    return checksum in (cache.snapshot.checksum, shards_checksum(cache))
+    """Earlier releases saved the checksum of the snapshot's header, and then one that took in the column `text`."""
+    if checksum in (cache.snapshot.checksum, shards_checksum(cache)):
+        return True
+    text = cache.snapshot.column("text")
+    return text is not None and checksum == shards_checksum(cache, cache.companions[text]["hash"])

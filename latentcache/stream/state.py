@@ -26,6 +26,7 @@ class State(NamedTuple):
     shuffle: bool
     pins: list[Pin]
     selection: str  # the mix's fingerprint
+    matches: str  # the fingerprint of a filter's matches; empty if it left nothing out
 
     def to_json(self) -> dict[str, object]:
         return {
@@ -42,7 +43,7 @@ class State(NamedTuple):
             "snapshots": [pin.number for pin in self.pins],
             "checksums": [pin.checksum for pin in self.pins],
             "lineages": [pin.lineage for pin in self.pins],
-            "selection": self.selection,
+            "selection": f"{self.selection}-{self.matches}" if self.matches else self.selection,
         }
 
     @classmethod
@@ -66,14 +67,20 @@ class State(NamedTuple):
             run_left=_count(value["run_left"]),
         )
         pins = zip(value["snapshots"], value["checksums"], value["lineages"], strict=True)
+        selection, _, matches = str(value["selection"]).partition("-")
         return cls(
             position=position,
             just_finished=bool(value["just_finished"]),
             seed=_count(value["seed"]),
             shuffle=bool(value["shuffle"]),
             pins=[Pin(_count(number), str(checksum), str(lineage)) for number, checksum, lineage in pins],
-            selection=str(value["selection"]),
+            selection=selection,
+            matches=matches,
         )
+
+    def has_other_matches(self, mix: Mix) -> bool:
+        """Whether an epoch is under way whose filter kept other samples."""
+        return bool(self.position.step) and self.matches != mix.matches_fingerprint
 
     def check(self, mix: Mix) -> None:
         """Raise unless the position is one in an epoch of these samples."""
@@ -82,6 +89,8 @@ class State(NamedTuple):
             if cursors or lanes or bucket or run_left:
                 raise _invalid()
             return
+        if self.has_other_matches(mix):
+            raise UsageError(self._explain_other_matches(mix))
         if self.selection != mix.fingerprint:
             raise UsageError(
                 "This state was saved in the middle of an epoch with other subsets, repeats or weights. "
@@ -93,6 +102,20 @@ class State(NamedTuple):
             and all(0 < count < _MAX_LANES for count in lanes)
         ):
             raise _invalid()
+
+    def _explain_other_matches(self, mix: Mix) -> str:
+        if not mix.matches:
+            then, remedy = "a filter", "Pass the same where or selection"
+        else:
+            then, remedy = "other samples than the filter now selects", "Pass the same filter and subsets"
+            pairs = zip(self.pins, mix.caches, strict=True)
+            if moved := [str(pin.number) for pin, cache in pairs if pin.number != cache.snapshot.number]:
+                remedy += f" (and if the fields have changed, open snapshot {' and '.join(moved)}"
+                remedy += " or pass new_snapshot='next_epoch')"
+        return (
+            f"This state was saved in the middle of an epoch with {then}. "
+            f"{remedy}, or call set_epoch instead of loading it."
+        )
 
 
 def _count(value: object) -> int:

@@ -12,13 +12,16 @@ from latentcache.cache import Cache
 from latentcache.cache.buffers import Buffers
 from latentcache.checks import boolean, check_choice, whole_number
 from latentcache.errors import UsageError
+from latentcache.storage import Location
 from latentcache.stream import ranks
 from latentcache.stream.batches.prefetch import prefetch
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.caches import Caches, any_unpinned, open_caches
+from latentcache.stream.filtering.filter import find_matches
+from latentcache.stream.filtering.stored import write_selection
 from latentcache.stream.lockstep import LoopNotice
 from latentcache.stream.loops import Loop, Loops
-from latentcache.stream.notices import Inspector, review, review_address
+from latentcache.stream.notices import Inspector, review, review_address, review_filter
 from latentcache.stream.options import (
     Batch,
     BatchOptions,
@@ -31,7 +34,7 @@ from latentcache.stream.options import (
 )
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule
-from latentcache.stream.resume import caches_for, pin_of
+from latentcache.stream.resume import caches_for, pin_of, pinned_caches
 from latentcache.stream.state import Pin, State
 
 _NOT_A_DATASET = (
@@ -67,6 +70,7 @@ class LatentStream:
         transform: A function of a batch, run ahead of use in a thread. The loop gets what it returns.
         model: The family for `batch["model"]`, when the caches were encoded for several that share a VAE.
         where: An SQL condition on the samples' fields, such as "aesthetic > 5". Only those that meet it are read.
+        selection: A file that `save_selection` wrote, in place of `where`.
         subsets: The subsets to read, by name; all by default.
         repeats: Times an epoch for each sample of the named subsets, in place of the cache's own. May be fractions.
         weights: Each subset's share of an epoch.
@@ -109,6 +113,7 @@ class LatentStream:
         transform: Callable[[Batch], object] | None = None,
         model: str | None = None,
         where: str | None = None,
+        selection: Location | None = None,
         subsets: str | Sequence[str] | None = None,
         repeats: Mapping[str, float] | None = None,
         weights: Mapping[str, float] | None = None,
@@ -139,6 +144,7 @@ class LatentStream:
             weights=weights,
             validation=boolean("validation", validation),
             where=where,
+            selection=selection,
         )
         self._schedule_options = ScheduleOptions(
             batch_size=batch_size,
@@ -176,6 +182,7 @@ class LatentStream:
         review_address(self._caches.values())
         self._peers = ranks.Peers(rank, world_size, group, pinned=snapshot is not None or not any_unpinned(cache))
         self._opened = self._data = self._prepare(self._caches)  # they differ while a loaded epoch is being finished
+        review_filter(self._opened.mix, self._selection)
         self._position = Position(0)
         self._just_finished = False  # the loop holds the last batch of the epoch before the position's
         self._loaded = False  # the position is a loaded state's, and no loop has begun since
@@ -243,6 +250,7 @@ class LatentStream:
             shuffle=self._schedule_options.shuffle,
             pins=self._data.pins,
             selection=self._data.mix.fingerprint,
+            matches=self._data.mix.matches_fingerprint,
         ).to_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -261,6 +269,13 @@ class LatentStream:
         self._data, self._just_finished = data, saved.just_finished
         self._loaded, self._skip_pass = True, False
         self._jump(position)
+
+    def save_selection(self, location: Location) -> None:
+        """Store the samples that `where` keeps in a file, from which `selection=` takes them without reading a field."""
+        mix = self._opened.mix
+        if not mix.matches:
+            raise UsageError("This stream has no filter, so there is no selection to save. Pass where=.")
+        write_selection(location, mix.caches, mix.matches.bits())
 
     def close(self) -> None:
         """End the threads of unfinished loops, as `break` does unless the iterator is still held, and free buffers."""
@@ -328,7 +343,7 @@ class LatentStream:
         self._data = self._opened
 
     def _prepare(self, caches: Mapping[str, Cache]) -> _Data:
-        mix = Mix(caches, self._selection)
+        mix = Mix(caches, self._selection, find_matches([*caches.values()], self._selection, self._peers))
         return _Data(mix, BatchSchema(mix, self._batch_options), [*map(pin_of, mix.caches)])
 
     def _current_schedule(self) -> Schedule:
@@ -342,7 +357,12 @@ class LatentStream:
         if self._peers.due:
             mix = self._opened.mix
             pinned = [f"{cache.snapshot.number} ({cache.snapshot.checksum[:8]})" for cache in mix.caches]
-            facts = {"snapshot": ", ".join(pinned), "the choice of subsets": mix.fingerprint}
+            kept = f"{mix.counts.sum():,} samples ({mix.matches_fingerprint})" if mix.matches_fingerprint else "all"
+            facts = {
+                "snapshot": ", ".join(pinned),
+                "a filter that keeps": kept,
+                "the choice of subsets": mix.fingerprint,
+            }
             self._peers.compare(mix.caches[0], {**facts, **asdict(self._schedule_options)})
         return schedule
 
@@ -351,4 +371,10 @@ class LatentStream:
         caches = caches_for(saved, self._caches, may_move=self._may_move)
         if caches is None:
             return None
-        return self._opened if caches == self._caches else self._prepare(caches)
+        data = self._opened if caches == self._caches else self._prepare(caches)
+        if not (self._may_move and self._selection.where and saved.has_other_matches(data.mix)):
+            return data
+        older = pinned_caches(saved, caches)  # the shards are the same, but the filter's fields may have changed
+        if older is None:
+            return None
+        return data if older == caches else self._prepare(older)

@@ -1,4 +1,4 @@
-"""The samples of an epoch, worked out from shard tables alone: which subsets, how often, and in what order."""
+"""The samples of an epoch, worked out from shard tables and a filter's bits: which subsets, how often, and in what order."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache.cache import Cache
-from latentcache.errors import LatentCacheError
+from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest
 from latentcache.sizes import Size
 from latentcache.stream.options import SelectionOptions
+from latentcache.stream.order.matches import Matches
 from latentcache.stream.order.permutations import draw, permute, permute_blocks, permute_lanes
-from latentcache.stream.order.rates import MixedSubset, rates_of
+from latentcache.stream.order.rates import MixedSubset, rates_of, require_held_out
 
 # Neighbours are read together in blocks of up to this many samples and bytes, if a bucket has enough such blocks.
 BLOCK_SAMPLES = 32
@@ -31,28 +32,37 @@ class Places(NamedTuple):
 class Mix:
     """For each bucket, a list that is never built: its parts one after another, each repeated to fill its quota.
 
-    A part is the samples of one subset in one bucket.
+    A part is the samples of one subset in one bucket. With a filter, only its matches count as samples.
     """
 
-    def __init__(self, caches: Mapping[str, Cache], selection: SelectionOptions) -> None:
-        self.caches = list(caches.values())
+    def __init__(
+        self, caches: Mapping[str, Cache], selection: SelectionOptions, matches: Matches | None = None
+    ) -> None:
+        self.caches, self.matches = list(caches.values()), matches
         self.subsets = [
             MixedSubset(label, subset) for label, cache in caches.items() for subset in cache.snapshot.subsets
         ]
         shards = np.concatenate([cache.shards for cache in self.caches])
-        cache_of = np.repeat(np.arange(len(caches)), [len(cache.shards) for cache in self.caches])
+        shard_counts = [len(cache.shards) for cache in self.caches]
+        cache_of = np.repeat(np.arange(len(caches)), shard_counts)
         first_subset = _starts([len(cache.snapshot.subsets) for cache in self.caches])
         subset_of = shards["subset"] + first_subset[cache_of]
-        samples_in_subset = np.bincount(subset_of, shards["count"], len(self.subsets))
+        if selection.validation:
+            require_held_out(self.subsets, subset_of)
+        counts = matches.counts if matches else shards["count"].astype(np.int64)
+        samples_in_subset = np.bincount(subset_of, counts, len(self.subsets))
         rates = rates_of(self.subsets, samples_in_subset, selection)
+        in_read_subset = (rates * samples_in_subset > 0)[subset_of]
 
         by_part = np.lexsort((subset_of, shards["height"], shards["width"]))
-        selected = by_part[rates[subset_of[by_part]] > 0]
+        self._selected = selected = by_part[(in_read_subset & (counts > 0))[by_part]]
         if not len(selected):
-            raise LatentCacheError(f"No sample of {self.caches[0].storage.root} is selected. See `latentcache info`.")
+            raise _nothing_selected(self.caches, selection, int(counts.sum()))
         self.shards, self.cache_of, self.subset_of = shards[selected], cache_of[selected], subset_of[selected]
-        self.position_of = selected - _starts([len(cache.shards) for cache in self.caches])[self.cache_of]
-        self._first_sample = _starts(self.shards["count"])
+        self.position_of = selected - _starts(shard_counts)[self.cache_of]  # in its own cache's table
+        self.counts = counts[selected]
+        self._first_sample = _starts(self.counts)
+        self.matches_fingerprint = matches.fingerprint(np.flatnonzero(in_read_subset)) if matches else ""
 
         self._bucket_shards = _changes(self.shards["width"], self.shards["height"])  # the first of each bucket
         self._measure_buckets(self._bucket_shards)
@@ -65,9 +75,9 @@ class Mix:
 
     def _measure_buckets(self, bucket_shards: np.ndarray) -> None:
         self.buckets = [Size(*sides) for sides in self.shards[["width", "height"]][bucket_shards].tolist()]
-        samples = np.add.reduceat(self.shards["count"].astype(np.int64), bucket_shards)
+        samples = np.add.reduceat(self.counts, bucket_shards)
         self.sample_bytes = self.mean_by_bucket(self.shards["size"])
-        self.text_bytes = np.add.reduceat(self.shards["text_size"].astype(float), bucket_shards) / samples
+        self.text_bytes = self.mean_by_bucket(self.shards["text_size"])
         longest_block = np.minimum(BLOCK_BYTES // self.sample_bytes, samples // MIN_BLOCKS)
         self.blocks = np.where(samples < SMALL_BUCKET, 1, longest_block).clip(1, BLOCK_SAMPLES).astype(np.int64)
 
@@ -75,7 +85,7 @@ class Mix:
         part_shards = _changes(self.shards["width"], self.shards["height"], self.subset_of)
         part_subset = self.subset_of[part_shards]
         self._part_first_sample = self._first_sample[part_shards]
-        self._part_count = np.add.reduceat(self.shards["count"].astype(np.int64), part_shards)
+        self._part_count = np.add.reduceat(self.counts, part_shards)
         self._part_quota = _quotas(self._part_count, part_subset, rates)
         self._part_start = _starts(self._part_quota)  # in the buckets' lists, laid end to end
 
@@ -112,7 +122,19 @@ class Mix:
             sample[in_fraction] = permute_blocks(turn, count[in_fraction], block, part_key)
         sample += self._part_first_sample[part]
         shard = self._first_sample.searchsorted(np.asarray(sample), "right") - 1
-        return Places(shard, sample - self._first_sample[shard], repeat)
+        number = sample - self._first_sample[shard]
+        return Places(shard, self.matches.rows(self._selected[shard], number) if self.matches else number, repeat)
+
+
+def _nothing_selected(caches: list[Cache], selection: SelectionOptions, matching: int) -> LatentCacheError:
+    if selection.where is None and selection.selection is None:
+        return LatentCacheError(f"No sample of {caches[0].storage.root} is selected. See `latentcache info`.")
+    named = f"where={selection.where!r}" if selection.where else f"The selection {selection.selection}"
+    roots = " and ".join(cache.storage.root for cache in caches)
+    if not matching:
+        return UsageError(f"{named} keeps no sample of {roots}. `latentcache query` shows the fields' values.")
+    among = "held out" if selection.validation else "in the subsets that are read"
+    return UsageError(f"{named} keeps {matching:,} of the samples of {roots}, but none that is {among}. Loosen it.")
 
 
 def _quotas(counts: np.ndarray, subset: np.ndarray, rates: np.ndarray) -> np.ndarray:

@@ -30,11 +30,14 @@ class MixedSubset(NamedTuple):
         return name in names
 
 
+def require_held_out(subsets: list[MixedSubset], subset_of_shard: np.ndarray) -> None:
+    if not np.array([mixed.subset.validation for mixed in subsets], bool)[subset_of_shard].any():
+        raise UsageError("The cache has no validation samples. Make some with `latentcache encode --validation 0.01`.")
+
+
 def rates_of(subsets: list[MixedSubset], counts: np.ndarray, selection: SelectionOptions) -> np.ndarray:
     """How many times an epoch holds each sample of each subset; 0 leaves it out."""
     eligible = np.array([mixed.subset.validation == selection.validation for mixed in subsets], bool)
-    if selection.validation and not counts[eligible].sum():
-        raise UsageError("The cache has no validation samples. Make some with `latentcache encode --validation 0.01`.")
     rates = eligible * np.array([1.0 if selection.validation else mixed.subset.repeats for mixed in subsets])
     if selection.subsets is not None:
         rates *= _named_by(subsets, eligible, selection.subsets) >= 0

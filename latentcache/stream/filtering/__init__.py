@@ -1,0 +1,1 @@
+"""From `where` or a stored selection to a bit for each sample."""
