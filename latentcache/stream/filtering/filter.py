@@ -28,9 +28,9 @@ def find_matches(caches: Sequence[Cache], options: SelectionOptions, peers: Peer
 
 def _bits(cache: Cache, where: str, mixed: Sequence[Cache], peers: Peers) -> np.ndarray:
     def evaluate() -> bytes:
-        from latentcache.cache.fields.where import matching_rows
+        from latentcache.cache.fields.sql import select
 
-        return matching_rows(cache, where, beside=[other for other in mixed if other is not cache]).tobytes()
+        return select(cache.fields, where, beside=[other.fields for other in mixed if other is not cache]).tobytes()
 
     if (store := peers.store()) is not None:
         question = [where, *(each.snapshot.checksum for each in (cache, *mixed))]

@@ -52,7 +52,9 @@ def test_a_wrong_call_is_refused_on_every_rank(server):
         raise UsageError("There is no field 'größe'.")
 
     errors, calls = on_ranks(server, refuse)
-    assert calls == 1 and {(type(error), str(error)) for error in errors} == {(UsageError, "There is no field 'größe'.")}
+    assert calls == 1 and {(type(error), str(error)) for error in errors} == {
+        (UsageError, "There is no field 'größe'.")
+    }
 
 
 def test_after_another_failure_the_next_rank_tries(server):
