@@ -271,7 +271,7 @@ class LatentStream:
         self._jump(position)
 
     def save_selection(self, location: Location) -> None:
-        """Store the samples that `where` keeps in a file, from which `selection=` takes them without reading a field."""
+        """Store which samples `where` keeps in a file, so that `selection=` has them without reading a field."""
         mix = self._opened.mix
         if not mix.matches:
             raise UsageError("This stream has no filter, so there is no selection to save. Pass where=.")

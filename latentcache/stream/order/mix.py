@@ -1,4 +1,4 @@
-"""The samples of an epoch, worked out from shard tables and a filter's bits: which subsets, how often, and in what order."""
+"""The samples of an epoch, from shard tables and a filter's bits alone: which, how often, and in what order."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

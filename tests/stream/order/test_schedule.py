@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from latentcache.cache import Subset, tables
+from latentcache.cache import Shard, Subset, tables
 from latentcache.stream.options import ScheduleOptions, SelectionOptions
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule
@@ -15,7 +15,7 @@ from latentcache.stream.order.schedule import Position, Schedule
 def mix_of(parts, shard_samples=50, repeats=None):
     """`parts` are (count, bucket number, repeats)."""
     rows = [
-        (b"", subset, 16 * (bucket + 1), 16, count, 1, 4096 * count, b"", b"", 0, b"")
+        tables.shard_row(Shard("", "", count, 1, 4096 * count, b""), subset, (16 * (bucket + 1), 16))
         for subset, (total, bucket, _) in enumerate(parts)
         for count in np.diff([*range(0, total, shard_samples), total])
     ]
