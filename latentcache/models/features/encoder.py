@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _LARGEST_BATCH = 64
 _GPU_PIXELS = 8 * 1024**2  # a larger batch only takes memory
 _CPU_PIXELS = 512**2
+_MOST_AXES = 8  # that a reader takes
 _STORABLE = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 
 
@@ -82,6 +83,8 @@ class FeatureEncoder:
         shape, dtype = tuple(result.shape), str(result.dtype).removeprefix("torch.")
         if shape[:1] != (len(images),) or not result.numel():
             raise self._wrong(f"the shape {shape} for a batch of {len(images)}", "a row of values for each image")
+        if len(shape) > 1 + _MOST_AXES:
+            raise self._wrong(f"the shape {shape}", f"at most {_MOST_AXES} axes for each image")
         if dtype not in _STORABLE:
             raise self._wrong(f"values of {dtype}", f"one of {', '.join(_STORABLE)}")
         form = f"{dtype} {shape[1:]}"

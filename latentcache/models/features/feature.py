@@ -1,7 +1,7 @@
 """A feature as the user gives it, and as a run tells it to its workers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from latentcache.errors import UsageError
@@ -35,13 +35,11 @@ class FeatureJob:
 
     name: str
     recipe: dict[str, Any]
-    model: str | Feature | None  # None where the cache's values came from a Feature that this run was not given
+    model: str | Feature | None  # None where it is not at hand, so that only donors have values
+    options: dict[str, Any] = field(default_factory=dict)  # what a later run needs to keep the column in step
+    reason: str = ""  # why there is no model
+    remedy: str = ""
 
     @property
     def recipe_id(self) -> bytes:
         return digest_json(self.recipe)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """What a later run needs to keep the column in step."""
-        return {"location": self.model} if isinstance(self.model, str) else {}

@@ -80,7 +80,11 @@ def _channels_first(pixels: Tensor) -> Tensor:
 
 def _fit_to_patches(images: Tensor, patch: int | list[int]) -> Tensor:
     """Scale so that each patch covers PATCH_PIXELS of the crop, or as nearly as its sides allow."""
-    sides, patches = tuple(images.shape[2:]), (patch, patch) if isinstance(patch, int) else patch
-    counts = [max(1, (side + PATCH_PIXELS // 2) // PATCH_PIXELS) for side in sides]
-    size = tuple(count * length for count, length in zip(counts, patches, strict=True))
-    return images if size == sides else interpolate(images, size, mode="bicubic", antialias=True).clamp_(0, 255)
+    patches = (patch, patch) if isinstance(patch, int) else patch
+    # Rows first, and whole bytes after each pass, as in Pillow and so in transformers' processors.
+    for axis in (1, 0):
+        size = list(images.shape[2:])
+        size[axis] = max(1, (size[axis] + PATCH_PIXELS // 2) // PATCH_PIXELS) * patches[axis]
+        if size[axis] != images.shape[2 + axis]:
+            images = interpolate(images, size, mode="bicubic", antialias=True).add_(0.5).floor_().clamp_(0, 255)
+    return images
