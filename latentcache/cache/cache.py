@@ -17,7 +17,7 @@ from latentcache.cache.removal import explaining_removal
 from latentcache.cache.sample import Sample
 from latentcache.cache.snapshot import Subset, read_snapshot
 from latentcache.cache.tables import ListedFile, Skip, count_by_bucket
-from latentcache.errors import LatentCacheError, MissingError
+from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.storage import Location, Storage, open_storage
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class Cache:
     def size(self) -> int:
         """The bytes of its shards, companions and fields."""
         tars = sum(int(table["size"].sum()) for table in (self.shards, *self.companions.values()))
-        return tars + sum(file.size for file in self.files())
+        return tars + sum(file.size for file in self.files(damaged_manifest_ok=True))
 
     def shard(self, position: int) -> Shard:
         return tables.shard_of(self.shards[position])
@@ -125,9 +125,16 @@ class Cache:
         """Every shard and companion that this snapshot needs, once: columns of one recipe may share them."""
         return list(dict.fromkeys(shard for column in (None, *self.companions) for shard in self.shards_of(column)))
 
-    def files(self) -> list[ListedFile]:
-        """The files of its fields."""
-        files = self.fields.files() if self.snapshot.fields else []
+    def files(self, *, damaged_manifest_ok: bool = False) -> list[ListedFile]:
+        """The files of its fields. A manifest lists the others, so a damaged one is all that can be given."""
+        if self.snapshot.fields is None:
+            return []
+        try:
+            files = self.fields.files()
+        except DamageError:
+            if not damaged_manifest_ok:
+                raise
+            files = [self.snapshot.fields]
         return [ListedFile(file.name, file.size, bytes.fromhex(file.hash)) for file in files]
 
     def samples(self) -> Iterator[Sample]:

@@ -25,8 +25,12 @@ class UnknownKeyError(MissingError, KeyError):
 class FoundSample(Sample):
     """A sample as `Cache.samples` gives it, which also reads its fields and its columns when asked."""
 
+    _cache: "Cache"
+    _position: int
+    _row: int
+
     def __init__(self, cache: "Cache", position: int, row: int) -> None:
-        self._cache, self._position, self._row = cache, position, row
+        vars(self).update(_cache=cache, _position=position, _row=row)  # a Sample is frozen
         super().__init__(*_members(self._read(cache.shard(position))))
 
     def __eq__(self, other: object) -> bool:

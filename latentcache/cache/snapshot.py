@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from latentcache.cache import format1, index, layout
-from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, TEXT, Column
+from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, Column
 from latentcache.cache.damage import damage
 from latentcache.cache.index import Shard
 from latentcache.cache.sample import JSON_ERRORS, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR

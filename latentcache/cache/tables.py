@@ -52,7 +52,7 @@ COMPANIONS = np.dtype(
         ("size", "<u8"),  # 0 where a shard has no companion
         ("hash", "V16"),
         ("version", "<u2"),
-        ("lacking", "<u4"),  # samples without a value
+        ("lacking", "<u4"),  # samples that are owed a value. One with nothing to embed is not
     ]
 )
 _STORED_OF_COMPANIONS = [name for name in COMPANIONS.names or () if name != "count"]
@@ -99,12 +99,12 @@ def shard_of(row: np.void) -> Shard:
     return Shard(layout.bucket_folder(width, height, frames), name.hex(), *facts)
 
 
-def companion_row(companion: Shard | None, count: int, lacking: int = 0) -> tuple[bytes | int, ...]:
-    """A row of a column's table, for a shard of `count` samples."""
+def companion_row(companion: Shard | None, count: int, lacking: int | None = None) -> tuple[bytes | int, ...]:
+    """A row of a column's table, for a shard of `count` samples. Without a companion all lack a value, unless told."""
     if companion is None:
-        return (b"", count, 0, 0, b"", 0, count)
+        return (b"", count, 0, 0, b"", 0, count if lacking is None else lacking)
     facts = companion.tensor_count, companion.size, companion.hash, companion.version
-    return (bytes.fromhex(companion.name), count, *facts, lacking)
+    return (bytes.fromhex(companion.name), count, *facts, lacking or 0)
 
 
 def companion_of(row: np.void, folder: str | None = None) -> Shard | None:
@@ -215,9 +215,8 @@ def _shards_in_range(table: np.ndarray, subset_count: int) -> bool:
 
 
 def _companions_in_range(table: np.ndarray) -> bool:
-    present = table["size"] > 0
-    counted = np.where(present, table["lacking"] <= table["count"], table["lacking"] == table["count"])
-    return bool(counted.all()) and _describes_tars(table[present], len(MEMBERS) * BLOCK)
+    present = table[table["size"] > 0]
+    return bool((table["lacking"] <= table["count"]).all()) and _describes_tars(present, len(MEMBERS) * BLOCK)
 
 
 def _describes_tars(table: np.ndarray, least_sample_bytes: int) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from latentcache.cli.options import CachePath, Json, SnapshotName
-from latentcache.cli.printing import say, say_buckets, say_json
+from latentcache.cli.printing import say, say_buckets, say_json, say_table
 from latentcache.phrases import byte_size, counted, plain
 
 
@@ -32,7 +32,9 @@ def info(
 
 def _say(facts: dict[str, Any]) -> None:
     recipe, options = facts["recipe"], facts["options"]
-    extras = [name for name in ("logvar", "flip", "masks", "pairs") if options.get(name)]
+    kinds = facts["tensors"]["kinds"]
+    extras = [name for kind, name in (("logvar", "logvar"), ("mask", "masks"), ("pair", "pairs")) if kind in kinds]
+    extras += ["flip"] if options.get("flip") else []
     extras += [f"{options['crops']} crops"] if options.get("crops", 1) != 1 else []
     extras += ["text embeddings"] if facts["text_recipe"] else []
     say(f"{facts['location']}, snapshot {facts['snapshot']}")
@@ -46,7 +48,30 @@ def _say(facts: dict[str, Any]) -> None:
     for subset in facts["subsets"]:
         repeats = f", {subset['repeats']} repeats" if subset["repeats"] > 1 else ""
         say(f"  {subset['name']}: {counted(subset['samples'], 'sample')} at {subset['resolution']}{repeats}")
+    _say_section("Columns", [_column_row(column) for column in facts["columns"]])
+    _say_section("Fields", [_field_row(field) for field in facts["fields"]])
     say("Snapshots")
     for entry in facts["snapshots"]:
         state = "damaged" if entry["samples"] is None else f"{entry['created']}  {counted(entry['samples'], 'sample')}"
         say(f"  {entry['number']}  {state}  {' '.join(entry['tags'])}".rstrip())
+
+
+def _say_section(title: str, rows: list[list[str]]) -> None:
+    if rows:
+        say(title)
+        say_table([list(map(plain, row)) for row in rows], "<" * len(rows[0]), indent="  ")
+
+
+def _column_row(column: dict[str, Any]) -> list[str]:
+    what = f"embeddings of {column['of']}" if column["of"] else "features"
+    model = column["options"].get("text_encoder") or column["options"].get("model") or ""
+    lacks = [_lacking(column["lacking"]), "the empty caption's is lost" if column["lacks_empty_caption"] else ""]
+    return [column["name"], what, str(model), byte_size(column["bytes"]), "; ".join(filter(None, lacks))]
+
+
+def _field_row(field: dict[str, Any]) -> list[str]:
+    return [field["name"], field["type"], "added" if field["added"] else "from the source", _lacking(field["lacking"])]
+
+
+def _lacking(count: int) -> str:
+    return f"{counted(count, 'sample')} without a value" if count else ""

@@ -1,4 +1,4 @@
-"""`latentcache verify`, `gc` and `copy`."""
+"""`latentcache verify`, `gc`, `drop` and `copy`."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -21,7 +21,7 @@ def verify(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Check every byte of a cache, and name each damaged shard and sample."""
+    """Check every byte of a cache, and name each damaged file and sample."""
     from latentcache.cache.maintenance.repair import repair as set_aside
     from latentcache.cache.maintenance.verify import verify as check
     from latentcache.storage import open_storage
@@ -48,7 +48,7 @@ def gc(
     force: Annotated[bool, typer.Option("--force", help="Go on though a snapshot that stays is incomplete.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove old snapshots, and the shards that nothing lists."""
+    """Remove old snapshots, and the files that nothing lists."""
     from latentcache.cache.maintenance.gc import collect, find_garbage
     from latentcache.storage import open_storage
 
@@ -66,24 +66,50 @@ def gc(
         say(f"Snapshot {number} stays: it is {why}.")
 
 
+def drop(
+    cache: CachePath,
+    names: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME...", help="Columns or added fields. NAME:FIELD is one field's embeddings."),
+    ],
+    as_json: Json = False,
+) -> None:
+    """Publish a snapshot without these columns or fields. A field's embeddings go with it."""
+    from latentcache.cache.maintenance.drop import drop as remove
+
+    dropped = remove(cache, *names)
+    if as_json:
+        say_json(asdict(dropped))
+        return
+    gone = [*(f"the field {name}" for name in dropped.fields), *(f"the column {name}" for name in dropped.columns)]
+    say(f"Snapshot {dropped.snapshot} is without {', '.join(gone)}. `latentcache gc` frees the space.")
+
+
 def copy(
     cache: CachePath,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A new folder or URL, or an earlier copy.")],
     snapshot: SnapshotName = None,
+    keep_paths: Annotated[
+        bool, typer.Option("--keep-paths", help="Keep this machine's paths, as for a backup.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Copy a snapshot to another folder or store, sending only what is missing there."""
+    """Copy a snapshot to another folder or store, fit to publish, sending only what is missing there."""
     from latentcache.cache import Cache
     from latentcache.cache.maintenance.copy import copy as send
     from latentcache.storage import open_storage
 
     with byte_progress("Copying") as show:
-        copied = send(Cache(cache, snapshot), open_storage(destination), show)
+        copied = send(Cache(cache, snapshot), open_storage(destination), show, keep_paths)
     if as_json:
         say_json(asdict(copied))
     else:
         sent = f"{counted(copied.shards_sent, 'shard')} sent ({byte_size(copied.bytes_sent)})"
         say(f"Snapshot {copied.snapshot} is in {destination}: {sent}, {copied.shards_present:,} already there.")
+        if copied.card != "README.md":
+            other = "So does .huggingface.yaml: its configs may be out of date."
+            configs = f"The configs for datasets are in {copied.card}." if copied.card else other
+            say(f"README.md is your own, so it stays. {configs}")
         if copied.newest != copied.snapshot:
             say(f"Its newest snapshot is {copied.newest}, so readers must ask for snapshot {copied.snapshot}.")
 
@@ -117,9 +143,9 @@ def _say_repair(repaired: "Repair") -> None:
         say(
             f"Snapshot {repaired.snapshot} lacks {counted(repaired.lost, 'damaged sample')}. Encode again to redo them."
         )
-    elif not repaired.lost_text:
+    else:
         say(f"Snapshot {repaired.snapshot} has all its samples.")
-    if repaired.lost_text:
-        say(f"Snapshot {repaired.snapshot} lacks its text embeddings. Encode again: the sound ones are reused.")
+    for loss in repaired.losses:
+        say(f"Snapshot {repaired.snapshot} lacks {loss.what}. {loss.remedy}.")
     for name in repaired.remaining:
         say(f"{name} cannot be repaired. Restore it or delete it, unless a later release wrote it.")

@@ -16,6 +16,8 @@ from latentcache.storage import open_storage
 from tests.caches import encode, faults, files
 from tests.support import make_folder
 
+TEXT = {"name": "t5", "kind": "text", "of": "caption", "recipe": {}, "options": {}, "empty": None}
+
 
 @pytest.fixture
 def cache(tmp_path):
@@ -35,9 +37,21 @@ def reseal(cache, **changes):
     [
         {"shards": {"name": "../photos/000.txt", "rows": 1, "hash": "0" * 32}},
         {"skipped": {"name": "/dev/zero", "rows": 1, "hash": "0" * 32}},
-        {"text": {"recipe": {}, "empty": {"name": "../../photos/x", "size": 9, "hash": "00"}}},
-        {"text": {"recipe": {}, "empty": {"name": "0" * 32, "size": 9, "hash": "00"}, "encoders": {"loaded": 1}}},
-        {"subsets": []},
+        {"columns": [TEXT | {"empty": {"name": "../../photos/x", "size": 9, "hash": "00"}}]},
+        {"columns": [TEXT | {"encoders": {"loaded": 1}}]},
+        {"columns": [TEXT | {"name": "../t5"}]},
+        {"columns": [TEXT | {"name": 5}]},
+        {"columns": [TEXT | {"kind": "../photos"}]},
+        {"columns": [TEXT | {"of": "two\nlines"}]},
+        {"columns": [TEXT | {"of": "x" * 129}]},
+        {"columns": [TEXT, TEXT]},
+        {"columns": [TEXT, TEXT | {"kind": "feature"}]},
+        {"columns": [TEXT | {"name": f"t{number}"} for number in range(65)]},
+        {"columns": "text"},
+        {"tensors": {"kinds": ["mask"], "variants": 1}},
+        {"tensors": {"kinds": ["latent", ["mask"]], "variants": 1}},
+        {"tensors": {"kinds": ["latent"], "variants": 10**9}},
+        {"copy_of": 7},
         {"subsets": [{"name": "a", "group": "a", "repeats": 10**15, "resolution": 64, "validation": False}]},
         {"normalisation": {"shift": [0], "scale": [1], "fold": 10**9}},
         {"recipe": 7},
@@ -46,7 +60,14 @@ def reseal(cache, **changes):
 )
 def test_a_hostile_header_is_refused(cache, changes):
     reseal(cache, **changes)
-    with pytest.raises(lc.LatentCacheError, match="damaged"):
+    with pytest.raises(lc.LatentCacheError, match="header is not valid|holds snapshot 2"):
+        lc.open(cache)
+
+
+@pytest.mark.parametrize(("changes", "cause"), [({"columns": [TEXT]}, "not a shard table"), ({"subsets": []}, "range")])
+def test_a_header_that_its_table_does_not_fit_is_refused(cache, changes, cause):
+    reseal(cache, **changes)
+    with pytest.raises(lc.LatentCacheError, match=cause):
         lc.open(cache)
 
 
@@ -55,7 +76,7 @@ def test_huge_claims_take_no_memory(cache, column, value):
     opened = lc.open(cache)
     table = opened.shards.copy()
     table[column], table["size"] = value, 2**60
-    publish(opened.storage, 1, opened.snapshot, table, [])
+    publish(opened.storage, 1, opened.snapshot, table, [], {})
     stream = lc.LatentStream
     tracemalloc.start()
     with pytest.raises(lc.LatentCacheError):
@@ -67,7 +88,7 @@ def test_huge_claims_take_no_memory(cache, column, value):
 
 
 def test_a_newer_format_is_refused_and_left_alone(cache, tmp_path):
-    reseal(cache, format=2)
+    reseal(cache, format=3)
     before = files(cache)
     actions = (
         lambda: lc.open(cache),
@@ -75,7 +96,7 @@ def test_a_newer_format_is_refused_and_left_alone(cache, tmp_path):
         lambda: find_garbage(open_storage(cache)),
     )
     for action in actions:
-        with pytest.raises(lc.LatentCacheError, match=r"version 2.*Upgrade"):
+        with pytest.raises(lc.LatentCacheError, match=r"version 3.*Upgrade"):
             action()
     assert files(cache) == before
 
@@ -87,7 +108,7 @@ def test_links_lead_no_write_or_delete_outside(cache, tmp_path):
     with pytest.raises(lc.LatentCacheError, match="links outside"):
         encode(make_folder(tmp_path / "photos", 3, first=3), cache)
     opened = lc.open(cache)
-    publish(opened.storage, 1, opened.snapshot, np.zeros(0, opened.shards.dtype), [])
+    publish(opened.storage, 1, opened.snapshot, np.zeros(0, opened.shards.dtype), [], {})
     collect(opened.storage, find_garbage(opened.storage, grace_days=0))
     assert files(outside) == before
 

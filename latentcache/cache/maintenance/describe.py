@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from latentcache.cache.cache import Cache
+from latentcache.cache.column import TEXT, Column
 from latentcache.cache.history import read_tags, usable_numbers
 from latentcache.errors import DamageError, MissingError
 
@@ -18,15 +19,19 @@ def describe(cache: Cache) -> dict[str, Any]:
     return {
         "location": cache.storage.root,
         "snapshot": snapshot.number,
+        "format": snapshot.format,
         "model": snapshot.model,
         "samples": len(cache),
         "shards": len(shards),
-        "bytes": int(shards["size"].sum() + shards["text_size"].sum()),
+        "bytes": cache.size,
         "skipped_count": snapshot.skipped.rows,
         "buckets": cache.buckets,
         "subsets": [asdict(s) | {"samples": int(n)} for s, n in zip(snapshot.subsets, counts, strict=True)],
         "recipe": snapshot.recipe,
-        "text_recipe": snapshot.text.recipe if snapshot.text else None,
+        "text_recipe": text.recipe if (text := snapshot.column("text")) else None,
+        "tensors": {"kinds": list(snapshot.kinds), "variants": snapshot.variants},
+        "columns": [_column(cache, column) for column in cache.companions],
+        "fields": cache.fields.describe() if snapshot.fields else [],
         "normalisation": snapshot.normalisation.to_json(),
         "options": {name: value for name, value in snapshot.options.items() if name != "bucket_lists"},
         "encoded_with": snapshot.encoded_with,
@@ -34,6 +39,16 @@ def describe(cache: Cache) -> dict[str, Any]:
             {"number": number, "tags": [tag for tag in tags if tags[tag] == number], **_state(cache, number)}
             for number in usable_numbers(cache.storage)
         ],
+    }
+
+
+def _column(cache: Cache, column: Column) -> dict[str, Any]:
+    lacking, lacks_empty = cache.lacking(column), column.kind == TEXT and column.empty is None
+    return {
+        **{name: getattr(column, name) for name in ("name", "kind", "of", "recipe", "options", "lines")},
+        "bytes": int(cache.companions[column]["size"].sum()),
+        "lacking": lacking,
+        "lacks_empty_caption": lacks_empty,
     }
 
 

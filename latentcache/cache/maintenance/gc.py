@@ -1,7 +1,8 @@
 """Remove old snapshots, and the files of ours that no snapshot needs."""
 
+import re
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -9,6 +10,7 @@ from itertools import chain
 from latentcache.cache import layout, tables
 from latentcache.cache.cache import Cache
 from latentcache.cache.history import lost_number, read_tags, refuse_newer_format, usable_numbers
+from latentcache.cache.maintenance.losses import Loss, column_losses, field_losses
 from latentcache.cache.reader import has_size, is_whole
 from latentcache.errors import DamageError, MissingError, UsageError
 from latentcache.phrases import counted
@@ -27,6 +29,19 @@ class Garbage:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
+
+
+class _SetAside:
+    """The names of the files that repairs have set aside."""
+
+    def __init__(self, stored: Iterable[str]) -> None:
+        self._notes = {name for name in stored if name.startswith("damaged/")}
+
+    def __bool__(self) -> bool:
+        return bool(self._notes)
+
+    def __contains__(self, name: object) -> bool:
+        return layout.aside_file(str(name)) in self._notes
 
 
 def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS, force: bool = False) -> Garbage:
@@ -48,9 +63,14 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
     garbage, gaps = Garbage(), list(_missing_snapshots(storage, tags))
     needed, released = set[str](), set[str]()  # the files of the snapshots that stay, and of those that go
 
+    set_aside, losses = _SetAside(sizes), list[Loss]()
     tagged, superseded = set(tags.values()), now
     for age, number in enumerate(reversed(numbers)):
         cache = Cache(storage, number)
+        if age == 0:
+            current = cache
+        elif set_aside:
+            losses += [*column_losses(cache, current, set_aside), *field_losses(cache, current, set_aside)]
         if age >= keep and number in tagged:
             garbage.spared[number] = "tagged"
         elif age >= keep and now - superseded < grace:
@@ -66,36 +86,43 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
         superseded = min(max(cache.snapshot.created, arrived), now)
 
     # Readers may still be on a snapshot that was set aside, and nothing says which files it lists.
-    set_aside = max((when for name, when in modified.items() if layout.SNAPSHOT_ASIDE.fullmatch(name)), default=0)
+    last_aside = max((when for name, when in modified.items() if layout.SNAPSHOT_ASIDE.fullmatch(name)), default=0)
     newest, files = max(numbers, default=0), []
     for file in stored:
-        idle = max(0.0, now - max(file.modified, set_aside))
+        idle = max(0.0, now - max(file.modified, last_aside))
         if file.name not in needed and (file.name in released or _is_abandoned(file.name, idle, grace, newest)):
             files.append(file)
-    if any(file.name.endswith(".tar") and layout.aside_file(file.name) not in sizes for file in files):
-        gaps += _lost_in_repair(Cache(storage, newest))
+    if any(file.name.endswith(".tar") and file.name not in set_aside for file in files):
+        gaps += _lost_samples(Cache(storage, newest))
     if gaps and not force:
-        more = f", and {counted(len(gaps) - 1, 'other fault')}" if len(gaps) > 1 else ""
-        raise DamageError(
-            f"gc removes nothing from {storage.root}, since old files may hold the only sound copy: {gaps[0]}{more}. "
-            "Run `latentcache verify --repair` and then `latentcache encode`, or add --force to do without them."
-        )
+        raise _refusal(storage, gaps, "Run `latentcache verify --repair` and then `latentcache encode`")
+    if losses and files and not force:
+        lacks = [f"snapshot {newest} lacks {loss.what}, which a repair took out" for loss in dict.fromkeys(losses)]
+        raise _refusal(storage, lacks, losses[0].remedy)
     asides = {layout.aside_file(file.name) for file in files}
     files += [file for file in stored if file.name in asides]
     garbage.files = sorted(files, key=_deletion_order)
     return garbage
 
 
+def _refusal(storage: Storage, faults: list[str], remedy: str) -> DamageError:
+    more = f", and {counted(len(faults) - 1, 'other fault')}" if len(faults) > 1 else ""
+    return DamageError(
+        f"gc removes nothing from {storage.root}, since old files may hold the only sound copy: {faults[0]}{more}. "
+        f"{remedy}, or add --force to do without them."
+    )
+
+
 def superseded_bytes(storage: Storage) -> int:
-    """The shards that `gc` frees once the grace period is over. This reads only the newest and the tagged snapshots."""
+    """The bytes that `gc` frees once the grace period is over. This reads only the newest and the tagged snapshots."""
     numbers = usable_numbers(storage)
     if len(numbers) < 2:
         return 0
     staying = {numbers[-1], *read_tags(storage).values()}.intersection(numbers)
     needed = set[str]().union(*(_files(Cache(storage, number)) for number in staying))
     total = 0
-    for file in chain(storage.entries("shards"), storage.entries(layout.TEXT_FOLDER)):
-        match = None if file.name in needed else layout.SHARD.fullmatch(file.name)
+    for file in chain.from_iterable(map(storage.entries, (*layout.SHARD_FOLDERS, layout.FIELDS_FOLDER))):
+        match = None if file.name in needed else _named_by_generation(file.name)
         if match and layout.generation_of(match["unique"]) < numbers[-1]:
             total += file.size
     return total
@@ -110,11 +137,15 @@ def _is_abandoned(name: str, idle: float, grace: float, newest: int) -> bool:
     """Whether a file that no snapshot lists is one of ours, and one that nobody can still be writing or reading."""
     if layout.STAGED_SMALL_FILE.fullmatch(name):
         return idle >= _STAGING_SECONDS
-    match = layout.SHARD.fullmatch(name) or layout.TABLE.fullmatch(name)
+    match = _named_by_generation(name)
     # A file of the newest generation belongs to an encode that is running or was interrupted.
     if not match or layout.generation_of(match["unique"]) >= newest:
         return False
     return idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
+
+
+def _named_by_generation(name: str) -> re.Match[str] | None:
+    return layout.SHARD.fullmatch(name) or layout.FIELD_FILE.fullmatch(name) or layout.TABLE.fullmatch(name)
 
 
 def _deletion_order(file: StoredFile) -> int:
@@ -135,21 +166,21 @@ def _missing_snapshots(storage: Storage, tags: dict[str, int]) -> Iterator[str]:
 def _gaps(cache: Cache, sizes: dict[str, int], checked: Container[str], newest: bool) -> Iterator[str]:
     """What a snapshot lacks. What an old one lacks since a repair is known, and the newest has it again."""
     storage, snapshot = cache.storage, cache.snapshot
-    for shard in cache.listed():
-        if shard.tar not in checked and (newest or layout.aside_file(shard.tar) not in sizes):
-            for name, size in ((shard.tar, shard.size), (shard.index, shard.index_size)):
+    # Each file with its size, under the name by which it is set aside.
+    parts = {shard.tar: [(shard.tar, shard.size), (shard.index, shard.index_size)] for shard in cache.listed()}
+    parts |= {file.name: [(file.name, file.size)] for file in cache.files(damaged_manifest_ok=True)}
+    for part, files in parts.items():
+        if part not in checked and (newest or layout.aside_file(part) not in sizes):
+            for name, size in files:
                 fault = None if sizes.get(name) == size else _size_fault(storage, name, size)
                 if fault:
                     yield f"snapshot {snapshot.number} needs {name}, which {fault}"
-    if layout.aside_file(snapshot.skipped.name) in sizes:
-        return
-    if not is_whole(storage, snapshot.skipped.name, bytes.fromhex(snapshot.skipped.hash)):
-        yield f"snapshot {snapshot.number} needs {snapshot.skipped.name}, which is missing or damaged"
+    for file in filter(None, [snapshot.skipped, snapshot.fields]):
+        if layout.aside_file(file.name) not in sizes and not is_whole(storage, file.name, bytes.fromhex(file.hash)):
+            yield f"snapshot {snapshot.number} needs {file.name}, which is missing or damaged"
 
 
-def _lost_in_repair(cache: Cache) -> Iterator[str]:
-    if cache.snapshot.has_lost_text:
-        yield f"snapshot {cache.snapshot.number} lacks the text embeddings that a repair took out"
+def _lost_samples(cache: Cache) -> Iterator[str]:
     with suppress(DamageError):  # a lost skip list is a gap of its own
         if any(skip.reason == tables.LOST for skip in cache.skipped()):
             yield f"snapshot {cache.snapshot.number} lacks the samples that a repair took out"
@@ -166,4 +197,5 @@ def _size_fault(storage: Storage, name: str, size: int) -> str | None:
 def _files(cache: Cache) -> set[str]:
     snapshot = cache.snapshot
     files = {layout.snapshot_file(snapshot.number), snapshot.shards.name, snapshot.skipped.name}
+    files.update(file.name for file in cache.files(damaged_manifest_ok=True))
     return files.union(*((shard.tar, shard.index) for shard in cache.listed()))

@@ -8,15 +8,16 @@ import numpy as np
 
 from latentcache.cache import layout, tables
 from latentcache.cache.cache import Cache
+from latentcache.cache.column import Column
 from latentcache.cache.history import current_generation, lost_number, mark_latest, publish, usable_numbers
 from latentcache.cache.index import Shard
+from latentcache.cache.maintenance.losses import Loss, column_losses, field_losses
+from latentcache.cache.maintenance.salvage import Salvage
 from latentcache.cache.maintenance.verify import Verdict
-from latentcache.cache.reader import read_header, salvage_rows, salvage_samples
+from latentcache.cache.reader import read_header, salvage_rows
 from latentcache.cache.reindex import recover
-from latentcache.cache.shard import ShardWriter
 from latentcache.cache.tables import Skip
 from latentcache.errors import DamageError, MissingError
-from latentcache.hashing import digest_json
 from latentcache.storage import Storage
 
 
@@ -24,38 +25,43 @@ from latentcache.storage import Storage
 class Repair:
     snapshot: int | None = None  # the one that readers now get
     lost: int = 0  # samples that it lacks until the next encode
-    lost_text: bool = False  # and likewise its text embeddings
+    lost_text: bool = False  # and likewise some of the column `text`
+    losses: list[Loss] = field(default_factory=list)  # in all its columns and added fields
     fell_back: bool = False  # the newest snapshot itself was damaged
     remaining: list[str] = field(default_factory=list)  # files that only their owner can put right
 
 
 def repair(storage: Storage, verdict: Verdict) -> Repair:
-    """Publish a snapshot without the damaged samples, and set the damaged files aside. Nothing is deleted."""
+    """Publish a snapshot without what is damaged, and set the damaged files aside. Nothing is deleted."""
     generation, numbers, lost = current_generation(storage), usable_numbers(storage), lost_number(storage)
     sound = [number for number in numbers if number not in verdict.damaged_snapshots]
     result = Repair(max(sound, default=None), fell_back=sound[-1:] != numbers[-1:] or bool(lost))
     mendable = set(map(layout.snapshot_file, verdict.damaged_snapshots + verdict.damaged_skip_lists))
     small = (fault.file for fault in verdict.faults if fault.file.startswith(("tags/", "snapshots/")))
     result.remaining = [name for name in small if name not in mendable]
-    damaged = {}
-    for tar, shard in verdict.damaged_shards.items():
-        if not _reindex(storage, shard, verdict.recipes.get(tar)):
-            damaged[tar] = shard
+    shards = {
+        tar: shard
+        for tar, shard in verdict.damaged_shards.items()
+        if not _reindex(storage, shard, verdict.recipes.get(tar))
+    }
+    damaged, salvage = shards.keys() | verdict.damaged_fields, Salvage(storage, generation)
     cache = Cache(storage, sound[-1]) if sound else None
-    listed = {shard.tar for shard in cache.listed()} if cache else set()
-    for tar, shard in damaged.items():
+    listed = set() if cache is None else {part.tar for part in cache.listed()} | _field_files(cache)
+    for tar, shard in shards.items():
         if shard and tar not in listed:
             with suppress(DamageError, MissingError):  # without its header, nothing says what recipe it had
-                _, recipe = read_header(storage, shard.folder, shard.name)
-                _rewrite(storage, shard, recipe, generation)
-    if cache and (listed & damaged.keys() or cache.snapshot.number in verdict.damaged_skip_lists):
-        _republish(cache, damaged, verdict, generation, result)
+                salvage.shard(shard, read_header(storage, shard.folder, shard.name)[1])
+    if cache is not None and (listed & damaged or cache.snapshot.number in verdict.damaged_skip_lists):
+        after = _republish(cache, damaged, verdict, salvage)
+        result.snapshot, result.lost = after.snapshot.number, len(cache) - len(after)
+        result.losses = [*column_losses(cache, after, damaged), *field_losses(cache, after, damaged)]
+        result.lost_text = any(loss.what.endswith(" column text") for loss in result.losses)
     skip_lists = [Cache(storage, number).snapshot.skipped.name for number in verdict.damaged_skip_lists]
-    for name in [*damaged, *skip_lists, *map(layout.snapshot_file, verdict.damaged_snapshots)]:
+    for name in [*sorted(damaged), *skip_lists, *map(layout.snapshot_file, verdict.damaged_snapshots)]:
         storage.write(layout.aside_file(name), b"")
     for name in verdict.restored:
         storage.delete(layout.aside_file(name))
-    mark_latest(storage, result.snapshot or 0, 1)
+    mark_latest(storage, result.snapshot or 0, 1 if cache is None else Cache(storage, result.snapshot).snapshot.format)
     return result
 
 
@@ -71,47 +77,52 @@ def _reindex(storage: Storage, shard: Shard | None, recipe: bytes | None) -> boo
     return True
 
 
-def _republish(cache: Cache, damaged: Container[str], verdict: Verdict, generation: int, result: Repair) -> None:
+def _field_files(cache: Cache) -> set[str]:
+    return {file.name for file in cache.files(damaged_manifest_ok=True)}
+
+
+def _republish(cache: Cache, damaged: set[str], verdict: Verdict, salvage: Salvage) -> Cache:
+    """A damaged latent takes its sample out. Any other damage costs only the value that it hit."""
     storage, pending = cache.storage, cache.snapshot
-    text_recipe = digest_json(pending.text.recipe) if pending.text else b""
-    if pending.text and pending.text.empty.tar in damaged:
-        empty = _rewrite(storage, pending.text.empty, text_recipe, generation)
-        # Without it the snapshot offers no embeddings, and the next encode finds the others as donors.
-        pending = replace(pending, text=replace(pending.text, empty=empty) if empty else None)
-    rows = []
     skips = [] if pending.number in verdict.damaged_skip_lists else list(cache.skipped())
     paths = {fault.key: fault.path for fault in verdict.faults if fault.path}
+    rows, companion_rows = [], {column: list[tuple[bytes | int, ...]]() for column in cache.companions}
     for position, row in enumerate(cache.shards):
-        shard: Shard | None = tables.shard_of(row)
-        companion = cache.companion(position) if pending.text else None
-        pair = [part for part in (shard, companion) if part]
-        if any(part.tar in damaged for part in pair):
-            # A sample stays only if it is sound in both.
-            keys = set.intersection(*({sample.key for sample in salvage_samples(storage, part)} for part in pair))
-            shard = _rewrite(storage, pair[0], pending.recipe_id, generation, keys)
-            companion = companion and _rewrite(storage, companion, text_recipe, generation, keys)
-            lost = _name_lost(storage, pair[0], keys, paths)
-            skips += [Skip(name, tables.LOST) for name in lost]
-            result.lost += len(lost)
-        if shard:
-            rows.append(tables.shard_row(shard, int(row["subset"]), companion))
-    result.lost_text = pending.has_lost_text
-    result.snapshot = publish(storage, generation, pending, np.array(rows, tables.SHARDS), skips).number
+        old = cache.shard(position)
+        shard = salvage.shard(old, pending.recipe_id) if old.tar in damaged else old
+        if shard != old:
+            skips += [Skip(name, tables.LOST) for name in _name_lost(storage, old, shard, paths)]
+        if shard is None:
+            continue
+        rows.append(tables.shard_row(shard, int(row["subset"]), row[["width", "height", "frames"]].item()))
+        for column, table in cache.companions.items():
+            companion = cache.companion(position, column)
+            stays = shard.count == old.count and not (companion and companion.tar in damaged)
+            own = table[position]
+            companion_rows[column].append(own.item() if stays else salvage.companion(column, own, shard))
+    shards = np.array(rows, tables.SHARDS)
+    companions = {
+        _with_sound_empty(column, damaged, salvage): np.array(rows, tables.COMPANIONS)
+        for column, rows in companion_rows.items()
+    }
+    if pending.fields:
+        from latentcache.cache.fields.following import next_fields
+
+        followed = next_fields(storage, salvage.generation, pending, shards, [cache.fields], damaged=damaged)
+        pending = replace(pending, fields=followed.file)
+    return Cache(storage, publish(storage, salvage.generation, pending, shards, skips, companions).number)
 
 
-def _name_lost(storage: Storage, shard: Shard, saved: set[bytes], paths: dict[str | None, str]) -> list[str]:
+def _with_sound_empty(column: Column, damaged: Container[str], salvage: Salvage) -> Column:
+    if column.empty and column.empty.tar in damaged:
+        return replace(column, empty=salvage.shard(column.empty, column.recipe_id))
+    return column
+
+
+def _name_lost(storage: Storage, shard: Shard, saved: Shard | None, paths: dict[str | None, str]) -> list[str]:
     """A name for each sample that was not saved: its path if that can still be read, else its key, else its shard."""
+    kept = set(salvage_rows(storage, saved)[0]["key"].tolist() if saved else ())
     rows, sound = salvage_rows(storage, shard)
-    keys = [key.hex() for key in rows["key"][sound].tolist() if key not in saved]
+    keys = [key.hex() for key in rows["key"][sound].tolist() if key not in kept]
     names = [paths.get(key, f"sample {key}") for key in keys]
-    return names + [f"a sample of {shard.tar}"] * (shard.count - len(saved) - len(names))
-
-
-def _rewrite(
-    storage: Storage, shard: Shard, recipe: bytes, generation: int, keys: Container[bytes] | None = None
-) -> Shard | None:
-    with ShardWriter(storage, shard.folder, recipe, generation) as writer:
-        for sample in salvage_samples(storage, shard):
-            if keys is None or sample.key in keys:
-                writer.add(sample)
-        return writer.close() if writer.count else None
+    return names + [f"a sample of {shard.tar}"] * (shard.count - len(kept) - len(names))

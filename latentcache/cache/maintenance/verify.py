@@ -124,7 +124,7 @@ def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToChe
             verdict.faults.append(Fault(layout.snapshot_file(number), str(error)))
         if cache is None:
             continue
-        own: ToCheck = {file.name: file for file in cache.files()}
+        own: ToCheck = {file.name: file for file in cache.files(damaged_manifest_ok=True)}
         for column in (None, *cache.companions):
             shards = {shard.tar: shard for shard in cache.shards_of(column)}
             own |= shards

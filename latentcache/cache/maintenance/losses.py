@@ -1,0 +1,51 @@
+"""What a repair has taken out of a cache's columns and fields, and how to bring it back."""
+
+import shlex
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from latentcache.cache.cache import Cache
+from latentcache.cache.column import CAPTION, FEATURE, Column
+from latentcache.errors import DamageError
+from latentcache.phrases import counted
+
+
+@dataclass(frozen=True)
+class Loss:
+    what: str  # such as "3 values of the column dino"
+    remedy: str
+
+
+def column_losses(before: Cache, after: Cache, damaged: Container[str]) -> Iterator[Loss]:
+    """What `after` lacks of the columns that had a damaged file in `before`. One that was dropped since is no loss."""
+    for old in before.companions:
+        new = after.snapshot.column(old.name, old.of or CAPTION)
+        if new is None or new.recipe != old.recipe or not any(each.tar in damaged for each in before.shards_of(old)):
+            continue
+        if (more := after.lacking(new) - before.lacking(old)) > 0:
+            yield Loss(f"{counted(more, 'value')} of the column {new.label}", _remedy(new))
+        if old.empty and not new.empty:
+            yield Loss(f"the empty caption's embedding in the column {new.label}", _remedy(new))
+
+
+def field_losses(before: Cache, after: Cache, damaged: Container[str]) -> Iterator[Loss]:
+    """Likewise for added fields, which no source can restore."""
+    record, remedy = before.snapshot.fields, "Run `latentcache add-table` again"
+    if record is None:
+        return
+    with suppress(DamageError):  # of a manifest that no repair has seen yet, which `verify` reports
+        now = after.fields.added
+        if record.name in damaged:
+            yield from (Loss(f"the field {name}", remedy) for name in record.added if name not in now)
+        elif any(file.name in damaged for file in before.files()):
+            for name, old in before.fields.added.items():
+                if name in now and (more := now[name].lacking - old.lacking) > 0:
+                    yield Loss(f"{counted(more, 'value')} of the field {name}", remedy)
+
+
+def _remedy(column: Column) -> str:
+    if column.kind == FEATURE:
+        return "Run `latentcache encode` again"
+    of = "" if column.of == CAPTION else f" --of {shlex.quote(str(column.of))}"
+    return f"Run `latentcache add-text CACHE {column.name}{of}`"
