@@ -19,6 +19,7 @@ _HOMES = {
     "decode": "api",
     "denoiser_inputs": "models.denoisers",
     "denoiser_output": "models.denoisers",
+    "drop": "cache.maintenance.drop",
     "encode": "pipeline.encode",
     "open": "api",
 }
@@ -36,6 +37,7 @@ __all__ = [
     "decode",
     "denoiser_inputs",
     "denoiser_output",
+    "drop",
     "encode",
     "open",
 ]
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from latentcache.api import decode, open
     from latentcache.buckets import Buckets
     from latentcache.cache import Cache
+    from latentcache.cache.maintenance.drop import drop
     from latentcache.errors import LatentCacheError
     from latentcache.models.denoisers import denoiser_inputs, denoiser_output
     from latentcache.models.features import Feature

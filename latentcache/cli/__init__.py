@@ -31,6 +31,7 @@ for command in (
     report.preview,
     upkeep.verify,
     upkeep.gc,
+    upkeep.drop,
     upkeep.copy,
     export.export,
     models.models,
