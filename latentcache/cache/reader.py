@@ -1,86 +1,33 @@
-"""The only reader of indexes and samples, and so the only judge of what is sound.
+"""The reader of one shard's index and samples. With `rows` and `spans`, it is the only judge of what is sound."""
 
-A row is sound if its checksum is right, its members add up to its span, and that span lies inside the tar.
-A sample is sound if its row is, and its whole span arrives with the row's checksum.
-"""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from latentcache.cache import index
-from latentcache.cache.buffers import Buffers, gather
+from latentcache.cache.buffers import Buffers
 from latentcache.cache.damage import damage
-from latentcache.cache.index import CHECKSUM_BYTES, Shard
-from latentcache.cache.ranges import NO_LIMIT, Map, RangedFile, Requests
+from latentcache.cache.index import CAPTION, CHECKSUM_BYTES, JSON, Shard
+from latentcache.cache.ranges import NO_LIMIT, RangedFile
+from latentcache.cache.rows import consecutive_rows, row_damage
 from latentcache.cache.sample import Sample
-from latentcache.cache.shard import BLOCK, MEMBERS, MemberName, member_offset, padded
+from latentcache.cache.shard import BLOCK, MEMBERS, member_offset, padded
+from latentcache.cache.spans import Scattered, Spans
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_blocks
 from latentcache.storage import Storage
 
-# For scattered samples of many shards:
-_REMOTE_REQUEST_BYTES = 4 << 20  # longer runs are split, so that they download side by side
-_DISK_REQUEST_BYTES = 512 << 10  # so that what was just read is still in the processor's cache when it is hashed
-_DISK_ROW_GAP_BYTES = 32 << 10
-_REMOTE_ROW_GAP_SHARE = 0.04  # of a sample's size may be spent on other ranks' rows, to spare a request
-# For a pass through one shard:
 _PASS_BYTES = 32 << 20  # read and held at once
 _PASS_GAP_BYTES = 64 << 10  # reading across a gap this small is cheaper than another request
-
-LocatedShard = tuple[Storage, Shard]
+_TAIL_THREADS = 16
 
 
 class Members(NamedTuple):
     tensors: bytes
     json: bytes
     caption: bytes
-
-
-@dataclass
-class Spans:
-    """Samples as they are stored, in one buffer. Those in `problems` must not be read."""
-
-    tars: Sequence[RangedFile]
-    tar: np.ndarray  # which of them each sample is from
-    rows: np.ndarray  # with the fields of index.PLACE
-    buffer: np.ndarray
-    starts: np.ndarray  # in the buffer
-    problems: dict[int, DamageError] = field(default_factory=dict)
-
-    def sound(self) -> np.ndarray:
-        samples = np.arange(len(self.rows))
-        return np.delete(samples, list(self.problems)) if self.problems else samples
-
-    def condemn(self, sample: int, cause: str) -> None:
-        tar, key = self.tars[self.tar[sample]], self.rows["key"][sample].tobytes().hex()
-        self.problems.setdefault(sample, damage(tar.storage, tar.name, f"sample {key} {cause}"))
-
-    def bounds(self, member: MemberName) -> Iterator[tuple[int, int]]:
-        """Where each sample's member starts and stops in the buffer. A damaged sample's is empty."""
-        starts = self.starts + member_offset(self.rows, member)
-        stops = starts + self.rows[f"{member}_length"]
-        for sample in self.problems:
-            stops[sample] = starts[sample]
-        return zip(starts.tolist(), stops.tolist(), strict=True)
-
-
-def fetch(
-    shards: Sequence[LocatedShard], shard: np.ndarray, row: np.ndarray, buffers: Buffers, run: Map = map
-) -> Spans:
-    """Read scattered samples, given each one's position in `shards` and its row, sorted by both.
-
-    `run` maps over the requests to remote stores.
-    """
-    rows, problems = _fetch_rows(shards, shard, row, run)
-    tars = [
-        RangedFile(storage, each.tar, 0, _REMOTE_REQUEST_BYTES if storage.remote else _DISK_REQUEST_BYTES)
-        for storage, each in shards
-    ]
-    return _read_spans(tars, shard, rows, problems, buffers, run)
 
 
 def read_samples(storage: Storage, shard: Shard, rows: np.ndarray | None = None) -> Iterator[Sample]:
@@ -101,6 +48,27 @@ def read_members(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[M
     """The members of each sound row's sample, or None where it is damaged."""
     for spans in _pass_through(storage, shard, rows):
         yield from _members(spans)
+
+
+def read_tails(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[tuple[bytes, bytes]]:
+    """The JSON and the caption of these sound rows, without the tensors where the index allows and that is worth it.
+
+    Raises `DamageError` at a damaged sample.
+    """
+    if shard.version == 1:
+        yield from ((sample.json, sample.caption) for sample in read_samples(storage, shard, rows))
+        return
+    buffers = Buffers()
+    with ThreadPoolExecutor(_TAIL_THREADS) as pool:  # which starts none for a disk
+        for part in filter(len, _parts(rows)):
+            spans, samples = Scattered([(storage, shard)], np.zeros(len(part), int), part, {}), np.arange(len(part))
+            wanted = np.zeros(spans.lengths.shape, bool)
+            wanted[:, [JSON, CAPTION]] = True
+            spans.read(wanted, buffers, pool.map)
+            if spans.problems:
+                raise spans.problems[min(spans.problems)]
+            yield from zip(spans.copies(JSON, samples), spans.copies(CAPTION, samples), strict=True)
+            buffers.give_back(spans.buffer)
 
 
 def find_damaged(storage: Storage, shard: Shard, rows: np.ndarray) -> list[int]:
@@ -137,20 +105,21 @@ def read_header(storage: Storage, folder: str, name: str) -> tuple[Shard, bytes]
     data = storage.read(file, 0, index.HEADER_BYTES)
     if len(data) != index.HEADER_BYTES or data != index.with_checksum(data[:-CHECKSUM_BYTES], index.header_seed(name)):
         raise damage(storage, file, "its header's checksum differs")
-    magic, _, tensor_count, count, size, tar_hash, recipe = index.HEADER.unpack_from(data)
-    if magic != index.MAGIC or not (0 < count <= index.MAX_SAMPLES and 0 < tensor_count <= index.MAX_TENSORS):
+    magic, version, variants, tensor_count, count, size, tar_hash, recipe = index.HEADER.unpack_from(data)
+    known = magic == index.MAGIC and version in index.VERSIONS
+    if not (known and 0 < count <= index.MAX_SAMPLES and 0 < tensor_count <= index.MAX_TENSORS):
         raise damage(storage, file, "its header is out of range")
-    return Shard(folder, name, count, tensor_count, size, tar_hash), recipe
+    return Shard(folder, name, count, tensor_count, size, tar_hash, version, variants), recipe
 
 
 def read_rows(storage: Storage, shard: Shard, start: int = 0, stop: int | None = None) -> np.ndarray:
     """Consecutive rows of an index. Raises `DamageError` if any is not sound."""
     stop = shard.count if stop is None else stop
     data = storage.read(shard.index, *shard.row_range(start, stop))
-    rows, sound = _consecutive_rows(shard, start, data)
+    rows, sound = consecutive_rows(shard, start, data)
     if sound.sum() < stop - start:
         first_unsound = np.append(sound, False).argmin()
-        raise _row_damage(storage, shard, start + int(first_unsound))
+        raise row_damage(storage, shard, start + int(first_unsound))
     return rows
 
 
@@ -160,109 +129,15 @@ def salvage_rows(storage: Storage, shard: Shard) -> tuple[np.ndarray, np.ndarray
         data = storage.read(shard.index, *shard.row_range(0, shard.count))
     except MissingError:
         data = b""
-    return _consecutive_rows(shard, 0, data)
-
-
-def _consecutive_rows(shard: Shard, first: int, data: bytes) -> tuple[np.ndarray, np.ndarray]:
-    width = shard.row_bytes
-    rows = np.frombuffer(data, index.row_dtype(shard.tensor_count), len(data) // width)
-    positions = np.arange(len(rows))
-    starts, seeds = positions * width, index.row_seed(shard.name, first) + positions
-    checksums = _row_checksums(data, starts, starts + (width - CHECKSUM_BYTES), seeds)
-    return rows, _are_sound(rows, rows["row_checksum"], checksums, min(shard.size, NO_LIMIT))
-
-
-def _fetch_rows(
-    shards: Sequence[LocatedShard], shard: np.ndarray, row: np.ndarray, run: Map
-) -> tuple[np.ndarray, dict[int, DamageError]]:
-    """Scattered rows, with zeros for those that are not sound, and the errors of those."""
-    facts = [(each.row_bytes, index.row_seed(each.name, 0), min(each.size, NO_LIMIT)) for _, each in shards]
-    widths, first_seeds, tar_sizes = np.array(facts, np.int64)[shard].T
-    indexes = [RangedFile(storage, each.index, _row_gap(storage, each), NO_LIMIT) for storage, each in shards]
-    requests = Requests(indexes, shard, index.HEADER_BYTES + row * widths, widths)
-    buffer = np.zeros(requests.size, np.uint8)  # a row that never arrives stays zero, which is not sound
-    requests.read(buffer.data, run)
-
-    checksum_starts = requests.ends - CHECKSUM_BYTES
-    rows = gather(buffer, requests.starts, index.PLACE.itemsize).view(index.PLACE)[:, 0]
-    stated = gather(buffer, checksum_starts, CHECKSUM_BYTES).view("<u8")[:, 0]
-    checksums = _row_checksums(buffer.tobytes(), requests.starts, checksum_starts, first_seeds + row)
-    unsound = np.flatnonzero(~_are_sound(rows, stated, checksums, tar_sizes))
-    rows[unsound] = np.zeros((), index.PLACE)
-    problems = {}
-    for sample in unsound.tolist():
-        storage, damaged = shards[shard[sample]]
-        problems[sample] = _row_damage(storage, damaged, row[sample])
-    return rows, problems
-
-
-def _row_gap(storage: Storage, shard: Shard) -> int:
-    sample_bytes = min(shard.size, NO_LIMIT) / shard.count
-    return int(sample_bytes * _REMOTE_ROW_GAP_SHARE) if storage.remote else _DISK_ROW_GAP_BYTES
-
-
-def _row_checksums(data: bytes, starts: np.ndarray, stops: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    rows = zip(starts.tolist(), stops.tolist(), seeds.tolist(), strict=True)
-    return np.array([xxh3_64_intdigest(data[start:stop], seed) for start, stop, seed in rows], np.uint64)
-
-
-def _are_sound(rows: np.ndarray, stated: np.ndarray, checksums: np.ndarray, tar_size: np.ndarray | int) -> np.ndarray:
-    offsets, lengths = rows["offset"].astype(np.int64), rows["length"].astype(np.int64)
-    member_lengths = np.array([rows[f"{member}_length"] for member in MEMBERS], np.int64)
-    adds_up = (padded(member_lengths).sum(axis=0) == lengths) & (lengths <= index.MAX_SAMPLE_BYTES)
-    inside = (offsets >= 0) & (offsets <= tar_size - lengths)
-    return (stated == checksums) & adds_up & inside
-
-
-def _row_damage(storage: Storage, shard: Shard, row: int) -> DamageError:
-    cause = f"row {row} is wrong or missing" if storage.exists(shard.index) else "it is missing"
-    return damage(storage, shard.index, cause)
-
-
-def _read_spans(
-    tars: Sequence[RangedFile],
-    tar: np.ndarray,
-    rows: np.ndarray,
-    problems: dict[int, DamageError],
-    buffers: Buffers,
-    run: Map = map,
-) -> Spans:
-    """Read and check the span of each row, apart from those that have a problem already."""
-    spans = Spans(tars, tar, rows, np.empty(0, np.uint8), np.zeros(len(rows), np.int64), problems)
-    samples = spans.sound()
-    if not len(samples):
-        spans.buffer = buffers.take(0)
-        return spans
-    offsets, lengths = rows["offset"][samples].astype(np.int64), rows["length"][samples].astype(np.int64)
-    requests = Requests(tars, tar[samples], offsets, lengths)
-    try:
-        spans.buffer = buffers.take(requests.size)
-    except MemoryError:
-        largest = tars[tar[rows["length"].argmax()]]
-        raise damage(largest.storage, largest.name, "its index lists more bytes than memory holds") from None
-    spans.starts[samples] = requests.starts
-
-    view, starts, ends = spans.buffer.data, requests.starts.tolist(), requests.ends.tolist()
-    checksums: list[int | None] = [None] * len(samples)
-
-    def hash_spans(first: int, stop: int) -> None:
-        for span in range(first, stop):
-            checksums[span] = xxh3_64_intdigest(view[starts[span] : ends[span]])
-
-    requests.read(view, run, hash_spans)
-    stated = rows["checksum"][samples].tolist()
-    if checksums != stated:
-        for sample, found, expected in zip(samples.tolist(), checksums, stated, strict=True):
-            if found != expected:
-                spans.condemn(sample, "is missing" if found is None else "has the wrong checksum")
-    return spans
+    return consecutive_rows(shard, 0, data)
 
 
 def _pass_through(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Spans]:
     """The spans of these sound rows, a bounded number of bytes at a time. Each overwrites the one before."""
     tars, buffers = [RangedFile(storage, shard.tar, _PASS_GAP_BYTES, NO_LIMIT)], Buffers()
     for part in _parts(rows):
-        spans = _read_spans(tars, np.zeros(len(part), int), part, {}, buffers)
+        spans = Spans(tars, np.zeros(len(part), int), part, {})
+        spans.read_whole(buffers)
         yield spans
         buffers.give_back(spans.buffer)
 
@@ -280,7 +155,7 @@ def _parts(rows: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _members(spans: Spans) -> Iterator[Members | None]:
-    """In plain numbers: for a small shard, `Spans.bounds` would take longer than the reading."""
+    """In plain numbers: for a small shard, numpy would take longer than the reading."""
     view, lengths = spans.buffer.data, [spans.rows[f"{member}_length"].tolist() for member in MEMBERS]
     for sample, (start, tensors, json, caption) in enumerate(zip(spans.starts.tolist(), *lengths, strict=True)):
         if sample in spans.problems:

@@ -1,6 +1,7 @@
 """A tar holds all that its index does, so a lost index can be made again."""
 
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from xxhash import xxh3_128
 from latentcache.cache import index
 from latentcache.cache.index import Shard
 from latentcache.cache.sample import Sample, parse_ids
-from latentcache.cache.shard import BLOCK, MEMBERS, member_key, member_length, pack_sample, padded
+from latentcache.cache.shard import BLOCK, MEMBERS, IndexBuilder, member_key, member_length, padded
 from latentcache.errors import MissingError
 from latentcache.hashing import NO_ID
 from latentcache.storage import Storage
@@ -22,7 +23,13 @@ class Recovered(NamedTuple):
     rows: np.ndarray  # one whose tensors are damaged has no ids
 
     def as_listed(self, listed: Container[Shard]) -> "Recovered | None":
-        return self if self.shard in listed else None
+        """With the version of index that lists it. None if it is not listed, or its tar is not whole."""
+        if self.shard in listed:
+            return self
+        shard = replace(self.shard, version=1, variants=0)
+        if shard not in listed:
+            return None
+        return Recovered(shard, np.frombuffer(bytearray(index.reseal(self.rows, shard)), shard.row_dtype))
 
     def write_index(self, storage: Storage, recipe: bytes) -> None:
         storage.write(self.shard.index, index.pack_header(self.shard, recipe) + self.rows.tobytes())
@@ -38,24 +45,23 @@ def recover(storage: Storage, folder: str, name: str) -> Recovered | None:
 
 def _recover(storage: Storage, folder: str, name: str) -> Recovered | None:
     tar = _HashingReader(storage.blocks(f"{folder}/{name}.tar"))
-    packed_rows, intact, tensor_count = bytearray(), list[bool](), 0
+    builder, intact = IndexBuilder(name), list[bool]()
     while len(intact) < index.MAX_SAMPLES:
         offset = tar.position
         found = _read_sample(tar)
         if found is None:
             break
         sample, has_its_tensors = found
-        tensor_count = tensor_count or sample.tensor_count  # the first sample's
-        if sample.tensor_count != tensor_count:
+        if intact and sample.tensor_count != builder.tensor_count:
             break
-        _, row = pack_sample(sample, name, len(intact), offset)
-        packed_rows += row
+        builder.add(sample, offset)
         intact.append(has_its_tensors)
     if not intact:
         return None
-    rows = np.frombuffer(packed_rows, index.row_dtype(tensor_count))
+    shard = builder.shard(folder, *tar.finish())
+    rows = np.frombuffer(builder.rows, shard.row_dtype)
     rows["tensor_ids"][~np.array(intact)] = NO_ID
-    return Recovered(Shard(folder, name, len(intact), tensor_count, *tar.finish()), rows)
+    return Recovered(shard, rows)
 
 
 def _read_sample(tar: "_HashingReader") -> tuple[Sample, bool] | None:

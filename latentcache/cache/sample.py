@@ -4,7 +4,6 @@ The JSON puts heights before widths, and tops before lefts. It may be a stranger
 """
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -49,6 +48,9 @@ class Description(NamedTuple):
     crops: list[Crop]  # one for each variant
     metadata: dict[str, object]
     content: str  # the hash of the image's file, in hexadecimal
+    file_size: Size  # `original`, unless the file is a shrunken copy
+    fps: float = 0.0  # a clip's rate, and where it begins in its video
+    frame_start: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,18 +80,20 @@ class Sample:
         resized: Sequence[int],
         bucket: Sequence[int],
         crops: Sequence[Sequence[int]],
+        file_size: Sequence[int] | None = None,
     ) -> Self:
         """This runs for every sample, so it takes what the pipeline has at hand.
 
         The path and the metadata are JSON already, and a plain list may stand for each `Size` and `Crop`.
         """
         rows = ",".join([f"[{top},{left},{flipped:d}]" for top, left, flipped in crops])
+        shrunken = "" if file_size is None else f'"file_size":[{file_size[1]},{file_size[0]}],'
         entries = (
             f'"path":{path_json},'
             f'"original_size":[{original[1]},{original[0]}],'
             f'"resized_size":[{resized[1]},{resized[0]}],'
             f'"target_size":[{bucket[1]},{bucket[0]}],'
-            f'"crops":[{rows}],'
+            f'"crops":[{rows}],{shrunken}'
             f'"metadata":{metadata_json},'
             f'"content":"{content.hex()}",'
         )
@@ -166,15 +170,18 @@ def parse_description(text: bytes) -> Description | None:
     """None if it is not valid. Another writer may leave out the resized size, the metadata and the content."""
     try:
         value = json.loads(text.decode())  # given bytes, it would first guess their encoding
-        bucket = value["target_size"]
+        original, bucket = _size(*value["original_size"]), value["target_size"]
         return Description(
             str(value["path"]),
-            _size(*value["original_size"]),
+            original,
             _size(*value.get("resized_size", bucket)),
             _size(*bucket),
             _crops(value["crops"]),
             dict(value.get("metadata") or {}),
             str(value.get("content", "")),
+            _size(*value["file_size"]) if "file_size" in value else original,
+            float(value.get("fps", 0)),
+            float(value.get("frame_start", 0)),
         )
     except JSON_ERRORS:
         return None
@@ -195,73 +202,3 @@ def _crops(rows: list[list[int]]) -> list[Crop]:
     if not crops:
         raise ValueError
     return crops
-
-
-class Descriptions(NamedTuple):
-    """What a stream needs of many descriptions, by column. Its axes are a batch's, which are the JSON's."""
-
-    paths: list[str]
-    sizes: np.ndarray  # original height and width, then the bucket's
-    crops: np.ndarray  # top, left, flipped: every variant of every sample, one after another
-    variants: np.ndarray  # how many each sample has
-    metadata: list[dict[str, object]] | None
-
-
-_BLANK = Description("", Size(0, 0), Size(0, 0), Size(0, 0), [Crop(0, 0, 0)], {}, "")
-
-
-def parse_descriptions(texts: Sequence[bytes]) -> tuple[Descriptions, list[int]]:
-    """The columns, and the positions of the texts that are not valid. Those get blanks."""
-    paths, metadata, variants, invalid = [], [], [], []
-    sizes: list[int] = []
-    crops: list[int] = []
-    for position, text in enumerate(texts):
-        description = parse_description(text)
-        if description is None:
-            invalid.append(position)
-        path, original, _, bucket, own_crops, own_metadata, _ = description or _BLANK
-        paths.append(path)
-        metadata.append(own_metadata)
-        variants.append(len(own_crops))
-        sizes += original.height, original.width, bucket.height, bucket.width
-        for crop in own_crops:
-            crops += crop
-    columns = Descriptions(paths, np.reshape(sizes, (-1, 4)), np.reshape(crops, (-1, 3)), np.array(variants), metadata)
-    return columns, invalid
-
-
-# The beginning of what `Sample.of_image` writes, after a zero byte.
-_NUMBER = "[0-9]{1,9}+"
-_SIZE, _CROP = rf"\[{_NUMBER},{_NUMBER}\]", rf"\[{_NUMBER},{_NUMBER},[01]\]"
-_STRING = r'"[^"\\\0]*+(?:\\[^\0][^"\\\0]*+)*+"'
-_GEOMETRY = rf'"original_size":{_SIZE},"resized_size":{_SIZE},"target_size":{_SIZE},"crops":\[{_CROP}(?:,{_CROP})*+\]'
-_BEGINNING = re.compile(rf'\0\{{"path":({_STRING}),({_GEOMETRY})[,}}]')
-_ALL_BUT_NUMBERS = bytes(set(range(128)) - set(b"0123456789,"))
-
-
-def scan_descriptions(texts: Sequence[bytes]) -> Descriptions | None:
-    """`parse_descriptions` without the metadata, all at once: parsing each text takes longer than reading it did.
-
-    None unless every text begins as `Sample.of_image` writes it.
-    """
-    joined = b"\0".join([b"", *texts])
-    parts = _BEGINNING.split(joined.decode(errors="replace"))  # then, for each match: its two groups and the rest
-    quoted_paths, geometries = parts[1::3], parts[2::3]
-    if not len(geometries) == joined.count(0) == len(texts):
-        return None
-    try:
-        paths = json.loads(f"[{','.join(quoted_paths)}]")
-    except ValueError:
-        return None
-    # A geometry is three sizes and then its crops. In rows of three numbers, the sizes take the first two rows.
-    numbers = np.fromstring(",".join(geometries).encode().translate(None, _ALL_BUT_NUMBERS), np.int64, sep=",")
-    rows = numbers.reshape(-1, 3)
-    if len(rows) == 3 * len(texts):
-        variants = np.ones(len(texts), int)
-    else:  # four brackets open the sizes and the list of crops
-        variants = np.array([geometry.count("[") - 4 for geometry in geometries])
-    row_counts = 2 + variants
-    first_rows = np.cumsum(row_counts) - row_counts
-    original_and_bucket = numbers[3 * first_rows[:, None] + [0, 1, 4, 5]]
-    crops = np.delete(rows, [first_rows, first_rows + 1], axis=0)
-    return Descriptions(paths, original_and_bucket, crops, variants, None)

@@ -7,6 +7,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128
 
 from latentcache.cache import index
+from latentcache.cache.contents import count_variants, pack_contents
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import unique_name
 from latentcache.cache.sample import Sample
@@ -15,6 +16,7 @@ from latentcache.storage.base import disk_errors
 
 BLOCK = 512
 TAR_END = bytes(2 * BLOCK)
+LEAST_SPAN_BYTES = 5 * BLOCK  # three tar headers, the tensors and the JSON
 _BUFFER_BYTES = 256 << 10
 
 MemberName = Literal["tensors", "json", "caption"]
@@ -25,14 +27,13 @@ Length = TypeVar("Length", int, np.ndarray)
 class ShardWriter:
     """Builds one shard. It holds no file open, as a worker may have thousands of them."""
 
-    def __init__(self, storage: Storage, folder: str, recipe: bytes, generation: int) -> None:
+    def __init__(self, storage: Storage, folder: str, recipe: bytes, generation: int, name: str | None = None) -> None:
         self._storage, self._folder, self._recipe = storage, folder, recipe
-        self._name = unique_name(generation)
+        self._name = name or unique_name(generation)
         self._staged = storage.staging_path(f"{folder}/{self._name}.tar")
         self._hash = xxh3_128()
-        self._buffer, self._rows = bytearray(), bytearray()
-        self._tensor_count = self._written = 0
-        self.count = self.size = 0
+        self._buffer, self._index = bytearray(), IndexBuilder(self._name)
+        self._written = self.count = self.size = 0
 
     def __enter__(self) -> "ShardWriter":
         return self
@@ -41,20 +42,17 @@ class ShardWriter:
         self.abandon()
 
     def add(self, sample: Sample) -> None:
-        span, row = pack_sample(sample, self._name, self.count, self.size)
-        self._rows += row
-        self._tensor_count = self._tensor_count or sample.tensor_count
+        self._append(self._index.add(sample, self.size))
         self.count += 1
-        self._append(span)
 
     def close(self) -> Shard:
         with self:
             self._append(TAR_END)
             self._spill()
-            shard = Shard(self._folder, self._name, self.count, self._tensor_count, self.size, self._hash.digest())
+            shard = self._index.shard(self._folder, self.size, self._hash.digest())
             self._storage.commit(self._staged, shard.tar)
         # The index goes last: it marks the shard as complete.
-        self._storage.write(shard.index, index.pack_header(shard, self._recipe) + self._rows)
+        self._storage.write(shard.index, index.pack_header(shard, self._recipe) + self._index.rows)
         return shard
 
     def abandon(self) -> None:
@@ -78,18 +76,36 @@ class ShardWriter:
         self._buffer.clear()
 
 
-def pack_sample(sample: Sample, name: str, position: int, offset: int) -> tuple[bytes, bytes]:
-    """A sample's span in the tar of this name, and its row in the index."""
-    key = sample.key.hex()
-    parts = (
-        *_member(f"{key}.safetensors", sample.tensors),
-        *_member(f"{key}.json", sample.json),
-        *_member(f"{key}.txt", sample.caption),
-    )
-    span = b"".join(parts)
-    lengths = len(sample.tensors), len(sample.json), len(sample.caption)
-    place = (sample.key, sample.id, offset, len(span), *lengths, xxh3_64_intdigest(span))
-    return span, index.pack_row(name, position, place, sample.tensor_ids)
+class IndexBuilder:
+    """The rows of a tar's index. Each follows from its sample's members alone, wherever those came from."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self.rows = name, bytearray()
+        self.count = self.tensor_count = self._variants = 0
+
+    def add(self, sample: Sample, offset: int) -> bytes:
+        """Give the span of a sample that lies at this offset of the tar."""
+        if not self.count:
+            self.tensor_count, self._variants = sample.tensor_count, count_variants(sample)
+        if sample.tensor_count != self.tensor_count:
+            raise ValueError(f"A sample with {sample.tensor_count} slots cannot join those with {self.tensor_count}.")
+        key = sample.key.hex()
+        parts = (
+            *_member(f"{key}.safetensors", sample.tensors),
+            *_member(f"{key}.json", sample.json),
+            *_member(f"{key}.txt", sample.caption),
+        )
+        span = b"".join(parts)
+        lengths = len(sample.tensors), len(sample.json), len(sample.caption)
+        place = (sample.key, sample.id, offset, len(span), *lengths, xxh3_64_intdigest(span))
+        json_offset = BLOCK + padded(lengths[0])
+        contents = pack_contents(sample, self._variants, BLOCK, json_offset, json_offset + padded(lengths[1]))
+        self.rows += index.pack_row(self._name, self.count, place, sample.tensor_ids + contents)
+        self.count += 1
+        return span
+
+    def shard(self, folder: str, size: int, tar_hash: bytes) -> Shard:
+        return Shard(folder, self._name, self.count, self.tensor_count, size, tar_hash, index.VERSION, self._variants)
 
 
 def padded(length: Length) -> Length:

@@ -20,15 +20,17 @@ def forge_row(cache, row, field_offset, value):
     """Change four bytes of a row and give it the right checksum, as docs/format.md describes."""
     shard = cache.shard(0)
     with open(cache.storage.url(shard.index), "r+b") as file:
-        file.seek(60 + 88 * row)
-        data = bytearray(file.read(80))
+        file.seek(60 + 240 * row)
+        data = bytearray(file.read(232))
         struct.pack_into("<I", data, field_offset, value)
-        file.seek(60 + 88 * row)
+        file.seek(60 + 240 * row)
         file.write(data + struct.pack("<Q", xxh3_64_intdigest(data, int(shard.name[-15:], 16) + 1 + row)))
 
 
 @pytest.mark.parametrize(
-    ("field_offset", "value"), [(32, 1 << 30), (36, 1 << 31), (48, 5000)], ids=["beyond", "negative", "json length"]
+    ("field_offset", "value"),
+    [(32, 1 << 30), (36, 1 << 31), (48, 5000), (216, 1 << 20), (220, (1 << 32) - 1), (184, 0)],
+    ids=["beyond", "negative", "json length", "slot's offset", "slot's length", "path outside the json"],
 )
 def test_an_impossible_row_under_a_right_checksum_is_damage_to_every_reader(tmp_path, field_offset, value):
     cache = write_cache(tmp_path / "cache", [Part(3)])

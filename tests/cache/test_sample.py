@@ -5,7 +5,8 @@ import json
 import pytest
 from xxhash import xxh3_64_hexdigest
 
-from latentcache.cache.sample import Crop, Sample, parse_descriptions, scan_descriptions
+from latentcache.cache.sample import Crop, Sample
+from latentcache.cache.scanning import parse_descriptions, scan_descriptions
 from latentcache.errors import DamageError
 from latentcache.sizes import Corner, Size
 
@@ -61,6 +62,7 @@ def test_the_bulk_path_and_the_parser_give_the_same_columns(variants):
     assert invalid == []
     for columns in (parsed, scan_descriptions(texts)):
         assert columns.paths == PATHS and columns.variants.tolist() == variants
+        assert columns.contents == [CONTENT.hex()] * 4
         assert columns.sizes.tolist() == [[600, 1000, 48, 96]] * 4
         assert columns.crops.tolist() == [[8, 5 + n, n % 2] for count in variants for n in range(count)]
 

@@ -12,24 +12,19 @@ from torch.nn.functional import avg_pool2d, pixel_unshuffle
 
 from latentcache.cache.buffers import aligned, gather
 from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.errors import LatentCacheError
 from latentcache.sizes import Size
-from latentcache.stream.batches.load import (
-    ABSENT,
-    CROP_TOP_LEFT,
-    FLIPPED,
-    ORIGINAL_SIZE,
-    TARGET_SIZE,
-    TIME_IDS,
-    Load,
-    LoadedEmbeddings,
-)
+from latentcache.stream.batches.companions import FEATURE_TENSOR
+from latentcache.stream.batches.images import ABSENT, CROP_TOP_LEFT, FLIPPED, ORIGINAL_SIZE, TARGET_SIZE, TIME_IDS
+from latentcache.stream.batches.load import Load
 from latentcache.stream.batches.schema import BatchSchema
+from latentcache.stream.batches.stored import TORCH_DTYPES, SlotValue
 from latentcache.stream.options import Batch, BatchOptions
 from latentcache.stream.order.permutations import draw
 
 _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
 # Views are taken in numpy where they can be: each call to torch gives up the interpreter lock.
-_NUMPY = {torch.float16: "<f2", torch.float32: "<f4", torch.uint8: "u1"}
+_NUMPY = {"F16": "<f2", "F32": "<f4", "U8": "u1"}
 _VALUES_AT_ONCE = 2 << 20
 _LARGE = 32 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
 
@@ -103,8 +98,11 @@ class Assembler:
             batch["masks"] = (avg_pool2d(masks, self._fold) if self._fold > 1 else masks).to(self._dtype)
         if load.metadata:
             batch["metadata"] = {name: values[samples] for name, values in load.metadata.items()}
+        if load.features:
+            batch["features"] = {name: self._feature(values[samples], name) for name, values in load.features.items()}
         if load.embeddings:
-            batch = {name: self._text(load.embeddings, samples, name) for name in self._schema.empty_text} | batch
+            names = self._schema.empty_text.layout
+            batch = {name: self._text(load.embeddings[samples], name) for name in names} | batch
         return batch
 
     def _latents(self, load: Load, samples: Picked, bucket: Size, mean: str, logvar: str) -> Tensor:
@@ -131,14 +129,14 @@ class Assembler:
         self, load: Load, samples: Picked, bucket: Size, name: str, then: InPlace = lambda tensor: tensor
     ) -> Tensor:
         """One kind of tensor for a batch, as float32 on the device."""
-        dtype, shape = self._schema.stored(name, bucket)
-        starts, length = load.starts[name][samples], prod(shape) * dtype.itemsize
+        dtype, shape = expected = self._schema.stored(name, bucket)
+        starts, length = load.starts[name][samples], expected.length
         start_list = starts.tolist()
         if length < _LARGE and ABSENT not in start_list:
             small = gather(load.buffer, starts, length).view(_NUMPY[dtype]).reshape(-1, *shape)
             return then(self._send(torch.from_numpy(small)).float())
         # A device is sent the stored dtype, which is half the bytes.
-        stacked = self._empty((len(start_list), *shape), torch.float32 if self._on_cpu else dtype)
+        stacked = self._empty((len(start_list), *shape), torch.float32 if self._on_cpu else TORCH_DTYPES[dtype])
         for row, start in zip(stacked.unbind(), start_list, strict=True):
             if start != ABSENT:
                 stored = np.ndarray(shape, _NUMPY[dtype], load.buffer, start)
@@ -149,19 +147,27 @@ class Assembler:
                 then(row)  # while it is still in the processor's cache
         return stacked if self._on_cpu else then(self._send(stacked).float())
 
-    def _text(self, embeddings: LoadedEmbeddings, samples: slice, name: str) -> Tensor:
+    def _text(self, embeddings: list[SlotValue], name: str) -> Tensor:
         """One tensor of the embeddings, padded with zeros to the longest in the batch."""
-        empty, tensors = self._schema.empty_text[name], []
-        for start, layout in zip(embeddings.starts[samples], embeddings.layouts[samples], strict=True):
-            if layout is None:
-                tensors.append(empty)
-            else:
-                dtype, shape, offset, length = layout[name]
-                tensors.append(_view(embeddings.buffer, start + offset, length, dtype).view(shape))
-        stacked = self._empty((len(tensors), max(map(len, tensors)), *empty.shape[1:]), empty.dtype)
+        tensors = [embedding.tensor(name) for embedding in embeddings]
+        stacked = self._empty((len(tensors), max(map(len, tensors)), *tensors[0].shape[1:]), tensors[0].dtype)
         for row, tensor in zip(stacked, tensors, strict=True):
             row[: len(tensor)] = tensor
             row[len(tensor) :] = 0
+        return self._deliver(stacked)
+
+    def _feature(self, values: list[SlotValue], name: str) -> Tensor:
+        tensors = [value.tensor(FEATURE_TENSOR) for value in values]
+        kinds = sorted({f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tensors})
+        if len(kinds) > 1:
+            raise LatentCacheError(
+                f"The feature {name!r} is both {kinds[0]} and {kinds[1]} in one bucket, so it cannot be stacked. "
+                "Encode it again under another version, with one shape and type for each size of crop."
+            )
+        stacked = self._empty((len(tensors), *tensors[0].shape), tensors[0].dtype)
+        return self._deliver(torch.stack(tensors, out=stacked))
+
+    def _deliver(self, stacked: Tensor) -> Tensor:
         stacked = self._send(stacked)
         return stacked.to(self._dtype) if stacked.is_floating_point() else stacked
 
@@ -179,8 +185,3 @@ class Assembler:
     def _constant(self, values: tuple[float, ...]) -> Tensor:
         tensor = torch.tensor(values, dtype=torch.float32, device=self._device)
         return tensor.view(-1, 1, 1)
-
-
-def _view(buffer: np.ndarray, start: int, length: int, dtype: torch.dtype) -> Tensor:
-    data = buffer[start : start + length]
-    return torch.from_numpy(data.copy() if start % dtype.itemsize else data).view(dtype)

@@ -1,22 +1,47 @@
-"""Caption augmentation, decided by each sample's own random bits."""
+"""Which caption a sample shows, and its augmentation, decided by the sample's own random bits."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from latentcache.cache.entries import entries, lines
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.permutations import draw
 
-_LINE, _TAGS = range(2)
+_LINE, _TAGS, _FIELD, _ENTRY = range(4)
+_BITS = 1 << 64
 
 
-def augment(caption: str, bits: int, options: BatchOptions) -> str:
-    if options.pick_line:
-        lines = [line for line in map(str.strip, caption.split("\n")) if line] or [""]
-        caption = lines[draw(bits, _LINE) % len(lines)]
-    if options.shuffle_tags:
-        numbered = enumerate(caption.split("\n"))
-        caption = "\n".join(_shuffle_tags(line, options.keep_tags, draw(bits, _TAGS, n)) for n, line in numbered)
-    return caption
+class Choice(NamedTuple):
+    field: str | None  # None if the sample has no caption at all
+    text: str
 
 
-def _shuffle_tags(line: str, keep: int, bits: int) -> str:
+def choose(values: Mapping[str, object], bits: int, options: BatchOptions) -> Choice:
+    """One of the fields that have a value, by their shares; then one of a list's entries, or a string's lines."""
+    offered = {field: texts for field in options.captions if (texts := entries(values[field]))}
+    if not offered:
+        return Choice(None, "")
+    point = draw(bits, _FIELD) / _BITS * sum(options.captions[field] for field in offered)
+    for field in offered:
+        point -= options.captions[field]
+        if point < 0:
+            break
+    texts = offered[field]
+    if isinstance(values[field], list):
+        return Choice(field, texts[draw(bits, _ENTRY) % len(texts)])
+    return Choice(field, pick_line(texts[0], bits) if options.pick_line else texts[0])
+
+
+def pick_line(caption: str, bits: int) -> str:
+    found = lines(caption) or [""]
+    return found[draw(bits, _LINE) % len(found)]
+
+
+def shuffle_tags(caption: str, bits: int, keep: int) -> str:
+    return "\n".join(_shuffle_line(line, keep, draw(bits, _TAGS, n)) for n, line in enumerate(caption.split("\n")))
+
+
+def _shuffle_line(line: str, keep: int, bits: int) -> str:
     tags = [tag for tag in map(str.strip, line.split(",")) if tag]
     for last in range(len(tags) - 1, keep, -1):
         other = keep + draw(bits, last) % (last + 1 - keep)

@@ -1,37 +1,37 @@
 """A load: one rank's samples for several steps, fetched together and laid out by column."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from latentcache.cache import Shard, tables
+from latentcache.cache import tables
 from latentcache.cache.buffers import Buffers
+from latentcache.cache.column import CAPTION
+from latentcache.cache.entries import text_id
 from latentcache.cache.ranges import Map
-from latentcache.cache.reader import Spans, fetch
-from latentcache.cache.sample import Descriptions
-from latentcache.errors import DamageError
-from latentcache.stream.batches import members
-from latentcache.stream.batches.captions import augment
-from latentcache.stream.batches.members import Layout
+from latentcache.cache.rows import LocatedShard
+from latentcache.cache.spans import Scattered
+from latentcache.cache.tensors import Layout
+from latentcache.errors import DamageError, LatentCacheError
+from latentcache.stream.batches.captions import choose, pick_line, shuffle_tags
+from latentcache.stream.batches.columns import ServedColumn
+from latentcache.stream.batches.companions import blank_feature, find_slots, is_feature, locate, read_slots
+from latentcache.stream.batches.images import ABSENT, Images, hexadecimal
 from latentcache.stream.batches.schema import BatchSchema
+from latentcache.stream.batches.stored import SlotValue
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.permutations import below, draw
 from latentcache.stream.order.schedule import RankSamples
 
 _VARIANT, _DROPOUT, _CAPTION, _NOISE = range(4)  # independent uses of a sample's random bits
-_ROW_BITS = 32  # a shard and a row are packed into one number, which sorts in stored order
 _FLOAT_STEPS = 1 << 53
-_KEY_BYTES = 16
-ABSENT = -1  # in place of a tensor's start, or of a layout's number
-
-# The columns of `Load.geometry`. Each pair has the height first.
-ORIGINAL_SIZE, CROP_TOP_LEFT, TARGET_SIZE, FLIPPED = slice(0, 2), slice(2, 4), slice(4, 6), 6
-TIME_IDS = slice(0, 6)
 
 T = TypeVar("T")
+FindSlots = Callable[[Scattered, np.ndarray], np.ndarray]  # from companions' rows, and which of them each sample has
 
 
 class DamagedSample(NamedTuple):
@@ -41,148 +41,173 @@ class DamagedSample(NamedTuple):
 
 
 @dataclass
-class LoadedEmbeddings:
-    buffer: np.ndarray
-    starts: list[int]
-    layouts: list[Layout | None]  # None takes the empty caption's
-
-
-@dataclass
 class Load:
     """Every column has an entry for each sample, in the order of the steps."""
 
     buffer: np.ndarray
-    strings: dict[str, list[str]]  # keys, paths, subsets, captions
+    strings: dict[str, list[str]]  # captions, keys, ids, paths, subsets, sources
     geometry: np.ndarray
     weights: np.ndarray
     noise: np.ndarray  # seeds for the posterior
     starts: dict[str, np.ndarray]  # of each kind of tensor in the buffer
     metadata: dict[str, list[object]]
     columns: set[str]  # of metadata that any of the samples has
-    embeddings: LoadedEmbeddings | None
-    damaged: dict[int, DamagedSample]  # by position in the load
+    embeddings: list[SlotValue] = field(default_factory=list)
+    features: dict[str, list[SlotValue]] = field(default_factory=dict)
+    companion_buffers: list[np.ndarray] = field(default_factory=list)
+    # By position in the load:
+    damaged: dict[int, DamagedSample] = field(default_factory=dict)
+    lacking: dict[int, LatentCacheError] = field(default_factory=dict)
+
+
+class _Located(NamedTuple):
+    """A load's samples in their latent shards."""
+
+    shard: np.ndarray
+    row: np.ndarray
+    spans: Scattered
+    span: np.ndarray
 
 
 class Loader:
-    """A sample may come several times in a load, but its span is read once. `span` holds each sample's."""
-
     def __init__(self, mix: Mix, schema: BatchSchema, options: BatchOptions, buffers: Buffers, run: Map) -> None:
         self._mix, self._schema, self._options, self._buffers, self._run = mix, schema, options, buffers, run
         self._subsets = [subset.name for subset in mix.subsets]
 
     def load(self, samples: RankSamples) -> Load:
-        shard, row, _ = samples.places
-        stored, span = np.unique(shard << _ROW_BITS | row, return_inverse=True)
-        spans = self._fetch(stored, tables.shard_of)
-        described = members.descriptions(spans, metadata=bool(self._options.metadata))
-        keys = np.ascontiguousarray(spans.rows["key"])[span]
+        schema, (shard, row, _) = self._schema, samples.places
+        spans, span = locate(shard, row, self._latent_shard, self._run)
+        keys, cache, span_list = spans.rows["key"][span], self._mix.cache_of[shard], span.tolist()
+        bits = draw(samples.salt, *keys.view("<u8").reshape(-1, 2).T)
 
-        key_halves = keys.view("<u8").reshape(-1, 2).T
-        bits = draw(samples.salt, *key_halves)
-        variant = below(draw(bits, _VARIANT), described.variants[span])
-        dropped = below(draw(bits, _DROPOUT), _FLOAT_STEPS) < self._options.caption_dropout * _FLOAT_STEPS
+        with_json = np.zeros(len(spans.rows), bool)
+        with_json[span] = schema.fields.needs_json[cache]
+        images = Images(spans, span, schema, samples.bucket, schema.has_masks[cache])
+        images.read(draw(bits, _VARIANT), with_json, self._buffers, self._run)
+        values, columns = schema.fields.read(shard, row, _pick(images.metadata(with_json), span_list), self._run)
+        captions, fields = self._captions(values | {CAPTION: _pick(images.captions(), span_list)}, bits)
 
-        starts = self._find_tensors(spans, span, samples.bucket, variant)
-        embeddings = self._embeddings(stored, spans, span, dropped) if self._schema.empty_text else None
-
-        damaged = np.flatnonzero(np.isin(span, list(spans.problems)))  # only now has everything been checked
-        weights = samples.real.astype(np.float32)
-        weights[damaged] = 0
-        for column in starts.values():
-            column[damaged] = ABSENT
-
-        span_list = span.tolist()
+        subset = self._mix.subset_of[shard].tolist()
         strings = {
-            "captions": self._captions(_pick(members.captions(spans), span_list), bits, dropped),
-            "keys": keys.tobytes().hex(" ", _KEY_BYTES).split(),
-            "paths": _pick(described.paths, span_list),
-            "subsets": _pick(self._subsets, self._mix.subset_of[shard].tolist()),
+            "captions": captions,
+            "keys": hexadecimal(keys),
+            "ids": _pick(images.ids, span_list),
+            "paths": _pick(images.paths, span_list),
+            "subsets": _pick(self._subsets, subset),
+            "sources": _pick(schema.sources, subset),
         }
-        metadata = _pick(described.metadata, span_list) if described.metadata and self._options.metadata else []
-        return Load(
+        load = Load(
             buffer=spans.buffer,
             strings=strings,
-            geometry=_geometry(described, span, variant),
-            weights=weights,
+            geometry=images.geometry,
+            weights=samples.real.astype(np.float32),
             noise=draw(bits, _NOISE),
-            starts=starts,
-            metadata={name: [values.get(name) for values in metadata] for name in self._options.metadata},
-            columns=set().union(*metadata),
-            embeddings=embeddings,
-            damaged={
-                position: DamagedSample(int(shard[position]), int(row[position]), spans.problems[span_list[position]])
-                for position in damaged.tolist()
-            },
+            starts=images.starts,
+            metadata={name: values[name] for name in self._options.metadata},
+            columns=columns,
         )
+        located = _Located(shard, row, spans, span)
+        if schema.text:
+            self._add_embeddings(load, located, fields)
+        for name, served in schema.features.items():
+            load.features[name] = self._features(load, located, served, images.variant, samples.bucket)
+        self._mark_damaged(load, located)  # only now has everything been checked
+        return load
 
     def release(self, load: Load) -> None:
-        if load.embeddings:
-            self._buffers.give_back(load.embeddings.buffer)
-        self._buffers.give_back(load.buffer)
+        for buffer in (*reversed(load.companion_buffers), load.buffer):  # so that each is taken for the same use again
+            self._buffers.give_back(buffer)
 
-    def _fetch(self, stored: np.ndarray, shard_of: Callable[[np.void], Shard]) -> Spans:
-        shards, shard = np.unique(stored >> _ROW_BITS, return_inverse=True)
-        rows = stored & ((1 << _ROW_BITS) - 1)
-        storages = [self._mix.caches[cache].storage for cache in self._mix.cache_of[shards].tolist()]
-        located = list(zip(storages, map(shard_of, self._mix.shards[shards]), strict=True))
-        return fetch(located, shard, rows, self._buffers, self._run)
+    def _latent_shard(self, shard: int) -> LocatedShard:
+        return self._mix.caches[self._mix.cache_of[shard]].storage, tables.shard_of(self._mix.shards[shard])
 
-    def _find_tensors(
-        self, spans: Spans, span: np.ndarray, bucket: np.ndarray, variant: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        """Where each sample's tensors begin. Samples of one layout, bucket and variant are one case, looked up once."""
-        layouts, layout_of_span = members.layouts(spans)
-        layout = layout_of_span[span]
-        coordinates = (layout - ABSENT, bucket, variant)  # none is negative
-        case_of = np.ravel_multi_index(coordinates, [int(column.max()) + 1 for column in coordinates])
-        starts = {name: np.full(len(span), ABSENT) for name in self._schema.names}
-        for case in np.unique(case_of):
-            alike = np.flatnonzero(case_of == case)
-            first, offsets = alike[0], None
-            if layout[first] != ABSENT:
-                size = self._mix.buckets[bucket[first]]
-                offsets = self._schema.offsets(layouts[layout[first]], size, int(variant[first]))
-            if offsets is None:
-                for misfit in span[alike].tolist():
-                    spans.condemn(misfit, "lacks the tensors that its bucket and recipe call for")
-                continue
-            for name, offset in offsets.items():
-                starts[name][alike] = spans.starts[span[alike]] + offset
-        return starts
-
-    def _embeddings(self, stored: np.ndarray, images: Spans, span: np.ndarray, dropped: np.ndarray) -> LoadedEmbeddings:
-        texts = self._fetch(stored, _companion_of)
-        layouts, layout_of_span = members.layouts(texts)
-        # ABSENT picks a list's last entry, so that is where its value goes.
-        fits = np.array([*map(self._schema.fits_text, layouts), False])[layout_of_span]
-        for misfit in np.flatnonzero(~fits | (texts.rows["key"] != images.rows["key"])).tolist():
-            texts.condemn(misfit, "does not hold its image's text embedding")
-        images.problems = texts.problems | images.problems
-        layout_of_span[list(images.problems)] = ABSENT
-        chosen = np.where(dropped, ABSENT, layout_of_span[span]).tolist()
-        return LoadedEmbeddings(texts.buffer, texts.starts[span].tolist(), _pick([*layouts, None], chosen))
-
-    def _captions(self, captions: list[str], bits: np.ndarray, dropped: np.ndarray) -> list[str]:
-        if self._options.pick_line or self._options.shuffle_tags:
-            pairs = zip(captions, draw(bits, _CAPTION).tolist(), strict=True)
-            captions = [augment(caption, own_bits, self._options) for caption, own_bits in pairs]
+    def _captions(self, values: dict[str, list], bits: np.ndarray) -> tuple[list[str], list[str | None]]:
+        """Each sample's caption, and the field that it is from: None for one that is to count as empty."""
+        options, captions = self._options, values[CAPTION]
+        fields: list[str | None] = [CAPTION] * len(captions)
+        own_bits = draw(bits, _CAPTION).tolist()
+        if set(options.captions) != {CAPTION}:
+            rows = ({name: values[name][position] for name in options.captions} for position in range(len(captions)))
+            chosen = [choose(row, own, options) for row, own in zip(rows, own_bits, strict=True)]
+            captions, fields = [choice.text for choice in chosen], [choice.field for choice in chosen]
+        elif options.pick_line:
+            captions = list(map(pick_line, captions, own_bits))
+            fields = [CAPTION if caption else None for caption in captions]
+        if options.shuffle_tags:
+            captions = list(map(partial(shuffle_tags, keep=options.keep_tags), captions, own_bits))
+        dropped = below(draw(bits, _DROPOUT), _FLOAT_STEPS) < options.caption_dropout * _FLOAT_STEPS
         for position in np.flatnonzero(dropped).tolist():
-            captions[position] = ""
-        return captions
+            captions[position], fields[position] = "", None
+        return captions, fields
 
+    def _add_embeddings(self, load: Load, located: _Located, fields: list[str | None]) -> None:
+        """A slot is found by the id of the very text that is shown. The source's whole caption has the first."""
+        load.embeddings = [self._schema.empty_text] * len(fields)
+        captions, caches = load.strings["captions"], self._mix.cache_of[located.shard].tolist()
+        for name, served in self._schema.text.items():
+            positions = self._askable(load, located, served, np.array([own == name for own in fields]))
+            ids: list[bytes | None] = [None] * len(positions)
+            if name != CAPTION or self._options.pick_line:
+                ids = [text_id(served.recipe_ids[caches[at]], captions[at]) for at in positions.tolist()]
+            found = self._values(load, located, served, positions, partial(find_slots, ids=ids), self._schema.fits_text)
+            for position, value in found.items():
+                load.embeddings[position] = value
 
-def _companion_of(row: np.void) -> Shard:
-    companion = tables.companion_of(row)
-    assert companion is not None  # the schema has checked that every shard has one
-    return companion
+    def _features(
+        self, load: Load, located: _Located, served: ServedColumn, variant: np.ndarray, bucket: np.ndarray
+    ) -> list[SlotValue]:
+        positions = self._askable(load, located, served, np.ones(len(variant), bool))
+        found = self._values(load, located, served, positions, lambda *_: variant[positions], is_feature)
+        buckets = bucket.tolist()
+        blanks = {buckets[position]: SlotValue(value.layout) for position, value in found.items()}
+        for own in set(buckets) - blanks.keys():
+            blanks[own] = blank_feature(self._mix, served, self._mix.buckets[own])
+        return [found.get(position) or blanks[own] for position, own in enumerate(buckets)]
 
+    def _askable(self, load: Load, located: _Located, served: ServedColumn, wanted: np.ndarray) -> np.ndarray:
+        """The positions of the wanted samples that are sound so far, and whose shards have a companion."""
+        wanted = wanted & located.spans.sound()[located.span]
+        accompanied = served.table["size"][located.shard] > 0
+        self._note_lacking(load, located, served, np.flatnonzero(wanted & ~accompanied).tolist())
+        return np.flatnonzero(wanted & accompanied)
 
-def _geometry(described: Descriptions, span: np.ndarray, variant: np.ndarray) -> np.ndarray:
-    first_crop = np.cumsum(described.variants) - described.variants
-    sizes, crops = described.sizes[span], described.crops[first_crop[span] + variant]
-    original_size, target_size = sizes[:, :2], sizes[:, 2:]
-    top_left, flipped = crops[:, :2], crops[:, 2:]
-    return np.hstack([original_size, top_left, target_size, flipped])
+    def _values(
+        self,
+        load: Load,
+        located: _Located,
+        served: ServedColumn,
+        positions: np.ndarray,
+        find: FindSlots,
+        fits: Callable[[Layout], bool],
+    ) -> dict[int, SlotValue]:
+        """By position, apart from those that turn out to be damaged or lacking."""
+        if not len(positions):
+            return {}
+        spans, span = locate(located.shard[positions], located.row[positions], served.companion, self._run)
+        own_span = located.span[positions]
+        for stranger in span[spans.rows["key"][span] != located.spans.rows["key"][own_span]].tolist():
+            spans.condemn(stranger, f"does not hold its image's {served.what}")
+        values = read_slots(spans, span, find(spans, span), fits, self._buffers, self._run)
+        load.companion_buffers.append(spans.buffer)
+        for at in np.flatnonzero(~spans.sound()[span]).tolist():
+            located.spans.problems.setdefault(int(own_span[at]), spans.problems[span[at]])
+        found = {position: value for position, value in zip(positions.tolist(), values, strict=True) if value}
+        sound = positions[spans.sound()[span]].tolist()
+        self._note_lacking(load, located, served, [position for position in sound if position not in found])
+        return found
+
+    def _note_lacking(self, load: Load, located: _Located, served: ServedColumn, positions: list[int]) -> None:
+        for position in positions:
+            load.lacking[position] = served.lack(located.shard[position], load.strings["keys"][position])
+
+    def _mark_damaged(self, load: Load, located: _Located) -> None:
+        shard, row, spans, span = located
+        damaged = np.flatnonzero(~spans.sound()[span])
+        load.weights[damaged] = 0
+        for column in load.starts.values():
+            column[damaged] = ABSENT
+        for at in damaged.tolist():
+            load.damaged[at] = DamagedSample(int(shard[at]), int(row[at]), spans.problems[span[at]])
 
 
 def _pick(values: Sequence[T], positions: list[int]) -> list[T]:

@@ -1,5 +1,6 @@
 """The threads that keep batches ready. They live as long as one loop over the stream."""
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -67,7 +68,7 @@ def prefetch(
         def load(steps: list[Step]) -> tuple[list[Step], Load]:
             return steps, loader.load(schedule.samples(steps, rank))
 
-        groups = _groups(schedule, position, load_bytes, with_text=bool(schema.empty_text))
+        groups = _groups(schedule, position, load_bytes, (schedule.mix.sample_bytes + schema.companion_bytes).tolist())
         loads = _ahead(threads(loads_ahead), load, groups, loads_ahead)
         ready = _batches(loads, schedule, loader, assembler, batch_options)
         if batch_options.transform or batch_options.device.type != "cpu":
@@ -77,14 +78,15 @@ def prefetch(
 
 
 def _shut_down(pool: ThreadPoolExecutor) -> None:
+    if sys.is_finalizing():  # the pool's threads have ended, and its module may be gone
+        return
     # The garbage collector may close a forgotten loop in a thread that the pool is itself waiting for.
     inside = threading.current_thread().name.startswith(("latentcache", "fsspec"))
     pool.shutdown(wait=not inside, cancel_futures=True)
 
 
-def _groups(schedule: Schedule, position: Position, load_bytes: int, with_text: bool) -> Iterator[list[Step]]:
+def _groups(schedule: Schedule, position: Position, load_bytes: int, sample_bytes: list[float]) -> Iterator[list[Step]]:
     """Steps to load together. The more there are, the more of a block is read in one request."""
-    sample_bytes = (schedule.mix.sample_bytes + schedule.mix.text_bytes * with_text).tolist()
     group: list[Step] = []
     group_bytes, most_steps = 0.0, 1
     for step in schedule.steps(position):
@@ -107,6 +109,9 @@ def _batches(
         ends = zip(steps, accumulate(step.size for step in steps), strict=True)
         ranges = [BatchRange(slice(end - step.size, end), schedule.mix.buckets[step.bucket]) for step, end in ends]
         for step, (samples, _), batch in zip(steps, ranges, assembler.assemble(load, ranges), strict=True):
+            for position in range(samples.start, samples.stop) if load.lacking else ():
+                if position in load.lacking:
+                    raise load.lacking[position]
             batch["loss_divisor"] = max(step.real, 1) / schedule.world_size
             damaged = [sample for position, sample in load.damaged.items() if samples.start <= position < samples.stop]
             yield Ready(step, options.transform(batch) if options.transform else batch, damaged, load.columns)

@@ -1,26 +1,27 @@
 """The tensors that a stream's batches hold, as the caches' recipes and the options decide."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from latentcache.cache import Cache, index, layout
-from latentcache.cache.buffers import Buffers, gather
 from latentcache.cache.damage import damage
-from latentcache.cache.reader import fetch
-from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, tensor_name
+from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.cache.tensors import ITEM_BYTES, Layout
 from latentcache.checks import check_choice
-from latentcache.errors import LatentCacheError, UsageError
+from latentcache.errors import UsageError
 from latentcache.sizes import Size
-from latentcache.stream.batches import members
-from latentcache.stream.batches.members import Layout
+from latentcache.stream.batches.columns import ServedColumn, choose_features, choose_text, lack
+from latentcache.stream.batches.companions import read_firsts
+from latentcache.stream.batches.fields import FieldReader
+from latentcache.stream.batches.stored import SlotValue
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 
-_LATENT_DTYPES = {"float16": torch.float16, "float32": torch.float32}
+_LATENT_DTYPES = {"float16": "F16", "float32": "F32"}
 
 
 class Shape(NamedTuple):
@@ -34,12 +35,12 @@ class Shape(NamedTuple):
 class StoredTensor(NamedTuple):
     """What a shard must hold for one of a sample's tensors."""
 
-    dtype: torch.dtype
+    dtype: str  # as safetensors names it
     shape: Shape
 
     @property
     def length(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
+        return prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
 class BatchSchema:
@@ -54,11 +55,19 @@ class BatchSchema:
                 f"{cache.storage.root} holds only the posterior's mean. "
                 "Encode it with --logvar, or leave out posterior='sample'."
             )
-        paired = bool(cache.snapshot.options.get("pairs"))
-        masked = any(other.snapshot.options.get("masks") for other in mix.caches)
+        self.buckets = mix.buckets
+        self.has_masks = np.array([MASK in each.snapshot.kinds for each in mix.caches])
+        paired, masked = PAIR in cache.snapshot.kinds, self.has_masks.any()
         is_read = {LATENT: True, LOGVAR: sampled, PAIR: paired, PAIR_LOGVAR: paired and sampled, MASK: masked}
         self.names = [name for name in is_read if is_read[name]]
-        self.empty_text = _read_empty_text(mix) if _wants_text(mix.caches, options) else {}
+        self.sources = _name_sources(mix)
+
+        self.fields = FieldReader(mix, options)
+        self.text = choose_text(mix, options, self.fields.caption_fields)
+        self.features = choose_features(mix, options)
+        self.empty_text = _read_empty_text(mix.caches, [*self.text.values()]) if self.text else SlotValue({})
+        served = [*self.text.values(), *self.features.values()]
+        self.companion_bytes = sum(mix.mean_by_bucket(column.table["size"]) for column in served)  # for each bucket
 
     def _read_recipe(self, cache: Cache, mix: Mix) -> None:
         recipe = cache.snapshot.recipe
@@ -85,7 +94,7 @@ class BatchSchema:
     def stored(self, name: str, bucket: Size) -> StoredTensor:
         height, width = bucket.height // self.factor, bucket.width // self.factor
         if name == MASK:
-            return StoredTensor(torch.uint8, Shape(1, height, width))
+            return StoredTensor("U8", Shape(1, height, width))
         return StoredTensor(self._dtype, Shape(self.channels, height, width))
 
     def shape(self, bucket: Size) -> Shape:
@@ -93,25 +102,13 @@ class BatchSchema:
         fold = self.normalisation.fold
         return Shape(self.channels * fold**2, bucket.height // self.factor // fold, bucket.width // self.factor // fold)
 
-    def offsets(self, layout: Layout, bucket: Size, variant: int) -> dict[str, int] | None:
-        """Where a variant's tensors lie in a span, or None if they are not what they should be."""
-        offsets = {}
-        for name in self.names:
-            tensor = layout.get(tensor_name(name, variant))
-            if tensor is None and name == MASK:  # from a cache without masks, mixed with one that has them
-                continue
-            if tensor is None or (tensor.dtype, tensor.shape) != self.stored(name, bucket):
-                return None
-            offsets[name] = tensor.offset
-        return offsets
-
     def fits_text(self, layout: Layout) -> bool:
         """Whether an embedding can share a batch with the empty caption's: only first axes may differ."""
-        return layout.keys() == self.empty_text.keys() and all(
-            (len(layout[name].shape), layout[name].dtype, layout[name].shape[1:])
-            == (empty.ndim, empty.dtype, empty.shape[1:])
-            for name, empty in self.empty_text.items()
-        )
+        return _open_ended(layout) == _open_ended(self.empty_text.layout)
+
+
+def _open_ended(layout: Layout) -> dict[str, object]:
+    return {name: (tensor.dtype, len(tensor.shape), tensor.shape[1:]) for name, tensor in layout.items()}
 
 
 def _require_alike(caches: Sequence[Cache]) -> None:
@@ -128,7 +125,7 @@ def _require_alike(caches: Sequence[Cache]) -> None:
 
 def _what_must_match(cache: Cache) -> dict[str, object]:
     snapshot = cache.snapshot
-    return {**snapshot.recipe, "normalisation": snapshot.normalisation, "pairs": bool(snapshot.options.get("pairs"))}
+    return {**snapshot.recipe, "normalisation": snapshot.normalisation, "pairs": PAIR in snapshot.kinds}
 
 
 def _choose_model(caches: Sequence[Cache], asked: str | None) -> str:
@@ -144,36 +141,29 @@ def _choose_model(caches: Sequence[Cache], asked: str | None) -> str:
     return asked or models[0]
 
 
-def _wants_text(caches: Sequence[Cache], options: BatchOptions) -> bool:
-    texts = [cache.snapshot.text for cache in caches]
-    asked = any(texts) if options.text_embeddings is None else options.text_embeddings
-    if not asked:
-        return False
-    for cache, text in zip(caches, texts, strict=True):
-        if text is None or (texts[0] and not text.identity.mixes_with(texts[0].identity)):
-            lack = "no text embeddings" if text is None else f"other text embeddings than {caches[0].storage.root}"
-            raise UsageError(
-                f"{cache.storage.root} has {lack}. Encode it with --text-embeddings, or pass text_embeddings=False."
-            )
-    if options.pick_line or options.shuffle_tags:
-        raise UsageError(
-            f"{'shuffle_tags' if options.shuffle_tags else 'pick_line'} cannot change cached text embeddings. "
-            "Leave it out, or pass text_embeddings=False and encode the captions while training."
-        )
-    return True
+def _name_sources(mix: Mix) -> list[str]:
+    """For each subset: its source, or in a mix its cache's label, followed by the source if that cache has several."""
+    sources = defaultdict(set)
+    for label, subset in mix.subsets:
+        sources[label].add(subset.source)
+    return [
+        label if label and len(sources[label]) == 1 else "/".join(filter(None, [label, subset.source]))
+        for label, subset in mix.subsets
+    ]
 
 
-def _read_empty_text(mix: Mix) -> dict[str, torch.Tensor]:
-    cache = mix.caches[0]
-    if not (cache.snapshot.text and mix.shards["text_size"].all()):
-        raise LatentCacheError(f"Some shards of {cache.storage.root} lack text embeddings. Encode it again.")
-    spans = fetch([(cache.storage, cache.snapshot.text.empty)], np.zeros(1, int), np.zeros(1, int), Buffers())
-    layouts, _ = members.layouts(spans)
-    if layouts and not (layouts[0] and all(tensor.shape for tensor in layouts[0].values())):
-        spans.condemn(0, "is not a text embedding")
-    if spans.problems:
-        raise spans.problems[0]
-    return {
-        name: torch.from_numpy(gather(spans.buffer, spans.starts + offset, length)).view(dtype).view(shape)
-        for name, (dtype, shape, offset, length) in layouts[0].items()
-    }
+def _read_empty_text(caches: Sequence[Cache], served: list[ServedColumn]) -> SlotValue:
+    held = [pair for each in served for pair in zip(caches, each.columns, strict=True)]
+    columns = [(cache, column) for cache, column in held if column]
+    for cache, column in columns:
+        if column.empty:
+            spans, values = read_firsts((cache.storage, column.empty), 1, _has_first_axes)
+            if not values:
+                spans.condemn(0, "is not a text embedding")
+                raise spans.problems[0]
+            return values[0]
+    raise lack(*columns[0], "the empty caption")
+
+
+def _has_first_axes(layout: Layout) -> bool:
+    return all(tensor.shape for tensor in layout.values())

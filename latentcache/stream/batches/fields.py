@@ -1,0 +1,97 @@
+"""The small values that a stream shows: the source's metadata, from each sample's JSON, and the added fields."""
+
+from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
+
+import numpy as np
+
+from latentcache.cache import Cache
+from latentcache.cache.column import CAPTION
+from latentcache.cache.ranges import Map
+from latentcache.cache.reader import read_rows, read_tails
+from latentcache.cache.sample import parse_description
+from latentcache.errors import UsageError
+from latentcache.stream.options import BatchOptions
+from latentcache.stream.order.mix import Mix
+
+_PROBED_SHARDS, _PROBED_ROWS = 16, 64
+_LISTED = 20
+
+CaptionFields = Sequence[Mapping[str, bool]]  # for each cache, those that it has, and whether they hold lists
+
+
+class FieldReader:
+    """An added field hides the source's column of the same name."""
+
+    def __init__(self, mix: Mix, options: BatchOptions) -> None:
+        self._mix = mix
+        self._names = [*dict.fromkeys([*options.metadata, *(name for name in options.captions if name != CAPTION)])]
+        self._added = [_added_among(cache, self._names) for cache in mix.caches]
+        self.caption_fields = _caption_fields(mix.caches, options.captions)
+        # For each cache, whether its samples' JSON is read:
+        self.needs_json = np.array([len(added) < len(self._names) for added in self._added])
+
+    def read(
+        self, shard: np.ndarray, row: np.ndarray, metadata: list[dict[str, object]], run: Map
+    ) -> tuple[dict[str, list[object]], set[str]]:
+        """The values of these samples, given their source's metadata; and the names that any of them has."""
+        values = {name: [own.get(name) for own in metadata] for name in self._names}
+        for number, (cache, added) in enumerate(zip(self._mix.caches, self._added, strict=True)):
+            here = np.flatnonzero(self._mix.cache_of[shard] == number)
+            if added and len(here):
+                from latentcache.cache.fields.scattered import fetch_values
+
+                fetched = fetch_values(cache.fields, added, self._mix.position_of[shard[here]], row[here], run)
+                for name in added:
+                    for position, value in zip(here.tolist(), fetched[name], strict=True):
+                        values[name][position] = value
+        return values, set[str]().union(*metadata, *self._added)
+
+
+def _added_among(cache: Cache, names: list[str]) -> list[str]:
+    return [name for name in names if cache.snapshot.fields and name in cache.fields.added]
+
+
+def _caption_fields(caches: Sequence[Cache], asked: Collection[str]) -> CaptionFields:
+    """Every field must be in some cache, and every cache must have some field."""
+    if set(asked) == {CAPTION}:
+        return [{CAPTION: False}] * len(caches)
+    offered = [{CAPTION: False} | _text_fields(cache) for cache in caches]
+    for name in asked:
+        if not any(name in fields for fields in offered):
+            raise _no_such_field(caches[0], [name], offered[0])
+    for cache, fields in zip(caches, offered, strict=True):
+        if fields.keys().isdisjoint(asked):
+            raise _no_such_field(cache, asked, fields)
+    return offered
+
+
+def _text_fields(cache: Cache) -> dict[str, bool]:
+    if not cache.snapshot.fields:
+        return _probe(cache)
+    types = {field["name"]: field["type"] for field in cache.fields.describe()}
+    return {name: "list" in kind for name, kind in types.items() if "string" in kind}
+
+
+def _probe(cache: Cache) -> dict[str, bool]:
+    """Nothing lists the metadata of a cache without a table, so some samples from all over it are looked at."""
+    found = {}
+    for position in np.unique(np.linspace(0, len(cache.shards) - 1, _PROBED_SHARDS).astype(int)).tolist():
+        shard = cache.shard(position)
+        rows = read_rows(cache.storage, shard, 0, min(shard.count, _PROBED_ROWS))
+        for text, _ in read_tails(cache.storage, shard, rows):
+            description = parse_description(text)
+            for name, value in description.metadata.items() if description else ():
+                if isinstance(value, str | list):
+                    found[name] = isinstance(value, list)
+    return found
+
+
+def _no_such_field(cache: Cache, names: Collection[str], offered: Collection[str]) -> UsageError:
+    likely = [match for name in names for match in get_close_matches(name, offered)]
+    listed = [*dict.fromkeys([*likely, *offered])]
+    return UsageError(
+        f"{cache.storage.root} has no field of text named {' or '.join(map(repr, names))}, only "
+        f"{', '.join(map(repr, listed[:_LISTED]))}{', ...' * (len(listed) > _LISTED)}. "
+        "Give captions= one of those, or add it with `latentcache add-table`."
+    )

@@ -1,0 +1,188 @@
+"""A load's samples in their latent shards: the variant that each shows, where its tensors lie, and what it is of.
+
+A checksum proves only who wrote a sample, so all of it is still a stranger's input.
+"""
+
+import json
+from collections.abc import Iterator
+
+import numpy as np
+
+from latentcache.cache.buffers import Buffers
+from latentcache.cache.contents import tensor_form
+from latentcache.cache.index import CAPTION, FIRST_SLOT, JSON, PATH
+from latentcache.cache.ranges import Map
+from latentcache.cache.sample import JSON_ERRORS, MASK, parse_description, tensor_name
+from latentcache.cache.scanning import parse_descriptions, scan_descriptions
+from latentcache.cache.spans import Scattered
+from latentcache.stream.batches.schema import BatchSchema
+from latentcache.stream.batches.stored import layouts
+from latentcache.stream.order.permutations import below
+
+ABSENT = -1  # in place of a tensor's start
+_ID_BYTES = 16
+_MISFIT = "lacks the tensors that its bucket and recipe call for"
+
+# The columns of `Images.geometry`. Each pair has the height first.
+ORIGINAL_SIZE, CROP_TOP_LEFT, TARGET_SIZE, FLIPPED = slice(0, 2), slice(2, 4), slice(4, 6), 6
+TIME_IDS = slice(0, 6)
+
+
+class Images:
+    """A sample may come several times in a load, but is read once. `span` holds each position's, in `spans`.
+
+    A row of version 2 describes its sample. For any other, the JSON and the tensors' header are parsed.
+    """
+
+    def __init__(
+        self, spans: Scattered, span: np.ndarray, schema: BatchSchema, bucket: np.ndarray, has_masks: np.ndarray
+    ) -> None:
+        """`bucket` and `has_masks` go by position."""
+        self._spans, self._span, self._schema, self._bucket, self._has_masks = spans, span, schema, bucket, has_masks
+        self._described = spans.lengths[:, PATH] > 0
+        # By position:
+        self.variant = np.zeros(len(span), np.int64)
+        self.geometry = np.zeros((len(span), FLIPPED + 1), np.int64)
+        self.starts = {kind: np.full(len(span), ABSENT) for kind in schema.names}  # in the buffer
+        # By span:
+        self.paths, self.ids = [""] * len(spans.rows), hexadecimal(spans.rows["content"])
+
+    def read(self, variant_bits: np.ndarray, with_json: np.ndarray, buffers: Buffers, run: Map) -> None:
+        """`with_json` marks the spans whose metadata is wanted."""
+        spans, span = self._spans, self._span
+        described = np.flatnonzero(self._described[span])
+        self.variant[described] = below(variant_bits[described], spans.variants[span[described]])
+        wanted = np.zeros(spans.lengths.shape, bool)
+        wanted[:, CAPTION] = wanted[:, PATH] = True
+        wanted[:, JSON] = with_json
+        pieces = {kind: self._find_pieces(kind, described) for kind in self._schema.names}
+        for positions, piece in pieces.values():
+            wanted[span[positions], piece] = True
+        spans.read(wanted, buffers, run, whole=~self._described)
+
+        for kind, (positions, piece) in pieces.items():
+            self.starts[kind][positions] = spans.places[span[positions], piece]
+        if len(described):
+            self._describe_from_rows(described)
+        if len(described) < len(span):
+            others = np.flatnonzero(~self._described[span])
+            self._describe_from_json(others, variant_bits[others])
+            self._find_in_headers(others)
+
+    def captions(self) -> list[str]:
+        """By span."""
+        texts = self._spans.copies(CAPTION, np.arange(len(self._spans.rows)))
+        # Decoding all at once is quicker, unless a caption holds the separator.
+        together = b"\0".join(texts).decode(errors="replace").split("\0")
+        return together if len(together) == len(texts) else [text.decode(errors="replace") for text in texts]
+
+    def metadata(self, with_json: np.ndarray) -> list[dict[str, object]]:
+        """By span: the source's columns, for those that were read with their JSON."""
+        found: list[dict[str, object]] = [{}] * len(with_json)
+        samples = np.flatnonzero(with_json)
+        for sample, text in zip(samples.tolist(), self._spans.copies(JSON, samples), strict=True):
+            if description := parse_description(text):
+                found[sample] = description.metadata
+            else:
+                self._spans.condemn(sample, "has no valid JSON")
+        return found
+
+    def _find_pieces(self, kind: str, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of these positions whose rows list the tensor that they show, and its piece."""
+        forms, lengths = np.zeros(len(positions), np.uint32), np.zeros(len(positions), np.int64)
+        for alike, bucket, variant in _cases(self._bucket[positions], self.variant[positions]):
+            stored = self._schema.stored(kind, self._schema.buckets[bucket])
+            forms[alike] = tensor_form(tensor_name(kind, variant), stored.dtype, tuple(stored.shape))
+            lengths[alike] = stored.length
+        span = self._span[positions]
+        matches = self._spans.rows["forms"][span] == forms[:, None]
+        piece = FIRST_SLOT + matches.argmax(axis=1)
+        found = matches.any(axis=1) & (self._spans.lengths[span, piece] == lengths)
+        self._miss(kind, positions[~found])
+        return positions[found], piece[found]
+
+    def _miss(self, kind: str, positions: np.ndarray) -> None:
+        if kind == MASK:  # a cache without masks may be mixed with one that has them
+            positions = positions[self._has_masks[positions]]
+        for sample in self._span[positions].tolist():
+            self._spans.condemn(sample, _MISFIT)
+
+    def _describe_from_rows(self, positions: np.ndarray) -> None:
+        rows, span = self._spans.rows, self._span[positions]
+        sizes = rows["sizes"][span]
+        self._set_geometry(positions, sizes[:, 0], sizes[:, 2], rows["crops"][span, self.variant[positions]])
+        samples = np.flatnonzero(self._described & self._spans.sound())
+        quoted = self._spans.copies(PATH, samples)
+        paths = _strings(quoted)
+        if paths is None:
+            paths = [self._path(sample, text) for sample, text in zip(samples.tolist(), quoted, strict=True)]
+        _put(self.paths, samples, paths)
+
+    def _path(self, sample: int, quoted: bytes) -> str:
+        found = _strings([quoted])
+        if found is None:
+            self._spans.condemn(sample, "has no valid path")
+        return found[0] if found else ""
+
+    def _describe_from_json(self, positions: np.ndarray, variant_bits: np.ndarray) -> None:
+        samples = np.flatnonzero(~self._described)
+        texts = self._spans.copies(JSON, samples)
+        found = scan_descriptions(texts)
+        if found is None:
+            found, invalid = parse_descriptions(texts)
+            for sample in samples[invalid].tolist():
+                self._spans.condemn(sample, "has no valid JSON")
+        _put(self.paths, samples, found.paths)
+        _put(self.ids, samples, found.contents)
+        own = np.searchsorted(samples, self._span[positions])
+        variant = self.variant[positions] = below(variant_bits, found.variants[own])
+        first_crop = np.cumsum(found.variants) - found.variants
+        sizes = found.sizes[own]
+        self._set_geometry(positions, sizes[:, :2], sizes[:, 2:], found.crops[first_crop[own] + variant])
+
+    def _find_in_headers(self, positions: np.ndarray) -> None:
+        spans = self._spans
+        positions = positions[spans.sound()[self._span[positions]]]
+        found, layout_of = layouts(spans, np.flatnonzero(~self._described & spans.sound()))
+        columns = layout_of[self._span[positions]], self._bucket[positions], self.variant[positions]
+        for alike, layout, bucket, variant in _cases(*columns):
+            here = positions[alike]
+            for kind in self._schema.names:
+                tensor = found[layout].get(tensor_name(kind, variant))
+                if tensor and (tensor.dtype, tensor.shape) == self._schema.stored(kind, self._schema.buckets[bucket]):
+                    self.starts[kind][here] = spans.member_starts(self._span[here]) + tensor.offset
+                else:
+                    self._miss(kind, here)
+
+    def _set_geometry(self, positions: np.ndarray, original: np.ndarray, target: np.ndarray, crops: np.ndarray) -> None:
+        self.geometry[positions] = np.hstack([original, crops[:, :2], target, crops[:, 2:]])
+
+
+def hexadecimal(ids: np.ndarray) -> list[str]:
+    return ids.tobytes().hex(" ", _ID_BYTES).split()
+
+
+def _cases(*columns: np.ndarray) -> Iterator[tuple]:
+    """For each combination of values in the columns: the entries that have it, and then the values."""
+    if len(columns[0]):
+        case_of = np.ravel_multi_index(columns, [int(column.max()) + 1 for column in columns])
+        for case in np.unique(case_of):
+            alike = np.flatnonzero(case_of == case)
+            yield alike, *(int(column[alike[0]]) for column in columns)
+
+
+def _strings(quoted: list[bytes]) -> list[str] | None:
+    """The value of each JSON string, or None if any is something else."""
+    try:
+        values = json.loads(f"[{b','.join(quoted).decode()}]")
+    except JSON_ERRORS:
+        return None
+    return values if len(values) == len(quoted) and set(map(type, values)) <= {str} else None
+
+
+def _put(column: list[str], samples: np.ndarray, values: list[str]) -> None:
+    if len(values) == len(column):
+        column[:] = values
+    else:
+        for sample, value in zip(samples.tolist(), values, strict=True):
+            column[sample] = value
