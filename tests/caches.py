@@ -11,6 +11,8 @@ import numpy as np
 from safetensors.numpy import load
 
 import latentcache as lc
+from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.cache.maintenance.repair import repair
 from latentcache.cache.maintenance.verify import verify
 from latentcache.storage import open_storage
 
@@ -70,6 +72,14 @@ def assert_fresh(source, cache, **options):
 
 def faults(cache):
     return verify(open_storage(cache)).faults
+
+
+def mend(cache):
+    return repair(storage := open_storage(cache), verify(storage))
+
+
+def gc(cache, **options):
+    collect(storage := open_storage(cache), find_garbage(storage, grace_days=0, **options))
 
 
 def files(folder):

@@ -7,7 +7,8 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from latentcache.cache import Cache, Sample, ShardWriter, Snapshot, Subset, Text, history, layout, tables
+from latentcache.cache import Cache, Column, Sample, ShardWriter, Snapshot, Subset, history, layout, tables
+from latentcache.cache.entries import text_id
 from latentcache.hashing import digest
 from latentcache.normalisation import Normalisation
 from latentcache.storage import open_storage
@@ -42,6 +43,10 @@ def embedding(number):
     }
 
 
+def feature(number, variant=0):
+    return np.random.default_rng([number, variant]).standard_normal(3, np.float32)
+
+
 def description(number, bucket, variants=1):
     width, height = bucket
     return {
@@ -68,18 +73,19 @@ def real(batches):
     return [n for batch in batches for n, weight in zip(numbers(batch), batch["weights"], strict=True) if weight]
 
 
-def draft(subsets, channels=4, kinds=("latent",), normalisation=NORMALISATION, text=None, variants=1):
+def draft(subsets, channels=4, kinds=("latent",), normalisation=NORMALISATION, variants=1):
     recipe = {"channels": channels, "factor": FACTOR, "logvar": "logvar" in kinds, "dtype": "float16"}
     options = {"masks": "mask" in kinds, "pairs": "pair" in kinds}
-    return Snapshot(
-        "sdxl", recipe, normalisation, tuple(subsets), options, text=text, kinds=tuple(kinds), variants=variants
-    )
+    return Snapshot("sdxl", recipe, normalisation, tuple(subsets), options, kinds=tuple(kinds), variants=variants)
 
 
 def publish(location, header, rows, companions=None):
+    """Without `companions`, the header's columns keep those of the newest snapshot."""
     storage = open_storage(location)
     if generation := history.current_generation(storage):
         header = replace(header, lineage=Cache(storage).snapshot.lineage)
+    if companions is None:
+        companions = {column: Cache(storage).companions[column] for column in header.columns}
     history.publish(storage, generation, header, np.array(rows, tables.SHARDS), [], companions)
     return Cache(location)
 
@@ -94,6 +100,7 @@ def write_cache(
     kinds=("latent",),
     variants=1,
     text=False,
+    features=(),
     normalisation=NORMALISATION,
     caption="caption {}".format,
     describe=description,
@@ -113,23 +120,39 @@ def write_cache(
         ids = bytes(16 * len(names))
         return Sample.build(key(number), key(number), ids, tensors, describe(number, bucket, variants), caption(number))
 
-    def words(number):
-        return Sample.build(key(number), key(number), bytes(16), safetensors.torch.save(embedding(number)), {}, "")
+    def companion(column, number):
+        if column.kind == "text":
+            text = caption(number) if number >= 0 else ""
+            tensors, ids = safetensors.torch.save(embedding(number)), text_id(column.recipe_id, text)
+        else:
+            slots = [f"feature.{variant}" if variant else "feature" for variant in range(variants)]
+            text, tensors = "", safetensors.numpy.save({slot: feature(number, n) for n, slot in enumerate(slots)})
+            ids = b"".join(digest(f"{column.name} {number} {slot}".encode()) for slot in slots)
+        return Sample.build(key(number), key(number), ids, tensors, {}, text)
 
-    rows = []
+    def accompany(column, run):
+        return _write(storage, column.folder, column.recipe_id, (companion(column, number) for number in run))
+
+    header = draft(subsets.values(), channels, kinds, normalisation, variants)
+    columns = [Column(name, "feature", {"function": name}) for name in features]
+    if text:
+        column = Column("text", "text", {"encoder": "synthetic"}, "caption")
+        columns.append(replace(column, empty=accompany(column, [-1])))
+    rows, beside = [], {column: [] for column in columns}
     for part in parts:
         for start in range(first, first + part.count, shard_samples):
             run = range(start, min(start + shard_samples, first + part.count))
-            shard = _write(storage, layout.bucket_folder(*part.bucket), (image(n, part.bucket) for n in run))
-            companion = _write(storage, layout.TEXT_FOLDER, map(words, run)) if text else None
-            rows.append(tables.shard_row(shard, list(subsets).index(part.subset), companion))
+            folder = layout.bucket_folder(*part.bucket)
+            shard = _write(storage, folder, header.recipe_id, (image(n, part.bucket) for n in run))
+            rows.append(tables.shard_row(shard, list(subsets).index(part.subset), part.bucket))
+            for column in columns:
+                beside[column].append(tables.companion_row(accompany(column, run), len(run)))
         first += part.count
-    embedded = Text({"encoder": "synthetic"}, _write(storage, layout.TEXT_FOLDER, [words(-1)])) if text else None
-    return publish(location, draft(subsets.values(), channels, kinds, normalisation, embedded, variants), rows)
+    return publish(location, header, rows, {column: np.array(beside[column], tables.COMPANIONS) for column in columns})
 
 
-def _write(storage, folder, samples):
-    writer = ShardWriter(storage, folder, bytes(16), 0)
+def _write(storage, folder, recipe, samples):
+    writer = ShardWriter(storage, folder, recipe, 0)
     for sample in samples:
         writer.add(sample)
     return writer.close()

@@ -8,11 +8,8 @@ import pytest
 
 import latentcache as lc
 from latentcache.cache.maintenance.copy import copy
-from latentcache.cache.maintenance.gc import collect, find_garbage
-from latentcache.cache.maintenance.repair import repair
-from latentcache.cache.maintenance.verify import verify
 from latentcache.storage import open_storage
-from tests.caches import assert_fresh, by_path, encode, faults, files
+from tests.caches import assert_fresh, by_path, encode, faults, files, gc, mend
 from tests.support import make_folder, run
 
 
@@ -26,14 +23,6 @@ def edited(tmp_path, through_vae):
     through_vae()
     [new] = set(lc.open(cache).listed()) - set(lc.open(cache, 1).listed())
     return source, cache, new
-
-
-def gc(cache, **options):
-    collect(storage := open_storage(cache), find_garbage(storage, grace_days=0, **options))
-
-
-def mend(cache):
-    return repair(storage := open_storage(cache), verify(storage))
 
 
 @pytest.mark.parametrize("part", ["tar", "index"])

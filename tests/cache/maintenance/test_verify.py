@@ -6,11 +6,10 @@ import torch
 
 import latentcache as lc
 from latentcache.cache.maintenance.gc import collect, find_garbage
-from latentcache.cache.maintenance.repair import repair
 from latentcache.cache.maintenance.verify import verify
 from latentcache.cache.reader import read_rows
 from latentcache.storage import open_storage
-from tests.caches import assert_fresh, by_path, encode, faults, flip_bit
+from tests.caches import assert_fresh, by_path, encode, faults, flip_bit, mend
 from tests.support import make_folder
 
 
@@ -29,10 +28,6 @@ def damage_a_sample(cache, row=1):
     place = read_rows(opened.storage, shard)[row]
     flip_bit(cache / shard.tar, int(place["offset"]) + 900)
     return shard, place["key"].tobytes().hex()
-
-
-def mend(cache):
-    return repair(storage := open_storage(cache), verify(storage))
 
 
 def streamed(cache):
