@@ -60,7 +60,7 @@ def reseal(cache, **changes):
 )
 def test_a_hostile_header_is_refused(cache, changes):
     reseal(cache, **changes)
-    with pytest.raises(lc.LatentCacheError, match="header is not valid|holds snapshot 2"):
+    with pytest.raises(lc.LatentCacheError, match=r"header is not valid|holds snapshot 2"):
         lc.open(cache)
 
 

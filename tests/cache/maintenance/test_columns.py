@@ -146,7 +146,7 @@ def test_a_sample_is_found_by_its_key(cache):
         assert sample.fields == opened.table().slice(number, 1).to_pylist()[0]
         assert np.array_equal(sample.column("dino")["feature.1"], synthetic.feature(number, 1))
         torch.testing.assert_close(sample.column("text"), synthetic.embedding(number))
-    with pytest.raises(lc.LatentCacheError, match="no column 'clip'. Its columns: dino, depth, text"):
+    with pytest.raises(lc.LatentCacheError, match=r"no column 'clip'\. Its columns: dino, depth, text"):
         sample.column("clip")
 
 
