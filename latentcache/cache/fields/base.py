@@ -1,0 +1,114 @@
+"""A page's base file: what the shards themselves say of their samples."""
+
+import binascii
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from latentcache.cache import tables
+from latentcache.cache.fields.blocks import write_blocks
+from latentcache.cache.fields.key_index import KEY_BLOCK_ROWS, key_blocks
+from latentcache.cache.fields.metadata import join_pieces, metadata_table, text_array, type_name
+from latentcache.cache.fields.naming import column_names
+from latentcache.cache.fields.paging import PAGE_BYTES, PAGE_ROWS
+from latentcache.cache.fields.parquet import write_parquet
+from latentcache.cache.fields.record import FieldFacts, Page, PagePart
+from latentcache.cache.index import Shard
+from latentcache.cache.reader import read_rows, read_samples
+from latentcache.cache.sample import parse_description
+from latentcache.cache.snapshot import Snapshot
+from latentcache.errors import DamageError
+from latentcache.hashing import ID
+from latentcache.storage import Storage
+
+BASE_SCHEMA = pa.schema(
+    [(name, pa.string()) for name in ("key", "id", "source", "path", "subset")]
+    + [(name, pa.int64()) for name in ("width", "height", "frames")]
+    + [("caption", pa.string())]
+)
+_HEX_DIGITS = 2 * ID.itemsize
+
+
+class ShardRows(NamedTuple):
+    """One shard's samples, in order."""
+
+    keys: np.ndarray
+    ids: np.ndarray  # the hashes of their files
+    paths: list[str]
+    captions: list[str]
+    metadata: list[dict[str, Any]]
+    origins: np.ndarray | None = None  # each one's row in the earlier caches, laid end to end
+
+
+def rows_in_shard(storage: Storage, shard: Shard) -> ShardRows:
+    index = read_rows(storage, shard)
+    rows = ShardRows(index["key"].copy(), np.zeros(shard.count, ID), [], [], [])
+    for row, (text, caption) in enumerate((s.json, s.caption) for s in read_samples(storage, shard, index)):
+        described = parse_description(text)
+        if described is None:
+            raise DamageError(f"{storage.url(shard.tar)} has a sample without valid JSON. Encode the cache afresh.")
+        if len(described.content) == _HEX_DIGITS and not described.content.strip("0123456789abcdef"):
+            rows.ids[row] = bytes.fromhex(described.content)
+        rows.paths.append(described.path)
+        rows.captions.append(caption.decode(errors="replace"))
+        rows.metadata.append(described.metadata)
+    return rows
+
+
+def reading_shards(storage: Storage, shards: np.ndarray) -> Callable[[int], ShardRows]:
+    return lambda position: rows_in_shard(storage, tables.shard_of(shards[position]))
+
+
+@dataclass(frozen=True)
+class BaseWriter:
+    storage: Storage
+    generation: int
+    snapshot: Snapshot
+    shards: np.ndarray
+
+    def pages(self, described: Iterable[tuple[int, ShardRows]]) -> Iterator[Page]:
+        """Write pages for these shards, given by their positions. They have no added fields yet."""
+        held: dict[int, tuple[pa.Table, pa.Table]] = {}
+        rows = size = 0
+        for position, shard in described:
+            if held and (rows + len(shard.keys) > PAGE_ROWS or size > PAGE_BYTES):
+                yield self._page(held)
+                held, rows, size = {}, 0, 0
+            held[position] = self._base_columns(position, shard), metadata_table(shard.metadata)
+            rows, size = rows + len(shard.keys), size + sum(table.nbytes for table in held[position])
+        if held:
+            yield self._page(held)
+
+    def _base_columns(self, position: int, rows: ShardRows) -> pa.Table:
+        shard = self.shards[position]
+        subset, count = self.snapshot.subsets[shard["subset"]], int(shard["count"])
+        source, name = (pa.repeat(text, count) for text in text_array([subset.source, subset.name]))
+        sides = [np.full(count, shard[side], np.int64) for side in ("width", "height", "frames")]
+        columns = [to_hex(rows.keys), to_hex(rows.ids), source, text_array(rows.paths), name, *sides]
+        return pa.table([*columns, text_array(rows.captions)], schema=BASE_SCHEMA)
+
+    def _page(self, held: dict[int, tuple[pa.Table, pa.Table]]) -> Page:
+        table = pa.concat_tables(base for base, _ in held.values())
+        metadata = join_pieces([piece for _, piece in held.values()])
+        columns, facts = column_names(metadata.column_names), {}
+        for name, values in zip(metadata.column_names, metadata.columns, strict=True):
+            table = table.append_column(columns[name], values)
+            facts[name] = FieldFacts(type_name(values.type), values.null_count)
+        parquet = write_parquet(self.storage, self.generation, "base", table)
+        blocks = write_blocks(self.storage, self.generation, "base", parquet, key_blocks(from_hex(table["key"])))
+        return Page(list(held), len(table), PagePart(parquet, blocks, KEY_BLOCK_ROWS, facts))
+
+
+def to_hex(ids: np.ndarray) -> pa.Array:
+    offsets = np.arange(len(ids) + 1, dtype=np.int32) * _HEX_DIGITS
+    return pa.StringArray.from_buffers(len(ids), pa.py_buffer(offsets), pa.py_buffer(binascii.hexlify(ids.tobytes())))
+
+
+def from_hex(column: pa.ChunkedArray) -> np.ndarray:
+    """Raises `ValueError` unless every value is 32 hexadecimal digits."""
+    digits = column.cast(pa.binary(_HEX_DIGITS)).combine_chunks()
+    start = digits.offset * _HEX_DIGITS
+    return np.frombuffer(binascii.unhexlify(digits.buffers()[1][start : start + len(digits) * _HEX_DIGITS]), ID)

@@ -1,0 +1,118 @@
+"""The fields of a snapshot whose shards have changed. Added values follow their samples."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from latentcache.cache.fields.added import write_added
+from latentcache.cache.fields.base import BaseWriter, ShardRows, reading_shards
+from latentcache.cache.fields.inheritance import Inheritance, added_schema
+from latentcache.cache.fields.origins import UNKNOWN
+from latentcache.cache.fields.paging import in_threads, repage
+from latentcache.cache.fields.parquet import read_parquet
+from latentcache.cache.fields.record import FieldsFile, Page, write_manifest
+from latentcache.cache.fields.store import Fields
+from latentcache.cache.snapshot import Snapshot
+from latentcache.hashing import IdLookup
+from latentcache.storage import Storage
+
+
+class Followed(NamedTuple):
+    file: FieldsFile
+    dropped: int  # samples that lost their added values, because their files' bytes changed
+
+
+def next_fields(
+    storage: Storage,
+    generation: int,
+    pending: Snapshot,
+    shards: np.ndarray,
+    earlier: Sequence[Fields],
+    rows: Callable[[int], ShardRows] | None = None,
+    damaged: Collection[str] = (),
+    without: Collection[str] = (),
+) -> Followed:
+    """Write the pages that `shards` need, and keep those of the previous snapshot that still serve.
+
+    `rows` describes the shard at a position, which is read otherwise. `damaged` names files of `earlier` to do
+    without, and `without` added fields to leave behind.
+    """
+    earlier = [fields for fields in earlier if not (fields.snapshot.fields and fields.snapshot.fields.name in damaged)]
+    in_place = len(earlier) == 1 and earlier[0].snapshot.fields and earlier[0].storage.root == storage.root
+    previous = earlier[0] if in_place and not without else None
+    moves = _moves(previous.shards, shards) if previous else np.zeros(0, np.int64)
+    intact, survivors = _sort_pages(previous, moves, pending, shards, damaged) if previous else ([], [])
+    new = np.setdiff1d(np.arange(len(shards)), moves).tolist()
+    kept, pools = repage(intact, survivors, new, shards["count"])
+    if previous and not pools and np.array_equal(moves, np.arange(len(shards))) and previous.snapshot.fields:
+        return Followed(previous.snapshot.fields, 0)
+
+    schema, origins = added_schema(earlier, without), dict[int, np.ndarray]()
+    first_rows = dict(zip(moves.tolist(), previous.starts.tolist(), strict=True)) if previous else {}
+
+    def described(pool: list[int]) -> Iterator[tuple[int, ShardRows]]:
+        found = map(rows, pool) if rows else in_threads(reading_shards(storage, shards), pool)
+        for position, shard in zip(pool, found, strict=True):
+            if schema and position in first_rows:
+                origins[position] = first_rows[position] + np.arange(len(shard.keys))
+            elif schema:
+                origins[position] = np.full(len(shard.keys), UNKNOWN) if shard.origins is None else shard.origins
+            yield position, shard
+
+    writer = BaseWriter(storage, generation, pending, shards)
+    pages, dropped = [page for pool in pools for page in writer.pages(described(pool))], 0
+    if schema and pages:
+        inheritance = Inheritance(earlier, schema, damaged)
+        staying = np.repeat(moves >= 0, previous.shards["count"]) if previous else None
+        stated = np.concatenate([origins[position] for page in pages for position in page.shards])
+        dropped = inheritance.trace(storage, pages, stated, staying)
+        pages = list(_with_added(storage, generation, pages, inheritance, _groups(earlier, schema)))
+    pages = sorted(kept + pages, key=lambda page: page.shards[0])
+    return Followed(write_manifest(storage, generation, pages, shards), dropped)
+
+
+def _moves(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Each old shard's new position, or -1."""
+    return IdLookup(new["name"]).find(old["name"])
+
+
+def _sort_pages(
+    previous: Fields, moves: np.ndarray, pending: Snapshot, shards: np.ndarray, damaged: Collection[str]
+) -> tuple[list[Page], list[int]]:
+    """The pages that are still true, with their shards' new positions; and the living shards of the others."""
+    old_labels, new_labels = ([(s.source, s.name) for s in each.subsets] for each in (previous.snapshot, pending))
+    old_subsets, new_subsets = previous.shards["subset"].tolist(), shards["subset"].tolist()
+    intact, survivors = [], []
+    for page in previous.pages:
+        moved = moves[page.shards].tolist()
+        is_true = all(
+            new >= 0 and old_labels[old_subsets[old]] == new_labels[new_subsets[new]]
+            for old, new in zip(page.shards, moved, strict=True)
+        )
+        if is_true and not any(file.name in damaged for file in page.files):
+            intact.append(replace(page, shards=moved))
+        else:
+            survivors += [new for new in moved if new >= 0]
+    return intact, survivors
+
+
+def _groups(earlier: Sequence[Fields], schema: pa.Schema) -> list[list[str]]:
+    left, groups = set(schema.names), []
+    for group in (group for fields in earlier for group in fields.groups):
+        groups.append([name for name in group if name in left])
+        left -= set(group)
+    return list(filter(None, groups))
+
+
+def _with_added(
+    storage: Storage, generation: int, pages: list[Page], inheritance: Inheritance, groups: list[list[str]]
+) -> Iterator[Page]:
+    start = 0
+    for page in pages:
+        keys = read_parquet(storage, page.base.parquet, ["key"], page.rows)["key"]
+        values = inheritance.values(slice(start, start + page.rows))
+        yield replace(page, added=tuple(write_added(storage, generation, keys, values.select(g)) for g in groups))
+        start += page.rows

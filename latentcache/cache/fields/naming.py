@@ -1,0 +1,52 @@
+"""What a source's metadata is called in the table, and which type it has there."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from latentcache.cache.fields.record import BASE_COLUMNS, Page
+
+MAX_METADATA = 256  # of a source's names, the commonest so many become fields
+
+
+class SourceField(NamedTuple):
+    name: str  # in the source
+    type: str
+    lacking: int
+
+
+def source_fields(pages: Sequence[Page]) -> dict[str, SourceField]:
+    """By their names in the table."""
+    types, present = defaultdict(set), Counter[str]()
+    for page in pages:
+        for name, facts in page.base.fields.items():
+            types[name].add(facts.type)
+            present[name] += page.rows - facts.lacking
+    rows = sum(page.rows for page in pages)
+    commonest = sorted(types, key=lambda name: (-present[name], name))[:MAX_METADATA]
+    return {
+        column: SourceField(name, common_type(types[name]), rows - present[name])
+        for name, column in sorted(column_names(commonest).items())
+    }
+
+
+def column_names(names: Iterable[str]) -> dict[str, str]:
+    """A column for each of a source's names. SQL ignores case, so no two may differ in that alone."""
+    taken, columns = set(BASE_COLUMNS), {}
+    for name in sorted(names, key=lambda name: (name.lower() in BASE_COLUMNS, not name.islower(), name)):
+        column = f"source_{name}" if name.lower() in BASE_COLUMNS else name
+        while column.lower() in taken:
+            column += "_"
+        taken.add(column.lower())
+        columns[name] = column
+    return columns
+
+
+def common_type(types: Iterable[str]) -> str:
+    """The type that holds values of all these. Text holds anything, as JSON."""
+    kinds = set(types) - {"null"}
+    if kinds and all(kind.startswith("list<") for kind in kinds):
+        kinds = kinds - {"list<null>"} or kinds
+    if kinds in ({"int64", "double"}, {"list<int64>", "list<double>"}):
+        return min(kinds)
+    return "string" if len(kinds) > 1 else next(iter(kinds), "null")

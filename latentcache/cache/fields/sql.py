@@ -1,0 +1,172 @@
+"""Users' SQL, run by a DuckDB that can load no extension, open no file and reach no network."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from latentcache.cache.fields.store import Fields, no_field
+from latentcache.errors import UsageError, cause_of
+
+MAX_LENGTH = 1 << 20
+_SANDBOX: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",
+}
+_SETTINGS = "SET TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true"
+# DuckDB's own list of the functions that are not stable has `+` and `year` in it.
+_UNSTABLE = re.compile(
+    r"random|setseed|(gen_random_)?uuid(v\d)?|now|today|ago|age|transaction_timestamp|(get_|txid_)?current(_\w+)?"
+    r"|nextval|pg_\w+_time"
+)
+_CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
+_SYNTAX_HINT = "Text goes in 'single quotes', and a field with an unusual name in \"double quotes\"."
+_UNKNOWN_COLUMN = re.compile(r'Referenced (?:column|table) "(.*?)" (?:was )?not found')
+
+
+class Condition:
+    """An expression that is true or false of each row alone, on any machine and at any time."""
+
+    def __init__(self, expression: str, option: str = "where") -> None:
+        if not isinstance(expression, str) or not expression.strip():
+            raise UsageError(f'{option} takes an SQL expression such as "width > 512", not {expression!r:.200}.')
+        self._what, self._connection = f"{option} {expression!r:.200}", _connect()
+        with _explained(self._what):
+            # The line break ends a comment.
+            nodes = _parse(self._connection, f"SELECT (\n{expression}\n)", self._what)
+            self._expression = duckdb.SQLExpression(expression)
+        self._words, self._known = _words(nodes), list[str]()
+        references = {node["column_names"][0].lower() for node in nodes if node.get("class") == "COLUMN_REF"}
+        if any(node.get("class") in ("SUBQUERY", "WINDOW", "STAR", "POSITIONAL_REFERENCE") for node in nodes):
+            raise UsageError(
+                f"{self._what} must judge each sample alone, by fields that it names. Work out a threshold with "
+                "`latentcache query`, and write the number."
+            )
+        unstable = {name for node in nodes if _UNSTABLE.fullmatch(name := node.get("function_name", "").lower())}
+        if unstable := unstable | references & _CLOCK_WORDS:
+            raise UsageError(
+                f"{self._what} uses {min(unstable)}, whose answer changes from run to run. For a fixed tenth of the "
+                "samples, write hash(id) % 10 = 0."
+            )
+
+    def columns(self, names: Sequence[str]) -> list[str]:
+        """Those of these fields that it uses. Raises `UsageError` if it uses another."""
+        self._known = list(names)
+        used = [name for name in names if name.lower() in self._words]
+        try:
+            self.mask(pa.table({name: pa.nulls(0) for name in used}))
+        except _UnknownFieldError:
+            raise
+        except UsageError:
+            pass  # the types decide the rest
+        return used
+
+    def mask(self, table: pa.Table) -> np.ndarray:
+        """NULL counts as false."""
+        with _explained(self._what, self._known or table.column_names):
+            rows = self._connection.from_arrow(table if table.num_columns else pa.table({"_": pa.nulls(len(table))}))
+            rows.filter(self._expression)  # which refuses an aggregate
+            answers = rows.project(self._expression)
+            if str(answers.types[0]) not in ("BOOLEAN", '"NULL"'):
+                raise UsageError(f"{self._what} gives {answers.types[0]}, not true or false. Compare it with a value.")
+            column = pa.table(answers).column(0)
+        return column.cast(pa.bool_()).fill_null(False).to_numpy()
+
+
+def select(fields: Fields, expression: str, beside: Sequence[Fields] = ()) -> np.ndarray:
+    """A bit for each sample in stored order, the lowest first. A field that only `beside` has is NULL."""
+    condition, owners = Condition(expression), {}
+    for each in (fields, *beside):
+        spelled = {name.lower() for name in owners}
+        owners |= {name: each for name in each.names if name.lower() not in spelled}
+    used = condition.columns(list(owners))
+    absent = {name: owners[name].type_of(name) for name in used if owners[name] is not fields}
+    chosen = np.zeros(len(fields), bool)
+    pages = fields.by_page([name for name in used if name not in absent])
+    for page, (_, table) in zip(fields.pages, pages, strict=True):
+        for name, kind in absent.items():
+            table = table.append_column(name, pa.nulls(page.rows, kind))
+        chosen[fields.rows_of(page)] = condition.mask(table)
+    return np.packbits(chosen, bitorder="little")
+
+
+def query(fields: Fields, statement: str) -> pa.Table:
+    """The answer to one SELECT over `samples`. Only the fields that it names are read."""
+    connection, what = _connect(), "The query"
+    with _explained(what):
+        nodes = _parse(connection, statement, what)
+    whole_rows = any(
+        node.get("class") in ("STAR", "POSITIONAL_REFERENCE")
+        or node.get("ref_type") == "NATURAL"
+        or node.get("type") in ("PIVOT", "SHOW_REF")
+        or node.get("column_name_alias")
+        for node in nodes
+    )
+    words, known = _words(nodes), {name.lower() for name in fields.names}
+    tables = {node.get("alias", "samples").lower() for node in nodes if node.get("type") == "BASE_TABLE"} - known
+    whole_rows |= any(node["column_names"][-1].lower() in tables for node in nodes if node.get("class") == "COLUMN_REF")
+    names = [name for name in fields.names if whole_rows or name.lower() in words]
+    samples = fields.table(names or ["frames"])
+    with _explained(what, fields.names):
+        connection.register("samples", samples)
+        return pa.table(connection.sql(statement))
+
+
+class _UnknownFieldError(UsageError):
+    pass
+
+
+def _connect() -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(config=_SANDBOX)
+    connection.execute(_SETTINGS).fetchall()
+    return connection
+
+
+def _parse(connection: duckdb.DuckDBPyConnection, statement: str, what: str) -> list[dict[str, Any]]:
+    """Every node of the syntax tree of one SELECT."""
+    if len(statement) > MAX_LENGTH or "\0" in statement or statement.encode(errors="replace").decode() != statement:
+        raise UsageError(f"{what} is not text, or is longer than 1 MiB. Add a long list as a field, with add-table.")
+    answer = connection.execute("SELECT json_serialize_sql(?::VARCHAR, skip_empty := true)", [statement]).fetchall()
+    nodes: list[dict[str, Any]] = []
+
+    def collect(node: dict[str, Any]) -> dict[str, Any]:
+        nodes.append(node)
+        return node
+
+    tree = json.loads(answer[0][0], object_hook=collect)
+    if tree.get("error_type") == "parser":
+        raise UsageError(f"{what} is not valid SQL: {cause_of(Exception(tree['error_message']))}. {_SYNTAX_HINT}")
+    if tree["error"] or len(tree.get("statements", ())) != 1:
+        raise UsageError(f"{what} must be one SELECT, such as: SELECT path FROM samples WHERE width > 512.")
+    return nodes
+
+
+def _words(nodes: list[dict[str, Any]]) -> set[str]:
+    """All that may be a field's name."""
+    lists = (node.get(entry, ()) for node in nodes for entry in ("column_names", "using_columns"))
+    return {name.lower() for names in lists for name in names}
+
+
+@contextmanager
+def _explained(what: str, names: Sequence[str] = ()) -> Iterator[None]:
+    try:
+        yield
+    except duckdb.PermissionException:
+        raise UsageError(f"{what} may read only the table `samples`. Add a file's values with add-table.") from None
+    except (duckdb.Error, pa.ArrowException, OSError, RecursionError) as error:
+        if unknown := _UNKNOWN_COLUMN.search(str(error)):
+            raise _UnknownFieldError(
+                f"{what} cannot be answered: the table has {no_field(unknown[1], names)}"
+            ) from None
+        first_line = re.sub(r"^[\w ]+ Error: ", "", str(error)).partition("\n")[0]
+        hint = (
+            "The one table is `samples`." if "Table with name" in first_line else "`latentcache info` lists the types."
+        )
+        raise UsageError(f"{what} cannot be answered: {cause_of(Exception(first_line))}. {hint}") from None
