@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from latentcache.cache import Cache
+from latentcache.cache.maintenance.publishable import revealed
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import get_family
 from latentcache.models.vae.loading import VaeIdentity, decode_latents, identify_vae, load_vae
@@ -45,7 +46,7 @@ def decode(cache: Cache | Location, latents: Tensor, vae: Location | Module | No
 
 def cache_vae(cache: Cache, vae: Location | Module | None = None, device: str | Device = "cpu") -> Module:
     """The VAE that made a cache, checked. One that is loaded here is put on `device`."""
-    location = cache.snapshot.options.get("vae") if vae is None else vae
+    location = revealed(cache, MODULE).snapshot.options.get("vae") if vae is None else vae
     if location == MODULE:
         raise object_needed("vae")
     module = load_vae(get_family(cache.snapshot.model), location)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from latentcache.buckets import BucketOptions
@@ -11,7 +11,8 @@ from latentcache.checks import whole_number
 from latentcache.declarations import REMEMBERED, CacheFields
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.images import parse_colour
-from latentcache.models.families import Family, get_family
+from latentcache.models.families import CUSTOM, FAMILIES, Family, custom_family, get_family
+from latentcache.models.vae.identity import VaeIdentity
 from latentcache.sources import FROM_ITEMS, SourceOptions
 
 MODULE = "<module>"  # stands for a model that was passed as an object
@@ -23,14 +24,27 @@ _ALWAYS_STORED = {
     *("model", "vae", "resolution", "background", "max_pixels", "flip", "crops", "logvar", "dtype", "validation"),
     *("text_embeddings", "text_encoder", "max_tokens", "shard_megabytes"),
 }
+# Their defaults are what the first release did, so that an upgrade changes no cache. A new cache does better.
+_FOR_A_NEW_CACHE = {"cls": True, "original_size": "metadata"}
+
+
+class RecordedSql(str):
+    """An expression that was read from a cache, which may be a stranger's. It is shown and compared, but never run."""
 
 
 @dataclass(frozen=True)
 class Options(CacheFields, BucketOptions, SourceOptions):
     """`resolution` is kept as a sorted tuple, and `background` as red, green and blue."""
 
+    latent_form: tuple[int, int, int] | None = None  # a custom model's channels, factor and multiple, from its VAE
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.latent_form is not None:
+            form = tuple(whole_number("A custom VAE's latent form", n, 1, 65_536) for n in self.latent_form)
+            self._keep("latent_form", form)
+        if self.where is not None and not (isinstance(self.where, str) and self.where.strip()):
+            raise UsageError(f'--where needs an expression such as "aesthetic > 5", not {self.where!r}.')
         if self.resolution is not None:
             sides = self.resolution if isinstance(self.resolution, tuple) and self.resolution else [self.resolution]
             self._keep("resolution", tuple(sorted({whole_number("--resolution", side, 8, 16_384) for side in sides})))
@@ -41,13 +55,24 @@ class Options(CacheFields, BucketOptions, SourceOptions):
         if self.model is not None:
             self._keep("model", self.family.name)
             if self.text_embeddings and not self.family.has_text:
-                raise UsageError(f"The model {self.model} has no text encoder. Leave out --text-embeddings.")
+                raise UsageError(
+                    f"The model {self.model} has no text encoder. "
+                    "Leave out --text-embeddings; `latentcache add-text` takes any."
+                )
 
     @property
     def family(self) -> Family:
         if self.model is None:
             raise UsageError("A new cache needs --model, such as --model sdxl. `latentcache models` lists them.")
-        return get_family(self.model)
+        return custom_family(*self.latent_form) if self.latent_form else get_family(self.model)
+
+    def for_vae(self, vae: VaeIdentity) -> "Options":
+        """These options, with the latent form of a custom model's VAE."""
+        if not self.family.is_custom:
+            return self
+        if vae.form is None:
+            raise object_needed("vae")
+        return replace(self, latent_form=(*vae.form, vae.form.factor * vae.normalisation.fold))
 
     @property
     def resolutions(self) -> tuple[int, ...]:
@@ -75,6 +100,13 @@ class Options(CacheFields, BucketOptions, SourceOptions):
         earlier = asdict(Options()) | _remembered(stored)
         return all(same_json(earlier[field.name], getattr(self, field.name)) for field in fields(group))
 
+    def keeps_buckets_of(self, stored: Mapping[str, Any]) -> bool:
+        """Whether the bucket lists of a cache with the `stored` options suit these too."""
+        if stored.get("model") not in (*FAMILIES, CUSTOM.name):
+            return False
+        earlier = Options(model=stored["model"], latent_form=_remembered(stored).get("latent_form"))
+        return earlier.family.multiple == self.family.multiple and self.unchanged_since(dict(stored), BucketOptions)
+
 
 def merge_options(stored: Mapping[str, Any], given: Mapping[str, object], unset: Sequence[str]) -> Options:
     """This run's options: those given, then those of the cache, then the defaults. None counts as not given."""
@@ -85,13 +117,14 @@ def merge_options(stored: Mapping[str, Any], given: Mapping[str, object], unset:
         raise UsageError(f"encode has no option {min(unknown)!r}. Those that a cache keeps: {known}.")
     new = {name: _storable(name, value) for name, value in given.items() if value is not None}
     if "model" in new and get_family(new["model"]).name != stored.get("model"):
-        forgotten |= {"vae", "text_encoder", "max_tokens"}
+        forgotten |= {"vae", "text_encoder", "max_tokens", "latent_form"}
     forgotten |= {name for name in ("masks", "pairs") if stored.get(name) == FROM_ITEMS}  # each scan tells anew
     if "text_encoder" in new:
         new.setdefault("text_embeddings", True)
     kept = {name: value for name, value in _remembered(stored).items() if name not in forgotten}
+    fresh = {name: value for name, value in _FOR_A_NEW_CACHE.items() if not stored or name in forgotten}
     try:
-        options = Options(**kept | new)
+        options = Options(**fresh | kept | new)
         json.dumps(options.to_json())
     except (TypeError, AttributeError) as error:
         raise UsageError(f"An option has the wrong type: {error}.") from error
@@ -115,11 +148,16 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 def _remembered(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A cache's options. The first release stored a switch as it was given, and went by its truth."""
-    return {
+    options = {
         name: bool(value) if REMEMBERED[name].simple_type is bool else value
         for name, value in stored.items()
         if name in REMEMBERED
     }
+    if options.get("where") is not None:
+        options["where"] = RecordedSql(options["where"])
+    if options.get("model") == CUSTOM.name:
+        options["latent_form"] = stored.get("latent_form")
+    return options
 
 
 def _storable(name: str, value: Any) -> Any:
@@ -134,6 +172,6 @@ def _storable(name: str, value: Any) -> Any:
 
 def object_needed(option: str) -> LatentCacheError:
     return LatentCacheError(
-        f"This cache was made with a {option} that was passed as an object. "
+        f"This cache does not say where its {option} is: it was passed as an object, or the cache is a copy. "
         f"Pass {option}= again, or name its files with --{option.replace('_', '-')}."
     )

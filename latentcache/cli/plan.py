@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latentcache.cli.options import GlobalBatchSize, Json, Sources, with_flags
+from latentcache.cli.options import GlobalBatchSize, Json, Sources, Vae, with_flags
 from latentcache.cli.printing import say, say_json, say_skips, say_table
 from latentcache.declarations import PLANNED
 from latentcache.errors import LatentCacheError
@@ -25,13 +25,14 @@ def plan(
     sources: Sources,
     batch_size: GlobalBatchSize = 8,
     compare: Annotated[bool, typer.Option("--compare", help="Try other bucket lists, and recommend one.")] = False,
+    vae: Vae = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Show the buckets that a dataset would get, from its image headers alone. The default model is sdxl."""
     from latentcache.report.data.planned import PlannedDataset
 
-    dataset = PlannedDataset(sources, batch_size, **options)
+    dataset = PlannedDataset(sources, batch_size, vae=vae, **options)
     advice = dataset.advise() if compare else None
     if as_json:
         say_json(_to_json(dataset) | (_advice_to_json(dataset, advice) if advice else {}))
@@ -61,6 +62,10 @@ def _say_plan(dataset: "PlannedDataset") -> None:
         say(f"Cache size:  about {byte_size(dataset.cache_bytes)}")
         say(f"Duplicates:  {dataset.duplicates:,} likely")
         say(f"No caption:  {dataset.missing_captions:,}")
+    if dataset.classes:
+        say(f"Classes:     {len(dataset.classes):,}")
+    if dataset.options.where:
+        say(f"Left out:    {dataset.left_out:,} by --where")
     say(f"Skipped:     {dataset.skip_count:,}")
     say_skips(dataset.skip_groups)
 
@@ -98,6 +103,8 @@ def _to_json(dataset: "PlannedDataset") -> dict[str, object]:
         "bytes": dataset.cache_bytes,
         "duplicates": dataset.duplicates,
         "missing_captions": dataset.missing_captions,
+        "classes": dataset.classes,
+        "left_out": dataset.left_out,
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in dataset.skipped_inputs],
     }
 

@@ -80,9 +80,13 @@ def _open(
     if len(places) == 1 and is_cache(places[0]):
         _refuse((PLANNED[name].flag for name in options), f"{places[0]} is a cache, whose options are settled")
         return CachedDataset(Cache(places[0], snapshot), batch_size, samples, source)
-    for_caches = {"--snapshot": snapshot, "--source": source, "--vae": vae}
+    for_caches = {
+        "--snapshot": snapshot,
+        "--source": source,
+        "--vae": None if options.get("model") == "custom" else vae,
+    }
     _refuse((flag for flag, value in for_caches.items() if value is not None), f"{places[0]} is not a cache")
-    return PlannedDataset(places, batch_size, **options)
+    return PlannedDataset(places, batch_size, vae=vae, **options)
 
 
 def _refuse(flags: Iterable[str], why: str) -> None:

@@ -71,7 +71,7 @@ def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) 
         shapes = []
         for sample, subset, bucket in _samples(cache, side):
             description = sample.described()
-            size, path = description.original, _path(sample, subset, description.path)
+            size, path = description.file_size, _path(sample, subset, description.path)
             try:
                 arrays = _arrays(sample, description, bucket, form)
             except (LookupError, ValueError, ArithmeticError) as error:
@@ -154,8 +154,8 @@ def _arrays(sample: Sample, description: Description, bucket: Size, form: _NpzFo
             value += spread * random.standard_normal(value.shape, np.float32)
         return (value - np.float32(form.shift)) * np.float32(form.scale)
 
-    size = description.original
-    arrays = {"latents": latent(0), "original_size": np.array(size, np.int64), "crop_ltrb": _crop_box(size, bucket)}
+    original, crop_box = np.array(description.original, np.int64), _crop_box(description.file_size, bucket)
+    arrays = {"latents": latent(0), "original_size": original, "crop_ltrb": crop_box}
     flipped = [variant for variant, crop in enumerate(description.crops) if crop.flipped]
     if flipped:
         arrays["latents_flipped"] = latent(flipped[0])

@@ -220,7 +220,13 @@ _CONVENTIONS = {
 
 
 def _convention(batch: BatchView) -> _Convention:
-    return _CONVENTIONS[get_family(batch["model"]).denoiser]
+    name = get_family(batch["model"]).denoiser
+    if name is None:
+        raise UsageError(
+            "A custom model has no known denoiser. Call yours on batch['latents'] itself, "
+            "or name the family whose arguments it takes: batch | {'model': 'sdxl'}."
+        )
+    return _CONVENTIONS[name]
 
 
 def _unwrapped(denoiser: Denoiser) -> Denoiser:

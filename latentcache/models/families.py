@@ -1,6 +1,6 @@
 """The table of model families."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from latentcache.errors import UsageError
@@ -17,7 +17,7 @@ class Family:
     vae: Architecture
     multiple: int  # of which the denoiser needs each side to be, in pixels
     resolution: int
-    denoiser: str  # its calling convention in denoisers.py
+    denoiser: str | None  # its calling convention in denoisers.py
     text: str | None = None  # its method in text/methods.py
     repo: str | None = None  # the pipeline on the Hugging Face Hub
     vae_repo: str | None = None  # where the VAE is published alone
@@ -37,6 +37,10 @@ class Family:
     @property
     def default_vae(self) -> str | None:
         return self.vae_repo or self.repo
+
+    @property
+    def is_custom(self) -> bool:
+        return self.name == CUSTOM.name
 
 
 _TABLE = (
@@ -73,9 +77,19 @@ _TABLE = (
 
 FAMILIES = {family.name: family for family in _TABLE}
 
+# It takes any VAE, so it has no latent form until `custom_family` gives it one.
+CUSTOM = Family("custom", "Any VAE, named by --vae", Architecture("AutoencoderKL", 0, 1), 1, 512, denoiser=None)
+
+
+def custom_family(channels: int, factor: int, multiple: int) -> Family:
+    return replace(CUSTOM, vae=replace(CUSTOM.vae, channels=channels, factor=factor), multiple=multiple)
+
 
 def get_family(name: str) -> Family:
+    if name == CUSTOM.name:
+        return CUSTOM
     if name not in FAMILIES:
-        guess = "".join(f" Did you mean {near}?" for near in get_close_matches(str(name).lower(), FAMILIES, n=1))
-        raise UsageError(f"There is no model family {name!r}.{guess} The families are {', '.join(FAMILIES)}.")
+        names = [*FAMILIES, CUSTOM.name]
+        guess = "".join(f" Did you mean {near}?" for near in get_close_matches(str(name).lower(), names, n=1))
+        raise UsageError(f"There is no model family {name!r}.{guess} The families are {', '.join(names)}.")
     return FAMILIES[name]

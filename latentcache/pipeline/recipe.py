@@ -60,6 +60,11 @@ def as_spelled_in(snapshot: Snapshot | None, recipe: dict[str, Any]) -> dict[str
     return snapshot.recipe if snapshot and not differences(snapshot.recipe, recipe) else recipe
 
 
+def with_logvar(recipe: dict[str, Any]) -> list[dict[str, Any]]:
+    """The recipes that store this one's means beside a log-variance. The first release also wrote 1 for true."""
+    return [] if recipe["logvar"] else [recipe | {"logvar": spelling} for spelling in (True, 1)]
+
+
 def _stated(part: object) -> object:
     return {name: value for name, value in part.items() if value is not None} if isinstance(part, dict) else part
 
@@ -80,7 +85,10 @@ class Identities:
             return VaeIdentity.from_json(self.previous.vae)
         family = options.family
         stamp = vae_stamp(family, vae)
-        return VaeIdentity.from_json(self.recall(["vae"], stamp, lambda: identify_vae(family, vae).to_json()))
+        identity = VaeIdentity.from_json(self.recall(["vae"], stamp, lambda: identify_vae(family, vae).to_json()))
+        if family.is_custom and self.previous and self.previous.vae:
+            return identity.following(VaeIdentity.from_json(self.previous.vae))
+        return identity
 
     def recall(
         self, kind: Sequence[object], stamp: str | None, identify: Callable[[], dict[str, Any]]

@@ -12,6 +12,7 @@ from latentcache import limits
 from latentcache.errors import BadInputError, MissingError
 from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.custom import checked_item, checked_unit
+from latentcache.sources.discovery.folders import FolderSource
 from latentcache.sources.files import open_tree
 from latentcache.sources.files.names import CACHE_MARKER, is_image, join, normal, split_extension
 from latentcache.sources.files.packed import PackedMap
@@ -19,7 +20,7 @@ from latentcache.sources.options import SourceOptions
 from latentcache.storage.inputs import File
 
 _CONTAINER = re.compile(r".*?\.(?:tar|tar\.\w+|tgz|zip|(?:parquet|arrow)/\d+)/", re.IGNORECASE)
-_TEXT_KEYS = frozenset(["caption_file", "json_file", "caption", "metadata"])
+_TEXT_KEYS = frozenset(["caption_file", "json_file", "cls_file", "caption", "metadata"])
 
 
 class Partners:
@@ -111,6 +112,9 @@ class CompletedSource(Source):
             return self._units()
         return self._units_with_partners()
 
+    def subfolders(self, folder: str) -> list[str]:
+        return self._source.subfolders(folder) if isinstance(self._source, FolderSource) else []
+
     def _units(self) -> Iterator[Unit]:
         units = self._source.units()
         return (checked_unit(unit, self._source) for unit in units) if self.is_custom else iter(units)
@@ -133,14 +137,14 @@ class CompletedSource(Source):
             if item.problem is not None:
                 yield item
             elif names is None or item.name in names:
-                yield self._complete(item)
+                yield self._complete(item, with_partners=self.is_custom or "text_only" not in unit.detail)
 
-    def _complete(self, item: Item) -> Item:
+    def _complete(self, item: Item, with_partners: bool) -> Item:
         changes: dict[str, Any] = {}
         if not item.caption and self._default_caption is not None:
             changes = {"caption": self._default_caption, "warning": "no caption, so the default caption was used"}
         try:
-            for field, partners in self._partners.items():
+            for field, partners in self._partners.items() if with_partners else ():
                 if getattr(item, field) is None:
                     changes[field] = partners.image(self._labels, item.name)
         except BadInputError as error:
@@ -151,6 +155,18 @@ class CompletedSource(Source):
 def is_custom(source: Source) -> bool:
     """Whether the user's own code reads it."""
     return not isinstance(source, CompletedSource) or source.is_custom
+
+
+def subfolders(source: Source, folder: str) -> list[str]:
+    """The folders in one of a source's own, where it can list them without regard to their images."""
+    return source.subfolders(folder) if isinstance(source, CompletedSource) else []
+
+
+def without_image(source: Source, unit: Unit) -> Unit | None:
+    """A unit that gives the same text and leaves the image unread. None unless the image is a file of its own."""
+    if is_custom(source) or "container" in unit.detail or "problem" in unit.detail:
+        return None
+    return unit._replace(detail=unit.detail | {"text_only": True})
 
 
 def without_text(source: Source, unit: Unit) -> Unit:

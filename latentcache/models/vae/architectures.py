@@ -14,7 +14,7 @@ def _wan_form(config: VaeConfig) -> LatentForm:
 _KL = VaeKind("kl", ("AutoencoderKL",), ("act_fn", "norm_num_groups"), fastest_path="fused")
 KINDS = (
     _KL,
-    replace(_KL, name="flux2", classes=("AutoencoderKLFlux2",), normalisation=kept_in_batch_norm,
+    replace(_KL, name="flux2", classes=("AutoencoderKLFlux2",), normalisation=kept_in_batch_norm, fold=2,
             other_tensors=("bn.",)),
     VaeKind("wan", ("AutoencoderKLQwenImage", "AutoencoderKLWan"), ("patch_size",), _wan_form,
             other_tensors=("conv1.", "conv2."), has_frames=True, has_joint_qkv=True, fastest_path="fused"),
@@ -24,6 +24,10 @@ KINDS = (
     VaeKind("tiny", ("AutoencoderTiny",), ("act_fn",), has_posterior=False, fastest_path="channels-last",
             stands_in_for=_KL, telltale="encoder.layers.0.weight"),
 )  # fmt: skip
+# A user's own module, in the wrapper of adapter.py.
+ADAPTED_KIND = VaeKind(
+    "module", ("AdaptedVae",), latent_form=lambda config: LatentForm(config["latent_channels"], config["factor"])
+)
 UNKNOWN_KIND = VaeKind("unknown", ())
 
 
@@ -34,7 +38,8 @@ def kind_named(*class_names: str) -> VaeKind:
 
 def kind_of(vae: VaeModule) -> VaeKind:
     """By the names of its class and its bases, which spares the import of diffusers."""
-    return kind_named(*(cls.__name__ for cls in type(vae).__mro__))
+    names = [cls.__name__ for cls in type(vae).__mro__]
+    return ADAPTED_KIND if names[0] in ADAPTED_KIND.classes else kind_named(*names)
 
 
 @dataclass(frozen=True)

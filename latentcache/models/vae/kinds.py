@@ -21,15 +21,23 @@ class LatentForm(NamedTuple):
 
 def halved_between_blocks(config: VaeConfig) -> LatentForm:
     blocks = config.get("encoder_block_out_channels") or config["block_out_channels"]
-    return LatentForm(config["latent_channels"], 2 ** (len(blocks) - 1))
+    halvings = min(len(blocks) - 1, len(config.get("down_block_types") or blocks))
+    return LatentForm(config["latent_channels"], 2**halvings)
 
 
 def stated_in_config(vae: VaeModule) -> Normalisation:
     config = vae.config
     scale = float(config.get("scaling_factor") or 1)
-    if config.get("latents_mean") and config.get("latents_std"):
-        return Normalisation(tuple(map(float, config.latents_mean)), tuple(scale / std for std in config.latents_std))
+    means, stds = _numbers(config.get("latents_mean")), _numbers(config.get("latents_std"))
+    if means and stds:
+        return Normalisation(means, tuple(scale / std for std in stds))
     return Normalisation((float(config.get("shift_factor") or 0),), (scale,))
+
+
+def _numbers(values: Any) -> tuple[float, ...]:
+    """From None, a number, a list, or an array or tensor of any shape."""
+    values = values.flatten().tolist() if hasattr(values, "flatten") else values
+    return tuple(map(float, [values] if isinstance(values, int | float) else values or ()))
 
 
 def kept_in_batch_norm(vae: VaeModule) -> Normalisation:
@@ -47,6 +55,7 @@ class VaeKind:
     settings: tuple[str, ...] = ()
     latent_form: Callable[[VaeConfig], LatentForm] = halved_between_blocks
     normalisation: Callable[[VaeModule], Normalisation] = stated_in_config
+    fold: int = 1  # that of its normalisation
     other_tensors: tuple[str, ...] = ()  # how their names begin, beside those of the usual parts
     has_posterior: bool = True
     has_frames: bool = False  # its pixels and latents have a time axis

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import logging
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from inspect import signature
 from itertools import chain
+from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from latentcache.errors import LatentCacheError, UsageError, cause_of
-from latentcache.models.families import FAMILIES, Family
-from latentcache.models.files import locate, read_json, stamp
-from latentcache.models.vae.architectures import BUILTIN, KINDS, UNKNOWN_KIND, Architecture, kind_named, kind_of
+from latentcache.models.families import CUSTOM, FAMILIES, Family, custom_family
+from latentcache.models.files import Folder, locate, read_json, stamp
+from latentcache.models.vae.architectures import (
+    ADAPTED_KIND,
+    BUILTIN,
+    KINDS,
+    UNKNOWN_KIND,
+    Architecture,
+    kind_named,
+    kind_of,
+)
 from latentcache.models.vae.checkpoints import read_vae_tensors
 from latentcache.models.vae.identity import BUILTIN_IDENTITY, VaeIdentity, identify_module
 from latentcache.models.vae.kinds import VaeModule
@@ -44,13 +54,33 @@ def identify_vae(family: Family, vae: Vae) -> VaeIdentity:
     """The identity of a VAE, which must fit the family."""
     if _is_builtin(family, vae):
         return BUILTIN_IDENTITY
-    identity = identify_module(load_vae(family, vae))
+    module: VaeModule = load_vae(family, vae)
+    identity = identify_module(module)
+    if family.is_custom:
+        return replace(identity, form=kind_of(module).latent_form(module.config))
     _warn_of_foreign_scale(family, identity.normalisation.scale[0])
     return identity
 
 
+def family_declared_by(vae: str | os.PathLike[str] | None) -> Family:
+    """The custom family of a VAE, from its config.json alone: no weights are fetched, and torch is not imported."""
+    place, _, path = _find_config(CUSTOM, vae)
+    if path is None:
+        raise _needs_config(place.location)
+    config = read_json(path)
+    kind = kind_named(_class_name(CUSTOM, place.location, config))
+    try:
+        channels, factor = kind.latent_form(config)
+    except (LookupError, TypeError) as error:
+        raise LatentCacheError(f"{path} does not give the latent's shape ({cause_of(error)}). Check --vae.") from error
+    return custom_family(channels, factor, factor * kind.fold)
+
+
 def load_vae(family: Family, vae: Vae) -> torch.nn.Module:
-    """The VAE, checked against the family: from files in float32 on the CPU, and a module as it is."""
+    """The VAE, checked against the family: from files in float32 on the CPU, and a module as it is.
+
+    A custom module that is not exactly one of the known diffusers classes comes back in an adapter.
+    """
     if _is_builtin(family, vae):
         from latentcache.models.vae.builtin import BuiltinVae
 
@@ -58,7 +88,12 @@ def load_vae(family: Family, vae: Vae) -> torch.nn.Module:
     if vae is None or isinstance(vae, str | os.PathLike):
         return _load(family, _find(family, vae))
     module: VaeModule = getattr(vae, "_orig_mod", vae)  # torch.compile wraps it
+    if family.is_custom and not _is_known(module):
+        from latentcache.models.vae.adapter import AdaptedVae
+
+        module = AdaptedVae(module)
     _check_fit(family, "The module given as vae", module)
+    _check_normalisation(family, "The module given as vae", module)
     return module
 
 
@@ -94,15 +129,32 @@ def _is_builtin(family: Family, vae: Vae) -> bool:
     return family.vae is BUILTIN
 
 
+def _is_known(module: VaeModule) -> bool:
+    """A subclass may encode in another way, and other libraries have an AutoencoderKL too."""
+    kind = kind_of(module)
+    return kind is ADAPTED_KIND or (kind is not UNKNOWN_KIND and type(module).__module__.startswith("diffusers."))
+
+
 def _find(family: Family, vae: str | os.PathLike[str] | None) -> _Files:
+    place, folder, config = _find_config(family, vae)
+    if config is None and family.is_custom:
+        raise _needs_config(place.location)
+    weights = place.weights(folder, "diffusion_pytorch_model") if config else [place.need("")]
+    return _Files(place.location, weights, config)
+
+
+def _find_config(family: Family, vae: str | os.PathLike[str] | None) -> tuple[Folder, str, Path | None]:
+    """The location, the VAE's folder in it, and its config.json unless it is a single file."""
+    if vae is None and family.is_custom:
+        raise UsageError("--model custom needs --vae: a VAE's folder or repository, or in Python a module.")
     place = locate(str(family.default_vae) if vae is None else vae, "--vae")
     if place.location.endswith(_PICKLES):
         raise LatentCacheError(f"{place.location} is a pickle, which can run code. Give --vae a .safetensors file.")
     if place.location.endswith(".safetensors") or os.path.isfile(place.location):
-        return _Files(place.location, [place.need("")], None)
+        return place, "", None
     for folder in ("vae/", ""):
         if config := place.find(f"{folder}config.json"):
-            return _Files(place.location, place.weights(folder, "diffusion_pytorch_model"), config)
+            return place, folder, config
     raise place.lacks("config.json or vae/config.json (for a single file, name the file itself)")
 
 
@@ -126,6 +178,7 @@ def _load(family: Family, files: _Files) -> torch.nn.Module:
             raise LatentCacheError(f"{files.location} does not match its config.json: {difference}. Download it again.")
         raise _misfit(family, files.location, difference)
     module.load_state_dict(tensors, assign=True)
+    _check_normalisation(family, files.location, module)
     return module.eval().requires_grad_(False)
 
 
@@ -134,11 +187,28 @@ def _declared(family: Family, location: str, path: Path) -> Architecture:
     import diffusers
 
     config = read_json(path)
-    name = str(config.get("_class_name", family.vae.class_name))
-    if kind_named(name) is UNKNOWN_KIND:
-        raise _misfit(family, location, f"its class is {name}, not {family.vae.class_name}")
+    name = _class_name(family, location, config)
     accepted = signature(getattr(diffusers, name).__init__).parameters
     return Architecture(name, family.channels, family.factor, {key: config[key] for key in config if key in accepted})
+
+
+def _class_name(family: Family, location: str, config: dict[str, object]) -> str:
+    name = str(config.get("_class_name", family.vae.class_name))
+    if kind_named(name) is not UNKNOWN_KIND:
+        return name
+    if not family.is_custom:
+        raise _misfit(family, location, f"its class is {name}, not {family.vae.class_name}")
+    known = ", ".join(known for kind in KINDS for known in kind.classes)
+    raise LatentCacheError(
+        f"{location} is of the class {name}, and --vae loads only {known}. Load it in Python, and pass it as vae=."
+    )
+
+
+def _needs_config(location: str) -> LatentCacheError:
+    return UsageError(
+        f"{location} is a single file, which does not say how its VAE is built. "
+        "For --model custom, give --vae a folder or a repository with a config.json."
+    )
 
 
 def _implied(family: Family, tensors: dict[str, torch.Tensor]) -> Architecture:
@@ -162,6 +232,12 @@ def _difference(expected: dict[str, torch.Tensor], found: dict[str, torch.Tensor
 
 def _check_fit(family: Family, what: str, module: VaeModule) -> None:
     kind = kind_of(module)
+    if family.is_custom:
+        patch = (module.config.get("patch_size") or 1) if kind.has_frames else 1  # Wan 2.2 folds its pixels first
+        colours = module.config.get("in_channels", 3) / patch**2
+        if colours != 3:
+            raise LatentCacheError(f"{what} takes {colours:g} channels, and images have 3. Choose a VAE for RGB.")
+        return
     if family.vae.kind not in (kind, kind.stands_in_for):
         raise _misfit(family, what, f"its class is {type(module).__name__}, not {family.vae.class_name}")
     channels, factor = kind.latent_form(module.config)
@@ -171,9 +247,27 @@ def _check_fit(family: Family, what: str, module: VaeModule) -> None:
         )
 
 
+def _check_normalisation(family: Family, what: str, module: VaeModule) -> None:
+    """A family's VAE has the right constants. A custom one may have kept its class's, for other channels."""
+    if not family.is_custom:
+        return
+    kind = kind_of(module)
+    channels = kind.latent_form(module.config).channels * kind.fold**2
+    with suppress(TypeError, ValueError, ArithmeticError, RuntimeError):
+        normalisation = kind.normalisation(module)
+        shift, scale = normalisation.shift, normalisation.scale
+        if {len(shift), len(scale)} <= {1, channels} and all(map(isfinite, shift + scale)) and all(scale):
+            return
+    raise LatentCacheError(
+        f"{what} cannot normalise its {channels} channels. Its config's scaling_factor and shift_factor must be "
+        "numbers, and its latents_mean and latents_std must have one for each channel, with no deviation of 0."
+    )
+
+
 def _misfit(family: Family, what: str, why: str) -> LatentCacheError:
     return LatentCacheError(
-        f"{what} does not fit {family.name}: {why}. Choose another --vae, or the --model it is for."
+        f"{what} does not fit {family.name}: {why}. "
+        "Choose another --vae, or the --model it is for; --model custom takes any."
     )
 
 

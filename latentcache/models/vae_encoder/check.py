@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from latentcache.models.vae.architectures import UNKNOWN_KIND, kind_of
 from latentcache.models.vae_encoder.stock import Stock
 from latentcache.sizes import Size
 
@@ -24,6 +25,9 @@ class Check:
 
     def __init__(self, vae: nn.Module, device: torch.device, logvar: bool, image: Tensor, narrow: bool) -> None:
         size = _LARGER if narrow and device.type != "cpu" else _SMALL
+        kind = kind_of(vae)
+        factor = 1 if kind is UNKNOWN_KIND else kind.latent_form(vae.config).factor
+        size = Size(*(factor * math.ceil(side / factor) for side in size))  # a custom VAE may have any factor
         # A batch of two shows a kernel that mixes images up, and the texture tells even if the first image is blank.
         self.probes = torch.stack([_shrunk(image, size), texture(size.height, size.width)]).to(device)
         self.halves = 2 if logvar else 1
@@ -94,7 +98,8 @@ def _largest_activation(stock: Stock, images: list[Tensor]) -> float:
             peaks.append(output.abs().max().float())
 
     for layer in stock.vae.modules():
-        layer.register_forward_hook(record)
+        if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+            layer.register_forward_hook(record)
     for image in images:
         stock(image[None])
     return float(torch.stack(peaks).max())

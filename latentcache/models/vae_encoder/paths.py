@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from latentcache.errors import named_cause
 from latentcache.models.devices import is_out_of_memory
-from latentcache.models.vae.architectures import kind_of
+from latentcache.models.vae.architectures import ADAPTED_KIND, kind_of
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.models.vae_encoder import triton_support
 from latentcache.models.vae_encoder.blocks import BlockTransform
@@ -113,6 +113,8 @@ class EncoderPaths:
             return ["float32"]
         if precision != "auto":
             return list(dict.fromkeys([precision, "float32"]))
+        if kind_of(self.vae) is ADAPTED_KIND:  # unknown code may not run in another format at all
+            return ["float32"]
         if self.device.type == "cpu":
             large = sum(parameter.numel() for parameter in self.vae.parameters()) >= _LARGE_NETWORK
             return ["bfloat16", "float32"] if large and has_bfloat16(self.device) else ["float32"]

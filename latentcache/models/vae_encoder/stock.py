@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from latentcache.errors import UsageError
-from latentcache.models.vae.architectures import kind_of
+from latentcache.models.vae.architectures import ADAPTED_KIND, kind_of
+from latentcache.models.vae.copies import private_copy
 
 
 class Stock:
@@ -15,7 +16,7 @@ class Stock:
     def __init__(
         self, vae: nn.Module, device: torch.device, dtype: torch.dtype, logvar: bool, channels_last: bool = False
     ) -> None:
-        self.vae = private_copy(vae, device, dtype)
+        self.vae = private_copy(vae, device, dtype, with_decoder=kind_of(vae) is ADAPTED_KIND)
         vars(self.vae).update(use_tiling=False, use_slicing=False)
         self.dtype, self.logvar = dtype, logvar
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
@@ -35,25 +36,3 @@ class Stock:
         else:
             latents = output.latent if hasattr(output, "latent") else output.latents
         return latents.squeeze(2) if video else latents
-
-
-def private_copy(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """The module without its decoder, in evaluation mode. Tensors that need no conversion are shared, not copied."""
-
-    def convert(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
-
-    module = getattr(module, "_orig_mod", module)  # under torch.compile
-    copy = object.__new__(type(module))
-    state = vars(copy)
-    state.update(vars(module), training=False, _compiled_call_impl=None)
-    if state.pop("_hf_hook", None):  # Accelerate's offloading, whose `forward` is bound to the original
-        state.pop("forward", None)
-    state.update({name: hooks.copy() for name, hooks in state.items() if name.startswith("_forward_hooks")})
-    state["_parameters"] = {name: convert(tensor) for name, tensor in module._parameters.items()}
-    state["_buffers"] = {name: convert(tensor) for name, tensor in module._buffers.items()}
-    state["_modules"] = {
-        name: None if child is None else private_copy(nn.Identity() if name == "decoder" else child, device, dtype)
-        for name, child in module._modules.items()
-    }
-    return copy

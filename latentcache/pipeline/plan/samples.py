@@ -1,6 +1,9 @@
 """The samples that the sources and the options call for, each with its key and its ids."""
 
+import json
+import threading
 from collections.abc import Iterable
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +15,8 @@ from latentcache.executors.job import Job
 from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows
 from latentcache.pipeline.plan.selection import Selection
 from latentcache.pipeline.scan.catalogue import Catalogue, ItemText
+from latentcache.sizes import Size
+from latentcache.sources.original_size import WIDTH, stated_size
 
 
 class Failure(NamedTuple):
@@ -35,9 +40,12 @@ class SampleSpec(NamedTuple):
     bucket: list[int]
     resized: list[int]
     crops: list[list[int]]
+    trusts_metadata: bool = False  # for the size before the file was shrunk; `original` is the file's
 
     def sample(self, tensors: bytes) -> Sample:
         path, caption, metadata = ItemText.split(self.record)
+        may_state_size = self.trusts_metadata and WIDTH in metadata
+        stated = stated_size(json.loads(metadata), Size(*self.original)) if may_state_size else None
         return Sample.of_image(
             self.key,
             self.id,
@@ -47,7 +55,8 @@ class SampleSpec(NamedTuple):
             path_json=path,
             metadata_json=metadata,
             content=self.content,
-            original=self.original,
+            original=stated or self.original,
+            file_size=self.original if stated else None,
             resized=self.resized,
             bucket=self.bucket,
             crops=self.crops,
@@ -62,15 +71,25 @@ class SampleTable(Selection):
         rows, samples = catalogue.rows, self.samples
         for resolution, part in self.by_resolution.items():
             part["key"] = sample_keys(rows["name"][part["item"]], resolution)
-        self.tensor_ids = self.variants.tensor_ids(
-            job.recipe_id, rows, samples["item"], samples["bucket"], samples["resized"]
-        )
-        samples["id"] = digest_rows(b"", samples["key"], self.tensor_ids, rows["record"][samples["item"]])
+        self.tensor_ids = self._tensor_ids_under(job.recipe_id)
+        samples["id"] = digest_rows(b"", samples["key"], self.tensor_ids, catalogue.record_ids(samples["item"]))
         self.live = np.ones(len(samples), bool)  # False once a sample has failed
         self.by_id = IdLookup(samples["id"])
+        self._by_other_recipe: dict[bytes, IdLookup] = {}
+        self._naming = threading.Lock()
 
     def __len__(self) -> int:
         return int(self.live.sum())
+
+    def own_ids(self, recipe_id: bytes, tensor_ids: np.ndarray) -> np.ndarray:
+        """What this table calls the tensors of another recipe that gives the same ones. Zero if it needs none."""
+        with self._naming:  # indexes are read on several threads
+            if recipe_id not in self._by_other_recipe:
+                self._by_other_recipe[recipe_id] = IdLookup(self._tensor_ids_under(recipe_id))
+        found = self._by_other_recipe[recipe_id].find(tensor_ids)
+        own = self.tensor_ids.ravel()[found]
+        own[found < 0] = NO_ID
+        return own
 
     def find(self, ids: np.ndarray) -> np.ndarray:
         """The position of the live sample with each id, or -1."""
@@ -121,7 +140,12 @@ class SampleTable(Selection):
             samples["resized"],
             np.stack([self.variants.crop(variant, *geometry) for variant in range(self.variants.count)], axis=1),
         )
-        return list(map(SampleSpec, *(column.tolist() for column in columns)))
+        trusts_metadata = repeat(self.options.original_size == "metadata")
+        return list(map(SampleSpec, *(column.tolist() for column in columns), trusts_metadata))
+
+    def _tensor_ids_under(self, recipe_id: bytes) -> np.ndarray:
+        rows, samples = self.catalogue.rows, self.samples
+        return self.variants.tensor_ids(recipe_id, rows, samples["item"], samples["bucket"], samples["resized"])
 
     def _files(self, items: np.ndarray) -> np.ndarray:
         """For each item, one hash of its image, mask and pair."""

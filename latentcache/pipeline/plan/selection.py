@@ -16,6 +16,7 @@ from latentcache.sizes import Size
 
 _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
 _UNPAIRED = "it has no paired image, though other items have one"
+_NO_CLASS = "it lies in no class folder, so --labels folders has no label for it"
 _SAME_NAME = "an earlier input has the same name; rename one of them"
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding, JSON and the index row
 
@@ -44,7 +45,7 @@ def bucket_lists(options: Options, catalogue: Catalogue, stored: Mapping[str, ob
 
 def _sizes_to_fit(catalogue: Catalogue) -> np.ndarray:
     """A list is fitted to every readable image, even one that its name or a missing pair then rules out."""
-    return _sizes(catalogue, catalogue.rows["ok"])
+    return _sizes(catalogue, catalogue.usable)
 
 
 class Selection:
@@ -88,9 +89,13 @@ class Selection:
 
     def _candidates(self) -> np.ndarray:
         rows = self.catalogue.rows
-        unpaired = rows["ok"] & (rows["pair"] == NO_ID) & bool(self.options.pairs)
-        self._skip(np.flatnonzero(unpaired), _UNPAIRED)
-        usable = np.flatnonzero(rows["ok"] & ~unpaired)
+        is_usable = self.catalogue.usable
+        lacks_pair = (rows["pair"] == NO_ID) & bool(self.options.pairs)
+        lacks_class = self.catalogue.row_classes < 0 if self.catalogue.classes else np.False_
+        for lacks, reason in ((lacks_pair, _UNPAIRED), (lacks_class, _NO_CLASS)):
+            self._skip(np.flatnonzero(is_usable & lacks), reason)
+            is_usable &= ~lacks
+        usable = np.flatnonzero(is_usable)
         first_of_its_name = first_occurrences(rows["name"][usable]) == np.arange(len(usable))
         self._skip(usable[~first_of_its_name], _SAME_NAME)
         return usable[first_of_its_name]

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from latentcache.cache.snapshot import regrouped
+from latentcache.hashing import ID, digest_json, digest_rows
 from latentcache.pipeline.scan.spill import SpillFile
 from latentcache.pipeline.scan.units import UnitList
 from latentcache.sources import Source
@@ -32,6 +33,9 @@ ROWS = np.dtype(
     ]
 )
 
+UNREAD = np.void(b"\xff" * 16)  # the content of a row whose text alone has been read
+_STRETCH = 16_384
+
 H = TypeVar("H", bound=Hashable)
 
 _value_at = json.JSONDecoder().raw_decode
@@ -53,6 +57,13 @@ class ItemText(NamedTuple):
     @staticmethod
     def name_in(data: bytes) -> str:
         return _value_at(data.decode(), _OPENING)[0]
+
+    @staticmethod
+    def without_problem(data: bytes) -> bytes:
+        return data if data.endswith(b", null]") else ItemText.parse(data)._replace(problem=None).record()
+
+    def record(self) -> bytes:
+        return json.dumps(self).encode()
 
     @staticmethod
     def split(data: bytes) -> tuple[str, str, str]:
@@ -88,6 +99,9 @@ class Catalogue:
         self.labels: list[tuple[str, ...]] = [(source.label,) for source in sources]
         self.rows = np.zeros(0, ROWS)
         self.units = np.zeros(0, np.int64)  # each row's position in the unit list
+        self.left_out = np.zeros(0, bool)  # by --where: neither samples nor skips
+        self.classes: list[str] = []  # by --labels
+        self.row_classes = np.zeros(0, np.int32)  # if there are classes: the number of each row's, or -1
         self._spill = SpillFile()
         self._groups: dict[ItemGroup, int] = {}
         self._warnings = {"": 0}
@@ -101,6 +115,20 @@ class Catalogue:
     def row_sources(self) -> np.ndarray:
         """The number of each row's source."""
         return self.unit_list.sources(self.units)
+
+    @property
+    def usable(self) -> np.ndarray:
+        """For each row, whether its image is sound and wanted."""
+        return self.rows["ok"] & ~self.left_out
+
+    @property
+    def unread(self) -> np.ndarray:
+        return self.rows["content"] == UNREAD
+
+    def stretches(self) -> Iterator[np.ndarray]:
+        """The positions of all rows, in stretches whose records fit in memory."""
+        count = len(self.rows)
+        return (np.arange(start, min(start + _STRETCH, count)) for start in range(0, count, _STRETCH))
 
     def labelled_groups(self) -> tuple[list[tuple[ItemGroup, tuple[str, ...]]], np.ndarray]:
         """The groups under today's labels, each with its source's labels if it has had several; and each row's."""
@@ -116,11 +144,11 @@ class Catalogue:
 
     def add(self, chunk: Chunk, units: np.ndarray) -> None:
         """Take the rows of a chunk whose position in `units` is not -1."""
-        rows = chunk.rows[units >= 0]
-        rows["offset"] += self._spill.append(chunk.records)
-        rows["group"] = _renumber(rows["group"], chunk.groups, self._groups)
-        rows["warning"] = _renumber(rows["warning"], chunk.warnings, self._warnings)
-        self._added.append((rows, units[units >= 0]))
+        self._added.append((self._adopted(chunk, units >= 0), units[units >= 0]))
+
+    def replace(self, chunk: Chunk, units: np.ndarray) -> None:
+        """After `finish`, take the rows of units that have one each and have been read again."""
+        self.rows[np.searchsorted(self.units, units)] = self._adopted(chunk, units >= 0)
 
     def finish(self) -> None:
         """Put the added rows in the order of their units."""
@@ -128,22 +156,33 @@ class Catalogue:
         order = np.argsort(units, kind="stable")
         destinations = np.argsort(order)
         self.rows, self.units = np.empty(len(units), ROWS), units[order]
-        stop = len(units)
+        self.left_out, stop = np.zeros(len(units), bool), len(units)
         while self._added:  # chunk by chunk, so that no second copy of all the rows exists
             rows, _ = self._added.pop()
             self.rows[destinations[stop - len(rows) : stop]] = rows
             stop -= len(rows)
 
     def chunk(self, positions: np.ndarray) -> Chunk:
+        """These rows as they were read, without their classes."""
         rows = self.rows[positions]
-        records = b"".join(self.records(positions))
+        records = b"".join(self._spill.read(rows["offset"], rows["length"]))
         rows["offset"] = np.cumsum(rows["length"]) - rows["length"]
         return Chunk(rows, records, self.groups, list(self._warnings))
 
     def records(self, positions: np.ndarray) -> list[bytes]:
-        return self._spill.read(self.rows["offset"][positions], self.rows["length"][positions])
+        records = self._spill.read(self.rows["offset"][positions], self.rows["length"][positions])
+        return list(map(self._with_class, records, self.row_classes[positions].tolist())) if self.classes else records
+
+    def record_ids(self, positions: np.ndarray) -> np.ndarray:
+        """Hashes that change whenever `records` do."""
+        ids = self.rows["record"][positions]
+        if not self.classes:
+            return ids
+        names = np.frombuffer(b"".join(map(digest_json, self.classes)), ID)
+        return digest_rows(b"", ids, self.row_classes[positions], names[self.row_classes[positions]])
 
     def text(self, position: int) -> ItemText:
+        """As it was read, without its class."""
         row = self.rows[position]
         return ItemText.parse(self._spill.read_one(int(row["offset"]), int(row["length"])))
 
@@ -153,14 +192,27 @@ class Catalogue:
 
     def problems(self) -> Iterator[tuple[str, str]]:
         """The name of each item that cannot be used, and the reason."""
-        for position in np.flatnonzero(~self.rows["ok"]).tolist():
+        for position in np.flatnonzero(~self.rows["ok"] & ~self.left_out).tolist():
             text = self.text(position)
             yield self._labelled(position, text.name), str(text.problem)
 
     def warnings(self) -> dict[str, int]:
         """What was guessed in reading, and for how many items."""
-        counts = np.bincount(self.rows["warning"], minlength=len(self._warnings)).tolist()
+        counts = np.bincount(self.rows["warning"][~self.left_out], minlength=len(self._warnings)).tolist()
         return {warning: count for warning, count in zip(self._warnings, counts, strict=True) if warning and count}
+
+    def _adopted(self, chunk: Chunk, chosen: np.ndarray) -> np.ndarray:
+        rows = chunk.rows[chosen]
+        rows["offset"] += self._spill.append(chunk.records)
+        rows["group"] = _renumber(rows["group"], chunk.groups, self._groups)
+        rows["warning"] = _renumber(rows["warning"], chunk.warnings, self._warnings)
+        return rows
+
+    def _with_class(self, record: bytes, number: int) -> bytes:
+        if number < 0:
+            return record
+        text, label = ItemText.parse(record), {"label": number, "class_name": self.classes[number]}
+        return text._replace(metadata=(text.metadata or {}) | label).record()
 
     def _labelled(self, position: int, name: str) -> str:
         label = self.labels[self.unit_list.source(self.units[position])][0]

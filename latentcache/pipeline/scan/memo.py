@@ -5,6 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, ItemGrou
 from latentcache.storage import Storage
 
 _PART = re.compile(r"memo/[0-9a-f]{32}\.scan")
+_VERDICTS = f"memo/{bytes(16).hex()}.where"
 _PART_ROWS = 50_000
 _PART_SECONDS = 60
 _MAX_PART_BYTES = 1 << 30
@@ -60,6 +62,24 @@ class Memo:
                     raise
                 self._writable = False
         self._pending, self._pending_rows, self._flushed = [], 0, time.monotonic()
+
+    def verdicts(self, question: bytes, count: int) -> np.ndarray | None:
+        """What `keep_verdicts` was last given, if that answered this very question."""
+        try:
+            data = self._storage.read(_VERDICTS, 0, ID.itemsize + (count + 7) // 8)
+        except MissingError:
+            return None
+        checksum, bits = data[: ID.itemsize], data[ID.itemsize :]
+        is_sound = checksum == digest(question + bits)
+        return np.unpackbits(np.frombuffer(bits, np.uint8), count=count).astype(bool) if is_sound else None
+
+    def keep_verdicts(self, question: bytes, verdicts: np.ndarray) -> None:
+        """One bit for each row. Only the latest are kept."""
+        bits = np.packbits(verdicts).tobytes()
+        if self._writable:
+            with suppress(LatentCacheError):  # a read-only cache does without
+                claim(self._storage)
+                self._storage.write(_VERDICTS, digest(question + bits) + bits)
 
     def tidy(self, catalogue: Catalogue, rewrite: bool) -> None:
         """Keep only the catalogue's rows, once most rows are dead or the files are many."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -23,13 +23,17 @@ from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
 from latentcache.images import probe
 from latentcache.options import Options
-from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, ItemGroup
+from latentcache.pipeline.scan.catalogue import ROWS, UNREAD, Catalogue, Chunk, ItemGroup
+from latentcache.pipeline.scan.classes import classify
+from latentcache.pipeline.scan.filtering import SourceFilter
 from latentcache.pipeline.scan.memo import Memo, worth_remembering
 from latentcache.pipeline.scan.units import UnitList
 from latentcache.progress import progress_bar
 from latentcache.signals import stop_on_signals
 from latentcache.sizes import Size
 from latentcache.sources import FROM_ITEMS, Item, SourceOptions, Unit
+from latentcache.sources.original_size import stated_size
+from latentcache.sources.partners import without_image
 from latentcache.storage.inputs import File, blocks, open_content, read_if_short
 
 _ROWS_PER_TASK = 1024
@@ -40,43 +44,67 @@ _WHOLE_BYTES = 16 << 20  # a larger file is hashed piece by piece, or every thre
 _SAMPLED_BYTES = 16_384
 _ASPECT_TOLERANCE = 0.02
 _NO_SIZE = Size(0, 0)
+_ORIGINAL_SIZE_UNUSED = (
+    "the original size is the file's, not original_width and original_height; "
+    "--original-size metadata changes that without encoding"
+)
 _as_json = json.JSONEncoder(check_circular=False).encode
 
 
 def with_supplied_partners(options: Options, catalogue: Catalogue) -> Options:
     """The options, set to store the masks and pairs that came with items though no option asked for them."""
     for name, column in (("masks", "mask"), ("pairs", "pair")):
-        if getattr(options, name) is None and (catalogue.rows[column] != NO_ID).any():
+        if getattr(options, name) is None and ((catalogue.rows[column] != NO_ID) & ~catalogue.left_out).any():
             options = replace(options, **{name: FROM_ITEMS})  # type: ignore[arg-type]
     return options
 
 
 def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool = False) -> Catalogue:
+    """With --where, an image that is a file of its own is read only once its metadata has passed."""
+    where = SourceFilter(job.options.where, memo) if job.options.where else None
     unit_list = UnitList(job.sources, _salt(job.options))
     catalogue, units = Catalogue(job.sources, unit_list), IdLookup(unit_list.ids)
     unread = np.ones(len(unit_list), bool)
     for chunk in memo.chunks() if memo and not rehash else ():
         catalogue.add(chunk, _take_unread(units.find(chunk.rows["unit"]), unread))
-    positions = np.flatnonzero(unread)
-    tasks = _Tasks(unit_list, positions)
+
+    def read(positions: np.ndarray, take: Callable[[Chunk, np.ndarray], None], text_first: bool) -> None:
+        _read(job, executors, memo, _Tasks(unit_list, positions, text_first), units, take)
+
+    read(np.flatnonzero(unread), catalogue.add, text_first=where is not None)
+    catalogue.finish()
+    if job.options.labels:
+        classify(catalogue)
+    if where:
+        catalogue.left_out = where.left_out(catalogue)
+        read(catalogue.units[catalogue.unread & ~catalogue.left_out], catalogue.replace, text_first=False)
+    return catalogue
+
+
+def _read(
+    job: Job,
+    executors: Executors,
+    memo: Memo | None,
+    tasks: _Tasks,
+    units: IdLookup,
+    take: Callable[[Chunk, np.ndarray], None],
+) -> None:
     try:
         with (
             stop_on_signals(executors.stop),
-            progress_bar("Scanning", len(positions), "files", job.run.progress) as bar,
+            progress_bar("Scanning", len(tasks), "files", job.run.progress) as bar,
         ):
             for chunk, count in tasks.results(executors):
                 found = units.find(chunk.rows["unit"])
-                catalogue.add(chunk, found)
+                take(chunk, found)
                 bar.update(count)
                 if memo:
-                    lasting = worth_remembering(chunk.rows, found, unit_list.stamped)
+                    lasting = worth_remembering(chunk.rows, found, tasks.unit_list.stamped)
                     memo.add(replace(chunk, rows=chunk.rows[lasting]))
     finally:
         if memo:
             memo.flush()
     executors.check_stop()
-    catalogue.finish()
-    return catalogue
 
 
 def _take_unread(found: np.ndarray, unread: np.ndarray) -> np.ndarray:
@@ -90,21 +118,23 @@ def _take_unread(found: np.ndarray, unread: np.ndarray) -> np.ndarray:
 @dataclass
 class ScanTask(Task[tuple[Chunk, int]]):
     units: list[tuple[int, bytes, Unit]]  # source, id, unit
+    text_first: bool = False  # leave the images unread where the layout allows
 
     def run(self, worker: Worker) -> tuple[Chunk, int]:
         scanned: list[list[_ScannedItem]] = [[] for _ in self.units]
 
         def read(position: int, source: int, unit_id: bytes, unit: Unit) -> None:
             label = worker.job.sources[source].label
-            for item in worker.job.sources[source].read(unit):
+            text_only = without_image(worker.job.sources[source], unit) if self.text_first else None
+            for item in worker.job.sources[source].read(text_only or unit):
                 worker.check_stop()
-                scanned[position].append(_ScannedItem(unit_id, label, item, worker.job))
+                scanned[position].append(_ScannedItem(unit_id, label, item, worker.job, measure=text_only is None))
 
         worker.run_all(partial(read, position, *unit) for position, unit in enumerate(self.units))
         return _chunk(item for items in scanned for item in items), len(self.units)
 
     def split(self) -> Sequence[ScanTask]:
-        return [ScanTask(units) for units in pieces(self.units)]
+        return [ScanTask(units, self.text_first) for units in pieces(self.units)]
 
     def give_up(self, job: Job) -> tuple[Chunk, int]:
         source, unit_id, unit = self.units[0]
@@ -115,11 +145,14 @@ class ScanTask(Task[tuple[Chunk, int]]):
 class _Tasks:
     """Cuts units into tasks of about equal work, though only reading a unit shows how many items it has."""
 
-    def __init__(self, unit_list: UnitList, positions: np.ndarray) -> None:
-        self._unit_list, self._positions = unit_list, positions
+    def __init__(self, unit_list: UnitList, positions: np.ndarray, text_first: bool) -> None:
+        self.unit_list, self._positions, self._text_first = unit_list, positions, text_first
         self._drawn = 0
         self._units_per_task = 1
         self._large = len(positions) > _UNITS_WORTH_WORKERS
+
+    def __len__(self) -> int:
+        return len(self._positions)
 
     def results(self, executors: Executors) -> Iterator[tuple[Chunk, int]]:
         """A scan that turns out to be long, as one of a few large archives does, moves to more processes."""
@@ -144,12 +177,12 @@ class _Tasks:
 
     def _draw(self) -> Iterator[ScanTask]:
         """Tasks until the units run out, or the scan is judged to need another executor."""
-        unit_list, large = self._unit_list, self._large
+        unit_list, large = self.unit_list, self._large
         while large == self._large and self._drawn < len(self._positions):
             positions = self._positions[self._drawn : self._drawn + self._units_per_task]
             self._drawn += len(positions)
             sources, ids = unit_list.sources(positions).tolist(), unit_list.ids[positions].tolist()
-            yield ScanTask(list(zip(sources, ids, unit_list.units(positions), strict=True)))
+            yield ScanTask(list(zip(sources, ids, unit_list.units(positions), strict=True)), self._text_first)
 
 
 class _ScannedItem:
@@ -157,19 +190,27 @@ class _ScannedItem:
 
     __slots__ = ("captioned", "group", "hashes", "ok", "record", "size", "warning")
 
-    def __init__(self, unit_id: bytes, label: str, item: Item, job: Job) -> None:
+    def __init__(self, unit_id: bytes, label: str, item: Item, job: Job, measure: bool = True) -> None:
         problem, caption = item.problem, item.caption or ""
         self.size, contents = _NO_SIZE, [b""] * 3
-        if problem is None:
+        if problem is None and not measure:
+            contents[0] = UNREAD.tobytes()
+        elif problem is None:
             try:
                 self.size, contents = _measure(item, job)
             except BadInputError as error:
                 problem = str(error)
         self.record = _as_json([item.name, caption, item.metadata, problem]).encode()
         name = name_id(label, item.name)
-        self.hashes = (unit_id, name, *contents, digest(caption.encode(errors="replace")), digest(self.record))
+        self.ok, self.captioned, self.warning = measure and problem is None, bool(caption), item.warning or ""
+        original = stated_size(item.metadata, self.size) if self.ok else None
+        described = self.record
+        if original and job.options.original_size == "metadata":
+            described += b"%dx%d" % original  # the sample's JSON differs, so its id must
+        elif original and job.options.original_size is None:
+            self.warning = self.warning or _ORIGINAL_SIZE_UNUSED
+        self.hashes = (unit_id, name, *contents, digest(caption.encode(errors="replace")), digest(described))
         self.group = ItemGroup("/".join(filter(None, [label, item.subset])) or "default", item.repeats, item.validation)
-        self.ok, self.captioned, self.warning = problem is None, bool(caption), item.warning or ""
 
 
 def _measure(item: Item, job: Job) -> tuple[Size, list[bytes]]:
@@ -222,4 +263,5 @@ def _chunk(items: Iterable[_ScannedItem]) -> Chunk:
 def _salt(options: Options) -> bytes:
     """All that changes how the same file is read. Under another salt the memo matches nothing."""
     plugins = [find_spec(name) is not None for name in ("pillow_heif", "pillow_jxl")]
-    return digest_json([__version__, PIL.__version__, plugins, options.of(SourceOptions), options.max_pixels])
+    reading = {name: value for name, value in options.of(SourceOptions).items() if name != "labels"}  # it comes after
+    return digest_json([__version__, PIL.__version__, plugins, reading, options.max_pixels])

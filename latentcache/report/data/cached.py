@@ -15,6 +15,7 @@ from latentcache.buckets import tally
 from latentcache.buckets.geometry import as_sizes
 from latentcache.buckets.usage import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout
+from latentcache.cache.maintenance.publishable import revealed
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.sample import LATENT
 from latentcache.checks import whole_number
@@ -22,7 +23,7 @@ from latentcache.errors import LatentCacheError
 from latentcache.grouping import split_by
 from latentcache.models import decode_latents, get_family
 from latentcache.models.devices import choose_device
-from latentcache.options import merge_options
+from latentcache.options import MODULE, merge_options
 from latentcache.progress import progress_bar
 from latentcache.report.data.dataset import Dataset, ShownSample, last_part
 from latentcache.report.data.originals import Original, Originals
@@ -48,11 +49,12 @@ class CachedDataset(Dataset):
         whole_number("--samples", most, most=2**40)
         if not len(cache):
             raise LatentCacheError(f"{cache.storage.root} has no samples to show. Encode some images into it.")
-        snapshot = cache.snapshot
-        self.cache, self.title, self.family = cache, last_part(cache.storage.root), get_family(snapshot.model)
+        snapshot = revealed(cache, MODULE).snapshot
+        self.cache, self.title = cache, last_part(cache.storage.root)
         self.options = merge_options(snapshot.options, {}, [])
+        self.family = self.options.family if snapshot.model == self.options.model else get_family(snapshot.model)
         self.resolutions = sorted({subset.resolution for subset in snapshot.subsets})
-        self.cache_bytes = int(cache.shards["size"].sum() + cache.shards["text_size"].sum())
+        self.cache_bytes = cache.size
         self.skip_groups = group_skips(cache.skipped())
         self._originals = Originals(snapshot.options.get("sources") or [], sources, self.options.source_options)
         self._shards, self._positions = _draw(cache.shards["count"], most)

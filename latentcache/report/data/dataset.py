@@ -34,7 +34,7 @@ class ShownSample:
         return cls(
             shorten(description.path),
             shorten(caption),
-            description.original,
+            description.file_size,
             description.bucket,
             description.resized,
             description.crops[0].corner,
@@ -69,7 +69,8 @@ class Dataset(ABC):
     @property
     def about(self) -> str:
         """One line to go under the title."""
-        return f"{self.family.name} at {', '.join(map(str, self.resolutions))}"
+        where = f" · where {shorten(self.options.where)}" if self.options.where else ""
+        return f"{self.family.name} at {', '.join(map(str, self.resolutions))}{where}"
 
     @property
     def skip_count(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from latentcache.cache.maintenance.publishable import is_stand_in
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.hashing import digest
 from latentcache.phrases import plain
@@ -52,6 +53,9 @@ class Originals:
             if isinstance(place, str) and needs_plug_in(place):
                 # A stranger's cache must not choose a host for ssh:// and its like to log in to.
                 log.warning(f"The source images are at {plain(place)}. To show them, pass that address as --source.")
+                continue
+            if isinstance(place, str) and is_stand_in(place):
+                log.warning("This copy does not say where its source images are. To show them, pass --source.")
                 continue
             try:
                 source = place if isinstance(place, Source) else open_sources([place], self._options)[0]

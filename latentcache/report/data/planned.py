@@ -1,13 +1,16 @@
 """The cache that `encode` would make of some sources, from their image headers alone."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from latentcache.buckets.geometry import as_sizes, centre_crop
 from latentcache.buckets.usage import BucketUsage, SampleSizes
 from latentcache.checks import whole_number
+from latentcache.errors import UsageError
 from latentcache.hashing import first_occurrences
+from latentcache.models import family_declared_by
 from latentcache.options import merge_options
 from latentcache.phrases import counted
 from latentcache.pipeline import Selection, read_again, survey
@@ -21,17 +24,28 @@ class PlannedDataset(Dataset):
     """`options` are those that a cache remembers. There is a row for each candidate at each resolution."""
 
     def __init__(
-        self, sources: Sequence[Location | Source], batch_size: int, model: str = "sdxl", **options: object
+        self,
+        sources: Sequence[Location | Source],
+        batch_size: int,
+        model: str = "sdxl",
+        vae: Location | None = None,
+        **options: object,
     ) -> None:
         whole_number("--batch-size", batch_size, most=2**24)
         self.title = ", ".join(map(last_part, sources))
         self.options = merge_options({}, {"model": model, **options}, [])
+        if self.options.family.is_custom:
+            family = family_declared_by(vae)
+            self.options = replace(self.options, latent_form=(family.channels, family.factor, family.multiple))
+        elif vae is not None:
+            raise UsageError(f"A plan for {model} does not depend on the VAE. Leave out --vae, or use --model custom.")
         self.family, self.resolutions = self.options.family, list(self.options.resolutions)
         selection = survey(sources, self.options)
         self._catalogue, self._items = selection.catalogue, np.tile(selection.candidates, len(self.resolutions))
         self.usage = _usage(selection, batch_size)
         self.cache_bytes = selection.stored_bytes(slice(None))
         self.skipped_inputs = sorted(selection.skips, key=lambda skip: (skip.path, skip.reason))
+        self.left_out, self.classes = int(self._catalogue.left_out.sum()), self._catalogue.classes
         self.skip_groups = group_skips(self.skipped_inputs)
 
         placed_anywhere = self.usage.placed.reshape(len(self.resolutions), -1).any(axis=0)
@@ -42,7 +56,8 @@ class PlannedDataset(Dataset):
     @property
     def about(self) -> str:
         faults = counted(self.duplicates, "likely duplicate"), counted(self.missing_captions, "missing caption")
-        return " · ".join([f"Plan for {super().about}", *faults])
+        left_out = [f"{self.left_out:,} left out"] if self.options.where else []
+        return " · ".join([f"Plan for {super().about}", *left_out, *faults])
 
     def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
         for item, data in read_again(self._catalogue, self._items[rows]):

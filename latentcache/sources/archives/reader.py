@@ -57,9 +57,9 @@ class ArchiveReader:
         img2dataset's samples are known to be whole, so the first pass yields them and the second has nothing to do.
         """
         with self._tree.open(self._entry["path"], self._entry["size"]) as file:
-            scan = TarScan(Tar(file, self._where), self._options.caption_ext, self._is_needed)
+            scan = TarScan(Tar(file, self._where), self._options, self._is_needed)
             for members in scan.samples():
-                sidecars = Sidecars((member.name for member in members), self._options.caption_ext)
+                sidecars = Sidecars((member.name for member in members), self._options)
                 images = (member.name for member in members if is_image(member.name))
                 entries = [sidecars.attach({**self._place, "path": name}) for name in images]
                 yield from self._items(ArchiveTree(self._where, members, scan.fetch), entries)

@@ -21,9 +21,10 @@ _FIELD = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>(?:[a-z_]+\.)?\w+)")
 class TarScan:
     """The first pass over a tar."""
 
-    def __init__(self, tar: Tar, caption_ext: str | None, is_needed: Callable[[str], bool]) -> None:
+    def __init__(self, tar: Tar, options: SourceOptions, is_needed: Callable[[str], bool]) -> None:
         self._tar, self._is_needed = tar, is_needed
-        self._texts = (".json", caption_ext) if caption_ext else (".json", ".txt", ".caption")
+        captions = [options.caption_ext] if options.caption_ext else [".txt", ".caption"]
+        self._texts = (".json", *captions, *[".cls"] * options.cls)
         self._kept: dict[Member, bytes] = {}
         self._room = _KEPT_BYTES
         self._keys: set[str] = set()
@@ -80,7 +81,7 @@ class TarScan:
 
 def by_field(archive: Tree, entries: list[Entry], options: SourceOptions) -> list[Entry]:
     """WebDataset ends a key at its first dot, so `7.image.jpg` and `7.depth.png` are fields that share `7.txt`."""
-    sidecars = cache(lambda folder: Sidecars(archive.listing(folder).files, options.caption_ext))
+    sidecars = cache(lambda folder: Sidecars(archive.listing(folder).files, options))
     chosen = []
     for entry in entries:
         match = _FIELD.fullmatch(entry["path"])

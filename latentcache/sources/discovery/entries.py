@@ -1,6 +1,7 @@
 """An entry says where the parts of one input lie. Listing makes entries, and reading turns them into items."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import TypedDict
 
@@ -14,6 +15,8 @@ from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import Row, RowContent, describe
 from latentcache.sources.tables.json_rows import parse_json
+
+_CLASS_NUMBER = re.compile(r"[-+]?[0-9]{1,18}")
 
 
 class Entry(TypedDict, total=False):
@@ -30,8 +33,10 @@ class Entry(TypedDict, total=False):
     # For an image.
     caption_file: str
     json_file: str
+    cls_file: str
     caption: str
     metadata: Row
+    text_only: bool  # its image is not wanted yet
     # For a file that holds many.
     container: str  # "tar", "zip", "parquet" or "arrow"
     size: int
@@ -42,14 +47,14 @@ class Entry(TypedDict, total=False):
 class Sidecars:
     """Finds the files that lie beside the images of one folder."""
 
-    def __init__(self, names: Iterable[str], caption_ext: str | None) -> None:
+    def __init__(self, names: Iterable[str], options: SourceOptions) -> None:
         # This runs for every file in every run, so plain names take a short way.
         self._names = set(names)
         endings = {name[name.rfind(".") :] for name in self._names}
         present = {ending.lower() for ending in endings}
-        extensions = (caption_ext,) if caption_ext else (".txt", ".caption")
+        extensions = (options.caption_ext,) if options.caption_ext else (".txt", ".caption")
         self._extensions = [extension for extension in extensions if extension[extension.rfind(".") :] in present]
-        self._has_json = ".json" in present
+        self._has_json, self._has_cls = ".json" in present, options.cls and ".cls" in present
         self._respelled: dict[str, str] = {}
         if endings != present or not all(map(str.isascii, self._names)):
             for name in sorted(self._names):
@@ -71,6 +76,8 @@ class Sidecars:
         found = self._find(name, stem, ".json") if self._has_json else None
         if found and not is_table(found):
             entry["json_file"] = folder + slash + found
+        if self._has_cls and (found := self._find(name, stem, ".cls")):
+            entry["cls_file"] = folder + slash + found
         return entry
 
     def _find(self, name: str, stem: str, extension: str) -> str | None:
@@ -88,6 +95,7 @@ def blank_item(entry: Entry, name: str) -> Item:
     """An item in the entry's place in the dataset."""
     return Item(
         printable(name),
+        metadata=entry.get("metadata", {}),
         subset=printable(entry.get("subset", "")),
         repeats=entry.get("repeats", 1),
         validation=entry.get("validation", False),
@@ -101,7 +109,10 @@ def read_entry(tree: Tree, entry: Entry, name: str, options: SourceOptions) -> I
     if item.problem is None:
         try:
             _describe(item, tree, entry, options)
-            item.image = tree.image(entry["path"])
+            if "cls_file" in entry:
+                _add_class(item, tree, entry["cls_file"], options)
+            if not entry.get("text_only"):
+                item.image = tree.image(entry["path"])
         except BadInputError as error:
             item.problem = str(error)
     return item
@@ -109,7 +120,7 @@ def read_entry(tree: Tree, entry: Entry, name: str, options: SourceOptions) -> I
 
 def _describe(item: Item, tree: Tree, entry: Entry, options: SourceOptions) -> None:
     """The caption comes from a metadata file, else a caption file, else a JSON sidecar. An option moves its own up."""
-    item.caption, item.metadata = entry.get("caption"), entry.get("metadata", {})
+    item.caption = entry.get("caption")
     from_json = None
     if "json_file" in entry:
         try:
@@ -126,6 +137,19 @@ def _describe(item: Item, tree: Tree, entry: Entry, options: SourceOptions) -> N
         item.warning = warning or (None if "metadata" in entry else item.warning)  # the row's caption is not used
     if item.caption is None:
         item.caption = entry.get("class_words") if from_json is None else from_json
+
+
+def _add_class(item: Item, tree: Tree, path: str, options: SourceOptions) -> None:
+    """It is also the `label`, as that of a folder is, unless the metadata has one."""
+    try:
+        data = _read_sidecar(tree, path, limits.CAPTION_BYTES, "its .cls file")
+        text = tidy(decode_text(data, "its .cls file", options.text_encoding)[0])
+        if not _CLASS_NUMBER.fullmatch(text):
+            raise BadInputError("its .cls file does not hold one whole number")
+    except BadInputError as error:
+        item.warning = f"a class was left out: {error}"
+    else:
+        item.metadata = {"label": int(text), "cls": int(text)} | item.metadata
 
 
 def _read_caption(tree: Tree, path: str, options: SourceOptions) -> tuple[str, str | None]:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Container, Iterator
+from contextlib import suppress
 from functools import cache
 
 from latentcache.errors import BadInputError, LatentCacheError
@@ -10,7 +11,7 @@ from latentcache.sources.archives.reader import ArchiveReader
 from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.discovery.entries import Entry, Sidecars, blank_item, read_entry
 from latentcache.sources.discovery.walk import Walk
-from latentcache.sources.files.names import printable
+from latentcache.sources.files.names import CACHE_MARKER, join, printable
 from latentcache.sources.files.patterns import matches
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
@@ -72,12 +73,10 @@ class TreeSource(Source):
         if "problem" in entry:
             return "skipped"
         stamp = self.tree.stamp(entry["path"])
-        if stamp and "caption_file" in entry:
-            caption_stamp = self.tree.stamp(entry["caption_file"])
-            stamp = caption_stamp and stamp + caption_stamp
-        if stamp and "json_file" in entry:
-            json_stamp = self.tree.stamp(entry["json_file"])
-            stamp = json_stamp and stamp + json_stamp
+        for sidecar in (entry.get("caption_file"), entry.get("json_file"), entry.get("cls_file")):
+            if stamp and sidecar:
+                sidecar_stamp = self.tree.stamp(sidecar)
+                stamp = sidecar_stamp and stamp + sidecar_stamp
         return stamp
 
 
@@ -94,6 +93,18 @@ class FolderSource(TreeSource):
         chosen = None if self._patterns is None else matches(self.tree, self._patterns)
         return Walk(self.tree, self.options, chosen, self._ignored).entries({})
 
+    def subfolders(self, folder: str) -> list[str]:
+        """Those directly in a folder that are part of the dataset, with or without images. A pattern tells none."""
+        names: list[str] = []
+        with suppress(BadInputError):  # it lies in an archive
+            names = self.tree.listing(folder).folders if self._patterns is None else []
+        paths = {printable(name): join(folder, name) for name in names}
+        return [
+            name
+            for name, path in paths.items()
+            if self.tree.url(path) not in self._ignored and not self.tree.is_file(join(path, CACHE_MARKER))
+        ]
+
 
 class TableSource(TreeSource):
     """The images that a metadata file lists. They are looked for in `tree`, and the file itself in `home`."""
@@ -108,7 +119,7 @@ class TableSource(TreeSource):
             table.load(self._home, self._name, "")
         except BadInputError as error:
             raise LatentCacheError(f"Cannot read {printable(self._home.url(self._name))}: {error}.") from error
-        sidecars = cache(lambda folder: Sidecars(self.tree.listing(folder).files, self.options.caption_ext))
+        sidecars = cache(lambda folder: Sidecars(self.tree.listing(folder).files, self.options))
         for entry in table.rest():
             if "problem" in entry or (entry.get("caption") and not self.options.caption_ext):
                 yield entry

@@ -119,7 +119,7 @@ class Walk:
     def _files(
         self, folder: str, names: list[str], beside: list[str], place: Entry, folders: Collection[str] = ()
     ) -> Iterator[Entry]:
-        sidecars = Sidecars(beside, self._options.caption_ext)
+        sidecars = Sidecars(beside, self._options)
         prefix, containers = f"{folder}/" if folder else "", []
         for name in names:
             path, extension = prefix + name, split_extension(name)[1]

@@ -72,12 +72,12 @@ def _item(entry: Entry, number: int, row: Row, column: str, options: SourceOptio
     name = posixpath.basename(path.replace("\\", "/")) if isinstance(path, str) else ""
     item = blank_item(entry, f"{entry['path']}/{number}/{name}".rstrip("/"))
     try:
+        item.caption, item.metadata, warning = describe(row, options.caption_column, where)
         if image is None:
             failed = str(row.get("status")).startswith("failed")
             raise BadInputError("img2dataset failed to fetch it" if failed else "the row has no embedded image")
         if len(image) > limits.IMAGE_BYTES:
             raise BadInputError(limits.too_large("the image", limits.IMAGE_BYTES))
-        item.caption, item.metadata, warning = describe(row, options.caption_column, where)
         item.image, item.warning = image, warning or item.warning
         if item.caption is None:
             item.caption = entry.get("class_words")

@@ -126,11 +126,16 @@ class Table:
         try:
             entry["path"] = self._place(name, folder)
             entry["path"] = self._find(entry["path"])
+        except BadInputError as error:
+            entry["problem"] = str(error)  # its metadata is still read, for --where
+        try:
             caption, entry["metadata"], guessed = describe(row, self._options.caption_column, where)
         except BadInputError as error:
-            return {"path": entry["path"], "problem": str(error)}
+            return {"path": entry["path"], "problem": entry.get("problem", str(error))}
         for column in reader.numeric.intersection(entry["metadata"]):
             entry["metadata"][column] = as_number(str(row[column]))
+        if "problem" in entry:
+            return entry
         if caption is not None:
             entry["caption"] = caption
         elif self._options.caption_column is None and any(isinstance(v, str) for v in entry["metadata"].values()):
