@@ -19,9 +19,10 @@ from latentcache.declarations import OPTIONS, REMEMBERED, RunOptions
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.executors.job import Job
+from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import MODULE, Options, is_object, merge_options
-from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe
+from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
 from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.run import Driver, need_force
 from latentcache.pipeline.summary import Summary
@@ -220,9 +221,9 @@ def _open_donor(other: Location | Cache) -> Storage:
 
 def _identify(job: Job, identities: Identities, roster: Roster) -> tuple[Job, Snapshot]:
     """The job with its recipe, and what is known so far of the next snapshot."""
-    options = job.options
-    vae = identities.vae(options, job.vae)
-    job = replace(job, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)))
+    vae = identities.vae(job.options, job.vae)
+    options = job.options.for_vae(vae)
+    job = replace(job, options=options, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)))
     stored = options.to_json() | roster.to_json()
     return job, Snapshot(options.family.name, job.recipe, vae.normalisation, (), stored, vae.to_json())
 
@@ -263,13 +264,15 @@ def _warn_of_left_folders(stored: dict[str, Any], sources: list[str], options: O
 
 
 def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage]) -> None:
-    if previous and (changed := differences(previous.snapshot.recipe, job.recipe)):
+    donating = {job.recipe_id, *map(digest_json, with_logvar(job.recipe))}
+    if previous and previous.snapshot.recipe_id not in donating:
+        changed = differences(previous.snapshot.recipe, job.recipe)
         need_force(job.run, f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay.")
     old_text = previous.snapshot.column("text") if previous else None
     if old_text and job.text_recipe and differences(old_text.recipe, job.text_recipe):
         need_force(job.run, f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay.")
     for other in filter(None, map(newest, donors)):
-        if other.snapshot.recipe_id != job.recipe_id:
+        if other.snapshot.recipe_id not in donating:
             changed = differences(other.snapshot.recipe, job.recipe) or "how it is spelled"
             log.warning("The recipe of %s differs in %s, so its latents cannot be reused.", other.storage.root, changed)
     if job.options.model == "builtin":
