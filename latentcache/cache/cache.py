@@ -9,6 +9,7 @@ import numpy as np
 
 from latentcache.cache import layout, tables
 from latentcache.cache.column import Column
+from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import describe_loss, lost_number, read_tag, usable_numbers
 from latentcache.cache.index import Shard
 from latentcache.cache.lookup import FoundSample, UnknownKeyError
@@ -23,8 +24,6 @@ from latentcache.storage import Location, Storage, open_storage
 if TYPE_CHECKING:
     from pyarrow import Table
     from webdataset import WebDataset
-
-    from latentcache.cache.fields.store import Fields
 
 log = logging.getLogger(__name__)
 
@@ -73,19 +72,15 @@ class Cache:
     __iter__ = __reversed__ = None  # or Python would ask for cache[0], cache[1] and so on
 
     def _locate(self, key: object) -> tuple[int, int] | None:
-        with explaining_removal(self.storage, self.snapshot.number):
-            return self.fields.locate(key) if isinstance(key, str | bytes) else None
+        return self.fields.locate(key) if isinstance(key, str | bytes) else None
 
     @cached_property
-    def fields(self) -> "Fields":
-        from latentcache.cache.fields.store import Fields
-
+    def fields(self) -> Fields:
         return Fields(self.storage, self.snapshot, self.shards)
 
     def table(self, columns: Sequence[str] | None = None) -> "Table":
         """A row for each sample, in stored order: its key, id, source, path, subset, size, caption and every field."""
-        with explaining_removal(self.storage, self.snapshot.number):
-            return self.fields.table(columns)
+        return self.fields.table(columns)
 
     def parquet_urls(self, field: str | None = None) -> list[str]:
         """The parquet files of the table without its added fields, or those of one added field."""

@@ -10,6 +10,7 @@ import numpy as np
 from latentcache.cache import format1, index, layout
 from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, Column
 from latentcache.cache.damage import damage
+from latentcache.cache.fields.record import FieldsFile
 from latentcache.cache.index import Shard
 from latentcache.cache.sample import JSON_ERRORS, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.cache.sealed import FORMAT, MAX_BYTES, seal, unseal
@@ -91,7 +92,7 @@ class Snapshot:
     lineage: str = field(default_factory=lambda: secrets.token_hex(16))  # shared by a cache's snapshots and its copies
     kinds: tuple[str, ...] = ()  # of the tensors that each variant of a sample has
     variants: int = 0
-    fields: Any = None
+    fields: FieldsFile | None = None
     columns: tuple[Column, ...] = ()
     buckets: dict[str, int] = field(default_factory=dict, compare=False)  # for other readers; `Cache.buckets` is ours
     number: int = 0
@@ -184,7 +185,7 @@ def _parse(header: dict[str, Any]) -> Snapshot:
         lineage=str(header["lineage"]),
         kinds=kinds,
         variants=variants,
-        fields=_parse_fields(header["fields"]) if header["fields"] else None,
+        fields=FieldsFile.from_json(header["fields"]) if header["fields"] else None,
         columns=columns,
         buckets=dict(header["buckets"]),
         number=int(header["number"]),
@@ -211,12 +212,6 @@ def _parse_subset(value: dict[str, Any]) -> Subset:
     return Subset(
         name, group, repeats, int(value["resolution"]), bool(value["validation"]), labels, str(value["source"])
     )
-
-
-def _parse_fields(value: dict[str, Any]) -> Any:
-    from latentcache.cache.fields.record import FieldsFile
-
-    return FieldsFile.from_json(value)
 
 
 def _parse_table(value: dict[str, Any]) -> TableFile:

@@ -13,7 +13,7 @@ from latentcache.cache import format1, index, layout
 from latentcache.cache.damage import damage
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import is_whole
-from latentcache.cache.shard import BLOCK, MEMBERS
+from latentcache.cache.shard import LEAST_SPAN_BYTES
 from latentcache.errors import MissingError
 from latentcache.hashing import ID, digest
 from latentcache.storage import Storage
@@ -23,7 +23,6 @@ MAX_SIDE = MAX_FRAMES = 65_536
 LOST = "its stored copy was damaged; encode again to restore it"  # the reason that a repair gives
 _MAX_HEADER_BYTES = 64 << 10
 _FORMAT_1_ROW_BYTES = 100  # more than format 2 takes
-_LEAST_SAMPLE_BYTES = 5 * BLOCK  # three tar headers, the tensors and the JSON
 _MAX_LINE_BYTES = 1 << 20
 
 SHARDS = np.dtype(
@@ -208,7 +207,7 @@ def _gather(arrays: dict[str, np.ndarray], prefix: str, dtype: np.dtype, names: 
 def _shards_in_range(table: np.ndarray, subset_count: int) -> bool:
     return bool(
         _within(table, width=MAX_SIDE, height=MAX_SIDE, frames=MAX_FRAMES)
-        and _describes_tars(table, _LEAST_SAMPLE_BYTES)
+        and _describes_tars(table)
         and (table["subset"] < subset_count).all()
         and (table["variants"] <= index.MAX_TENSORS).all()
     )
@@ -216,12 +215,12 @@ def _shards_in_range(table: np.ndarray, subset_count: int) -> bool:
 
 def _companions_in_range(table: np.ndarray) -> bool:
     present = table[table["size"] > 0]
-    return bool((table["lacking"] <= table["count"]).all()) and _describes_tars(present, len(MEMBERS) * BLOCK)
+    return bool((table["lacking"] <= table["count"]).all()) and _describes_tars(present)
 
 
-def _describes_tars(table: np.ndarray, least_sample_bytes: int) -> bool:
+def _describes_tars(table: np.ndarray) -> bool:
     return _within(table, count=index.MAX_SAMPLES, tensor_count=index.MAX_TENSORS, version=index.VERSION) and bool(
-        (table["size"] >= table["count"].astype(np.uint64) * least_sample_bytes).all()
+        (table["size"] >= table["count"].astype(np.uint64) * LEAST_SPAN_BYTES).all()
     )
 
 

@@ -124,6 +124,7 @@ def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToChe
             verdict.faults.append(Fault(layout.snapshot_file(number), str(error)))
         if cache is None:
             continue
+        _check_manifest(cache, verdict)
         own: ToCheck = {file.name: file for file in cache.files(damaged_manifest_ok=True)}
         for column in (None, *cache.companions):
             shards = {shard.tar: shard for shard in cache.shards_of(column)}
@@ -134,6 +135,20 @@ def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToChe
             if layout.aside_file(name) in asides:
                 listers[name].append(number)
     return parts, dict(listers)
+
+
+def _check_manifest(cache: Cache, verdict: Verdict) -> None:
+    """For nonsense under a right checksum. Other damage is found with that of any file."""
+    try:
+        cache.fields.files()
+    except DamagedFileError:
+        file = cache.snapshot.fields
+        known = (
+            file is None or file.name in verdict.damaged_fields or cache.storage.exists(layout.aside_file(file.name))
+        )
+        if file and not known and is_whole(cache.storage, file.name, bytes.fromhex(file.hash)):
+            verdict.faults.append(Fault(file.name, "it is not a manifest of this snapshot's fields"))
+            verdict.damaged_fields.add(file.name)
 
 
 def _add_unlisted(storage: Storage, parts: ToCheck, verdict: Verdict, asides: set[str]) -> None:
