@@ -99,7 +99,7 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
     if losses and files and not force:
         lacks = [f"snapshot {newest} lacks {loss.what}, which a repair took out" for loss in dict.fromkeys(losses)]
         raise _refusal(storage, lacks, losses[0].remedy)
-    asides = {layout.aside_file(file.name) for file in files}
+    asides = set(map(layout.aside_file, {file.name for file in files} | (released - needed)))  # some may be gone
     files += [file for file in stored if file.name in asides]
     garbage.files = sorted(files, key=_deletion_order)
     return garbage

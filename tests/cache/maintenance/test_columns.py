@@ -77,7 +77,7 @@ def test_a_lost_companion_costs_no_latent_and_holds_gc_back(cache, name):
     repaired = mend(cache)
     assert (repaired.lost, repaired.lost_text) == (0, name == "text")
     assert [loss.what for loss in repaired.losses] == [f"3 values of the column {name}"]
-    assert lc.open(cache).shards.tobytes() == before.shards.tobytes()
+    assert lc.open(cache).shards_of() == before.shards_of()
     assert {column["name"]: column["lacking"] for column in describe(lc.open(cache))["columns"]}[name] == 3
     with pytest.raises(lc.LatentCacheError, match=f"lacks 3 values of the column {name}, which a repair took out"):
         gc(cache)
