@@ -54,6 +54,11 @@ class ExecutorOptions:
             raise UsageError(f"With --executor {kind} a process has one device. Use --device.")
         return cls(kind, () if names == ("auto",) else names, threads, timeout)
 
+    @property
+    def driver_device(self) -> str | None:
+        """One that the driver has."""
+        return None if self.kind == "ray" else next(iter(self.devices), None)
+
 
 def _device_name(device: object) -> str:
     name = str(device).strip()
@@ -112,7 +117,9 @@ class Executors:
     def for_models(self, images: int = 0) -> Executor:
         """With the number of images to encode, a device may get several processes."""
         options = self._options
-        if images >= IMAGES_WORTH_PROCESSES and options.kind in (None, "processes") and self._may_leave(models=True):
+        # A vision model keeps its device busy, and its size is not known.
+        is_worth_it = images >= IMAGES_WORTH_PROCESSES and not self._job.features
+        if is_worth_it and options.kind in (None, "processes") and self._may_leave(models=True):
             devices = self._devices()
             cores = options.threads or usable_cores() // len(devices)
             copies = processes_per_device(devices, cores, self._job.options, images)
@@ -139,7 +146,8 @@ class Executors:
         """Whether work may go to other processes. Unasked, it does not if it needs what the caller has set up here."""
         job = self._job
         own_sources = (sources or models) and any(map(is_custom, job.sources))
-        own_models = models and (is_object(job.vae) or is_object(job.text_encoder))
+        given = [job.vae, *job.loaded_encoders.values(), *(feature.model for feature in job.features)]
+        own_models = models and any(map(is_object, given))
         own_settings = getattr(sys.modules.get("fsspec.config"), "conf", None)
         return self._is_spread or not (own_sources or own_models or own_settings)
 
@@ -166,7 +174,8 @@ class Executors:
         return self._processes(job, devices, options.threads or max(1, usable_cores() // len(devices)))
 
     def _one_for_each_core(self, scanning: bool) -> Pool:
-        job = replace(self._job, sources=self._job.sources if scanning else (), vae=None, text_encoder=None)
+        sources = self._job.sources if scanning else ()
+        job = replace(self._job, sources=sources, vae=None, features=(), loaded_encoders={})
         if self._options.kind == "ray":
             from latentcache.executors.ray import cluster_cores, ray_links
 

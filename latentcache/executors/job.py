@@ -1,12 +1,13 @@
 """What the driver of a run tells every worker."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from latentcache.declarations import RunOptions
 from latentcache.hashing import digest_json
+from latentcache.models.features import FeatureJob
 from latentcache.options import Options
 from latentcache.sources import Source
 from latentcache.storage import Storage, open_storage
@@ -20,11 +21,10 @@ class Job:
     generation: int = 0
     run: RunOptions = field(default_factory=RunOptions)
     recipe: dict[str, Any] = field(default_factory=dict)
-    text_recipe: dict[str, Any] | None = None
-    text_identity: dict[str, Any] | None = None  # of the encoders as given; a cache may know them by an older recipe
-    embedding_bytes: int = 0  # the most that one caption takes in a companion
+    companion_bytes: int = 0  # the room that a latent shard leaves for each of its samples' text embeddings
     vae: Any = None  # a location or a module
-    text_encoder: Any = None
+    features: Sequence[FeatureJob] = ()
+    loaded_encoders: Mapping[bytes, object] = field(default_factory=dict)  # text encoders, by their recipe's id
     remote_sources: bool = False
     headers_only: bool = False
 

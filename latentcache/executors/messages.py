@@ -1,16 +1,28 @@
 """Tasks and their results as bytes, between the processes of one run."""
 
 import traceback
+from pickle import PicklingError
 from typing import Any
 
-from cloudpickle import dumps, loads
+import cloudpickle
+from cloudpickle import loads
 
-from latentcache.errors import LatentCacheError
+from latentcache.errors import LatentCacheError, named_cause
 from latentcache.executors.base import WorkerDied
 from latentcache.executors.tasks import Worker
 from latentcache.signals import Interrupted
 
 __all__ = ["answer", "dumps", "failure", "loads", "unwrap"]
+
+
+def dumps(message: object) -> bytes:
+    try:
+        return cloudpickle.dumps(message)
+    except (TypeError, PicklingError) as error:
+        raise LatentCacheError(
+            f"What this run was given cannot be sent to its workers ({named_cause(error)}). "
+            "Give a source, a model or a Feature that can be pickled, or use --executor inline."
+        ) from error
 
 
 def answer(worker: Worker, message: bytes) -> bytes:

@@ -63,14 +63,16 @@ class Worker:
         self.is_apart = True  # from the driver, so that it may see other files
         self._pool = ThreadPoolExecutor(self.threads, "latentcache-read")
         self._model: Model | None = None
+        self._arguments: tuple[object, ...] = ()
         self._gpu: torch.device | None = None
         self._bound = ExitStack()
 
-    def model(self, kind: Callable[[Worker], M]) -> M:
-        if type(self._model) is not kind:
+    def model(self, kind: Callable[..., M], *arguments: object) -> M:
+        """It stays loaded for as long as tasks ask for the same kind with equal arguments."""
+        if type(self._model) is not kind or self._arguments != arguments:
             self.release()
             self._bind()
-            self._model = kind(self)
+            self._model, self._arguments = kind(self, *arguments), arguments
         self.use_device()  # under Ray and torchrun, each task may come on another thread
         return cast(M, self._model)
 

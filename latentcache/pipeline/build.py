@@ -5,7 +5,8 @@ So all three are mended by the next turn of the loop.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
+from functools import reduce
 from itertools import chain
 from typing import Generic
 
@@ -15,7 +16,7 @@ from latentcache.cache.history import require_generation
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.hashing import NO_ID, IdLookup
-from latentcache.pipeline.plan.columns import C, Kept, Plan
+from latentcache.pipeline.plan.columns import C, Kept, Plan, TensorColumn
 from latentcache.pipeline.plan.samples import Failure
 from latentcache.pipeline.write.making import Maker, Outcome
 from latentcache.pipeline.write.pack import CheckTask, PackTask
@@ -27,47 +28,65 @@ _SHARDS_WORTH_WORKERS, _BYTES_WORTH_WORKERS = 64, 1 << 30
 
 
 class Build(Generic[C]):
-    """Brings one column's shards to what is called for. It publishes nothing."""
+    """Brings one column's shards to what is called for. It publishes nothing.
 
-    def __init__(self, column: C, maker: Maker[C], executors: Executors) -> None:
-        self._column, self._maker, self._executors = column, maker, executors
-        self._job, self._table, self._donors = column.job, column.table, column.donors
-        self._trusted = set(column.listed.tars)  # listed, written by this run, or read and found sound
+    `riders` have the same rows, and their tensors are made in the same pass. Each is packed by a later build.
+    """
+
+    def __init__(
+        self, column: C, maker: Maker | None, executors: Executors, riders: Sequence[TensorColumn] = ()
+    ) -> None:
+        self._column, self._maker, self._executors, self._riders = column, maker, executors, riders
+        self._job, self._donors = column.job, column.donors
         self._packed: set[str] = set()
-        self._is_encoded = np.zeros(len(self._table.samples), bool)
+        self._made = {each: np.zeros(each.tensor_ids.shape, bool) for each in (column, *riders)}
+        self._failed = 0
         self.outcome = Outcome()  # of all workers together; its seconds are one worker's
         self.making_seconds = 0.0
         self.plan = self._plan()
 
-    @property
-    def encoded(self) -> int:
-        """How many samples have gone through the model, and come out well."""
-        return int((self._is_encoded & self._table.live).sum())
+    def made(self, column: TensorColumn) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of this column or of a rider that have had a tensor made and are still live; and which slots."""
+        made = self._made.get(column, np.zeros(column.tensor_ids.shape, bool))
+        makers = np.flatnonzero(made.any(axis=1) & self._column.live)
+        return makers, made[makers]
 
     def complete(self) -> list[Kept]:
         """The column's shards in the next snapshot."""
         for _ in self._turns():
             self._donors.restore_indexes()
-            if len(self.plan.makers):
-                self._make()
-            else:
+            plans = [plan for plan in [self.plan, *self.riders_plans()] if len(plan.makers)]
+            if not plans:
                 kept, built = self.plan.pack()
                 checks = self._checks(kept)
                 if not built and not checks:
                     return kept
                 self._packed = {shard.donor.shard.tar for shard in kept} | self._pack(checks, built)
+            elif self._maker and self._maker.is_at_hand():
+                self._make(self._maker, plans)
+            else:
+                loose = self.plan.loose
+                self._column.do_without(loose, self._donors.lack(self._column.tensor_ids[loose]))
             self.plan = self._plan()
         raise LatentCacheError(
             f"The workers' shards do not appear in {self._job.storage.root}. "
             "Check that all machines share that storage, and that workers are not being killed."
         )
 
-    def retire(self) -> None:
+    def riders_plans(self) -> list[Plan]:
+        live, plans = np.flatnonzero(self._column.live), []
+        for rider in self._riders:
+            rider.donors.refresh()
+            plan = Plan(rider, [], live)
+            plans.append(Plan(rider, [], live) if len(plan.makers) and rider.donors.recover() else plan)
+        return plans
+
+    def retire(self, spare: Container[str] = ()) -> None:
         """After publishing, delete this generation's pieces whose every tensor is now in a listed shard."""
         published = self.plan.kept
         listed = {shard.donor.shard.tar for shard in published}
         current = filter(self._column.is_current, self._donors.all)
-        pieces = [donor for donor in current if donor.shard.tar not in listed]
+        pieces = [donor for donor in current if donor.shard.tar not in listed and donor.shard.tar not in spare]
         if not pieces:
             return
         samples = np.concatenate([shard.samples for shard in published])
@@ -79,10 +98,10 @@ class Build(Generic[C]):
 
     def _plan(self) -> Plan[C]:
         self._donors.refresh()
-        plan = Plan(self._column, self._packed)
-        if len(plan.loose) and self._donors.recover():
-            return Plan(self._column, self._packed)
-        return plan
+        kept, loose = self._column.keep(self._packed)
+        if len(loose) and self._donors.recover():
+            kept, loose = self._column.keep(self._packed)
+        return Plan(self._column, kept, loose)
 
     def _turns(self) -> Iterator[None]:
         """Go on while turns bring something new, and while no other writer has published."""
@@ -91,31 +110,36 @@ class Build(Generic[C]):
             self._executors.check_stop()
             require_generation(self._job.storage, self._job.generation)
             yield
-            after = len(self._donors.all), sum(donor.whole for donor in self._donors.all), len(self._table.skips)
+            donors = [donor for column in (self._column, *self._riders) for donor in column.donors.all]
+            after = len(donors), sum(donor.whole for donor in donors), self._failed
             fruitless = fruitless + 1 if after == before else 0
             if fruitless > _FRUITLESS_TURNS:
                 return
             before = after
 
-    def _make(self) -> None:
-        plan, maker, count = self.plan, self._maker, len(self.plan.makers)
+    def _make(self, maker: Maker, plans: list[Plan]) -> None:
+        count = len(reduce(np.union1d, [plan.makers for plan in plans]))
         executor = self._executors.for_models(images=count if maker.reads_images else 0)
-        self._is_encoded[plan.encoded] = True
+        for plan in plans:
+            self._made[plan.column][plan.makers] |= plan.made
         failures, started = dict[int, Failure](), time.perf_counter()
         with progress_bar(maker.title, count, maker.unit, self._job.run.progress) as bar:
-            for outcome in executor.map_and_release(maker.tasks(plan, executor.size), bar.update):
+            for outcome in executor.map_and_release(maker.tasks(plans, executor.size), bar.update):
                 if outcome.done:  # what a dead worker had reported is done twice
                     bar.update(min(outcome.done, count - bar.n))
                 failures |= outcome.failures
-                self._trusted.update(outcome.written)
+                for plan in plans:
+                    plan.donors.trusted.update(outcome.written)
                 self.outcome.include(outcome, executor.size)
         self.making_seconds += time.perf_counter() - started
         if failures:
-            self._table.fail(failures)
-            self._table.fail_again(self._table.skips)  # the duplicates of a file that kills workers
+            for plan in plans:
+                plan.column.fail(failures, plan.makers)
+            self._failed += len(failures)
 
     def _checks(self, kept: list[Kept]) -> list[CheckTask]:
-        unchecked = {shard.donor for shard in kept if shard.donor.shard.tar not in self._trusted}
+        trusted = self._donors.trusted | self._column.listed.tars
+        unchecked = {shard.donor for shard in kept if shard.donor.shard.tar not in trusted}
         numbered = enumerate(self._donors.all)
         return [CheckTask(number, donor.storage, donor.shard) for number, donor in numbered if donor in unchecked]
 
@@ -130,9 +154,9 @@ class Build(Generic[C]):
                 sound.update(packed.sound)
                 damaged += packed.damaged
         self._donors.reject(damaged)
-        self._trusted |= sound
+        self._donors.trusted |= sound
         return sound
 
     def _pack_task(self, samples: np.ndarray) -> PackTask:
         column = self._column
-        return PackTask(column.target(samples), column.specs(samples), self._donors.parts(column.tensor_ids[samples]))
+        return PackTask(column.target(samples), column.specs(samples), self._donors.parts(column.stored_ids(samples)))

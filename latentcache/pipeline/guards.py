@@ -1,20 +1,32 @@
 """Refusals that stand between a slip of the hand and a changed cache."""
 
+import logging
+
 import numpy as np
 
 from latentcache.cache import Cache, Shard, Skip
 from latentcache.cache.keys import sample_keys
 from latentcache.cache.reader import salvage_rows
 from latentcache.cache.tables import shard_of
+from latentcache.declarations import RunOptions
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup
 from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.donors import Donor
+from latentcache.pipeline.plan.latents import LatentColumn
 from latentcache.pipeline.plan.samples import SampleTable
 from latentcache.pipeline.scan.catalogue import Catalogue
 from latentcache.skips import group_skips
 
+log = logging.getLogger(__name__)
+
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
+
+
+def need_force(run: RunOptions, message: str) -> None:
+    if not (run.force or run.dry_run):
+        raise LatentCacheError(f"{message} If this is what you want, add --force.")
+    log.warning(message if run.force else f"{message} A real run needs --force.")
 
 
 def require_images(catalogue: Catalogue, names: list[str]) -> None:
@@ -36,9 +48,9 @@ def require_samples(table: SampleTable, strict: bool) -> None:
         raise LatentCacheError(f"--strict allows no skipped input. {_describe(table.skips)}")
 
 
-def count_removed(previous: Cache, plan: Plan) -> int:
+def count_removed(previous: Cache, plan: Plan[LatentColumn]) -> int:
     """The previous snapshot's samples that have no successor, by name or by content."""
-    table = plan.table
+    table = plan.column.table
     kept = {each.donor.shard.tar for each in plan.kept}
     changed = [shard for shard in map(shard_of, previous.shards) if shard.tar not in kept]
     if not changed:

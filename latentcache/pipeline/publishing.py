@@ -1,12 +1,14 @@
 """Step 5: what the next snapshot holds, and whether that is anything new."""
 
-from dataclasses import dataclass, replace
-from itertools import repeat
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from latentcache.buckets import Buckets
-from latentcache.cache import Cache, Shard, Skip, Snapshot, tables
+from latentcache.cache import Cache, Column, Skip, Snapshot, tables
+from latentcache.cache.column import TEXT
+from latentcache.cache.snapshot import KINDS
 from latentcache.errors import LatentCacheError
 from latentcache.models.vae.identity import VaeIdentity
 from latentcache.options import Options, same_json
@@ -19,31 +21,56 @@ class Publication:
     snapshot: Snapshot
     shards: np.ndarray  # its table
     skips: list[Skip]
+    companions: Mapping[Column, np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, snapshot: Snapshot, table: SampleTable, shards: list[Kept], companions: list[Shard]) -> "Publication":
-        """`snapshot` lacks its subsets, which are those that have a shard. `companions` is empty without text."""
-        subsets = [table.subsets[table.samples["subset"][shard.samples[0]]] for shard in shards]
+    def of(cls, snapshot: Snapshot, table: SampleTable, shards: list[Kept], sources: list[str]) -> "Publication":
+        """`snapshot` lacks its tensors and its subsets, which are those that have a shard. `sources` are names."""
+        firsts = table.samples[[shard.samples[0] for shard in shards]]
+        origins = zip(firsts["subset"].tolist(), table.catalogue.row_sources[firsts["item"]].tolist(), strict=True)
+        subsets = [replace(table.subsets[subset], source=sources[source]) for subset, source in origins]
         by_name = sorted(set(subsets), key=lambda subset: subset.name)
         numbers = {subset: number for number, subset in enumerate(by_name)}
-        beside = companions or repeat(None)
         rows = [
-            tables.shard_row(shard.donor.shard, numbers[subset], companion)
-            for shard, subset, companion in zip(shards, subsets, beside, strict=False)
+            tables.shard_row(shard.donor.shard, numbers[subset], tuple(bucket))
+            for shard, subset, bucket in zip(shards, subsets, firsts["bucket"].tolist(), strict=True)
         ]
-        return cls(replace(snapshot, subsets=tuple(by_name)), np.array(rows, tables.SHARDS), in_order(table.skips))
+        names = {slot.name for slot in table.variants.slots}
+        kinds = tuple(kind for kind in KINDS if kind in names)
+        snapshot = replace(snapshot, subsets=tuple(by_name), kinds=kinds, variants=table.variants.count)
+        return cls(snapshot, np.array(rows, tables.SHARDS), in_order(table.skips))
+
+    def has_samples_of(self, previous: Cache) -> bool:
+        return previous.snapshot.subsets == self.snapshot.subsets and all(
+            np.array_equal(previous.shards[part], self.shards[part]) for part in ("name", "subset", "hash")
+        )
 
     def differs_from(self, previous: Cache, options: Options) -> bool:
         """Where the dataset lies is a record only: moving it changes nothing."""
         old, new = previous.snapshot, self.snapshot
         return not (
             options.unchanged_since(old.options, Options)
-            and old.subsets == new.subsets
-            and (old.text and old.text.empty) == (new.text and new.text.empty)
-            and previous.shards.tobytes() == self.shards.tobytes()
+            and self.has_samples_of(previous)
+            and same_columns(self.companions, previous.companions)
             and _same_skips(list(previous.skipped()), self.skips)
             and same_json(_respelled(old), _respelled(new))
         )
+
+
+def same_columns(new: Mapping[Column, np.ndarray], old: Mapping[Column, np.ndarray]) -> bool:
+    """Knowing more of the same encoders is no change, nor is spelling out the options of a format 1 column."""
+    stored = {(column.name, column.of): column for column in old}
+
+    def stays(column: Column) -> bool:
+        was = stored.get((column.name, column.of))
+        return (
+            was is not None
+            and was == replace(column, encoders=was.encoders, options=was.options)
+            and (was.options == column.options or (was.kind == TEXT and not was.options))
+            and old[was].tobytes() == new[column].tobytes()
+        )
+
+    return len(new) == len(old) and all(map(stays, new))
 
 
 def in_order(skips: list[Skip]) -> list[Skip]:

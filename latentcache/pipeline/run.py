@@ -2,29 +2,31 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from latentcache.buckets import BucketOptions, Buckets
-from latentcache.cache import Cache, Skip, Snapshot, Text, layout
-from latentcache.cache.cache import count_by_bucket
+from latentcache.cache import Cache, Skip, Snapshot, layout
+from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import claim, publish, read_tag, write_tag
 from latentcache.cache.maintenance.gc import superseded_bytes
-from latentcache.cache.text_identity import TextIdentity
-from latentcache.declarations import RunOptions
+from latentcache.cache.maintenance.losses import before_repair
+from latentcache.cache.tables import count_by_bucket
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.job import Job
 from latentcache.models.families import FAMILIES
 from latentcache.pipeline import guards
+from latentcache.pipeline.accompanying import Companions
 from latentcache.pipeline.build import Build
+from latentcache.pipeline.gaps import field_gaps
+from latentcache.pipeline.guards import need_force
 from latentcache.pipeline.plan.columns import Kept, Plan
-from latentcache.pipeline.plan.companions import TextColumn
 from latentcache.pipeline.plan.latents import LatentColumn
-from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.plan.samples import SampleTable
 from latentcache.pipeline.plan.selection import bucket_lists
 from latentcache.pipeline.publishing import Publication, in_order
@@ -33,7 +35,8 @@ from latentcache.pipeline.scan.catalogue import Catalogue
 from latentcache.pipeline.scan.memo import Memo
 from latentcache.pipeline.scan.scanning import scan, with_supplied_partners
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.write.captions import FROM_CAPTIONS
+from latentcache.pipeline.text_columns import TextColumns
+from latentcache.pipeline.upkeep import Upkeep
 from latentcache.pipeline.write.feed import FROM_PIXELS
 from latentcache.signals import stop_on_signals
 from latentcache.storage import Storage
@@ -59,7 +62,7 @@ class Driver:
         return self._finished()
 
     def run(
-        self, snapshot: Snapshot, text: TextIdentity | None, reuse: list[Storage], stored: Mapping[str, object]
+        self, snapshot: Snapshot, texts: TextColumns, reuse: list[Storage], stored: Mapping[str, object]
     ) -> Summary:
         """`snapshot` is what is known so far of the next one.
 
@@ -72,20 +75,21 @@ class Driver:
         job = self._job = replace(self._job, options=with_supplied_partners(self._job.options, catalogue))
         buckets = self._buckets(catalogue, stored)
         table = self._sample_table(catalogue, buckets)
-        column = LatentColumn(job, table, Listed.of(self._previous, job), reuse)
-        latents = Build(column, FROM_PIXELS, self._executors)
+        companions = Companions(job, self._executors, self._previous, reuse)
+        columns = Upkeep(job, table, companions, texts, summary)
+        accompanied = companions.listed.accompanied(texts.own) if texts.own else ()
+        column = LatentColumn(job, table, companions.listed, reuse, accompanied)
+        latents = Build(column, FROM_PIXELS, self._executors, columns.riders)
         self._announce(latents.plan)
         if not run.dry_run:
             lists = {str(resolution): each.to_json() for resolution, each in buckets.items()}
             settled = {"masks": job.options.masks, "pairs": job.options.pairs, "bucket_lists": lists}
-            self._write(replace(snapshot, options=snapshot.options | settled), latents, text, reuse)
+            self._write(replace(snapshot, options=snapshot.options | settled), latents, columns)
             with suppress(LatentCacheError):  # the snapshot stands without these
                 summary.reclaimable_bytes = superseded_bytes(job.storage)
                 memo.tidy(catalogue, run.rehash)
-        elif text:
-            kept, built = latents.plan.pack()
-            shards = [shard.samples for shard in kept] + built
-            summary.captions_encoded = len(self._text_build(column, shards, reuse).plan.encoded)
+        else:
+            columns.count(latents)
         widths, heights = table.samples["bucket"][table.live].T
         summary.samples, summary.buckets = len(table), count_by_bucket(widths, heights)
         summary.reused, summary.skipped = summary.samples - summary.encoded, in_order(table.skips)
@@ -116,7 +120,7 @@ class Driver:
         return table
 
     def _announce(self, plan: Plan[LatentColumn]) -> None:
-        column, table, summary = plan.column, plan.table, self._summary
+        column, table, summary = plan.column, plan.column.table, self._summary
         summary.encoded = len(plan.encoded)
         summary.bytes_to_encode = column.size(plan.makers)
         # A shard of new samples alone is written once, by the encoder.
@@ -146,37 +150,60 @@ class Driver:
                 f"{self._job.storage.root}.{left_out} Check the source's path, and that its disk is mounted.",
             )
 
-    def _write(
-        self, snapshot: Snapshot, latents: Build[LatentColumn], text: TextIdentity | None, reuse: list[Storage]
-    ) -> None:
+    def _write(self, snapshot: Snapshot, latents: Build[LatentColumn], columns: Upkeep) -> None:
         """Complete each column, and publish them together."""
-        if not self._previous:
+        previous, table, summary = self._previous, latents.plan.column.table, self._summary
+        if not previous:
             claim(self._job.storage)
-        column, summary = latents.plan.column, self._summary
         with stop_on_signals(self._executors.stop):
-            shards = self._complete_latents(latents)
-            completed: list[Build[LatentColumn] | Build[TextColumn]] = [latents]
-            companions = []
-            if text:
-                embeddings = self._text_build(column, [shard.samples for shard in shards], reuse)
-                *companions, empty = (companion.donor.shard for companion in embeddings.complete())
-                completed.append(embeddings)
-                summary.captions_encoded, summary.captions_truncated = embeddings.encoded, embeddings.outcome.truncated
-                snapshot = replace(snapshot, text=Text(text.recipe, empty, text.record()))
-            encoded_with = summary.encoder or (self._previous.snapshot.encoded_with if self._previous else {})
-            snapshot = replace(snapshot, encoded_with=encoded_with)
-            self._publish(Publication.of(snapshot, column.table, shards, companions))
+            kept = self._complete_latents(latents)
+            shards = [shard.samples for shard in kept]
+            encoded_with = summary.encoder or (previous.snapshot.encoded_with if previous else {})
+            sources = [naming.labels[0] or naming.name for naming in self._roster.namings]
+            publication = Publication.of(replace(snapshot, encoded_with=encoded_with), table, kept, sources)
+            # Fields are written only for a snapshot that is sure to be published: a format 1 cache has none to keep.
+            next_fields = cache(lambda: self._next_fields(publication, table, shards))
+            fields = previous.fields if previous and publication.has_samples_of(previous) else next_fields()[1]
+            publication = replace(publication, companions=columns.complete(latents, shards, fields))
+            if previous and fields is not previous.fields:
+                summary.gaps += field_gaps(self._job.storage.root, previous.fields, fields, summary.gaps)
+            self._publish(publication, lambda: next_fields()[0])
             if summary.published:
                 with suppress(LatentCacheError):  # gc removes what is left
-                    for build in completed:
-                        build.retire()
+                    latents.retire()
+                    columns.companions.retire()
+
+    def _next_fields(
+        self, publication: Publication, table: SampleTable, shards: list[np.ndarray]
+    ) -> tuple[Snapshot, Fields]:
+        from latentcache.cache.fields.following import next_fields  # these import pyarrow
+        from latentcache.pipeline.field_rows import shard_rows
+
+        storage, pending = self._job.storage, publication.snapshot
+        earlier, damaged = [self._previous.fields] if self._previous else [], ()
+        if unrepaired := self._previous and before_repair(self._previous):  # a sample that returns has its fields there
+            earlier, damaged = [*earlier, unrepaired[0].fields], unrepaired[1]
+        followed = next_fields(
+            storage,
+            self._job.generation,
+            pending,
+            publication.shards,
+            earlier,
+            lambda at: shard_rows(table, shards[at]),
+            damaged,
+        )
+        self._summary.fields_dropped, pending = followed.dropped, replace(pending, fields=followed.file)
+        return pending, Fields(storage, pending, publication.shards)
 
     def _complete_latents(self, build: Build[LatentColumn]) -> list[Kept]:
         """Their shards, in the snapshot's order."""
-        table, summary = build.plan.table, self._summary
+        table, summary = build.plan.column.table, self._summary
         skips_known = len(table.skips)
         shards = sorted(build.complete(), key=lambda shard: shard.donor.shard.tar)
-        summary.encoded, summary.encode_seconds = build.encoded, build.making_seconds
+        summary.encoded, summary.encode_seconds = (
+            len(build.plan.column.through_model(*build.made(build.plan.column))),
+            build.making_seconds,
+        )
         summary.stage_seconds = dict(build.outcome.seconds)
         summary.encoder, summary.races = build.outcome.encoder, build.outcome.races
         if len(table.skips) > skips_known:
@@ -184,11 +211,7 @@ class Driver:
             self._guard_removal(build.plan)
         return shards
 
-    def _text_build(self, latents: LatentColumn, shards: list[np.ndarray], reuse: list[Storage]) -> Build[TextColumn]:
-        column = TextColumn(self._job, latents.table, latents.listed, reuse, shards)
-        return Build(column, FROM_CAPTIONS, self._executors)
-
-    def _publish(self, publication: Publication) -> None:
+    def _publish(self, publication: Publication, with_fields: Callable[[], Snapshot]) -> None:
         job, previous, tag = self._job, self._previous, self._job.run.tag
         lost = not job.storage.exists(layout.snapshot_file(job.generation))  # readers warn until there is a newer one
         changed = previous is None or lost or publication.differs_from(previous, job.options)
@@ -197,8 +220,9 @@ class Driver:
         if tagged not in (None, number):
             need_force(self._job.run, f"The tag {tag!r} already names snapshot {tagged}. The work is kept.")
         if changed:
+            pending = with_fields()
             self._executors.check_stop()
-            publish(job.storage, job.generation, publication.snapshot, publication.shards, publication.skips)
+            publish(job.storage, job.generation, pending, publication.shards, publication.skips, publication.companions)
         if tag and tagged != number:
             write_tag(job.storage, tag, number)
         self._summary.snapshot, self._summary.published = number, changed
@@ -206,9 +230,3 @@ class Driver:
     def _finished(self) -> Summary:
         self._summary.seconds = time.perf_counter() - self._started
         return self._summary
-
-
-def need_force(run: RunOptions, message: str) -> None:
-    if not (run.force or run.dry_run):
-        raise LatentCacheError(f"{message} If this is what you want, add --force.")
-    log.warning(message if run.force else f"{message} A real run needs --force.")

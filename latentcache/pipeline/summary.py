@@ -4,11 +4,31 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from latentcache.cache import Skip
+from latentcache.cache.column import CAPTION
+from latentcache.phrases import counted
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Samples that are left without a value."""
+
+    column: str  # or an added field
+    of: str | None  # the field that a text column embeds
+    count: int
+    examples: list[str]  # the paths of a few
+    reason: str
+    remedy: str
+
+    def __str__(self) -> str:
+        label = self.column if self.of in (None, CAPTION) else f"{self.column} of {self.of}"
+        named = ", ".join(self.examples) + (", ..." if self.count > len(self.examples) else "")
+        samples = counted(self.count, "sample") + (f" ({named})" if self.examples else "")
+        return f"No {label} for {samples}: {self.reason}. {self.remedy}"
 
 
 @dataclass
 class Summary:
-    """The result of `encode`. After a dry run it holds what a real run would do."""
+    """The result of `encode` or `add_text`. After a dry run it holds what a real run would do."""
 
     samples: int = 0
     encoded: int = 0  # samples that went through the VAE
@@ -34,6 +54,9 @@ class Summary:
     encoder: dict[str, str] = field(default_factory=dict)
     races: dict[str, dict[str, Any]] = field(default_factory=dict)  # on a GPU: each kind of layer's winning kernel
     vanished_sources: list[str] = field(default_factory=list)  # of the previous snapshot, and not given this time
+    features_encoded: dict[str, int] = field(default_factory=dict)  # samples that went through each feature's model
+    fields_dropped: int = 0  # samples that lost their added fields, because their bytes changed
+    gaps: list[Gap] = field(default_factory=list)
 
     @property
     def bottleneck(self) -> str | None:

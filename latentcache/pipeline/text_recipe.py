@@ -5,20 +5,22 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, starmap
-from typing import Any
+from typing import Any, NamedTuple
 
-from latentcache.cache import Cache, Sample
+from latentcache.cache import Cache, Column, Snapshot
+from latentcache.cache.column import TEXT
 from latentcache.cache.history import usable_numbers
-from latentcache.cache.layout import TEXT_FOLDER
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.snapshot import read_snapshot
+from latentcache.cache.tensors import take_slot
 from latentcache.cache.text_identity import Likeness, TextIdentity
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
-from latentcache.models.text import TextEncoder, embedding_bytes, identify_loaded, identify_text, text_stamp
-from latentcache.options import MODULE, Options, is_object, object_needed
+from latentcache.models.text import TextEncoder, TextSetup, embedding_bytes, identify_loaded, identify_text, text_stamp
+from latentcache.options import MODULE, is_object, object_needed
 from latentcache.pipeline.recipe import Identities
+from latentcache.pipeline.write.captions import Embedder
 from latentcache.pipeline.write.making import free_device
 
 _PROBES = 8
@@ -26,42 +28,79 @@ _ROWS_SEARCHED = 4  # in each of the first companions
 _OVERHEAD = 4096  # of a companion's sample, besides its tensors and its caption
 
 
-class TextRecipe:
-    """`identity` goes into the snapshot. `given` is the recipe of the encoders' files, for workers to check theirs."""
+class Held(NamedTuple):
+    """A text column that a cache has, or had."""
 
-    def __init__(self, options: Options, location: Any, caches: list[Cache], memo: Identities, device: Any) -> None:
-        """`caches` are the one that is being written and those to reuse."""
-        self._encoders = options.family, location, options.max_tokens
+    cache: Cache
+    column: Column
+
+
+def held_in(cache: Cache, name: str) -> list[Held]:
+    """Its text columns, with those of this name first.
+
+    Embeddings that a repair or an option has unlisted still donate, but only under the recipe that they had.
+    """
+    holders = [cache]
+    for number in [] if _has_column(cache.snapshot, name) else reversed(usable_numbers(cache.storage)):
+        with suppress(DamageError, MissingError):
+            if _has_column(read_snapshot(cache.storage, number), name):
+                holders.append(Cache(cache.storage, number))
+                break
+    held = [Held(each, column) for each in holders for column in each.snapshot.columns if column.kind == TEXT]
+    return sorted(held, key=lambda each: each.column.name != name)
+
+
+def setup_of(cache: Cache, column: Column) -> TextSetup:
+    """Format 1 keeps its one column's options among those of `encode`."""
+    return TextSetup.from_json(column.options or cache.snapshot.options)
+
+
+class TextRecipe:
+    """`identity` goes into the snapshot, `embedder` to the workers, and `loaded` into their job."""
+
+    def __init__(self, setup: TextSetup, name: str, held: list[Held], memo: Identities, device: str | None) -> None:
+        """`held` are the columns of the cache that is being written, and of those to reuse."""
+        family, location, tokens = self._encoders = setup.family, setup.location, setup.max_tokens
         self._memo, self._device = memo, device
-        self._memo_kind = ["text", options.family.name, options.max_tokens]
-        self._stamp = self._files = self.given = None
-        held = [(cache, cache.snapshot.text.identity) for cache in map(_last_with_text, caches) if cache.snapshot.text]
+        self._memo_kind = ["text", family.name, tokens]
+        self._stamp = self._files = given = None
         if location == MODULE:
-            if not held or held[0][0].snapshot.options.get("max_tokens") != options.max_tokens:
+            named = next((each for each in held if each.column.name == name), None)
+            if named is None or setup_of(*named).max_tokens != tokens:
                 raise object_needed("text_encoder")
-            cache, self.identity = held[0]
-            self.embedding_bytes = int((cache.shards["text_size"] // cache.shards["count"]).max(initial=0))
-            return
-        if not is_object(location):
-            self._stamp = text_stamp(options.family, location)
-            self.given = memo.recall([*self._memo_kind, "files"], self._stamp, lambda: identify_text(*self._encoders))
-            self._files = digest_json(self.given).hex()
-        recognised = filter(None, starmap(self._recognise, held))
-        self.identity = next(recognised, None) or self._found
-        self.embedding_bytes = embedding_bytes(*self._encoders) + _OVERHEAD
+            self.identity, table = named.column.identity, named.cache.companions[named.column]
+            self.embedding_bytes = int((table["size"] // table["count"]).max(initial=0))
+        else:
+            if not is_object(location):
+                self._stamp = text_stamp(family, location)
+                given = memo.recall([*self._memo_kind, "files"], self._stamp, lambda: identify_text(*self._encoders))
+                self._files = digest_json(given).hex()
+            self._given = given
+            self.identity = next(filter(None, starmap(self._recognise, held)), None) or self._found
+            self.embedding_bytes = embedding_bytes(*self._encoders) + _OVERHEAD
+        recipe_id = digest_json(self.identity.recipe)
+        self.loaded = {recipe_id: location} if is_object(location) else {}
+        self.embedder = Embedder(recipe_id, replace(setup, location=MODULE) if self.loaded else setup, given)
+
+    def header(self, name: str, of: str, lines: bool) -> Column:
+        encoders, options = self.identity.record(), self.embedder.setup.to_json()
+        return Column(name, TEXT, self.identity.recipe, of, encoders=encoders, options=options, lines=lines)
 
     @cached_property
     def _found(self) -> TextIdentity:
         """This loads the encoders."""
         loaded = identify_loaded(*self._encoders)
-        return TextIdentity(self.given or loaded.recipe, self._files, loaded.transformers, loaded.encoders)
+        return TextIdentity(self._given or loaded.recipe, self._files, loaded.transformers, loaded.encoders)
 
-    def _recognise(self, cache: Cache, held: TextIdentity) -> TextIdentity | None:
+    def _recognise(self, cache: Cache, column: Column) -> TextIdentity | None:
         """A cache's identity brought up to date, if these are its encoders."""
+        held = column.identity
         if self._files and (self._files == held.files or self._remembered_recipe() == held.recipe):
             return replace(held, files=self._files)
         likeness = held.likeness(self._found)
-        if likeness is Likeness.DIFFERENT or (likeness is Likeness.SAME_WEIGHTS and not self._reproduces(cache)):
+        if likeness is Likeness.DIFFERENT or (
+            likeness is Likeness.SAME_WEIGHTS and not self._reproduces(cache, column)
+        ):
             return None
         self._memo.remember(self._memo_kind, self._stamp, held.recipe)
         return replace(self._found, recipe=held.recipe, files=self._files or held.files)
@@ -69,34 +108,29 @@ class TextRecipe:
     def _remembered_recipe(self) -> dict[str, Any] | None:
         return self._memo.remembered(self._memo_kind, self._stamp)
 
-    def _reproduces(self, cache: Cache) -> bool:
+    def _reproduces(self, cache: Cache, column: Column) -> bool:
         """Whether these encoders give the embeddings that the cache holds, on a few of its captions."""
         from safetensors.torch import load
 
-        stored = {sample.caption.decode(): load(sample.tensors) for sample in islice(_probes(cache), _PROBES)}
+        stored = {text: load(tensors) for text, tensors in islice(_probes(cache, column), _PROBES)}
         (family, location, tokens), device = self._encoders, choose_device(self._device)
         same = bool(stored) and TextEncoder(family, location, device, tokens).reproduces(stored)
         free_device(device)
         return same
 
 
-def _last_with_text(cache: Cache) -> Cache:
-    """Embeddings that a repair or an option has unlisted still donate, but only under the recipe that they had."""
-    if cache.snapshot.text:
-        return cache
-    for number in reversed(usable_numbers(cache.storage)):
-        with suppress(DamageError, MissingError):
-            if read_snapshot(cache.storage, number).text:
-                return Cache(cache.storage, number)
-    return cache
+def _has_column(snapshot: Snapshot, name: str) -> bool:
+    return any(column.name == name for column in snapshot.columns)
 
 
-def _probes(cache: Cache) -> Iterator[Sample]:
+def _probes(cache: Cache, column: Column) -> Iterator[tuple[str, bytes]]:
     """Versions of transformers tokenise unusual characters and runs of spaces differently, so these have none."""
-    companions = [shard for shard in reversed(cache.listed()) if shard.folder == TEXT_FOLDER]  # the empty one first
+    last = range(len(cache.shards))[::-1][:_PROBES]
+    companions = list(filter(None, [column.empty, *(cache.companion(position, column) for position in last)]))
     for shard in companions[:_PROBES]:
         with suppress(DamageError, MissingError):
             rows = read_rows(cache.storage, shard, 0, min(shard.count, _ROWS_SEARCHED))
             for sample in read_samples(cache.storage, shard, rows):
-                if sample.caption.isascii() and sample.caption == b" ".join(sample.caption.split()):
-                    yield sample
+                is_plain = sample.caption.isascii() and sample.caption == b" ".join(sample.caption.split())
+                if is_plain and (tensors := take_slot(sample.tensors, 0)):
+                    yield sample.caption.decode(), tensors

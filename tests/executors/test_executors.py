@@ -15,7 +15,7 @@ from latentcache.executors.tasks import Worker
 from latentcache.options import Options
 from latentcache.pipeline.scan import scanning
 from latentcache.pipeline.write import making
-from latentcache.pipeline.write.encoding import LatentMaking
+from latentcache.pipeline.write.encoding import PixelMaking
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
 from tests.minio import free_port
@@ -266,9 +266,9 @@ def test_every_thread_of_a_worker_is_given_its_device(folder, tmp_path, monkeypa
 def test_a_worker_on_the_last_gpu_leaves_the_callers_device_alone(folder, tmp_path, monkeypatch):
     import torch
 
-    last, seen, prepared = torch.cuda.device_count() - 1, set(), LatentMaking.prepared
+    last, seen, prepared = torch.cuda.device_count() - 1, set(), PixelMaking.prepared
     monkeypatch.setattr(
-        LatentMaking, "prepared", lambda *arguments: seen.add(torch.cuda.current_device()) or prepared(*arguments)
+        PixelMaking, "prepared", lambda *arguments: seen.add(torch.cuda.current_device()) or prepared(*arguments)
     )
     encode(folder, tmp_path / "cache", device=f"cuda:{last}", resize_on="device")
     assert seen == {last} and torch.cuda.current_device() == 0
@@ -281,14 +281,14 @@ def test_a_worker_on_the_last_gpu_leaves_the_callers_device_alone(folder, tmp_pa
 def test_the_callers_openmp_team_does_not_idle_beside_the_encoders(folder, tmp_path):
     program = f"""
 import os, torch
-from latentcache.pipeline.write.encoding import LatentMaking
+from latentcache.pipeline.write.encoding import PixelMaking
 from tests.caches import encode
 threads = lambda: set(os.listdir("/proc/self/task"))
 torch.set_num_threads(3)
 before = threads()
 torch.ones(10**6).sum()
-team, seen, close = threads() - before, [], LatentMaking.close
-LatentMaking.close = lambda self: seen.append(threads()) or close(self)
+team, seen, close = threads() - before, [], PixelMaking.close
+PixelMaking.close = lambda self: seen.append(threads()) or close(self)
 encode({str(folder)!r}, {str(tmp_path / "cache")!r}, device="cpu")
 print(len(team), len(team & seen[0]), int(torch.ones(10**6).sum()), torch.get_num_threads())
 """

@@ -21,14 +21,6 @@ def pipe():
     return tiny_pipeline("sd15")
 
 
-@pytest.fixture
-def embedded(monkeypatch):
-    """The captions that reach the real text encoder. Calling it gives them and forgets them."""
-    captions, embed = [], TextEncoder.encode
-    monkeypatch.setattr(TextEncoder, "encode", lambda self, texts: captions.extend(texts) or embed(self, texts))
-    return lambda: (sorted(captions), captions.clear())[0]
-
-
 def with_text(pipe, source, cache, **options):
     return encode(source, cache, model="sd15", vae=pipe.vae, text_encoder=pipe, **options)
 
@@ -71,8 +63,8 @@ def test_no_shard_or_companion_outgrows_the_limit(pipe, tmp_path, through_vae, t
         encode(source, cache, model="sd15", vae=pipe.vae, shard_megabytes=0.1)
     for more in (0, 7):
         with_text(pipe, make_folder(source, more, sizes=[(64, 64)], first=40), cache, shard_megabytes=0.1)
-        table = lc.open(cache).shards
-        assert limit / 2 < (table["size"] + table["text_size"]).max() < limit + one_sample
+        table, [companions] = lc.open(cache).shards, lc.open(cache).companions.values()
+        assert limit / 2 < (table["size"] + companions["size"]).max() < limit + one_sample
     assert through_vae() == 47
     assert not with_text(pipe, source, cache).published
     assert_embeddings_fit_captions(pipe, cache)
@@ -111,7 +103,8 @@ def test_a_repair_redoes_only_the_damaged_side(pipe, tmp_path, through_vae, embe
     source, cache = make_folder(tmp_path / "photos", 6), tmp_path / "cache"
     with_text(pipe, source, cache)
     opened = lc.open(cache)
-    shard = {"companion": opened.companion(0), "empty caption": opened.snapshot.text.empty, "shard": opened.shard(0)}
+    column = opened.snapshot.column("text")
+    shard = {"companion": opened.companion(0, column), "empty caption": column.empty, "shard": opened.shard(0)}
     flip_bit(cache / shard[part].tar, 700)
     repair(storage := open_storage(cache), verify(storage))
     through_vae(), embedded()

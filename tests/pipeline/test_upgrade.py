@@ -153,20 +153,20 @@ def test_old_embeddings_stay_while_new_ones_join_them(full):
     Path("photos/0.txt").write_text("edited")
     summary = lc.encode(FULL, "cache", devices="cpu", executor="processes")
     assert (summary.encoded, summary.captions_encoded) == (0, 1)
-    assert lc.open("cache").snapshot.text.recipe == lc.open("cache", 1).snapshot.text.recipe
+    assert lc.open("cache").snapshot.column("text").recipe == lc.open("cache", 1).snapshot.column("text").recipe
     assert lc.encode(FULL, "other", reuse="cache").captions_encoded == 0
     assert_true_embeddings("cache", "other")
 
 
 def test_embeddings_that_a_repair_took_out_outlast_gc_and_keep_their_recipe(full):
-    before = lc.open("cache").snapshot.text
+    before = lc.open("cache").snapshot.column("text")
     Path("cache", before.empty.tar).unlink()
     Path("cache/tags/first.json").unlink()
-    assert "lacks its text embeddings" in run("verify", "cache", "--repair").stdout
+    assert "lacks the empty caption's embedding" in run("verify", "cache", "--repair").stdout
     refused = run("gc", "cache", "--grace", 0)
-    assert refused.returncode == 1 and "lacks the text embeddings that a repair took out" in refused.stderr
+    assert refused.returncode == 1 and "lacks the empty caption's embedding" in refused.stderr
     assert lc.encode(FULL, "cache").captions_encoded == 0  # a sample without a caption donates the lost one
-    assert lc.open("cache").snapshot.text.recipe == before.recipe
+    assert lc.open("cache").snapshot.column("text").recipe == before.recipe
     assert run("gc", "cache", "--grace", 0).returncode == 0
     assert_true_embeddings("cache")
 
@@ -192,9 +192,9 @@ def test_encoders_that_another_version_described_must_reproduce_the_embeddings(f
         with pytest.raises(lc.LatentCacheError, match=r"text encoders.*--force"):
             lc.encode(FULL, "cache")
     else:
-        old = lc.open("cache").snapshot.text.recipe
+        old = lc.open("cache").snapshot.column("text").recipe
         lc.encode(FULL, "cache")
-        assert lc.open("cache").snapshot.text.recipe == old
+        assert lc.open("cache").snapshot.column("text").recipe == old
 
 
 def test_files_are_recognised_without_transformers_and_any_change_to_them_counts(full):

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from latentcache.errors import LatentCacheError
 from latentcache.models.devices import is_out_of_memory
-from latentcache.models.families import Family
-from latentcache.models.text.loading import TextEncoders, is_on_disk, load_towers
+from latentcache.models.text.loading import is_on_disk, load_towers
 from latentcache.models.text.methods import method_of
+from latentcache.models.text.setup import TextEncoders, TextFamily
 from latentcache.models.text.tower import Tower
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class TextEncoder:
     """A family's text encoders. Those of a loaded pipeline are used where they are, in the dtype that they have."""
 
     def __init__(
-        self, family: Family, location: TextEncoders, device: torch.device, max_tokens: int | None = None
+        self, family: TextFamily, location: TextEncoders, device: torch.device, max_tokens: int | None = None
     ) -> None:
         self._method = method_of(family)
         self._length = self._method.length(max_tokens)

@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_128
-
-from latentcache.errors import LatentCacheError
 from latentcache.hashing import digest_json
-from latentcache.models.families import Family
 from latentcache.models.files import read_json, stamp
-from latentcache.models.text.loading import TextEncoders, TowerFiles, find_towers, is_on_disk, load_towers
+from latentcache.models.text.loading import TowerFiles, find_towers, is_on_disk, load_towers
 from latentcache.models.text.methods import VERSION, method_of
+from latentcache.models.text.setup import TextEncoders, TextFamily
 from latentcache.models.text.tower import Tokenizer, Tower
+from latentcache.models.transformers_files import hash_config, hash_files
 from latentcache.models.vae.identity import hash_under_names
 
-_NOT_IDENTITY = {"architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "is_encoder_decoder"}
 _CLIP_PREFIX = "text_model."  # of CLIPTextModel's tensors, in early versions of transformers 5
 _WIDEST = 8192  # taken where a configuration leaves its width to a default
-_BLOCK_BYTES = 4 << 20
 
 
 class LoadedIdentity(NamedTuple):
@@ -33,7 +27,7 @@ class LoadedIdentity(NamedTuple):
     encoders: list[dict[str, Any]]
 
 
-def text_stamp(family: Family, location: TextEncoders) -> str | None:
+def text_stamp(family: TextFamily, location: TextEncoders) -> str | None:
     """A value that changes whenever the encoders' files do. None for a loaded pipeline, or files only just changed."""
     if not is_on_disk(location):
         return None
@@ -42,14 +36,14 @@ def text_stamp(family: Family, location: TextEncoders) -> str | None:
     return stamp(f"{family.text} {VERSION}", paths)
 
 
-def identify_text(family: Family, location: TextEncoders, max_tokens: int | None = None) -> dict[str, Any]:
+def identify_text(family: TextFamily, location: TextEncoders, max_tokens: int | None = None) -> dict[str, Any]:
     """All that decides an embedding besides its caption, as JSON. It holds no paths, and files are not loaded."""
     if not is_on_disk(location):
         return identify_loaded(family, location, max_tokens).recipe
     return _settings(family, max_tokens) | {"encoders": list(map(_identify_files, find_towers(family, location)))}
 
 
-def identify_loaded(family: Family, location: TextEncoders, max_tokens: int | None = None) -> LoadedIdentity:
+def identify_loaded(family: TextFamily, location: TextEncoders, max_tokens: int | None = None) -> LoadedIdentity:
     """This is what files have in common with a pipeline that was loaded from them, or with a copy saved anew."""
     settings, encoders = _settings(family, max_tokens), list(map(_identify_tower, load_towers(family, location)))
     import transformers
@@ -58,7 +52,7 @@ def identify_loaded(family: Family, location: TextEncoders, max_tokens: int | No
     return LoadedIdentity(recipe, transformers.__version__, encoders)
 
 
-def embedding_bytes(family: Family, location: TextEncoders, max_tokens: int | None = None) -> int:
+def embedding_bytes(family: TextFamily, location: TextEncoders, max_tokens: int | None = None) -> int:
     """The most that the tensors of one caption can take."""
     if is_on_disk(location):
         widths = [_width(read_json(files.config)) for files in find_towers(family, location)]
@@ -73,34 +67,17 @@ def _width(config: dict[str, Any]) -> int:
     return next((width for width in widths if isinstance(width, int)), _WIDEST)
 
 
-def _settings(family: Family, max_tokens: int | None) -> dict[str, Any]:
+def _settings(family: TextFamily, max_tokens: int | None) -> dict[str, Any]:
     method = method_of(family)
     return {"method": family.text, "version": VERSION, "max_tokens": method.length(max_tokens), "dtype": method.dtype}
 
 
 def _identify_files(files: TowerFiles) -> dict[str, str]:
     return {
-        "weight_files": _hash_files(files.weights),
-        "config_file": _hash_config(read_json(files.config)),
-        "tokenizer_files": _hash_files(files.tokenizer),
+        "weight_files": hash_files(files.weights, "--text-encoder"),
+        "config_file": hash_config(read_json(files.config)),
+        "tokenizer_files": hash_files(files.tokenizer, "--text-encoder"),
     }
-
-
-def _hash_files(paths: Iterable[Path]) -> str:
-    hasher = xxh3_128()
-    for path in paths:
-        try:
-            hasher.update(json.dumps([path.name, path.stat().st_size]).encode())
-            with path.open("rb") as file:
-                while block := file.read(_BLOCK_BYTES):
-                    hasher.update(block)
-        except OSError as error:
-            raise LatentCacheError(f"Cannot read {path}: {error.strerror}. Check --text-encoder.") from error
-    return hasher.hexdigest()
-
-
-def _hash_config(config: dict[str, Any]) -> str:
-    return digest_json({k: v for k, v in config.items() if k not in _NOT_IDENTITY and not k.startswith("_")}).hex()
 
 
 def _identify_tower(tower: Tower) -> dict[str, Any]:
@@ -110,7 +87,7 @@ def _identify_tower(tower: Tower) -> dict[str, Any]:
     return {
         "type": tower.model.config.model_type,
         "weights": hash_under_names(((_spellings(name), tensor) for name, tensor in tensors), torch.float32),
-        "config": _hash_config(json.loads(tower.model.config.to_json_string(use_diff=False))),
+        "config": hash_config(json.loads(tower.model.config.to_json_string(use_diff=False))),
         "tokenizer": digest_json([_rules(tower.tokenizer), tower.chat_template]).hex(),
     }
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
-from typing import Any, TypeAlias
+from types import SimpleNamespace
 
-from latentcache.errors import LatentCacheError, cause_of, require
-from latentcache.models.families import Family
+from latentcache.errors import LatentCacheError, require
 from latentcache.models.files import Folder, locate, read_json
 from latentcache.models.text.methods import method_of
+from latentcache.models.text.setup import ALONE, TextEncoders, TextFamily
 from latentcache.models.text.tower import TextModel, Tower
+from latentcache.models.transformers_files import load_model, loading
 
-TextEncoders: TypeAlias = Any  # a path, a repository, a loaded pipeline, or None for the family's own
-
+_OPTION = "--text-encoder"
 _SUFFIXES = ("", "_2", "_3")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
 _TOKENIZER_FILES = (
@@ -35,18 +33,29 @@ def is_on_disk(location: TextEncoders) -> bool:
     return location is None or isinstance(location, str | os.PathLike)
 
 
-def load_towers(family: Family, location: TextEncoders) -> Iterator[Tower]:
+def is_alone(location: TextEncoders) -> bool:
+    """Whether this is one encoder, and not a pipeline."""
+    if location is not None and is_on_disk(location):
+        return _holds_one_model(locate(location, _OPTION))
+    return isinstance(location, tuple)
+
+
+def load_towers(family: TextFamily, location: TextEncoders) -> Iterator[Tower]:
     """The encoders one at a time: on the CPU in their files' dtype, or those of a loaded pipeline as they are."""
     require("transformers", "text", "Encoding text")
     if is_on_disk(location):
         yield from map(_load, find_towers(family, location))
         return
+    if isinstance(location, tuple) and len(location) == 2:
+        model, tokenizer = location if hasattr(location[0], "forward") else location[::-1]
+        location = SimpleNamespace(tokenizer=tokenizer, text_encoder=model)
     for suffix, classes in zip(_SUFFIXES, method_of(family).towers, strict=False):
         tokenizer, model = (getattr(location, name + suffix, None) for name in ("tokenizer", "text_encoder"))
-        if tokenizer is None or model is None:
+        if tokenizer is None or not hasattr(model, "config"):
+            wanted = "(tokenizer, model)" if family == ALONE else f"a {family.name} pipeline with all of them loaded"
             raise LatentCacheError(
                 f"The {type(location).__name__} has no tokenizer{suffix} or text_encoder{suffix}. "
-                f"Give text_encoder= a {family.name} pipeline with all of them loaded."
+                f"Give text_encoder= {wanted}."
             )
         _class_for(family, f"The pipeline's text_encoder{suffix}", model.config.model_type, classes)
         yield Tower(getattr(tokenizer, "tokenizer", tokenizer), _text_part(model), tokenizer.chat_template)
@@ -60,18 +69,22 @@ class TowerFiles:
     tokenizer: list[Path]
 
 
-def find_towers(family: Family, location: TextEncoders) -> list[TowerFiles]:
+def find_towers(family: TextFamily, location: TextEncoders) -> list[TowerFiles]:
     towers = method_of(family).towers
-    place = locate(str(family.repo) if location is None else location, "--text-encoder")
-    if len(towers) == 1 and not place.find("text_encoder/config.json") and place.find("config.json"):
-        return [_find_tower(family, place, "", "", towers[0])]  # an encoder published alone
+    place = locate(str(family.repo) if location is None else location, _OPTION)
+    if len(towers) == 1 and _holds_one_model(place):
+        return [_find_tower(family, place, "", "", towers[0])]
     return [
         _find_tower(family, place, f"text_encoder{suffix}/", f"tokenizer{suffix}/", classes)
         for suffix, classes in zip(_SUFFIXES, towers, strict=False)
     ]
 
 
-def _find_tower(family: Family, place: Folder, model: str, tokenizer: str, classes: dict[str, str]) -> TowerFiles:
+def _holds_one_model(place: Folder) -> bool:
+    return not place.find("text_encoder/config.json") and bool(place.find("config.json"))
+
+
+def _find_tower(family: TextFamily, place: Folder, model: str, tokenizer: str, classes: dict[str, str]) -> TowerFiles:
     config = place.need(f"{model}config.json")
     class_name = _class_for(family, f"{place.location}/{model}", read_json(config).get("model_type"), classes)
     tokenizer_files = [path for name in _TOKENIZER_FILES if (path := place.find(tokenizer + name))]
@@ -80,7 +93,9 @@ def _find_tower(family: Family, place: Folder, model: str, tokenizer: str, class
     return TowerFiles(class_name, config, place.weights(model, "model"), tokenizer_files)
 
 
-def _class_for(family: Family, what: str, model_type: object, classes: dict[str, str]) -> str:
+def _class_for(family: TextFamily, what: str, model_type: object, classes: dict[str, str]) -> str:
+    if family == ALONE:
+        return classes.get(str(model_type), "AutoModel")
     if str(model_type) not in classes:
         raise LatentCacheError(
             f"{what} does not fit {family.name}: it is a {model_type} model, not {' or '.join(classes)}. "
@@ -92,18 +107,10 @@ def _class_for(family: Family, what: str, model_type: object, classes: dict[str,
 def _load(files: TowerFiles) -> Tower:
     import transformers
 
-    folder, tokenizer_folder = files.config.parent, files.tokenizer[0].parent
-    variant = next((name for name in ("fp16", "bf16") if f".{name}" in files.weights[0].name), None)
-    try:
-        with _quiet(transformers.logging):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=False)
-            model, report = getattr(transformers, files.class_name).from_pretrained(
-                folder, dtype="auto", variant=variant, use_safetensors=True, output_loading_info=True
-            )
-    except Exception as error:  # the libraries behind transformers each raise their own
-        raise LatentCacheError(f"Cannot load {folder}: {cause_of(error)}. Check --text-encoder.") from error
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(("pooler.", "lm_head."))):
-        raise LatentCacheError(f"{folder} has no tensor {missing[0]}. Check --text-encoder, or download it again.")
+    tokenizer_folder = files.tokenizer[0].parent
+    with loading(files.config.parent, _OPTION):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=False)
+    model = load_model(files.class_name, files.config, files.weights, _OPTION)
     template = tokenizer.chat_template
     older_template = tokenizer_folder / "chat_template.json"
     if template is None and older_template in files.tokenizer:
@@ -111,20 +118,10 @@ def _load(files: TowerFiles) -> Tower:
     return Tower(tokenizer, _text_part(model), template)
 
 
-@contextmanager
-def _quiet(logging: ModuleType) -> Iterator[None]:
-    """Hide transformers' progress bar and its table of the tensors that an encoder does not need."""
-    verbosity, had_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bar:
-            logging.enable_progress_bar()
-
-
 def _text_part(model: TextModel) -> TextModel:
-    """A language model without its vision tower and its output layer."""
+    """A model without its decoder, its vision tower and its output layer."""
+    if hasattr(model, "vision_model") and hasattr(model, "text_model"):
+        return model.text_model
+    if getattr(model.config, "is_encoder_decoder", False) and model.get_decoder() is not model:
+        return model.get_encoder()
     return model.get_decoder() if hasattr(model, "lm_head") else model

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import html
 from collections.abc import Callable
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from inspect import signature
 from typing import TYPE_CHECKING
 
 from latentcache.errors import UsageError, require
-from latentcache.models.families import Family
+from latentcache.models.text.setup import TextFamily
 from latentcache.models.text.tower import Tower, TowerReading
 
 if TYPE_CHECKING:
@@ -127,6 +128,21 @@ def _wan(captions: list[str], length: int, t5: Tower) -> Embeddings:
     return _unpadded(reading.output[0], reading.mask, reading.truncated)
 
 
+def _alone(captions: list[str], length: int, tower: Tower) -> Embeddings:
+    """The last hidden states. Only CLIP's pooled state is kept: other poolers have weights that few files hold."""
+    if tower.tokenizer.pad_token is None:
+        tower = replace(tower, tokenizer=deepcopy(tower.tokenizer))
+        tower.tokenizer.pad_token = tower.tokenizer.eos_token
+    # A tokenizer that adds no token of its own would leave the empty caption without any.
+    texts = [text if tower.tokenizer(text[:64]).input_ids else text + tower.tokenizer.pad_token for text in captions]
+    reading = tower.read(texts, min(length, tower.most_tokens), fill=False)
+    states = reading.output.last_hidden_state
+    embeddings = _unpadded(states, reading.mask, reading.truncated)
+    if tower.model.config.model_type == "clip_text_model" and "pooler_output" in reading.output:
+        embeddings.rows["pooled_prompt_embeds"] = reading.output.pooler_output
+    return embeddings
+
+
 def _unpadded(states: Tensor, mask: Tensor, truncated: list[bool]) -> Embeddings:
     embeds = [row[kept] for row, kept in zip(states, mask, strict=True)]
     return Embeddings({"prompt_embeds": embeds, "prompt_mask": [kept[kept] for kept in mask]}, truncated)
@@ -175,10 +191,11 @@ _METHODS = {
     "qwen": TextMethod(_qwen, ({"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"},), 512, dtype="bfloat16"),
     "z-image": TextMethod(_z_image, (_QWEN3,), 512, dtype="bfloat16"),
     "wan": TextMethod(_wan, (_T5,), 512),
+    "alone": TextMethod(_alone, (_T5 | _CLIP | {"clip": "CLIPTextModel", "siglip": "SiglipTextModel"},), 512),
 }
 
 
-def method_of(family: Family) -> TextMethod:
+def method_of(family: TextFamily) -> TextMethod:
     if family.text is None:
         raise UsageError(f"The {family.name} model has no text encoder. Leave out --text-embeddings.")
     return _METHODS[family.text]

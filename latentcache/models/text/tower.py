@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -25,6 +26,12 @@ class Tower:
     tokenizer: Tokenizer
     model: TextModel
     chat_template: str | None
+
+    @property
+    def most_tokens(self) -> int:
+        """What a table of positions allows. A tokenizer may know of rows that its model keeps for other uses."""
+        positions = getattr(self.model.config, "max_position_embeddings", None)
+        return min(positions, self.tokenizer.model_max_length) if positions else sys.maxsize
 
     def read(
         self,

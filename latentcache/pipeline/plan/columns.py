@@ -1,6 +1,6 @@
 """Tensor columns, and the one way to plan them.
 
-A column is one kind of stored tensors, with a recipe and a folder of its own: the latents, or the text embeddings.
+A column is one kind of stored tensors, with a recipe and a folder of its own: latents, embeddings or features.
 It says which rows it calls for and how they are cut into shards. Finding, making and copying them is common to all.
 """
 
@@ -16,7 +16,7 @@ from latentcache.executors.job import Job
 from latentcache.hashing import first_occurrences
 from latentcache.pipeline.plan.donors import Donor, Donors
 from latentcache.pipeline.plan.listed import Listed
-from latentcache.pipeline.plan.samples import SampleTable
+from latentcache.pipeline.plan.samples import Failure
 
 
 class RowSpec(Protocol):
@@ -56,18 +56,17 @@ class Target:
 
     folder: str
     recipe_id: bytes
-    # Zeros of each slot's shape and type, by name. None where one id stands for a row's whole tensor file.
+    # Zeros of each slot's shape and type, by name. None for a companion, whose slots may hold any tensors.
     blanks: dict[str, np.ndarray] | None = None
     window_bytes: int = 256 << 20  # fetched together, so that neighbours in a donor share a read
 
 
-@dataclass
+@dataclass(eq=False)
 class TensorColumn(ABC):
     job: Job
-    table: SampleTable
     listed: Listed
     donors: Donors
-    tensor_ids: np.ndarray  # for each row and slot. Rows are numbered like the table's samples
+    tensor_ids: np.ndarray  # for each row and slot
 
     @abstractmethod
     def keep(self, packed: Container[str]) -> tuple[list[Kept], np.ndarray]:
@@ -95,6 +94,27 @@ class TensorColumn(ABC):
     def through_model(self, makers: np.ndarray, made: np.ndarray) -> np.ndarray:
         """Those of a plan's makers that count as encoded samples."""
 
+    @property
+    def recipe_id(self) -> bytes:
+        return self.donors.recipe_id
+
+    @property
+    def live(self) -> np.ndarray:
+        """Whether each row is still called for."""
+        return np.ones(len(self.tensor_ids), bool)
+
+    def stored_ids(self, samples: np.ndarray) -> np.ndarray:
+        """Those of rows in one shard, for as many slots as that has."""
+        return self.tensor_ids[samples]
+
+    def fail(self, failures: dict[int, Failure], makers: np.ndarray) -> None:
+        """Give up those of these rows whose items failed. Only a column whose maker reports failures needs this."""
+        raise NotImplementedError
+
+    def do_without(self, samples: np.ndarray, slots: np.ndarray) -> None:
+        """Leave these slots of these rows without a value. Only companions can."""
+        raise NotImplementedError
+
     def is_current(self, donor: Donor) -> bool:
         """Whether a shard has been written to this cache since its newest snapshot."""
         return donor.own and layout.generation_of(donor.shard.name) == self.job.generation
@@ -111,9 +131,8 @@ C = TypeVar("C", bound=TensorColumn)
 class Plan(Generic[C]):
     """What remains to be done for a column, given the donors that exist now."""
 
-    def __init__(self, column: C, packed: Container[str]) -> None:
-        self.column, self.table, self.donors = column, column.table, column.donors
-        self.kept, self.loose = column.keep(packed)
+    def __init__(self, column: C, kept: list[Kept], loose: np.ndarray) -> None:
+        self.column, self.donors, self.kept, self.loose = column, column.donors, kept, loose
         made = _first_to_lack(column.tensor_ids[self.loose], column.donors)
         makes = made.any(axis=1)
         self.makers = self.loose[makes]  # the rows that have a tensor to make
@@ -130,7 +149,7 @@ class Plan(Generic[C]):
 
 def _first_to_lack(tensor_ids: np.ndarray, donors: Donors) -> np.ndarray:
     """Which slots of which rows to make. Of the rows that lack a tensor, the first makes it and the others copy it."""
-    rows, slots = np.nonzero(donors.find(tensor_ids) < 0)
+    rows, slots = np.nonzero(donors.lack(tensor_ids))
     first_rows = rows[first_occurrences(tensor_ids[rows, slots])]
     made = np.zeros(tensor_ids.shape, bool)
     made[rows, slots] = first_rows == rows

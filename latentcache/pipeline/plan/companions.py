@@ -1,92 +1,104 @@
-"""Columns that lie beside the latents: each latent shard has a companion with the same keys in the same order."""
+"""Columns that lie beside the latents: each latent shard has a companion with the same keys in the same order.
+
+Such a column needs only its rows' keys and ids, so it is planned alike from a source and from a cache alone.
+"""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.cache import Sample
-from latentcache.cache.layout import TEXT_FOLDER
+from latentcache.cache import Column, Sample, Shard, tables
 from latentcache.executors.job import Job
-from latentcache.hashing import ID, digest, digest_json, digest_rows
+from latentcache.grouping import split_by
+from latentcache.hashing import NO_ID, digest, digest_rows
 from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColumn
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
-from latentcache.pipeline.plan.samples import SampleTable
-from latentcache.pipeline.scan.catalogue import ItemText
-from latentcache.storage import Storage
 
-_TEXT_WINDOW_BYTES = 32 << 20  # an embedding is worth a read of its own
+_WINDOW_BYTES = 32 << 20  # a companion's row is worth a read of its own
 
 
-@dataclass
+class CompanionSpec(NamedTuple):
+    key: bytes
+    id: bytes
+    tensor_ids: bytes
+    texts: Sequence[str | None] = (None,)  # of a text column: what each slot embeds
+
+    def sample(self, tensors: bytes) -> Sample:
+        description: dict[str, object] = {"texts": self.texts} if len(self.texts) > 1 else {}
+        return Sample.build(self.key, self.id, self.tensor_ids, tensors, description, self.texts[0] or "")
+
+
 class CompanionColumn(TensorColumn):
-    keys: np.ndarray  # of each row
-    shards: list[np.ndarray]  # the rows of each companion. Kept ones come in this order
+    """A slot without a value has a zero id."""
 
-    def __post_init__(self) -> None:
-        self.ids = digest_rows(b"", self.keys, self.tensor_ids)
+    def __init__(
+        self, job: Job, listed: Listed, donors: Donors, tensor_ids: np.ndarray, keys: np.ndarray, header: Column
+    ) -> None:
+        super().__init__(job, listed, donors, tensor_ids)
+        self.keys, self.header = keys, header
+        self.lacks = (tensor_ids == NO_ID).any(axis=1)  # whether each row is without a value that it should have
+        self.shards: list[np.ndarray] = []
+        self._shard_of = np.zeros(len(keys), np.int64)
+
+    def cut(self, shards: list[np.ndarray]) -> None:
+        """Give the rows of each latent shard, in its order."""
+        self.shards = shards
+        for position, samples in enumerate(shards):
+            self._shard_of[samples] = position
+
+    def slots_in(self, position: int) -> int:
+        """How many each row of this companion has."""
+        return self.tensor_ids.shape[1]
+
+    def do_without(self, samples: np.ndarray, slots: np.ndarray) -> None:
+        self.tensor_ids[samples] = np.where(slots, NO_ID, self.tensor_ids[samples])
+        self.lacks[samples] |= slots.any(axis=1)
 
     def keep(self, packed: Container[str]) -> tuple[list[Kept], np.ndarray]:
         listed_last = sorted(self.listable(), key=lambda donor: donor.shard.tar in self.listed.tars)
         by_rows = {digest(donor.rows["id"].tobytes()): donor for donor in listed_last}
-        kept, lacking = [], []
+        kept, unmatched = [], []
         for samples in self.shards:
-            if donor := by_rows.get(digest(self.ids[samples].tobytes())):
+            ids = digest_rows(b"", self.keys[samples], self.stored_ids(samples))
+            if donor := by_rows.get(digest(ids.tobytes())):
                 kept.append(Kept(donor, samples))
             else:
-                lacking.append(samples)
-        return kept, np.concatenate(lacking) if lacking else np.zeros(0, np.int64)
+                unmatched.append(samples)
+        return kept, np.concatenate(unmatched) if unmatched else np.zeros(0, np.int64)
 
     def pack(self, kept: list[Kept], loose: np.ndarray) -> Packing:
-        return Packing(kept, self.by_shard(loose))
+        return Packing(kept, [loose[chosen] for chosen in self.by_shard(loose)])
 
     def by_shard(self, samples: np.ndarray) -> list[np.ndarray]:
-        """These rows, as they lie in their companions."""
-        is_chosen = np.zeros(len(self.keys), bool)
-        is_chosen[samples] = True
-        return [shard[is_chosen[shard]] for shard in self.shards if is_chosen[shard].any()]
+        """For each companion that has some of these rows, their positions among them."""
+        return [chosen for _, chosen in split_by(self._shard_of[samples], np.arange(len(samples)))]
 
+    def stored_ids(self, samples: np.ndarray) -> np.ndarray:
+        return self.tensor_ids[samples, : self.slots_in(self._shard_of[samples[0]])]
 
-class CaptionSpec(NamedTuple):
-    key: bytes
-    id: bytes
-    tensor_ids: bytes
-    text: str
-
-    def sample(self, tensors: bytes) -> Sample:
-        return Sample.build(self.key, self.id, self.tensor_ids, tensors, {}, self.text)
-
-
-class TextColumn(CompanionColumn):
-    """Text embeddings. After the samples' rows comes one for the empty caption, alone in the last companion."""
-
-    def __init__(
-        self, job: Job, table: SampleTable, listed: Listed, reuse: Sequence[Storage], shards: list[np.ndarray]
-    ) -> None:
-        self._recipe_id, self._empty_row = digest_json(job.text_recipe), len(table.samples)
-        donors = Donors([job.storage, *reuse], TEXT_FOLDER, self._recipe_id, listed.companions)
-        captions = np.append(table.catalogue.rows["caption"][table.samples["item"]], np.frombuffer(digest(b""), ID))
-        tensor_ids = digest_rows(self._recipe_id, captions)[:, None]
-        keys = np.append(table.samples["key"], np.zeros(1, ID))
-        super().__init__(job, table, listed, donors, tensor_ids, keys, [*shards, np.array([self._empty_row])])
-
-    def specs(self, samples: np.ndarray) -> list[CaptionSpec]:
-        """Those of rows in one companion."""
-        if samples[0] == self._empty_row:
-            texts = [""]
-        else:
-            records = self.table.catalogue.records(self.table.samples["item"][samples])
-            texts = [ItemText.split(record)[1] for record in records]
-        ids = self.keys[samples], self.ids[samples], self.tensor_ids[samples, 0]
-        return list(map(CaptionSpec, *(column.tolist() for column in ids), texts))
+    def specs(self, samples: np.ndarray, made: np.ndarray | None = None) -> list[CompanionSpec]:
+        """Those of rows in one companion. Slots that are not `made` lose their ids."""
+        keys, tensor_ids = self.keys[samples], self.stored_ids(samples)
+        if made is not None:
+            tensor_ids[~made[:, : tensor_ids.shape[1]]] = NO_ID
+        ids = digest_rows(b"", keys, tensor_ids)
+        return list(map(CompanionSpec, keys.tolist(), ids.tolist(), map(np.ndarray.tobytes, tensor_ids)))
 
     def target(self, samples: np.ndarray) -> Target:
-        return Target(TEXT_FOLDER, self._recipe_id, window_bytes=_TEXT_WINDOW_BYTES)
+        return Target(self.header.folder, self.header.recipe_id, window_bytes=_WINDOW_BYTES)
 
     def size(self, samples: np.ndarray) -> int:
-        return len(samples) * self.job.embedding_bytes
+        return len(samples) * max((donor.shard.size // donor.shard.count for donor in self.donors.all[:8]), default=0)
 
     def through_model(self, makers: np.ndarray, made: np.ndarray) -> np.ndarray:
-        return makers[makers != self._empty_row]
+        return makers
+
+    def listing(self, companions: list[Shard]) -> tuple[Column, np.ndarray]:
+        """What a snapshot holds of this column, given the companion of each of its shards."""
+        rows = [
+            tables.companion_row(companion, len(samples), int(self.lacks[samples].sum()))
+            for samples, companion in zip(self.shards, companions, strict=True)
+        ]
+        return self.header, np.array(rows, tables.COMPANIONS)

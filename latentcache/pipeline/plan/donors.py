@@ -15,7 +15,7 @@ from latentcache.errors import DamageError, MissingError
 from latentcache.grouping import split_by
 from latentcache.hashing import ID, NO_ID, IdLookup
 from latentcache.phrases import counted
-from latentcache.pipeline.plan.parts import DonorRow, Parts
+from latentcache.pipeline.plan.parts import NO_DONOR, DonorRow, Parts
 from latentcache.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,9 @@ class Donors:
 
     def __init__(self, storages: Sequence[Storage], folder: str, recipe_id: bytes, listed: Container[Shard]) -> None:
         """`listed` are the shards of this recipe in the newest snapshot of the first storage."""
-        self._storages, self._folder, self._recipe_id, self._listed = storages, folder, recipe_id, listed
+        self._storages, self._folder, self.recipe_id, self._listed = storages, folder, recipe_id, listed
         self.all: list[Donor] = []
+        self.trusted: set[str] = set()  # the tars that this run has written, or read and found sound
         self._seen: set[_FoundTar] = set()
         self._unindexed: set[_FoundTar] = set()  # those without a sound index, which `recover` may read
         self._restorable: list[Recovered] = []
@@ -76,7 +77,7 @@ class Donors:
     def restore_indexes(self) -> None:
         """Write the indexes of the listed shards that `recover` found whole."""
         while self._restorable:
-            self._restorable.pop().write_index(self._storages[0], self._recipe_id)
+            self._restorable.pop().write_index(self._storages[0], self.recipe_id)
 
     def find(self, tensor_ids: np.ndarray) -> np.ndarray:
         """Each tensor's position among those of all donors, or -1."""
@@ -88,13 +89,19 @@ class Donors:
             self._lookup = IdLookup(np.concatenate([np.zeros(0, ID), *held]))
         return self._lookup.find(tensor_ids)
 
+    def lack(self, tensor_ids: np.ndarray) -> np.ndarray:
+        """Whether each of these tensors is still to be made. A zero id stands for none."""
+        return (self.find(tensor_ids) < 0) & (tensor_ids != NO_ID)
+
     def parts(self, tensor_ids: np.ndarray) -> Parts:
-        """Where these tensors lie, given by sample and slot. Some donor must have each."""
+        """Where these tensors lie, given by sample and slot. Some donor must have each id that is not zero."""
         positions = self.find(tensor_ids).ravel()
-        numbers = np.searchsorted(self._starts, positions, side="right") - 1
-        shards, rows, slots = {}, np.empty_like(numbers), np.empty_like(numbers)
-        places = np.empty(len(numbers), index.PLACE)
-        for number, here in split_by(numbers, np.arange(len(numbers))):
+        wanted = np.flatnonzero(tensor_ids.ravel() != NO_ID)
+        numbers = np.full(len(positions), NO_DONOR)
+        numbers[wanted] = np.searchsorted(self._starts, positions[wanted], side="right") - 1
+        shards, rows, slots = {}, np.zeros_like(numbers), np.zeros_like(numbers)
+        places = np.zeros(len(numbers), index.PLACE)
+        for number, here in split_by(numbers[wanted], wanted):
             donor = self.all[number]
             shards[number] = donor.storage, donor.shard
             rows[here], slots[here] = np.divmod(positions[here] - self._starts[number], donor.shard.tensor_count)
@@ -133,7 +140,7 @@ class Donors:
             shard, recipe_id = read_header(storage, tar.folder, tar.name)
         except (MissingError, DamageError):  # left to `recover`
             return None
-        if recipe_id != self._recipe_id:
+        if recipe_id != self.recipe_id:
             self._unindexed.remove(tar)
             return None
         rows, sound = salvage_rows(storage, shard)
@@ -149,9 +156,9 @@ class Donors:
         found = recover(storage, tar.folder, tar.name)
         if found is None:
             return None
-        whole = own and found.shard in self._listed
-        if whole:
-            self._restorable.append(found)
+        listed = found.as_listed(self._listed) if own else None
+        if listed:
+            self._restorable.append(found := listed)
         else:  # only its tensors could be checked, so no sample is copied as it stands
             found.rows["id"] = NO_ID
-        return Donor(storage, found.shard, found.rows.copy(), own, whole)
+        return Donor(storage, found.shard, found.rows.copy(), own, whole=listed is not None)

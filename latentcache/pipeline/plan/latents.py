@@ -12,7 +12,7 @@ from latentcache.grouping import split_by
 from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColumn
 from latentcache.pipeline.plan.donors import Donor, Donors
 from latentcache.pipeline.plan.listed import Listed
-from latentcache.pipeline.plan.samples import SampleSpec, SampleTable
+from latentcache.pipeline.plan.samples import Failure, SampleSpec, SampleTable
 from latentcache.pipeline.plan.shards import LooseSamples, merge
 from latentcache.sizes import Size
 from latentcache.storage import Storage
@@ -21,9 +21,23 @@ _SIDE_BITS = 17  # a bucket's side has five digits at most
 
 
 class LatentColumn(TensorColumn):
-    def __init__(self, job: Job, table: SampleTable, listed: Listed, reuse: Sequence[Storage]) -> None:
-        donors = Donors([job.storage, *reuse], "shards", job.recipe_id, listed.latents)
-        super().__init__(job, table, listed, donors, table.tensor_ids)
+    def __init__(
+        self, job: Job, table: SampleTable, listed: Listed, reuse: Sequence[Storage], accompanied: Container[str] = ()
+    ) -> None:
+        """`accompanied` names the tars that need leave no room for a companion, since they have it."""
+        donors = Donors([job.storage, *reuse], "shards", job.recipe_id, listed.by_recipe[job.recipe_id])
+        super().__init__(job, listed, donors, table.tensor_ids)
+        self.table, self._accompanied = table, accompanied
+
+    @property
+    def live(self) -> np.ndarray:
+        return self.table.live
+
+    def fail(self, failures: dict[int, Failure], makers: np.ndarray) -> None:
+        """An image that fails where only a feature was asked of it keeps its latent."""
+        asked = np.intersect1d(list(failures), self.table.samples["item"][makers])
+        self.table.fail({item: failures[item] for item in asked.tolist()})
+        self.table.fail_again(self.table.skips)  # the duplicates of a file that kills workers
 
     def keep(self, packed: Container[str]) -> tuple[list[Kept], np.ndarray]:
         def preference(donor: Donor) -> tuple[bool, int, bool]:
@@ -84,14 +98,14 @@ class LatentColumn(TensorColumn):
 
     def _leaves_room_for_companion(self, donor: Donor) -> bool:
         """A shard whose companion would come out too large is cut up first."""
-        return donor.shard.tar in self.listed.accompanied or self._fullness(0, donor.shard.count - 1) <= 1
+        return donor.shard.tar in self._accompanied or self._fullness(0, donor.shard.count - 1) <= 1
 
     def _in_one_subset(self, samples: np.ndarray) -> bool:
         subsets = self.table.samples["subset"][samples]
         return bool((subsets == subsets[0]).all())
 
     def _fullness(self, size: int, count: int) -> float:
-        return self.job.options.fullness(size + count * self.job.embedding_bytes, count)
+        return self.job.options.fullness(size + count * self.job.companion_bytes, count)
 
     def _groups(self, samples: np.ndarray) -> np.ndarray:
         """One number for each sample's subset and bucket."""

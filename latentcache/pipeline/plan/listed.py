@@ -1,32 +1,26 @@
 """What the newest snapshot lists."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
 
-from latentcache.cache import Cache, Shard
-from latentcache.executors.job import Job
+from latentcache.cache import Cache, Column, Shard
 
 
-@dataclass(frozen=True)
 class Listed:
-    tars: set[str] = field(default_factory=set)  # of every shard and companion
-    # The rest holds only those that have this run's recipes.
-    latents: set[Shard] = field(default_factory=set)
-    companions: set[Shard] = field(default_factory=set)
-    accompanied: set[str] = field(default_factory=set)  # the tars of the shards that have one of those companions
-
-    @classmethod
-    def of(cls, previous: Cache | None, job: Job) -> "Listed":
+    def __init__(self, previous: Cache | None) -> None:
+        self.tars: set[str] = set()  # of every shard and companion
+        self.by_recipe = defaultdict[bytes, set[Shard]](set)
+        self._accompanied = dict[tuple[str, str | None, bytes], set[str]]()
         if previous is None:
-            return cls()
-        snapshot, positions = previous.snapshot, range(len(previous.shards))
-        shards = [previous.shard(position) for position in positions]
-        listed = cls({shard.tar for shard in previous.listed()})
-        if snapshot.recipe_id == job.recipe_id:
-            listed.latents.update(shards)
-        if snapshot.text and snapshot.text.recipe == job.text_recipe:
-            listed.companions.add(snapshot.text.empty)
-            for shard, companion in zip(shards, map(previous.companion, positions), strict=True):
-                if companion:
-                    listed.companions.add(companion)
-                    listed.accompanied.add(shard.tar)
-        return listed
+            return
+        shards = [previous.shard(position) for position in range(len(previous.shards))]
+        self.by_recipe[previous.snapshot.recipe_id].update(shards)
+        for column in previous.companions:
+            companions = [previous.companion(position, column) for position in range(len(shards))]
+            self.by_recipe[column.recipe_id].update(filter(None, [*companions, column.empty]))
+            beside = zip(shards, companions, strict=True)
+            self._accompanied[column.name, column.of, column.recipe_id] = {shard.tar for shard, has in beside if has}
+        self.tars = {shard.tar for of_recipe in self.by_recipe.values() for shard in of_recipe}
+
+    def accompanied(self, column: Column) -> set[str]:
+        """The tars of the latent shards that have a companion in this column, under its recipe."""
+        return self._accompanied.get((column.name, column.of, column.recipe_id), set())

@@ -10,6 +10,8 @@ from latentcache.cache.reader import Members, read_members
 from latentcache.grouping import split_by
 from latentcache.storage import Storage
 
+NO_DONOR = -1  # of a slot without a value
+
 
 class DonorRow(NamedTuple):
     donor: int
@@ -27,13 +29,14 @@ class Parts:
     places: np.ndarray  # that row of the donor's index
 
     def fetch(self, start: int, stop: int) -> list[list[Members | None]]:
-        """For each part of these samples, the members of the row that holds it, or None if that is damaged.
+        """For each part of these samples, the members of the row that holds it, or None if that is damaged or absent.
 
         A row is read once, so parts that share a row get the same object.
         """
         donors, rows, places = (array[start:stop].ravel() for array in (self.donors, self.rows, self.places))
         found: list[Members | None] = [None] * len(donors)
-        for donor, parts in split_by(donors, np.arange(len(donors))):
+        wanted = np.flatnonzero(donors != NO_DONOR)
+        for donor, parts in split_by(donors[wanted], wanted):
             _, first_parts, row_of_part = np.unique(rows[parts], return_index=True, return_inverse=True)
             members = list(read_members(*self.shards[donor], places[parts[first_parts]]))
             for part, row in zip(parts.tolist(), row_of_part.tolist(), strict=True):

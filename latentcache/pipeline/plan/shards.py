@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from latentcache.pipeline.plan.columns import Kept
 
-_UNDERSIZED = 0.5
+UNDERSIZED = 0.5
 _TINY = 1 / 16
 _GROWTH = 2  # a shard joins only loose samples of about half its number or more, so it is seldom copied
 
@@ -30,7 +30,7 @@ def merge(loose: LooseSamples, fullness: dict[Kept, float]) -> LooseSamples:
     This run's tiny pieces always join, as they are deleted afterwards. Any other shard joins only samples that are
     not much fewer and leave it room: a listed one stays on disk until `gc`, however often it is copied.
     """
-    undersized = sorted((shard for shard in fullness if fullness[shard] < _UNDERSIZED), key=fullness.__getitem__)
+    undersized = sorted((shard for shard in fullness if fullness[shard] < UNDERSIZED), key=fullness.__getitem__)
     pieces = [shard for shard in undersized if not shard.settled]
     founders = [piece for piece in pieces if fullness[piece] <= _TINY]
     if not founders and not loose.samples:

@@ -6,13 +6,13 @@ import gc
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from latentcache.executors.tasks import Task, Worker
 from latentcache.models.devices import choose_device
-from latentcache.pipeline.plan.columns import C, Plan
+from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.samples import Failure
 from latentcache.pipeline.write.open_shards import OpenShards
 
@@ -44,23 +44,24 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Maker(Generic[C]):
+class Maker:
     """How the tensors that a column lacks are made."""
 
     title: str
     unit: str
-    tasks: Callable[[Plan[C], int], Iterable[Task[Outcome]]]  # for a plan's makers and so many workers
+    tasks: Callable[[Sequence[Plan], int], Iterable[Task[Outcome]]]  # for these plans' makers and so many workers
     reads_images: bool = False  # that is mostly Python, so one process may not keep a device busy
+    is_at_hand: Callable[[], bool] = lambda: True  # asked only once there is something to make
 
 
 class Making(ABC, Generic[E]):
     """A column's encoder, loaded on a worker, with the shards that it fills. A worker holds one at a time."""
 
-    def __init__(self, worker: Worker, recipe_id: bytes, close_when_full: bool) -> None:
+    def __init__(self, worker: Worker, close_when_full: bool) -> None:
         self.job, self._worker = worker.job, worker
         self._device = choose_device(worker.device)
         self._encoder = self._load()
-        self._shards = OpenShards(self.job, recipe_id, close_when_full)
+        self._shards = OpenShards(self.job, close_when_full)
         self._outcome, self._reporting = Outcome(), threading.Lock()
 
     def outcome(self) -> Outcome:

@@ -2,38 +2,51 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from latentcache.cache import Sample, Shard, ShardWriter
 from latentcache.executors.job import Job
 
 _MOST_CLOSING = 64
 
-_ShardGroup = tuple[str, int]  # folder and subset
+_ShardGroup = tuple[str, bytes, int]  # folder, recipe and subset
+
+
+class ShardRow(NamedTuple):
+    """A sample, and the kind of shard that it goes into."""
+
+    folder: str
+    recipe_id: bytes
+    sample: Sample
 
 
 class OpenShards:
-    """One open shard for each folder and subset. All are closed at each checkpoint, and a closed shard is a donor."""
+    """One for each folder, recipe and subset. All are closed at each checkpoint, and a closed shard is a donor."""
 
-    def __init__(self, job: Job, recipe_id: bytes, close_when_full: bool) -> None:
-        self._job, self._recipe_id, self._close_when_full = job, recipe_id, close_when_full
-        self._open: dict[_ShardGroup, ShardWriter] = {}
+    def __init__(self, job: Job, close_when_full: bool) -> None:
+        self._job, self._close_when_full = job, close_when_full
+        self._open: dict[_ShardGroup, dict[bytes, ShardWriter]] = {}  # a shard and its companions, by recipe
         self._closer = ThreadPoolExecutor(4, "latentcache-close")  # syncing and uploading must not stall the device
         self._closing: deque[Future[Shard]] = deque()
         self._closed: list[str] = []
         self._checkpoint_due = time.monotonic() + job.run.checkpoint_seconds
 
-    def add(self, folder: str, sample: Sample, subset: int = 0) -> None:
-        job, group = self._job, (folder, subset)
-        writer = self._open.get(group)
-        if writer is None:
-            writer = self._open[group] = ShardWriter(job.storage, folder, self._recipe_id, job.generation)
-        try:
-            writer.add(sample)
-        except BaseException:
-            self._open.pop(group).abandon()
-            raise
-        size = writer.size + writer.count * job.embedding_bytes
+    def add(self, row: ShardRow, subset: int = 0, companions: Iterable[ShardRow] = ()) -> None:
+        """The companions' shards are closed with the row's, so where every row has them they need no packing."""
+        job, group = self._job, (row.folder, row.recipe_id, subset)
+        writers = self._open.setdefault(group, {})
+        for folder, recipe_id, sample in (row, *companions):
+            if recipe_id not in writers:
+                writers[recipe_id] = ShardWriter(job.storage, folder, recipe_id, job.generation)
+            try:
+                writers[recipe_id].add(sample)
+            except BaseException:
+                writers.pop(recipe_id).abandon()
+                raise
+        writer = writers[row.recipe_id]
+        size = writer.size + writer.count * job.companion_bytes
         if self._close_when_full and job.options.fullness(size, writer.count) >= 1:
             self._close(group)
 
@@ -56,4 +69,4 @@ class OpenShards:
         return self._closed + [future.result().tar for future in self._closing]
 
     def _close(self, group: _ShardGroup) -> None:
-        self._closing.append(self._closer.submit(self._open.pop(group).close))
+        self._closing.extend(self._closer.submit(writer.close) for writer in self._open.pop(group).values())

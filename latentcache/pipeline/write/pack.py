@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from latentcache.cache import Sample, Shard, ShardWriter
 from latentcache.cache.reader import Members, find_damaged, read_rows
+from latentcache.cache.tensors import join_slots, take_slot
 from latentcache.executors.tasks import Task, Worker
 from latentcache.pipeline.plan.columns import RowSpec, Target
-from latentcache.pipeline.plan.parts import DonorRow, Parts
+from latentcache.pipeline.plan.parts import NO_DONOR, DonorRow, Parts
 from latentcache.storage import Storage
 
 
@@ -33,44 +35,52 @@ class PackTask(Task[Packed]):
         with ShardWriter(job.storage, self.target.folder, self.target.recipe_id, job.generation) as writer:
             for position, fetched in enumerate(self._fetch()):
                 worker.check_stop()
-                sound = [members for members in fetched if members]
-                sample = self._assemble(position, sound) if len(sound) == len(fetched) else None
-                if sample:
+                slots = [slot for slot, donor in enumerate(self.parts.donors[position].tolist()) if donor != NO_DONOR]
+                unreadable = [slot for slot in slots if not fetched[slot]]
+                if sample := None if unreadable else self._assemble(position, fetched):
                     writer.add(sample)
                 else:
-                    unreadable = [slot for slot, members in enumerate(fetched) if not members]
-                    damaged += [self.parts.origin(position, slot) for slot in unreadable or range(len(fetched))]
+                    damaged += [self.parts.origin(position, slot) for slot in unreadable or slots]
             return Packed([] if damaged else [writer.close().tar], damaged)
 
     def _fetch(self) -> Iterator[list[Members | None]]:
         """Each sample's parts, a window at a time."""
-        step = max(1, self.target.window_bytes // int(self.parts.places["length"].max()))
+        lengths = self.parts.places["length"]
+        # A companion's slots may each lie in a row of their own.
+        most = lengths.max() if self.target.blanks else lengths.sum(axis=1).max()
+        step = max(1, self.target.window_bytes // max(1, int(most)))
         for start in range(0, len(self.specs), step):
             yield from self.parts.fetch(start, start + step)
 
-    def _assemble(self, position: int, fetched: list[Members]) -> Sample | None:
+    def _assemble(self, position: int, fetched: list[Members | None]) -> Sample | None:
+        """None if a donor's tensor is not what its id promises."""
         spec = self.specs[position]
-        if self.parts.places["id"][position, 0].tobytes() == spec.id:  # a donor has this very sample
+        if fetched[0] and self.parts.places["id"][position, 0].tobytes() == spec.id:  # a donor has this very sample
             return Sample(spec.key, spec.id, spec.tensor_ids, *fetched[0])
-        tensors = self._join_tensors(position, fetched)
+        slots, blanks = self.parts.slots[position].tolist(), self.target.blanks
+        tensors = _join_tensors(list(filter(None, fetched)), slots, blanks) if blanks else _join_slots(fetched, slots)
         return None if tensors is None else spec.sample(tensors)
 
-    def _join_tensors(self, position: int, fetched: list[Members]) -> bytes | None:
-        """One file with each slot's tensor, or None if a donor's is not what its id promises."""
-        if self.target.blanks is None:
-            return fetched[0].tensors
-        distinct = {id(members): members for members in fetched}  # parts that share a row load it once
-        blanks, slots, tensors = self.target.blanks, self.parts.slots[position].tolist(), {}
-        try:
-            loaded = {identity: load(members.tensors) for identity, members in distinct.items()}
-            for (name, blank), members, slot in zip(blanks.items(), fetched, slots, strict=True):
-                stored = loaded[id(members)]
-                tensor = tensors[name] = stored[sorted(stored)[slot]]
-                if (tensor.shape, tensor.dtype) != (blank.shape, blank.dtype):
-                    return None
-        except (SafetensorError, LookupError):
-            return None
-        return save(tensors)
+
+def _join_slots(fetched: list[Members | None], slots: list[int]) -> bytes | None:
+    files = [
+        take_slot(members.tensors, slot) if members else None for members, slot in zip(fetched, slots, strict=True)
+    ]
+    return join_slots(files) if files.count(None) == fetched.count(None) else None
+
+
+def _join_tensors(fetched: list[Members], slots: list[int], blanks: dict[str, np.ndarray]) -> bytes | None:
+    distinct, tensors = {id(members): members for members in fetched}, {}  # parts that share a row load it once
+    try:
+        loaded = {identity: load(members.tensors) for identity, members in distinct.items()}
+        for (name, blank), members, slot in zip(blanks.items(), fetched, slots, strict=True):
+            stored = loaded[id(members)]
+            tensor = tensors[name] = stored[sorted(stored)[slot]]
+            if (tensor.shape, tensor.dtype) != (blank.shape, blank.dtype):
+                return None
+    except (SafetensorError, LookupError):
+        return None
+    return save(tensors)
 
 
 @dataclass

@@ -1,0 +1,53 @@
+"""Which text encoders to run, and in whose way."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeAlias
+
+from latentcache.models.families import get_family
+
+# A path, a repository, a loaded pipeline, a tokenizer with its model, or None for the family's own.
+TextEncoders: TypeAlias = Any
+
+
+class TextFamily(Protocol):
+    """What decides how captions become embeddings: a model family, or `ALONE`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def text(self) -> str | None: ...
+
+    @property
+    def repo(self) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class _NoFamily:
+    name: str = "alone"
+    text: str = "alone"
+    repo: None = None
+
+
+ALONE = _NoFamily()  # any of transformers' text encoders, run as transformers runs it
+
+
+@dataclass(frozen=True)
+class TextSetup:
+    family: TextFamily
+    location: TextEncoders
+    max_tokens: int | None = None
+
+    @classmethod
+    def from_json(cls, options: dict[str, Any]) -> Self:
+        """From a column's options, or from those of `encode`."""
+        model, location, tokens = (options.get(name) for name in ("model", "text_encoder", "max_tokens"))
+        return cls(
+            get_family(str(model)) if model else ALONE,
+            None if location is None else str(location),
+            tokens if isinstance(tokens, int) else None,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        model = None if self.family == ALONE else self.family.name
+        return {"model": model, "text_encoder": self.location, "max_tokens": self.max_tokens}
