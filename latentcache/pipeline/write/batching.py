@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from latentcache.pipeline.plan.features import FeatureSpec
 from latentcache.pipeline.plan.samples import SampleSpec
 from latentcache.pipeline.plan.variants import Slot
 from latentcache.pipeline.write.slots import BucketSlots
@@ -18,6 +19,12 @@ if TYPE_CHECKING:
     import torch
 
 _BYTES_PER_PIXEL = 4
+_FLOAT16_MAGNITUDE, _FLOAT16_INFINITY = 0x7FFF, 0x7C00  # as bits; every NaN lies above infinity
+
+
+class FeatureSlot(NamedTuple):
+    feature: str
+    variant: int
 
 
 @dataclass(slots=True)
@@ -28,17 +35,20 @@ class PendingSample:
     spec: SampleSpec
     bucket: BucketSlots
     tensors: dict[str, np.ndarray]  # those that are ready
+    feature_specs: Sequence[FeatureSpec]
+    features: dict[FeatureSlot, np.ndarray]  # those that are ready
     outstanding: int = 0  # its images that are still to come back
     not_finite: str | None = None  # the file whose latent is not
 
 
 @dataclass(slots=True)
 class PendingImage:
-    """One crop, and the slots of its sample that its latent fills."""
+    """One crop, and the slots of its sample that its latent and its features fill."""
 
     sample: PendingSample
     slots: list[Slot]
     pixels: torch.Tensor  # deleted once the device has them
+    feature_slots: Sequence[FeatureSlot]
 
 
 class Batcher:
@@ -71,6 +81,14 @@ class Batcher:
         del self._waiting[bucket][:count]
         self._waiting_bytes -= _bytes(bucket, count)
         self._send(batch)
+
+
+def finite_rows(values: np.ndarray) -> list[bool]:
+    rows = values.reshape(len(values), -1)
+    if rows.dtype == np.float16:  # numpy has no fast isfinite for float16
+        magnitudes = rows.view(np.uint16) & _FLOAT16_MAGNITUDE
+        return (magnitudes.max(axis=1) < _FLOAT16_INFINITY).tolist()
+    return np.isfinite(rows).all(axis=1).tolist()
 
 
 def _bytes(bucket: Size, images: int) -> int:

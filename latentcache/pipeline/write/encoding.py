@@ -1,4 +1,4 @@
-"""Step 3 for the latents, from the device on: one thread runs the VAE and another writes, behind bounded queues."""
+"""Step 3 for the columns made from pixels: one thread runs the models and another writes, behind bounded queues."""
 
 from __future__ import annotations
 
@@ -10,19 +10,21 @@ from functools import partial
 from queue import Empty, Queue
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from latentcache.images import resizing
 from latentcache.images.memory import MemoryBudget
 from latentcache.pipeline.plan.samples import Failure
-from latentcache.pipeline.write.batching import Batcher, PendingImage, PendingSample
-from latentcache.pipeline.write.equipment import device_resizer, load_encoder
+from latentcache.pipeline.write.batching import Batcher, PendingImage, PendingSample, finite_rows
+from latentcache.pipeline.write.equipment import Encoders, Needs, device_resizer
+from latentcache.pipeline.write.features import FeatureBatch, feature_rows
 from latentcache.pipeline.write.making import Making, Outcome
+from latentcache.pipeline.write.open_shards import ShardRow
 from latentcache.pipeline.write.openmp import dismiss_team, use_threads
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from latentcache.executors.tasks import Worker
-    from latentcache.models.vae_encoder import Encoder, Pending
+    from latentcache.models.vae_encoder import Pending
     from latentcache.sizes import Size
 
 log = logging.getLogger(__name__)
@@ -31,14 +33,14 @@ _WAITING_BYTES = 512 << 20  # pixels that may wait for their buckets' batches to
 _WAITING_SHARE = 16  # on a GPU, they may take no more than this fraction of its free memory
 _DECODING_BYTES, _DECODING_BYTES_PER_CORE = 1 << 30, 256 << 20  # the budget is the larger
 _NOT_FINITE = "the VAE's output is not finite, even in float32; check --vae, or store with --dtype float32"
-_FLOAT16_MAGNITUDE, _FLOAT16_INFINITY = 0x7FFF, 0x7C00  # as bits; every NaN lies above infinity
 
 
-class LatentMaking(Making["Encoder"]):
-    def __init__(self, worker: Worker) -> None:
+class PixelMaking(Making[Encoders]):
+    def __init__(self, worker: Worker, needs: Needs) -> None:
         import torch
 
-        super().__init__(worker, worker.job.recipe_id, close_when_full=True)
+        self._needs, self._recipe_id = needs, worker.job.recipe_id
+        super().__init__(worker, close_when_full=True)
         self._resizer = device_resizer(self.job.run.resize_on, self._device, worker.cores)
         self.cut = self._resizer.cut if self._resizer else resizing.cut
         self.memory = MemoryBudget(max(_DECODING_BYTES, _DECODING_BYTES_PER_CORE * worker.cores))
@@ -88,13 +90,14 @@ class LatentMaking(Making["Encoder"]):
         self._batches.put(None)
         for thread in self._threads:
             thread.join()
-        self._outcome.encoder, self._outcome.races = self._encoder.describe(), self._encoder.races()
+        if self._encoder.vae:
+            self._outcome.encoder, self._outcome.races = self._encoder.vae.describe(), self._encoder.vae.races()
         del self._batcher  # it holds on to the encoder
         torch.set_num_threads(self._torch_threads)
         return super().close()
 
-    def _load(self) -> Encoder:
-        return load_encoder(self.job, self._device)
+    def _load(self) -> Encoders:
+        return Encoders(self.job, self._needs, self._device)
 
     def _start(self, target: Callable[[], None], name: str) -> threading.Thread:
         def run() -> None:
@@ -107,7 +110,7 @@ class LatentMaking(Making["Encoder"]):
 
     def _run_device(self) -> None:
         # With the builtin model or a GPU, this thread mostly copies. More threads would spin on the decoders' cores.
-        computes = self._device.type == "cpu" and self.job.options.model != "builtin"
+        computes = self._device.type == "cpu" and (self.job.options.model != "builtin" or self._needs.features)
         cores = self._worker.cores if computes else self._worker.cores // 4
         use_threads(max(1, min(cores, self._torch_threads)))
         while (batch := self._batches.get()) is not None:
@@ -117,14 +120,15 @@ class LatentMaking(Making["Encoder"]):
 
     def _submit(self, batch: list[PendingImage]) -> None:
         started = time.perf_counter()
-        pixels = [image.pixels for image in batch]
         if self._resizer:
-            self._resizer.hand_over(pixels)
-        pending = self._encoder.submit(pixels)
+            self._resizer.hand_over([image.pixels for image in batch])
+        vae, pixels = self._encoder.vae, [image.pixels for image in batch if image.slots]
+        latents = vae.submit(pixels) if vae and pixels else None
+        features = FeatureBatch(self._encoder.features, batch)
         self._spent("device", time.perf_counter() - started)
         for image in batch:
             del image.pixels  # the batch may wait long for the writer
-        self._writes.put(partial(self._receive, batch, pending))
+        self._writes.put(partial(self._receive, batch, latents, features))
 
     def _run_writer(self) -> None:
         while True:
@@ -137,31 +141,41 @@ class LatentMaking(Making["Encoder"]):
                 return
             self._guarded(write)
 
-    def _receive(self, batch: list[PendingImage], pending: Pending) -> None:
-        """Hand each latent to its sample, and store the samples that this completes."""
-        started = time.perf_counter()
-        latents, channels = pending.result(), self.job.recipe["channels"]
+    def _receive(self, batch: list[PendingImage], latents: Pending | None, features: FeatureBatch) -> None:
+        """Hand each tensor to its sample, and store the samples that this completes."""
+        started, finished = time.perf_counter(), []
+        if latents:
+            self._deliver([image for image in batch if image.slots], latents.result())
+        features.deliver()
         self._spent("device", time.perf_counter() - started)
-        means, logvars, finished = latents[:, :channels], latents[:, channels:], []
-        for row, (image, is_finite) in enumerate(zip(batch, _finite_rows(latents), strict=True)):
+        for image in batch:
+            image.sample.outstanding -= 1
+            if not image.sample.outstanding:
+                finished.append(image.sample)
+        self._store(finished)
+
+    def _deliver(self, images: list[PendingImage], latents: np.ndarray) -> None:
+        channels = self.job.recipe["channels"]
+        means, logvars = latents[:, :channels], latents[:, channels:]
+        for row, (image, is_finite) in enumerate(zip(images, finite_rows(latents), strict=True)):
             sample = image.sample
             for slot in image.slots:
                 sample.tensors[slot.name] = means[row] if slot.kind == "mean" else logvars[row]
             if not is_finite:
                 sample.not_finite = image.slots[0].image
-            sample.outstanding -= 1
-            if not sample.outstanding:
-                finished.append(sample)
-        self._store(finished)
 
     def _store(self, samples: list[PendingSample]) -> None:
         started = time.perf_counter()
         for sample in samples:
             if sample.not_finite:
                 self._refuse_not_finite(sample)
-            else:
+            elif sample.tensors:
                 stored = sample.spec.sample(sample.bucket.save(sample.tensors))
-                self._shards.add(sample.bucket.folder, stored, sample.spec.subset)
+                row = ShardRow(sample.bucket.folder, self._recipe_id, stored)
+                self._shards.add(row, sample.spec.subset, feature_rows(sample) if sample.feature_specs else ())
+            else:
+                for row in feature_rows(sample):
+                    self._shards.add(row)
         self._count(len(samples))
         self._spent("cache storage", time.perf_counter() - started)
 
@@ -186,11 +200,3 @@ class LatentMaking(Making["Encoder"]):
     def _raise_error(self) -> None:
         if self._error is not None:
             raise self._error
-
-
-def _finite_rows(latents: np.ndarray) -> list[bool]:
-    rows = latents.reshape(len(latents), -1)
-    if rows.dtype == np.float16:  # numpy has no fast isfinite for float16
-        magnitudes = rows.view(np.uint16) & _FLOAT16_MAGNITUDE
-        return (magnitudes.max(axis=1) < _FLOAT16_INFINITY).tolist()
-    return np.isfinite(rows).all(axis=1).tolist()

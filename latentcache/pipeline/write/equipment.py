@@ -1,8 +1,8 @@
-"""What a worker loads for the latents: the VAE's encoder, and perhaps a resizer on the same device."""
+"""What a worker loads for a pass over images: the encoders of the VAE and the features, and perhaps a resizer."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from latentcache.errors import LatentCacheError
 from latentcache.executors.job import Job
@@ -16,13 +16,41 @@ if TYPE_CHECKING:
     import torch
 
     from latentcache.images.device_resizing import DeviceResizer
+    from latentcache.models.features.encoder import FeatureEncoder
     from latentcache.models.vae_encoder import Encoder
 
 _FEW_CORES = 4
 _PIXELS_WORTH_A_DEVICE = 1 << 19  # launching its kernels takes as long as resizing a smaller picture here
 
 
-def load_encoder(job: Job, device: torch.device) -> Encoder:
+class Needs(NamedTuple):
+    """The models that one pass has work for. No other is loaded."""
+
+    vae: bool
+    features: tuple[str, ...]
+
+
+class Encoders:
+    def __init__(self, job: Job, needs: Needs, device: torch.device) -> None:
+        # The VAE comes last, since it fits its batches to the memory that is left.
+        self.features = _load_features(job, needs.features, device)
+        self.vae = _load_vae(job, device) if needs.vae else None
+
+    def batch_size(self, width: int, height: int) -> int:
+        """The VAE's, if there is one. A feature's encoder cuts a larger batch to its own size."""
+        if self.vae:
+            return self.vae.batch_size(width, height)
+        return max(encoder.batch_size(width, height) for encoder in self.features.values())
+
+
+def _load_features(job: Job, names: tuple[str, ...], device: torch.device) -> dict[str, FeatureEncoder]:
+    from latentcache.models.features.encoder import FeatureEncoder
+
+    needed = (feature for feature in job.features if feature.name in names)
+    return {feature.name: FeatureEncoder(feature, device, job.run.precision, job.run.batch_size) for feature in needed}
+
+
+def _load_vae(job: Job, device: torch.device) -> Encoder:
     from latentcache.models.vae_encoder import Encoder
 
     options = job.options

@@ -1,4 +1,4 @@
-"""Step 3 for the latents, on a worker: read the requested items, and hand them to the decoding threads in groups."""
+"""Step 3 for the columns made from pixels: a worker reads items, and hands them to its decoding threads in groups."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from operator import attrgetter
 from latentcache.errors import BadInputError
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
-from latentcache.pipeline.plan.columns import Plan
+from latentcache.pipeline.plan.features import FeatureColumn
 from latentcache.pipeline.plan.latents import LatentColumn
 from latentcache.pipeline.plan.samples import Failure
 from latentcache.pipeline.plan.variants import Variants
-from latentcache.pipeline.write.encoding import LatentMaking
+from latentcache.pipeline.write.encoding import PixelMaking
+from latentcache.pipeline.write.equipment import Needs
 from latentcache.pipeline.write.making import Maker, Outcome
 from latentcache.pipeline.write.preparing import CHANGED, GROUP_BYTES, ReadItem, prepare
-from latentcache.pipeline.write.requests import UNCOUNTED_PIXELS, Request, request_runs
+from latentcache.pipeline.write.requests import UNCOUNTED_PIXELS, PixelPlan, Request, request_runs
 from latentcache.pipeline.write.slots import Slots
 from latentcache.sources import Item
 from latentcache.sources.partners import is_custom
@@ -35,14 +36,15 @@ class EncodeTask(Task[Outcome]):
 
     requests: list[Request]
     variants: Variants
+    needs: Needs  # the same for all tasks of one pass
 
     def run(self, worker: Worker) -> Outcome:
-        making, slots = worker.model(LatentMaking), Slots(self.variants)
+        making, slots = worker.model(PixelMaking, self.needs), Slots(self.variants)
         worker.run_all(partial(prepare, making, slots, group) for group in self._groups(worker))
         return making.outcome()
 
     def split(self) -> Sequence[EncodeTask]:
-        return [EncodeTask(requests, self.variants) for requests in pieces(self.requests)]
+        return [replace(self, requests=requests) for requests in pieces(self.requests)]
 
     def give_up(self, job: Job) -> Outcome:
         return Outcome(failures={self.requests[0].item: Failure(KILLED_WORKER, None)})
@@ -103,8 +105,16 @@ def _in_memory(item: Item) -> Item:
         return Item(item.name, problem=str(error))
 
 
-def encode_tasks(plan: Plan[LatentColumn], workers: int) -> Iterator[EncodeTask]:
-    return (EncodeTask(requests, plan.table.variants) for requests in request_runs(plan, workers))
+def encode_tasks(plans: Sequence[PixelPlan], workers: int) -> Iterator[EncodeTask]:
+    """One pass over the images for the latents and any features."""
+    # One model under two names has one set of donors. It is run once, and the other column copies.
+    plans = list({plan.donors: plan for plan in plans if len(plan.makers)}.values())
+    columns = [plan.column for plan in plans]
+    needs = Needs(
+        vae=any(isinstance(column, LatentColumn) for column in columns),
+        features=tuple(column.feature.name for column in columns if isinstance(column, FeatureColumn)),
+    )
+    return (EncodeTask(requests, columns[0].table.variants, needs) for requests in request_runs(plans, workers))
 
 
 FROM_PIXELS = Maker("Encoding", "images", encode_tasks, reads_images=True)

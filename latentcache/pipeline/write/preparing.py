@@ -1,4 +1,4 @@
-"""Step 3 for the latents, on a decoding thread: from items to the crops that the device encodes.
+"""Step 3 for the columns made from pixels, on a decoding thread: from items to the crops that the device encodes.
 
 A group of small images goes through each stage together. Decoding or resizing an image drives the interpreter out of
 the processor's caches, so Python that runs between two such calls holds the GIL several times as long.
@@ -19,10 +19,12 @@ from latentcache.hashing import NO_ID, digest
 from latentcache.images import Cutting, Decoding, Picture, Window, resize_mask
 from latentcache.images.memory import footprint
 from latentcache.options import Options
+from latentcache.pipeline.plan.features import FeatureSpec
 from latentcache.pipeline.plan.samples import Failure, SampleSpec
 from latentcache.pipeline.plan.variants import Slot
 from latentcache.pipeline.write.batching import PendingImage, PendingSample
-from latentcache.pipeline.write.encoding import LatentMaking
+from latentcache.pipeline.write.encoding import PixelMaking
+from latentcache.pipeline.write.features import feature_slots
 from latentcache.pipeline.write.requests import ROLES, UNCOUNTED_PIXELS, Request
 from latentcache.pipeline.write.slots import Cut, Slots
 from latentcache.sizes import Size
@@ -32,6 +34,7 @@ from latentcache.storage.inputs import File, contents
 CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
 GROUP_BYTES = 16 << 20  # a thread holds this many bytes of files without asking the memory budget
 _BLAME = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
+_FEATURED = "content"  # the file that features are made from
 _BLACK = (0, 0, 0)
 _NO_FILE = NO_ID.tobytes()
 
@@ -48,13 +51,13 @@ class _ItemFile:
     uses: list[tuple[PendingSample, list[Cut]]]
 
 
-def prepare(making: LatentMaking, slots: Slots, group: Iterable[ReadItem]) -> None:
+def prepare(making: PixelMaking, slots: Slots, group: Iterable[ReadItem]) -> None:
     """Queue each sample of these items, or report why an item has none."""
     _Preparation(making, slots).prepare(deque(group))
 
 
 class _Preparation:
-    def __init__(self, making: LatentMaking, slots: Slots) -> None:
+    def __init__(self, making: PixelMaking, slots: Slots) -> None:
         self._making, self._slots, self._options = making, slots, making.job.options
         self._samples: list[PendingSample] = []
         self._images: list[PendingImage] = []
@@ -91,17 +94,22 @@ class _Preparation:
                 self._failures[request.item] = Failure(str(error), None, lasting=False)
                 continue
             for spec in request.specs:
-                self._add_sample(request.item, spec, given)
+                self._add_sample(request.item, spec, request.features.get(spec.key, ()), given)
             for file in given.values():
                 size += len(file.data)
                 if file.uses:
                     files.append(file)
         return files
 
-    def _add_sample(self, item: int, spec: SampleSpec, files: dict[str, _ItemFile]) -> None:
-        sample = PendingSample(item, spec, self._slots.of_bucket(spec), {})
+    def _add_sample(
+        self, item: int, spec: SampleSpec, features: Sequence[FeatureSpec], files: dict[str, _ItemFile]
+    ) -> None:
+        sample = PendingSample(item, spec, self._slots.of_bucket(spec), {}, features, {})
         self._samples.append(sample)
-        for role, cuts in self._slots.to_make(spec).items():
+        to_make = self._slots.to_make(spec)
+        if features:
+            to_make = {_FEATURED: []} | to_make
+        for role, cuts in to_make.items():
             if role in files:
                 files[role].uses.append((sample, cuts))
             else:  # an item without a mask, among items that have one, counts in full
@@ -121,14 +129,20 @@ class _Preparation:
                         by_crop[crop] = by_crop.get(crop, []) + latents
                     if mask:
                         masks.append(mask)
+                has_features = sample.feature_specs and file.role == _FEATURED
+                features = feature_slots(sample.feature_specs, spec.crops) if has_features else {}
+                for crop in features:
+                    if crop not in by_crop:
+                        windows.append(_window(spec, crop))
+                        by_crop[crop] = []
                 if windows:
                     cuttings.append(Cutting(picture, Size(*spec.resized), windows))
-                    owners.append((sample, by_crop.values()))
+                    owners.append((sample, by_crop, features))
                 if masks:
                     _fill_masks(sample, masks, picture)
-        for (sample, slots_of_crops), crops in zip(owners, self._making.cut(cuttings), strict=True):
-            for slots, pixels in zip(slots_of_crops, crops, strict=True):
-                self._images.append(PendingImage(sample, slots, pixels))
+        for (sample, by_crop, features), crops in zip(owners, self._making.cut(cuttings), strict=True):
+            for (crop, slots), pixels in zip(by_crop.items(), crops, strict=True):
+                self._images.append(PendingImage(sample, slots, pixels, features.get(crop, ())))
             sample.outstanding += len(crops)
 
     def _hand_over(self, requests: list[Request]) -> None:

@@ -1,6 +1,8 @@
-"""Step 3 for the latents, on the driver: cut the images whose tensors no donor has into runs of requests."""
+"""Step 3 for the columns made from pixels: the driver cuts the images that have work to do into runs of requests."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
 from math import ceil
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ import numpy as np
 from latentcache.grouping import run_ends, run_starts
 from latentcache.hashing import NO_ID, first_words
 from latentcache.pipeline.plan.columns import Plan
+from latentcache.pipeline.plan.features import FeatureColumn, FeatureSpec
 from latentcache.pipeline.plan.latents import LatentColumn
 from latentcache.pipeline.plan.samples import SampleSpec, SampleTable
 from latentcache.pipeline.scan.catalogue import Catalogue, ItemText
@@ -31,16 +34,38 @@ class Request(NamedTuple):
     hashes: tuple[bytes, ...]  # in the order of ROLES
     pixels: int  # before and after resizing
     specs: list[SampleSpec]
+    features: Mapping[bytes, list[FeatureSpec]]  # by the sample's key
 
 
-def request_runs(plan: Plan[LatentColumn], workers: int) -> Iterator[list[Request]]:
-    """Runs of whole units in hashed order, so that an archive is read in one pass and shards come shuffled."""
-    catalogue = plan.table.catalogue
-    items = plan.table.samples["item"][plan.makers]
+PixelPlan = Plan[LatentColumn] | Plan[FeatureColumn]
+_Made = list[tuple[LatentColumn | FeatureColumn, np.ndarray]]  # for each column, which slots of each sample to make
+
+
+def request_runs(plans: Sequence[PixelPlan], workers: int) -> Iterator[list[Request]]:
+    """Runs of whole units in hashed order, so that an archive is read in one pass and shards come shuffled.
+
+    An item comes once, with all that any of the columns lacks of it.
+    """
+    table = plans[0].column.table
+    makers, made = _joined(plans, len(table.samples))
+    catalogue, items = table.catalogue, table.samples["item"][makers]
     order = _shuffled_by_unit(catalogue, items)
     items = items[order]
     for run in _runs(items, catalogue.units[items], workers):
-        yield _requests(plan.table, plan.makers[order[run]], plan.made[order[run]])
+        yield _requests(table, makers[order[run]], [(column, slots[order[run]]) for column, slots in made])
+
+
+def _joined(plans: Sequence[PixelPlan], count: int) -> tuple[np.ndarray, _Made]:
+    """The samples that any of the plans has a tensor to make of, in the table's order."""
+    is_maker = np.zeros(count, bool)
+    for plan in plans:
+        is_maker[plan.makers] = True
+    makers, made = np.flatnonzero(is_maker), _Made()
+    for plan in plans:
+        slots = np.zeros((len(makers), plan.made.shape[1]), bool)
+        slots[np.searchsorted(makers, plan.makers)] = plan.made
+        made.append((plan.column, slots))
+    return makers, made
 
 
 def _shuffled_by_unit(catalogue: Catalogue, items: np.ndarray) -> np.ndarray:
@@ -71,9 +96,16 @@ def _runs(items: np.ndarray, units: np.ndarray, workers: int) -> Iterator[slice]
         start = stop
 
 
-def _requests(table: SampleTable, samples: np.ndarray, made: np.ndarray) -> list[Request]:
+def _requests(table: SampleTable, samples: np.ndarray, made: _Made) -> list[Request]:
     """One for each item of these samples. An item has several where there are several resolutions."""
-    catalogue, specs = table.catalogue, table.specs(samples, made)
+    latents, features = np.zeros((len(samples), table.tensor_ids.shape[1]), bool), defaultdict(list)
+    for column, slots in made:
+        if isinstance(column, LatentColumn):
+            latents = slots
+        else:
+            for spec in column.to_make(samples, slots):
+                features[spec.row.key].append(spec)
+    catalogue, specs = table.catalogue, table.specs(samples, latents)
     items_of_samples = table.samples["item"][samples]
     starts, ends = run_starts(items_of_samples), run_ends(items_of_samples)
     items = items_of_samples[starts]
@@ -83,7 +115,9 @@ def _requests(table: SampleTable, samples: np.ndarray, made: np.ndarray) -> list
     sources, units = _units(catalogue, items)
     pixels = _pixels(rows, table.samples["resized"][samples[ends - 1]])  # the last resolution is the largest
     hashes = rows[list(ROLES)].tolist()
-    return list(map(Request, items.tolist(), names, sources, units, hashes, pixels.tolist(), specs_of_items))
+    # All share one mapping, which a task's pickle holds once.
+    columns = items.tolist(), names, sources, units, hashes, pixels.tolist(), specs_of_items, repeat(dict(features))
+    return list(map(Request, *columns))
 
 
 def _units(catalogue: Catalogue, items: np.ndarray) -> tuple[list[int], list[Unit]]:

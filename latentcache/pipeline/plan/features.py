@@ -1,0 +1,149 @@
+"""Feature columns: which ones a run has, and the ids of their values."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latentcache.cache import Cache, Column
+from latentcache.cache.column import FEATURE, MAX_COLUMNS, TEXT, check_name
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.executors.job import Job
+from latentcache.hashing import ID, IdLookup, digest_rows
+from latentcache.images import PREPROCESSING_VERSION
+from latentcache.models.features import Feature, FeatureJob
+from latentcache.models.features.identity import VisionFiles
+from latentcache.options import Options, absolute
+from latentcache.pipeline.plan.companions import CompanionColumn, CompanionSpec
+from latentcache.pipeline.plan.donors import Donors
+from latentcache.pipeline.plan.listed import Listed
+from latentcache.pipeline.plan.samples import Failure, SampleTable
+from latentcache.pipeline.recipe import Identities
+
+log = logging.getLogger(__name__)
+
+
+class FeatureSpec(NamedTuple):
+    """All that a worker needs to write one row of a feature, besides its tensors."""
+
+    feature: str
+    recipe_id: bytes
+    row: CompanionSpec
+
+
+class FeatureColumn(CompanionColumn):
+    """A slot for each variant. Rows are numbered like the table's samples."""
+
+    def __init__(
+        self, job: Job, table: SampleTable, feature: FeatureJob, listed: Listed, donors: Donors, header: Column
+    ) -> None:
+        self.table, self.feature = table, feature
+        super().__init__(job, listed, donors, _feature_ids(table, feature.recipe_id), table.samples["key"], header)
+
+    @property
+    def live(self) -> np.ndarray:
+        return self.table.live
+
+    def to_make(self, samples: np.ndarray, made: np.ndarray) -> list[FeatureSpec]:
+        """For those of these samples that have a slot to make. They may lie in any shards."""
+        makes, name, recipe_id = made.any(axis=1), self.feature.name, self.feature.recipe_id
+        rows = self.specs(samples[makes], made[makes]) if makes.any() else []
+        return [FeatureSpec(name, recipe_id, row) for row in rows]
+
+    def fail(self, failures: dict[int, Failure]) -> None:
+        """The samples of these files keep their latents, and do without what no donor has."""
+        contents = self.table.catalogue.rows["content"]
+        samples = np.flatnonzero(IdLookup(contents[list(failures)]).find(contents[self.table.samples["item"]]) >= 0)
+        self.do_without(samples, self.donors.lack(self.tensor_ids[samples]))
+        reason = f"an image could not be used ({next(iter(failures.values())).reason})"
+        self.feature = replace(self.feature, reason=reason, remedy="Run the same command again.")
+
+
+def _feature_ids(table: SampleTable, recipe_id: bytes) -> np.ndarray:
+    """For each sample and variant, the hash of the recipe, the file's bytes, the placement and the variant."""
+    samples, variants = table.samples, table.variants
+    geometry = table.catalogue.rows["content"][samples["item"]], samples["bucket"], samples["resized"]
+    ids = np.empty((len(samples), variants.count), ID)
+    for variant in range(variants.count):
+        ids[:, variant] = digest_rows(recipe_id, *geometry, variants.crop(variant, *geometry))
+    return ids
+
+
+def choose_features(
+    given: object, previous: Cache | None, template: Cache | None, options: Options, identities: Identities
+) -> tuple[FeatureJob, ...]:
+    """Those that are given, and those that the cache remembers. A new cache takes the ones of its `template`."""
+    models, pixels = _checked(given), {"preprocessing": PREPROCESSING_VERSION, "background": list(options.background)}
+    _refuse_taken_names(models, previous)
+    remembering = previous if previous is not None else template
+    columns = remembering.snapshot.columns if remembering is not None else ()
+    held = {column.name: column for column in columns if column.kind == FEATURE}
+    features = {name: _remembered(held[name], pixels, identities) for name in held.keys() - models.keys()}
+    for name, model in models.items():
+        features[name] = _given(name, model, pixels, identities)
+        if previous is not None and name in held and held[name].recipe != features[name].recipe:
+            log.info("The feature %r is not the one that the cache holds, so all its values are replaced.", name)
+    return tuple(features[name] for name in {**held, **models})
+
+
+def _checked(given: object) -> dict[str, str | Feature]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise UsageError(
+            f'features maps names to models, as in {{"dino": "facebook/dinov2-small"}}, not {given!r:.80}.'
+        )
+    for name, model in given.items():
+        check_name(name, "column")
+        if not isinstance(model, str | os.PathLike | Feature):
+            raise UsageError(
+                f"The feature {name!r} is a {type(model).__name__}. Give a model's folder or repository, "
+                "or lc.Feature(function, version)."
+            )
+    return {name: model if isinstance(model, Feature) else absolute(model) for name, model in given.items()}
+
+
+def _refuse_taken_names(models: Mapping[str, object], previous: Cache | None) -> None:
+    """`drop` knows columns and fields by their names alone."""
+    if not models:
+        return
+    columns = previous.snapshot.columns if previous is not None else ()
+    taken = {TEXT: "the embeddings of --text-embeddings"}
+    taken |= {column.name: "text embeddings" for column in columns if column.kind == TEXT}
+    taken |= dict.fromkeys(previous.fields.added if previous is not None else (), "a field")
+    if clashes := sorted(models.keys() & taken.keys()):
+        raise UsageError(f"{clashes[0]!r} names {taken[clashes[0]]}. Give the feature another name.")
+    if len(columns) + len(models.keys() - {column.name for column in columns}) > MAX_COLUMNS:
+        raise UsageError(f"A cache holds at most {MAX_COLUMNS} columns. Give fewer features, or `drop` some.")
+
+
+def _given(name: str, model: str | Feature, pixels: dict[str, Any], identities: Identities) -> FeatureJob:
+    if isinstance(model, Feature):
+        return FeatureJob(name, {"function": name, "version": str(model.version), **pixels}, model)
+    files = VisionFiles.find(model)
+    identity = identities.recall(["feature"], files.stamp(), files.identify)
+    files.warn_if_statistics_are_assumed()
+    return FeatureJob(name, identity | pixels, model, {"location": model})
+
+
+def _remembered(column: Column, pixels: dict[str, Any], identities: Identities) -> FeatureJob:
+    """Its values stay what they are. New ones are made only by the very files that made those."""
+    name, recipe, location = column.name, column.recipe | pixels, column.options.get("location")
+    remedy = f"Run encode again with --features {name}=MODEL."
+    if "function" in recipe:
+        reason = "its function was not given"
+        remedy = f"Run encode again with features={{{name!r}: lc.Feature(function, {recipe.get('version')!r})}}."
+    elif not isinstance(location, str):
+        reason = "the cache does not say where its model is"
+    else:
+        try:
+            files = VisionFiles.find(location)
+            if identities.recall(["feature"], files.stamp(), files.identify) | pixels == recipe:
+                return FeatureJob(name, recipe, location, column.options)
+            reason = f"the files of {location} have changed"
+        except LatentCacheError as error:
+            reason = f"its model cannot be had ({str(error).rstrip('.')})"
+    return FeatureJob(name, recipe, None, column.options, reason, remedy)
