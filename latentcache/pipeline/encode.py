@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 from latentcache.cache import Cache, Snapshot, layout
 from latentcache.cache.history import refuse_newer_format
 from latentcache.cache.maintenance.publishable import is_stand_in, revealed
-from latentcache.cache.text_identity import TextIdentity
 from latentcache.cache.writing import newest, open_for_writing
 from latentcache.checks import boolean
 from latentcache.declarations import OPTIONS, REMEMBERED, RunOptions
@@ -22,11 +21,13 @@ from latentcache.executors.job import Job
 from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import MODULE, Options, is_object, merge_options
+from latentcache.pipeline.guards import need_force
+from latentcache.pipeline.plan.features import choose_features
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
 from latentcache.pipeline.roster import Roster
-from latentcache.pipeline.run import Driver, need_force
+from latentcache.pipeline.run import Driver
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.text_recipe import TextRecipe
+from latentcache.pipeline.text_columns import TextColumns
 from latentcache.signals import interrupt_on_signals
 from latentcache.sources import Source, open_sources
 from latentcache.storage import Location, Storage, is_remote, needs_plug_in, open_storage
@@ -185,22 +186,23 @@ def _drive(
         storage,
         generation,
         vae=given["vae"] if is_object(given.get("vae")) else options.vae,
-        text_encoder=given["text_encoder"] if is_object(given.get("text_encoder")) else options.text_encoder,
         remote_sources=any(map(is_remote, roster.places)),
         # A job is pickled for workers. These may be open caches, iterators, or objects whose loading imports torch.
-        run=replace(run, reuse=(), unset=(), device=None, devices=None),
+        run=replace(run, features=None, reuse=(), unset=(), device=None, devices=None),
     )
     if run.scan_only:
         return Driver(job, executors.serving(job), previous, roster).scan_only()
 
     identities = Identities(storage, template.snapshot if template else None, run.rehash)
     job, next_snapshot = _identify(job, identities, roster)
-    job, text = _identify_text(job, identities, [previous, *map(newest, donors)], where)
+    features = choose_features(run.features, previous, None if given["model"] else template, options, identities)
+    texts = TextColumns(job, given, identities, previous, list(filter(None, map(newest, donors))), where)
+    job = texts.equip(replace(job, features=features))
     if previous:
         next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
     _warn_of_left_folders(stored, roster.places, options, given)
     _compare_recipes(job, previous, donors)
-    summary = Driver(job, executors.serving(job), previous, roster).run(next_snapshot, text, donors, stored)
+    summary = Driver(job, executors.serving(job), previous, roster).run(next_snapshot, texts, donors, stored)
     if not run.dry_run:
         identities.save()
     return summary
@@ -226,19 +228,6 @@ def _identify(job: Job, identities: Identities, roster: Roster) -> tuple[Job, Sn
     job = replace(job, options=options, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)))
     stored = options.to_json() | roster.to_json()
     return job, Snapshot(options.family.name, job.recipe, vae.normalisation, (), stored, vae.to_json())
-
-
-def _identify_text(
-    job: Job, identities: Identities, caches: list[Cache | None], where: ExecutorOptions
-) -> tuple[Job, TextIdentity | None]:
-    if not job.options.text_embeddings:
-        return job, None
-    device = None if where.kind == "ray" else next(iter(where.devices), None)  # one that the driver has
-    text = TextRecipe(
-        job.options, job.text_encoder, [cache for cache in caches if cache is not None], identities, device
-    )
-    job = replace(job, text_recipe=text.identity.recipe, text_identity=text.given, embedding_bytes=text.embedding_bytes)
-    return job, text.identity
 
 
 def _refuse_unnamed_hosts(options: Options, given: dict[str, Any], sources: list[str]) -> None:
@@ -268,9 +257,6 @@ def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage]) ->
     if previous and previous.snapshot.recipe_id not in donating:
         changed = differences(previous.snapshot.recipe, job.recipe)
         need_force(job.run, f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay.")
-    old_text = previous.snapshot.column("text") if previous else None
-    if old_text and job.text_recipe and differences(old_text.recipe, job.text_recipe):
-        need_force(job.run, f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay.")
     for other in filter(None, map(newest, donors)):
         if other.snapshot.recipe_id not in donating:
             changed = differences(other.snapshot.recipe, job.recipe) or "how it is spelled"

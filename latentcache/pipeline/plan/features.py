@@ -53,7 +53,7 @@ class FeatureColumn(CompanionColumn):
         rows = self.specs(samples[makes], made[makes]) if makes.any() else []
         return [FeatureSpec(name, recipe_id, row) for row in rows]
 
-    def fail(self, failures: dict[int, Failure]) -> None:
+    def fail(self, failures: dict[int, Failure], makers: np.ndarray) -> None:
         """The samples of these files keep their latents, and do without what no donor has."""
         contents = self.table.catalogue.rows["content"]
         samples = np.flatnonzero(IdLookup(contents[list(failures)]).find(contents[self.table.samples["item"]]) >= 0)
