@@ -1,11 +1,8 @@
 """`latentcache encode`."""
 
-import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import typer
-
+from latentcache.cli.columns import run_job, say_columns
 from latentcache.cli.options import CachePath, Json, Sources, with_flags
 from latentcache.cli.printing import say, say_buckets, say_json, say_skips
 from latentcache.declarations import OPTIONS
@@ -27,18 +24,14 @@ _ADVICE = {
 @with_flags(OPTIONS)
 def encode(sources: Sources, cache: CachePath, as_json: Json = False, **options: Any) -> None:
     """Make a cache of a dataset, or bring one up to date. Options left out come from the cache."""
-    try:
-        from latentcache.executors.launchers import find_launch, is_launched
+
+    def update(**keywords: Any) -> "Summary":
         from latentcache.pipeline.encode import encode as run
 
-        if "executor" not in options and is_launched(cache, options["worker_timeout"]):
-            options["executor"] = "torchrun"
-        summary = run(sources, cache, **options)
-    except KeyboardInterrupt:
-        with suppress(OSError):  # the terminal may have gone
-            print("\nStopped. What was encoded is kept: run the same command to carry on.", file=sys.stderr)
-        raise typer.Exit(130) from None
-    if options.get("executor") == "torchrun" and find_launch().rank != 0:
+        return run(sources, cache, **keywords)
+
+    summary = run_job(update, cache, options)
+    if summary is None:
         return
     if as_json:
         say_json(summary.to_json())
@@ -66,9 +59,7 @@ def _say_summary(summary: "Summary", cache: str) -> None:
             byte_size, (summary.bytes_to_encode, summary.bytes_to_rewrite, summary.bytes_needed)
         )
         say(f"It would write about {new} of new latents and rewrite {rewritten}, so it needs {needed} of disk space.")
-    if summary.captions_encoded:
-        truncated = "" if summary.dry_run else f", {summary.captions_truncated:,} of them truncated"
-        say(f"Text embeddings: {counted(summary.captions_encoded, 'new caption')}{truncated}.")
+    say_columns(summary)
     if summary.encode_seconds and summary.encoded:
         rate, how = summary.encoded / summary.encode_seconds, ", ".join(summary.encoder.values())
         decimals = 0 if rate >= 100 else 2
@@ -81,6 +72,8 @@ def _say_summary(summary: "Summary", cache: str) -> None:
 
 
 def _say_inputs(summary: "Summary") -> None:
+    if summary.left_out:
+        say(f"Left out by --where: {counted(summary.left_out, 'input')}.")
     if summary.missing_captions:
         say(f"No caption: {counted(summary.missing_captions, 'image')}. --default-caption gives them one.")
     for warning, count in list(summary.warnings.items())[:_MOST_NOTES]:

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from latentcache.buckets import BucketOptions, Buckets
+from latentcache.buckets import Buckets
 from latentcache.cache import Cache, Skip, Snapshot, layout
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import claim, publish, read_tag, write_tag
@@ -19,7 +19,6 @@ from latentcache.cache.tables import count_by_bucket
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.job import Job
-from latentcache.models.families import FAMILIES
 from latentcache.pipeline import guards
 from latentcache.pipeline.accompanying import Companions
 from latentcache.pipeline.build import Build
@@ -32,6 +31,7 @@ from latentcache.pipeline.plan.selection import bucket_lists
 from latentcache.pipeline.publishing import Publication, in_order
 from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.scan.catalogue import Catalogue
+from latentcache.pipeline.scan.classes import warn_of_renumbering
 from latentcache.pipeline.scan.memo import Memo
 from latentcache.pipeline.scan.scanning import scan, with_supplied_partners
 from latentcache.pipeline.summary import Summary
@@ -73,6 +73,7 @@ class Driver:
         memo = Memo(self._job.storage, writable=not run.dry_run, required=self._previous is None)
         catalogue = self._scan(memo)
         job = self._job = replace(self._job, options=with_supplied_partners(self._job.options, catalogue))
+        warn_of_renumbering(stored.get("classes"), catalogue.classes)
         buckets = self._buckets(catalogue, stored)
         table = self._sample_table(catalogue, buckets)
         companions = Companions(job, self._executors, self._previous, reuse)
@@ -84,6 +85,7 @@ class Driver:
         if not run.dry_run:
             lists = {str(resolution): each.to_json() for resolution, each in buckets.items()}
             settled = {"masks": job.options.masks, "pairs": job.options.pairs, "bucket_lists": lists}
+            settled |= {"classes": catalogue.classes} if catalogue.classes else {}
             self._write(replace(snapshot, options=snapshot.options | settled), latents, columns)
             with suppress(LatentCacheError):  # the snapshot stands without these
                 summary.reclaimable_bytes = superseded_bytes(job.storage)
@@ -101,15 +103,15 @@ class Driver:
         guards.require_images(catalogue, self._roster.places)
         rows, summary = catalogue.rows, self._summary
         summary.scanned, summary.warnings = len(rows), catalogue.warnings()
-        summary.missing_captions = int((rows["ok"] & ~rows["captioned"]).sum())
+        summary.missing_captions = int((catalogue.usable & ~rows["captioned"]).sum())
+        summary.left_out = int(catalogue.left_out.sum())
         return catalogue
 
     def _buckets(self, catalogue: Catalogue, stored: Mapping[str, object]) -> dict[int, Buckets]:
         """A fitted list stays as it is, or else each added image could move all the others."""
-        options, stored_family = self._job.options, FAMILIES.get(str(stored.get("model")))
-        same_multiple = stored_family is not None and stored_family.multiple == options.family.multiple
-        still_fits = same_multiple and options.unchanged_since(dict(stored), BucketOptions)
-        lists = stored.get("bucket_lists") if options.fitted and still_fits and not self._job.run.refit else None
+        options = self._job.options
+        stays = options.fitted and options.keeps_buckets_of(stored) and not self._job.run.refit
+        lists = stored.get("bucket_lists") if stays else None
         return bucket_lists(options, catalogue, lists if isinstance(lists, dict) else {})
 
     def _sample_table(self, catalogue: Catalogue, buckets: dict[int, Buckets]) -> SampleTable:
@@ -144,10 +146,11 @@ class Driver:
         removed = self._summary.removed = guards.count_removed(self._previous, plan)
         if 2 * removed > len(self._previous) and not self._job.run.force:
             left_out = "".join(f" The source {place} is not given." for place in self._roster.vanished[:_NAMED])
+            suspect = "--where" if self._job.options.where else "the source's path, and that its disk is mounted"
             need_force(
                 self._job.run,
                 f"This run would remove {removed:,} of the {len(self._previous):,} samples in "
-                f"{self._job.storage.root}.{left_out} Check the source's path, and that its disk is mounted.",
+                f"{self._job.storage.root}.{left_out} Check {suspect}.",
             )
 
     def _write(self, snapshot: Snapshot, latents: Build[LatentColumn], columns: Upkeep) -> None:

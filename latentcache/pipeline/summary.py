@@ -57,6 +57,7 @@ class Summary:
     features_encoded: dict[str, int] = field(default_factory=dict)  # samples that went through each feature's model
     fields_dropped: int = 0  # samples that lost their added fields, because their bytes changed
     gaps: list[Gap] = field(default_factory=list)
+    left_out: int = 0  # inputs that --where left out, which are not among the skipped
 
     @property
     def bottleneck(self) -> str | None:

@@ -1,7 +1,7 @@
 """Donors: every complete shard of the right recipe, listed or not, in this cache or another."""
 
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,9 +41,20 @@ class _FoundTar(NamedTuple):
 class Donors:
     """Finds stored tensors by id. Resuming, updating and `--reuse` all come down to this."""
 
-    def __init__(self, storages: Sequence[Storage], folder: str, recipe_id: bytes, listed: Container[Shard]) -> None:
-        """`listed` are the shards of this recipe in the newest snapshot of the first storage."""
+    def __init__(
+        self,
+        storages: Sequence[Storage],
+        folder: str,
+        recipe_id: bytes,
+        listed: Container[Shard],
+        kindred: Mapping[bytes, Callable[[np.ndarray], np.ndarray]] | None = None,
+    ) -> None:
+        """`listed` are the shards of this recipe in the newest snapshot of the first storage.
+
+        `kindred` recipes give some of the same tensors. Each comes with what turns its ids into this recipe's.
+        """
         self._storages, self._folder, self.recipe_id, self._listed = storages, folder, recipe_id, listed
+        self._kindred = kindred or {}
         self.all: list[Donor] = []
         self.trusted: set[str] = set()  # the tars that this run has written, or read and found sound
         self._seen: set[_FoundTar] = set()
@@ -140,7 +151,7 @@ class Donors:
             shard, recipe_id = read_header(storage, tar.folder, tar.name)
         except (MissingError, DamageError):  # left to `recover`
             return None
-        if recipe_id != self.recipe_id:
+        if recipe_id != self.recipe_id and recipe_id not in self._kindred:
             self._unindexed.remove(tar)
             return None
         rows, sound = salvage_rows(storage, shard)
@@ -149,6 +160,9 @@ class Donors:
             self._unindexed.remove(tar)
         rows = rows.copy()
         rows["tensor_ids"][~sound], rows["id"][~sound] = NO_ID, NO_ID
+        if recipe_id != self.recipe_id:  # its samples hold more, so it is never listed, copied as it stands or retired
+            rows["tensor_ids"], rows["id"] = self._kindred[recipe_id](rows["tensor_ids"]), NO_ID
+            return Donor(storage, shard, rows, own=False, whole=False)
         return Donor(storage, shard, rows, own=tar.cache == 0, whole=is_indexed and size == shard.size)
 
     def _read_in_full(self, tar: _FoundTar) -> Donor | None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from functools import partial
 from math import ceil
 
 import numpy as np
@@ -9,11 +10,13 @@ import numpy as np
 from latentcache.cache.layout import bucket_folder
 from latentcache.executors.job import Job
 from latentcache.grouping import split_by
+from latentcache.hashing import digest_json
 from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColumn
 from latentcache.pipeline.plan.donors import Donor, Donors
 from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.plan.samples import Failure, SampleSpec, SampleTable
 from latentcache.pipeline.plan.shards import LooseSamples, merge
+from latentcache.pipeline.recipe import with_logvar
 from latentcache.sizes import Size
 from latentcache.storage import Storage
 
@@ -25,7 +28,8 @@ class LatentColumn(TensorColumn):
         self, job: Job, table: SampleTable, listed: Listed, reuse: Sequence[Storage], accompanied: Container[str] = ()
     ) -> None:
         """`accompanied` names the tars that need leave no room for a companion, since they have it."""
-        donors = Donors([job.storage, *reuse], "shards", job.recipe_id, listed.by_recipe[job.recipe_id])
+        kindred = {other: partial(table.own_ids, other) for other in map(digest_json, with_logvar(job.recipe))}
+        donors = Donors([job.storage, *reuse], "shards", job.recipe_id, listed.by_recipe[job.recipe_id], kindred)
         super().__init__(job, listed, donors, table.tensor_ids)
         self.table, self._accompanied = table, accompanied
 
