@@ -16,6 +16,7 @@ _HOMES = {
     "Source": "sources",
     "Summary": "pipeline",
     "Unit": "sources",
+    "add_text": "pipeline.add_text",
     "decode": "api",
     "denoiser_inputs": "models.denoisers",
     "denoiser_output": "models.denoisers",
@@ -34,6 +35,7 @@ __all__ = [
     "Source",
     "Summary",
     "Unit",
+    "add_text",
     "decode",
     "denoiser_inputs",
     "denoiser_output",
@@ -51,6 +53,7 @@ if TYPE_CHECKING:
     from latentcache.models.denoisers import denoiser_inputs, denoiser_output
     from latentcache.models.features import Feature
     from latentcache.pipeline import Summary
+    from latentcache.pipeline.add_text import add_text
     from latentcache.pipeline.encode import encode
     from latentcache.sources import Item, Source, Unit
     from latentcache.stream import LatentStream

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from latentcache import __version__
-from latentcache.cli import bench, demo, encode, export, info, models, plan, report, upkeep
+from latentcache.cli import bench, columns, demo, encode, export, info, models, plan, report, upkeep
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import plain
 from latentcache.signals import interrupt_on_signals
@@ -26,6 +26,7 @@ for command in (
     demo.demo,
     plan.plan,
     encode.encode,
+    columns.add_text,
     info.info,
     report.report,
     report.preview,
