@@ -18,7 +18,7 @@ class Choice(NamedTuple):
 
 def choose(values: Mapping[str, object], bits: int, options: BatchOptions) -> Choice:
     """One of the fields that have a value, by their shares; then one of a list's entries, or a string's lines."""
-    offered = {field: texts for field in options.captions if (texts := entries(values[field]))}
+    offered = {field: texts for field in options.captions if (texts := entries(values.get(field)))}
     if not offered:
         return Choice(None, "")
     point = draw(bits, _FIELD) / _BITS * sum(options.captions[field] for field in offered)

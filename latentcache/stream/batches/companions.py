@@ -1,94 +1,103 @@
-"""A load's values in a tensor column: for each sample, one slot of its companion."""
+"""A load's values in the tensor columns: each sample's text embedding and features."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from latentcache.cache.buffers import Buffers
-from latentcache.cache.index import FIRST_SLOT, TENSORS_HEADER
+from latentcache.cache.column import CAPTION
+from latentcache.cache.entries import text_id
 from latentcache.cache.ranges import Map
-from latentcache.cache.rows import LocatedShard
-from latentcache.cache.shard import BLOCK
 from latentcache.cache.spans import Scattered
-from latentcache.cache.tensors import Layout, TensorEntry, slot_layout
+from latentcache.cache.tensors import Layout, TensorEntry
+from latentcache.errors import LatentCacheError
 from latentcache.sizes import Size
 from latentcache.stream.batches.columns import ServedColumn
-from latentcache.stream.batches.stored import SlotValue, layouts
-from latentcache.stream.order.mix import Mix
+from latentcache.stream.batches.schema import BatchSchema
+from latentcache.stream.batches.slots import find_slots, locate, read_firsts, read_slots
+from latentcache.stream.batches.stored import SlotValue
+from latentcache.stream.order.mix import Mix, Places
 
-_ROW_BITS = 32  # a shard and a row are packed into one number, which sorts in stored order
-_NO_SLOT = -1
-_PROBED_SHARDS, _PROBED_ROWS = 8, 4
 FEATURE_TENSOR = "feature"
+_PROBED_SHARDS, _PROBED_ROWS = 8, 4
+
+FindSlots = Callable[[Scattered, np.ndarray], np.ndarray]  # from companions' rows, and which of them each sample has
 
 
-def locate(
-    shard: np.ndarray, row: np.ndarray, shard_of: Callable[[int], LocatedShard], run: Map
-) -> tuple[Scattered, np.ndarray]:
-    """The rows of these samples, each once, and every sample's position among them."""
-    stored, span = np.unique(shard << _ROW_BITS | row, return_inverse=True)
-    shards, numbers = np.unique(stored >> _ROW_BITS, return_inverse=True)
-    return Scattered.locate([*map(shard_of, shards.tolist())], numbers, stored & ((1 << _ROW_BITS) - 1), run), span
+class CompanionReader:
+    """Serves one load. A damaged companion counts against its image, in `images.problems`."""
+
+    def __init__(
+        self, mix: Mix, places: Places, images: Scattered, span: np.ndarray, buffers: Buffers, run: Map
+    ) -> None:
+        """`span` holds each position's sample in `images`."""
+        self._mix, self._images, self._span, self._buffers, self._run = mix, images, span, buffers, run
+        self._shard, self._row = places.shard, places.row
+        self.buffers: list[np.ndarray] = []  # that the values lie in
+        self.lacking: dict[int, LatentCacheError] = {}  # by position
+
+    def embeddings(
+        self, schema: BatchSchema, captions: list[str], fields: list[str | None], by_line: bool
+    ) -> list[SlotValue]:
+        """A slot is found by the id of the very text that is shown, but the source's whole caption has the first."""
+        found, caches = dict[int, SlotValue](), self._mix.cache_of[self._shard].tolist()
+        for name, served in schema.text.items():
+            positions = self._accompanied(served, np.array([field == name for field in fields]))
+            ids: list[bytes | None] = [None] * len(positions)
+            if name != CAPTION or by_line:
+                ids = [text_id(served.recipe_ids[caches[at]], captions[at]) for at in positions.tolist()]
+            found |= self._values(served, positions, partial(find_slots, ids=ids), schema.fits_text)
+        return [found.get(position, schema.empty_text) for position in range(len(fields))]
+
+    def features(self, served: ServedColumn, variant: np.ndarray, buckets: list[int]) -> list[SlotValue]:
+        positions = self._accompanied(served, np.ones(len(variant), bool))
+        found = self._values(served, positions, lambda *_: variant[positions], _is_feature)
+        blanks = {buckets[position]: SlotValue(value.layout) for position, value in found.items()}
+        for bucket in set(buckets) - blanks.keys():
+            blanks[bucket] = self._blank_feature(served, self._mix.buckets[bucket])
+        return [found.get(position) or blanks[bucket] for position, bucket in enumerate(buckets)]
+
+    def _accompanied(self, served: ServedColumn, wanted: np.ndarray) -> np.ndarray:
+        """The positions of the wanted samples that are sound so far, and whose shards have a companion."""
+        wanted = wanted & self._images.sound()[self._span]
+        accompanied = served.table["size"][self._shard] > 0
+        self._note_lacking(served, np.flatnonzero(wanted & ~accompanied).tolist())
+        return np.flatnonzero(wanted & accompanied)
+
+    def _values(
+        self, served: ServedColumn, positions: np.ndarray, find: FindSlots, fits: Callable[[Layout], bool]
+    ) -> dict[int, SlotValue]:
+        """By position, apart from those that turn out to be damaged or lacking."""
+        if not len(positions):
+            return {}
+        spans, span = locate(self._shard[positions], self._row[positions], served.companion, self._run)
+        image = self._span[positions]
+        for stranger in span[spans.rows["key"][span] != self._images.rows["key"][image]].tolist():
+            spans.condemn(stranger, f"does not hold its image's {served.what}")
+        values = read_slots(spans, span, find(spans, span), fits, self._buffers, self._run)
+        self.buffers.append(spans.buffer)
+        sound = spans.sound()[span]
+        for own, its_image in zip(span[~sound].tolist(), image[~sound].tolist(), strict=True):
+            self._images.problems.setdefault(its_image, spans.problems[own])
+        found = {position: value for position, value in zip(positions.tolist(), values, strict=True) if value}
+        self._note_lacking(served, [position for position in positions[sound].tolist() if position not in found])
+        return found
+
+    def _note_lacking(self, served: ServedColumn, positions: list[int]) -> None:
+        for position in positions:
+            key = self._images.rows["key"][self._span[position]].tobytes()
+            self.lacking[position] = served.lack(self._shard[position], key.hex())
+
+    def _blank_feature(self, served: ServedColumn, bucket: Size) -> SlotValue:
+        """Zeros for a damaged sample, shaped like the feature of another in its bucket, or else in any."""
+        elsewhere = (self._mix.shards["width"] != bucket.width) | (self._mix.shards["height"] != bucket.height)
+        shards = np.argsort(elsewhere, kind="stable")
+        for shard in shards[served.table["size"][shards] > 0][:_PROBED_SHARDS].tolist():
+            if values := read_firsts(served.companion(shard), _PROBED_ROWS, _is_feature)[1]:
+                return SlotValue(values[0].layout)
+        return SlotValue({FEATURE_TENSOR: TensorEntry("F32", (), 0, 4)})
 
 
-def find_slots(spans: Scattered, span: np.ndarray, ids: Sequence[bytes | None]) -> np.ndarray:
-    """The slot that has each id. None asks for the first."""
-    slots = []
-    for held, sought in zip(spans.rows["tensor_ids"][span].tolist(), ids, strict=True):
-        slots.append(0 if sought is None else held.index(sought) if sought in held else _NO_SLOT)
-    return np.array(slots, np.int64)
-
-
-def read_slots(
-    spans: Scattered, span: np.ndarray, slot: np.ndarray, fits: Callable[[Layout], bool], buffers: Buffers, run: Map
-) -> list[SlotValue | None]:
-    """None for a sample that lacks the value, or is damaged."""
-    asked = np.flatnonzero((slot != _NO_SLOT) & (FIRST_SLOT + slot < spans.lengths.shape[1]))
-    span_asked, piece = span[asked], FIRST_SLOT + slot[asked]
-    wanted = np.zeros(spans.lengths.shape, bool)
-    wanted[span_asked, TENSORS_HEADER] = wanted[span_asked, piece] = True
-    spans.read(wanted, buffers, run)
-    found, layout_of = layouts(spans, np.flatnonzero(wanted[:, TENSORS_HEADER] & spans.sound()))
-
-    @cache
-    def look_up(layout: int, slot: int, start: int, stop: int) -> Layout | None:
-        """A slot's tensors, or None if they do not fit or lie outside the bytes that were checked."""
-        tensors = slot_layout(found[layout], slot)
-        checked = all(start <= tensor.offset <= stop - tensor.length for tensor in tensors.values())
-        return tensors if not tensors or (checked and fits(tensors)) else None
-
-    offsets = spans.offsets[span_asked, piece] - BLOCK  # in the safetensors member
-    origins, stops = spans.places[span_asked, piece] - offsets, offsets + spans.lengths[span_asked, piece]
-    columns = asked, span_asked, layout_of[span_asked], slot[asked], offsets, stops, origins
-    values: list[SlotValue | None] = [None] * len(span)
-    for position, sample, layout, own_slot, offset, stop, origin in np.stack(columns, axis=1).tolist():
-        if sample in spans.problems:
-            continue
-        tensors = look_up(layout, own_slot, offset, stop)
-        if tensors is None:
-            spans.condemn(sample, "has other tensors than its column")
-        elif tensors:
-            values[position] = SlotValue(tensors, spans.buffer, origin)
-    return values
-
-
-def read_firsts(shard: LocatedShard, count: int, fits: Callable[[Layout], bool]) -> tuple[Scattered, list[SlotValue]]:
-    """The first slots of a companion's first samples, where they have sound values."""
-    rows = np.arange(min(count, shard[1].count))
-    spans = Scattered.locate([shard], np.zeros_like(rows), rows)
-    return spans, [*filter(None, read_slots(spans, rows, np.zeros_like(rows), fits, Buffers(), map))]
-
-
-def is_feature(layout: Layout) -> bool:
+def _is_feature(layout: Layout) -> bool:
     return layout.keys() == {FEATURE_TENSOR}
-
-
-def blank_feature(mix: Mix, served: ServedColumn, bucket: Size) -> SlotValue:
-    """Zeros for a damaged sample, shaped like the feature of another in its bucket, or else in any."""
-    elsewhere = (mix.shards["width"] != bucket.width) | (mix.shards["height"] != bucket.height)
-    shards = np.argsort(elsewhere, kind="stable")
-    for shard in shards[served.table["size"][shards] > 0][:_PROBED_SHARDS].tolist():
-        if values := read_firsts(served.companion(shard), _PROBED_ROWS, is_feature)[1]:
-            return SlotValue(values[0].layout)
-    return SlotValue({FEATURE_TENSOR: TensorEntry("F32", (), 0, 4)})

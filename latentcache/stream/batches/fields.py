@@ -1,5 +1,6 @@
 """The small values that a stream shows: the source's metadata, from each sample's JSON, and the added fields."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 
@@ -16,6 +17,7 @@ from latentcache.stream.order.mix import Mix
 
 _PROBED_SHARDS, _PROBED_ROWS = 16, 64
 _LISTED = 20
+_TEXT_TYPE = re.compile(r"(?P<list>\w*list<(\w+: )?)?\w*string\b[^<]*")  # as Arrow spells them
 
 CaptionFields = Sequence[Mapping[str, bool]]  # for each cache, those that it has, and whether they hold lists
 
@@ -63,14 +65,14 @@ def _caption_fields(caches: Sequence[Cache], asked: Collection[str]) -> CaptionF
     for cache, fields in zip(caches, offered, strict=True):
         if fields.keys().isdisjoint(asked):
             raise _no_such_field(cache, asked, fields)
-    return offered
+    return [{name: fields[name] for name in asked if name in fields} for fields in offered]
 
 
 def _text_fields(cache: Cache) -> dict[str, bool]:
     if not cache.snapshot.fields:
         return _probe(cache)
-    types = {field["name"]: field["type"] for field in cache.fields.describe()}
-    return {name: "list" in kind for name, kind in types.items() if "string" in kind}
+    types = {field["name"]: _TEXT_TYPE.fullmatch(field["type"]) for field in cache.fields.describe()}
+    return {name: bool(match["list"]) for name, match in types.items() if match}
 
 
 def _probe(cache: Cache) -> dict[str, bool]:

@@ -39,7 +39,7 @@ class Images:
     ) -> None:
         """`bucket` and `has_masks` go by position."""
         self._spans, self._span, self._schema, self._bucket, self._has_masks = spans, span, schema, bucket, has_masks
-        self._described = spans.lengths[:, PATH] > 0
+        self._described = (spans.lengths[:, PATH] > 0) & (spans.variants > 0)
         # By position:
         self.variant = np.zeros(len(span), np.int64)
         self.geometry = np.zeros((len(span), FLIPPED + 1), np.int64)

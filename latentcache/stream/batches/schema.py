@@ -15,8 +15,8 @@ from latentcache.checks import check_choice
 from latentcache.errors import UsageError
 from latentcache.sizes import Size
 from latentcache.stream.batches.columns import ServedColumn, choose_features, choose_text, lack
-from latentcache.stream.batches.companions import read_firsts
 from latentcache.stream.batches.fields import FieldReader
+from latentcache.stream.batches.slots import read_firsts
 from latentcache.stream.batches.stored import SlotValue
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix

@@ -9,7 +9,7 @@ import torch
 from latentcache import LatentStream
 from latentcache.errors import UsageError
 from latentcache.normalisation import Normalisation
-from tests.synthetic import NORMALISATION, Part, embedding, key, numbers, tensor, write_cache
+from tests.synthetic import NORMALISATION, Part, description, embedding, key, numbers, tensor, write_cache
 
 
 def stored(number, name, variant, bucket):
@@ -37,6 +37,7 @@ def test_every_field_belongs_to_its_sample_and_variant(rich):
         geometry = [1000 + number, 2000 + number, variant, number % 7, bucket[1], bucket[0]]
         assert torch.cat([sample[n] for n in ("original_size", "crop_top_left", "target_size")]).tolist() == geometry
         assert sample["time_ids"].tolist() == geometry and sample["flipped"] == variant % 2
+        assert sample["ids"] == description(number, bucket)["content"]
         assert (sample["keys"], sample["captions"], sample["subsets"]) == (
             key(number).hex(),
             f"caption {number}",

@@ -16,6 +16,7 @@ from latentcache.cache import index
 from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.cache.reader import read_rows
 from latentcache.errors import DamageError
+from tests.stream.batches.handmade import with_old_indexes
 from tests.synthetic import Part, assert_same, assert_true_latents, description, key, publish, real, write_cache
 
 
@@ -60,7 +61,7 @@ def test_damage_raises_at_its_own_step_with_shard_sample_and_remedy(tmp_path):
 @pytest.mark.parametrize("file", ["tar", "index", "companion"])
 def test_up_to_n_damaged_samples_get_weight_0(tmp_path, rich, caplog, file):
     shutil.copytree(rich.storage.root, tmp_path, dirs_exist_ok=True)
-    name = rich.companion(1).tar if file == "companion" else getattr(rich.shard(1), file)
+    name = rich.companion(1, rich.snapshot.column("text")).tar if file == "companion" else getattr(rich.shard(1), file)
     (tmp_path / name).unlink()  # samples 16 to 18
     with pytest.raises(DamageError, match=rf"{name}.*missing.*max_damaged=2"):
         list(LatentStream(tmp_path, 1, max_damaged=2))
@@ -99,9 +100,10 @@ FORGERIES = [
 ]
 
 
+@pytest.mark.parametrize("old", [[], [0]], ids=["index 2", "index 1"])
 @pytest.mark.parametrize("forgery", FORGERIES)
-def test_nonsense_under_a_right_checksum_is_damage(tmp_path, forgery):
-    cache = write_cache(tmp_path, [Part(3)], **forgery)
+def test_nonsense_under_a_right_checksum_is_damage(tmp_path, forgery, old):
+    cache = with_old_indexes(write_cache(tmp_path, [Part(3)], **forgery), old)
     with pytest.raises(DamageError, match=cache.shard(0).name):
         list(LatentStream(cache, 2))
 
@@ -140,10 +142,9 @@ def test_a_recipe_that_does_not_fit_its_shards_is_damage(tmp_path, change):
 
 def test_another_shards_companion_is_noticed(tmp_path):
     cache = write_cache(tmp_path, [Part(6)], shard_samples=3, text=True)
-    table = cache.shards.copy()
-    table["text_name"] = table["text_name"][::-1]
+    swapped = {column: table[::-1] for column, table in cache.companions.items()}
     with pytest.raises(DamageError, match="text embedding"):
-        list(LatentStream(publish(tmp_path, cache.snapshot, table), 2))
+        list(LatentStream(publish(tmp_path, cache.snapshot, cache.shards, swapped), 2))
 
 
 @pytest.mark.parametrize("max_damaged", [0, 99])

@@ -1,0 +1,100 @@
+"""Columns and old indexes for synthetic caches, and a count of what is read."""
+
+from dataclasses import replace
+
+import numpy as np
+import safetensors.numpy
+
+from latentcache.cache import Cache, Column, Sample, ShardWriter, history, index, tables
+from latentcache.cache.entries import text_id, texts_to_embed
+from latentcache.cache.reader import read_header, read_rows, read_samples
+from latentcache.cache.tensors import join_slots
+from latentcache.cache.writing import amend
+from latentcache.hashing import digest, digest_json
+from latentcache.storage import LocalStorage
+
+
+class CountingStorage(LocalStorage):
+    """A disk that counts the bytes which it gives of tars and indexes."""
+
+    received = 0
+
+    def read(self, name, start, stop):
+        data = super().read(name, start, stop)
+        self.received += len(data) * name.endswith((".tar", ".idx"))
+        return data
+
+    def read_into(self, name, targets):
+        for length in super().read_into(name, targets):
+            self.received += length * name.endswith((".tar", ".idx"))
+            yield length
+
+
+def with_old_indexes(cache, positions):
+    """The same cache, with indexes of version 1 for these shards and their companions."""
+    shards, companions = cache.shards.copy(), {column: table.copy() for column, table in cache.companions.items()}
+    for position in positions:
+        for shard in filter(None, [cache.shard(position), *(cache.companion(position, each) for each in companions)]):
+            old, recipe = replace(shard, version=1, variants=0), read_header(cache.storage, shard.folder, shard.name)[1]
+            rows = index.reseal(read_rows(cache.storage, shard), old)
+            cache.storage.write(shard.index, index.pack_header(old, recipe) + rows)
+        shards["variants"][position] = 0
+        for table in (shards, *companions.values()):
+            table["version"][position] = min(table["version"][position], 1)
+    history.publish(cache.storage, history.current_generation(cache.storage), cache.snapshot, shards, [], companions)
+    return Cache(cache.storage)
+
+
+def embed(text, encoder="a", width=6):
+    """Values, and a length, that can be told from the text."""
+    rng = np.random.default_rng(list(digest(f"{encoder} {text}".encode())))
+    length = rng.integers(1, 6)
+    return {"prompt_embeds": rng.random((length, width), np.float32), "prompt_mask": np.ones(length, bool)}
+
+
+def add_text(cache, name, of, value_of, *, encoder="a", lines=False, width=6, without=()):
+    """`value_of` gives the field's value from a sample's number."""
+    recipe = {"encoder": encoder}
+
+    def slot(text):
+        return text_id(digest_json(recipe), text), embed(text, encoder, width)
+
+    def slots(number):
+        return None if number in without else list(map(slot, texts_to_embed(value_of(number), lines)))
+
+    empty = _write(cache, "text", recipe, [(bytes(16), [slot("")])])
+    return _add(cache, Column(name, "text", recipe, of, empty, lines=lines), slots)
+
+
+def add_feature(cache, name, value_of, *, version=1, without=()):
+    """`value_of` gives an array from a sample's number and a variant."""
+
+    def slots(number):
+        variants = range(cache.snapshot.variants)
+        return None if number in without else [(b"x" * 16, {"feature": value_of(number, each)}) for each in variants]
+
+    return _add(cache, Column(name, "feature", {"version": version}), slots)
+
+
+def _add(cache, column, slots_of):
+    table = []
+    for shard in cache.shards_of():
+        samples = list(read_samples(cache.storage, shard))
+        rows = [(sample.key, slots_of(int(sample.described().path.removesuffix(".png")))) for sample in samples]
+        companion = _write(cache, column.folder, column.recipe, rows)
+        table.append(tables.companion_row(companion, shard.count, sum(slots is None for _, slots in rows)))
+    generation = history.current_generation(cache.storage)
+    amend(cache, generation, cache.companions | {column: np.array(table, tables.COMPANIONS)})
+    return Cache(cache.storage)
+
+
+def _write(cache, folder, recipe, rows):
+    count = max(len(slots or ()) for _, slots in rows)
+    if not count:
+        return None
+    with ShardWriter(cache.storage, folder, digest_json(recipe), history.current_generation(cache.storage)) as writer:
+        for key, slots in rows:
+            ids = b"".join(id for id, _ in slots or ()).ljust(16 * count, b"\0")
+            files = [safetensors.numpy.save(tensors) for _, tensors in slots or ()]
+            writer.add(Sample.build(key, key, ids, join_slots(files + [None] * (count - len(files))), {}, ""))
+        return writer.close()
