@@ -75,6 +75,7 @@ def test_an_encoder_on_its_own_gives_what_transformers_does(source, tmp_path, ki
     assert shown(encoder, cache, most=most) == CAPTIONS | {"000.png": long}
     assert ("pooled_prompt_embeds" in next(iter(lc.LatentStream(cache, 1, text="t5")))) == (kind == "clip")
     assert files(cache / "shards") == shards and not add_text(cache).published
+    assert add_text(cache, "loaded", (encoder.model, encoder.tokenizer)).captions_encoded == 0
 
 
 def test_a_familys_encoders_on_a_cache_of_another(cache, tmp_path):

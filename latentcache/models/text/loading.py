@@ -44,7 +44,7 @@ def load_towers(family: TextFamily, location: TextEncoders) -> Iterator[Tower]:
     """The encoders one at a time: on the CPU in their files' dtype, or those of a loaded pipeline as they are."""
     require("transformers", "text", "Encoding text")
     if is_on_disk(location):
-        yield from map(_load, find_towers(family, location))
+        yield from (_load(family, files) for files in find_towers(family, location))
         return
     if isinstance(location, tuple) and len(location) == 2:
         model, tokenizer = location if hasattr(location[0], "forward") else location[::-1]
@@ -58,7 +58,7 @@ def load_towers(family: TextFamily, location: TextEncoders) -> Iterator[Tower]:
                 f"Give text_encoder= {wanted}."
             )
         _class_for(family, f"The pipeline's text_encoder{suffix}", model.config.model_type, classes)
-        yield Tower(getattr(tokenizer, "tokenizer", tokenizer), _text_part(model), tokenizer.chat_template)
+        yield Tower(getattr(tokenizer, "tokenizer", tokenizer), _text_part(family, model), tokenizer.chat_template)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _class_for(family: TextFamily, what: str, model_type: object, classes: dict[
     return classes[str(model_type)]
 
 
-def _load(files: TowerFiles) -> Tower:
+def _load(family: TextFamily, files: TowerFiles) -> Tower:
     import transformers
 
     tokenizer_folder = files.tokenizer[0].parent
@@ -115,13 +115,14 @@ def _load(files: TowerFiles) -> Tower:
     older_template = tokenizer_folder / "chat_template.json"
     if template is None and older_template in files.tokenizer:
         template = read_json(older_template).get("chat_template")
-    return Tower(tokenizer, _text_part(model), template)
+    return Tower(tokenizer, _text_part(family, model), template)
 
 
-def _text_part(model: TextModel) -> TextModel:
-    """A model without its decoder, its vision tower and its output layer."""
-    if hasattr(model, "vision_model") and hasattr(model, "text_model"):
-        return model.text_model
-    if getattr(model.config, "is_encoder_decoder", False) and model.get_decoder() is not model:
+def _text_part(family: TextFamily, model: TextModel) -> TextModel:
+    """A model without its vision tower and its output layer; on its own, without its decoder and any head too."""
+    if family != ALONE:
+        return model.get_decoder() if hasattr(model, "lm_head") else model
+    if getattr(model.config, "is_encoder_decoder", False) or type(model).__name__.endswith("T5EncoderModel"):
         return model.get_encoder()
-    return model.get_decoder() if hasattr(model, "lm_head") else model
+    model = model.base_model
+    return getattr(model, "text_model", None) or getattr(model, "language_model", None) or model

@@ -138,7 +138,7 @@ def _alone(captions: list[str], length: int, tower: Tower) -> Embeddings:
     reading = tower.read(texts, min(length, tower.most_tokens), fill=False)
     states = reading.output.last_hidden_state
     embeddings = _unpadded(states, reading.mask, reading.truncated)
-    if tower.model.config.model_type == "clip_text_model" and "pooler_output" in reading.output:
+    if tower.model.config.model_type == "clip_text_model":
         embeddings.rows["pooled_prompt_embeds"] = reading.output.pooler_output
     return embeddings
 
