@@ -17,7 +17,7 @@ from latentcache.cache.fields.paging import PAGE_BYTES, PAGE_ROWS
 from latentcache.cache.fields.parquet import write_parquet
 from latentcache.cache.fields.record import FieldFacts, Page, PagePart
 from latentcache.cache.index import Shard
-from latentcache.cache.reader import read_rows, read_samples
+from latentcache.cache.reader import read_rows, read_tails
 from latentcache.cache.sample import parse_description
 from latentcache.cache.snapshot import Snapshot
 from latentcache.errors import DamageError
@@ -46,7 +46,7 @@ class ShardRows(NamedTuple):
 def rows_in_shard(storage: Storage, shard: Shard) -> ShardRows:
     index = read_rows(storage, shard)
     rows = ShardRows(index["key"].copy(), np.zeros(shard.count, ID), [], [], [])
-    for row, (text, caption) in enumerate((s.json, s.caption) for s in read_samples(storage, shard, index)):
+    for row, (text, caption) in enumerate(read_tails(storage, shard, index)):
         described = parse_description(text)
         if described is None:
             raise DamageError(f"{storage.url(shard.tar)} has a sample without valid JSON. Encode the cache afresh.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from pathlib import PurePosixPath
 
 import pyarrow as pa
 
@@ -63,10 +62,6 @@ def _stored(fields: Fields, generation: int, base: PagePart) -> PagePart:
     """A page's base files in the cache itself. Those of a cache that stores none lie in a temporary folder."""
     if fields.home is fields.storage:
         return base
-    parquet, blocks = (
-        CheckedFile.write(
-            fields.storage, generation, "base/{}" + PurePosixPath(file.name).suffix, file.read(fields.home)
-        )
-        for file in base.files
-    )
+    parquet = CheckedFile.write(fields.storage, generation, "base/{}.parquet", base.parquet.file.read(fields.home))
+    blocks = CheckedFile.write(fields.storage, generation, "base/{}.blocks", base.blocks.read(fields.home))
     return replace(base, parquet=replace(base.parquet, file=parquet), blocks=blocks)

@@ -28,6 +28,7 @@ _UNSTABLE = re.compile(
 )
 _CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 _SYNTAX_HINT = "Text goes in 'single quotes', and a field with an unusual name in \"double quotes\"."
+_TYPE_HINT = "`latentcache info` lists the fields' types, and TRY_CAST(name AS DOUBLE) reads text as a number."
 _UNKNOWN_COLUMN = re.compile(r'Referenced (?:column|table) "(.*?)" (?:was )?not found')
 
 
@@ -39,8 +40,8 @@ class Condition:
             raise UsageError(f'{option} takes an SQL expression such as "width > 512", not {expression!r:.200}.')
         self._what, self._connection = f"{option} {expression!r:.200}", _connect()
         with _explained(self._what):
-            # The line break ends a comment.
-            nodes = _parse(self._connection, f"SELECT (\n{expression}\n)", self._what)
+            nodes = _parse(self._connection, f"SELECT {expression}", self._what, "one expression")
+            _parse(self._connection, f"SELECT ({expression}\n)", self._what, "one expression")  # with no clause
             self._expression = duckdb.SQLExpression(expression)
         self._words, self._known = _words(nodes), list[str]()
         references = {node["column_names"][0].lower() for node in nodes if node.get("class") == "COLUMN_REF"}
@@ -101,7 +102,7 @@ def query(fields: Fields, statement: str) -> pa.Table:
     """The answer to one SELECT over `samples`. Only the fields that it names are read."""
     connection, what = _connect(), "The query"
     with _explained(what):
-        nodes = _parse(connection, statement, what)
+        nodes = _parse(connection, statement, what, "one SELECT, such as: SELECT count(*) FROM samples")
     whole_rows = any(
         node.get("class") in ("STAR", "POSITIONAL_REFERENCE")
         or node.get("ref_type") == "NATURAL"
@@ -129,7 +130,7 @@ def _connect() -> duckdb.DuckDBPyConnection:
     return connection
 
 
-def _parse(connection: duckdb.DuckDBPyConnection, statement: str, what: str) -> list[dict[str, Any]]:
+def _parse(connection: duckdb.DuckDBPyConnection, statement: str, what: str, wanted: str) -> list[dict[str, Any]]:
     """Every node of the syntax tree of one SELECT."""
     if len(statement) > MAX_LENGTH or "\0" in statement or statement.encode(errors="replace").decode() != statement:
         raise UsageError(f"{what} is not text, or is longer than 1 MiB. Add a long list as a field, with add-table.")
@@ -142,9 +143,9 @@ def _parse(connection: duckdb.DuckDBPyConnection, statement: str, what: str) -> 
 
     tree = json.loads(answer[0][0], object_hook=collect)
     if tree.get("error_type") == "parser":
-        raise UsageError(f"{what} is not valid SQL: {cause_of(Exception(tree['error_message']))}. {_SYNTAX_HINT}")
+        raise UsageError(f"{what} is not valid SQL: {_cause(tree['error_message'])}. {_SYNTAX_HINT}")
     if tree["error"] or len(tree.get("statements", ())) != 1:
-        raise UsageError(f"{what} must be one SELECT, such as: SELECT path FROM samples WHERE width > 512.")
+        raise UsageError(f"{what} must be {wanted}.")
     return nodes
 
 
@@ -160,13 +161,15 @@ def _explained(what: str, names: Sequence[str] = ()) -> Iterator[None]:
         yield
     except duckdb.PermissionException:
         raise UsageError(f"{what} may read only the table `samples`. Add a file's values with add-table.") from None
+    except duckdb.ParserException as error:
+        raise UsageError(f"{what} is not valid SQL: {_cause(error)}. {_SYNTAX_HINT}") from None
     except (duckdb.Error, pa.ArrowException, OSError, RecursionError) as error:
         if unknown := _UNKNOWN_COLUMN.search(str(error)):
-            raise _UnknownFieldError(
-                f"{what} cannot be answered: the table has {no_field(unknown[1], names)}"
-            ) from None
-        first_line = re.sub(r"^[\w ]+ Error: ", "", str(error)).partition("\n")[0]
-        hint = (
-            "The one table is `samples`." if "Table with name" in first_line else "`latentcache info` lists the types."
-        )
-        raise UsageError(f"{what} cannot be answered: {cause_of(Exception(first_line))}. {hint}") from None
+            raise _UnknownFieldError(f"{what} fails: there is {no_field(unknown[1], names)}") from None
+        hint = "The one table is `samples`." if "Table with name" in str(error) else _TYPE_HINT
+        raise UsageError(f"{what} fails: {_cause(error)}. {hint}") from None
+
+
+def _cause(error: object) -> str:
+    first_line = re.sub(r"^[\w ]+ Error: ", "", str(error)).partition("\n")[0]
+    return cause_of(Exception(first_line.rstrip("!")))

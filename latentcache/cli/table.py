@@ -1,0 +1,68 @@
+"""`latentcache add-table` and `latentcache query`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from latentcache.cli.options import CachePath, Json, SnapshotName
+from latentcache.cli.printing import say, say_json, say_table
+from latentcache.phrases import counted, plain
+
+_ON = "The column that names the samples; by default, the first of these that the file has. path=COLUMN names another."
+_COLUMNS = "The columns to add; by default, all the others. NEW=OLD renames one."
+_ENCODING = "The encoding of a text file that is not UTF-8, UTF-16 or Windows-1252."
+_NUMBERS = ("int", "uint", "float", "double", "decimal")
+
+
+def add_table(
+    cache: CachePath,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A parquet, CSV or JSON Lines file.")],
+    on: Annotated[str | None, typer.Option(metavar="path|key|id", help=_ON)] = None,
+    columns: Annotated[str | None, typer.Option(metavar="A,B", help=_COLUMNS)] = None,
+    text_encoding: Annotated[str | None, typer.Option(metavar="NAME", help=_ENCODING)] = None,
+    as_json: Json = False,
+) -> None:
+    """Add scores, labels or captions as fields. No latent is rewritten."""
+    from latentcache.pipeline.table.adding import join_table
+
+    summary = join_table(cache, file, on, columns, text_encoding)
+    if as_json:
+        say_json(asdict(summary))
+        return
+    say(f"{counted(summary.rows, 'row')} joined by {summary.on} to {counted(summary.matched_samples, 'sample')}:")
+    rows = [(plain(name), kind, "replaced" * (name in summary.replaced)) for name, kind in summary.fields.items()]
+    say_table(rows, "<<<", indent="  ")
+    for warning in summary.warnings:
+        say(warning)
+    say(f"Published snapshot {summary.snapshot}." if summary.published else "The cache has these values already.")
+
+
+def query(
+    cache: CachePath,
+    statement: Annotated[str, typer.Argument(metavar="SQL", help='Such as "SELECT count(*) FROM samples".')],
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write a .parquet, .csv, .tsv or .jsonl file.")
+    ] = None,
+    snapshot: SnapshotName = None,
+    as_json: Json = False,
+) -> None:
+    """Ask about a cache's samples in SQL. No latent is read."""
+    from latentcache.cache import Cache
+    from latentcache.cache.fields import sql
+    from latentcache.pipeline.table.answers import as_text, plain_rows, saver, with_distinct_names
+
+    save = saver(out) if out is not None else None
+    answer = with_distinct_names(sql.query(Cache(cache, snapshot).fields, statement))
+    if save:
+        save(answer)
+        if as_json:
+            say_json({"out": out, "rows": len(answer)})
+        else:
+            say(f"Wrote {counted(len(answer), 'row')} to {out}.")
+    elif as_json:
+        say_json(list(plain_rows(answer)))
+    else:
+        rows = [answer.column_names, *(row.values() for row in plain_rows(answer))]
+        align = "".join(">" if str(kind).startswith(_NUMBERS) else "<" for kind in answer.schema.types)
+        say_table([[plain(as_text(value)) for value in row] for row in rows], align)

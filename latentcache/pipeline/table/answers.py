@@ -1,0 +1,95 @@
+"""A query's answer as plain values, or as a file."""
+
+import csv
+import json
+import os
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from latentcache.errors import UsageError, cause_of
+from latentcache.pipeline.table.reading import FORMULA
+from latentcache.sources.files.names import split_extension
+from latentcache.sources.tables.columns import plain
+from latentcache.storage import is_remote, open_storage
+from latentcache.storage.base import disk_errors
+
+_BATCH_ROWS = 8192
+
+
+def with_distinct_names(answer: pa.Table) -> pa.Table:
+    names: list[str] = []
+    for name in answer.column_names:
+        while name in names:
+            name += "_"
+        names.append(name)
+    return answer.rename_columns(names)
+
+
+def plain_rows(answer: pa.Table) -> Iterator[dict[str, object]]:
+    """Rows that JSON can hold."""
+    for batch in answer.to_batches(_BATCH_ROWS):
+        try:
+            rows = batch.to_pylist()
+        except (OverflowError, ValueError) as error:
+            raise UsageError(f"A value cannot be shown ({cause_of(error)}). Cast it to VARCHAR.") from None
+        yield from ({name: _plain(value) for name, value in row.items()} for row in rows)
+
+
+def as_text(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def saver(location: str) -> Callable[[pa.Table], None]:
+    """What writes an answer there, whole or not at all, in the format of its extension."""
+    folder, name = location.rsplit("/", 1) if is_remote(location) else os.path.split(location)
+    write = _WRITERS.get(split_extension(name)[1])
+    if write is None:
+        raise UsageError(f"--out takes a name that ends in .parquet, .csv, .tsv or .jsonl, not {name!r}.")
+
+    def save(answer: pa.Table) -> None:
+        storage = open_storage(folder or ".")
+        staged = storage.staging_path(name)
+        try:
+            with disk_errors("write", location):
+                write(answer, staged)
+            storage.commit(staged, name)
+        except pa.ArrowException as error:
+            raise UsageError(f"{location} cannot hold the answer ({cause_of(error)}). Cast that column.") from None
+        finally:
+            staged.unlink(missing_ok=True)
+
+    return save
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Decimal) and value.as_tuple().exponent == 0:  # as the sum of whole numbers is
+        return int(value)
+    return value.hex() if isinstance(value, bytes) else plain(value)
+
+
+def _write_lines(answer: pa.Table, path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(json.dumps(row) + "\n" for row in plain_rows(answer))
+
+
+def _write_separated(answer: pa.Table, path: Path, separator: str) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, delimiter=separator)
+        writer.writerow(map(_cell, answer.column_names))
+        writer.writerows(map(_cell, row.values()) for row in plain_rows(answer))
+
+
+def _cell(value: object) -> str:
+    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else as_text(value)
+
+
+_WRITERS: dict[str, Callable[[pa.Table, Path], None]] = {
+    ".parquet": lambda answer, path: pq.write_table(answer, path, compression="zstd"),
+    ".csv": lambda answer, path: _write_separated(answer, path, ","),
+    ".tsv": lambda answer, path: _write_separated(answer, path, "\t"),
+    ".jsonl": _write_lines,
+}
