@@ -10,7 +10,7 @@ import pyarrow as pa
 from latentcache.cache.fields.added import write_added
 from latentcache.cache.fields.base import BaseWriter, ShardRows, reading_shards
 from latentcache.cache.fields.inheritance import Inheritance, added_schema
-from latentcache.cache.fields.origins import UNKNOWN
+from latentcache.cache.fields.origins import IDENTITY_COLUMNS, UNKNOWN, identities
 from latentcache.cache.fields.paging import in_threads, repage
 from latentcache.cache.fields.parquet import read_parquet
 from latentcache.cache.fields.record import FieldsFile, Page, write_manifest
@@ -41,8 +41,8 @@ def next_fields(
     without, and `without` added fields to leave behind.
     """
     earlier = [fields for fields in earlier if not (fields.snapshot.fields and fields.snapshot.fields.name in damaged)]
-    in_place = len(earlier) == 1 and earlier[0].snapshot.fields and earlier[0].storage.root == storage.root
-    previous = earlier[0] if in_place and not without else None
+    schema = added_schema(earlier, without)
+    previous = earlier[0] if earlier and _can_stay(earlier[0], storage, schema) else None
     moves = _moves(previous.shards, shards) if previous else np.zeros(0, np.int64)
     intact, survivors = _sort_pages(previous, moves, pending, shards, damaged) if previous else ([], [])
     new = np.setdiff1d(np.arange(len(shards)), moves).tolist()
@@ -50,7 +50,7 @@ def next_fields(
     if previous and not pools and np.array_equal(moves, np.arange(len(shards))) and previous.snapshot.fields:
         return Followed(previous.snapshot.fields, 0)
 
-    schema, origins = added_schema(earlier, without), dict[int, np.ndarray]()
+    origins: dict[int, np.ndarray] = {}  # by position
     first_rows = dict(zip(moves.tolist(), previous.starts.tolist(), strict=True)) if previous else {}
 
     def described(pool: list[int]) -> Iterator[tuple[int, ShardRows]]:
@@ -65,13 +65,21 @@ def next_fields(
     writer = BaseWriter(storage, generation, pending, shards)
     pages, dropped = [page for pool in pools for page in writer.pages(described(pool))], 0
     if schema and pages:
-        inheritance = Inheritance(earlier, schema, damaged)
+        inheritance, groups = Inheritance(earlier, schema, damaged), _groups(earlier, schema)
+        by_page = [np.concatenate([origins.pop(position) for position in page.shards]) for page in pages]
         staying = np.repeat(moves >= 0, previous.shards["count"]) if previous else None
-        stated = np.concatenate([origins[position] for page in pages for position in page.shards])
-        dropped = inheritance.trace(storage, pages, stated, staying)
-        pages = list(_with_added(storage, generation, pages, inheritance, _groups(earlier, schema)))
+        dropped = _trace(storage, pages, by_page, inheritance, staying)
+        pages = [
+            _with_added(storage, generation, page, inheritance.values(page_origins), groups)
+            for page, page_origins in zip(pages, by_page, strict=True)
+        ]
     pages = sorted(kept + pages, key=lambda page: page.shards[0])
     return Followed(write_manifest(storage, generation, pages, shards), dropped)
+
+
+def _can_stay(fields: Fields, storage: Storage, schema: pa.Schema) -> bool:
+    """Whether its pages lie in this cache, and have the fields that the next ones will."""
+    return bool(fields.snapshot.fields) and fields.storage.root == storage.root and list(fields.added) == schema.names
 
 
 def _moves(old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -107,12 +115,24 @@ def _groups(earlier: Sequence[Fields], schema: pa.Schema) -> list[list[str]]:
     return list(filter(None, groups))
 
 
-def _with_added(
-    storage: Storage, generation: int, pages: list[Page], inheritance: Inheritance, groups: list[list[str]]
-) -> Iterator[Page]:
-    start = 0
-    for page in pages:
-        keys = read_parquet(storage, page.base.parquet, ["key"], page.rows)["key"]
-        values = inheritance.values(slice(start, start + page.rows))
-        yield replace(page, added=tuple(write_added(storage, generation, keys, values.select(g)) for g in groups))
-        start += page.rows
+def _trace(
+    storage: Storage, pages: list[Page], origins: list[np.ndarray], inheritance: Inheritance, staying: np.ndarray | None
+) -> int:
+    """Fill in each page's unknown origins, where there are any. Gives the number of samples that lost values."""
+    unknown = [each == UNKNOWN for each in origins]
+    samples = identities(
+        read_parquet(storage, page.base.parquet, IDENTITY_COLUMNS, page.rows).filter(rows)
+        for page, rows in zip(pages, unknown, strict=True)
+        if rows.any()
+    )
+    if not len(samples):
+        return 0
+    traced, dropped = inheritance.trace(samples, staying)
+    for each, rows in zip(origins, unknown, strict=True):
+        each[rows], traced = np.split(traced, [rows.sum()])
+    return dropped
+
+
+def _with_added(storage: Storage, generation: int, page: Page, values: pa.Table, groups: list[list[str]]) -> Page:
+    keys = read_parquet(storage, page.base.parquet, ["key"], page.rows)["key"]
+    return replace(page, added=tuple(write_added(storage, generation, keys, values.select(group)) for group in groups))

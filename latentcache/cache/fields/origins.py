@@ -12,7 +12,7 @@ from latentcache.cache.fields.store import Fields
 from latentcache.hashing import ID, NO_ID, IdLookup, digest
 
 UNKNOWN = -1
-STATED, BY_KEY, BY_PATH, BY_ID, UNMATCHED = range(5)  # from the surest sign to none
+BY_KEY, BY_PATH, BY_ID, UNMATCHED = range(4)  # from the surest sign to none
 IDENTITY_COLUMNS = ("key", "id", "path")
 _IDENTITY = np.dtype([("key", ID), ("id", ID), ("path", ID)])  # the path as a hash
 

@@ -179,6 +179,12 @@ class Fields:
         counts = self.shards["count"][page.shards].astype(np.int64)
         return np.arange(page.rows) + np.repeat(self.starts[page.shards] - (np.cumsum(counts) - counts), counts)
 
+    def page_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The reverse: each one's page, by number, and its row there."""
+        position = np.searchsorted(self.starts, rows, "right") - 1
+        page, first_row = self.places[position].T
+        return page, first_row + rows - self.starts[position]
+
     @cached_property
     def starts(self) -> np.ndarray:
         """The place of each shard's first sample in stored order."""

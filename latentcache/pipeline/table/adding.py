@@ -164,12 +164,8 @@ def _nothing_matched(fields: Fields, join: choice.Join, names: Texts, label: str
 
 def _summary(fields: Fields, join: choice.Join, names: Texts, matches: Matches, notes: list[str]) -> TableSummary:
     unused, without = np.flatnonzero(~matches.used), np.flatnonzero(matches.row_of_sample < 0)
-    examples = []
-    for sample in without[:_EXAMPLES].tolist():
-        position = np.searchsorted(fields.starts, sample, "right") - 1
-        page, first_row = fields.places[position]
-        paths = fields.read(fields.pages[page], ["path"])["path"]
-        examples.append(paths[first_row + sample - fields.starts[position]].as_py())
+    places = zip(*fields.page_rows(without[:_EXAMPLES]), strict=True)
+    examples = [fields.read(fields.pages[page], ["path"])["path"][row].as_py() for page, row in places]
     guessed = [f"No {join.on} matched as it is, so {matches.guess} were compared."] if matches.guess else []
     return TableSummary(
         fields.snapshot.number,
