@@ -63,7 +63,7 @@ def copy(
     generation, has_snapshot = _check_destination(destination, snapshot)
     claim(destination, snapshot.format)
     sizes, listed = {file.name: file.size for file in destination.entries()}, cache.listed()
-    missing = [shard for shard in listed if not _is_there(shard, sizes)]
+    missing = [shard for shard in listed if not is_there(shard, sizes)]
     with explaining_removal(source, snapshot.number):
         files = [file for file in cache.files() if not _has(file.name, file.size, sizes)]
         sendings: list[Callable[[], Shard | ListedFile]] = [
@@ -95,7 +95,7 @@ def copy_shard(source: Storage, destination: Storage, shard: Shard, name: str | 
     _, recipe = read_header(source, shard.folder, shard.name)
     rows, copied = read_rows(source, shard), replace(shard, name=name or shard.name)
     _copy_file(source, destination, shard.tar, shard.hash, copied.tar)
-    packed = index.renamed(shard, rows, name) if name else rows.tobytes()
+    packed = index.reseal(rows, copied) if name else rows.tobytes()
     destination.write(copied.index, index.pack_header(copied, recipe) + packed)
     destination.delete(layout.aside_file(copied.tar))
     return copied
@@ -153,7 +153,7 @@ def _check_destination(destination: Storage, snapshot: Snapshot) -> tuple[int, b
     return generation, present
 
 
-def _is_there(shard: Shard, sizes: dict[str, int]) -> bool:
+def is_there(shard: Shard, sizes: dict[str, int]) -> bool:
     return _has(shard.tar, shard.size, sizes) and sizes.get(shard.index) == shard.index_size
 
 

@@ -1,0 +1,1 @@
+"""Joining and filtering caches, with no source and no model."""

@@ -1,0 +1,94 @@
+"""The caches that go into a merge."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from latentcache.cache import Cache, Snapshot
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.sources.open import name_locations
+from latentcache.storage import Location, Storage
+
+OneCache = Location | Cache
+Caches = OneCache | Sequence[OneCache] | Mapping[str, OneCache]
+
+
+@dataclass(eq=False)
+class Input:
+    label: str
+    cache: Cache
+    selection: np.ndarray | None = None  # a bit for each sample, in stored order. None selects all
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.cache.snapshot
+
+    @property
+    def root(self) -> str:
+        return self.cache.storage.root
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The number of samples before each shard, and then that of all."""
+        return np.cumsum(np.r_[0, self.cache.shards["count"]], dtype=np.int64)
+
+    def selected(self, position: int) -> range | np.ndarray:
+        """The rows of one shard that go into the merge."""
+        start, stop = self.starts[position : position + 2].tolist()
+        if self.selection is None:
+            return range(stop - start)
+        bits = np.unpackbits(self.selection[start // 8 : (stop + 7) // 8], bitorder="little")
+        return np.flatnonzero(bits[start % 8 :][: stop - start]).astype(np.uint32)
+
+
+def open_inputs(caches: Caches, destination: Storage) -> list[Input]:
+    """Those of a list are labelled by their folders, and those of a dict by its keys."""
+    several = caches.values() if isinstance(caches, Mapping) else caches
+    opened = list(map(_open, [several] if isinstance(several, OneCache) else _listed(several)))
+    if not opened:
+        raise UsageError("Give at least one cache to merge, and then the destination.")
+    places = [_place(cache.storage) for cache in opened]
+    if _place(destination) in places:
+        raise UsageError(f"{destination.root} is both an input and the destination. Merge into a new folder.")
+    if twice := next((place for place in places if places.count(place) > 1), None):
+        raise UsageError(f"{twice} is given twice. To show its samples more often, give the stream `repeats`.")
+    if isinstance(caches, Mapping):
+        labels = list(caches)
+        if not all(isinstance(label, str) and label and label.isprintable() for label in labels):
+            raise UsageError(f"A cache's label is printable text, which one of {labels!r:.200} is not.")
+    else:
+        labels = [naming.key_label for naming in name_locations([cache.storage.root for cache in opened])]
+    return list(map(Input, labels, opened))
+
+
+def select(inputs: Sequence[Input], where: str) -> None:
+    """A field that only the other inputs have is NULL."""
+    from latentcache.cache.fields import sql
+
+    for each in inputs:
+        beside = [other.cache.fields for other in inputs if other is not each]
+        each.selection = sql.select(each.cache.fields, where, beside)
+    if not any(np.any(each.selection) for each in inputs):
+        raise LatentCacheError(f"No sample meets --where {where!r}. `latentcache query` shows what the fields hold.")
+
+
+def _listed(caches: object) -> list[object]:
+    try:
+        return list(caches)  # type: ignore[call-overload]
+    except TypeError:
+        return [caches]
+
+
+def _open(cache: object) -> Cache:
+    if isinstance(cache, Cache):
+        return cache
+    if not isinstance(cache, str | os.PathLike):
+        raise UsageError(f"A cache is a path, a URL or what lc.open returns, not {type(cache).__name__}.")
+    return Cache(cache)
+
+
+def _place(storage: Storage) -> str:
+    return storage.root if storage.remote else os.path.realpath(storage.root)

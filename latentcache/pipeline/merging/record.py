@@ -1,0 +1,85 @@
+"""What a cache remembers of the merge that made it, and the refusals that rest on that."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from latentcache.cache import Cache, Snapshot
+from latentcache.declarations import REMEMBERED
+from latentcache.errors import LatentCacheError
+from latentcache.options import same_json
+from latentcache.pipeline.merging.inputs import Input
+
+OPTION = "merged"
+# Inputs may differ in these, and one `encode` of all their sources still gives the same samples.
+_HARMLESS = ("model", "vae", "logvar", "text_embeddings", "text_encoder", "max_tokens", "shard_megabytes")
+
+
+def describe_merge(inputs: Sequence[Input], number: int, where: str | None, without: Sequence[str]) -> dict[str, Any]:
+    """`number` is the snapshot's. The record outlives it in later ones, until an `encode` drops it."""
+    earlier = [_record(each.snapshot) for each in inputs]
+    first, *others = (each.snapshot.options for each in inputs)
+    unlike = {
+        REMEMBERED[name].flag if name in REMEMBERED else "their fitted buckets"
+        for name in (*REMEMBERED, "bucket_lists")
+        if name not in _HARMLESS and not all(same_json(first.get(name), other.get(name)) for other in others)
+    }
+    return {
+        "snapshot": number,
+        "caches": [
+            {"label": each.label, "lineage": each.snapshot.lineage, "checksum": each.snapshot.checksum}
+            for each in inputs
+        ],
+        "where": where,
+        "without": sorted(without),
+        "filtered": where is not None or any(record.get("filtered") for record in earlier),
+        "unlike": sorted(unlike.union(*(map(str, _list(record, "unlike")) for record in earlier))),
+    }
+
+
+def is_same_merge(previous: Snapshot, record: dict[str, Any]) -> bool:
+    return same_json(_record(previous), record | {"snapshot": previous.number})
+
+
+def guard_destination(previous: Cache, inputs: Sequence[Input], force: bool) -> None:
+    """A merge replaces the destination's samples, and a forgotten argument makes the last input the destination."""
+    root, record = previous.storage.root, _record(previous.snapshot)
+    if not record:
+        raise LatentCacheError(
+            f"{root} holds a cache that no merge made. The destination comes last: give a new folder, "
+            "and name this cache before it to include its samples."
+        )
+    if force:
+        return
+    given = [each.snapshot.lineage for each in inputs]
+    caches = [cache for cache in _list(record, "caches") if isinstance(cache, dict)]
+    if any(cache.get("lineage") not in given for cache in caches):
+        cause = f"was merged from other caches ({', '.join(str(cache.get('label') or 'one') for cache in caches)})"
+    elif record.get("snapshot") != previous.snapshot.number:
+        cause = "has been changed or repaired since it was merged"
+    else:
+        return
+    raise LatentCacheError(
+        f"{root} {cause}, and this merge would replace its samples, fields and columns. "
+        "Give a new folder, or add --force."
+    )
+
+
+def what_encode_undoes(snapshot: Snapshot) -> str | None:
+    """Why an `encode` of a merged cache's sources would not give its samples again."""
+    record, causes = _record(snapshot), []
+    if record.get("filtered"):
+        causes.append("bring back the samples that its --where left out")
+    if unlike := ", ".join(map(str, _list(record, "unlike"))):
+        causes.append(f"give all sources one set of options, though their caches differed in {unlike}")
+    if not causes:
+        return None
+    return f"A merge made this cache, and encode would {', and '.join(causes)}. Update its inputs and merge again."
+
+
+def _record(snapshot: Snapshot) -> dict[str, Any]:
+    record = snapshot.options.get(OPTION)
+    return record if isinstance(record, dict) else {}
+
+
+def _list(record: dict[str, Any], name: str) -> list[Any]:
+    return record[name] if isinstance(record.get(name), list) else []
