@@ -108,7 +108,7 @@ def test_keys_stay_distinct_when_names_repeat(tmp_path):
     assert contents(merged).keys() > contents(a).keys() | contents(b).keys()
     assert by_caption(merged, "score") == by_caption(a, "score") | by_caption(b, "score")
     assert by_caption(merged, "key") == {sample["caption"]: key for key, sample in contents(merged).items()}
-    with pytest.raises(lc.LatentCacheError, match="003.png"):
+    with pytest.raises(lc.LatentCacheError, match=r"003\.png"):
         lc.add_table(merged, pa.table({"path": ["003.png"], "n": [1]}), on="path")
 
     again = merge({"all": merged, "more": b}, tmp_path / "again")

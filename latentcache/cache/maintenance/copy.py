@@ -13,6 +13,7 @@ from xxhash import xxh3_128
 from latentcache.cache import index, layout
 from latentcache.cache.cache import Cache
 from latentcache.cache.damage import damage
+from latentcache.cache.fields.record import CheckedFile
 from latentcache.cache.history import (
     claim,
     commit,
@@ -31,7 +32,6 @@ from latentcache.cache.maintenance.publishable import Publishable, is_place, pla
 from latentcache.cache.reader import read_header, read_rows, read_samples
 from latentcache.cache.removal import explaining_removal
 from latentcache.cache.snapshot import Snapshot, read_snapshot
-from latentcache.cache.tables import ListedFile
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.storage import Storage
 from latentcache.storage.base import disk_errors
@@ -65,8 +65,8 @@ def copy(
     sizes, listed = {file.name: file.size for file in destination.entries()}, cache.listed()
     missing = [shard for shard in listed if not is_there(shard, sizes)]
     with explaining_removal(source, snapshot.number):
-        files = [file for file in cache.files() if not _has(file.name, file.size, sizes)]
-        sendings: list[Callable[[], Shard | ListedFile]] = [
+        files = [file for file in cache.fields.files() if not _has(file.name, file.size, sizes)]
+        sendings: list[Callable[[], Shard | CheckedFile]] = [
             partial(copy_shard, source, destination, shard) for shard in missing
         ]
         sendings += [partial(_copy_listed, source, destination, file) for file in files]
@@ -161,8 +161,8 @@ def _has(name: str, size: int, sizes: dict[str, int]) -> bool:
     return sizes.get(name) == size and layout.aside_file(name) not in sizes
 
 
-def _copy_listed(source: Storage, destination: Storage, file: ListedFile) -> ListedFile:
-    _copy_file(source, destination, file.name, file.hash)
+def _copy_listed(source: Storage, destination: Storage, file: CheckedFile) -> CheckedFile:
+    _copy_file(source, destination, file.name, bytes.fromhex(file.hash))
     destination.delete(layout.aside_file(file.name))
     return file
 
