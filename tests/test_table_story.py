@@ -112,7 +112,11 @@ def train_on_ranks(world, cache, folder, checkpoint, steps):
 def assert_equal_to_transformers(batches):
     from transformers import AutoModel, AutoTokenizer, T5EncoderModel
 
-    dino, t5, tokenizer = AutoModel.from_pretrained(DINO), T5EncoderModel.from_pretrained(T5), AutoTokenizer.from_pretrained(T5)
+    dino, t5, tokenizer = (
+        AutoModel.from_pretrained(DINO),
+        T5EncoderModel.from_pretrained(T5),
+        AutoTokenizer.from_pretrained(T5),
+    )
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     for batch in batches:
         for row, (number, caption) in enumerate(zip(batch["metadata"]["number"], batch["captions"], strict=True)):

@@ -1,5 +1,6 @@
 """What the inputs of a merge must agree on, and the recipe and the columns that they then share."""
 
+import json
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -49,6 +50,10 @@ def shared_header(inputs: Sequence[Input], columns: Sequence[JoinedColumn], logv
                 header.model,
             )
     options = header.options | _text_options(columns)
+    class_lists = {json.dumps(each.snapshot.options.get("classes")) for each in inputs} - {"null"}
+    if len(class_lists) > 1:
+        log.warning("These caches number different classes, so one `label` means several. `class_name` stays right.")
+        options.pop("classes", None)
     return Snapshot(
         header.model,
         header.recipe,
