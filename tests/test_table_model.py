@@ -8,7 +8,6 @@ from itertools import count
 import numpy as np
 import pyarrow as pa
 import pytest
-import torch
 from xxhash import xxh3_128_hexdigest
 
 import latentcache as lc
@@ -16,7 +15,7 @@ from latentcache.cache.maintenance.copy import copy
 from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.storage import open_storage
 from tests.caches import contents, faults
-from tests.pipeline.embeddings import Encoder
+from tests.pipeline.embeddings import Encoder, shown
 from tests.support import picture
 
 STEPS = 30
@@ -207,11 +206,9 @@ class World:
             np.testing.assert_allclose(batch["features"]["colour"][0], colour, atol=1e-3)
 
     def check_texts(self, cache, by_key, of):
+        shown(self.encoder, cache, captions=of)  # each embedding is transformers' own for the caption beside it
         for batch in lc.LatentStream(cache, 1, text="t5", captions=of):
-            text = by_key[batch["keys"][0]].get(of) or ""
-            assert batch["captions"] == [text]
-            served = batch["prompt_embeds"][0][batch["prompt_mask"][0].bool()]
-            torch.testing.assert_close(served.float(), self.encoder.embeddings[text], atol=5e-3, rtol=5e-3)
+            assert batch["captions"] == [by_key[batch["keys"][0]].get(of) or ""]
 
 
 @pytest.fixture(scope="module")
