@@ -47,7 +47,7 @@ class Input:
 def open_inputs(caches: Caches, destination: Storage) -> list[Input]:
     """Those of a list are labelled by their folders, and those of a dict by its keys."""
     several = caches.values() if isinstance(caches, Mapping) else caches
-    opened = list(map(_open, [several] if isinstance(several, OneCache) else _listed(several)))
+    opened = list(map(_open, [several] if isinstance(several, str | os.PathLike | Cache) else _listed(several)))
     if not opened:
         raise UsageError("Give at least one cache to merge, and then the destination.")
     places = [_place(cache.storage) for cache in opened]
