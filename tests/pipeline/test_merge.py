@@ -44,11 +44,10 @@ def make(folder, name, count=6, first=0, sizes=ONE_SIZE, named_from=None, **opti
 
 def stored(*caches):
     """All that a merge must keep of each sample, as `tarfile` reads it."""
-    return sorted(
-        (s["caption"], s["path"], s["crops"], s["metadata"], {name: t.tobytes() for name, t in s["tensors"].items()})
-        for cache in caches
-        for s in contents(cache).values()
-    )
+    samples = [sample for cache in caches for sample in contents(cache).values()]
+    tensors = [{name: tensor.tobytes() for name, tensor in sorted(s["tensors"].items())} for s in samples]
+    kept = [(s["caption"], s["path"], s["crops"], s["metadata"], t) for s, t in zip(samples, tensors, strict=True)]
+    return sorted(kept, key=repr)
 
 
 def score(cache, name="score", value=lambda seed: seed):
@@ -84,14 +83,14 @@ def test_whole_shards_are_copied_with_their_keys_subsets_and_splits(tmp_path):
     tars = [sorted(path.read_bytes() for cache in each for path in cache.rglob("*.tar")) for each in ([merged], [a, b])]
     assert tars[0] == tars[1]
     subsets = [(s.name, s.repeats, s.validation) for s in lc.open(merged, "v1").snapshot.subsets]
-    assert subsets == [("art/cats", 3, False), ("photos", 1, False), ("photos/validation", 1, True)]
+    assert subsets == [("art/3_cats", 3, False), ("photos", 1, False), ("photos/validation", 1, True)]
     for options in ({}, {"validation": True}):
         shown = [
             sorted(k for batch in lc.LatentStream(c, 1, **options) for k in batch["keys"]) for c in (merged, [a, b])
         ]
         assert shown[0] == shown[1] != []
     assert set(by_caption(merged, "source").values()) == {"photos", "art"}
-    assert len(lc.LatentStream(merged, 1, subsets=["b/cats"])) == 12  # its name in a mix of the inputs
+    assert len(lc.LatentStream(merged, 1, subsets=["b/3_cats"])) == 12  # its name in a mix of the inputs
 
     state = files(merged)
     assert not merge([a, b], merged, tag="v1").published
