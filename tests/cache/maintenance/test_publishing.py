@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from markdown_it import MarkdownIt
+from PIL import Image
 
 import latentcache as lc
 from latentcache.cache import Skip
@@ -128,7 +129,7 @@ def test_a_copy_is_still_the_same_cache(private, tmp_path, machine):
     assert lc.decode(copied, latents)[0].tobytes() == lc.decode(original, latents)[0].tobytes()
     assert not lc.encode(sources, tmp_path / "copy", progress=False).published
     here = shutil.copytree(tmp_path / "copy", tmp_path / "here")
-    picture(40, 30, 99).save(folder / "photos/0.png")
+    picture(*Image.open(folder / "photos/0.png").size, 99).save(folder / "photos/0.png")
     assert lc.encode(sources, here, progress=False).encoded == 1
 
     machine()
