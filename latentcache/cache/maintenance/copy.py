@@ -70,7 +70,7 @@ def copy(
             partial(copy_shard, source, destination, shard) for shard in missing
         ]
         sendings += [partial(_copy_listed, source, destination, file) for file in files]
-        sent, total = 0, sum(each.size for each in (*missing, *files))
+        sent, total = 0, sum(shard.size for shard in missing) + sum(file.size for file in files)
         pool = ThreadPoolExecutor(_THREADS)
         try:
             for each in pool.map(lambda send: send(), sendings):
