@@ -19,7 +19,7 @@ from latentcache.models.text import ALONE, TextSetup
 from latentcache.models.text.loading import is_alone
 from latentcache.options import MODULE, Options, absolute, is_object
 from latentcache.pipeline.accompanying import Companions
-from latentcache.pipeline.embedding import embed, field_texts
+from latentcache.pipeline.embedding import FieldTexts, embed
 from latentcache.pipeline.gaps import textless_gaps
 from latentcache.pipeline.guards import need_force
 from latentcache.pipeline.publishing import same_columns
@@ -143,9 +143,7 @@ def _drive(
     summary = Summary(samples=len(cache), buckets=cache.buckets, snapshot=cache.snapshot.number)
     with stop_on_signals(executors.stop):
         headers = [recipe.header(name, field, lines) for field, lines in lines_by_field.items()]
-        all_texts = [
-            field_texts(header, cache.fields, shards, strict=header.of in request.fields) for header in headers
-        ]
+        all_texts = [FieldTexts(header, cache.fields, strict=header.of in request.fields) for header in headers]
         for texts in all_texts:
             column = companions.text_column(texts, keys, shards)
             embed(companions, column, caption_maker(lambda: recipe.embedder), summary)

@@ -1,8 +1,7 @@
 """Bringing a text column in step with its field, for every command that does so."""
 
 from collections.abc import Sequence
-
-import numpy as np
+from functools import lru_cache
 
 from latentcache.cache import Column
 from latentcache.cache.fields.store import Fields
@@ -13,25 +12,28 @@ from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.write.making import Maker
 
 
-def field_texts(header: Column, fields: Fields, shards: Sequence[np.ndarray], strict: bool = False) -> Texts:
+class FieldTexts(Texts):
     """Unless `strict`, a field that has gone from the source, or no longer holds text, offers none."""
-    name = str(header.of)
 
-    def read(position: int) -> Sequence[object]:
-        from latentcache.cache.fields.scattered import fetch_values
+    def __init__(self, header: Column, fields: Fields, strict: bool = False) -> None:
+        super().__init__(header)
+        self._fields, self._name, self._strict = fields, str(header.of), strict
+        self._page = lru_cache(1)(lambda number: fields.read(fields.pages[number], [self._name]).column(0))
 
-        count = len(shards[position])
-        if not (strict or name in fields.names):
+    def group(self, position: int) -> int:
+        return int(self._fields.places[position, 0])
+
+    def values(self, position: int) -> Sequence[object]:
+        (page, first), count = self._fields.places[position].tolist(), int(self._fields.shards["count"][position])
+        if self._name not in self._fields.names:
             return [None] * count
-        values = fetch_values(fields, [name], np.full(count, position), np.arange(count))[name]
-        if strict and (wrong := [value for value in values if not _is_text(value)]):
+        values = self._page(page).slice(first, count).to_pylist()
+        if self._strict and (wrong := [value for value in values if not _is_text(value)]):
             raise UsageError(
-                f"The column {header.name} cannot embed the field {name}, which holds {wrong[0]!r:.40}. "
+                f"The column {self.header.name} cannot embed the field {self._name}, which holds {wrong[0]!r:.40}. "
                 "It needs text, or lists of text."
             )
         return values
-
-    return Texts(header, read)
 
 
 def embed(companions: Companions, column: TextColumn, maker: Maker | None, summary: Summary) -> None:

@@ -14,7 +14,6 @@ from latentcache.cache import Cache, Skip, Snapshot, layout
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import claim, publish, read_tag, write_tag
 from latentcache.cache.maintenance.gc import superseded_bytes
-from latentcache.cache.maintenance.losses import before_repair
 from latentcache.cache.tables import count_by_bucket
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
@@ -166,37 +165,21 @@ class Driver:
             publication = Publication.of(replace(snapshot, encoded_with=encoded_with), table, kept, sources)
             # Fields are written only for a snapshot that is sure to be published: a format 1 cache has none to keep.
             next_fields = cache(lambda: self._next_fields(publication, table, shards))
-            fields = previous.fields if previous and publication.has_samples_of(previous) else next_fields()[1]
+            fields = previous.fields if previous and publication.has_samples_of(previous) else next_fields()
             publication = replace(publication, companions=columns.complete(latents, shards, fields))
             if previous and fields is not previous.fields:
                 summary.gaps += field_gaps(self._job.storage.root, previous.fields, fields, summary.gaps)
-            self._publish(publication, lambda: next_fields()[0])
+            self._publish(publication, lambda: next_fields().snapshot)
             if summary.published:
                 with suppress(LatentCacheError):  # gc removes what is left
                     latents.retire()
                     columns.companions.retire()
 
-    def _next_fields(
-        self, publication: Publication, table: SampleTable, shards: list[np.ndarray]
-    ) -> tuple[Snapshot, Fields]:
-        from latentcache.cache.fields.following import next_fields  # these import pyarrow
-        from latentcache.pipeline.field_rows import shard_rows
+    def _next_fields(self, publication: Publication, table: SampleTable, shards: list[np.ndarray]) -> Fields:
+        from latentcache.pipeline.next_fields import write_fields  # it imports pyarrow
 
-        storage, pending = self._job.storage, publication.snapshot
-        earlier, damaged = [self._previous.fields] if self._previous else [], ()
-        if unrepaired := self._previous and before_repair(self._previous):  # a sample that returns has its fields there
-            earlier, damaged = [*earlier, unrepaired[0].fields], unrepaired[1]
-        followed = next_fields(
-            storage,
-            self._job.generation,
-            pending,
-            publication.shards,
-            earlier,
-            lambda at: shard_rows(table, shards[at]),
-            damaged,
-        )
-        self._summary.fields_dropped, pending = followed.dropped, replace(pending, fields=followed.file)
-        return pending, Fields(storage, pending, publication.shards)
+        fields, self._summary.fields_dropped = write_fields(self._job, self._previous, publication, table, shards)
+        return fields
 
     def _complete_latents(self, build: Build[LatentColumn]) -> list[Kept]:
         """Their shards, in the snapshot's order."""

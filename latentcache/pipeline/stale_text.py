@@ -12,7 +12,7 @@ from latentcache.executors import ExecutorOptions, Executors
 from latentcache.executors.job import Job
 from latentcache.options import MODULE, Options
 from latentcache.pipeline.accompanying import Companions
-from latentcache.pipeline.embedding import field_texts
+from latentcache.pipeline.embedding import FieldTexts
 from latentcache.pipeline.gaps import embedding_gaps
 from latentcache.pipeline.stored_rows import stored_rows
 from latentcache.pipeline.summary import Gap
@@ -35,7 +35,7 @@ def refreshed_companions(cache: Cache, generation: int, fields: Fields, changed:
     with Executors(ExecutorOptions("inline")) as executors:
         companions, (keys, shards) = Companions(job, executors.serving(job), cache), stored_rows(cache)
         for header in headers:
-            column = companions.text_column(field_texts(header, fields, shards, strict=True), keys, shards)
+            column = companions.text_column(FieldTexts(header, fields, strict=True), keys, shards)
             companions.complete(column, None)
             was_object = header.options.get("text_encoder") == MODULE
             gaps += embedding_gaps(column, fields, "the text is new", needs_encoder=was_object)

@@ -8,7 +8,7 @@ from latentcache.cache.fields.store import Fields
 from latentcache.executors.job import Job
 from latentcache.pipeline.accompanying import Companions
 from latentcache.pipeline.build import Build
-from latentcache.pipeline.embedding import embed, field_texts
+from latentcache.pipeline.embedding import FieldTexts, embed
 from latentcache.pipeline.gaps import column_gaps, embedding_gaps, textless_gaps
 from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.features import FeatureColumn
@@ -68,7 +68,7 @@ class Upkeep:
 
     def _complete_text(self, header: Column, shards: list[np.ndarray], fields: Fields) -> None:
         table, summary = self._table, self._summary
-        texts = SourceTexts(header, table, shards) if header.of == CAPTION else field_texts(header, fields, shards)
+        texts = SourceTexts(header, table, shards) if header.of == CAPTION else FieldTexts(header, fields)
         column = self.companions.text_column(texts, table.samples["key"], shards)
         embed(self.companions, column, self._texts.maker(header), summary)
         if column.lacks.any():

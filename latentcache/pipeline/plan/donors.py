@@ -102,7 +102,9 @@ class Donors:
 
     def lack(self, tensor_ids: np.ndarray) -> np.ndarray:
         """Whether each of these tensors is still to be made. A zero id stands for none."""
-        return (self.find(tensor_ids) < 0) & (tensor_ids != NO_ID)
+        lacking = tensor_ids != NO_ID
+        lacking[lacking.copy()] = self.find(tensor_ids[lacking]) < 0
+        return lacking
 
     def parts(self, tensor_ids: np.ndarray) -> Parts:
         """Where these tensors lie, given by sample and slot. Some donor must have each id that is not zero."""

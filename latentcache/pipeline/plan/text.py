@@ -1,6 +1,8 @@
 """Text columns: a slot for each text that a field's value offers."""
 
-from collections.abc import Callable, Sequence
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,18 +20,32 @@ from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.plan.samples import SampleTable
 from latentcache.pipeline.scan.catalogue import ItemText
 
-MOST_LINES = 32  # every row of a companion has room for the longest, so a caption with more is embedded only whole
+log = logging.getLogger(__name__)
+
+MOST_LINES = 32  # every row has room for the longest
+_TOO_MANY_LINES = (
+    "Captions of more than %d lines, such as %r, are embedded only whole, so pick_line cannot serve them. "
+    "A list field from add-table may be longer."
+)
 
 
-class Texts:
-    """What a text column embeds. `read` gives the field's values for one latent shard, by its position."""
+class Texts(ABC):
+    """What a text column embeds. Latent shards go by their position."""
 
-    def __init__(self, header: Column, read: Callable[[int], Sequence[object]]) -> None:
-        self.header, self._read = header, read
+    def __init__(self, header: Column) -> None:
+        self.header, self._has_warned = header, False
+
+    @abstractmethod
+    def values(self, position: int) -> Sequence[object]:
+        """The field's value for each sample."""
+
+    def group(self, position: int) -> int:
+        """The shards of one group are cheapest to read one after another."""
+        return 0
 
     def slots(self, position: int) -> list[list[str]]:
         """Each sample's texts."""
-        return list(map(self._slots_of, self._read(position)))
+        return list(map(self._slots_of, self.values(position)))
 
     def ids(self, position: int) -> np.ndarray:
         """By sample and slot."""
@@ -45,8 +61,12 @@ class Texts:
 
     def _slots_of(self, value: object) -> list[str]:
         texts = texts_to_embed(value, False)
-        if self.header.lines and len(with_lines := texts_to_embed(value, True)) <= len(texts) + MOST_LINES:
+        with_lines = texts_to_embed(value, True) if self.header.lines else texts
+        if len(with_lines) <= len(texts) + MOST_LINES:
             texts = with_lines
+        elif not self._has_warned:
+            log.warning(_TOO_MANY_LINES, MOST_LINES, texts[0][:40])
+            self._has_warned = True
         return texts or ([str(value or "")] if self.header.of == CAPTION else [])
 
 
@@ -54,8 +74,11 @@ class SourceTexts(Texts):
     """The captions that a scan found. It has hashed them, so most need not be parsed."""
 
     def __init__(self, header: Column, table: SampleTable, shards: list[np.ndarray]) -> None:
-        super().__init__(header, lambda position: [ItemText.split(each)[1] for each in self._records(position)])
+        super().__init__(header)
         self._catalogue, self._items, self._shards = table.catalogue, table.samples["item"], shards
+
+    def values(self, position: int) -> list[str]:
+        return [ItemText.split(record)[1] for record in self._records(position)]
 
     def ids(self, position: int) -> np.ndarray:
         if self.header.lines and b"\\n" in b"".join(self._records(position)):
@@ -74,7 +97,8 @@ class TextColumn(CompanionColumn):
         self, job: Job, listed: Listed, donors: Donors, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]
     ) -> None:
         self._texts, self._empty_row = texts, len(keys)
-        by_shard = [texts.ids(position) for position in range(len(shards))]
+        found = {position: texts.ids(position) for position in sorted(range(len(shards)), key=texts.group)}
+        by_shard = [found[position] for position in range(len(shards))]
         by_shard.append(np.frombuffer(text_id(texts.header.recipe_id, ""), ID)[None])
         shards = [*shards, np.array([self._empty_row])]
         self._widths = [ids.shape[1] for ids in by_shard]
@@ -87,6 +111,13 @@ class TextColumn(CompanionColumn):
 
     def slots_in(self, position: int) -> int:
         return self._widths[position]
+
+    def by_shard(self, samples: np.ndarray) -> list[np.ndarray]:
+        def group(chosen: np.ndarray) -> int:
+            first = samples[chosen[0]]
+            return -1 if first == self._empty_row else self._texts.group(int(self._shard_of[first]))
+
+        return sorted(super().by_shard(samples), key=group)
 
     def specs(self, samples: np.ndarray, made: np.ndarray | None = None) -> list[CompanionSpec]:
         position, specs = int(self._shard_of[samples[0]]), super().specs(samples, made)
