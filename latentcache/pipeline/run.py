@@ -183,13 +183,11 @@ class Driver:
 
     def _complete_latents(self, build: Build[LatentColumn]) -> list[Kept]:
         """Their shards, in the snapshot's order."""
-        table, summary = build.plan.column.table, self._summary
+        column, table, summary = build.plan.column, build.plan.column.table, self._summary
         skips_known = len(table.skips)
         shards = sorted(build.complete(), key=lambda shard: shard.donor.shard.tar)
-        summary.encoded, summary.encode_seconds = (
-            len(build.plan.column.through_model(*build.made(build.plan.column))),
-            build.making_seconds,
-        )
+        summary.encoded = len(column.through_model(*build.made(column)))
+        summary.encode_seconds = build.making_seconds
         summary.stage_seconds = dict(build.outcome.seconds)
         summary.encoder, summary.races = build.outcome.encoder, build.outcome.races
         if len(table.skips) > skips_known:
