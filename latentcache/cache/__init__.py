@@ -5,7 +5,7 @@ from latentcache.cache.column import Column
 from latentcache.cache.index import Shard
 from latentcache.cache.sample import Sample
 from latentcache.cache.shard import ShardWriter
-from latentcache.cache.snapshot import Snapshot, Subset, Text
+from latentcache.cache.snapshot import Snapshot, Subset
 from latentcache.cache.tables import Skip
 
-__all__ = ["Cache", "Column", "Sample", "Shard", "ShardWriter", "Skip", "Snapshot", "Subset", "Text"]
+__all__ = ["Cache", "Column", "Sample", "Shard", "ShardWriter", "Skip", "Snapshot", "Subset"]

@@ -9,6 +9,7 @@ import numpy as np
 
 from latentcache.cache import layout, tables
 from latentcache.cache.column import Column
+from latentcache.cache.fields.record import CheckedFile
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import describe_loss, lost_number, read_tag, usable_numbers
 from latentcache.cache.index import Shard
@@ -17,7 +18,7 @@ from latentcache.cache.reader import read_samples
 from latentcache.cache.removal import explaining_removal
 from latentcache.cache.sample import Sample
 from latentcache.cache.snapshot import Subset, read_snapshot
-from latentcache.cache.tables import ListedFile, Skip, count_by_bucket
+from latentcache.cache.tables import Skip, count_by_bucket
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.storage import Location, Storage, open_storage
 
@@ -47,8 +48,6 @@ class Cache:
             self.storage, header.shards, header.format, len(header.subsets), len(header.columns)
         )
         self.companions = dict(zip(header.columns, companions, strict=True))
-        if text := header.column("text"):
-            tables.mirror_text(self.shards, self.companions[text])
 
     def __len__(self) -> int:
         return int(self.shards["count"].sum(dtype=np.int64))
@@ -95,15 +94,14 @@ class Cache:
     def size(self) -> int:
         """The bytes of its shards, companions and fields."""
         tars = sum(int(table["size"].sum()) for table in (self.shards, *self.companions.values()))
-        return tars + sum(file.size for file in self.files(damaged_manifest_ok=True))
+        return tars + sum(file.size for file in self.files())
 
     def shard(self, position: int) -> Shard:
         return tables.shard_of(self.shards[position])
 
-    def companion(self, position: int, column: Column | None = None) -> Shard | None:
+    def companion(self, position: int, column: Column) -> Shard | None:
         """What a column holds for a shard's samples."""
-        column = column or self.snapshot.column("text")
-        return tables.companion_of(self.companions[column][position], column.folder) if column else None
+        return tables.companion_of(self.companions[column][position], column.folder)
 
     def lacking(self, column: Column) -> int:
         """How many samples have no value in a column."""
@@ -120,17 +118,18 @@ class Cache:
         """Every shard and companion that this snapshot needs, once: columns of one recipe may share them."""
         return list(dict.fromkeys(shard for column in (None, *self.companions) for shard in self.shards_of(column)))
 
-    def files(self, *, damaged_manifest_ok: bool = False) -> list[ListedFile]:
+    def files(self) -> list[CheckedFile]:
         """The files of its fields. A manifest lists the others, so a damaged one is all that can be given."""
-        if self.snapshot.fields is None:
-            return []
+        if self.snapshot.fields and not self.has_sound_manifest():
+            return [self.snapshot.fields]
+        return self.fields.files()
+
+    def has_sound_manifest(self) -> bool:
         try:
-            files = self.fields.files()
+            self.fields.files()
         except DamageError:
-            if not damaged_manifest_ok:
-                raise
-            files = [self.snapshot.fields]
-        return [ListedFile(file.name, file.size, bytes.fromhex(file.hash)) for file in files]
+            return False
+        return True
 
     def samples(self) -> Iterator[Sample]:
         """Every sample, checked, in stored order."""

@@ -13,7 +13,7 @@ def upgraded_header(header: dict[str, Any]) -> dict[str, Any]:
     """It tells its tensors and its sources by its options alone, and has at most one column."""
     options, text = header["options"], header["text"]
     return header | {
-        "tensors": tensors_of(header["recipe"], options),
+        "tensors": _tensors_of(header["recipe"], options),
         "buckets": {},
         "subsets": [subset | {"source": _source_of(subset["group"], options)} for subset in header["subsets"]],
         "columns": [text | {"name": "text", "kind": TEXT, "of": CAPTION, "options": {}}] if text else [],
@@ -31,7 +31,7 @@ def upgraded_table(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return arrays | added | {f"columns.0.{name}": array for name, array in companions.items()}
 
 
-def tensors_of(recipe: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+def _tensors_of(recipe: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     logvar, pairs = recipe.get("logvar"), options.get("pairs")
     has = {LATENT: True, LOGVAR: logvar, PAIR: pairs, PAIR_LOGVAR: pairs and logvar, MASK: options.get("masks")}
     variants = int(options.get("crops", 1)) * (2 if options.get("flip") else 1)

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from latentcache.cache import format1, layout, tables
-from latentcache.cache.column import CAPTION, TEXT, Column
+from latentcache.cache import layout, tables
+from latentcache.cache.column import Column
 from latentcache.cache.sealed import FORMAT, MAX_BYTES, NewerFormatError, read_sealed, seal
 from latentcache.cache.snapshot import Snapshot, check_columns
 from latentcache.cache.tables import Skip, TableFile
@@ -87,20 +87,13 @@ def publish(
     pending: Snapshot,
     shards: np.ndarray,
     skips: list[Skip] | TableFile,
-    companions: Mapping[Column, np.ndarray] | None = None,
+    companions: Mapping[Column, np.ndarray],
 ) -> Snapshot:
     """Commit a snapshot whose files are durable, unless another writer has published since `generation`.
 
     `skips` may be the previous snapshot's list of them.
     """
-    if companions is None:
-        companions = {}
-        if text := pending.text:
-            rows = [tables.companion_row(tables.companion_of(row), row["count"]) for row in shards]
-            column = Column("text", TEXT, text.recipe, CAPTION, text.empty, text.encoders)
-            companions = {column: np.array(rows, tables.COMPANIONS)}
-    if not pending.kinds:
-        pending = replace(pending, **format1.tensors_of(pending.recipe, pending.options))
+    assert pending.kinds, "a writer says which tensors its samples have"
     try:
         check_columns(tuple(companions))
     except ValueError as error:

@@ -11,11 +11,9 @@ from latentcache.cache import format1, index, layout
 from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, Column
 from latentcache.cache.damage import damage
 from latentcache.cache.fields.record import FieldsFile
-from latentcache.cache.index import Shard
 from latentcache.cache.sample import JSON_ERRORS, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.cache.sealed import FORMAT, MAX_BYTES, seal, unseal
 from latentcache.cache.tables import TableFile
-from latentcache.cache.text_identity import TextIdentity
 from latentcache.hashing import digest_json
 from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
@@ -65,19 +63,6 @@ def regrouped(group: str, label: str, new_label: str) -> str:
 
 
 @dataclass(frozen=True)
-class Text:
-    """What a snapshot's companions hold."""
-
-    recipe: dict[str, Any]
-    empty: Shard  # one sample: the empty caption's embedding
-    encoders: dict[str, Any] | None = None  # the rest of its identity; the first release kept none
-
-    @property
-    def identity(self) -> TextIdentity:
-        return TextIdentity.from_json(self.recipe, self.encoders)
-
-
-@dataclass(frozen=True)
 class Snapshot:
     """One state of a cache. `publish` fills in the fields from `columns` on."""
 
@@ -87,7 +72,6 @@ class Snapshot:
     subsets: tuple[Subset, ...]
     options: dict[str, Any] = field(default_factory=dict)  # what a later run may leave out
     vae: dict[str, Any] = field(default_factory=dict)  # the VAE's full identity
-    text: Text | None = None
     encoded_with: dict[str, str] = field(default_factory=dict)  # device and precision: a record, not identity
     lineage: str = field(default_factory=lambda: secrets.token_hex(16))  # shared by a cache's snapshots and its copies
     kinds: tuple[str, ...] = ()  # of the tensors that each variant of a sample has
@@ -107,11 +91,6 @@ class Snapshot:
     @property
     def recipe_id(self) -> bytes:
         return digest_json(self.recipe)
-
-    @property
-    def has_lost_text(self) -> bool:
-        """A repair leaves out all the embeddings if the empty caption's is damaged."""
-        return self.text is None and bool(self.options.get("text_embeddings"))
 
     def column(self, name: str, of: str = CAPTION) -> Column | None:
         """The feature of this name, or the embeddings of this name and of that field."""
@@ -172,7 +151,6 @@ def _parse(header: dict[str, Any]) -> Snapshot:
         raise ValueError("tensors")
     columns = tuple(map(Column.from_json, header["columns"]))
     check_columns(columns)
-    text = next((c for c in columns if (c.name, c.of) == ("text", CAPTION)), None)
     return Snapshot(
         model=str(header["model"]),
         recipe=dict(header["recipe"]),
@@ -180,7 +158,6 @@ def _parse(header: dict[str, Any]) -> Snapshot:
         subsets=tuple(map(_parse_subset, header["subsets"])),
         options=dict(header["options"]),
         vae=dict(header["vae"]),
-        text=Text(text.recipe, text.empty, text.encoders) if text and text.empty else None,
         encoded_with=dict(header["encoded_with"]),
         lineage=str(header["lineage"]),
         kinds=kinds,

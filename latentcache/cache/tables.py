@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 from safetensors import SafetensorError
@@ -18,7 +18,7 @@ from latentcache.errors import MissingError
 from latentcache.hashing import ID, digest
 from latentcache.storage import Storage
 
-MAX_TABLE_BYTES = 512 << 20  # five million shards
+MAX_TABLE_BYTES = 512 << 20  # eight million shards without a column
 MAX_SIDE = MAX_FRAMES = 65_536
 LOST = "its stored copy was damaged; encode again to restore it"  # the reason that a repair gives
 _MAX_HEADER_BYTES = 64 << 10
@@ -38,9 +38,6 @@ SHARDS = np.dtype(
         ("hash", "V16"),
         ("version", "<u2"),  # of its index
         ("variants", "<u2"),  # in a row of its index
-        ("text_name", "V16"),
-        ("text_size", "<u8"),  # 0 without a companion
-        ("text_hash", "V16"),
     ]
 )
 COMPANIONS = np.dtype(
@@ -73,28 +70,15 @@ class TableFile:
     hash: str
 
 
-class ListedFile(NamedTuple):
-    """A file that a snapshot needs, and that has no index."""
-
-    name: str
-    size: int
-    hash: bytes
-
-
-def shard_row(shard: Shard, subset: int, bucket: Sequence[int] | Shard | None = None) -> tuple[bytes | int, ...]:
+def shard_row(shard: Shard, subset: int, bucket: Sequence[int]) -> tuple[bytes | int, ...]:
     """A row of the shard table. `bucket` is a width, a height and, for clips, their frames."""
-    text = (bytes.fromhex(bucket.name), bucket.size, bucket.hash) if isinstance(bucket, Shard) else (b"", 0, b"")
-    if isinstance(bucket, Shard):
-        _VERSIONS[text[0]] = bucket.version
-    if bucket is None or isinstance(bucket, Shard):
-        bucket = list(map(int, shard.folder.removeprefix("shards/").split("x")))
     width, height, frames = (*bucket, 1)[:3]
     facts = shard.count, shard.tensor_count, shard.size, shard.hash, shard.version, shard.variants
-    return (bytes.fromhex(shard.name), subset, width, height, frames, *facts, *text)
+    return (bytes.fromhex(shard.name), subset, width, height, frames, *facts)
 
 
 def shard_of(row: np.void) -> Shard:
-    name, _, width, height, frames, *facts = cast(tuple, row.item())[:11]
+    name, _, width, height, frames, *facts = cast(tuple, row.item())
     return Shard(layout.bucket_folder(width, height, frames), name.hex(), *facts)
 
 
@@ -106,26 +90,13 @@ def companion_row(companion: Shard | None, count: int, lacking: int | None = Non
     return (bytes.fromhex(companion.name), count, *facts, lacking or 0)
 
 
-def companion_of(row: np.void, folder: str | None = None) -> Shard | None:
-    if folder is None:
-        name, size, tar_hash = row["text_name"].tobytes(), int(row["text_size"]), row["text_hash"].tobytes()
-        version = _VERSIONS.get(name, 1)
-        return Shard(layout.TEXT_FOLDER, name.hex(), int(row["count"]), 1, size, tar_hash, version) if size else None
+def companion_of(row: np.void, folder: str) -> Shard | None:
     name, count, tensor_count, size, tar_hash, version, _ = cast(tuple, row.item())
     return Shard(folder, name.hex(), count, tensor_count, size, tar_hash, version) if size else None
 
 
-_VERSIONS: dict[bytes, int] = {}  # for callers that still use the text_* columns
-
-
-def mirror_text(shards: np.ndarray, companions: np.ndarray) -> None:
-    for name in ("name", "size", "hash"):
-        shards[f"text_{name}"] = companions[name]
-    _VERSIONS.update(zip(companions["name"].tolist(), companions["version"].tolist(), strict=True))
-
-
 def shards_bytes(shards: np.ndarray, companions: Iterable[np.ndarray]) -> bytes:
-    arrays = {name: shards[name] for name in SHARDS.names or () if not name.startswith("text_")}
+    arrays = {name: shards[name] for name in SHARDS.names or ()}
     for position, table in enumerate(companions):
         arrays |= {f"columns.{position}.{name}": table[name] for name in _STORED_OF_COMPANIONS}
     for name, array in arrays.items():
@@ -172,7 +143,7 @@ def read_shards(
         arrays = load(data) if version > 1 else format1.upgraded_table(load(data))
         if len(arrays["count"]) != file.rows:
             raise ValueError
-        shards = _gather(arrays, "", SHARDS, [name for name in SHARDS.names or () if not name.startswith("text_")])
+        shards = _gather(arrays, "", SHARDS, SHARDS.names or ())
         companions = [_gather(arrays, f"columns.{n}.", COMPANIONS, _STORED_OF_COMPANIONS) for n in range(column_count)]
     except (SafetensorError, KeyError, ValueError, TypeError):
         raise damage(storage, file.name, "it is not a shard table") from None

@@ -2,18 +2,16 @@
 
 import re
 import time
-from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
-from latentcache.cache import layout, tables
+from latentcache.cache import layout
 from latentcache.cache.cache import Cache
-from latentcache.cache.history import lost_number, read_tags, refuse_newer_format, usable_numbers
+from latentcache.cache.history import read_tags, refuse_newer_format, usable_numbers
+from latentcache.cache.maintenance.gaps import gaps_in, lost_samples, missing_snapshots, refusal
 from latentcache.cache.maintenance.losses import Loss, column_losses, field_losses
-from latentcache.cache.reader import has_size, is_whole
-from latentcache.errors import DamageError, MissingError, UsageError
-from latentcache.phrases import counted
+from latentcache.errors import UsageError
 from latentcache.storage import Storage, StoredFile
 
 GRACE_DAYS = 14.0
@@ -60,7 +58,7 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
     sizes = {file.name: file.size for file in stored}
     modified = {file.name: file.modified for file in stored if file.name.startswith(("snapshots/", "damaged/"))}
     tags, numbers = read_tags(storage), usable_numbers(storage)
-    garbage, gaps = Garbage(), list(_missing_snapshots(storage, tags))
+    garbage, gaps = Garbage(), list(missing_snapshots(storage, tags))
     needed, released = set[str](), set[str]()  # the files of the snapshots that stay, and of those that go
 
     set_aside, losses = _SetAside(sizes), list[Loss]()
@@ -76,7 +74,7 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
         elif age >= keep and now - superseded < grace:
             garbage.spared[number] = "superseded within the grace period"
         if age < keep or number in garbage.spared:
-            gaps += _gaps(cache, sizes, needed, newest=age == 0)
+            gaps += gaps_in(cache, sizes, needed, newest=age == 0)
             needed.update(_files(cache))
         else:
             garbage.snapshots.insert(0, number)
@@ -92,25 +90,17 @@ def find_garbage(storage: Storage, keep: int = 1, grace_days: float = GRACE_DAYS
         idle = max(0.0, now - max(file.modified, last_aside))
         if file.name not in needed and (file.name in released or _is_abandoned(file.name, idle, grace, newest)):
             files.append(file)
-    if any(file.name.endswith(".tar") and file.name not in set_aside for file in files):
-        gaps += _lost_samples(Cache(storage, newest))
+    if any(_may_restore_samples(file.name) and file.name not in set_aside for file in files):
+        gaps += lost_samples(Cache(storage, newest))
     if gaps and not force:
-        raise _refusal(storage, gaps, "Run `latentcache verify --repair` and then `latentcache encode`")
+        raise refusal(storage, gaps, "Run `latentcache verify --repair` and then `latentcache encode`")
     if losses and files and not force:
         lacks = [f"snapshot {newest} lacks {loss.what}, which a repair took out" for loss in dict.fromkeys(losses)]
-        raise _refusal(storage, lacks, losses[0].remedy)
+        raise refusal(storage, lacks, losses[0].remedy)
     asides = set(map(layout.aside_file, {file.name for file in files} | (released - needed)))  # some may be gone
     files += [file for file in stored if file.name in asides]
     garbage.files = sorted(files, key=_deletion_order)
     return garbage
-
-
-def _refusal(storage: Storage, faults: list[str], remedy: str) -> DamageError:
-    more = f", and {counted(len(faults) - 1, 'other fault')}" if len(faults) > 1 else ""
-    return DamageError(
-        f"gc removes nothing from {storage.root}, since old files may hold the only sound copy: {faults[0]}{more}. "
-        f"{remedy}, or add --force to do without them."
-    )
 
 
 def superseded_bytes(storage: Storage) -> int:
@@ -144,6 +134,10 @@ def _is_abandoned(name: str, idle: float, grace: float, newest: int) -> bool:
     return idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
 
 
+def _may_restore_samples(name: str) -> bool:
+    return name.endswith(".tar") or name.startswith(f"{layout.FIELDS_FOLDER}/added/")
+
+
 def _named_by_generation(name: str) -> re.Match[str] | None:
     return layout.SHARD.fullmatch(name) or layout.FIELD_FILE.fullmatch(name) or layout.TABLE.fullmatch(name)
 
@@ -155,47 +149,8 @@ def _deletion_order(file: StoredFile) -> int:
     return 1 if file.name.endswith(".idx") else 2
 
 
-def _missing_snapshots(storage: Storage, tags: dict[str, int]) -> Iterator[str]:
-    if lost := lost_number(storage):
-        yield f"the newest snapshot, {lost}, is missing"
-    for tag, number in tags.items():
-        if not storage.exists(layout.snapshot_file(number)):
-            yield f"snapshot {number}, which the tag {tag!r} names, is missing"
-
-
-def _gaps(cache: Cache, sizes: dict[str, int], checked: Container[str], newest: bool) -> Iterator[str]:
-    """What a snapshot lacks. What an old one lacks since a repair is known, and the newest has it again."""
-    storage, snapshot = cache.storage, cache.snapshot
-    # Each file with its size, under the name by which it is set aside.
-    parts = {shard.tar: [(shard.tar, shard.size), (shard.index, shard.index_size)] for shard in cache.listed()}
-    parts |= {file.name: [(file.name, file.size)] for file in cache.files(damaged_manifest_ok=True)}
-    for part, files in parts.items():
-        if part not in checked and (newest or layout.aside_file(part) not in sizes):
-            for name, size in files:
-                fault = None if sizes.get(name) == size else _size_fault(storage, name, size)
-                if fault:
-                    yield f"snapshot {snapshot.number} needs {name}, which {fault}"
-    for file in filter(None, [snapshot.skipped, snapshot.fields]):
-        if layout.aside_file(file.name) not in sizes and not is_whole(storage, file.name, bytes.fromhex(file.hash)):
-            yield f"snapshot {snapshot.number} needs {file.name}, which is missing or damaged"
-
-
-def _lost_samples(cache: Cache) -> Iterator[str]:
-    with suppress(DamageError):  # a lost skip list is a gap of its own
-        if any(skip.reason == tables.LOST for skip in cache.skipped()):
-            yield f"snapshot {cache.snapshot.number} lacks the samples that a repair took out"
-
-
-def _size_fault(storage: Storage, name: str, size: int) -> str | None:
-    """Asks the file itself, as the listing may be older than the snapshot, and follows no link."""
-    try:
-        return None if has_size(storage, name, size) else "has the wrong size"
-    except MissingError:
-        return "is missing"
-
-
 def _files(cache: Cache) -> set[str]:
     snapshot = cache.snapshot
     files = {layout.snapshot_file(snapshot.number), snapshot.shards.name, snapshot.skipped.name}
-    files.update(file.name for file in cache.files(damaged_manifest_ok=True))
+    files.update(file.name for file in cache.files())
     return files.union(*((shard.tar, shard.index) for shard in cache.listed()))

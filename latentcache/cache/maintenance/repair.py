@@ -46,7 +46,7 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
     }
     damaged, salvage = shards.keys() | verdict.damaged_fields, Salvage(storage, generation)
     cache = Cache(storage, sound[-1]) if sound else None
-    listed = set() if cache is None else {part.tar for part in cache.listed()} | _field_files(cache)
+    listed = set() if cache is None else {part.tar for part in cache.listed()} | {file.name for file in cache.files()}
     for tar, shard in shards.items():
         if shard and tar not in listed:
             with suppress(DamageError, MissingError):  # without its header, nothing says what recipe it had
@@ -75,10 +75,6 @@ def _reindex(storage: Storage, shard: Shard | None, recipe: bytes | None) -> boo
         return False
     found.write_index(storage, recipe)
     return True
-
-
-def _field_files(cache: Cache) -> set[str]:
-    return {file.name for file in cache.files(damaged_manifest_ok=True)}
 
 
 def _republish(cache: Cache, damaged: set[str], verdict: Verdict, salvage: Salvage) -> Cache:

@@ -12,18 +12,18 @@ import numpy as np
 from latentcache.cache import layout
 from latentcache.cache.cache import Cache
 from latentcache.cache.damage import DamagedFileError
+from latentcache.cache.fields.record import CheckedFile
 from latentcache.cache.history import lost_number, read_tag, tag_names, usable_numbers
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import find_damaged, has_size, is_whole, read_header, read_unchecked_json, salvage_rows
 from latentcache.cache.sample import parse_description
 from latentcache.cache.sealed import NewerFormatError, read_sealed
-from latentcache.cache.tables import ListedFile
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.storage import Storage
 
 _THREADS = 8
 
-ToCheck = dict[str, Shard | ListedFile]  # by the name of the tar or the file
+ToCheck = dict[str, Shard | CheckedFile]  # by the name of the tar or the file
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda 
     asides = layout.asides(storage)
     verdict = Verdict()
     tags = _check_small_files(storage, verdict)
-    parts, listers = _listed(storage, verdict, asides)
+    parts, listers, unreadable = _listed(storage, verdict, asides)
     _add_unlisted(storage, parts, verdict, asides)
     verdict.shards = sum(isinstance(part, Shard) for part in parts.values())
     total = sum(part.size for part in parts.values())
     newest, incomplete = max(usable_numbers(storage), default=0), set[int]()
     with ThreadPoolExecutor(_THREADS) as pool:
         for (name, part), faults in zip(
-            parts.items(), pool.map(partial(_faults, storage), parts.values()), strict=True
+            parts.items(), pool.map(partial(_faults, storage, unreadable), parts.values()), strict=True
         ):
             verdict.size += part.size
             on_progress(verdict.size, total)
@@ -104,10 +104,10 @@ def _check_small_files(storage: Storage, verdict: Verdict) -> dict[str, int | No
     return tags
 
 
-def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToCheck, dict[str, list[int]]]:
-    """What snapshots list; and for each file that was set aside, the snapshots that list it."""
+def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToCheck, dict[str, list[int]], set[str]]:
+    """What snapshots list; for each file that was set aside, the snapshots that list it; and unreadable manifests."""
     parts: ToCheck = {}
-    listers = defaultdict(list)
+    listers, unreadable = defaultdict(list), set()
     for number in usable_numbers(storage):
         verdict.snapshots += 1
         cache = None
@@ -124,8 +124,9 @@ def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToChe
             verdict.faults.append(Fault(layout.snapshot_file(number), str(error)))
         if cache is None:
             continue
-        _check_manifest(cache, verdict)
-        own: ToCheck = {file.name: file for file in cache.files(damaged_manifest_ok=True)}
+        if cache.snapshot.fields and not cache.has_sound_manifest():  # even if its checksum is right
+            unreadable.add(cache.snapshot.fields.name)
+        own: ToCheck = {file.name: file for file in cache.files()}
         for column in (None, *cache.companions):
             shards = {shard.tar: shard for shard in cache.shards_of(column)}
             own |= shards
@@ -134,21 +135,7 @@ def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToChe
         for name in own:
             if layout.aside_file(name) in asides:
                 listers[name].append(number)
-    return parts, dict(listers)
-
-
-def _check_manifest(cache: Cache, verdict: Verdict) -> None:
-    """For nonsense under a right checksum. Other damage is found with that of any file."""
-    try:
-        cache.fields.files()
-    except DamagedFileError:
-        file = cache.snapshot.fields
-        known = (
-            file is None or file.name in verdict.damaged_fields or cache.storage.exists(layout.aside_file(file.name))
-        )
-        if file and not known and is_whole(cache.storage, file.name, bytes.fromhex(file.hash)):
-            verdict.faults.append(Fault(file.name, "it is not a manifest of this snapshot's fields"))
-            verdict.damaged_fields.add(file.name)
+    return parts, dict(listers), unreadable
 
 
 def _add_unlisted(storage: Storage, parts: ToCheck, verdict: Verdict, asides: set[str]) -> None:
@@ -166,11 +153,11 @@ def _add_unlisted(storage: Storage, parts: ToCheck, verdict: Verdict, asides: se
                 verdict.damaged_shards[tar] = None
 
 
-def _faults(storage: Storage, part: Shard | ListedFile) -> list[Fault]:
+def _faults(storage: Storage, unreadable: set[str], part: Shard | CheckedFile) -> list[Fault]:
     if isinstance(part, Shard):
         return _shard_faults(storage, part)
-    if is_whole(storage, part.name, part.hash):
-        return []
+    if is_whole(storage, part.name, bytes.fromhex(part.hash)):
+        return [Fault(part.name, "it is not a manifest of these shards' fields")] if part.name in unreadable else []
     return [Fault(part.name, "its checksum differs" if storage.exists(part.name) else "it is missing")]
 
 

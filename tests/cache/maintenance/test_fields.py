@@ -7,7 +7,9 @@ import pyarrow as pa
 import pytest
 
 import latentcache as lc
+from latentcache.cache.fields.record import FieldsFile
 from latentcache.cache.reader import read_rows
+from latentcache.cache.writing import amend
 from tests.caches import encode, faults, files, flip_bit, gc, mend
 from tests.minio import minio  # noqa: F401
 from tests.support import make_folder, run
@@ -83,8 +85,19 @@ def test_the_field_of_a_sample_that_a_repair_took_out_returns_with_it(cache, sco
     assert mend(cache).lost == 1
     [skip] = lc.open(cache).skipped()
     assert scores(cache) == {path: score for path, score in SCORES.items() if path != skip.path}
+    with pytest.raises(lc.LatentCacheError, match="lacks the samples that a repair took out"):
+        gc(cache)
     encode(scored.parent / "photos", cache)
     assert scores(cache) == SCORES
+
+
+def test_a_manifest_that_is_nonsense_under_a_right_checksum_is_damage(cache):
+    opened = lc.open(cache)
+    amend(opened, 2, fields=FieldsFile.write(opened.storage, 2, "{}.json", b'{"pages": 7}'))
+    assert [fault.cause for fault in faults(cache)] == ["it is not a manifest of these shards' fields"]
+    with pytest.raises(lc.LatentCacheError, match="snapshot 3 needs fields/"):
+        gc(cache)
+    assert mend(cache).snapshot == 4 and faults(cache) == [] and len(lc.open(cache).table()) == 6
 
 
 def test_info_lists_a_field_until_it_is_dropped(cache):
