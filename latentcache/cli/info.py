@@ -64,7 +64,7 @@ def _say_section(title: str, rows: list[list[str]]) -> None:
 
 def _column_row(column: dict[str, Any]) -> list[str]:
     what = f"embeddings of {column['of']}" if column["of"] else "features"
-    model = column["options"].get("text_encoder") or column["options"].get("model") or ""
+    model = column["options"].get("text_encoder") or column["options"].get("location") or ""
     lacks = [_lacking(column["lacking"]), "the empty caption's is lost" if column["lacks_empty_caption"] else ""]
     return [column["name"], what, str(model), byte_size(column["bytes"]), "; ".join(filter(None, lacks))]
 
