@@ -1,6 +1,7 @@
 """Columns under verify, repair, gc and drop. No damage to one costs a latent or another column's value."""
 
 import json
+import pickle
 import random
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from latentcache.cache.maintenance.describe import describe
 from latentcache.cache.maintenance.gc import superseded_bytes
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.tensors import take_slot
+from latentcache.cache.writing import amend
 from tests import synthetic
 from tests.caches import faults, files, flip_bit, gc, mend
 from tests.support import run
@@ -158,3 +160,20 @@ def test_an_unknown_key_is_a_key_error(cache, key):
     assert isinstance(caught.value, lc.LatentCacheError) and key not in opened
     with pytest.raises(TypeError, match="not iterable"):
         list(opened)
+
+
+def test_a_found_sample_pickles(cache):
+    sample = pickle.loads(pickle.dumps(lc.open(cache)[synthetic.key(8)]))
+    assert sample.caption == b"caption 8" and np.array_equal(sample.column("depth")["feature"], synthetic.feature(8))
+
+
+def test_a_drop_that_is_overtaken_publishes_nothing(cache, monkeypatch):
+    def after_another(*arguments, **header):
+        monkeypatch.undo()
+        lc.drop(cache, "depth")
+        return amend(*arguments, **header)
+
+    monkeypatch.setattr("latentcache.cache.maintenance.drop.amend", after_another)
+    with pytest.raises(lc.LatentCacheError, match="Another writer"):
+        lc.drop(cache, "dino")
+    assert [column.name for column in lc.open(cache).snapshot.columns] == ["dino", "text"]
