@@ -25,7 +25,7 @@ _ALWAYS_STORED = {
     *("text_embeddings", "text_encoder", "max_tokens", "shard_megabytes"),
 }
 # Their defaults are what the first release did, so that an upgrade changes no cache. A new cache does better.
-_FOR_A_NEW_CACHE = {"cls": True, "original_size": "metadata"}
+_FOR_A_NEW_CACHE: dict[str, Any] = {"cls": True, "original_size": "metadata"}
 
 
 class RecordedSql(str):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from latentcache.errors import LatentCacheError, UsageError, named_cause
 from latentcache.models.devices import is_cudnn_failure, is_out_of_memory
 from latentcache.models.vae.copies import private_copy
-from latentcache.models.vae.kinds import VaeModule
+from latentcache.models.vae.kinds import VaeConfig, VaeModule
 from latentcache.models.vae.outputs import Gaussian, latent_in, part
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class AdaptedVae(nn.Module):
             again = self._encoded(trial, pixels).mean
         # Only `config` is asked: a module with a `shift_factor` of its own, such as FLUX's, applies it in `encode`.
         constants = {name: part(getattr(module, "config", None), name) for name in _CONSTANTS}
-        self.config = constants | {"latent_channels": mean.shape[1], "factor": pixels.shape[2] // mean.shape[2]}
+        self.config: VaeConfig = constants | {"latent_channels": mean.shape[1], "factor": pixels.shape[2] // mean.shape[2]}
         self.has_posterior, self.response = logvar is not None, _some_values(mean)
         if (mean - again).norm() > 1e-3 * mean.norm():
             self.response = ()

@@ -198,7 +198,7 @@ class Catalogue:
 
     def warnings(self) -> dict[str, int]:
         """What was guessed in reading, and for how many items."""
-        counts = np.bincount(self.rows["warning"][~self.left_out], minlength=len(self._warnings)).tolist()
+        counts = np.bincount(self.rows["warning"], minlength=len(self._warnings)).tolist()
         return {warning: count for warning, count in zip(self._warnings, counts, strict=True) if warning and count}
 
     def _adopted(self, chunk: Chunk, chosen: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ def classify(catalogue: Catalogue) -> None:
     trained, held_out = set[str](), set[str]()
     for number, paths in _by_source(places).items():
         source = catalogue.sources[number]
-        top = 0 if subfolders(source, "") else _wrapper_depth(paths.values())
+        top = 0 if subfolders(source, "") else _wrapper_depth([path for path in paths.values() if path])
         has_splits = _has_splits([path[top:] for path in paths.values()])
         depth, parents = top + has_splits, set[Folders]()
         for at, path in paths.items():

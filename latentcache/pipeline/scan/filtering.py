@@ -19,8 +19,6 @@ from latentcache.pipeline.scan.memo import Memo
 if TYPE_CHECKING:
     from latentcache.cache.fields.sql import Condition
 
-_PRESENT = {"": None}  # a column that every piece has, since a table without any has no rows
-
 
 class SourceFilter:
     def __init__(self, expression: str, memo: Memo | None) -> None:
@@ -62,16 +60,16 @@ def _texts(catalogue: Catalogue) -> Iterator[bytes]:
 
 def _matches(condition: "Condition", expression: str, catalogue: Catalogue) -> np.ndarray:
     """Only the fields that it may name are held, and each has one type for the whole dataset."""
-    from latentcache.cache.fields.metadata import joined_tables, metadata_table
+    from latentcache.cache.fields.metadata import join_pieces, metadata_table
 
     names, pieces, words = dict[str, None](), [], expression.replace('""', '"').casefold()
     for positions in catalogue.stretches():
         texts = map(ItemText.parse, catalogue.records(positions))
-        rows = [{"path": text.name, "caption": text.caption} | (text.metadata or {}) | _PRESENT for text in texts]
+        rows = [{"path": text.name, "caption": text.caption} | (text.metadata or {}) for text in texts]
         names |= dict.fromkeys(chain.from_iterable(rows))
         pieces.append(metadata_table(rows, [name for name in names if name.casefold() in words]))
-    condition.columns([name for name in names if name])
-    return condition.mask(joined_tables(pieces))
+    condition.columns(list(names))
+    return condition.mask(join_pieces(pieces))
 
 
 def _lacks_text(catalogue: Catalogue) -> np.ndarray:

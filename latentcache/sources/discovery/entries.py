@@ -95,6 +95,7 @@ def blank_item(entry: Entry, name: str) -> Item:
     """An item in the entry's place in the dataset."""
     return Item(
         printable(name),
+        caption=entry.get("caption"),
         metadata=entry.get("metadata", {}),
         subset=printable(entry.get("subset", "")),
         repeats=entry.get("repeats", 1),
@@ -120,7 +121,6 @@ def read_entry(tree: Tree, entry: Entry, name: str, options: SourceOptions) -> I
 
 def _describe(item: Item, tree: Tree, entry: Entry, options: SourceOptions) -> None:
     """The caption comes from a metadata file, else a caption file, else a JSON sidecar. An option moves its own up."""
-    item.caption = entry.get("caption")
     from_json = None
     if "json_file" in entry:
         try:

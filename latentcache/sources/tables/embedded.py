@@ -2,11 +2,12 @@
 
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, cast
 
 from latentcache import limits
-from latentcache.errors import BadInputError, UsageError
+from latentcache.errors import BadInputError, LatentCacheError, UsageError
 from latentcache.sources.base import Item
 from latentcache.sources.discovery.entries import Entry, blank_item
 from latentcache.sources.files.trees import Tree
@@ -72,15 +73,17 @@ def _item(entry: Entry, number: int, row: Row, column: str, options: SourceOptio
     name = posixpath.basename(path.replace("\\", "/")) if isinstance(path, str) else ""
     item = blank_item(entry, f"{entry['path']}/{number}/{name}".rstrip("/"))
     try:
-        item.caption, item.metadata, warning = describe(row, options.caption_column, where)
         if image is None:
             failed = str(row.get("status")).startswith("failed")
             raise BadInputError("img2dataset failed to fetch it" if failed else "the row has no embedded image")
         if len(image) > limits.IMAGE_BYTES:
             raise BadInputError(limits.too_large("the image", limits.IMAGE_BYTES))
+        item.caption, item.metadata, warning = describe(row, options.caption_column, where)
         item.image, item.warning = image, warning or item.warning
         if item.caption is None:
             item.caption = entry.get("class_words")
     except BadInputError as error:
         item.problem = str(error)
+        with suppress(LatentCacheError):  # --where may leave it out all the same
+            item.caption, item.metadata, _ = describe(row, options.caption_column, where)
     return item

@@ -130,18 +130,18 @@ class Table:
             entry["problem"] = str(error)  # its metadata is still read, for --where
         try:
             caption, entry["metadata"], guessed = describe(row, self._options.caption_column, where)
-        except BadInputError as error:
+        except (BadInputError, UsageError) as error:
+            if isinstance(error, UsageError) and "problem" not in entry:
+                raise
             return {"path": entry["path"], "problem": entry.get("problem", str(error))}
         for column in reader.numeric.intersection(entry["metadata"]):
             entry["metadata"][column] = as_number(str(row[column]))
-        if "problem" in entry:
-            return entry
         if caption is not None:
             entry["caption"] = caption
         elif self._options.caption_column is None and any(isinstance(v, str) for v in entry["metadata"].values()):
             guessed = f"no caption among the columns {list_columns(row)}; --caption-column names one"
         warning = guessed or reader.encoding.warning
-        if warning:
+        if warning and "problem" not in entry:
             entry["warning"] = warning
         return entry
 

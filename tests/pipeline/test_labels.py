@@ -1,0 +1,203 @@
+"""Class labels, and img2dataset's original size."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import latentcache as lc
+from latentcache.export import export_kohya
+from latentcache.options import merge_options
+from latentcache.report.data.cached import CachedDataset
+from latentcache.report.data.planned import PlannedDataset
+from tests.caches import assert_fresh, by_path, encode
+from tests.sources.datasets import encoded, parquet, tar, write, zipped
+from tests.support import picture
+from tests.tiny import tiny_vae
+
+
+def images(*names, first=0):
+    return {name: encoded(picture(64, 64, seed)) for seed, name in enumerate(names, first)}
+
+
+def labels(cache):
+    samples = by_path(cache).items()
+    return {path: (sample["metadata"]["label"], sample["metadata"]["class_name"]) for path, sample in samples}
+
+
+@pytest.fixture
+def as_released(monkeypatch):
+    """Encodes with the options that the first release stored."""
+
+    def run(*arguments, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr("latentcache.options._FOR_A_NEW_CACHE", {})
+            return encode(*arguments, **options)
+
+    return run
+
+
+def test_classes_are_the_sorted_top_folders_with_the_empty_ones(tmp_path):
+    names = "10/a.png", "9/a.png", "Zebra/a.png", "ant/deep/er/a.png", "ant/b.png", "train/a.png", "émeu/a.png"
+    source = tmp_path / "pets"
+    write(source, images(*names, "loose.png", ".ipynb_checkpoints/a.png"))
+    (source / "bee").mkdir()
+    summary = encode(source, source / "cache", labels="folders")
+    classes = ["10", "9", "Zebra", "ant", "bee", "train", "émeu"]
+    assert labels(source / "cache") == {name: (classes.index(top := name.split("/")[0]), top) for name in names}
+    assert [(skip.path, "no class folder" in skip.reason) for skip in summary.skipped] == [("loose.png", True)]
+    assert not encode(source, source / "cache").published
+    assert PlannedDataset([source], 1, "builtin", labels="folders").classes == classes
+
+
+def test_labels_reach_batches_and_the_table(tmp_path):
+    write(tmp_path / "pets", images("cat/a.png", "dog/a.png", "dog/b.png"))
+    encode(tmp_path / "pets", tmp_path / "cache", labels="folders")
+    expected = {"cat/a.png": 0, "dog/a.png": 1, "dog/b.png": 1}
+    (batch,) = lc.LatentStream(tmp_path / "cache", 3, metadata=["label"])
+    assert dict(zip(batch["paths"], map(int, batch["metadata"]["label"]), strict=True)) == expected
+    table = lc.open(tmp_path / "cache").table().to_pydict()
+    assert dict(zip(table["path"], table["label"], strict=True)) == expected
+
+
+def test_splits_share_the_numbers_of_the_training_split(tmp_path):
+    write(
+        tmp_path / "set", images("train/cat/a.png", "train/dog/a.png", "val/dog/a.png", "val/ape/a.png", "test/a.png")
+    )
+    summary = encode(tmp_path / "set", tmp_path / "cache", labels="folders")
+    assert labels(tmp_path / "cache") == {
+        "train/cat/a.png": (0, "cat"),
+        "train/dog/a.png": (1, "dog"),
+        "val/dog/a.png": (1, "dog"),
+        "val/ape/a.png": (2, "ape"),
+    }
+    assert [skip.path for skip in summary.skipped] == ["test/a.png"]
+
+
+def test_archives_tables_and_several_sources_share_one_numbering(tmp_path):
+    rows = [{"image": {"bytes": data, "path": name}, "label": 7} for name, data in images("x.png", first=9).items()]
+    files = {
+        "a.zip": zipped(images("pets/dog/a.png", "pets/fox/a.png")),
+        "b/part.tar": tar(images("cat/b.png", first=3)),
+        "b/dog/more.tar": tar(images("c.png", first=4)),
+        "b/emu/rows.parquet": parquet(rows),
+    }
+    write(tmp_path, files)
+    encode([tmp_path / "a.zip", tmp_path / "b"], tmp_path / "cache", labels="folders")
+    assert labels(tmp_path / "cache") == {
+        "part.tar/cat/b.png": (0, "cat"),
+        "pets/dog/a.png": (1, "dog"),
+        "dog/more.tar/c.png": (1, "dog"),
+        "emu/rows.parquet/0/x.png": (2, "emu"),
+        "pets/fox/a.png": (3, "fox"),
+    }
+
+
+def test_labels_come_and_change_without_the_vae(tmp_path, caplog, through_vae):
+    source, cache = tmp_path / "pets", tmp_path / "cache"
+    write(source, images("cat/a.png", "dog/a.png"))
+    encode(source, cache)
+    assert encode(source, cache, labels="folders").published and through_vae() == 2
+    write(source, images("emu/a.png", first=2))
+    encode(source, cache)
+    assert "renumbers" not in caplog.text
+    write(source, images("cow/a.png", first=3))
+    encode(source, cache)
+    assert "renumbers 2 labels: 'dog' was 1 and is now 2" in caplog.text and through_vae() == 2
+    assert_fresh(source, cache, labels="folders")
+    encode(source, cache, unset="labels")
+    assert_fresh(source, cache)
+
+
+def test_a_source_without_class_folders_is_refused(tmp_path):
+    write(tmp_path / "flat", images("a.png"))
+    with pytest.raises(lc.LatentCacheError, match="no class folders"):
+        encode(tmp_path / "flat", tmp_path / "cache", labels="folders")
+
+
+CLASSES = {"0.cls": "7", "1.cls": "12\r\n", "2.cls": "-1".encode("utf-16"), "3.cls": "3", "4.cls": "cat"}
+
+
+@pytest.mark.parametrize("layout", ["tar", "tar.gz", "files"])
+def test_cls_members_become_fields(tmp_path, layout):
+    files = images("0.png", "1.png", "2.image.png", "3.png", "4.png", "5.png") | CLASSES | {"3.json": '{"label": "x"}'}
+    files = dict(sorted(files.items()))
+    if layout == "files":
+        files["2.png"] = files.pop("2.image.png")
+    write(tmp_path / "set", files if layout == "files" else {f"a.{layout}": tar(files, "w:" + layout[4:])})
+    summary = encode(tmp_path / "set", tmp_path / "cache", strict=True)
+    found = [sample["metadata"] for _, sample in sorted(by_path(tmp_path / "cache").items())]
+    assert found == [*({"label": n, "cls": n} for n in (7, 12, -1)), {"label": "x", "cls": 3}, {}, {}]
+    assert summary.warnings["a class was left out: its .cls file does not hold one whole number"] == 1
+
+
+def turned(width, height):
+    """Stored as `width` by `height`, and shown the other way round."""
+    exif, file = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    picture(width, height).save(file, "JPEG", exif=exif)
+    return file.getvalue()
+
+
+SHRUNK = [  # the file, the stated width and height, and the original height and width
+    (encoded(picture(96, 64)), (3000, 2000), [2000, 3000]),
+    (encoded(picture(64, 64)), (1000, 3000), [3000, 1000]),  # center_crop, border and fixed give squares
+    (encoded(picture(96, 64, 1)), (48.0, 32.0), [32, 48]),
+    (turned(96, 64), (96, 64), [96, 64]),
+    (turned(97, 64), (970, 640), [970, 640]),
+    *(
+        (encoded(picture(96, 64, 2)), (width, 2000), [64, 96])
+        for width in (None, 0, -1, 1.5, 1e12, float("nan"), "3000", True, [3000])
+    ),
+]
+
+
+@pytest.fixture
+def shrunk(tmp_path):
+    files = {}
+    for number, (image, (width, height), _) in enumerate(SHRUNK):
+        key = f"{number:09}"
+        metadata = {"key": key, "original_width": width, "original_height": height}
+        files |= {f"{key}.cls": "3", f"{key}.jpg": image, f"{key}.json": json.dumps(metadata)}
+    write(tmp_path / "set", {"00000.tar": tar(files)})
+    return tmp_path / "set"
+
+
+def test_the_original_size_is_the_stated_one_and_the_crop_is_the_files(tmp_path, shrunk):
+    encode(shrunk, tmp_path / "cache")
+    encode(shrunk, tmp_path / "plain", original_size="file")
+    stated, plain = by_path(tmp_path / "cache"), by_path(tmp_path / "plain")
+    expected = {path: size for path, (_, _, size) in zip(sorted(stated), SHRUNK, strict=True)}
+    assert {path: sample["original_size"] for path, sample in stated.items()} == expected
+    for path, sample in stated.items():
+        assert all(sample[key] == plain[path][key] for key in ("target_size", "resized_size", "crops", "tensor_ids"))
+    for batch in lc.LatentStream(tmp_path / "cache", 1):
+        assert batch["time_ids"][0, :2].tolist() == batch["original_size"][0].tolist() == expected[batch["paths"][0]]
+    assert CachedDataset(lc.open(tmp_path / "cache"), 1, 100).usage.samples.sizes.max() == 97
+
+
+def test_kohyas_files_are_named_for_the_size_on_disk(tmp_path):
+    stated = '{"original_width": 3000, "original_height": 2000}'
+    write(tmp_path / "set", {"a.png": encoded(picture(96, 64)), "a.json": stated})
+    encode(tmp_path / "set", tmp_path / "cache", model="sdxl", vae=tiny_vae("sdxl"))
+    export_kohya(lc.open(tmp_path / "cache"), tmp_path / "out")
+    with np.load(tmp_path / "out/a_0096x0064_sdxl.npz") as arrays:
+        assert arrays["original_size"].tolist() == [3000, 2000]
+
+
+def test_an_earlier_cache_changes_only_when_asked(tmp_path, shrunk, as_released, through_vae):
+    cache = tmp_path / "cache"
+    as_released(shrunk, cache)
+    assert not {"cls", "original_size"} & lc.open(cache).snapshot.options.keys() and through_vae()
+    summary = encode(shrunk, cache)
+    assert not summary.published and "--original-size metadata" in "".join(summary.warnings)
+    assert encode(shrunk, cache, cls=True, original_size="metadata").published and not through_vae()
+    assert not encode(shrunk, cache).published
+    assert_fresh(shrunk, cache)
+
+
+def test_unset_gives_what_a_new_cache_has():
+    options = merge_options({"model": "builtin"}, {}, ["cls", "original-size"])
+    assert (options.cls, options.original_size) == (True, "metadata")
