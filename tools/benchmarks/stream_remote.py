@@ -12,8 +12,9 @@ import sys
 import tempfile
 import threading
 import warnings
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import latentcache as lc
 from latentcache.storage import open_storage
@@ -43,21 +44,34 @@ class Server(socketserver.ThreadingTCPServer):
     daemon_threads, request_queue_size = True, 128
 
 
+@contextmanager
+def relayed_minio():
+    """A MinIO server, and a relay before it that logs the requests `sent` and the bytes `received`."""
+    program = find_minio() or sys.exit("MinIO was not found. Set MINIO to its program.")
+    with tempfile.TemporaryDirectory() as folder, running_minio(program, Path(folder)) as minio:
+        relay = Server(("127.0.0.1", 0), Relay)
+        relay.target, relay.sent, relay.received = ("127.0.0.1", minio.port), [], []
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        yield minio, relay
+
+
+def through(relay, root):
+    with patch.dict(os.environ, AWS_ENDPOINT_URL_S3=f"http://127.0.0.1:{relay.server_address[1]}"):
+        storage = open_storage(root)
+        storage.exists("latentcache.json")  # which connects
+    return storage
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 256])
     parser.add_argument("--batch-size", type=int, default=2)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", ".*padding")
-    program = find_minio() or sys.exit("MinIO was not found. Set MINIO to its program.")
-    with tempfile.TemporaryDirectory() as folder, running_minio(program, Path(folder)) as minio:
+    with relayed_minio() as (minio, relay):
         cache = write_cache(f"{minio.bucket()}/cache", PARTS, shard_samples=2000)
         size = sum(entry.size for entry in cache.storage.entries())
-        relay = Server(("127.0.0.1", 0), Relay)
-        relay.target, relay.sent, relay.received = ("127.0.0.1", minio.port), [], []
-        threading.Thread(target=relay.serve_forever, daemon=True).start()
-        os.environ["AWS_ENDPOINT_URL_S3"] = f"http://127.0.0.1:{relay.server_address[1]}"
-        storage = open_storage(cache.storage.root)
+        storage = through(relay, cache.storage.root)
         print(f"{len(cache):,} samples, {size / 1e6:.0f} MB, batches of {options.batch_size} (target: 1.1×)")
         for ranks in options.ranks:
             relay.sent.clear()

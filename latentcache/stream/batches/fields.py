@@ -28,7 +28,9 @@ class FieldReader:
     def __init__(self, mix: Mix, options: BatchOptions) -> None:
         self._mix = mix
         self._names = [*dict.fromkeys([*options.metadata, *(name for name in options.captions if name != CAPTION)])]
-        self._added = [_added_among(cache, self._names) for cache in mix.caches]
+        self._all_added = [cache.snapshot.fields.added if cache.snapshot.fields else () for cache in mix.caches]
+        self._added = [[name for name in self._names if name in added] for added in self._all_added]
+        self._in_source = [{name: _source_name(cache, name) for name in self._names} for cache in mix.caches]
         self.caption_fields = _caption_fields(mix.caches, options.captions)
         # For each cache, whether its samples' JSON is read:
         self.needs_json = np.array([len(added) < len(self._names) for added in self._added])
@@ -37,9 +39,15 @@ class FieldReader:
         self, shard: np.ndarray, row: np.ndarray, metadata: list[dict[str, object]], run: Map
     ) -> tuple[dict[str, list[object]], set[str]]:
         """The values of these samples, given their source's metadata; and the names that any of them has."""
-        values = {name: [own.get(name) for own in metadata] for name in self._names}
+        cache_of = self._mix.cache_of[shard]
+        values = {
+            name: [
+                own.get(self._in_source[cache][name]) for own, cache in zip(metadata, cache_of.tolist(), strict=True)
+            ]
+            for name in self._names
+        }
         for number, (cache, added) in enumerate(zip(self._mix.caches, self._added, strict=True)):
-            here = np.flatnonzero(self._mix.cache_of[shard] == number)
+            here = np.flatnonzero(cache_of == number)
             if added and len(here):
                 from latentcache.cache.fields.scattered import fetch_values
 
@@ -47,11 +55,14 @@ class FieldReader:
                 for name in added:
                     for position, value in zip(here.tolist(), fetched[name], strict=True):
                         values[name][position] = value
-        return values, set[str]().union(*metadata, *self._added)
+        found = [name for name in values if any(value is not None for value in values[name])]
+        return values, set(found).union(*metadata, *self._all_added)
 
 
-def _added_among(cache: Cache, names: list[str]) -> list[str]:
-    return [name for name in names if cache.snapshot.fields and name in cache.fields.added]
+def _source_name(cache: Cache, name: str) -> str:
+    """The table renames a source's column that is named like another, as `width` to `source_width`."""
+    field = cache.fields.from_source.get(name) if cache.snapshot.fields else None
+    return field.name if field else name
 
 
 def _caption_fields(caches: Sequence[Cache], asked: Collection[str]) -> CaptionFields:
