@@ -1,6 +1,7 @@
 """Streaming from a real MinIO server, and over HTTP."""
 
 import threading
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from latentcache import LatentStream
 from latentcache.cache import Cache
 from latentcache.storage import open_storage
 from tests.minio import minio  # noqa: F401
+from tests.stream.filtering.rated import rated_cache
 from tests.support import run
 from tests.synthetic import Part, assert_same, assert_true_latents, real, write_cache
 from tests.web import serving, serving_as_hub
@@ -70,3 +72,28 @@ def test_all_ranks_together_download_the_cache_once(tmp_path, monkeypatch, world
     assert sorted(seen) == list(range(8300))
     assert sum(sizes) < 1.1 * sum(entry.size for entry in storage.entries())
     assert len(sizes) < most_requests * 8300
+
+
+def test_a_filter_and_its_stored_selection_work_on_s3(minio, caplog):  # noqa: F811
+    bucket = minio.bucket()
+    cache = rated_cache(f"{bucket}/cache", [Part(30)])
+    filtered = LatentStream(cache, 3, where="number % 5 = 0", rank=0, world_size=2)
+    assert "every rank reads the filter's fields" in caplog.text
+    filtered.save_selection(f"{bucket}/fifth.selection")
+    stored = LatentStream(cache, 3, selection=f"{bucket}/fifth.selection", rank=1, world_size=2)
+    assert sorted(real(filtered) + real(stored)) == list(range(0, 30, 5))
+
+
+def test_a_remote_filter_downloads_only_the_selected_samples(tmp_path, monkeypatch):
+    """Neighbours are near enough to share a request, which must not take in those between them."""
+    cache = rated_cache(tmp_path, [Part(2400, (128, 128))], shard_samples=600)
+    stream, sizes, read = LatentStream(cache, 16, where="number % 2 = 0"), Counter(), cache.storage.read
+
+    def counting(name, start, stop):
+        sizes[name, start] += len(data := read(name, start, stop)) * name.endswith(".tar")
+        return data
+
+    monkeypatch.setattr(cache.storage, "remote", True)
+    monkeypatch.setattr(cache.storage, "read", counting)
+    assert sorted(real(stream)) == list(range(0, 2400, 2))
+    assert 0.4 < sizes.total() / cache.shards["size"].sum() < 0.51

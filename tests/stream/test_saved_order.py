@@ -5,12 +5,16 @@ import shutil
 import tarfile
 from itertools import islice
 
+import pyarrow as pa
 import pytest
 
+import latentcache as lc
 from tests.stream.order1.record import HERE, open_stream, summarise, what_follows
+from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*padding", "ignore:.*never shows")
 CASES = json.loads((HERE / "cases.json").read_text())
+FULL = ROOT / "tests/cache/format1-full"
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +64,29 @@ def test_the_checksum_in_todays_states_never_changes(root):
     assert open_stream(root, CASES["by sample"], rank=0).state_dict()["checksums"] == [
         "c01773257ecf0a2d34b869573b5f57ff"
     ]
+
+
+def test_saved_states_outlive_an_added_field_and_an_added_column(root, tmp_path):
+    for name in ("dogs", "cats"):
+        cache = shutil.copytree(root / name, tmp_path / name)
+        paths = lc.open(cache).table()["path"]
+        lc.add_table(cache, pa.table({"path": paths, "score": range(len(paths))}), on="path")
+        lc.add_text(cache, "clip", text_encoder=FULL / "model", model="sd")
+    for case in (CASES["by sample"], CASES["mixed by weights"], CASES["held out"]):
+        for options in ({}, {"where": "score >= 0"}):
+            following = what_follows(tmp_path, case | {"options": case["options"] | options})
+            for actual, recorded in zip(following, case["following"], strict=True):
+                assert_as_recorded(actual, recorded)
+
+
+def test_a_released_state_with_text_embeddings_outlives_a_field_and_their_loss(tmp_path):
+    cache = shutil.copytree(FULL / "cache", tmp_path / "cache")
+    state = lc.LatentStream(cache, seed=3).state_dict()
+    state |= {"step": 2, "cursors": [2], "lanes": [64], "selection": "dd57d22348d6eb45"}
+    state |= {"checksums": ["19f6cabeb4cb4055a5c480e6fac73a3e"]}  # as the release gave them, before "2.png"
+    lc.add_table(cache, pa.table({"path": ["2.png"], "score": [1]}), on="path")
+    lc.drop(cache, "text")
+    for snapshot in (1, 2, 3):
+        stream = lc.LatentStream(cache, seed=3, snapshot=snapshot)
+        stream.load_state_dict(state)
+        assert [batch["paths"] for batch in stream] == [["2.png"]]
