@@ -28,7 +28,7 @@ FILTERS = {
     "the source's metadata": "similarity > 0.9",
     "a word in the caption": "caption LIKE '%dog%'",
 }
-WORDS = np.array("a the photo painting of dog cat house tree red blue small large on in near street beach".split())
+WORDS = ["a", "the", "photo", "of", "dog", "cat", "house", "tree", "red", "blue", "small", "on", "in", "street"]
 
 
 def repeated_shards(folder, samples):
