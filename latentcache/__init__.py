@@ -13,15 +13,19 @@ _HOMES = {
     "Item": "sources",
     "LatentCacheError": "errors",
     "LatentStream": "stream",
+    "MergeSummary": "pipeline.merging.summary",
     "Source": "sources",
     "Summary": "pipeline",
+    "TableSummary": "pipeline.table.adding",
     "Unit": "sources",
+    "add_table": "pipeline.table.adding",
     "add_text": "pipeline.add_text",
     "decode": "api",
     "denoiser_inputs": "models.denoisers",
     "denoiser_output": "models.denoisers",
     "drop": "cache.maintenance.drop",
     "encode": "pipeline.encode",
+    "merge": "pipeline.merging.merge",
     "open": "api",
 }
 # Written out, since a type checker takes only these as exported.
@@ -32,15 +36,19 @@ __all__ = [
     "Item",
     "LatentCacheError",
     "LatentStream",
+    "MergeSummary",
     "Source",
     "Summary",
+    "TableSummary",
     "Unit",
+    "add_table",
     "add_text",
     "decode",
     "denoiser_inputs",
     "denoiser_output",
     "drop",
     "encode",
+    "merge",
     "open",
 ]
 
@@ -55,6 +63,9 @@ if TYPE_CHECKING:
     from latentcache.pipeline import Summary
     from latentcache.pipeline.add_text import add_text
     from latentcache.pipeline.encode import encode
+    from latentcache.pipeline.merging.merge import merge
+    from latentcache.pipeline.merging.summary import MergeSummary
+    from latentcache.pipeline.table.adding import TableSummary, add_table
     from latentcache.sources import Item, Source, Unit
     from latentcache.stream import LatentStream
 else:

@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from latentcache import __version__
-from latentcache.cli import bench, columns, demo, encode, export, info, models, plan, report, upkeep
+from latentcache.cli import bench, columns, demo, encode, export, info, merge, models, plan, report, table, upkeep
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import plain
 from latentcache.signals import interrupt_on_signals
@@ -26,7 +26,9 @@ for command in (
     demo.demo,
     plan.plan,
     encode.encode,
+    table.add_table,
     columns.add_text,
+    table.query,
     info.info,
     report.report,
     report.preview,
@@ -34,6 +36,7 @@ for command in (
     upkeep.gc,
     upkeep.drop,
     upkeep.copy,
+    merge.merge,
     export.export,
     models.models,
     bench.bench,

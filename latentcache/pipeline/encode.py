@@ -22,6 +22,7 @@ from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import MODULE, Options, is_object, merge_options
 from latentcache.pipeline.guards import need_force
+from latentcache.pipeline.merging.record import what_encode_undoes
 from latentcache.pipeline.plan.features import choose_features
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
 from latentcache.pipeline.roster import Roster
@@ -193,6 +194,9 @@ def _drive(
     if run.scan_only:
         return Driver(job, executors.serving(job), previous, roster).scan_only()
 
+    undone = what_encode_undoes(previous.snapshot) if previous else None
+    if undone:
+        need_force(run, undone)
     identities = Identities(storage, template.snapshot if template else None, run.rehash)
     job, next_snapshot = _identify(job, identities, roster)
     features = choose_features(run.features, previous, None if given["model"] else template, options, identities)

@@ -26,7 +26,7 @@ class Roster:
 
     def _remembered(self, snapshot: Snapshot, fresh: list[Naming]) -> list[Naming]:
         with suppress(LookupError, TypeError):
-            return list(map(_parse, snapshot.options["source_names"]))
+            return list(map(parse_naming, snapshot.options["source_names"]))
         # The first release recorded only where its sources were. Their labels follow from that, except a Source's own.
         places = snapshot.options.get("sources")
         if places == self.places or not isinstance(places, list):
@@ -43,6 +43,6 @@ class Roster:
         return []
 
 
-def _parse(value: dict[str, Any]) -> Naming:
+def parse_naming(value: dict[str, Any]) -> Naming:
     labels = tuple(map(str, value["labels"]))
     return Naming(str(value["location"]), str(value["name"]), str(value["key_label"]), (labels[0], *labels[1:]))

@@ -24,8 +24,11 @@ from tests.tiny import seeded, tiny_vae
 def kl(blocks, channels, **config):
     return seeded(
         lambda: diffusers.AutoencoderKL(
-            **{"down_block_types": ["DownEncoderBlock2D"] * blocks, "up_block_types": ["UpDecoderBlock2D"] * blocks},
-            **{"block_out_channels": [8] * blocks, "latent_channels": channels, "norm_num_groups": 4},
+            down_block_types=["DownEncoderBlock2D"] * blocks,
+            up_block_types=["UpDecoderBlock2D"] * blocks,
+            block_out_channels=[8] * blocks,
+            latent_channels=channels,
+            norm_num_groups=4,
             **config,
         ),
         0,

@@ -111,7 +111,9 @@ def join(tool, folder, file):
 
 def measure(tool, work, file):
     shutil.copytree(work / tool, work / "copy")
-    answer = subprocess.run([sys.executable, __file__, "--join", tool, work / "copy", file], stdout=subprocess.PIPE, check=True)
+    answer = subprocess.run(
+        [sys.executable, __file__, "--join", tool, work / "copy", file], stdout=subprocess.PIPE, check=True
+    )
     shutil.rmtree(work / "copy")
     return json.loads(answer.stdout)
 
@@ -123,7 +125,9 @@ def joins(work, count, rounds):
     lance.write_dataset(Cache(work / "latentcache").table(), work / "lance")
     for kind in ("scores", "captions"):
         write_table(work / "table.parquet", count, kind)
-        runs = [[measure(tool, work, work / "table.parquet") for tool in ("latentcache", "lance")] for _ in range(rounds)]
+        runs = [
+            [measure(tool, work, work / "table.parquet") for tool in ("latentcache", "lance")] for _ in range(rounds)
+        ]
         (ours, memory), (theirs, their_memory) = (map(statistics.median, zip(*each)) for each in zip(*runs))  # noqa: B905
         ratio = f"{ours / theirs:.2f}×"
         yield f"{count:,}", kind, f"{ours:.2f} s", f"{theirs:.2f} s", ratio, *map(byte_size, (memory, their_memory))

@@ -37,7 +37,10 @@ class AdaptedVae(nn.Module):
             again = self._encoded(trial, pixels).mean
         # Only `config` is asked: a module with a `shift_factor` of its own, such as FLUX's, applies it in `encode`.
         constants = {name: part(getattr(module, "config", None), name) for name in _CONSTANTS}
-        self.config: VaeConfig = constants | {"latent_channels": mean.shape[1], "factor": pixels.shape[2] // mean.shape[2]}
+        self.config: VaeConfig = constants | {
+            "latent_channels": mean.shape[1],
+            "factor": pixels.shape[2] // mean.shape[2],
+        }
         self.has_posterior, self.response = logvar is not None, _some_values(mean)
         if (mean - again).norm() > 1e-3 * mean.norm():
             self.response = ()

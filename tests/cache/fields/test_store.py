@@ -105,7 +105,10 @@ def test_values_follow_their_samples_through_random_updates(tmp_path, small_page
         places = [(position, row) for position, shard in enumerate(shards) for row in range(len(shard))]
         chosen = rng.choices(range(len(places)), k=20)
         fetched = fetch_values(paper.fields, ["score", "path"], *np.array(places)[chosen].T)
-        assert fetched == {"score": [scores.get(samples[n][1]) for n in chosen], "path": [samples[n][0] for n in chosen]}
+        assert fetched == {
+            "score": [scores.get(samples[n][1]) for n in chosen],
+            "path": [samples[n][0] for n in chosen],
+        }
 
 
 def test_copies_of_one_image_keep_their_own_values(tmp_path):
