@@ -217,8 +217,7 @@ def encoder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_sequence_of_steps_leaves_what_a_dictionary_says(tmp_path, monkeypatch, encoder, seed):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+def test_any_sequence_of_steps_leaves_what_a_dictionary_says(tmp_path, encoder, seed):
     world = World(tmp_path, seed, encoder)
     steps = {"update": 4, "add_table": 4, "add_text": 2, "merge": 4, "drop": 1, "gc": 2, "move": 1}
     for step in world.random.choices(list(steps), list(steps.values()), k=STEPS):

@@ -49,7 +49,7 @@ class Column:
         return self.name if self.of in (None, CAPTION) else f"{self.name} of {self.of}"
 
     def to_json(self) -> dict[str, Any]:
-        value = {"name": self.name, "kind": self.kind, "recipe": self.recipe, "options": self.options}
+        value: dict[str, Any] = {"name": self.name, "kind": self.kind, "recipe": self.recipe, "options": self.options}
         if self.kind == TEXT:
             value |= {"of": self.of, "empty": self.empty and _empty_json(self.empty), "encoders": self.encoders}
         return value | ({"lines": True} if self.lines else {})

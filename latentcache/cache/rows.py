@@ -51,7 +51,7 @@ def fetch_rows(
     checksums = _row_checksums(buffer.tobytes(), requests.starts, requests.ends - CHECKSUM_BYTES, first_seeds + row)
     unsound = np.flatnonzero(~_are_sound(rows, checksums, tar_sizes))
     rows[unsound] = np.zeros((), rows.dtype)
-    return rows, {sample: row_damage(*shards[shard[sample]], row[sample]) for sample in unsound.tolist()}
+    return rows, {sample: row_damage(*shards[int(shard[sample])], row[sample]) for sample in unsound.tolist()}
 
 
 def row_damage(storage: Storage, shard: Shard, row: int) -> DamageError:
@@ -70,7 +70,8 @@ def _of_one_type(shards: Sequence[Shard], shard: np.ndarray, buffer: np.ndarray,
         dtype, alike = index.row_dtype(*form), np.flatnonzero(form_of == number)
         narrow = gather(buffer, starts[alike], dtype.itemsize).view(dtype)[:, 0]
         for name in dtype.names or ():
-            rows[name][(alike, *map(slice, dtype[name].shape))] = narrow[name]
+            corner = rows[name][:, *map(slice, dtype[name].shape)]
+            corner[alike] = narrow[name]
     return rows
 
 

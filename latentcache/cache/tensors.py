@@ -59,7 +59,7 @@ def join_slots(slots: Sequence[bytes | None]) -> bytes:
     """One file for a companion's sample, from a file for each slot that has a value."""
     if len(slots) == 1 and slots[0]:
         return slots[0]
-    tensors = {}
+    tensors: dict[str, tuple[TensorEntry, bytes]] = {}
     for slot, file in enumerate(slots):
         layout = _layout_of(file) if file else {}
         if layout is None:

@@ -17,6 +17,7 @@ from latentcache.executors.job import Job
 from latentcache.models.families import FAMILIES, get_family
 from latentcache.models.text import ALONE, TextSetup
 from latentcache.models.text.loading import is_alone
+from latentcache.models.text.setup import TextFamily
 from latentcache.options import MODULE, Options, absolute, is_object
 from latentcache.pipeline.accompanying import Companions
 from latentcache.pipeline.embedding import FieldTexts, embed
@@ -92,6 +93,7 @@ class _Request:
         location = given if given is None or is_object(given) else absolute(given)
         known = setup_of(cache, existing[0]) if existing else None
         own_family = FAMILIES.get(cache.snapshot.model)
+        family: TextFamily
         if self.model is not None:
             family = get_family(self.model)
             if not family.has_text:

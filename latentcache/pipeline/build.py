@@ -39,7 +39,8 @@ class Build(Generic[C]):
         self._column, self._maker, self._executors, self._riders = column, maker, executors, riders
         self._job, self._donors = column.job, column.donors
         self._packed: set[str] = set()
-        self._made = {each: np.zeros(each.tensor_ids.shape, bool) for each in (column, *riders)}
+        self._columns: list[TensorColumn] = [column, *riders]
+        self._made = {each: np.zeros(each.tensor_ids.shape, bool) for each in self._columns}
         self._failed = 0
         self.outcome = Outcome()  # of all workers together; its seconds are one worker's
         self.making_seconds = 0.0
@@ -110,7 +111,7 @@ class Build(Generic[C]):
             self._executors.check_stop()
             require_generation(self._job.storage, self._job.generation)
             yield
-            donors = [donor for column in (self._column, *self._riders) for donor in column.donors.all]
+            donors = [donor for column in self._columns for donor in column.donors.all]
             after = len(donors), sum(donor.whole for donor in donors), self._failed
             fruitless = fruitless + 1 if after == before else 0
             if fruitless > _FRUITLESS_TURNS:

@@ -83,7 +83,7 @@ class Driver:
         self._announce(latents.plan)
         if not run.dry_run:
             lists = {str(resolution): each.to_json() for resolution, each in buckets.items()}
-            settled = {"masks": job.options.masks, "pairs": job.options.pairs, "bucket_lists": lists}
+            settled: dict[str, object] = {"masks": job.options.masks, "pairs": job.options.pairs, "bucket_lists": lists}
             settled |= {"classes": catalogue.classes} if catalogue.classes else {}
             self._write(replace(snapshot, options=snapshot.options | settled), latents, columns)
             with suppress(LatentCacheError):  # the snapshot stands without these

@@ -13,7 +13,8 @@ PAGE_BYTES = 64 << 20  # a page takes no further shard once it holds this much
 _GROWTH = 2  # a page joins only about half its number of rows or more, so it is seldom written again
 _THREADS = 4
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def repage(

@@ -83,7 +83,7 @@ class Condition:
 
 def select(fields: Fields, expression: str, beside: Sequence[Fields] = ()) -> np.ndarray:
     """A bit for each sample in stored order, the lowest first. A field that only `beside` has is NULL."""
-    condition, owners = Condition(expression), {}
+    condition, owners = Condition(expression), dict[str, Fields]()
     for each in (fields, *beside):
         spelled = {name.lower() for name in owners}
         owners |= {name: each for name in each.names if name.lower() not in spelled}

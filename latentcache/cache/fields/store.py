@@ -152,7 +152,7 @@ class Fields:
         in_base = {name: name for name in names if name in BASE_COLUMNS}
         in_base |= {name: own_names[field.name] for name, field in from_source.items() if field.name in own_names}
         in_parts = [{name: name for name in names if name in part.fields} for part in page.added]
-        found = {}
+        found: dict[str, pa.ChunkedArray] = {}
         with self.reading():
             for part, wanted in zip((page.base, *page.added), (in_base, *in_parts), strict=True):
                 if wanted:

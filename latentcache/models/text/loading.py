@@ -51,7 +51,7 @@ def load_towers(family: TextFamily, location: TextEncoders) -> Iterator[Tower]:
         location = SimpleNamespace(tokenizer=tokenizer, text_encoder=model)
     for suffix, classes in zip(_SUFFIXES, method_of(family).towers, strict=False):
         tokenizer, model = (getattr(location, name + suffix, None) for name in ("tokenizer", "text_encoder"))
-        if tokenizer is None or not hasattr(model, "config"):
+        if tokenizer is None or model is None or not hasattr(model, "config"):
             wanted = "(tokenizer, model)" if family == ALONE else f"a {family.name} pipeline with all of them loaded"
             raise LatentCacheError(
                 f"The {type(location).__name__} has no tokenizer{suffix} or text_encoder{suffix}. "

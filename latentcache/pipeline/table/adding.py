@@ -17,7 +17,7 @@ from latentcache.cache.fields.store import Fields
 from latentcache.cache.writing import amend, open_to_amend
 from latentcache.errors import UsageError
 from latentcache.phrases import counted
-from latentcache.pipeline.add_text import following_fields
+from latentcache.pipeline.stale_text import refreshed_companions
 from latentcache.pipeline.table import choice
 from latentcache.pipeline.table.matching import Matches, match, require_agreement
 from latentcache.pipeline.table.reading import UserTable, as_field
@@ -50,7 +50,7 @@ class TableSummary:
     @property
     def warnings(self) -> list[str]:
         """All that may need attention, as sentences."""
-        gaps = [
+        gaps: list[tuple[int, str, str, list[Any]]] = [
             (self.unmatched_rows, "row", "matched no sample", self.unmatched_row_examples),
             (self.unmatched_samples, "sample", "got no value", self.unmatched_sample_examples),
         ]
@@ -123,10 +123,9 @@ def join_table(
         summary.replaced = [name for name in changed if name.lower() in map(str.lower, fields.names)]
         file = with_fields(fields, generation, changed, lambda page, _: values(fields.pages[page], changed))
         added = Fields(cache.storage, replace(cache.snapshot, fields=file), cache.shards)
-        with following_fields(cache, generation, added, summary.replaced) as followed:
-            summary.snapshot = amend(cache, generation, followed.tables, fields=file).number
-        summary.published = True
-        summary.notes += map(str, followed.gaps)
+        companions, gaps = refreshed_companions(cache, generation, added, summary.replaced)
+        summary.snapshot, summary.published = amend(cache, generation, companions, fields=file).number, True
+        summary.notes += map(str, gaps)
     return summary
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +11,7 @@ from latentcache.cache.fields.store import Fields
 from latentcache.sources.files.names import split_extension
 from latentcache.sources.files.patterns import is_pattern
 
-Texts = pa.ChunkedArray
+Texts: TypeAlias = pa.ChunkedArray
 
 
 class Spelling(NamedTuple):

@@ -19,9 +19,11 @@ from latentcache.sources.tables.parquet import metadata_rows
 class RowReader:
     """The rows of one file. A fault of the whole file raises `BadInputError`."""
 
-    def __init__(self, tree: Tree, path: str, options: SourceOptions) -> None:
+    def __init__(
+        self, tree: Tree, path: str, options: SourceOptions, file_columns: tuple[str, ...] = FILE_COLUMNS
+    ) -> None:
         self._tree, self._path, self._stated_encoding = tree, path, options.text_encoding
-        self._file_columns = (simplified(options.image_column),) if options.image_column else FILE_COLUMNS
+        self._file_columns = (simplified(options.image_column),) if options.image_column else file_columns
         self.encoding = TextEncoding("utf-8")
         self.numeric: set[str] = set()  # the columns of a CSV that hold nothing but numbers, still as text
 
