@@ -206,7 +206,7 @@ class World:
             np.testing.assert_allclose(batch["features"]["colour"][0], colour, atol=1e-3)
 
     def check_texts(self, cache, by_key, of):
-        shown(self.encoder, cache, captions=of)  # each embedding is transformers' own for the caption beside it
+        shown(self.encoder, cache.storage.root, captions=of)  # each embedding is transformers' own for its caption
         for batch in lc.LatentStream(cache, 1, text="t5", captions=of):
             assert batch["captions"] == [by_key[batch["keys"][0]].get(of) or ""]
 

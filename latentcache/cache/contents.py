@@ -16,7 +16,7 @@ _CONTENT = re.compile("[0-9a-f]{32}")
 _NO_IMAGE = (b"", 0, 0, 0, 0, 0, 0, 0.0, 0.0)  # a companion's content, sizes, fps and frame_start
 
 
-class _Slots(NamedTuple):
+class _SlotPieces(NamedTuple):
     forms: list[int]
     ranges: list[tuple[int, int]]  # in the safetensors member
 
@@ -73,7 +73,7 @@ def _image(text: bytes, variants: int) -> tuple[list[object], tuple[int, int]] |
 
 
 @lru_cache(maxsize=1024)
-def _slots(header: bytes, length: int, count: int, of_image: bool) -> _Slots | None:
+def _slots(header: bytes, length: int, count: int, of_image: bool) -> _SlotPieces | None:
     """An image's slots are its tensors, by name. A companion's are the groups of those with one suffix."""
     layout = parse_layout(header, length)
     if layout is None or (of_image and len(layout) != count):
@@ -85,7 +85,7 @@ def _slots(header: bytes, length: int, count: int, of_image: bool) -> _Slots | N
         groups, forms = [list(slot_layout(layout, slot).values()) for slot in range(count)], [0] * count
     starts = [min((tensor.offset for tensor in group), default=0) for group in groups]
     stops = [max((tensor.offset + tensor.length for tensor in group), default=0) for group in groups]
-    return _Slots(forms, list(zip(starts, stops, strict=True)))
+    return _SlotPieces(forms, list(zip(starts, stops, strict=True)))
 
 
 @cache

@@ -64,7 +64,7 @@ def add_text(
     for field in fields:
         check_name(field, "field")
     OPTIONS["max_tokens"].checked(max_tokens)
-    request = _Request(name, fields, text_encoder, model, None if max_tokens is None else int(max_tokens), lines)
+    request = _ColumnRequest(name, fields, text_encoder, model, None if max_tokens is None else int(max_tokens), lines)
     run = RunOptions(
         force=force,
         rehash=rehash,
@@ -79,7 +79,7 @@ def add_text(
 
 
 @dataclass(frozen=True)
-class _Request:
+class _ColumnRequest:
     name: str
     fields: list[Any]
     text_encoder: Any
@@ -126,7 +126,7 @@ class _Request:
 
 
 def _drive(
-    location: Location | Cache, request: _Request, run: RunOptions, where: ExecutorOptions, executors: Executors
+    location: Location | Cache, request: _ColumnRequest, run: RunOptions, where: ExecutorOptions, executors: Executors
 ) -> Summary:
     started, name = time.perf_counter(), request.name
     generation, stored = open_to_amend(location)
@@ -162,7 +162,7 @@ def _drive(
     return replace(summary, seconds=time.perf_counter() - started)
 
 
-def _check_request(cache: Cache, request: _Request, existing: Sequence[Column], field_count: int) -> None:
+def _check_request(cache: Cache, request: _ColumnRequest, existing: Sequence[Column], field_count: int) -> None:
     name = request.name
     if any(column.kind != TEXT for column in existing) or name in cache.fields.added:
         raise UsageError(f"{name!r} names a {'feature' if existing else 'field'}. Give the embeddings another name.")

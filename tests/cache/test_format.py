@@ -1,60 +1,50 @@
-"""A reader written from docs/format.md alone, on a new cache and on one that the first release wrote."""
+"""A reader written from docs/format.md alone, on new and frozen caches; and what the frozen ones must keep giving."""
 
 import json
 import shutil
-import struct
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import pytest
-from safetensors.numpy import load
-from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh3_128_hexdigest
+import torch
 
 import latentcache as lc
+from tests.cache.format2 import record
+from tests.cache.specification import Reader, slot_of
 from tests.caches import assert_fresh, encode, faults
 from tests.support import make_folder
 
-FORMAT_1 = Path(__file__).parent / "format1"
+HERE = Path(__file__).parent
+FORMAT_1, FORMAT_2 = HERE / "format1", HERE / "format2"
 
 
-def read_by_the_specification(root):
-    data = max(root.glob("snapshots/*.json")).read_bytes()
-    snapshot = json.loads(data)
-    assert data.endswith(xxh3_128_hexdigest(data[:-36]).encode() + b'"\n}\n')
-    data = (root / snapshot["shards"]["name"]).read_bytes()
-    assert xxh3_128_hexdigest(data) == snapshot["shards"]["hash"]
-    table, recipe = load(data), json.dumps(snapshot["recipe"], sort_keys=True, separators=(",", ":")).encode()
-    for row in range(snapshot["shards"]["rows"]):
-        name = table["name"][row].tobytes().hex()
-        base = root / f"shards/{table['width'][row]}x{table['height'][row]}/{name}"
-        tar, index, seed = (
-            base.with_suffix(".tar").read_bytes(),
-            base.with_suffix(".idx").read_bytes(),
-            int(name[-15:], 16),
-        )
-        count, tensors = int(table["count"][row]), int(table["tensor_count"][row])
-        header = (b"LCIX", 1, tensors, count, len(tar), xxh3_128_digest(tar), xxh3_128_digest(recipe))
-        assert struct.unpack("<4sHHIQ16s16sQ", index[:60]) == (*header, xxh3_64_intdigest(index[:52], seed))
-        width = 72 + 16 * tensors
-        for i in range(count):
-            entry = index[60 + i * width :][:width]
-            assert int.from_bytes(entry[-8:], "little") == xxh3_64_intdigest(entry[:-8], seed + 1 + i)
-            key, _, offset, length, tensors_length, _, _, checksum = struct.unpack("<16s16sQIIIIQ", entry[:64])
-            assert xxh3_64_intdigest(tar[offset : offset + length]) == checksum
-            latent = load(tar[offset + 512 :][:tensors_length])["latent"].astype(np.float32)
-            yield key.hex(), (latent - snapshot["normalisation"]["shift"][0]) * snapshot["normalisation"]["scale"][0]
-
-
-@pytest.mark.parametrize("written", ["now", "by the first release"])
-def test_the_specification_is_enough_to_read_a_cache(tmp_path, written):
-    cache = FORMAT_1 / "cache"
+@pytest.mark.parametrize("written", ["now", "format1", "format1-full", "format2"])
+def test_the_specification_is_enough_to_read_the_latents(tmp_path, written):
+    cache = HERE / written / "cache"
     if written == "now":
-        encode(make_folder(tmp_path / "photos"), cache := tmp_path / "cache", logvar=True)
-    expected = dict(read_by_the_specification(cache))
-    streamed = {batch["keys"][0]: batch["latents"][0].numpy() for batch in lc.LatentStream(cache, batch_size=1)}
-    assert streamed.keys() == expected.keys() and len(expected) > 1
-    for key, latent in expected.items():
-        np.testing.assert_array_equal(streamed[key], latent)
+        encode(make_folder(tmp_path / "photos"), cache := tmp_path / "cache", logvar=True, flip=True)
+    reader = Reader(cache)
+    samples = {sample["key"]: sample for sample in reader.samples()}
+    sides = {subset.validation for subset in lc.open(cache).snapshot.subsets}
+    batches = [batch for side in sides for batch in lc.LatentStream(cache, validation=side)]
+    assert {batch["keys"][0] for batch in batches} == samples.keys() and len(samples) > 1
+    for batch in batches:
+        latent = slot_of(samples[batch["keys"][0]], int(batch["flipped"]))["latent"]
+        assert torch.equal(batch["latents"][0], reader.normalised(latent))
+
+
+def test_the_specification_is_enough_to_read_fields_and_columns():
+    reader, cache = Reader(FORMAT_2 / "cache"), lc.open(FORMAT_2 / "cache")
+    names = cache.table().column_names
+    assert [dict.fromkeys(names) | row for row in reader.fields()] == cache.table().to_pylist()
+    samples = {sample["key"]: sample for sample in reader.samples()}
+    for of in ("caption", "recaption"):
+        for batch in lc.LatentStream(cache, captions=of, features="colour"):
+            sample = samples[batch["keys"][0]]
+            embedding = reader.embedding(sample, "text", of, batch["captions"][0])["prompt_embeds"]
+            assert torch.equal(batch["prompt_embeds"][0], embedding.float())
+            feature = slot_of(sample["colour", None], int(batch["flipped"]))["feature"]
+            assert torch.equal(batch["features"]["colour"][0], feature.float())
 
 
 def test_a_cache_of_the_first_release_is_whole_and_needs_no_encoding(tmp_path):
@@ -63,3 +53,21 @@ def test_a_cache_of_the_first_release_is_whole_and_needs_no_encoding(tmp_path):
     assert [skip.path for skip in lc.open(cache).skipped()] == ["empty.png"]
     assert lc.encode(source, cache).encoded == 0
     assert_fresh(source, cache, resolution=32, logvar=True, masks="alpha")
+
+
+def test_the_frozen_format_2_cache_is_whole_and_has_nothing_to_do(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(record.INPUTS, tmp_path / "copy", ignore=shutil.ignore_patterns("cache")))
+    assert faults(shutil.copytree(FORMAT_2 / "cache", "cache")) == []
+    summary = lc.encode(record.SOURCES, "cache", features={"colour": record.COLOUR})
+    assert (summary.published, summary.encoded, summary.captions_encoded) == (False, 0, 0)
+    assert not any(summary.features_encoded.values())
+
+
+def test_a_filtered_state_of_format_2_is_followed_by_the_same_batches():
+    saved, stream = (
+        json.loads((FORMAT_2 / "stream.json").read_text()),
+        lc.LatentStream(FORMAT_2 / "cache", **record.STREAM),
+    )
+    stream.load_state_dict(saved["state"])
+    for actual, recorded in zip(record.summarise(islice(stream, record.STEPS_AFTER)), saved["following"], strict=True):
+        assert actual == recorded | {"sums": pytest.approx(recorded["sums"], abs=1e-3)}

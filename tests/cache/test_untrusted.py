@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -108,7 +109,7 @@ def test_links_lead_no_write_or_delete_outside(cache, tmp_path):
     with pytest.raises(lc.LatentCacheError, match="links outside"):
         encode(make_folder(tmp_path / "photos", 3, first=3), cache)
     opened = lc.open(cache)
-    publish(opened.storage, 1, opened.snapshot, np.zeros(0, opened.shards.dtype), [], {})
+    publish(opened.storage, 1, replace(opened.snapshot, fields=None), np.zeros(0, opened.shards.dtype), [], {})
     collect(opened.storage, find_garbage(opened.storage, grace_days=0))
     assert files(outside) == before
 

@@ -15,7 +15,7 @@ from tests.tiny import tiny_vae
 
 # As if no extra were installed.
 BASE_INSTALL = (
-    "import sys; sys.modules.update(dict.fromkeys(['transformers', 'accelerate', 'peft', 'pyarrow', 'ftfy']));"
+    "import sys; sys.modules.update(dict.fromkeys(['transformers', 'accelerate', 'peft', 'ftfy']));"
     "from latentcache.cli import main; main()"
 )
 

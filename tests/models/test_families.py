@@ -193,6 +193,6 @@ def test_an_unknown_family_names_the_nearest():
 
 
 def test_the_command_lists_every_family():
-    assert [line.split()[0] for line in run("models").stdout.splitlines()[1:]] == list(FAMILIES)
+    assert [line.split()[0] for line in run("models").stdout.splitlines()[1:]] == [*FAMILIES, "custom"]
     sana = next(row for row in json.loads(run("models", "--json").stdout) if row["name"] == "sana")
     assert (sana["channels"], sana["factor"], sana["multiple"]) == (32, 32, 32)

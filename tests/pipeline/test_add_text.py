@@ -129,7 +129,7 @@ def test_a_replaced_field_serves_nothing_stale_and_embeds_only_what_changed(cach
     embedded()
     add_text(cache)
     assert embedded() == ["new"] and shown(t5, cache, captions="recaption") == values
-    with pytest.raises(lc.UsageError, match="t5 cannot embed the field recaption"):
+    with pytest.raises(lc.LatentCacheError, match="t5 cannot embed the field recaption"):
         recaption(cache, {"001.png": 7})
 
 
@@ -254,7 +254,7 @@ import os, signal
 import latentcache as lc
 from latentcache.cache import ShardWriter
 close = ShardWriter.close
-ShardWriter.close = lambda self: (close(self), os.kill(os.getpid(), signal.SIGKILL))
+ShardWriter.close = lambda self: (close(self), self.count > 1 and os.kill(os.getpid(), signal.SIGKILL))[0]
 lc.add_text({str(cache)!r}, "t5", {str(t5.folder)!r})
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=300).returncode == -signal.SIGKILL

@@ -127,28 +127,28 @@ def test_a_filter_leaves_well_filled_shards(tmp_path, share):
         {"default": 40 // share},
     )
     assert contents(merged).keys() < contents(cache).keys()
-    full, counts = lc.open(cache).shards["count"].max(), lc.open(merged).shards["count"]
+    full, counts = int(lc.open(cache).shards["count"].max()), lc.open(merged).shards["count"]
     assert counts.max() <= full + 1
     assert len(counts) <= -(-2 * summary.samples // full)
 
 
 def test_fields_that_only_some_inputs_have_are_null_and_unlike_types_are_refused(tmp_path, caplog):
     a, b = make(tmp_path, "a", 3), make(tmp_path, "b", 3, first=2, named_from=5)  # they share picture 2
-    score(a), score(a, "only")
+    score(a), score(a, "alone")
     score(b, value=lambda seed: seed + 0.5)
-    summary = merge([a, b], tmp_path / "merged", where="only IS NULL OR only > 0")
-    rows = lc.open(tmp_path / "merged").table(["source", "score", "only"]).to_pylist()
+    summary = merge([a, b], tmp_path / "merged", where="alone IS NULL OR alone > 0")
+    rows = lc.open(tmp_path / "merged").table(["source", "score", "alone"]).to_pylist()
     expected = [("a", 1, 1), ("a", 2, 2), ("b", 2.5, None), ("b", 3.5, None), ("b", 4.5, None)]
     assert sorted(tuple(row.values()) for row in rows) == expected
-    assert summary.lacking == {"only": 3}
-    assert f"The field only is null for the samples of {b}" in caplog.text
+    assert summary.lacking == {"alone": 3}
+    assert f"The field alone is null for the samples of {b}" in caplog.text
 
     score(b, value=str)
     with pytest.raises(UsageError, match=r"'score' is int64 in .* and string in"):
         merge([a, b], tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
     merge([a, b], tmp_path / "without", without="score")
-    assert list(lc.open(tmp_path / "without").fields.added) == ["only"]
+    assert list(lc.open(tmp_path / "without").fields.added) == ["alone"]
 
 
 def test_columns_follow_and_those_of_some_inputs_are_reported(tmp_path, caplog):

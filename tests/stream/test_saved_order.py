@@ -71,7 +71,7 @@ def test_saved_states_outlive_an_added_field_and_an_added_column(root, tmp_path)
         cache = shutil.copytree(root / name, tmp_path / name)
         paths = lc.open(cache).table()["path"]
         lc.add_table(cache, pa.table({"path": paths, "score": range(len(paths))}), on="path")
-        lc.add_text(cache, "clip", text_encoder=FULL / "model", model="sd")
+        lc.add_text(cache, "clip", text_encoder=FULL / "model", model="sd15")
     for case in (CASES["by sample"], CASES["mixed by weights"], CASES["held out"]):
         for options in ({}, {"where": "score >= 0"}):
             following = what_follows(tmp_path, case | {"options": case["options"] | options})

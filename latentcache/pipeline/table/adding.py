@@ -19,7 +19,7 @@ from latentcache.errors import UsageError
 from latentcache.phrases import counted
 from latentcache.pipeline.stale_text import refreshed_companions
 from latentcache.pipeline.table import choice
-from latentcache.pipeline.table.matching import Matches, match, require_agreement
+from latentcache.pipeline.table.matching import JoinedRows, match, require_agreement
 from latentcache.pipeline.table.reading import UserTable, as_field
 from latentcache.pipeline.table.spellings import Texts, spellings
 from latentcache.sources.tables.columns import find_column, list_columns
@@ -136,7 +136,7 @@ def _as_text(column: pa.ChunkedArray, name: str, label: str) -> Texts:
         raise UsageError(f"{label} has {column.type} in its column {name!r}. Write that column as text.") from None
 
 
-def _has_same_captions(fields: Fields, matches: Matches, captions: pa.ChunkedArray) -> bool:
+def _has_same_captions(fields: Fields, matches: JoinedRows, captions: pa.ChunkedArray) -> bool:
     """As they are in the dataset's own table, or in one that came from `query`."""
     if captions.type.num_fields:
         return False
@@ -161,7 +161,7 @@ def _nothing_matched(fields: Fields, join: choice.Join, names: Texts, label: str
     )
 
 
-def _summary(fields: Fields, join: choice.Join, names: Texts, matches: Matches, notes: list[str]) -> TableSummary:
+def _summary(fields: Fields, join: choice.Join, names: Texts, matches: JoinedRows, notes: list[str]) -> TableSummary:
     unused, without = np.flatnonzero(~matches.used), np.flatnonzero(matches.row_of_sample < 0)
     places = zip(*fields.page_rows(without[:_EXAMPLES]), strict=True)
     examples = [fields.read(fields.pages[page], ["path"])["path"][row].as_py() for page, row in places]

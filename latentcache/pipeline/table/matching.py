@@ -15,16 +15,16 @@ NO_ROW = -1
 
 
 @dataclass
-class Matches:
+class JoinedRows:
     row_of_sample: np.ndarray
     used: np.ndarray  # for each row, whether it names a sample
     twins: list[np.ndarray] = field(default_factory=list)  # pairs of rows that name one sample
     guess: str | None = None
 
 
-def match(fields: Fields, names: Texts, spellings: Iterable[Spelling], label: str) -> Matches:
+def match(fields: Fields, names: Texts, spellings: Iterable[Spelling], label: str) -> JoinedRows:
     """Each spelling is tried on the rows that are still unused."""
-    matches = Matches(np.full(len(fields), NO_ROW, np.int64), np.zeros(len(names), bool))
+    matches = JoinedRows(np.full(len(fields), NO_ROW, np.int64), np.zeros(len(names), bool))
     for spelling in spellings:
         if spelling.guess and matches.used.any():
             break
@@ -50,7 +50,7 @@ def match(fields: Fields, names: Texts, spellings: Iterable[Spelling], label: st
     return matches
 
 
-def require_agreement(matches: Matches, names: Texts, values: dict[str, pa.Array], label: str) -> None:
+def require_agreement(matches: JoinedRows, names: Texts, values: dict[str, pa.Array], label: str) -> None:
     first, second = np.concatenate(matches.twins, axis=1)
     for column, array in values.items():
         one, other = array.take(first), array.take(second)

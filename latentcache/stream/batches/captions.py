@@ -11,16 +11,16 @@ _LINE, _TAGS, _FIELD, _ENTRY = range(4)
 _BITS = 1 << 64
 
 
-class Choice(NamedTuple):
+class ChosenCaption(NamedTuple):
     field: str | None  # None if the sample has no caption at all
     text: str
 
 
-def choose(values: Mapping[str, object], bits: int, options: BatchOptions) -> Choice:
+def choose(values: Mapping[str, object], bits: int, options: BatchOptions) -> ChosenCaption:
     """One of the fields that have a value, by their shares; then one of a list's entries, or a string's lines."""
     offered = {field: texts for field in options.captions if (texts := entries(values.get(field)))}
     if not offered:
-        return Choice(None, "")
+        return ChosenCaption(None, "")
     point = draw(bits, _FIELD) / _BITS * sum(options.captions[field] for field in offered)
     for field in offered:
         point -= options.captions[field]
@@ -28,8 +28,8 @@ def choose(values: Mapping[str, object], bits: int, options: BatchOptions) -> Ch
             break
     texts = offered[field]
     if isinstance(values[field], list):
-        return Choice(field, texts[draw(bits, _ENTRY) % len(texts)])
-    return Choice(field, pick_line(texts[0], bits) if options.pick_line else texts[0])
+        return ChosenCaption(field, texts[draw(bits, _ENTRY) % len(texts)])
+    return ChosenCaption(field, pick_line(texts[0], bits) if options.pick_line else texts[0])
 
 
 def pick_line(caption: str, bits: int) -> str:

@@ -77,7 +77,6 @@ class Mix:
         self.buckets = [Size(*sides) for sides in self.shards[["width", "height"]][bucket_shards].tolist()]
         samples = np.add.reduceat(self.counts, bucket_shards)
         self.sample_bytes = self.mean_by_bucket(self.shards["size"])
-        self.text_bytes = self.mean_by_bucket(self.shards["text_size"])
         longest_block = np.minimum(BLOCK_BYTES // self.sample_bytes, samples // MIN_BLOCKS)
         self.blocks = np.where(samples < SMALL_BUCKET, 1, longest_block).clip(1, BLOCK_SAMPLES).astype(np.int64)
 

@@ -98,7 +98,6 @@ def test_numbers_that_are_ambiguous_stay_text_with_a_warning(cache, tmp_path):
         (lambda path: f"/mnt/photos/2024/photos/{path}", False),
         (lambda path: "D:\\data\\photos\\" + path.replace("/", "\\"), False),
         (lambda path: path.removesuffix(".png"), True),
-        (lambda path: path[-7:-4], True),
         (str.upper, True),
     ],
 )
@@ -106,6 +105,12 @@ def test_paths_are_found_however_they_are_spelled(cache, spell, is_guess):
     summary = lc.add_table(cache, pa.table(scores(map(spell, PATHS))))
     assert values(cache) == SCORES
     assert any("were compared" in warning for warning in summary.warnings) == is_guess
+
+
+@pytest.mark.parametrize("table", [{"path": ["003.png"]}, {"path": ["003"]}, {"key": ["003"]}])
+def test_a_bare_name_is_looked_for_in_every_folder_with_a_warning(cache, table):
+    assert "were compared" in lc.add_table(cache, pa.table(table | {"score": [7]})).warnings[-1]
+    assert values(cache) == dict.fromkeys(PATHS) | {"sub/003.png": 7}
 
 
 def test_joins_by_key_by_id_and_by_a_named_column(made, cache):

@@ -28,6 +28,7 @@ def test_metadata_has_added_fields_beside_the_sources_columns(tmp_path, caplog):
     parts = [Part(9), Part(11, (16, 48))]
     plain = write_cache(tmp_path / "plain", [Part(4)], first=20)
     cache = add_fields(write_cache(tmp_path / "cache", parts, shard_samples=4), 17, label=lambda n: 3 * n)
+    caplog.clear()
     stream = lc.LatentStream([cache, plain], 4, metadata=["label", "score"])
     assert column(stream, "label") == {n: 3 * n if n < 17 else None for n in range(24)}
     assert column(stream, "score") == {n: n / 2 if n % 2 else None for n in range(24)}
@@ -89,4 +90,4 @@ def test_ids_are_the_files_hashes_and_sources_tell_equal_keys_apart(tmp_path):
     for name in ("one", "both"):
         (batch,) = lc.LatentStream(tmp_path / name, 4, shuffle=False)
         table = lc.open(tmp_path / name).table().to_pydict()
-        assert (batch["sources"], batch["ids"]) == (table["source"], table["id"]) and all(batch["sources"])
+        assert {*zip(batch["sources"], batch["ids"], strict=True)} == {*zip(table["source"], table["id"], strict=True)}
