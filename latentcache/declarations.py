@@ -6,6 +6,7 @@ behaviour. The command line reads this file for `--help`, so it imports nothing 
 
 from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, field, fields
+from functools import partial
 from typing import Any, TypeVar
 
 from latentcache.checks import boolean, check_choice, number, whole_number
@@ -14,8 +15,8 @@ from latentcache.sizes import Size
 
 T = TypeVar("T")
 
-MODEL, BUCKETS, SOURCE, STORED, UPDATING, RUNNING = "Model", "Buckets", "Source", "Stored", "Updating", "Running"
-GROUPS = (MODEL, BUCKETS, SOURCE, STORED, UPDATING, RUNNING)
+GROUPS = ("Model", "Buckets", "Video", "Source", "Stored", "Updating", "Running")
+MODEL, BUCKETS, VIDEO, SOURCE, STORED, UPDATING, RUNNING = GROUPS
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,11 @@ def option(default: T, group: str, help: str, **details: Any) -> T:
     return field(default=default, metadata={"group": group, "help": help, **details})
 
 
-def _parse_resolutions(text: str) -> list[int]:
+def _parse_numbers(flag: str, examples: str, text: str) -> list[int]:
     try:
         return [int(part) for part in text.split(",")]
     except ValueError:
-        raise UsageError(f"--resolution {text} is not a number. Write 1024, or 512,768,1024.") from None
+        raise UsageError(f"{flag} {text} is not a number. Write {examples}.") from None
 
 
 def _parse_features(texts: list[str]) -> dict[str, str]:
@@ -168,8 +169,18 @@ class CacheFields(Checked):
         BUCKETS,
         "The side of the square bucket, or several. Default: the model's.",
         metavar="N[,N]",
-        parse=_parse_resolutions,
+        parse=partial(_parse_numbers, "--resolution", "1024, or 512,768,1024"),
     )
+    frames: tuple[int, ...] | None = option(
+        None,
+        VIDEO,
+        "Take clips of these lengths from videos, such as 1,33,81. 1 is for stills.",
+        metavar="N[,N]",
+        parse=partial(_parse_numbers, "--frames", "81, or 1,33,81"),
+    )
+    fps: float | None = option(None, VIDEO, "The clips' frames a second. Default: the model's.", within=(0.001, 1000))
+    clips: str = option("head", VIDEO, "Which clips each video gives.", metavar="head|chunk|uniform:N")
+    image_condition: bool = option(False, VIDEO, "Store what an image-to-video model needs of the first frame.")
     background: tuple[int, int, int] = option(
         (255, 255, 255), SOURCE, "The colour behind transparency. Default: white.", metavar="COLOUR"
     )
@@ -237,4 +248,4 @@ def _declared_in(*classes: type[Checked]) -> dict[str, Option]:
 
 OPTIONS = _declared_in(CacheFields, BucketFields, SourceFields, RunOptions)
 REMEMBERED = _declared_in(CacheFields, BucketFields, SourceFields)
-PLANNED = {name: each for name, each in REMEMBERED.items() if each.counts or each.group in (SOURCE, BUCKETS)}
+PLANNED = {name: each for name, each in REMEMBERED.items() if each.counts or each.group in (SOURCE, BUCKETS, VIDEO)}

@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 from latentcache.buckets import BucketOptions
+from latentcache.buckets.lengths import Clipping
 from latentcache.checks import whole_number
-from latentcache.declarations import REMEMBERED, CacheFields
+from latentcache.declarations import OPTIONS, REMEMBERED, CacheFields
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.images import parse_colour
 from latentcache.models.families import CUSTOM, FAMILIES, Family, custom_family, get_family
@@ -17,6 +18,7 @@ from latentcache.sources import FROM_ITEMS, SourceOptions
 
 MODULE = "<module>"  # stands for a model that was passed as an object
 _SAMPLES_PER_SHARD = 100_000
+_MOST_FRAMES = 65_536
 # The first release's options. Any other is stored only when it is not at its default.
 _ALWAYS_STORED = {
     *("caption_column", "caption_ext", "default_caption", "image_column", "masks", "pairs"),
@@ -26,6 +28,8 @@ _ALWAYS_STORED = {
 }
 # Their defaults are what the first release did, so that an upgrade changes no cache. A new cache does better.
 _FOR_A_NEW_CACHE: dict[str, Any] = {"cls": True, "original_size": "metadata"}
+_FOR_A_NEW_CACHE_OF_CLIPS = {"step": 32}  # which gives the sizes that Wan is trained at, 832x480 and 1280x704
+_NEED_FRAMES = ("fps", "clips", "image_condition")
 
 
 class RecordedSql(str):
@@ -34,7 +38,7 @@ class RecordedSql(str):
 
 @dataclass(frozen=True)
 class Options(CacheFields, BucketOptions, SourceOptions):
-    """`resolution` is kept as a sorted tuple, and `background` as red, green and blue."""
+    """`resolution` and `frames` are kept as sorted tuples, and `background` as red, green and blue."""
 
     latent_form: tuple[int, int, int] | None = None  # a custom model's channels, factor and multiple, from its VAE
 
@@ -46,8 +50,7 @@ class Options(CacheFields, BucketOptions, SourceOptions):
         if self.where is not None and not (isinstance(self.where, str) and self.where.strip()):
             raise UsageError(f'--where needs an expression such as "aesthetic > 5", not {self.where!r}.')
         if self.resolution is not None:
-            sides = self.resolution if isinstance(self.resolution, tuple) and self.resolution else [self.resolution]
-            self._keep("resolution", tuple(sorted({whole_number("--resolution", side, 8, 16_384) for side in sides})))
+            self._keep("resolution", _sorted_numbers("--resolution", self.resolution, 8, 16_384))
             if len(self.resolution) > 1 and isinstance(self.buckets, tuple):
                 raise UsageError("A list of buckets has one resolution. Give one --resolution, or leave out --buckets.")
         colour = self.background if isinstance(self.background, str) else ",".join(map(str, self.background))
@@ -59,6 +62,18 @@ class Options(CacheFields, BucketOptions, SourceOptions):
                     f"The model {self.model} has no text encoder. "
                     "Leave out --text-embeddings; `latentcache add-text` takes any."
                 )
+        self._settle_video()
+
+    def _settle_video(self) -> None:
+        if self.frames is None:
+            for name in _NEED_FRAMES:
+                if getattr(self, name) != OPTIONS[name].default:
+                    raise UsageError(
+                        f"{OPTIONS[name].flag} is for videos. Turn them on with --frames, such as 1,33,81."
+                    )
+            return
+        self._keep("frames", _sorted_numbers("--frames", self.frames, 1, _MOST_FRAMES))
+        self._keep("clips", Clipping.parse(self.frames, self.clips).rule)
 
     @property
     def family(self) -> Family:
@@ -118,17 +133,26 @@ def merge_options(stored: Mapping[str, Any], given: Mapping[str, object], unset:
     new = {name: _storable(name, value) for name, value in given.items() if value is not None}
     if "model" in new and get_family(new["model"]).name != stored.get("model"):
         forgotten |= {"vae", "text_encoder", "max_tokens", "latent_form"}
+    if "frames" in forgotten and "frames" not in new:
+        forgotten |= set(_NEED_FRAMES)
     forgotten |= {name for name in ("masks", "pairs") if stored.get(name) == FROM_ITEMS}  # each scan tells anew
     if "text_encoder" in new:
         new.setdefault("text_embeddings", True)
     kept = {name: value for name, value in _remembered(stored).items() if name not in forgotten}
     fresh = {name: value for name, value in _FOR_A_NEW_CACHE.items() if not stored or name in forgotten}
+    if "frames" in new and not stored:
+        fresh |= _FOR_A_NEW_CACHE_OF_CLIPS
     try:
         options = Options(**fresh | kept | new)
         json.dumps(options.to_json())
     except (TypeError, AttributeError) as error:
         raise UsageError(f"An option has the wrong type: {error}.") from error
     return options
+
+
+def _sorted_numbers(flag: str, one_or_many: object, least: int, most: int) -> tuple[int, ...]:
+    numbers = one_or_many if isinstance(one_or_many, tuple) and one_or_many else [one_or_many]
+    return tuple(sorted({whole_number(flag, each, least, most) for each in numbers}))
 
 
 def same_json(a: object, b: object) -> bool:

@@ -20,6 +20,7 @@ from latentcache.cache.sample import Sample
 from latentcache.cache.snapshot import Subset, read_snapshot
 from latentcache.cache.tables import Skip, count_by_bucket
 from latentcache.errors import DamageError, LatentCacheError, MissingError
+from latentcache.sizes import Bucket
 from latentcache.storage import Location, Storage, open_storage
 
 if TYPE_CHECKING:
@@ -153,8 +154,7 @@ class Cache:
         return [
             self.storage.url(tables.shard_of(row).tar)
             for row in self.shards
-            if chosen[row["subset"]]
-            and bucket in (None, layout.bucket_name(row["width"], row["height"], row["frames"]))
+            if chosen[row["subset"]] and bucket in (None, Bucket(row["width"], row["height"], row["frames"]).name)
         ]
 
     def webdataset(

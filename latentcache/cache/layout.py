@@ -4,6 +4,7 @@ import re
 import secrets
 
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.sizes import Bucket
 from latentcache.storage import Storage
 
 MARKER = "latentcache.json"
@@ -36,12 +37,8 @@ def generation_of(name: str) -> int:
     return int(name[:8], 16)
 
 
-def bucket_name(width: int, height: int, frames: int = 1) -> str:
-    return f"{width}x{height}" if frames == 1 else f"{width}x{height}x{frames}"
-
-
 def bucket_folder(width: int, height: int, frames: int = 1) -> str:
-    return f"shards/{bucket_name(width, height, frames)}"
+    return f"shards/{Bucket(width, height, frames).name}"
 
 
 def snapshot_file(number: int) -> str:

@@ -15,6 +15,7 @@ from latentcache.errors import DamageError
 from latentcache.sizes import Corner, Size
 
 LATENT, LOGVAR, PAIR, PAIR_LOGVAR, MASK = "latent", "logvar", "pair", "pair_logvar", "mask"
+CONDITION = "condition"  # the latent of a clip that is grey after its first frame
 
 # What a stranger's JSON can raise on its way to becoming typed values.
 JSON_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -49,7 +50,7 @@ class Description(NamedTuple):
     metadata: dict[str, object]
     content: str  # the hash of the image's file, in hexadecimal
     file_size: Size  # `original`, unless the file is a shrunken copy
-    fps: float = 0.0  # a clip's rate, and where it begins in its video
+    fps: float = 0.0  # a clip's rate, and the frames at that rate that come before it in its video
     frame_start: float = 0.0
 
 
@@ -81,6 +82,8 @@ class Sample:
         bucket: Sequence[int],
         crops: Sequence[Sequence[int]],
         file_size: Sequence[int] | None = None,
+        fps: float = 0.0,
+        frame_start: int = 0,
     ) -> Self:
         """This runs for every sample, so it takes what the pipeline has at hand.
 
@@ -88,12 +91,13 @@ class Sample:
         """
         rows = ",".join([f"[{top},{left},{flipped:d}]" for top, left, flipped in crops])
         shrunken = "" if file_size is None else f'"file_size":[{file_size[1]},{file_size[0]}],'
+        timing = f'"fps":{fps!r},"frame_start":{frame_start},' if fps else ""
         entries = (
             f'"path":{path_json},'
             f'"original_size":[{original[1]},{original[0]}],'
             f'"resized_size":[{resized[1]},{resized[0]}],'
             f'"target_size":[{bucket[1]},{bucket[0]}],'
-            f'"crops":[{rows}],{shrunken}'
+            f'"crops":[{rows}],{shrunken}{timing}'
             f'"metadata":{metadata_json},'
             f'"content":"{content.hex()}",'
         )

@@ -11,15 +11,15 @@ from latentcache.cache import format1, index, layout
 from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, Column
 from latentcache.cache.damage import damage
 from latentcache.cache.fields.record import FieldsFile
-from latentcache.cache.sample import JSON_ERRORS, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.cache.sample import CONDITION, JSON_ERRORS, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.cache.sealed import FORMAT, MAX_BYTES, seal, unseal
-from latentcache.cache.tables import TableFile
+from latentcache.cache.tables import MAX_FRAMES, TableFile
 from latentcache.hashing import digest_json
 from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
 
 MAX_REPEATS = 1_000_000
-KINDS = (LATENT, LOGVAR, PAIR, PAIR_LOGVAR, MASK)
+KINDS = (LATENT, LOGVAR, PAIR, PAIR_LOGVAR, MASK, CONDITION)
 _HASH = re.compile("[0-9a-f]{32}")
 _MAX_FOLD = 16
 _LATEST_DATE = 1e11  # in seconds; `datetime` fails on much later ones
@@ -76,6 +76,7 @@ class Snapshot:
     lineage: str = field(default_factory=lambda: secrets.token_hex(16))  # shared by a cache's snapshots and its copies
     kinds: tuple[str, ...] = ()  # of the tensors that each variant of a sample has
     variants: int = 0
+    frame_factor: int = 0  # the VAE's stride in time; 0 unless this is a cache of clips
     fields: FieldsFile | None = None
     columns: tuple[Column, ...] = ()
     buckets: dict[str, int] = field(default_factory=dict, compare=False)  # for other readers; `Cache.buckets` is ours
@@ -101,6 +102,7 @@ class Snapshot:
         """One that was read keeps its bytes, so that its copy has the same format and checksum."""
         if self._stored:
             return self._stored
+        time = {"frame_factor": self.frame_factor} if self.frame_factor else {}
         return seal(
             {
                 "number": self.number,
@@ -109,7 +111,7 @@ class Snapshot:
                 "model": self.model,
                 "recipe": self.recipe,
                 "normalisation": self.normalisation.to_json(),
-                "tensors": {"kinds": self.kinds, "variants": self.variants},
+                "tensors": {"kinds": self.kinds, "variants": self.variants} | time,
                 "buckets": self.buckets,
                 "subsets": list(map(asdict, self.subsets)),
                 "shards": asdict(self.shards),
@@ -149,6 +151,9 @@ def _parse(header: dict[str, Any]) -> Snapshot:
     kinds, variants = tuple(header["tensors"]["kinds"]), int(header["tensors"]["variants"])
     if not (LATENT in kinds and set(kinds) <= set(KINDS) and 0 < len(kinds) * variants <= index.MAX_TENSORS):
         raise ValueError("tensors")
+    frame_factor = int(header["tensors"].get("frame_factor", 0))
+    if not 0 <= frame_factor <= MAX_FRAMES:
+        raise ValueError("frame_factor")
     columns = tuple(map(Column.from_json, header["columns"]))
     check_columns(columns)
     return Snapshot(
@@ -162,6 +167,7 @@ def _parse(header: dict[str, Any]) -> Snapshot:
         lineage=str(header["lineage"]),
         kinds=kinds,
         variants=variants,
+        frame_factor=frame_factor,
         fields=FieldsFile.from_json(header["fields"]) if header["fields"] else None,
         columns=columns,
         buckets=dict(header["buckets"]),

@@ -16,6 +16,7 @@ from latentcache.cache.reader import is_whole
 from latentcache.cache.shard import LEAST_SPAN_BYTES
 from latentcache.errors import MissingError
 from latentcache.hashing import ID, digest
+from latentcache.sizes import Bucket
 from latentcache.storage import Storage
 
 MAX_TABLE_BYTES = 512 << 20  # eight million shards without a column
@@ -115,7 +116,7 @@ def count_by_bucket(
     codes, bucket_of = np.unique(codes, return_inverse=True)
     buckets = map(tuple, np.transpose(np.unravel_index(codes, sides)).tolist())
     totals = sorted(zip(buckets, np.bincount(bucket_of, counts), strict=True), key=lambda each: each[0][0] / each[0][1])
-    return {layout.bucket_name(*bucket): int(total) for bucket, total in totals}
+    return {Bucket(*bucket).name: int(total) for bucket, total in totals}
 
 
 def skipped_bytes(skips: Iterable[Skip]) -> bytes:

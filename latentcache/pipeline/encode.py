@@ -82,6 +82,11 @@ def encode(  # type: ignore[empty-body]
     min_bucket_size: int | None = None,
     min_side: int | None = None,
     max_side: int | None = None,
+    # Video
+    frames: int | Sequence[int] | None = None,
+    fps: float | None = None,
+    clips: str | None = None,
+    image_condition: bool | None = None,
     # Source
     background: str | Sequence[int] | None = None,
     max_pixels: int | None = None,

@@ -91,12 +91,12 @@ def test_this_release_finds_nothing_to_do(thaw, name):
 
 # In which file, before which text, to insert what.
 LATER_RELEASE = [
-    ("declarations.py", "    flip: bool", "    frames: int = option(1, STORED, '')\n"),
+    ("declarations.py", "    flip: bool", "    views: int = option(1, STORED, '')\n"),
     ("declarations.py", "    step: int", "    rounding: str = option('down', BUCKETS, '')\n"),
-    ("declarations.py", "    masks: str", "    clips: str = option('head', SOURCE, '')\n"),
-    ("pipeline/recipe.py", '"dtype": options.dtype,', '"video": options.frames > 1, '),
+    ("declarations.py", "    masks: str", "    tracks: str = option('head', SOURCE, '')\n"),
+    ("pipeline/recipe.py", '"dtype": options.dtype,', '"stereo": options.views > 1, '),
     ("models/vae/architectures.py", '"act_fn", "norm_num_groups"', '"a_later_setting", '),
-    ("buckets/buckets.py", '"rule": self._rule,', '"frames": [1], '),
+    ("buckets/buckets.py", '"rule": self._rule,', '"views": [1], '),
 ]
 
 
@@ -116,9 +116,9 @@ for name, sources in {FROZEN!r}.items():
     os.chdir({str(tmp_path)!r} + "/" + name)
     assert not lc.encode(sources, "cache").published
     assert lc.encode(sources, "copy", reuse="cache").encoded == 0
-    assert "frames" not in lc.open("copy").snapshot.options
+    assert "views" not in lc.open("copy").snapshot.options
     try:
-        lc.encode(sources, "cache", frames=2)
+        lc.encode(sources, "cache", views=2)
     except lc.LatentCacheError as error:
         print(error)
 os.chdir("../format1")
@@ -127,7 +127,7 @@ assert lc.open("new").snapshot.recipe_id == lc.open("cache").snapshot.recipe_id
 """
     result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("differs in video") == 2
+    assert result.stdout.count("differs in stereo") == 2
 
 
 def test_a_cache_that_was_given_loose_switches_keeps_its_latents(tmp_path, monkeypatch, through_vae):
