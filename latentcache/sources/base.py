@@ -22,7 +22,7 @@ class Unit(NamedTuple):
 
 @dataclass(slots=True)
 class Item:
-    """One image with all that belongs to it, or an input that cannot be used."""
+    """One image or video with all that belongs to it, or an input that cannot be used."""
 
     name: str  # unique in its source: the path that batches report
     image: File = b""  # the encoded file
@@ -35,6 +35,7 @@ class Item:
     problem: str | None = None  # why the input is skipped
     warning: str | None = None  # what was guessed in reading it; equal warnings are counted together
     validation: bool = False  # the dataset itself holds this item's whole subset out of training
+    passed_over: bool = False  # its problem only says why it is no part of the dataset, so it is a note and not a skip
 
 
 class Source(ABC):

@@ -51,6 +51,7 @@ def checked_item(item: object, source: Source, with_metadata: bool) -> Item:
     if getattr(item.validation, "shape", ()):
         raise wrong("validation", "Give True or False")
     item.repeats, item.validation = math.floor(item.repeats), bool(item.validation)
+    item.passed_over = item.problem is not None and bool(item.passed_over)
     for field in ("image", "mask", "pair") if item.problem is None else ():
         value = getattr(item, field)
         if isinstance(value, bytearray | memoryview):

@@ -9,7 +9,7 @@ from latentcache.sources.base import Source
 from latentcache.sources.discovery.folders import FolderSource, TableSource
 from latentcache.sources.discovery.walk import container_of
 from latentcache.sources.files import open_tree
-from latentcache.sources.files.names import CACHE_MARKER, is_image, printable, split_extension
+from latentcache.sources.files.names import CACHE_MARKER, is_media, printable, split_extension
 from latentcache.sources.files.patterns import expand_braces, is_pattern, matches
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.labels import Naming
@@ -85,7 +85,7 @@ def _is_file(location: str) -> bool:
     if not is_remote(location):
         return os.path.isfile(location)
     folder, _, name = location.rpartition("/")
-    known = is_image(name) or container_of(name) or split_extension(name)[1] in (*TABLES, ".toml")
+    known = is_media(name) or container_of(name) or split_extension(name)[1] in (*TABLES, ".toml")
     return bool(known) and not folder.endswith(":/") and open_storage(folder).exists(name)
 
 
@@ -95,7 +95,7 @@ def _open_file(tree: Tree, name: str, options: SourceOptions) -> Source:
         return KohyaSource(tree, name, options)
     if extension in TABLES and (extension != ".parquet" or _lacks_images(tree, name, options)):
         return TableSource(tree, options, tree, name)
-    if not is_image(name) and container_of(name) is None:
+    if not is_media(name) and container_of(name) is None:
         raise LatentCacheError(
             f"{printable(tree.url(name))} is not a kind of file that holds a dataset. Give a folder, a tar, a zip, "
             "a parquet or Arrow file, a metadata file or a kohya .toml."

@@ -12,6 +12,8 @@ from latentcache.errors import UsageError
 class SourceOptions(SourceFields):
     """Settles what a layout leaves open. Every field is plain JSON once constructed."""
 
+    videos: bool = False  # whether they are inputs; it follows from --frames
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("masks", "pairs"):

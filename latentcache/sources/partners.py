@@ -14,7 +14,7 @@ from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.custom import checked_item, checked_unit
 from latentcache.sources.discovery.folders import FolderSource
 from latentcache.sources.files import open_tree
-from latentcache.sources.files.names import CACHE_MARKER, is_image, join, normal, split_extension
+from latentcache.sources.files.names import CACHE_MARKER, is_image, is_media, join, normal, split_extension
 from latentcache.sources.files.packed import PackedMap
 from latentcache.sources.options import SourceOptions
 from latentcache.storage.inputs import File
@@ -70,7 +70,7 @@ class Partners:
         """Look in a folder named for the source, then at the top, then without the archive that holds the image."""
         labelled = (join(label, name) for label in labels if label)
         for path in map(normal, (*labelled, name, _CONTAINER.sub("", name, count=1))):
-            stem = split_extension(path)[0] if is_image(path) else path
+            stem = split_extension(path)[0] if is_media(path) else path
             if paths := self._index().get(path) or self._index().get(stem):  # a.jpg.png, then a.png
                 return [found for found in paths if normal(found) == path] or paths
         return []

@@ -11,8 +11,9 @@ from typing import IO
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.storage.base import READ_FLAGS
+from latentcache.storage.lazy import LazyFile, held_open
 
-File = bytes | os.PathLike[str]  # an encoded image, or where it lies
+File = bytes | os.PathLike[str] | LazyFile  # an encoded image or video, or where it lies
 
 MISSING = "the file is missing, or is a broken link"
 _FAULTS_OF_THE_FILE = {
@@ -37,6 +38,8 @@ class FilePath(str):
 
 def content(data: File) -> bytes:
     """The bytes of an item's image, mask or pair."""
+    if isinstance(data, LazyFile):
+        return b"".join(blocks(data))
     return data if isinstance(data, bytes) else read_file(data, limits.IMAGE_BYTES)
 
 
@@ -46,7 +49,7 @@ def contents(files: Sequence[File]) -> Generator[bytes | BadInputError, None, No
     try:
         for position, file in enumerate(files):
             with suppress(BadInputError, OSError):  # reading it will say what is wrong
-                if not isinstance(file, bytes) and _CAN_ADVISE and len(files) > 1:
+                if not isinstance(file, bytes | LazyFile) and _CAN_ADVISE and len(files) > 1:
                     opened[position] = open_file(file, limits.IMAGE_BYTES)
                     os.posix_fadvise(opened[position][0], 0, 0, os.POSIX_FADV_WILLNEED)
         for position, file in enumerate(files):
@@ -59,8 +62,10 @@ def contents(files: Sequence[File]) -> Generator[bytes | BadInputError, None, No
             os.close(descriptor)
 
 
-def read_if_short(path: os.PathLike[str], most: int) -> File:
+def read_if_short(path: os.PathLike[str] | LazyFile, most: int) -> File:
     """An image file's bytes, unless there are more than `most`."""
+    if isinstance(path, LazyFile):
+        return content(path) if path.size <= most else path
     descriptor, size = open_file(path, limits.IMAGE_BYTES)
     if size <= most:
         return _read_and_close(descriptor, size, path)
@@ -68,14 +73,24 @@ def read_if_short(path: os.PathLike[str], most: int) -> File:
     return path
 
 
-def open_content(data: File) -> IO[bytes]:
-    return io.BytesIO(data) if isinstance(data, bytes) else open(open_file(data, limits.IMAGE_BYTES)[0], "rb")
+def open_content(data: File, limit: int | None = limits.IMAGE_BYTES) -> IO[bytes]:
+    """A seekable file. For a video, pass its own limit."""
+    if isinstance(data, LazyFile):
+        if limit is not None and data.size > limit:
+            raise BadInputError(limits.too_large("the file", limit))
+        return data.open()
+    return io.BytesIO(data) if isinstance(data, bytes) else open(open_file(data, limit)[0], "rb")
 
 
-def blocks(path: os.PathLike[str]) -> Iterator[bytes]:
-    """An image file, a mebibyte at a time."""
+def lasting(data: File) -> File:
+    """A file that can still be read once its path is gone, and is not held in memory."""
+    return data if isinstance(data, bytes | LazyFile) else held_open(open_content(data, None))
+
+
+def blocks(path: File, limit: int | None = limits.IMAGE_BYTES) -> Iterator[bytes]:
+    """A file, a mebibyte at a time."""
     try:
-        with open_content(path) as file:
+        with open_content(path, limit) as file:
             while block := file.read(limits.MIB):
                 yield block
     except OSError as error:

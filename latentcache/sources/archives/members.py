@@ -1,8 +1,11 @@
 """What tars and zips have in common."""
 
+import io
 import lzma
 import posixpath
 import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import IO, NamedTuple
 from zipfile import ZipInfo
 
@@ -10,10 +13,13 @@ from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.images.headers import not_an_image
 from latentcache.storage.inputs import failure
+from latentcache.storage.lazy import FileView, LazyFile
 
 DAMAGED = "the archive is damaged or truncated; download or copy it again"
 REPEATED = "the archive has another file of this name"
 TOO_MANY = f"the archive has more than {limits.ARCHIVE_MEMBERS:,} members"
+
+Fetch = Callable[[int, int], bytes]  # from a start to a stop
 
 
 class Member(NamedTuple):
@@ -31,6 +37,10 @@ class ArchiveFile:
         if reason := not_an_image(self._start):
             raise BadInputError(reason)
 
+    def reader(self, member: Member) -> Fetch:
+        """What reads any stretch of a member."""
+        return lambda start, stop: self._read(member.offset + start, stop - start)
+
     def _read(self, offset: int, size: int, whole: bool = True) -> bytes:
         try:
             self._file.seek(offset)
@@ -42,6 +52,17 @@ class ArchiveFile:
         if whole and len(data) < size:
             raise BadInputError(DAMAGED)
         return data
+
+
+def lazy_member(kind: type[ArchiveFile], reopen: Callable[[], IO[bytes]], where: str, member: Member) -> LazyFile:
+    """A member that opens the archive anew each time, and so does not depend on the pass that found it."""
+
+    def open_member() -> IO[bytes]:
+        with ExitStack() as opened:
+            fetch = kind(opened.enter_context(reopen()), where).reader(member)
+            return io.BufferedReader(FileView(fetch, member.size, opened.pop_all().close))
+
+    return LazyFile(member.size, open_member)
 
 
 def clean_name(name: str) -> str:

@@ -4,19 +4,21 @@ import copy
 import json
 import threading
 from collections.abc import Container, Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 from latentcache.errors import BadInputError
+from latentcache.sources.archives.members import ArchiveFile, Member, lazy_member
 from latentcache.sources.archives.tar_samples import TarScan, by_field
 from latentcache.sources.archives.tars import Tar
 from latentcache.sources.archives.tree import ArchiveTree
 from latentcache.sources.archives.zips import Zip
 from latentcache.sources.base import Item
-from latentcache.sources.discovery.entries import Entry, Sidecars, blank_item, read_entry
-from latentcache.sources.files.names import is_image, join, printable
+from latentcache.sources.discovery.entries import Entry, Sidecars, blank_item, passed_over, read_entry
+from latentcache.sources.files.names import NO_FRAMES, is_image, is_video, join, printable
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
+from latentcache.storage.lazy import LazyFile
 
 _PLACE = ("subset", "repeats", "validation", "class_words", "warning")
 _zip_lock = threading.Lock()
@@ -47,7 +49,7 @@ class ArchiveReader:
             raise
         with self._tree.open(self._entry["path"], size) as file:
             archive = copy.copy(archive)
-            archive.fetch = Zip(file, self._where).read
+            archive.fetch, archive.defer = Zip(file, self._where).read, partial(self._lazy, Zip)
             own = (entry for entry in entries if min(archive.offset(entry) * parts // size, parts - 1) == part)
             yield from self._items(archive, own)
 
@@ -57,17 +59,24 @@ class ArchiveReader:
         img2dataset's samples are known to be whole, so the first pass yields them and the second has nothing to do.
         """
         with self._tree.open(self._entry["path"], self._entry["size"]) as file:
-            scan = TarScan(Tar(file, self._where), self._options, self._is_needed)
+            tar = Tar(file, self._where)
+            scan = TarScan(tar, self._options, self._is_needed)
             for members in scan.samples():
                 sidecars = Sidecars((member.name for member in members), self._options)
                 images = (member.name for member in members if is_image(member.name))
                 entries = [sidecars.attach({**self._place, "path": name}) for name in images]
+                entries += [passed_over(member.name, NO_FRAMES) for member in members if is_video(member.name)]
                 yield from self._items(ArchiveTree(self._where, members, scan.fetch), entries)
-            archive = ArchiveTree(self._where, scan.members, scan.fetch)
+            defer = tar.spool if tar.compressed else partial(self._lazy, Tar)
+            archive = ArchiveTree(self._where, scan.members, scan.fetch, defer)
             entries = by_field(archive, archive.entries(self._place, self._options), self._options)
             yield from self._items(archive, map(scan.checked, entries))
         if scan.problem:
             yield blank_item({**self._entry, "problem": scan.problem}, self._entry["path"])
+
+    def _lazy(self, kind: type[ArchiveFile], member: Member) -> LazyFile:
+        reopen = partial(self._tree.open, self._entry["path"], self._entry["size"])
+        return lazy_member(kind, reopen, self._where, member)
 
     def _items(self, archive: Tree, entries: Iterable[Entry]) -> Iterator[Item]:
         for entry in entries:

@@ -10,7 +10,7 @@ from latentcache.errors import BadInputError
 from latentcache.sources.archives.members import REPEATED, Member
 from latentcache.sources.archives.tars import Tar
 from latentcache.sources.discovery.entries import Entry, Sidecars
-from latentcache.sources.files.names import is_image, is_litter
+from latentcache.sources.files.names import is_image, is_litter, is_video
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 
@@ -22,7 +22,7 @@ class TarScan:
     """The first pass over a tar."""
 
     def __init__(self, tar: Tar, options: SourceOptions, is_needed: Callable[[str], bool]) -> None:
-        self._tar, self._is_needed = tar, is_needed
+        self._tar, self._is_needed, self._videos = tar, is_needed, options.videos
         captions = [options.caption_ext] if options.caption_ext else [".txt", ".caption"]
         self._texts = (".json", *captions, *[".cls"] * options.cls)
         self._kept: dict[Member, bytes] = {}
@@ -52,6 +52,8 @@ class TarScan:
     def checked(self, entry: Entry) -> Entry:
         """Refuse an image that repeats a sample's name, or whose caption may have been cut off."""
         key = entry["path"].rpartition(".")[0]
+        if "passed_over" in entry:
+            return entry
         if key in self._keys:
             return {**entry, "path": f"{entry['path']}#2", "problem": REPEATED}
         if self.problem and key == _key(self.members[-1]) and not ("caption_file" in entry or "caption" in entry):
@@ -73,6 +75,8 @@ class TarScan:
     def _is_sample(self, key: str) -> bool:
         """img2dataset's JSON repeats the key."""
         repeated = key in self._keys or len({member.name for member in self.members}) < len(self.members)
+        if self._videos and any(is_video(member.name) for member in self.members):
+            return False  # it has not been kept, and a compressed tar cannot go back for it
         if "/" in key or is_litter(key) or repeated:
             return False
         mark = f'"key": "{key}"'.encode(errors="replace")
@@ -85,7 +89,7 @@ def by_field(archive: Tree, entries: list[Entry], options: SourceOptions) -> lis
     chosen = []
     for entry in entries:
         match = _FIELD.fullmatch(entry["path"])
-        if match is None:
+        if match is None or "passed_over" in entry:
             continue
         if options.image_column in (match["field"], match["field"].partition(".")[0]):
             chosen.append(entry)

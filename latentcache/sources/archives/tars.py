@@ -6,18 +6,22 @@ import io
 import lzma
 import posixpath
 import re
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import IO, cast
 
 from latentcache import limits
-from latentcache.errors import BadInputError
+from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.sources.archives.members import DAMAGED, TOO_MANY, ArchiveFile, Member, clean_name
+from latentcache.storage.lazy import LazyFile, held_open
 
 _BLOCK = 512
 _EMPTY = bytes(_BLOCK)
 # The types of header, each one byte.
 _EXTENSIONS, _GLOBAL, _WITHOUT_DATA, _FILES_AND_LINKS = b"xLK", b"g", b"123456", b"\x000127"
+_SPOOLED_BYTES = 16 * limits.MIB
 _LONGEST_PADDING = 8 * limits.MIB  # between archives that were joined, and at the end
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     rb"\x1f\x8b\x08": gzip.open,
@@ -39,6 +43,23 @@ class Tar(ArchiveFile):
 
     def read(self, member: Member) -> bytes:
         return self._read(member.offset, member.size)
+
+    def spool(self, member: Member) -> LazyFile:
+        """A copy that can be read from anywhere: in memory if it is small, or else in a temporary file."""
+        copy, fetch = tempfile.SpooledTemporaryFile(_SPOOLED_BYTES), self.reader(member)  # noqa: SIM115
+        with ExitStack() as unless_whole:
+            unless_whole.enter_context(copy)
+            try:
+                for start in range(0, member.size, limits.MIB):
+                    copy.write(fetch(start, min(start + limits.MIB, member.size)))
+                copy.flush()
+            except OSError as error:
+                raise LatentCacheError(
+                    f"Cannot copy a video of {self._where} to {tempfile.gettempdir()}: {error.strerror}. "
+                    "Decompress the archive, or set TMPDIR to a folder with room."
+                ) from error
+            unless_whole.pop_all()
+        return held_open(copy)
 
     def members(self) -> Iterator[Member]:
         """The files and links, up to the end or to the first damage, which raises `BadInputError`."""

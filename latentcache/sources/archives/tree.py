@@ -9,20 +9,27 @@ from latentcache.errors import BadInputError
 from latentcache.sources.archives.members import REPEATED, Member
 from latentcache.sources.discovery.entries import Entry
 from latentcache.sources.discovery.walk import Walk
-from latentcache.sources.files.names import is_image, is_litter, join
+from latentcache.sources.files.names import is_litter, is_media, is_video, join
 from latentcache.sources.files.trees import FolderListing, Tree
 from latentcache.sources.options import SourceOptions
-from latentcache.storage.inputs import MISSING
+from latentcache.storage.inputs import MISSING, File
 
 
 class ArchiveTree(Tree):
-    def __init__(self, root: str, members: Iterable[Member], fetch: Callable[[Member], bytes]) -> None:
-        self.root, self.fetch = root, fetch
+    def __init__(
+        self,
+        root: str,
+        members: Iterable[Member],
+        fetch: Callable[[Member], bytes],
+        defer: Callable[[Member], File] | None = None,
+    ) -> None:
+        """`fetch` reads a member whole, and `defer` gives one that is read later."""
+        self.root, self.fetch, self.defer = root, fetch, defer or fetch
         self._members: dict[str, Member] = {}
         self._replaced: list[Member] = []
         self._listings: dict[str, FolderListing] = {}
         for member in members:
-            if member.name in self._members and is_image(member.name):
+            if member.name in self._members and is_media(member.name):
                 self._replaced.append(self._members[member.name])
             self._members[member.name] = member  # the later of two counts, as in unpacking
 
@@ -45,9 +52,13 @@ class ArchiveTree(Tree):
             raise BadInputError(limits.too_large(what, limit))
         return self.fetch(member)
 
+    def video(self, path: str) -> File:
+        return self.defer(self._member(path))
+
     def entries(self, place: Entry, options: SourceOptions) -> list[Entry]:
         """The inputs, in the order in which their images lie."""
-        entries = [*Walk(self, options).entries(place), *(_repeated(member, place) for member in self._replaced)]
+        replaced = (member for member in self._replaced if options.videos or not is_video(member.name))
+        entries = [*Walk(self, options).entries(place), *(_repeated(member, place) for member in replaced)]
         for entry in entries:
             if "container" in entry:
                 entry["problem"] = "an archive or table inside an archive is not read; unpack the outer one"

@@ -2,18 +2,21 @@
 
 import errno
 import io
+import struct
 import zipfile
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.sources.archives.members import DAMAGED, TOO_MANY, ArchiveFile, Member, clean_name
+from latentcache.sources.archives.members import DAMAGED, TOO_MANY, ArchiveFile, Fetch, Member, clean_name
 from latentcache.sources.files.text import extends_ascii
 from latentcache.storage.inputs import failure
 
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800  # among a member's flags
+_HEADER = struct.Struct("<26x2H")  # a member's own: the lengths of the name and the extra field that follow it
 _EMPTY_ZIP = b"PK\5\6" + bytes(18)
 
 
@@ -54,6 +57,46 @@ class Zip(ArchiveFile):
         ]
 
     def read(self, member: Member) -> bytes:
+        with self._telling_damage(), self._open(member) as file:
+            data = file.read(member.size + 1)  # without a length, it would inflate whatever is there
+        if len(data) != member.size:
+            raise BadInputError(DAMAGED)
+        return data
+
+    def reader(self, member: Member) -> Fetch:
+        """A pass from start to end checks the CRC. In a deflated member, going back means inflating it again."""
+        with self._telling_damage():
+            file = self._open(member)
+        assert member.zip_info is not None
+        if member.zip_info.compress_type == zipfile.ZIP_STORED:  # `zipfile` would read all that a seek passes
+            return self._stored_reader(member, member.zip_info.CRC)
+
+        def fetch(start: int, stop: int) -> bytes:
+            with self._telling_damage():
+                file.seek(start)
+                data = file.read(stop - start)
+            if len(data) < stop - start:
+                raise BadInputError(DAMAGED)
+            return data
+
+        return fetch
+
+    def _stored_reader(self, member: Member, stated_crc: int) -> Fetch:
+        first = member.offset + _HEADER.size + sum(_HEADER.unpack(self._read(member.offset, _HEADER.size)))
+        checked = crc = 0
+
+        def fetch(start: int, stop: int) -> bytes:
+            nonlocal checked, crc
+            data = self._read(first + start, stop - start)
+            if start <= checked < stop:
+                checked, crc = stop, zlib.crc32(data[checked - start :], crc)
+            if checked == member.size and crc != stated_crc:
+                raise BadInputError(DAMAGED)
+            return data
+
+        return fetch
+
+    def _open(self, member: Member) -> IO[bytes]:
         info = member.zip_info
         assert info is not None
         if info.flag_bits & _ENCRYPTED:
@@ -63,16 +106,16 @@ class Zip(ArchiveFile):
         if info.compress_size > member.size + member.size // 4 + 1024:
             raise BadInputError(DAMAGED)
         info.orig_filename = _ListedName(info.orig_filename)
+        return self._opener.open(info)
+
+    @contextmanager
+    def _telling_damage(self) -> Iterator[None]:
         try:
-            with self._opener.open(info) as file:
-                data = file.read(member.size + 1)  # without a length, it would inflate whatever is there
+            yield
         except OSError as error:
             raise failure(error, self._where) from error
         except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError) as error:
             raise BadInputError(DAMAGED) from error
-        if len(data) != member.size:
-            raise BadInputError(DAMAGED)
-        return data
 
 
 def _name(info: zipfile.ZipInfo, text_encoding: str | None) -> str:

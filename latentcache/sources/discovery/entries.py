@@ -9,7 +9,7 @@ from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.images.headers import not_an_image
 from latentcache.sources.base import Item
-from latentcache.sources.files.names import IMAGES, is_table, normal, printable, split_extension
+from latentcache.sources.files.names import MEDIA, is_table, is_video, normal, printable, split_extension
 from latentcache.sources.files.text import decode_text, tidy
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
@@ -24,6 +24,7 @@ class Entry(TypedDict, total=False):
 
     path: str
     problem: str
+    passed_over: bool
     warning: str
     # Where in the dataset it lies.
     subset: str
@@ -59,7 +60,7 @@ class Sidecars:
         if endings != present or not all(map(str.isascii, self._names)):
             for name in sorted(self._names):
                 stem, extension = split_extension(name)
-                if extension not in IMAGES:
+                if extension not in MEDIA:
                     spelling = normal(stem) + extension
                     if spelling != name:
                         self._respelled[spelling] = name
@@ -91,6 +92,10 @@ class Sidecars:
         return None
 
 
+def passed_over(path: str, reason: str) -> Entry:
+    return {"path": path, "problem": reason, "passed_over": True}
+
+
 def blank_item(entry: Entry, name: str) -> Item:
     """An item in the entry's place in the dataset."""
     return Item(
@@ -102,6 +107,7 @@ def blank_item(entry: Entry, name: str) -> Item:
         validation=entry.get("validation", False),
         problem=entry.get("problem"),
         warning=entry.get("warning"),
+        passed_over=entry.get("passed_over", False),
     )
 
 
@@ -113,7 +119,7 @@ def read_entry(tree: Tree, entry: Entry, name: str, options: SourceOptions) -> I
             if "cls_file" in entry:
                 _add_class(item, tree, entry["cls_file"], options)
             if not entry.get("text_only"):
-                item.image = tree.image(entry["path"])
+                item.image = (tree.video if is_video(entry["path"]) else tree.image)(entry["path"])
         except BadInputError as error:
             item.problem = str(error)
     return item

@@ -6,11 +6,13 @@ from contextlib import suppress
 
 from latentcache import limits
 from latentcache.errors import BadInputError
-from latentcache.sources.discovery.entries import Entry, Sidecars
+from latentcache.sources.discovery.entries import Entry, Sidecars, passed_over
 from latentcache.sources.files.names import (
     CACHE_MARKER,
-    IMAGES,
+    MEDIA,
+    NO_FRAMES,
     TARS,
+    VIDEOS,
     is_table,
     join,
     kohya_folder,
@@ -51,9 +53,9 @@ class Walk:
         return self._folder("", place, self._chosen is None)
 
     def images(self, place: Entry) -> Iterator[Entry]:
-        """Only the images at the top."""
+        """Only the images and videos at the top."""
         files = self._tree.listing("").files
-        return self._files("", sorted(n for n in files if split_extension(n)[1] in IMAGES), files, place)
+        return self._files("", sorted(n for n in files if split_extension(n)[1] in MEDIA), files, place)
 
     def _folder(self, folder: str, place: Entry, whole: bool) -> Iterator[Entry]:
         try:
@@ -126,9 +128,11 @@ class Walk:
             rows = [table.take(path) for table in self._tables if path in table] if self._tables else None
             if rows:
                 yield sidecars.attach(place | rows[-1])
-            elif extension in IMAGES and self._tables:
+            elif extension in VIDEOS and not self._options.videos:
+                yield passed_over(path, NO_FRAMES)
+            elif extension in MEDIA and self._tables:
                 yield {**place, "path": path, "problem": "not listed in the metadata file"}
-            elif extension in IMAGES:
+            elif extension in MEDIA:
                 yield sidecars.attach({**place, "path": path})
             elif extension in _UNREAD_ARCHIVES or extension in _UNREAD_IMAGES:
                 remedy = "unpack it" if extension in _UNREAD_ARCHIVES else "export it as JPEG, PNG or TIFF"

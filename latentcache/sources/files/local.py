@@ -10,7 +10,7 @@ from typing import IO
 from xxhash import xxh3_128_hexdigest
 
 from latentcache.errors import BadInputError
-from latentcache.sources.files.names import TARS, is_image, is_litter
+from latentcache.sources.files.names import TARS, is_litter, is_media
 from latentcache.sources.files.trees import FolderListing, Tree
 from latentcache.storage.inputs import File, FilePath, failure, open_file, read_file
 
@@ -72,6 +72,9 @@ class LocalTree(Tree):
     def image(self, path: str) -> File:
         return FilePath(self.url(path))
 
+    def video(self, path: str) -> File:
+        return self.image(path)
+
     def stamp(self, path: str) -> str | None:
         try:
             status = os.stat(path if path[0] == "/" else self._prefix + path)
@@ -102,7 +105,7 @@ class LocalTree(Tree):
 
 
 def _may_be_a_lost_folder(link: os.DirEntry[str]) -> bool:
-    if is_image(link.name) or link.name.lower().endswith(_READ_AS_FILES) or is_litter(link.name):
+    if is_media(link.name) or link.name.lower().endswith(_READ_AS_FILES) or is_litter(link.name):
         return False
     try:
         link.stat()

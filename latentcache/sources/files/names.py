@@ -7,6 +7,12 @@ IMAGES = frozenset(
     f".{extension}"
     for extension in "jpg jpeg jpe jfif png apng webp avif tif tiff bmp gif pgm ppm pbm pnm heic heif hif jxl".split()  # noqa: SIM905
 )
+VIDEOS = frozenset(
+    f".{extension}"
+    for extension in "mp4 m4v mov mkv webm avi wmv flv mpg mpeg ts mts m2ts 3gp 3g2 ogv mxf y4m".split()  # noqa: SIM905
+)
+MEDIA = IMAGES | VIDEOS
+NO_FRAMES = "videos are passed over without --frames, such as --frames 1,33,81"
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 CACHE_MARKER = "latentcache.json"
 
@@ -29,6 +35,14 @@ def split_extension(name: str) -> tuple[str, str]:
 
 def is_image(name: str) -> bool:
     return split_extension(name)[1] in IMAGES
+
+
+def is_video(name: str) -> bool:
+    return split_extension(name)[1] in VIDEOS
+
+
+def is_media(name: str) -> bool:
+    return split_extension(name)[1] in MEDIA
 
 
 def is_table(name: str) -> bool:

@@ -1,11 +1,13 @@
 """Files in folders, wherever they lie: on a disk, in an object store or inside an archive."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import IO, NamedTuple
 
 from latentcache import limits
 from latentcache.sources.files.names import join
 from latentcache.storage.inputs import File
+from latentcache.storage.lazy import LazyFile
 
 
 class FolderListing(NamedTuple):
@@ -41,6 +43,11 @@ class Tree(ABC):
 
     def image(self, path: str) -> File:
         return self.read(path, limits.IMAGE_BYTES)
+
+    def video(self, path: str) -> File:
+        """Nothing is read until it is opened."""
+        size = self.size(path)
+        return LazyFile(size, partial(self.open, path, size))
 
     def stamp(self, path: str) -> str | None:
         """Changes whenever the file does. None if there is no telling."""

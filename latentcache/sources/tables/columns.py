@@ -19,6 +19,7 @@ Row = dict[str, object]
 Rows = Iterator[tuple[int, Row | str]]  # where in the file, and the row or why it cannot be read
 
 FILE_COLUMNS = ("filename", "imagepath", "filepath", "imagefile", "imagefilename", "image", "file", "path", "filenames")
+VIDEO_COLUMNS = ("videopath", "videofile", "videofilename", "video", "mediapath")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
 _LIKELY_CAPTION = re.compile(r"(?!neg).*(caption|text|prompt|description|tag)s?|caption(?!id|er|model|len|score).*")
 _TREES = (dict, list, tuple)

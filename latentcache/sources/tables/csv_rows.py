@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from latentcache import limits
 from latentcache.errors import BadInputError
-from latentcache.sources.files.names import is_image
+from latentcache.sources.files.names import is_media
 from latentcache.sources.tables.columns import NotATableError, Row, Rows, simplified
 
 _SEPARATORS = ",\t;|"
@@ -54,12 +54,12 @@ def _find_header(lines: list[str], file_columns: tuple[str, ...]) -> _HeaderLine
     for number, line in enumerate(lines, 1):
         for separator in _SEPARATORS:
             names = _split(line, separator)
-            if any(map(is_image, names)):
+            if any(map(is_media, names)):
                 continue
             rows_below = (_split(rest, separator) for rest in lines[number:])
             first_row = next((cells for cells in rows_below if any(cells)), [])
             known = any(simplified(name) in file_columns for name in names)
-            if known or (len(names) > 1 and all(names[:2]) and any(map(is_image, first_row))):
+            if known or (len(names) > 1 and all(names[:2]) and any(map(is_media, first_row))):
                 merit = (known, sum(map(bool, names)))
                 candidates.append((merit, _HeaderLine(number, separator, names)))
     if not candidates:

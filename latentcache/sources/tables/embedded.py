@@ -10,10 +10,19 @@ from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError, UsageError
 from latentcache.sources.base import Item
 from latentcache.sources.discovery.entries import Entry, blank_item
+from latentcache.sources.files.names import NO_FRAMES, is_video
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import Row, describe, find_column, list_columns
-from latentcache.sources.tables.parquet import group_rows, image_column, open_parquet, open_stream, reading, stream_rows
+from latentcache.sources.tables.parquet import (
+    group_rows,
+    image_column,
+    open_parquet,
+    open_stream,
+    reading,
+    stream_rows,
+    video_columns,
+)
 
 if TYPE_CHECKING:
     from pyarrow import Schema
@@ -21,7 +30,7 @@ if TYPE_CHECKING:
 
 def holds_images(tree: Tree, path: str, options: SourceOptions) -> bool:
     with tree.open(path) as file, reading(file, tree.url(path)):
-        return image_column(open_parquet(file).schema_arrow, options.image_column, tree.url(path)) is not None
+        return image_column(open_parquet(file).schema_arrow, options.image_column, tree.url(path), True) is not None
 
 
 def read_parquet(tree: Tree, entry: Entry, options: SourceOptions) -> Iterator[Item]:
@@ -58,7 +67,9 @@ def read_arrow(tree: Tree, entry: Entry, options: SourceOptions) -> Iterator[Ite
 
 
 def _check_columns(schema: "Schema", options: SourceOptions, where: str) -> str:
-    column = image_column(schema, options.image_column, where)
+    column = image_column(schema, options.image_column, where, options.videos)
+    if column is None and video_columns(schema):
+        raise BadInputError(NO_FRAMES)
     if column is None:
         raise BadInputError("the table has no column of embedded images; --image-column names one")
     if options.caption_column and find_column(schema.names, options.caption_column) is None:
@@ -76,6 +87,8 @@ def _item(entry: Entry, number: int, row: Row, column: str, options: SourceOptio
         if image is None:
             failed = str(row.get("status")).startswith("failed")
             raise BadInputError("img2dataset failed to fetch it" if failed else "the row has no embedded image")
+        if is_video(name) and not options.videos:
+            raise BadInputError(NO_FRAMES)
         if len(image) > limits.IMAGE_BYTES:
             raise BadInputError(limits.too_large("the image", limits.IMAGE_BYTES))
         item.caption, item.metadata, warning = describe(row, options.caption_column, where)

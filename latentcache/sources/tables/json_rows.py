@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from latentcache.errors import BadInputError
-from latentcache.sources.files.names import is_image
+from latentcache.sources.files.names import is_media
 from latentcache.sources.tables.columns import NotATableError, Rows, simplified
 
 _JSON = json.JSONDecoder(strict=False)  # people type line breaks and tabs into captions
@@ -34,7 +34,7 @@ def document_rows(text: str, file_columns: tuple[str, ...]) -> Rows:
     if isinstance(document, dict):
         if any(simplified(key) in file_columns and isinstance(value, str) for key, value in document.items()):
             document = [document]
-        elif any(is_image(key) or _is_kohya_row(value) for key, value in document.items()):
+        elif any(is_media(key) or _is_kohya_row(value) for key, value in document.items()):
             rows = ((key, value if isinstance(value, dict) else {"caption": value}) for key, value in document.items())
             document = [{**row, "image_path": key} for key, row in rows]
     if not isinstance(document, list) or not any(isinstance(row, dict) for row in document):

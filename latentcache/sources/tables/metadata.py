@@ -9,11 +9,21 @@ from functools import lru_cache
 from latentcache.errors import BadInputError, UsageError
 from latentcache.sources.discovery.entries import Entry
 from latentcache.sources.files.local import LocalTree
-from latentcache.sources.files.names import is_image, join, normal, printable, split_extension
+from latentcache.sources.files.names import (
+    NO_FRAMES,
+    is_image,
+    is_media,
+    is_video,
+    join,
+    normal,
+    printable,
+    split_extension,
+)
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import (
     FILE_COLUMNS,
+    VIDEO_COLUMNS,
     NotATableError,
     Row,
     as_caption,
@@ -77,6 +87,8 @@ class Table:
             raise NotATableError("it has no rows")
         if not listed:
             self._entries.clear()
+            if not self._options.videos and any(simplified(column) in VIDEO_COLUMNS for column in columns):
+                raise NotATableError(NO_FRAMES)
             expected = self._options.image_column or "file_name"
             raise NotATableError(f"no row has a {expected} (columns: {list_columns(columns)}); pass --image-column")
         caption_column = self._options.caption_column
@@ -97,17 +109,24 @@ class Table:
     def _file_column(self, row: Row, where: str) -> str | None:
         if self._options.image_column:
             return find_column(row, self._options.image_column)
+        for known in VIDEO_COLUMNS if self._options.videos else ():
+            column = find_column(row, known)
+            if column is not None and row[column] and isinstance(row[column], str | list):
+                return column
         for known in FILE_COLUMNS:
             column = find_column(row, known)
             if column is not None and not isinstance(row[column], dict | bytes):
                 return column
         likely = [c for c in row if simplified(c).endswith(("filename", "filenames"))]
-        likely = likely or [c for c, v in row.items() if isinstance(v, str) and is_image(v) and "://" not in v]
+        likely = likely or [c for c, v in row.items() if isinstance(v, str) and self._is_input(v) and "://" not in v]
         if len(likely) > 1:
             raise UsageError(
                 f"{where} has several columns that name images: {list_columns(likely)}. Pass --image-column."
             )
         return likely[0] if likely else None
+
+    def _is_input(self, name: str) -> bool:
+        return is_media(name) if self._options.videos else is_image(name)
 
     def _append_tags(self, row: Row) -> None:
         """kohya trains on the caption followed by the tags."""
@@ -126,6 +145,8 @@ class Table:
         try:
             entry["path"] = self._place(name, folder)
             entry["path"] = self._find(entry["path"])
+            if is_video(entry["path"]) and not self._options.videos:
+                raise BadInputError(NO_FRAMES)
         except BadInputError as error:
             entry["problem"] = str(error)  # its metadata is still read, for --where
         try:
@@ -182,7 +203,7 @@ class Table:
         loose: dict[str, list[str]] = {}
         for name in names:
             loose.setdefault(normal(name).casefold(), []).append(name)
-            if is_image(name):
+            if self._is_input(name):
                 loose.setdefault(normal(split_extension(name)[0]), []).append(name)
         return loose | {normal(name): [name] for name in names}
 

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError, UsageError, require
 from latentcache.images.headers import not_an_image
-from latentcache.sources.files.names import IMAGES
+from latentcache.sources.files.names import IMAGES, VIDEOS
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.tables.columns import Row, find_column, list_columns
 from latentcache.storage.inputs import failure
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pyarrow import DataType, Field, RecordBatchReader, Schema
     from pyarrow.parquet import ParquetFile
 
-_BATCH_ROWS = 32
+_BATCH_ROWS, _BATCH_BYTES = 32, 64 * limits.MIB
 
 
 @contextmanager
@@ -64,7 +64,8 @@ def group_rows(parquet: ParquetFile, group: int) -> Iterator[Row]:
         raise BadInputError(limits.too_large("a row", limits.IMAGE_BYTES))
     if stated.total_byte_size > limits.ROW_GROUP_BYTES:
         raise BadInputError(limits.too_large("a row group", limits.ROW_GROUP_BYTES))
-    for batch in parquet.iter_batches(_BATCH_ROWS, row_groups=[group], use_threads=False):
+    rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * stated.num_rows // max(stated.total_byte_size, 1))
+    for batch in parquet.iter_batches(rows, row_groups=[group], use_threads=False):
         yield from batch.to_pylist()
 
 
@@ -82,21 +83,33 @@ def metadata_rows(tree: Tree, path: str) -> Iterator[Row]:
             yield from group_rows(parquet, group)
 
 
-def image_column(schema: Schema, chosen: str | None, where: str) -> str | None:
-    """The column that holds the images, if there is one."""
+def image_column(schema: Schema, chosen: str | None, where: str, videos: bool) -> str | None:
+    """The column that holds the inputs, if there is one. With `videos`, a column of them comes first."""
     columns = [field.name for field in schema if _may_hold_images(field)]
     if chosen is not None and columns:
         column = find_column(columns, chosen)
         if column is None:
             raise UsageError(f"{where} has no image column {chosen!r}. It has {list_columns(columns)}.")
         return column
-    declared = {name: feature.get("_type") for name, feature in _features(schema).items() if isinstance(feature, dict)}
-    columns = [name for name in columns if declared.get(name) == "Image"] or [
+    declared = _declared_types(schema)
+    images = [name for name in columns if declared.get(name) == "Image"] or [
         name for name in columns if declared.get(name, "Value") == "Value" and _looks_like_images(schema.field(name))
     ]
+    columns = (video_columns(schema) if videos else []) or images
     if len(columns) > 1:
         raise UsageError(f"{where} has several image columns: {list_columns(columns)}. Pass --image-column.")
     return columns[0] if columns else None
+
+
+def video_columns(schema: Schema) -> list[str]:
+    declared, names = _declared_types(schema), (field.name for field in schema if _may_hold_images(field))
+    return [
+        n for n in names if declared.get(n) == "Video" or f".{n.lower()}" in VIDEOS or n.lower().startswith("video")
+    ]
+
+
+def _declared_types(schema: Schema) -> dict[str, object]:
+    return {name: feature.get("_type") for name, feature in _features(schema).items() if isinstance(feature, dict)}
 
 
 def _may_hold_images(field: Field) -> bool:

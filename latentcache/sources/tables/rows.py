@@ -10,7 +10,7 @@ from latentcache.sources.files.names import split_extension
 from latentcache.sources.files.text import TextEncoding, find_encoding
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.tables.columns import FILE_COLUMNS, Rows, simplified
+from latentcache.sources.tables.columns import FILE_COLUMNS, VIDEO_COLUMNS, Rows, simplified
 from latentcache.sources.tables.csv_rows import csv_rows
 from latentcache.sources.tables.json_rows import document_rows, line_rows
 from latentcache.sources.tables.parquet import metadata_rows
@@ -20,7 +20,11 @@ class RowReader:
     """The rows of one file. A fault of the whole file raises `BadInputError`."""
 
     def __init__(
-        self, tree: Tree, path: str, options: SourceOptions, file_columns: tuple[str, ...] = FILE_COLUMNS
+        self,
+        tree: Tree,
+        path: str,
+        options: SourceOptions,
+        file_columns: tuple[str, ...] = FILE_COLUMNS + VIDEO_COLUMNS,
     ) -> None:
         self._tree, self._path, self._stated_encoding = tree, path, options.text_encoding
         self._file_columns = (simplified(options.image_column),) if options.image_column else file_columns
