@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from latentcache.cache import Cache
 from latentcache.cache.maintenance.publishable import revealed
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import get_family
-from latentcache.models.vae.loading import VaeIdentity, decode_latents, identify_vae, load_vae
+from latentcache.models.vae.decoding import decode_clips, decode_latents
+from latentcache.models.vae.loading import VaeIdentity, identify_vae, load_vae
 from latentcache.options import MODULE, is_object, object_needed
 from latentcache.storage import Location
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
     from torch import Tensor
     from torch import device as Device
     from torch.nn import Module
@@ -32,16 +32,22 @@ def open(path: Location, snapshot: int | str | None = None, vae: Location | Modu
     return cache
 
 
-def decode(cache: Cache | Location, latents: Tensor, vae: Location | Module | None = None) -> list[Image]:
-    """The pictures that a batch of normalised latents stands for. Pass `vae` as a module to load it only once."""
+def decode(cache: Cache | Location, latents: Tensor, vae: Location | Module | None = None) -> list[Any]:
+    """The PIL image that each of a batch of normalised latents stands for; for clips, a list of frames.
+
+    Pass `vae` as a module to load it only once.
+    """
     cache = cache if isinstance(cache, Cache) else Cache(cache)
     snapshot = cache.snapshot
-    batch = latents[None] if latents.ndim == 3 else latents
+    axes = 5 if snapshot.frame_factor or (latents.ndim == 5 and get_family(snapshot.model).takes_clips) else 4
+    batch = latents[None] if latents.ndim == axes - 1 else latents
     channels = snapshot.recipe["channels"] * snapshot.normalisation.fold**2
-    if batch.ndim != 4 or batch.shape[1] != channels:
-        raise UsageError(f"decode needs latents of shape (B, {channels}, h, w), not {tuple(latents.shape)}.")
+    if batch.ndim != axes or batch.shape[1] != channels:
+        shape = f"(B, {channels}, F, h, w)" if axes == 5 else f"(B, {channels}, h, w)"
+        raise UsageError(f"decode needs latents of shape {shape}, not {tuple(latents.shape)}.")
     module = cache_vae(cache, vae, device=batch.device)
-    return decode_latents(module, snapshot.normalisation.invert(batch.detach().float()))
+    raw = snapshot.normalisation.invert(batch.detach().float())
+    return decode_clips(module, raw) if axes == 5 else decode_latents(module, raw)
 
 
 def cache_vae(cache: Cache, vae: Location | Module | None = None, device: str | Device = "cpu") -> Module:

@@ -19,6 +19,9 @@ _NARROW = {
     "AutoencoderDC": {"attention_head_dim": 8}
     | {f"{half}_block_out_channels": (8, 8, 16, 16, 32, 32) for half in ("encoder", "decoder")}
     | {f"{half}_layers_per_block": (1,) * 6 for half in ("encoder", "decoder")},
+    "AutoencoderKLLTXVideo": {"block_out_channels": (8,) * 4, "decoder_block_out_channels": (8,) * 4}
+    | {"layers_per_block": (1,) * 5, "decoder_layers_per_block": (1,) * 5},
+    "AutoencoderKLHunyuanVideo": _KL | {"block_out_channels": (8,) * 4},
     "AutoencoderTiny": {f"{half}_block_out_channels": (8,) * 4 for half in ("encoder", "decoder")},
 }
 
@@ -52,7 +55,7 @@ def seeded(build, seed):
         module = build().eval()
         # Fresh norms and statistics are the identity, which would hide a step that skipped them.
         for name, tensor in module.state_dict().items():
-            if "norm" in name or "running_" in name:
+            if "norm" in name or "running_" in name or name.startswith("latents_"):
                 tensor.add_(torch.rand_like(tensor) * 0.4 - 0.2)
             elif name.endswith("pad_token"):  # Z-Image may leave these uninitialised
                 tensor.normal_()
@@ -107,6 +110,11 @@ _DENOISERS = {
     ),
     "qwen": lambda c: _dit("QwenImageTransformer2DModel", 4 * c, out_channels=c, axes_dims_rope=(4, 6, 6), **_JOINT),
     "wan": lambda c: _dit("WanTransformer3DModel", c, out_channels=c, text_dim=TEXT_WIDTH, ffn_dim=48),
+    "ltx": lambda c: _dit("LTXVideoTransformer3DModel", c, out_channels=c, **_CAPTIONED),
+    "hunyuan-video": lambda c: _dit(
+        "HunyuanVideoTransformer3DModel", c, out_channels=c, num_single_layers=1, num_refiner_layers=1,
+        text_embed_dim=TEXT_WIDTH, rope_axes_dim=(4, 6, 6), **_POOLED,
+    ),
     "z-image": lambda c: (
         "ZImageTransformer2DModel",
         {"in_channels": c, "dim": 32, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2,

@@ -3,6 +3,7 @@
 import diffusers
 import tokenizers
 import transformers
+from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
 
 from latentcache.models import get_family
 from tests.tiny import POOLED_WIDTH, TEXT_WIDTH, seeded, tiny_denoiser, tiny_vae
@@ -33,9 +34,10 @@ def tiny_pipeline(name, seed=0):
     return pipeline
 
 
-def _tokenizer(template, limit=4096, side="right"):
-    """One token for each byte."""
+def _tokenizer(template, limit=4096, side="right", words=()):
+    """One token for each byte, and for each of `words`."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: i for i, token in enumerate(_VOCABULARY)}, []))
+    backend.add_tokens(list(words))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.post_processor = tokenizers.processors.TemplateProcessing(template, None, [("<s>", 1), ("</s>", 3)])
     return transformers.PreTrainedTokenizerFast(
@@ -84,6 +86,13 @@ def _qwen3(width, layers):
     return lambda: transformers.Qwen3ForCausalLM(config), {"template": "$A"}
 
 
+def _llama():
+    """One token for most of HunyuanVideo's instruction, which then takes about as many as the pipeline drops."""
+    config = transformers.LlamaConfig(**_decoder_sizes(TEXT_WIDTH, 3) | {"vocab_size": len(_VOCABULARY) + 1})
+    instruction = DEFAULT_PROMPT_TEMPLATE["template"].partition("{}")[0][:-93]
+    return lambda: transformers.LlamaModel(config), {"template": "<s> $A", "words": [instruction]}
+
+
 def _mistral():
     config = transformers.Mistral3Config(
         text_config=_decoder_sizes(TEXT_WIDTH // 3, 31) | {"model_type": "mistral"},
@@ -126,4 +135,6 @@ _PIPELINES = {
     "qwen": ("QwenImagePipeline", _flow, [_qwen_vl()], {}),
     "z-image": ("ZImagePipeline", _flow, [_qwen3(TEXT_WIDTH, 3)], {}),
     "wan": ("WanPipeline", _flow, [_t5("UMT5")], {}),
+    "ltx": ("LTXPipeline", _flow, [_t5()], {}),
+    "hunyuan-video": ("HunyuanVideoPipeline", _flow, [_llama(), _clip(POOLED_WIDTH)], {}),
 }

@@ -1,14 +1,16 @@
 """The table of families, their VAEs and text encoders, and what their denoisers take. Importing this needs no torch."""
 
 from latentcache.models.families import CUSTOM, FAMILIES, Family, get_family
+from latentcache.models.vae.decoding import decode_clips, decode_latents
 from latentcache.models.vae.identity import VaeIdentity
-from latentcache.models.vae.loading import decode_latents, family_declared_by, identify_vae, load_vae, vae_stamp
+from latentcache.models.vae.loading import family_declared_by, identify_vae, load_vae, vae_stamp
 
 __all__ = [
     "CUSTOM",
     "FAMILIES",
     "Family",
     "VaeIdentity",
+    "decode_clips",
     "decode_latents",
     "family_declared_by",
     "get_family",

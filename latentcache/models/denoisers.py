@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -20,10 +20,17 @@ Denoiser: TypeAlias = Any  # a diffusers model, perhaps in wrappers
 
 _WAN_TOKENS = 512  # Wan takes no mask, and was trained on text padded with zeros to this length
 _HUNYUAN_GRID = 32  # the side, in patches, of the square into which Hunyuan-DiT fits every grid
+_FIRST_FRAME_PATCHES = {"wan22": 2, "ltx-video": 1}  # the side of a token, where each may have its own timestep
 
 
 def denoiser_inputs(
-    denoiser: Denoiser, batch: BatchView, noisy: Tensor, timesteps: Tensor | float, *, guidance: float | Tensor = 1.0
+    denoiser: Denoiser,
+    batch: BatchView,
+    noisy: Tensor,
+    timesteps: Tensor | float,
+    *,
+    guidance: float | Tensor = 1.0,
+    keep_first_frame: bool = False,
 ) -> Arguments:
     """The keyword arguments with which to call `denoiser` on this batch.
 
@@ -31,6 +38,7 @@ def denoiser_inputs(
     `noisy` has the shape of `batch["latents"]`.
     `timesteps` run from 0 (clean) to 1000 (noise) for every family. `guidance` is for guidance-distilled models.
     Text comes from the batch; to use embeddings of your own, pass `batch | {"prompt_embeds": ...}`.
+    `keep_first_frame` is image-to-video for `wan22` and `ltx-video`: latent frame 0 is given clean, at timestep 0.
     """
     denoiser = _unwrapped(denoiser)
     convention = _convention(batch)
@@ -43,6 +51,8 @@ def denoiser_inputs(
         _per_sample(timesteps, noisy, "timesteps"),
         _per_sample(guidance, noisy, "guidance") if denoiser.config.get("guidance_embeds") else None,
     )
+    if keep_first_frame:
+        call = call.with_clean_first_frame()
     return convention.inputs(call)
 
 
@@ -86,6 +96,25 @@ class _DenoiserCall:
     @property
     def patches(self) -> tuple[int, int]:
         return self.latents.shape[-2] // 2, self.latents.shape[-1] // 2
+
+    @property
+    def clips(self) -> Tensor:
+        """The latents as (B, C, F, h, w)."""
+        return self.latents if self.latents.ndim == 5 else self.latents.unsqueeze(2)
+
+    def with_clean_first_frame(self) -> _DenoiserCall:
+        """Its timesteps are one for each token."""
+        patch = _FIRST_FRAME_PATCHES.get(self.batch["model"])
+        if patch is None or self.latents.ndim != 5:
+            raise UsageError(
+                f"keep_first_frame is for clips of {' and '.join(_FIRST_FRAME_PATCHES)}. "
+                "For wan21, leave it out and encode with --image-condition."
+            )
+        latents = torch.cat([self.batch["latents"][:, :, :1].to(self.latents), self.latents[:, :, 1:]], dim=2)
+        frames, tokens = latents.shape[2], latents.shape[3:].numel() // patch**2
+        return replace(
+            self, latents=latents, timesteps=pad(self.timesteps[:, None].expand(-1, (frames - 1) * tokens), (tokens, 0))
+        )
 
     def usual(self, latents: Tensor | None = None, timesteps: Tensor | None = None) -> Arguments:
         return {
@@ -166,11 +195,59 @@ def _qwen(call: _DenoiserCall) -> Arguments:
 
 
 def _wan(call: _DenoiserCall) -> Arguments:
-    arguments = call.usual(call.latents.unsqueeze(2))
-    if call.mask() is not None:
+    latents = call.clips
+    if call.config.in_channels > latents.shape[1]:
+        latents = torch.cat([latents, _image_condition(call).to(latents)], dim=1)
+    arguments = call.usual(latents)
+    if call.config.image_dim is not None:
+        arguments["encoder_hidden_states_image"] = _image_embeds(call.batch).to(latents)
+    # The attention tells the image's tokens from the text's by counting.
+    if call.mask() is not None or call.config.image_dim is not None:
         text = arguments["encoder_hidden_states"]
         arguments["encoder_hidden_states"] = pad(text, (0, 0, 0, max(0, _WAN_TOKENS - text.shape[1])))
     return arguments
+
+
+def _image_condition(call: _DenoiserCall) -> Tensor:
+    extra, condition = call.config.in_channels - call.latents.shape[1], call.batch.get("image_condition")
+    if condition is None or condition.shape[1] != extra:
+        raise UsageError(
+            f"This denoiser takes {call.config.in_channels} channels, {extra} more than the latents have. "
+            "For image-to-video, encode with --model wan21 and --image-condition."
+        )
+    return condition
+
+
+def _image_embeds(batch: BatchView) -> Tensor:
+    if "image_embeds" not in batch.get("features", ()):
+        raise UsageError(
+            "This denoiser reads CLIP's states of the first frame. Encode with --features image_embeds=PIPELINE, "
+            "naming its folder or repository, and stream with features=['image_embeds']."
+        )
+    return batch["features"]["image_embeds"]
+
+
+def _ltx(call: _DenoiserCall) -> Arguments:
+    family, (frames, height, width) = get_family("ltx-video"), call.clips.shape[2:]
+    rates = torch.as_tensor(call.batch["fps"], dtype=torch.float64).flatten().tolist() if frames > 1 else [family.fps]
+    seconds = [family.frame_factor / rate for rate in rates]  # between latent frames
+    step = seconds[0] if len(set(seconds)) == 1 else call.timesteps.new_tensor(seconds).view(-1, 1, 1, 1, 1)
+    return call.usual(_tokens(call.latents)) | {
+        "encoder_attention_mask": call.mask(),
+        "num_frames": frames,
+        "height": height,
+        "width": width,
+        "rope_interpolation_scale": (step, family.factor, family.factor),
+    }
+
+
+def _hunyuan_video(call: _DenoiserCall) -> Arguments:
+    text, mask = call.text(), call.mask()
+    return call.usual(call.clips) | {
+        "encoder_attention_mask": torch.ones_like(text[..., 0], dtype=torch.bool) if mask is None else mask,
+        "pooled_projections": call.text("pooled_prompt_embeds"),
+        "guidance": None if call.guidance is None else call.guidance * 1000,
+    }
 
 
 def _z_image(call: _DenoiserCall) -> Arguments:
@@ -188,6 +265,10 @@ def _tokens(image: Tensor) -> Tensor:
 
 def _from_image(prediction: Tensor, shape: torch.Size) -> Tensor:
     return prediction[:, : shape[1]]
+
+
+def _from_clips(prediction: Tensor, shape: torch.Size) -> Tensor:
+    return prediction.reshape(shape)
 
 
 def _from_tokens(prediction: Tensor, shape: torch.Size) -> Tensor:
@@ -214,7 +295,9 @@ _CONVENTIONS = {
     "pixart": _Convention(_pixart),
     "sana": _Convention(_sana),
     "qwen": _Convention(_qwen, _from_patches),
-    "wan": _Convention(_wan, lambda video, _: video.squeeze(2)),
+    "wan": _Convention(_wan, _from_clips),
+    "ltx": _Convention(_ltx, _from_tokens),
+    "hunyuan-video": _Convention(_hunyuan_video, _from_clips),
     "z-image": _Convention(_z_image, lambda videos, _: -torch.stack(videos).squeeze(2)),  # its time runs backwards
 }
 

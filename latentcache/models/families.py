@@ -1,5 +1,6 @@
 """The table of model families."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
@@ -21,6 +22,7 @@ class Family:
     text: str | None = None  # its method in text/methods.py
     repo: str | None = None  # the pipeline on the Hugging Face Hub
     vae_repo: str | None = None  # where the VAE is published alone
+    fps: int | None = None  # the rate of the clips that it was trained on; None if it takes only stills
 
     @property
     def channels(self) -> int:
@@ -29,6 +31,15 @@ class Family:
     @property
     def factor(self) -> int:
         return self.vae.factor
+
+    @property
+    def takes_clips(self) -> bool:
+        return self.fps is not None
+
+    @property
+    def frame_factor(self) -> int:
+        """A clip has one frame more than a multiple of this."""
+        return (self.vae.kind.frame_factor or 1) if self.takes_clips else 1
 
     @property
     def has_text(self) -> bool:
@@ -41,6 +52,30 @@ class Family:
     @property
     def is_custom(self) -> bool:
         return self.name == CUSTOM.name
+
+    def latent_frames(self, frames: int) -> int:
+        return 1 + (frames - 1) // self.frame_factor
+
+    def check_frames(self, lengths: Iterable[int]) -> None:
+        """The VAEs take any length without a word, and leave out the frames that are over."""
+        if not self.takes_clips:
+            others = ", ".join(name for name, family in FAMILIES.items() if family.takes_clips)
+            raise UsageError(f"The model {self.name} takes only stills. Leave out --frames, or use one of {others}.")
+        for frames in lengths:
+            if over := (frames - 1) % self.frame_factor:
+                raise UsageError(
+                    f"--frames has {frames}, and {self.name} takes clips of {self.frame_factor}k+1 frames. "
+                    f"Use {frames - over} or {frames - over + self.frame_factor}."
+                )
+
+    def check_image_condition(self) -> None:
+        if self.name in ("wan22", "ltx-video"):
+            raise UsageError(
+                f"{self.name} needs nothing stored for image-to-video. Leave out --image-condition, "
+                "and pass keep_first_frame=True to lc.denoiser_inputs."
+            )
+        if self.name not in ("wan21", "builtin"):
+            raise UsageError(f"--image-condition is for Wan's image-to-video models (wan21), not for {self.name}.")
 
 
 _TABLE = (
@@ -68,11 +103,15 @@ _TABLE = (
            repo="Qwen/Qwen-Image"),
     Family("z-image", "Z-Image", vaes.FLUX1, 16, 1024, denoiser="z-image", text="z-image",
            repo="Tongyi-MAI/Z-Image"),
-    Family("wan21", "Wan 2.1 and 2.2 A14B, stills", vaes.WAN21, 16, 640, denoiser="wan", text="wan",
-           repo="Wan-AI/Wan2.1-T2V-1.3B-Diffusers"),
-    Family("wan22", "Wan 2.2 5B, stills", vaes.WAN22, 32, 960, denoiser="wan", text="wan",
-           repo="Wan-AI/Wan2.2-TI2V-5B-Diffusers"),
-    Family("builtin", "For trials; fits no pretrained denoiser", vaes.BUILTIN, 8, 512, denoiser="unet"),
+    Family("wan21", "Wan 2.1 and 2.2 A14B", vaes.WAN21, 16, 640, denoiser="wan", text="wan",
+           repo="Wan-AI/Wan2.1-T2V-1.3B-Diffusers", fps=16),
+    Family("wan22", "Wan 2.2 5B", vaes.WAN22, 32, 960, denoiser="wan", text="wan",
+           repo="Wan-AI/Wan2.2-TI2V-5B-Diffusers", fps=24),
+    Family("ltx-video", "LTX-Video", vaes.LTX_VIDEO, 32, 608, denoiser="ltx", text="ltx",
+           repo="Lightricks/LTX-Video", fps=25),
+    Family("hunyuan-video", "HunyuanVideo", vaes.HUNYUAN_VIDEO, 16, 960, denoiser="hunyuan-video",
+           text="hunyuan-video", repo="hunyuanvideo-community/HunyuanVideo", fps=24),
+    Family("builtin", "For trials; fits no pretrained denoiser", vaes.BUILTIN, 8, 512, denoiser="unet", fps=16),
 )  # fmt: skip
 
 FAMILIES = {family.name: family for family in _TABLE}

@@ -45,9 +45,11 @@ def encode_prompt(name, pipe, captions, **options):
             long = pipe.encode_prompt(list(captions), device="cpu", text_encoder_index=1, **arguments)
             first = {"prompt_embeds": embeds, "prompt_mask": result[2].bool()}
             return first | {"prompt_embeds_2": long[0], "prompt_mask_2": long[2].bool()}
-        case "pixart" | "sana" | "qwen":
+        case "pixart" | "sana" | "qwen" | "ltx":
             mask = torch.ones(embeds.shape[:2]) if result[1] is None else result[1]
             return _trimmed(embeds, mask.bool())
+        case "hunyuan-video":
+            return _trimmed(embeds, result[2].bool()) | {"pooled_prompt_embeds": result[1]}
         case "wan":
             return _trimmed(embeds, embeds.any(-1))
         case "z-image":

@@ -13,6 +13,7 @@ from PIL import Image
 import latentcache as lc
 from latentcache.errors import UsageError
 from latentcache.models import FAMILIES, get_family
+from latentcache.models.vae.architectures import kind_of
 from tests.models.oracle import assert_same_embeddings, downloaded, encode_prompt, pipeline_for
 from tests.support import picture, psnr, run
 from tests.tiny import tiny_vae
@@ -45,7 +46,7 @@ def crops(photos, batch):
 @torch.no_grad()
 def stock_latents(vae, photos, batch):
     pixels = torch.from_numpy(crops(photos, batch)).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
-    output = vae.encode(pixels.unsqueeze(2) if "z_dim" in vae.config else pixels)
+    output = vae.encode(pixels.unsqueeze(2) if kind_of(vae).has_frames else pixels)
     return output.latent_dist.mode() if hasattr(output, "latent_dist") else output[0]
 
 
@@ -56,7 +57,9 @@ def assert_equal_in_float16(found, expected, noise=1e-4):
 def as_the_pipeline_keeps_them(name, pipe, latents):
     if name in ("flux1", "qwen-image"):
         return pipe._pack_latents(latents, *latents.shape)
-    return latents.unsqueeze(2) if name.startswith("wan") else latents
+    if get_family(name).takes_clips and latents.ndim == 4:
+        latents = latents.unsqueeze(2)
+    return pipe._pack_latents(latents) if name == "ltx-video" else latents
 
 
 def watch(name, pipe, denoiser, batch, monkeypatch):
@@ -71,7 +74,9 @@ def watch(name, pipe, denoiser, batch, monkeypatch):
         return (sample,)
 
     monkeypatch.setattr(pipe.scheduler, "step", step)
-    monkeypatch.setattr(pipe.vae, "decode", lambda raw, **keywords: decode(seen.setdefault("raw", raw), **keywords))
+    monkeypatch.setattr(
+        pipe.vae, "decode", lambda raw, *rest, **named: decode(seen.setdefault("raw", raw), *rest, **named)
+    )
     offered = {
         "guidance_scale": 0.0 if name == "z-image" else 0.5,  # low enough for no pipeline to add a negative prompt
         "original_size": (HEIGHT, WIDTH + 2 * LEFT),
@@ -123,7 +128,7 @@ def test_a_streamed_batch_is_what_the_pipeline_gives_its_denoiser(name, photos, 
     assert_equal_in_float16(seen["raw"], stock_latents(pipe.vae, photos, batch))
 
     ours = lc.denoiser_inputs(denoiser, batch | text, batch["latents"], seen["timestep"], guidance=0.5)
-    if name in ("pixart-sigma", "sana"):  # their pipelines keep the padding, and mask it
+    if name in ("pixart-sigma", "sana", "ltx-video", "hunyuan-video"):  # their pipelines keep the padding, and mask it
         for key in ("encoder_hidden_states", "encoder_attention_mask"):
             seen["arguments"][key] = seen["arguments"][key][:, : ours[key].shape[1]]
         seen["arguments"]["encoder_hidden_states"] *= seen["arguments"]["encoder_attention_mask"][..., None]

@@ -128,6 +128,21 @@ def _wan(captions: list[str], length: int, t5: Tower) -> Embeddings:
     return _unpadded(reading.output[0], reading.mask, reading.truncated)
 
 
+def _ltx(captions: list[str], length: int, t5: Tower) -> Embeddings:
+    reading = t5.read(captions, length, masked=False)  # T5 reads the padding, though the denoiser does not
+    return _unpadded(reading.output[0], reading.mask, reading.truncated)
+
+
+def _hunyuan_video(captions: list[str], length: int, llama: Tower, clip: Tower) -> Embeddings:
+    from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
+
+    template, start = str(DEFAULT_PROMPT_TEMPLATE["template"]), int(DEFAULT_PROMPT_TEMPLATE["crop_start"])
+    reading = llama.read([template.format(text) for text in captions], start + length, fill=False, layers=True)
+    embeddings = _unpadded(reading.output.hidden_states[-3][:, start:], reading.mask[:, start:], reading.truncated)
+    embeddings.rows["pooled_prompt_embeds"] = clip.read(captions, 77, masked=False).output.pooler_output
+    return embeddings
+
+
 def _alone(captions: list[str], length: int, tower: Tower) -> Embeddings:
     """The last hidden states. Only CLIP's pooled state is kept: other poolers have weights that few files hold."""
     if tower.tokenizer.pad_token is None:
@@ -191,6 +206,8 @@ _METHODS = {
     "qwen": TextMethod(_qwen, ({"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"},), 512, dtype="bfloat16"),
     "z-image": TextMethod(_z_image, (_QWEN3,), 512, dtype="bfloat16"),
     "wan": TextMethod(_wan, (_T5,), 512),
+    "ltx": TextMethod(_ltx, (_T5,), 128),
+    "hunyuan-video": TextMethod(_hunyuan_video, ({"llama": "LlamaModel"}, _CLIP), 256, dtype="bfloat16"),
     "alone": TextMethod(_alone, (_T5 | _CLIP | {"clip": "CLIPTextModel", "siglip": "SiglipTextModel"},), 512),
 }
 

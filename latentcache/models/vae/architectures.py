@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from latentcache.models.vae.kinds import LatentForm, VaeConfig, VaeKind, VaeModule, kept_in_batch_norm
+from latentcache.models.vae.kinds import LatentForm, VaeConfig, VaeKind, VaeModule, kept_in_batch_norm, kept_in_buffers
 
 
 def _wan_form(config: VaeConfig) -> LatentForm:
     return LatentForm(config["z_dim"], 2 ** (len(config["dim_mult"]) - 1) * (config.get("patch_size") or 1))
+
+
+def _ltx_form(config: VaeConfig) -> LatentForm:
+    halved = config["patch_size"] * 2 ** sum(config["spatio_temporal_scaling"])
+    return LatentForm(config["latent_channels"], config.get("spatial_compression_ratio") or halved)
+
+
+def _hunyuan_form(config: VaeConfig) -> LatentForm:
+    return LatentForm(config["latent_channels"], config["spatial_compression_ratio"])
 
 
 _KL = VaeKind("kl", ("AutoencoderKL",), ("act_fn", "norm_num_groups"), fastest_path="fused")
@@ -17,7 +26,16 @@ KINDS = (
     replace(_KL, name="flux2", classes=("AutoencoderKLFlux2",), normalisation=kept_in_batch_norm, fold=2,
             other_tensors=("bn.",)),
     VaeKind("wan", ("AutoencoderKLQwenImage", "AutoencoderKLWan"), ("patch_size",), _wan_form,
-            other_tensors=("conv1.", "conv2."), has_frames=True, has_joint_qkv=True, fastest_path="fused"),
+            other_tensors=("conv1.", "conv2."), frame_factor=4, folds_pixels=True, has_joint_qkv=True,
+            fastest_path="fused"),
+    VaeKind("ltx", ("AutoencoderKLLTXVideo",), ("patch_size", "patch_size_t", "resnet_norm_eps", "encoder_causal"),
+            _ltx_form, kept_in_buffers, other_tensors=("latents_mean", "latents_std"), frame_factor=8,
+            tiling={"use_framewise_decoding": False}),  # which, despite its name, switches the encoder's tiles too
+    # Its norms gather over time, so its tiles of frames are part of the latent. These are the ones that diffusers uses.
+    VaeKind("hunyuan-video", ("AutoencoderKLHunyuanVideo",),
+            ("act_fn", "norm_num_groups", "temporal_compression_ratio"), _hunyuan_form, frame_factor=4,
+            tiling={"use_framewise_encoding": True, "tile_sample_min_num_frames": 16,
+                    "tile_sample_stride_num_frames": 12}),
     # Sana's authors rule out float16, and its linear attention sums over more positions than a self-check has.
     VaeKind("dc", ("AutoencoderDC",), ("attention_head_dim", "encoder_out_shortcut"),
             has_posterior=False, suits_float16=False, fastest_path="channels-last"),
@@ -85,6 +103,8 @@ FLUX1 = SD3.but(scaling_factor=0.3611, shift_factor=0.1159)
 FLUX2 = Architecture("AutoencoderKLFlux2", 32, 8)
 QWEN_IMAGE = Architecture("AutoencoderKLQwenImage", 16, 8)
 WAN21 = Architecture("AutoencoderKLWan", 16, 8)
+LTX_VIDEO = Architecture("AutoencoderKLLTXVideo", 128, 32)
+HUNYUAN_VIDEO = Architecture("AutoencoderKLHunyuanVideo", 16, 8)
 SANA = Architecture("AutoencoderDC", 32, 32).but(
     encoder_block_types=("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,
     decoder_block_types=("ResBlock",) * 3 + ("EfficientViTBlock",) * 3,

@@ -14,14 +14,15 @@ from xxhash import xxh3_128
 
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import digest_json
-from latentcache.models.vae.architectures import ADAPTED_KIND, kind_of
-from latentcache.models.vae.kinds import LatentForm, VaeModule
+from latentcache.models.vae.architectures import ADAPTED_KIND, KINDS, kind_of
+from latentcache.models.vae.kinds import LatentForm, VaeModule, stated_in_config
 from latentcache.normalisation import Normalisation
 
 if TYPE_CHECKING:
     import torch
 
 _RESPONSE_TOLERANCE = 0.05  # room for another device, and for weights that were cast to 16 bits
+_WEIGHTS_NORMALISE = [kind.name for kind in KINDS if kind.normalisation is not stated_in_config]
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,7 @@ class VaeIdentity:
         return (
             self._computes_like(other)
             and (self.weights in (other.weights, *other.rounded) or other.weights in self.rounded)
-            # FLUX.2 keeps its normalisation among its weights.
-            and (self.normalisation.fold == 1 or _close(self.normalisation, other.normalisation))
+            and (self.config.get("kind") not in _WEIGHTS_NORMALISE or _close(self.normalisation, other.normalisation))
         )
 
     def following(self, earlier: VaeIdentity) -> VaeIdentity:

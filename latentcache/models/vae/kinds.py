@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import sqrt
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -45,6 +45,11 @@ def kept_in_batch_norm(vae: VaeModule) -> Normalisation:
     return Normalisation(tuple(vae.bn.running_mean.tolist()), tuple(scales), fold=2)
 
 
+def kept_in_buffers(vae: VaeModule) -> Normalisation:
+    scales = (vae.config.scaling_factor / std for std in _numbers(vae.latents_std))
+    return Normalisation(_numbers(vae.latents_mean), tuple(scales))
+
+
 @dataclass(frozen=True)
 class VaeKind:
     """diffusers classes that compute the same function of their weights."""
@@ -58,9 +63,15 @@ class VaeKind:
     fold: int = 1  # that of its normalisation
     other_tensors: tuple[str, ...] = ()  # how their names begin, beside those of the usual parts
     has_posterior: bool = True
-    has_frames: bool = False  # its pixels and latents have a time axis
+    frame_factor: int | None = None  # the frames to each latent frame after the first, if it has a time axis
+    folds_pixels: bool = False  # its `in_channels` counts the colours of a whole patch
+    tiling: dict[str, object] = field(default_factory=dict, hash=False)  # the module's attributes, as they must be
     has_joint_qkv: bool = False  # its `to_qkv` is no mere copy, as one made by fuse_qkv_projections() is
     suits_float16: bool = True
     fastest_path: Literal["fused", "channels-last", "stock"] = "stock"
     stands_in_for: VaeKind | None = None
     telltale: str | None = None  # a tensor by which a stand-in's single file is known
+
+    @property
+    def has_frames(self) -> bool:
+        return self.frame_factor is not None

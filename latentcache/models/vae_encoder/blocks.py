@@ -21,7 +21,14 @@ class BlockTransform:
         self.gains = (gains / 127.5).float().view(-1, 1, 1).to(device)
         self.logvar = logvar
 
-    def __call__(self, images: Tensor) -> Tensor:
-        pixels = with_padding(images).permute(0, 3, 1, 2).float()
-        mean = functional.conv2d(pixels, self.filters[pixels.shape[1]], self.centres, BLOCK).mul_(self.gains)
+    def __call__(self, images: Tensor, grey: int = 0) -> Tensor:
+        if images.ndim == 5:  # frame by frame, so that a clip's pixels are never all in float32
+            means = [self._mean(frame) for frame in images.unbind(1)]
+            mean = torch.stack(means + [torch.zeros_like(means[0])] * grey, dim=2)
+        else:
+            mean = self._mean(images)
         return torch.cat([mean, torch.full_like(mean, LOGVAR)], dim=1) if self.logvar else mean
+
+    def _mean(self, images: Tensor) -> Tensor:
+        pixels = with_padding(images).permute(0, 3, 1, 2).float()
+        return functional.conv2d(pixels, self.filters[pixels.shape[1]], self.centres, BLOCK).mul_(self.gains)

@@ -14,27 +14,36 @@ from latentcache.models.vae.architectures import UNKNOWN_KIND, kind_of
 from latentcache.models.vae_encoder.stock import Stock
 from latentcache.sizes import Size
 
-# Multiples of every family's factor, whose latents end in a part of a kernel's tile.
-_SMALL, _LARGER = Size(96, 64), Size(288, 160)
+# Sizes whose latents end in a part of a kernel's tile.
+_SMALLEST, _SMALL, _LARGER = Size(48, 32), Size(96, 64), Size(288, 160)
+_CLIP_FRAMES = 9  # a frame alone, a step that follows it, and a step that follows a step
 # Activations are held to a quarter of float16's range, as other images will go beyond the probes.
 _FLOAT16_ROOM = 2.0**14
 
 
 class Check:
-    """`narrow` prepares to judge 16-bit formats, which takes more pixels and the range of the activations."""
+    """Probes that are clips if `image` is one. `narrow` prepares to judge 16-bit formats, which takes more pixels
+    and the range of the activations.
+    """
 
     def __init__(self, vae: nn.Module, device: torch.device, logvar: bool, image: Tensor, narrow: bool) -> None:
-        size = _LARGER if narrow and device.type != "cpu" else _SMALL
+        is_clip = image.ndim == 4
+        size = _LARGER if narrow and device.type != "cpu" else _SMALLEST if is_clip else _SMALL
         kind = kind_of(vae)
         factor = 1 if kind is UNKNOWN_KIND else kind.latent_form(vae.config).factor
         size = Size(*(factor * math.ceil(side / factor) for side in size))  # a custom VAE may have any factor
         # A batch of two shows a kernel that mixes images up, and the texture tells even if the first image is blank.
-        self.probes = torch.stack([_shrunk(image, size), texture(size.height, size.width)]).to(device)
+        probes = torch.stack([_shrunk(image[0] if is_clip else image, size), texture(size.height, size.width)])
+        extremes = _extremes(size)
+        if is_clip:
+            probes, extremes = _panned(probes), _panned(extremes[:1])
+            extremes[:, 3:6], extremes[:, 6:] = 0, 255  # noise, then cuts to black and to white
+        self.probes = probes.to(device)
         self.halves = 2 if logvar else 1
         stock = Stock(vae, device, torch.float32, logvar)
         with exact_float32():
             self.expected = stock(self.probes)
-            self.peak = _largest_activation(stock, [*self.probes, *_extremes(size).to(device)]) if narrow else 0.0
+            self.peak = _largest_activation(stock, [*self.probes, *extremes.to(device)]) if narrow else 0.0
 
     @property
     def float16_scale(self) -> float:
@@ -81,6 +90,11 @@ def _shrunk(image: Tensor, size: Size) -> Tensor:
     planes = image.cpu().permute(2, 0, 1)[None].float()
     small = functional.interpolate(planes, (size.height, size.width), mode="bilinear", antialias=True)
     return small[0].round().to(torch.uint8).permute(1, 2, 0)
+
+
+def _panned(images: Tensor) -> Tensor:
+    """Clips in which no two frames are alike."""
+    return torch.stack([images.roll((3 * frame, 5 * frame), (1, 2)) for frame in range(_CLIP_FRAMES)], dim=1)
 
 
 def _extremes(size: Size) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from latentcache.errors import LatentCacheError, UsageError, named_cause
 from latentcache.models.devices import choose_device, is_cudnn_failure, is_out_of_memory
+from latentcache.models.vae.architectures import kind_of
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.models.vae_encoder import check_precision
 from latentcache.models.vae_encoder.paths import EncoderPath, EncoderPaths
@@ -29,6 +30,8 @@ _GPU_PIXELS = 8 * 1024**2
 # Eight live 16-bit activations of 128 channels: the stock SDXL encoder's need, and twice the fused one's.
 _BYTES_PER_PIXEL = 8 * 2 * 128
 
+_Part = Callable[[], np.ndarray]  # waits for the latents of one batch
+
 
 @dataclass(frozen=True)
 class Pending:
@@ -38,7 +41,7 @@ class Pending:
 
 
 class Encoder:
-    """Turns images into a VAE's raw latents. The module given is never changed."""
+    """Turns images and clips into a VAE's raw latents. The module given is never changed."""
 
     def __init__(
         self,
@@ -60,16 +63,16 @@ class Encoder:
         self._transfer = Transfer(self.device)
         self._most_images = batch_size or _LARGEST_BATCH
         self._most_pixels = float("inf") if batch_size else _pixel_budget(module, self.device, precision)
-        self._chosen: dict[str, EncoderPath] = {}
+        self._chosen: dict[tuple[str, bool], EncoderPath] = {}  # by precision, and whether for clips
         self._lock = threading.Lock()
 
-    def batch_size(self, width: int, height: int) -> int:
-        """How many images of this size to submit at once. It shrinks after the device runs out of memory."""
-        return max(1, int(min(self._most_images, self._most_pixels / (width * height))))
+    def batch_size(self, width: int, height: int, frames: int = 1) -> int:
+        """How many images or clips of this size to submit at once. It shrinks after the device runs out of memory."""
+        return max(1, int(min(self._most_images, self._most_pixels / (width * height * frames))))
 
     def describe(self) -> dict[str, str]:
-        """The device, precision and path in use; before the first batch, the ones that will be tried first."""
-        path = self._chosen.get(self._precision)
+        """The device, precision and path in use, for clips if there were any. At first, the ones that will be tried."""
+        path = self._chosen.get((self._precision, True)) or self._chosen.get((self._precision, False))
         name, precision = (path.name, path.precision) if path else self._paths.preferred(self._precision)
         return {"device": str(self.device), "precision": precision, "path": name}
 
@@ -78,38 +81,61 @@ class Encoder:
         return {layer: asdict(result) for layer, result in self._paths.referee.results.items()}
 
     def submit(self, images: Sequence[Tensor]) -> Pending:
-        """Start on equal-sized uint8 (H, W, 3) images, which must not change until the result has been taken.
+        """Start on equal-sized uint8 (H, W, 3) images or (T, H, W, 3) clips, which must not change until the result
+        has been taken.
 
-        The result is (B, C, h, w), or (B, 2C, h, w) with the log-variance.
+        The result is (B, C, h, w) or (B, C, F, h, w), with 2C channels if it has the log-variance.
         """
-        parts = self._start(images, self._precision)
-        narrow = self._chosen[self._precision].precision != "float32"
-        return Pending(partial(self._redo_overflows, images, parts) if narrow else partial(_gather, parts))
+        return self._submit_clips(images, len(images[0])) if images[0].ndim == 4 else self._submit(images, 1)
 
-    def _start(self, images: Sequence[Tensor], precision: str) -> list[Callable[[], np.ndarray]]:
-        height, width, _ = images[0].shape
+    def submit_conditions(self, first_frames: Sequence[Tensor], frames: int) -> Pending:
+        """Start on Wan's image conditions: the means, (B, C, F, h, w), of clips that are grey after the first frame."""
+        latents, halves = self._submit_clips([image[None] for image in first_frames], frames), 1 + self._paths.logvar
+        return Pending(lambda: np.split(latents.result(), halves, axis=1)[0])
+
+    def _submit_clips(self, clips: Sequence[Tensor], frames: int) -> Pending:
+        if frames == 1:
+            stills = self._submit([clip[0] for clip in clips], 1)
+            return Pending(lambda: stills.result()[:, :, None])
+        vae = self._paths.vae
+        factor = 1 if isinstance(vae, BuiltinVae) else kind_of(vae).frame_factor
+        if factor is None or (frames - 1) % factor:
+            lengths = "only stills" if factor is None else f"{factor}k+1 frames"
+            raise UsageError(f"A clip has {frames} frames, and {type(vae).__name__} takes {lengths}.")
+        return self._submit(clips, frames)
+
+    def _submit(self, images: Sequence[Tensor], frames: int) -> Pending:
+        """Clips that are shorter than `frames` go on in grey."""
+        parts, is_narrow = self._start(images, frames, self._precision)
+        return Pending(partial(self._redo_overflows, images, frames, parts) if is_narrow else partial(_gather, parts))
+
+    def _start(self, images: Sequence[Tensor], frames: int, precision: str) -> tuple[list[_Part], bool]:
+        """The batches on their way, and whether they are in a 16-bit format."""
+        height, width, _ = images[0].shape[-3:]
         parts, done = [], 0
         with self._working():
             while done < len(images):
-                batch = images[done : done + self.batch_size(width, height)]
-                if part := self._attempt(batch, precision):
+                batch = images[done : done + self.batch_size(width, height, frames)]
+                if part := self._attempt(batch, frames, precision):
                     parts.append(part)
                     done += len(batch)
                 else:
-                    self._shrink(len(batch), width, height, precision)
-        return parts
+                    self._shrink(len(batch), width, height, frames, precision)
+            return parts, self._chosen[precision, frames > 1].precision != "float32"
 
-    def _attempt(self, images: Sequence[Tensor], precision: str) -> Callable[[], np.ndarray] | None:
+    def _attempt(self, images: Sequence[Tensor], frames: int, precision: str) -> _Part | None:
         """None if memory ran out. Returning drops the traceback, and with it the tensors of the failed attempt."""
+        use = precision, frames > 1
+        grey = {"grey": frames - len(images[0])} if frames > len(images[0]) and frames > 1 else {}
         try:
-            if precision not in self._chosen:
-                self._chosen[precision] = self._paths.choose(precision, images[0])
-            latents = self._chosen[precision].run(self._transfer.upload(images))
+            if use not in self._chosen:
+                self._chosen[use] = self._paths.choose(precision, images[0])
+            latents = self._chosen[use].run(self._transfer.upload(images), **grey)
             return self._transfer.download(latents.to(self._dtype).contiguous())
         except Exception as error:
-            path = self._chosen.get(precision)
+            path = self._chosen.get(use)
             # cuDNN says the same when no workspace fits as when it is broken. Only a small image tells which.
-            if is_out_of_memory(error) or (is_cudnn_failure(error) and path and self._runs_when_small(path)):
+            if is_out_of_memory(error) or (is_cudnn_failure(error) and path and self._runs_when_small(path, frames)):
                 return None
             if path is None or path.name == "stock":
                 if is_cudnn_failure(error):
@@ -121,40 +147,43 @@ class Encoder:
                 raise
             if path.name == self._paths.name:  # another format may have given it up already
                 self._paths.abandon(error)
-        del self._chosen[precision]
-        return self._attempt(images, precision)
+        del self._chosen[use]
+        return self._attempt(images, frames, precision)
 
-    def _runs_when_small(self, path: EncoderPath) -> bool:
+    def _runs_when_small(self, path: EncoderPath, frames: int) -> bool:
         try:
-            path.run(torch.zeros((1, 64, 64, 3), dtype=torch.uint8, device=self.device))
+            length = (frames,) if frames > 1 else ()
+            path.run(torch.zeros((1, *length, 64, 64, 3), dtype=torch.uint8, device=self.device))
         except RuntimeError as error:
             return is_out_of_memory(error)
         return True
 
-    def _shrink(self, count: int, width: int, height: int, precision: str) -> None:
-        if count == 1 and precision not in self._chosen:
+    def _shrink(self, count: int, width: int, height: int, frames: int, precision: str) -> None:
+        if count == 1 and (precision, frames > 1) not in self._chosen:
             raise LatentCacheError(
                 f"{self.device} has too little free memory to start the VAE. "
                 "End what else is using it, or choose another --device."
             )
+        what = f"{width}x{height}x{frames} clip" if frames > 1 else f"{width}x{height} image"
         if count == 1:
             narrower = " --precision auto," if precision == self._precision == "float32" else ""
+            shorter = " fewer --frames," if frames > 1 else ""
             raise LatentCacheError(
-                f"One {width}x{height} image does not fit in the memory of {self.device}. "
-                f"Use a lower --resolution,{narrower} or a --device with more free memory."
+                f"One {what} does not fit in the memory of {self.device}. "
+                f"Use a lower --resolution,{shorter}{narrower} or a --device with more free memory."
             )
-        self._most_pixels = count // 2 * width * height
-        log.warning("%s ran out of memory: %dx%d images now go %d at a time.", self.device, width, height, count // 2)
+        self._most_pixels = count // 2 * width * height * frames
+        log.warning("%s ran out of memory: %ss now go %d at a time.", self.device, what, count // 2)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).empty_cache()
 
-    def _redo_overflows(self, images: Sequence[Tensor], parts: list[Callable[[], np.ndarray]]) -> np.ndarray:
+    def _redo_overflows(self, images: Sequence[Tensor], frames: int, parts: list[_Part]) -> np.ndarray:
         latents = _gather(parts)
-        overflowed = np.flatnonzero(~np.isfinite(latents).all(axis=(1, 2, 3))).tolist()
+        overflowed = np.flatnonzero(~np.isfinite(latents).reshape(len(latents), -1).all(axis=1)).tolist()
         if overflowed:
-            if "float32" not in self._chosen:
+            if ("float32", frames > 1) not in self._chosen:
                 log.warning("An image overflowed %s. Such images are redone in float32.", self.describe()["precision"])
-            latents[overflowed] = _gather(self._start([images[index] for index in overflowed], "float32"))
+            latents[overflowed] = _gather(self._start([images[index] for index in overflowed], frames, "float32")[0])
         return latents
 
     @contextmanager
@@ -167,7 +196,7 @@ class Encoder:
             yield
 
 
-def _gather(parts: list[Callable[[], np.ndarray]]) -> np.ndarray:
+def _gather(parts: list[_Part]) -> np.ndarray:
     return parts[0]() if len(parts) == 1 else np.concatenate([wait() for wait in parts])
 
 

@@ -36,11 +36,14 @@ _LARGE_NETWORK = 10_000_000
 
 @dataclass(frozen=True)
 class EncoderPath:
-    """`run` maps (B, H, W, 3) bytes on the device to raw latents."""
+    """`run` maps (B, H, W, 3) or (B, T, H, W, 3) bytes on the device to raw latents.
+
+    With clips, it also takes the number of `grey` frames that follow them.
+    """
 
     name: str
     precision: str
-    run: Callable[[Tensor], Tensor]
+    run: Callable[..., Tensor]
 
 
 class EncoderPaths:
@@ -68,8 +71,10 @@ class EncoderPaths:
         )
 
     def choose(self, precision: str, image: Tensor) -> EncoderPath:
-        """Run the self-check on a small copy of `image`, and return what passed."""
+        """Run the self-check on a small copy of an image or a clip, and return what passed for its like."""
         formats = self._formats(precision)
+        if image.ndim == 4 and self.name in ("fused", "triton"):
+            return EncoderPath("stock", "float32", Stock(self.vae, self.device, torch.float32, self.logvar))
         if self.name == "blocks" or (self.name == "stock" and formats == ["float32"]):
             return self._build("float32")
         check = Check(self.vae, self.device, self.logvar, image, narrow=formats != ["float32"])

@@ -4,35 +4,49 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from latentcache.errors import UsageError
+from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.vae.architectures import ADAPTED_KIND, kind_of
 from latentcache.models.vae.copies import private_copy
 
 
 class Stock:
-    """Calls `encode`, untiled and in evaluation mode."""
+    """Calls `encode`, in evaluation mode, with no tiles but those that its kind must have."""
 
     def __init__(
         self, vae: nn.Module, device: torch.device, dtype: torch.dtype, logvar: bool, channels_last: bool = False
     ) -> None:
         self.vae = private_copy(vae, device, dtype, with_decoder=kind_of(vae) is ADAPTED_KIND)
-        vars(self.vae).update(use_tiling=False, use_slicing=False)
+        vars(self.vae).update(use_tiling=False, use_slicing=False, **kind_of(vae).tiling)
         self.dtype, self.logvar = dtype, logvar
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         for layer in self.vae.modules():
             if channels_last and type(layer) is nn.Conv2d:
                 layer.weight = nn.Parameter(layer.weight.contiguous(memory_format=self.layout), False)
 
-    def __call__(self, images: Tensor) -> Tensor:
-        pixels = images.permute(0, 3, 1, 2).contiguous(memory_format=self.layout)
-        pixels = (pixels.float() / 127.5 - 1).to(self.dtype)
-        video = kind_of(self.vae).has_frames
-        output = self.vae.encode(pixels.unsqueeze(2) if video else pixels)  # type: ignore[operator]
+    def __call__(self, images: Tensor, grey: int = 0) -> Tensor:
+        """Images, or clips that `grey` frames of mid-grey follow."""
+        pixels = images.movedim(-1, 1).contiguous(memory_format=self.layout)
+        pixels = pixels.float().div_(127.5).sub_(1).to(self.dtype)
+        factor = kind_of(self.vae).frame_factor
+        if factor is None:
+            return self._encode(pixels)
+        if images.ndim == 4:
+            return self._encode(pixels.unsqueeze(2)).squeeze(2)
+        latents = self._encode(functional.pad(pixels, (0, 0, 0, 0, 0, grey)) if grey else pixels)
+        frames = images.shape[1] + grey
+        if latents.shape[2] != 1 + (frames - 1) // factor:
+            raise LatentCacheError(
+                f"This VAE makes {latents.shape[2]} latent frames of {frames}, and its family's makes "
+                f"{1 + (frames - 1) // factor}. Choose another --vae."
+            )
+        return latents
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        output = self.vae.encode(pixels)  # type: ignore[operator]
         if posterior := getattr(output, "latent_dist", None):
-            latents = torch.cat([posterior.mean, posterior.logvar], dim=1) if self.logvar else posterior.mean
-        elif self.logvar:
+            return torch.cat([posterior.mean, posterior.logvar], dim=1) if self.logvar else posterior.mean
+        if self.logvar:
             raise UsageError(f"{type(self.vae).__name__} has no posterior, so no log-variance. Leave out --logvar.")
-        else:
-            latents = output.latent if hasattr(output, "latent") else output.latents
-        return latents.squeeze(2) if video else latents
+        return output.latent if hasattr(output, "latent") else output.latents

@@ -16,7 +16,7 @@ class Transfer:
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def upload(self, images: Sequence[Tensor]) -> Tensor:
-        """Stack (H, W, 3) bytes on the device. Some of them may be there already."""
+        """Stack images or clips of RGB bytes on the device. Some of them may be there already."""
         on_host = [image for image in images if image.is_cpu]
         if len(on_host) == len(images):
             return self._from_host(images)[..., :3]
@@ -56,7 +56,7 @@ class Transfer:
 def stage(images: Sequence[Tensor], pin: bool) -> Tensor:
     """The images in one block of host memory, with a fourth byte to each pixel if they all have one."""
     padded = [with_padding(image) for image in images]
-    images = padded if all(image.shape[2] == 4 for image in padded) else images
+    images = padded if all(image.shape[-1] == 4 for image in padded) else images
     block = torch.empty((len(images), *images[0].shape), dtype=torch.uint8, pin_memory=pin)
     return torch.stack(list(images), out=block)
 
