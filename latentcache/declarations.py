@@ -123,8 +123,8 @@ class SourceFields(Checked):
     caption_ext: str | None = option(None, SOURCE, "The extension of caption files, such as .txt.", metavar="EXT")
     default_caption: str | None = option(None, SOURCE, "The caption of images that have none.")
     image_column: str | None = option(None, SOURCE, "The column that holds images.", metavar="NAME")
-    masks: str | None = option(None, SOURCE, "Store loss masks.", metavar="alpha|FOLDER")
-    pairs: str | None = option(None, SOURCE, "Store a control image with each image.", metavar="FOLDER")
+    masks: str | None = option(None, SOURCE, "Store loss masks.", metavar="alpha|FOLDER|NAME")
+    pairs: str | None = option(None, SOURCE, "Store a control image with each image.", metavar="FOLDER|NAME")
     text_encoding: str | None = option(
         None, SOURCE, "The encoding of captions and of names in zip files, such as gbk.", metavar="NAME"
     )
@@ -138,6 +138,11 @@ class SourceFields(Checked):
         "Where SDXL's original size comes from. A new cache takes it from img2dataset's metadata.",
         metavar="metadata|file",
         choices=("metadata", "file"),
+    )
+    conventions: bool = option(False, SOURCE, "Read a dataset as the tools that made it would. A new cache does.")
+    folder_repeats: bool = option(True, SOURCE, "Take a folder such as 10_dog for kohya's repeats (the default).")
+    decimal_mark: str | None = option(
+        None, SOURCE, "How a CSV writes its numbers.", metavar="point|comma", choices=("point", "comma")
     )
 
 

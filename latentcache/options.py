@@ -27,7 +27,7 @@ _ALWAYS_STORED = {
     *("text_embeddings", "text_encoder", "max_tokens", "shard_megabytes"),
 }
 # Their defaults are what the first release did, so that an upgrade changes no cache. A new cache does better.
-_FOR_A_NEW_CACHE: dict[str, Any] = {"cls": True, "original_size": "metadata"}
+_FOR_A_NEW_CACHE: dict[str, Any] = {"cls": True, "original_size": "metadata", "conventions": True}
 _FOR_A_NEW_CACHE_OF_CLIPS = {"step": 32}  # which gives the sizes that Wan is trained at, 832x480 and 1280x704
 _NEED_FRAMES = ("fps", "clips", "image_condition")
 

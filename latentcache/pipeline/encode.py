@@ -101,6 +101,9 @@ def encode(  # type: ignore[empty-body]
     labels: str | None = None,
     cls: bool | None = None,
     original_size: str | None = None,
+    conventions: bool | None = None,
+    folder_repeats: bool | None = None,
+    decimal_mark: str | None = None,
     # Stored
     flip: bool | None = None,
     crops: int | None = None,

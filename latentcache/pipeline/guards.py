@@ -32,6 +32,8 @@ def need_force(run: RunOptions, message: str) -> None:
 def require_images(catalogue: Catalogue, names: list[str]) -> None:
     """An empty source is more often a wrong path or an unmounted disk than a wish."""
     for name, count in zip(names, np.bincount(catalogue.row_sources, minlength=len(names)), strict=True):
+        if not count and catalogue.passed_over:
+            raise LatentCacheError(f"{name} holds no images to train on: {'; '.join(catalogue.passed_over)}.")
         if not count:
             raise LatentCacheError(f"{name} holds no images. Check the path, and that its disk is mounted.")
 

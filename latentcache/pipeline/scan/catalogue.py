@@ -1,6 +1,7 @@
 """What a scan found: fixed-width rows in memory, with their texts in a temporary file."""
 
 import json
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -34,6 +35,7 @@ ROWS = np.dtype(
 )
 
 UNREAD = np.void(b"\xff" * 16)  # the content of a row whose text alone has been read
+PASSED_OVER = np.void(b"\xfe" * 16)  # that of a file which is no part of the dataset; its warning says why
 _STRETCH = 16_384
 
 H = TypeVar("H", bound=Hashable)
@@ -102,6 +104,7 @@ class Catalogue:
         self.left_out = np.zeros(0, bool)  # by --where: neither samples nor skips
         self.classes: list[str] = []  # by --labels
         self.row_classes = np.zeros(0, np.int32)  # if there are classes: the number of each row's, or -1
+        self.passed_over: Counter[str] = Counter()  # by reason; these files have no rows
         self._spill = SpillFile()
         self._groups: dict[ItemGroup, int] = {}
         self._warnings = {"": 0}
@@ -144,7 +147,10 @@ class Catalogue:
 
     def add(self, chunk: Chunk, units: np.ndarray) -> None:
         """Take the rows of a chunk whose position in `units` is not -1."""
-        self._added.append((self._adopted(chunk, units >= 0), units[units >= 0]))
+        passed = (units >= 0) & (chunk.rows["content"] == PASSED_OVER)
+        self.passed_over.update(chunk.warnings[number] for number in chunk.rows["warning"][passed].tolist())
+        taken = (units >= 0) & ~passed
+        self._added.append((self._adopted(chunk, taken), units[taken]))
 
     def replace(self, chunk: Chunk, units: np.ndarray) -> None:
         """After `finish`, take the rows of units that have one each and have been read again."""
@@ -197,9 +203,10 @@ class Catalogue:
             yield self._labelled(position, text.name), str(text.problem)
 
     def warnings(self) -> dict[str, int]:
-        """What was guessed in reading, and for how many items."""
+        """What was passed over or guessed in reading, and for how many items."""
         counts = np.bincount(self.rows["warning"], minlength=len(self._warnings)).tolist()
-        return {warning: count for warning, count in zip(self._warnings, counts, strict=True) if warning and count}
+        guessed = {warning: count for warning, count in zip(self._warnings, counts, strict=True) if warning and count}
+        return {**self.passed_over, **guessed}
 
     def _adopted(self, chunk: Chunk, chosen: np.ndarray) -> np.ndarray:
         rows = chunk.rows[chosen]

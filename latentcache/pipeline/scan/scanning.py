@@ -23,7 +23,7 @@ from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
 from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
 from latentcache.images import probe
 from latentcache.options import Options
-from latentcache.pipeline.scan.catalogue import ROWS, UNREAD, Catalogue, Chunk, ItemGroup
+from latentcache.pipeline.scan.catalogue import PASSED_OVER, ROWS, UNREAD, Catalogue, Chunk, ItemGroup
 from latentcache.pipeline.scan.classes import classify
 from latentcache.pipeline.scan.filtering import SourceFilter
 from latentcache.pipeline.scan.memo import Memo, worth_remembering
@@ -203,6 +203,8 @@ class _ScannedItem:
         self.record = _as_json([item.name, caption, item.metadata, problem]).encode()
         name = name_id(label, item.name)
         self.ok, self.captioned, self.warning = measure and problem is None, bool(caption), item.warning or ""
+        if item.passed_over:
+            contents[0], self.warning = PASSED_OVER.tobytes(), str(problem)
         original = stated_size(item.metadata, self.size) if self.ok else None
         described = self.record
         if original and job.options.original_size == "metadata":
