@@ -4,6 +4,9 @@ MIB = 1 << 20
 
 PIXELS = 180_000_000  # by default; about where Pillow draws its own line
 IMAGE_BYTES = 512 * MIB  # one image file or archive member
+VIDEO_BYTES = MIB * MIB  # one video file, which is never held in memory
+VIDEO_SECONDS = 24 * 60 * 60
+CLIP_BYTES = 4096 * MIB  # the resized frames of one clip, at four bytes to a pixel
 CAPTION_BYTES = 1 * MIB
 ROW_BYTES = 16 * MIB  # one row of a metadata file, or one JSON sidecar
 DOCUMENT_BYTES = 512 * MIB  # a metadata file that has to be parsed whole

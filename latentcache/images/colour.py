@@ -26,6 +26,14 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> tuple[Image.Image, Ima
     return (colours if colours.mode in ("RGB", "L") else colours.convert("RGB")), alpha
 
 
+def laid_over(background: Colour, colours: Image.Image, alpha: Image.Image | None) -> Image.Image:
+    if alpha is None or alpha.getextrema() == (255, 255):
+        return colours
+    flat = Image.new("RGB", colours.size, tuple(background))
+    flat.paste(colours, mask=alpha)
+    return flat
+
+
 def _split(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     if image.mode.startswith(("I", "F")):
         return _deep_grey(image)

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageFile
 
 from latentcache.errors import LatentCacheError
 from latentcache.images import jpeg
-from latentcache.images.colour import Colour, to_srgb, transform_to_srgb
+from latentcache.images.colour import Colour, laid_over, to_srgb, transform_to_srgb
 from latentcache.images.headers import Header, damage, find_orientation, opener, read_header, turned
 from latentcache.images.pixels import as_image, as_pixels, as_storage, blank
 from latentcache.sizes import Size
@@ -59,7 +59,7 @@ class _RefusingTruncation:
                 ImageFile.LOAD_TRUNCATED_IMAGES, self._was_set = True, False
 
 
-_refusing_truncation = _RefusingTruncation()
+refusing_truncation = _RefusingTruncation()
 
 
 def decode(
@@ -139,16 +139,13 @@ def _decode_other(header: Header, data: bytes, background: Colour, keep_alpha: b
     image, orientation = (opened, header.orientation) if isinstance(opened, ImageFile.ImageFile) else _open_jxl(data)
     if header.kind == "TIFF" and _lacks_strips(image):
         raise EOFError("truncated")
-    with _refusing_truncation:
+    with refusing_truncation:
         pixels = _load_png(image, data) if header.kind == "PNG" else None
         image.load()
     if turned(Size(*image.size), orientation) != header.size:
         raise ValueError("the header gives another size")
     colours, opacity = to_srgb(image, image.info.get("icc_profile"))
-    if opacity is not None and opacity.getextrema() != (255, 255):
-        flat = Image.new("RGB", colours.size, tuple(background))
-        flat.paste(colours, mask=opacity)
-        colours = flat
+    colours = laid_over(background, colours, opacity)
     if pixels is None or colours is not image:
         pixels = as_pixels(colours)
     alpha = np.asarray(opacity) if keep_alpha and opacity is not None else None

@@ -76,7 +76,7 @@ def read_header(file: IO[bytes], max_pixels: int | None) -> Header:
         else:
             image = opener(kind)(file)
             size, orientation = Size(*image.size), find_orientation(image, kind, file)
-        _check_size(size, limits.PIXELS if max_pixels is None else max_pixels)
+        check_size(size, limits.PIXELS if max_pixels is None else max_pixels)
         return Header(kind, turned(size, orientation), orientation, image)
     except LatentCacheError:
         raise
@@ -130,7 +130,7 @@ def opener(kind: str) -> Callable[[IO[bytes]], ImageFile.ImageFile]:
         raise BadInputError(f"{kind} needs the formats extra. {install_hint('formats')}") from error
 
 
-def _check_size(size: Size, max_pixels: int) -> None:
+def check_size(size: Size, max_pixels: int) -> None:
     pixels = size.width * size.height
     if pixels > max_pixels:
         raise BadInputError(f"more than {max_pixels:,} pixels; --max-pixels raises the limit")

@@ -76,14 +76,19 @@ def cut(cuttings: Sequence[Cutting]) -> list[list[torch.Tensor]]:
 
     passes: list[_Pass] = []
     resized = [_lanczos(picture, turned(size, picture.orientation), passes) for picture, size, _ in cuttings]
-    if passes:
-        run = rust_lib.RustResizer().resize_pil
-        for arguments in passes:
-            run(*arguments)
+    _run(passes)
     return [
-        [torch.from_numpy(_crop(pixels, picture.orientation, window))[..., :3] for window in windows]
+        [torch.from_numpy(upright_crop(pixels, picture.orientation, window))[..., :3] for window in windows]
         for pixels, (picture, _, windows) in zip(resized, cuttings, strict=True)
     ]
+
+
+def scaled(picture: Picture, size: Size) -> np.ndarray:
+    """The pixels, not yet turned, of the picture at this upright size."""
+    passes: list[_Pass] = []
+    pixels = _lanczos(picture, turned(size, picture.orientation), passes)
+    _run(passes)
+    return pixels
 
 
 def resize_mask(picture: Picture, size: Size, from_alpha: bool) -> np.ndarray:
@@ -104,7 +109,7 @@ def _upright(plane: np.ndarray, orientation: int) -> np.ndarray:
     return plane.T if orientation >= 5 else plane
 
 
-def _crop(pixels: np.ndarray, orientation: int, window: Window) -> np.ndarray:
+def upright_crop(pixels: np.ndarray, orientation: int, window: Window) -> np.ndarray:
     """The window as (H, W, 4). Any turning moves whole pixels, as 32-bit numbers."""
     is_grey = pixels.shape[2] == 1
     if orientation == 1 and not (is_grey or window.flipped):
@@ -140,6 +145,13 @@ def _lanczos(picture: Picture, size: Size, passes: list[_Pass]) -> np.ndarray:
             passes.append((source, target, _options().set_crop_box(0, 0, *extent)))
             source = target
     return pixels
+
+
+def _run(passes: list[_Pass]) -> None:
+    if passes:
+        run = rust_lib.RustResizer().resize_pil
+        for arguments in passes:
+            run(*arguments)
 
 
 @cache

@@ -1,0 +1,22 @@
+"""From a video file to clips of upright sRGB frames, chosen by their time. PyAV is imported when a file needs it."""
+
+from latentcache.video.clips import Clip, read_clips
+from latentcache.video.containers import START_BYTES, SUFFIXES, is_video
+from latentcache.video.opening import is_animated, probe, require_av
+from latentcache.video.timing import VideoInfo, frame_count
+
+__all__ = [
+    "START_BYTES",
+    "SUFFIXES",
+    "VIDEO_VERSION",
+    "Clip",
+    "VideoInfo",
+    "frame_count",
+    "is_animated",
+    "is_video",
+    "probe",
+    "read_clips",
+    "require_av",
+]
+
+VIDEO_VERSION = 1  # part of every recipe with clips: raise it when the same file would give other frames or pixels

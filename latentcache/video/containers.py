@@ -1,0 +1,151 @@
+"""Recognises a video's container by its content, and tells from its framing whether the file is whole."""
+
+import re
+from collections.abc import Callable
+from typing import IO, NamedTuple
+
+from latentcache.errors import BadInputError
+from latentcache.images.headers import not_an_image
+
+START_BYTES = 1024
+TRUNCATED = "the video is truncated; download or copy it again"
+DAMAGED = "the video is damaged, or is a variant that cannot be decoded"
+
+_STILL_BRANDS = rb"avif|avis|heic|heix|heim|heis|hevc|hevx|mif1|msf1|crx "
+_TRANSPORT_PACKET = 188
+_LARGEST_OGG_PAGE = 65307
+_NOT_VIDEOS = {
+    rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|\[playlist\]|(<\?xml.*)?<(MPD|asx|ASX|smil)|v=0\s)": (
+        "a playlist that names other files, not a video; join its parts into one file"
+    ),
+    rb"\0?\0\0\x01[\x06\x09\x27\x40\x46\x47\x67\xb3]": (
+        "a bare video stream, which has no timestamps; wrap it with `ffmpeg -r RATE -i FILE -c copy FILE.mp4`"
+    ),
+}
+
+
+class Container(NamedTuple):
+    demuxer: str  # as FFmpeg calls it
+    suffixes: str
+    signature: bytes  # a pattern
+    is_whole: Callable[[IO[bytes], int], bool]
+    indexed: bool = False  # its end can be reached without reading the rest
+    broadcast: bool = False  # it states no length, may begin anywhere, and its clock may jump
+    stamps_order: bool = False  # its times are those of decoding, not of showing
+
+
+def _at(file: IO[bytes], position: int, count: int) -> bytes:
+    file.seek(max(position, 0))
+    return file.read(count)
+
+
+def _whole_mp4(file: IO[bytes], size: int) -> bool:
+    """Phones append data that is no box, so only the boxes that matter have to fit."""
+    position, has_index = 0, False
+    while position < size and len(header := _at(file, position, 16)) >= 8:
+        length, name = int.from_bytes(header[:4]), header[4:8]
+        length = int.from_bytes(header[8:]) if length == 1 else length or size - position
+        if length < 8:
+            break
+        position += length
+        if position > size and name in (b"mdat", b"moov", b"moof"):
+            return False
+        has_index |= name == b"moov"
+    return has_index
+
+
+def _whole_matroska(file: IO[bytes], size: int) -> bool:
+    """A live recording leaves the lengths of its segment and clusters open, so their parts are walked instead."""
+    position = 0
+    while position < size:
+        header = _at(file, position, 12).ljust(12, b"\0")
+        name_bytes = 9 - header[0].bit_length()
+        length_bytes = 9 - header[name_bytes].bit_length()
+        if name_bytes > 4 or length_bytes > 8:
+            return False
+        unknown = (1 << 7 * length_bytes) - 1
+        length = int.from_bytes(header[name_bytes : name_bytes + length_bytes]) & unknown
+        position += name_bytes + length_bytes + (0 if length == unknown else length)
+        if header.startswith(b"\x18\x53\x80\x67") and length != unknown:
+            break
+    return position <= size
+
+
+def _whole_avi(file: IO[bytes], size: int) -> bool:
+    position = 0
+    while position < size and (header := _at(file, position, 8)).startswith(b"RIFF"):
+        length = int.from_bytes(header[4:], "little")
+        if length == 0xFFFFFFFF:  # written to a pipe
+            return True
+        position += 8 + length
+    return position <= size
+
+
+def _whole_asf(file: IO[bytes], size: int) -> bool:
+    data = int.from_bytes(_at(file, 16, 8), "little")
+    return data + 24 <= size and data + int.from_bytes(_at(file, data + 16, 8), "little") <= size
+
+
+def _whole_flv(file: IO[bytes], size: int) -> bool:
+    """Each tag is followed by its length."""
+    length = int.from_bytes(_at(file, size - 4, 4))
+    return 11 <= length < size and int.from_bytes(_at(file, size - 3 - length, 3)) == length - 11
+
+
+def _whole_ogg(file: IO[bytes], size: int) -> bool:
+    """The last page is complete, and says that it is the last."""
+    _, found, page = _at(file, size - _LARGEST_OGG_PAGE, _LARGEST_OGG_PAGE).rpartition(b"OggS\0")
+    return bool(found and len(page) >= 22 and page[0] & 4) and len(page) >= 22 + page[21] + sum(page[22:][: page[21]])
+
+
+def _whole_transport_stream(file: IO[bytes], size: int) -> bool:
+    tail = _at(file, size - 400, 400)
+    return tail[-_TRANSPORT_PACKET] == 0x47 and 0x47 in (tail[-2 * _TRANSPORT_PACKET], tail[-2 * _TRANSPORT_PACKET - 4])
+
+
+def _whole_program_stream(file: IO[bytes], size: int) -> bool:
+    """The packets of its last pack fit."""
+    tail = _at(file, size - (1 << 17), 1 << 17)
+    position = tail.rfind(b"\0\0\x01\xba")
+    packets = re.compile(rb"\0\0\x01[\xbb-\xff](.?.?)", re.DOTALL)
+    while packet := packets.search(tail, position):
+        position = packet.start() + 6 + int.from_bytes(packet[1])
+    return 0 <= position <= len(tail)
+
+
+# No demuxer is here that opens other files. MP4 can refer to some, which FFmpeg follows only when told to.
+_CONTAINERS = (
+    Container(
+        "mov",
+        ".mp4 .m4v .mov .qt .3gp .3g2 .f4v",
+        rb"\0...(ftyp(?!%b)|moov|wide|free|skip|pnot)|....mdat" % _STILL_BRANDS,
+        _whole_mp4,
+        indexed=True,
+    ),
+    Container("matroska", ".mkv .webm", rb"\x1a\x45\xdf\xa3", _whole_matroska, indexed=True),
+    Container("avi", ".avi", rb"RIFF....AVI ", _whole_avi, stamps_order=True),
+    Container("asf", ".wmv .asf", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", _whole_asf, stamps_order=True),
+    Container("flv", ".flv", rb"FLV\x01", _whole_flv),
+    Container("ogg", ".ogv", rb"OggS\0", _whole_ogg),
+    Container("mpeg", ".mpg .mpeg .vob", rb"\0\0\x01\xba", _whole_program_stream, broadcast=True),
+    Container(
+        "mpegts", ".ts .mts .m2ts", rb"(?=.*\0)((G.{187}){4}|(....G.{187}){4})", _whole_transport_stream, broadcast=True
+    ),
+)
+SUFFIXES = frozenset(suffix for container in _CONTAINERS for suffix in container.suffixes.split())
+
+
+def _find(start: bytes) -> Container | None:
+    return next((container for container in _CONTAINERS if re.match(container.signature, start, re.DOTALL)), None)
+
+
+def is_video(start: bytes) -> bool:
+    """Whether a file's first `START_BYTES` bytes are those of a video. An animated picture is not one."""
+    return _find(start) is not None
+
+
+def identify(start: bytes) -> Container:
+    if container := _find(start):
+        return container
+    reasons = (reason for pattern, reason in _NOT_VIDEOS.items() if re.match(pattern, start, re.DOTALL))
+    raise BadInputError(next(reasons, None) or not_an_image(start) or "not a video in a supported format")

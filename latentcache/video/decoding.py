@@ -1,0 +1,150 @@
+"""A video's frames with their times, as FFmpeg decodes them."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+import av
+import numpy as np
+
+from latentcache import limits
+from latentcache.errors import BadInputError
+from latentcache.images.colour import Colour
+from latentcache.images.headers import check_size, turned
+from latentcache.sizes import Size
+from latentcache.video.containers import DAMAGED, TRUNCATED
+from latentcache.video.deinterlacing import Timed, deinterlaced
+from latentcache.video.demuxing import Track, decoder_options
+from latentcache.video.rendering import Renderer, check_colours, find_orientation
+from latentcache.video.skipping import is_unseen, without_gaps
+from latentcache.video.timing import Ticks, VideoInfo
+
+_ORDER_PACKETS = 16  # enough to see whether times are reordered
+_RATE_PACKETS = 150
+_TAIL_BYTES = 32 * limits.MIB
+_UNDECODED_END = 0.5  # seconds of last packets that may give no frame, as those that only repeat one do
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore WebM's alpha
+
+
+class Film:
+    """A video whose first frame has been decoded, since only that tells how it is turned and when it begins."""
+
+    def __init__(self, track: Track, max_pixels: int | None) -> None:
+        self._track, self._codec = track, _decoder(track, max_pixels)
+        self._rest = track.packets()
+        self._head = list(islice(self._rest, _ORDER_PACKETS))
+        times = [packet.pts or 0 for packet in self._head]
+        # A stream that was wrapped without its times of showing has them in the order of storage.
+        self._deals_times = bool(track.stream.codec_context.has_b_frames) and times == sorted(times)
+        self._undealt: list[int] = []
+        self._ticks: Ticks | None = None
+        self._may_skip = self._codec.name == "h264" and not self._deals_times
+
+        self._read: list[av.Packet] = []
+        first = next(self._decoded(chain(self._head, self._remembered())), None)
+        if first is None:
+            raise BadInputError(DAMAGED)
+        self._origin, frame = first
+        self._head += self._read
+        self._restart()
+        self._stored, self._aspect = (frame.width, frame.height), self._aspect_of(frame)
+        check_colours(frame)
+        self.orientation = find_orientation(frame)
+        stored = Size(max(1, round(frame.width * (track.stream.sample_aspect_ratio or 1))), frame.height)
+        check_size(stored, limits.PIXELS if max_pixels is None else max_pixels)
+        self._size, self._renderer = turned(stored, self.orientation), Renderer()
+
+    def _remembered(self) -> Iterator[av.Packet]:
+        size = 0
+        for packet in self._rest:
+            self._read.append(packet)
+            yield packet
+            if (size := size + packet.size) > limits.IMAGE_BYTES:
+                return
+
+    def info(self) -> VideoInfo:
+        track, packets = self._track, self._packets()
+        times, tail, size = set(), [], 0
+        for count, packet in enumerate(packets):
+            if count < _RATE_PACKETS and not packet.is_discard:
+                times.add(packet.pts or 0)
+            if count == _RATE_PACKETS:
+                times = set(sorted(times)[:-_ORDER_PACKETS])  # frames between these may be still to come
+                track.skip_to_tail()
+            if track.container.broadcast:
+                tail, size = ([], 0) if packet.is_keyframe else (tail, size + packet.size)
+                if size < _TAIL_BYTES:
+                    tail.append(packet)
+        duration = (track.end() - self._origin) * track.unit
+        try:  # where no length is stated, only a broken last frame shows a cut
+            for _ in self._decoded(tail):
+                pass
+        except (av.FFmpegError, BadInputError) as error:
+            raise BadInputError(TRUNCATED) from error
+        rate = (len(times) - 1) / (max(times) - min(times)) / track.unit if len(times) > 1 else 1 / duration
+        return VideoInfo(self._size, duration, round(rate, 3))
+
+    def frames(self, ticks: Ticks) -> Iterator[tuple[float, av.VideoFrame | None]]:
+        track, time = self._track, self._origin
+        self._ticks = ticks
+        for time, frame in deinterlaced(self._decoded(without_gaps(track, self._packets(), ticks, self._origin))):
+            self._check_shape(frame)
+            yield (time - self._origin) * track.unit, frame
+        end = track.end()
+        if (track.latest[-1] - time) * track.unit > _UNDECODED_END:
+            raise BadInputError(DAMAGED)
+        yield (end - self._origin) * track.unit, None
+
+    def render(self, frame: av.VideoFrame, size: Size, background: Colour) -> np.ndarray:
+        return self._renderer.render(frame, turned(size, self.orientation), background)
+
+    def _packets(self) -> Iterator[av.Packet]:
+        head, self._head, self._read = self._head, [], []
+        return chain(head, self._rest)
+
+    def _decoded(self, packets: Iterable[av.Packet | None]) -> Iterator[Timed]:
+        """None among the packets stands for a gap."""
+        for packet in chain(packets, [None]):
+            if packet is not None and self._deals_times and not packet.is_discard:
+                heapq.heappush(self._undealt, packet.pts or 0)
+                if len(self._undealt) > self._codec.reorder_depth + 1:  # a packet gave no frame
+                    heapq.heappop(self._undealt)
+            if packet is not None and self._may_skip and self._ticks:
+                unseen = is_unseen(self._track, packet, self._ticks, self._origin)
+                self._codec.skip_frame = "NONREF" if unseen else "DEFAULT"
+            for frame in self._codec.decode(packet):
+                if frame.is_corrupt:
+                    raise BadInputError(DAMAGED)
+                self._may_skip &= not frame.interlaced_frame
+                time = heapq.heappop(self._undealt) if self._undealt else frame.pts
+                if time is not None:
+                    yield time, frame
+            if packet is None:
+                self._restart()
+
+    def _restart(self) -> None:
+        self._codec.flush_buffers()
+        self._undealt.clear()
+
+    def _check_shape(self, frame: av.VideoFrame) -> None:
+        """The size may change midway, as a call's does. Another shape would be squeezed."""
+        if self._stored != (frame.width, frame.height):
+            if abs(self._aspect_of(frame) / self._aspect - 1) > 0.03:
+                raise BadInputError("the video's shape changes midway; split it there")
+            self._stored = (frame.width, frame.height)
+
+    def _aspect_of(self, frame: av.VideoFrame) -> float:
+        return frame.width * float(self._codec.sample_aspect_ratio or 1) / frame.height
+
+
+def _decoder(track: Track, max_pixels: int | None) -> av.VideoCodecContext:
+    codec = track.stream.codec_context
+    tags = {name.lower(): value for name, value in track.stream.metadata.items()}
+    if tags.get("alpha_mode") == "1" and _ALPHA_DECODERS.get(codec.name) in av.codecs_available:
+        stated, codec = codec, av.CodecContext.create(_ALPHA_DECODERS[codec.name], "r")
+        codec.colorspace, codec.color_range = stated.colorspace, stated.color_range
+    codec.options = decoder_options(max_pixels)
+    if codec.name == "hevc":  # it would drop a damaged frame without a sign
+        codec.options["err_detect"] = "explode"
+    codec.thread_count = 1
+    return codec

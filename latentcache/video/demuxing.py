@@ -1,0 +1,182 @@
+"""A video's packets, on one clock, from an FFmpeg that can read nothing but the file it is handed."""
+
+import os
+import re
+from bisect import insort
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import av
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+
+from latentcache import limits
+from latentcache.errors import BadInputError
+from latentcache.images.headers import check_size
+from latentcache.sizes import Size
+from latentcache.video.containers import DAMAGED, TRUNCATED, Container
+
+_LONGEST_PAUSE = 10  # seconds; in a broadcast, a longer one is a jump of the clock, as it is for the ffmpeg program
+_REORDERING = 32  # packets; no codec shows a frame further than this from where it is stored
+_IDR_SLICE = 5
+_ZEROS = bytes(64)
+
+
+class _GuardedFile:
+    """Keeps what a read raised. FFmpeg would take it for the end of the file, and an outage would pass for damage."""
+
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self.size, self._position = file, size, 0
+        self._error: BaseException | None = None
+
+    def read(self, count: int) -> bytes:
+        if self._error or self._position >= self.size:
+            return b""
+        try:
+            self._file.seek(self._position)
+            data = self._file.read(count)
+        except BaseException as error:
+            self._error = error
+            return b""
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            return -1
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
+
+    def ends_in_zeros(self) -> bool:
+        self._file.seek(max(self.size - len(_ZEROS), 0))
+        return self._file.read() == _ZEROS
+
+
+@contextmanager
+def open_track(file: IO[bytes], size: int, container: Container, max_pixels: int | None) -> Iterator["Track"]:
+    guarded = _GuardedFile(file, size)
+    max_pixels = limits.PIXELS if max_pixels is None else max_pixels
+    try:
+        with av.open(
+            guarded,
+            "r",
+            format=container.demuxer,  # left to guess, it would also follow playlists
+            container_options={"protocol_whitelist": "none", "format_whitelist": container.demuxer},
+            options=decoder_options(max_pixels),  # it decodes a little as it opens
+            metadata_errors="replace",
+        ) as opened:
+            guarded.check()
+            yield Track(opened, guarded, container, max_pixels)
+    except av.FFmpegError as error:
+        guarded.check()
+        if isinstance(error, MemoryError):
+            raise BadInputError(f"{DAMAGED} in the memory that is free") from error
+        raise BadInputError(DAMAGED) from error
+
+
+def decoder_options(max_pixels: int | None) -> dict[str, str]:
+    """The limit holds for frames that outgrow the header too. Decoders pad a frame, so it is not the exact one."""
+    return {"max_pixels": str(min(2 * max(max_pixels or limits.PIXELS, limits.MIB), 2**31 - 1)), "threads": "1"}
+
+
+class Track:
+    """The video stream that a player would choose. Times are in its own units."""
+
+    def __init__(self, opened: InputContainer, file: _GuardedFile, container: Container, max_pixels: int) -> None:
+        self._opened, self._file, self.container = opened, file, container
+        streams = [stream for stream in opened.streams.video if not stream.disposition & Disposition.attached_pic]
+        if not streams:
+            raise BadInputError("the file has no video stream")
+        best = opened.streams.best("video")
+        self.stream = stream = next((stream for stream in streams if stream is best), streams[0])
+        if stream.codec_context is None or not stream.time_base:
+            raise BadInputError("the video's codec is unknown or encrypted; convert it to H.264")
+        check_size(Size(stream.codec_context.width, stream.codec_context.height), max_pixels)
+        for other in opened.streams:
+            if other is not stream:
+                other.discard = Discard.all
+        if container.demuxer == "mov" and len(entries := stream.index_entries):
+            last = entries[len(entries) - 1]
+            if last.pos + last.size > file.size:
+                raise BadInputError(TRUNCATED)
+        self.unit = float(stream.time_base)  # in seconds
+        self._step = max(1, round(1 / (stream.guessed_rate or 25) / self.unit))
+        self.latest: list[int] = []  # the greatest times so far of packets that are shown, in order
+        self._last_duration, self._last_is_blank = 0, False
+        self._shift = 0
+        self._due: int | None = None  # the next packet's decoding time, as the last one foretold it
+
+    def packets(self) -> Iterator[av.Packet]:
+        """From where the file stands. Each has its `pts`."""
+        for packet in self._opened.demux(self.stream):
+            self._file.check()
+            if not packet.size or (self.container.broadcast and self._due is None and not packet.is_keyframe):
+                continue
+            time = packet.pts = self._time(packet)
+            if not packet.is_discard and time not in self.latest:
+                insort(self.latest, time)
+                del self.latest[:-_REORDERING]
+                if time == self.latest[-1]:
+                    self._last_duration = packet.duration or 0
+            self._last_is_blank = memoryview(packet)[: len(_ZEROS)] == _ZEROS[: packet.size]
+            yield packet
+
+    def _time(self, packet: av.Packet) -> int:
+        stored, shown = packet.dts, None if self.container.stamps_order else packet.pts
+        if stored is None:
+            stored = (self._due or 0) - self._shift if shown is None else shown
+        elif self.container.broadcast and self._due is not None:
+            ahead = stored + self._shift - self._due
+            if not -2 * self._step <= ahead <= _LONGEST_PAUSE / self.unit:
+                self._shift -= ahead
+        self._due = stored + self._shift + (packet.duration or self._step)
+        return (stored if shown is None else shown) + self._shift
+
+    def skip_to_tail(self) -> bool:
+        """Go to a key frame shortly before the end, if there is an index to find it by."""
+        stated = self._stated_end()
+        if not self.container.indexed or stated is None:
+            return False
+        self._opened.seek(max(stated - round(1 / self.unit), self.latest[0]), stream=self.stream)
+        return True
+
+    def end(self) -> int:
+        """When the last frame ends, once the last packet has been read. Headers are often wrong about it."""
+        last, stated = self.latest[-1], self._stated_end()
+        is_short = stated is not None and stated - last - self._last_duration > 2 * self._step
+        is_blank = self._last_is_blank and self.stream.codec_context.name != "rawvideo"
+        if (is_short or is_blank) and self._file.ends_in_zeros():  # a download that set its space aside and stopped
+            raise BadInputError(TRUNCATED)
+        held = self._last_duration
+        if self.container.demuxer == "mov" and stated is not None:
+            held = min(held, stated - last)  # an edit list may end within it
+        return last + max(held, min([self._step, *[last - before for before in self.latest[-2:-1]]]))
+
+    def _stated_end(self) -> int | None:
+        if self.stream.duration:
+            return (self.stream.start_time or 0) + self.stream.duration
+        return round(self._opened.duration / av.time_base / self.unit) if self._opened.duration else None
+
+    def can_begin(self, packet: av.Packet) -> bool:
+        """Whether decoding may start here. H.264 also calls a frame key when the picture is whole only much later."""
+        codec = self.stream.codec_context
+        if not packet.is_keyframe or codec.name != "h264":
+            return packet.is_keyframe
+        data, setup = bytes(packet), codec.extradata or b""
+        if len(setup) < 5 or setup[0] != 1:  # its units follow start codes, not lengths
+            return any(unit[0] & 31 == _IDR_SLICE for unit in re.findall(rb"\0\0\x01(.)", data, re.DOTALL))
+        position, width = 0, (setup[4] & 3) + 1
+        while position + width < len(data):
+            if data[position + width] & 31 == _IDR_SLICE:
+                return True
+            position += width + int.from_bytes(data[position : position + width])
+        return False

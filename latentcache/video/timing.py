@@ -1,0 +1,71 @@
+"""Which frame is shown at each tick. Tick `k` lies `k / fps` seconds after a video's first frame."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+from latentcache.sizes import Size
+
+_ROUNDING = 0.001  # Matroska keeps its times in milliseconds
+
+T = TypeVar("T")
+
+
+class VideoInfo(NamedTuple):
+    size: Size  # as displayed: upright, and with square pixels
+    duration: float  # seconds from the start of the first frame to the end of the last
+    rate: float  # its own frames a second, as a mean over its opening
+
+
+def frame_count(duration: float, fps: float) -> int:
+    """The length of a video at this rate."""
+    return max(1, math.floor(duration * fps + 0.5))
+
+
+class Ticks:
+    """The ticks that some clip needs."""
+
+    def __init__(self, wanted: Iterable[range], fps: float) -> None:
+        self.fps = fps
+        self._starts: list[int] = []
+        self._stops: list[int] = []
+        for ticks in sorted(wanted, key=lambda ticks: ticks.start):
+            if self._stops and ticks.start <= self._stops[-1]:
+                self._stops[-1] = max(self._stops[-1], ticks.stop)
+            else:
+                self._starts.append(ticks.start)
+                self._stops.append(ticks.stop)
+
+    def next_from(self, tick: int) -> float:
+        """The first that is not before this one, or infinity."""
+        index = bisect_right(self._stops, tick)
+        return max(tick, self._starts[index]) if index < len(self._starts) else math.inf
+
+    def first_of(self, time: float, previous: float) -> int:
+        """The first tick at which the frame of this time, or a later one, is shown.
+
+        The nearest frame wins, and the earlier of two that are equally near. None comes more than half a tick early,
+        so a picture that is held for long stays until its time is up.
+        """
+        lead = min(time - previous, 1 / self.fps) / 2
+        return math.ceil((time - max(lead - _ROUNDING, lead / 2)) * self.fps)
+
+    def take(self, previous: float, time: float, following: float) -> bool:
+        """Whether the frame between these two is shown at any of them."""
+        return self.next_from(self.first_of(time, previous)) < self.first_of(following, time)
+
+    def assign(self, frames: Iterable[tuple[float, T | None]]) -> Iterator[tuple[int, T]]:
+        """Each of them with its frame, in order. `frames` have their times, and end with the duration and None."""
+        shown, since, tick = None, 0.0, self.next_from(0)
+        for time, frame in frames:
+            if shown is not None:
+                if frame is not None and time <= since:
+                    continue  # as a player drops a frame that is late
+                stop = frame_count(time, self.fps) if frame is None else self.first_of(time, since)
+                while tick < stop:
+                    yield int(tick), shown
+                    tick = self.next_from(int(tick) + 1)
+                if tick == math.inf:
+                    return
+            shown, since = frame, time
