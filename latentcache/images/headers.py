@@ -90,6 +90,8 @@ def damage(kind: str, error: Exception) -> BadInputError:
     """Decoders raise all kinds of exception for a bad file, with details that would keep equal faults apart."""
     if isinstance(error, Image.DecompressionBombError):
         return BadInputError(f"the {kind} has more pixels than Pillow will open")
+    if "MAX_TEXT_" in str(error):
+        return BadInputError(f"{limits.too_large('the text in the PNG', PngImagePlugin.MAX_TEXT_CHUNK)}; strip it")
     if "truncated" in str(error).lower():
         return BadInputError(f"the {kind} file is truncated; download or copy it again")
     return BadInputError(f"the {kind} file is damaged or truncated, or is a variant that cannot be decoded")

@@ -1,16 +1,16 @@
 """From a video file to clips of upright sRGB frames, chosen by their time. PyAV is imported when a file needs it."""
 
-from latentcache.video.clips import Clip, read_clips
-from latentcache.video.containers import START_BYTES, SUFFIXES, is_video
+from latentcache.video.clips import Clip, footprint, read_clips
+from latentcache.video.containers import START_BYTES, is_video
 from latentcache.video.opening import is_animated, probe, require_av
 from latentcache.video.timing import VideoInfo, frame_count
 
 __all__ = [
     "START_BYTES",
-    "SUFFIXES",
     "VIDEO_VERSION",
     "Clip",
     "VideoInfo",
+    "footprint",
     "frame_count",
     "is_animated",
     "is_video",

@@ -19,6 +19,8 @@ from latentcache.video.timing import Ticks
 if TYPE_CHECKING:
     import torch
 
+_DECODER_BYTES = 48  # for each pixel: up to sixteen reference frames, of 10 bits
+
 
 class Clip(NamedTuple):
     """Consecutive frames at the chosen rate, and the windows to take from them once they have this upright size."""
@@ -27,6 +29,15 @@ class Clip(NamedTuple):
     frames: int
     size: Size
     windows: Sequence[Window] = (Window(),)
+
+
+def footprint(size: Size, clips: Sequence[Clip]) -> int:
+    """About the most memory that `read_clips` takes for a video of this size, with one finished clip."""
+    longest: dict[Size, int] = {}
+    for clip in clips:
+        longest[clip.size] = max(longest.get(clip.size, 0), _bytes(clip))
+    finished = max((_bytes(clip) * len(clip.windows) for clip in clips), default=0)
+    return size[0] * size[1] * _DECODER_BYTES + sum(longest.values()) + finished
 
 
 def read_clips(
@@ -40,7 +51,7 @@ def read_clips(
 
     Clips that overlap share their frames, so no more are held than the longest clip of each size has.
     """
-    if any(clip.frames * clip.size[0] * clip.size[1] * 4 > limits.CLIP_BYTES for clip in clips):
+    if any(_bytes(clip) > limits.CLIP_BYTES for clip in clips):
         raise BadInputError(f"{limits.too_large('a clip', limits.CLIP_BYTES)}; lower --frames or --resolution")
     ticks = Ticks([range(clip.start, clip.start + clip.frames) for clip in clips], fps)
     waiting = deque(sorted(range(len(clips)), key=lambda index: clips[index].start))
@@ -62,6 +73,10 @@ def read_clips(
                     yield index, _cut(begun.pop(index), footage.orientation, windows)
     if waiting or begun:
         raise BadInputError("the video ends before the clip does")
+
+
+def _bytes(clip: Clip) -> int:
+    return 4 * clip.frames * clip.size[0] * clip.size[1]
 
 
 def _cut(frames: list[np.ndarray], orientation: int, windows: Sequence[Window]) -> list[torch.Tensor]:

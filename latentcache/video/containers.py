@@ -6,6 +6,7 @@ from typing import IO, NamedTuple
 
 from latentcache.errors import BadInputError
 from latentcache.images.headers import not_an_image
+from latentcache.limits import IMAGE_BYTES, MIB
 
 START_BYTES = 1024
 TRUNCATED = "the video is truncated; download or copy it again"
@@ -14,6 +15,7 @@ DAMAGED = "the video is damaged, or is a variant that cannot be decoded"
 _STILL_BRANDS = rb"avif|avis|heic|heix|heim|heis|hevc|hevx|mif1|msf1|crx "
 _TRANSPORT_PACKET = 188
 _LARGEST_OGG_PAGE = 65307
+_MXF = bytes.fromhex("060e2b34020501010d01020101")
 _NOT_VIDEOS = {
     rb"(\xef\xbb\xbf)?\s*(#EXTM3U|ffconcat|\[playlist\]|(<\?xml.*)?<(MPD|asx|ASX|smil)|v=0\s)": (
         "a playlist that names other files, not a video; join its parts into one file"
@@ -26,7 +28,6 @@ _NOT_VIDEOS = {
 
 class Container(NamedTuple):
     demuxer: str  # as FFmpeg calls it
-    suffixes: str
     signature: bytes  # a pattern
     is_whole: Callable[[IO[bytes], int], bool]
     indexed: bool = False  # its end can be reached without reading the rest
@@ -98,6 +99,24 @@ def _whole_ogg(file: IO[bytes], size: int) -> bool:
     return bool(found and len(page) >= 22 and page[0] & 4) and len(page) >= 22 + page[21] + sum(page[22:][: page[21]])
 
 
+def _whole_mxf(file: IO[bytes], size: int) -> bool:
+    """It ends with a list of its partitions, or its header says where its footer is."""
+    header = _at(file, 16, 48).ljust(48, b"\0")
+    footer = int.from_bytes(header[25 + (header[0] & 15 if header[0] & 0x80 else 0) :][:8])
+    closing = size - int.from_bytes(_at(file, size - 4, 4))
+    return any(0 < place < size and _at(file, place, len(_MXF)) == _MXF for place in (closing, footer))
+
+
+def _whole_y4m(file: IO[bytes], size: int) -> bool:
+    """Its frames are all of one length."""
+    start = _at(file, 0, START_BYTES).find(b"FRAME")
+    position = start + 1
+    while len(block := _at(file, position, MIB)) > 6 and b"FRAME\n" not in block and position < IMAGE_BYTES:
+        position += len(block) - 6
+    second = block.find(b"FRAME\n")
+    return second < 0 or (size - start) % (position + second - start) == 0
+
+
 def _whole_transport_stream(file: IO[bytes], size: int) -> bool:
     tail = _at(file, size - 400, 400)
     return tail[-_TRANSPORT_PACKET] == 0x47 and 0x47 in (tail[-2 * _TRANSPORT_PACKET], tail[-2 * _TRANSPORT_PACKET - 4])
@@ -117,22 +136,20 @@ def _whole_program_stream(file: IO[bytes], size: int) -> bool:
 _CONTAINERS = (
     Container(
         "mov",
-        ".mp4 .m4v .mov .qt .3gp .3g2 .f4v",
         rb"\0...(ftyp(?!%b)|moov|wide|free|skip|pnot)|....mdat" % _STILL_BRANDS,
         _whole_mp4,
         indexed=True,
     ),
-    Container("matroska", ".mkv .webm", rb"\x1a\x45\xdf\xa3", _whole_matroska, indexed=True),
-    Container("avi", ".avi", rb"RIFF....AVI ", _whole_avi, stamps_order=True),
-    Container("asf", ".wmv .asf", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", _whole_asf, stamps_order=True),
-    Container("flv", ".flv", rb"FLV\x01", _whole_flv),
-    Container("ogg", ".ogv", rb"OggS\0", _whole_ogg),
-    Container("mpeg", ".mpg .mpeg .vob", rb"\0\0\x01\xba", _whole_program_stream, broadcast=True),
-    Container(
-        "mpegts", ".ts .mts .m2ts", rb"(?=.*\0)((G.{187}){4}|(....G.{187}){4})", _whole_transport_stream, broadcast=True
-    ),
+    Container("matroska", rb"\x1a\x45\xdf\xa3", _whole_matroska, indexed=True),
+    Container("avi", rb"RIFF....AVI ", _whole_avi, stamps_order=True),
+    Container("asf", rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11", _whole_asf, stamps_order=True),
+    Container("flv", rb"FLV\x01", _whole_flv),
+    Container("ogg", rb"OggS\0", _whole_ogg),
+    Container("mxf", re.escape(_MXF), _whole_mxf),
+    Container("yuv4mpegpipe", rb"YUV4MPEG2 ", _whole_y4m),
+    Container("mpeg", rb"\0\0\x01\xba", _whole_program_stream, broadcast=True),
+    Container("mpegts", rb"(?=.*\0)((G.{187}){4}|(....G.{187}){4})", _whole_transport_stream, broadcast=True),
 )
-SUFFIXES = frozenset(suffix for container in _CONTAINERS for suffix in container.suffixes.split())
 
 
 def _find(start: bytes) -> Container | None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import io
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from latentcache import limits
 from latentcache.errors import BadInputError, require
-from latentcache.storage.inputs import File, failure, open_file
+from latentcache.storage.inputs import File, failure, open_content
+from latentcache.storage.lazy import LazyFile
 from latentcache.video import containers
 from latentcache.video.animations import Animation, delays
 
@@ -86,10 +86,11 @@ def open_footage(file: VideoFile, max_pixels: int | None) -> Iterator[Footage]:
 @contextmanager
 def _opened(file: VideoFile) -> Iterator[IO[bytes]]:
     try:
-        with ExitStack() as stack:
-            if isinstance(file, os.PathLike):
-                yield stack.enter_context(open(open_file(file)[0], "rb"))
-            else:
-                yield io.BytesIO(file) if isinstance(file, bytes) else file
+        with (
+            open_content(file, None)
+            if isinstance(file, bytes | os.PathLike | LazyFile)
+            else nullcontext(file) as stream
+        ):
+            yield stream
     except OSError as error:
         raise failure(error, os.fspath(file) if isinstance(file, os.PathLike) else "a video") from error
