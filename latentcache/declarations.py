@@ -168,6 +168,9 @@ class CacheFields(Checked):
     model: str | None = option(
         None, MODEL, "A family that `latentcache models` lists, or custom for any --vae.", metavar="NAME", counts=True
     )
+    checkpoint: str | None = option(
+        None, MODEL, "One file with the VAE and the text encoders. It implies --model.", metavar="FILE"
+    )
     vae: str | None = option(None, MODEL, "A VAE other than the family's.", metavar="FOLDER|FILE|REPO")
     resolution: tuple[int, ...] | None = option(
         None,
@@ -199,8 +202,12 @@ class CacheFields(Checked):
         0.0, STORED, "Hold out this share of the images, such as 0.01.", within=(0, 1), counts=True
     )
     text_embeddings: bool = option(False, MODEL, "Cache the captions' embeddings too.")
-    text_encoder: str | None = option(
-        None, MODEL, "The pipeline folder or repository with the encoders.", metavar="FOLDER|REPO"
+    text_encoder: str | tuple[str, ...] | None = option(
+        None,
+        MODEL,
+        "The pipeline with the encoders, or each of their files.",
+        metavar="FOLDER|FILE|REPO",
+        repeated=True,
     )
     max_tokens: int | None = option(
         None, MODEL, "The longest caption, for encoders that allow a choice.", within=(1, 2**40)

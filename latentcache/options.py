@@ -13,6 +13,7 @@ from latentcache.declarations import OPTIONS, REMEMBERED, CacheFields
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.images import parse_colour
 from latentcache.models.families import CUSTOM, FAMILIES, Family, custom_family, get_family
+from latentcache.models.files import places_of
 from latentcache.models.vae.identity import VaeIdentity
 from latentcache.sources import FROM_ITEMS, SourceOptions
 
@@ -132,7 +133,7 @@ def merge_options(stored: Mapping[str, Any], given: Mapping[str, object], unset:
         raise UsageError(f"encode has no option {min(unknown)!r}. Those that a cache keeps: {known}.")
     new = {name: _storable(name, value) for name, value in given.items() if value is not None}
     if "model" in new and get_family(new["model"]).name != stored.get("model"):
-        forgotten |= {"vae", "text_encoder", "max_tokens", "latent_form"}
+        forgotten |= {"checkpoint", "vae", "text_encoder", "max_tokens", "latent_form"}
     if "frames" in forgotten and "frames" not in new:
         forgotten |= set(_NEED_FRAMES)
     forgotten |= {name for name in ("masks", "pairs") if stored.get(name) == FROM_ITEMS}  # each scan tells anew
@@ -161,13 +162,19 @@ def same_json(a: object, b: object) -> bool:
 
 
 def is_object(model: object) -> bool:
-    return model is not None and not isinstance(model, str | os.PathLike)
+    return model is not None and not places_of(model)
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
     """A local path made independent of the working folder. A repository's name or a URL stays as it is."""
     path = os.path.expanduser(location)
     return os.path.abspath(path) if os.path.exists(path) else os.fspath(location)
+
+
+def absolute_places(location: object) -> str | tuple[str, ...]:
+    """The same for an option that takes one place or several."""
+    first, *others = map(absolute, places_of(location))
+    return (first, *others) if others else first
 
 
 def _remembered(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,7 +194,9 @@ def _remembered(stored: Mapping[str, Any]) -> dict[str, Any]:
 def _storable(name: str, value: Any) -> Any:
     if name == "dtype":
         return str(value).removeprefix("torch.")
-    if name in ("vae", "text_encoder"):
+    if name == "text_encoder" and not is_object(value):
+        return absolute_places(value)
+    if name in ("checkpoint", "vae", "text_encoder"):
         return MODULE if is_object(value) else absolute(value)
     if name in ("masks", "pairs") and value != "alpha" and not is_object(value):
         return absolute(value)

@@ -32,7 +32,10 @@ def add_text(
     cache: CachePath,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The column's name, for the stream's text=.")],
     text_encoder: Annotated[
-        str | None, typer.Option(metavar="FOLDER|REPO", help="A text encoder on its own, or a pipeline.")
+        list[str] | None,
+        typer.Option(
+            metavar="FOLDER|FILE|REPO", help="A text encoder on its own, a pipeline, or each of a family's files."
+        ),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="FAMILY", help="Run the encoders as this family's pipeline does.")

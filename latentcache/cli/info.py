@@ -66,7 +66,13 @@ def _column_row(column: dict[str, Any]) -> list[str]:
     what = f"embeddings of {column['of']}" if column["of"] else "features"
     model = column["options"].get("text_encoder") or column["options"].get("location") or ""
     lacks = [_lacking(column["lacking"]), "the empty caption's is lost" if column["lacks_empty_caption"] else ""]
-    return [column["name"], what, str(model), byte_size(column["bytes"]), "; ".join(filter(None, lacks))]
+    return [
+        column["name"],
+        what,
+        ", ".join(map(str, model if isinstance(model, list | tuple) else [model])),
+        byte_size(column["bytes"]),
+        "; ".join(filter(None, lacks)),
+    ]
 
 
 def _field_row(field: dict[str, Any]) -> list[str]:

@@ -136,6 +136,12 @@ def locate(location: str | os.PathLike[str], option: str) -> Folder:
     return Repository(text, option, match[1], match[2])
 
 
+def places_of(location: object) -> list[str]:
+    """The paths or repositories in an option that takes one or several. None, or a loaded model, has none."""
+    several = location if isinstance(location, list | tuple) else [location]
+    return [os.fspath(place) for place in several if isinstance(place, str | os.PathLike)]
+
+
 def stamp(salt: str, paths: Iterable[Path]) -> str | None:
     """A value that changes whenever one of the files does, or None if that cannot be promised yet."""
     stats = [path.stat() for path in paths]

@@ -37,7 +37,7 @@ def hash_config(config: dict[str, Any]) -> str:
 
 
 def load_model(class_name: str, config: Path, weights: Sequence[Path], option: str) -> Any:
-    """On the CPU, in its files' dtype. transformers would fill a missing tensor at random."""
+    """On the CPU, in its files' dtype."""
     import transformers
 
     folder = config.parent
@@ -46,9 +46,14 @@ def load_model(class_name: str, config: Path, weights: Sequence[Path], option: s
         model, report = getattr(transformers, class_name).from_pretrained(
             folder, dtype="auto", variant=variant, use_safetensors=True, output_loading_info=True
         )
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(_UNUSED)):
-        raise LatentCacheError(f"{folder} has no tensor {missing[0]}. Check {option}, or download it again.")
+    require_tensors(report, folder, option)
     return model
+
+
+def require_tensors(report: dict[str, Any], place: Path, option: str) -> None:
+    """transformers fills a missing tensor at random, and says so only in its report."""
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(_UNUSED)):
+        raise LatentCacheError(f"{place} has no tensor {missing[0]}. Check {option}, or download it again.")
 
 
 @contextmanager

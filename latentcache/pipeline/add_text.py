@@ -18,8 +18,9 @@ from latentcache.models.families import FAMILIES, get_family
 from latentcache.models.text import ALONE, TextSetup
 from latentcache.models.text.loading import is_alone
 from latentcache.models.text.setup import TextFamily
-from latentcache.options import MODULE, Options, absolute, is_object
+from latentcache.options import MODULE, Options, absolute_places, is_object
 from latentcache.pipeline.accompanying import Companions
+from latentcache.pipeline.checkpoint import own_encoders
 from latentcache.pipeline.embedding import FieldTexts, embed
 from latentcache.pipeline.gaps import textless_gaps
 from latentcache.pipeline.guards import need_force
@@ -55,9 +56,9 @@ def add_text(
     """Embed the captions, or the fields named by `of`, as the column `name`. Only texts that no donor has are embedded.
 
     `text_encoder` is any of transformers' text encoders on its own, or a pipeline whose encoders are run as those of
-    the family `model`: a folder, a repository, a loaded pipeline or `(tokenizer, model)`. With `lines`, each line of a
-    text is embedded too, for `pick_line`. A column remembers all of these, so a later call needs only its name. The
-    other keywords are those of `encode`.
+    the family `model`: a folder, a repository, single files, a loaded pipeline or `(tokenizer, model)`. With `lines`,
+    each line of a text is embedded too, for `pick_line`. A column remembers all of these, so a later call needs only
+    its name. The other keywords are those of `encode`.
     """
     check_name(name, "column")
     fields = [] if of is None else list(of) if isinstance(of, list | tuple) else [of]
@@ -90,7 +91,7 @@ class _ColumnRequest:
     def setup(self, cache: Cache, existing: Sequence[Column], force: bool) -> TextSetup:
         """What is not given comes from the column, or for a new one from the cache."""
         given = self.text_encoder
-        location = given if given is None or is_object(given) else absolute(given)
+        location = given if given is None or is_object(given) else absolute_places(given)
         known = setup_of(cache, existing[0]) if existing else None
         own_family = FAMILIES.get(cache.snapshot.model)
         family: TextFamily
@@ -110,7 +111,8 @@ class _ColumnRequest:
         else:
             family = ALONE
         if known is None and family == own_family:
-            known = TextSetup.from_json(cache.snapshot.options)
+            options = cache.snapshot.options
+            known = TextSetup.from_json(options if location else options | {"text_encoder": own_encoders(options)})
         if known and known.family == family:
             return TextSetup(
                 family, known.location if location is None else location, self.max_tokens or known.max_tokens

@@ -21,6 +21,7 @@ from latentcache.executors.job import Job
 from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import MODULE, Options, is_object, merge_options
+from latentcache.pipeline.checkpoint import with_its_model, with_its_parts
 from latentcache.pipeline.guards import need_force
 from latentcache.pipeline.merging.record import what_encode_undoes
 from latentcache.pipeline.plan.features import choose_features
@@ -67,9 +68,10 @@ def encode(  # type: ignore[empty-body]
     model: str | None = None,
     *,
     # Model
+    checkpoint: Location | None = None,
     vae: Location | Module | None = None,
     text_embeddings: bool | None = None,
-    text_encoder: Location | object | None = None,
+    text_encoder: Location | Sequence[Location] | object | None = None,
     max_tokens: int | None = None,
     # Buckets
     resolution: int | Sequence[int] | None = None,
@@ -186,7 +188,9 @@ def _drive(
     template = template and revealed(template, MODULE)
     previous = previous and template
     stored = template.snapshot.options if template else {}
-    options = merge_options(stored if previous or not given["model"] else {}, given, _as_list(run.unset or ()))
+    remembered = stored if previous or not given["model"] else {}
+    given = with_its_model(given, remembered)
+    options = with_its_parts(merge_options(remembered, given, _as_list(run.unset or ())), given, remembered)
     roster = Roster(locations, previous.snapshot if previous else None)
     _refuse_unnamed_hosts(options, given, roster.places)
     job = Job(

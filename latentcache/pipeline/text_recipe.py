@@ -17,6 +17,7 @@ from latentcache.cache.text_identity import Likeness, TextIdentity
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
+from latentcache.models.files import places_of
 from latentcache.models.text import TextEncoder, TextSetup, embedding_bytes, identify_loaded, identify_text, text_stamp
 from latentcache.options import MODULE, is_object, object_needed
 from latentcache.pipeline.recipe import Identities
@@ -64,7 +65,8 @@ class TextRecipe:
         self._memo, self._device = memo, device
         self._memo_kind = ["text", family.name, tokens]
         self._stamp = self._files = given = None
-        if location == MODULE:
+        if MODULE in places_of(location):  # a copy may know where only some of several files are
+            setup = replace(setup, location=MODULE)
             named = next((each for each in held if each.column.name == name), None)
             if named is None or setup_of(*named).max_tokens != tokens:
                 raise object_needed("text_encoder")
@@ -99,7 +101,8 @@ class TextRecipe:
             return replace(held, files=self._files)
         likeness = held.likeness(self._found)
         if likeness is Likeness.DIFFERENT or (
-            likeness is Likeness.SAME_WEIGHTS and not self._reproduces(cache, column)
+            likeness is Likeness.SAME_WEIGHTS
+            and not reproduces(TextSetup(*self._encoders), Held(cache, column), self._device)
         ):
             return None
         self._memo.remember(self._memo_kind, self._stamp, held.recipe)
@@ -108,15 +111,16 @@ class TextRecipe:
     def _remembered_recipe(self) -> dict[str, Any] | None:
         return self._memo.remembered(self._memo_kind, self._stamp)
 
-    def _reproduces(self, cache: Cache, column: Column) -> bool:
-        """Whether these encoders give the embeddings that the cache holds, on a few of its captions."""
-        from safetensors.torch import load
 
-        stored = {text: load(tensors) for text, tensors in islice(_probes(cache, column), _PROBES)}
-        (family, location, tokens), device = self._encoders, choose_device(self._device)
-        same = bool(stored) and TextEncoder(family, location, device, tokens).reproduces(stored)
-        free_device(device)
-        return same
+def reproduces(setup: TextSetup, held: Held, device_name: str | None) -> bool:
+    """Whether these encoders give the embeddings that a cache holds, on a few of its captions."""
+    from safetensors.torch import load
+
+    stored = {text: load(tensors) for text, tensors in islice(_probes(*held), _PROBES)}
+    device = choose_device(device_name)
+    same = bool(stored) and TextEncoder(setup.family, setup.location, device, setup.max_tokens).reproduces(stored)
+    free_device(device)
+    return same
 
 
 def _has_column(snapshot: Snapshot, name: str) -> bool:

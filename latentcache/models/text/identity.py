@@ -73,8 +73,9 @@ def _settings(family: TextFamily, max_tokens: int | None) -> dict[str, Any]:
 
 
 def _identify_files(files: TowerFiles) -> dict[str, str]:
+    packed = files.packed
     return {
-        "weight_files": hash_files(files.weights, "--text-encoder"),
+        "weight_files": packed.file.hash_of(packed.prefix) if packed else hash_files(files.weights, "--text-encoder"),
         "config_file": hash_config(read_json(files.config)),
         "tokenizer_files": hash_files(files.tokenizer, "--text-encoder"),
     }

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-import os
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from latentcache.errors import LatentCacheError, require
-from latentcache.models.files import Folder, locate, read_json
+from latentcache.errors import LatentCacheError, UsageError, require
+from latentcache.models.families import FAMILIES
+from latentcache.models.files import Folder, HubRefusalError, HubUnreachableError, locate, places_of, read_json
+from latentcache.models.single_file import SingleFile, is_single_file
+from latentcache.models.text.checkpoints import PackedEncoder, find_packed, holds_token_table, load_packed
 from latentcache.models.text.methods import method_of
 from latentcache.models.text.setup import ALONE, TextEncoders, TextFamily
 from latentcache.models.text.tower import TextModel, Tower
 from latentcache.models.transformers_files import load_model, loading
 
+log = logging.getLogger(__name__)
+
 _OPTION = "--text-encoder"
 _SUFFIXES = ("", "_2", "_3")
+_FOREIGN_WIDTH = {"sd15": 1024, "sd21": 768}  # these two share a VAE and a class of encoder
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "spiece.model", "tokenizer.model")
 _TOKENIZER_FILES = (
     *_VOCABULARIES,
@@ -30,21 +37,43 @@ _TOKENIZER_FILES = (
 
 
 def is_on_disk(location: TextEncoders) -> bool:
-    return location is None or isinstance(location, str | os.PathLike)
+    return location is None or bool(places_of(location))
 
 
 def is_alone(location: TextEncoders) -> bool:
     """Whether this is one encoder, and not a pipeline."""
     if location is not None and is_on_disk(location):
-        return _holds_one_model(locate(location, _OPTION))
+        places = [locate(place, _OPTION) for place in places_of(location)]
+        return not any(map(is_single_file, places)) and _holds_one_model(places[0])
     return isinstance(location, tuple)
+
+
+def holds_encoders(family: TextFamily, location: str) -> bool:
+    """Whether a checkpoint or a pipeline has text encoders of this family's kind. No weights are fetched."""
+    place, towers = locate(location, _OPTION), method_of(family).towers if family.text else ()
+    if towers and is_single_file(place):
+        file = SingleFile(place, family.name)
+        is_kin = file.family is None or file.family in _namesakes(family)
+        return is_kin and any(holds_token_table(file, kind) for classes in towers for kind in classes)
+    for suffix, classes in zip(_SUFFIXES, towers, strict=False):
+        path = place.find(f"text_encoder{suffix}/config.json")
+        config = read_json(path) if path else {}
+        if config.get("model_type") not in classes or config.get("hidden_size") == _FOREIGN_WIDTH.get(family.name, 0):
+            return False
+    return bool(towers)
+
+
+def _namesakes(family: TextFamily) -> set[str]:
+    """The families that have the same encoders."""
+    kin = {name for name, other in FAMILIES.items() if other.text == family.text}
+    return {family.name} if family.name in _FOREIGN_WIDTH else kin
 
 
 def load_towers(family: TextFamily, location: TextEncoders) -> Iterator[Tower]:
     """The encoders one at a time: on the CPU in their files' dtype, or those of a loaded pipeline as they are."""
     require("transformers", "text", "Encoding text")
     if is_on_disk(location):
-        yield from (_load(family, files) for files in find_towers(family, location))
+        yield from (_load(family, files, n == 0) for n, files in enumerate(find_towers(family, location)))
         return
     if isinstance(location, tuple) and len(location) == 2:
         model, tokenizer = location if hasattr(location[0], "forward") else location[::-1]
@@ -67,30 +96,69 @@ class TowerFiles:
     config: Path
     weights: list[Path]
     tokenizer: list[Path]
+    packed: PackedEncoder | None = None  # where it lies, if its weights are in a single file
 
 
 def find_towers(family: TextFamily, location: TextEncoders) -> list[TowerFiles]:
+    """Each encoder comes from the first single file that holds it. All else comes from one pipeline."""
     towers = method_of(family).towers
-    place = locate(str(family.repo) if location is None else location, _OPTION)
+    places = [locate(place, _OPTION) for place in places_of(location)]
+    files = [SingleFile(place, family.name) for place in places if is_single_file(place)]
+    folders = [place for place in places if not is_single_file(place)]
+    if len(folders) > 1:
+        raise UsageError(f"{_OPTION} takes several files, but only one folder or repository. Leave out the others.")
+    if files and family == ALONE:
+        raise UsageError(f"{files[0].location} does not say how its encoder is built. Name its family with --model.")
+    place = next(filter(None, [*folders, *(file.pipeline for file in files)]), None) or locate(
+        str(family.repo), _OPTION
+    )
+    parts = [(f"text_encoder{suffix}/", f"tokenizer{suffix}/") for suffix in _SUFFIXES[: len(towers)]]
     if len(towers) == 1 and _holds_one_model(place):
-        return [_find_tower(family, place, "", "", towers[0])]
-    return [
-        _find_tower(family, place, f"text_encoder{suffix}/", f"tokenizer{suffix}/", classes)
-        for suffix, classes in zip(_SUFFIXES, towers, strict=False)
-    ]
+        parts = [("", "")]
+    try:
+        found = [_find_tower(family, place, *part, classes, files) for part, classes in zip(parts, towers, strict=True)]
+    except (HubRefusalError, HubUnreachableError) as error:
+        if not files:
+            raise
+        raise type(error)(
+            f"A single file holds no tokenizer or configuration, so they come from {place.location}. {error}"
+        ) from error
+    for file in files:
+        is_used = any(tower.packed and tower.packed.file is file for tower in found)
+        if not (is_used or file.family in _namesakes(family)):
+            raise LatentCacheError(
+                f"{file.location} holds no text encoder that {place.location} describes, or only one that an earlier "
+                f"file has. Give {_OPTION} the files of {family.name}; for another size, add that pipeline too."
+            )
+    lacking = tuple(model.rstrip("/") for (model, _), tower in zip(parts, found, strict=True) if not tower.packed)
+    if files and lacking and not folders:
+        _warn_of_lacking(tuple(file.location for file in files), lacking, place.location)
+    return found
+
+
+@cache  # once a process
+def _warn_of_lacking(files: tuple[str, ...], lacking: tuple[str, ...], pipeline: str) -> None:
+    log.warning(
+        f"There is no {' or '.join(lacking)} in {' or '.join(files)}, so that of {pipeline} is used. "
+        f"To use a file of your own, add it with {_OPTION}."
+    )
 
 
 def _holds_one_model(place: Folder) -> bool:
     return not place.find("text_encoder/config.json") and bool(place.find("config.json"))
 
 
-def _find_tower(family: TextFamily, place: Folder, model: str, tokenizer: str, classes: dict[str, str]) -> TowerFiles:
+def _find_tower(
+    family: TextFamily, place: Folder, model: str, tokenizer: str, classes: dict[str, str], files: list[SingleFile]
+) -> TowerFiles:
     config = place.need(f"{model}config.json")
     class_name = _class_for(family, f"{place.location}/{model}", read_json(config).get("model_type"), classes)
     tokenizer_files = [path for name in _TOKENIZER_FILES if (path := place.find(tokenizer + name))]
     if not any(path.name in _VOCABULARIES for path in tokenizer_files):  # transformers would make up an empty one
         raise place.lacks(f"{tokenizer}tokenizer.json or other vocabulary")
-    return TowerFiles(class_name, config, place.weights(model, "model"), tokenizer_files)
+    packed = next(filter(None, (find_packed(file, read_json(config)) for file in files)), None)
+    weights = [packed.file.path] if packed else place.weights(model, "model")
+    return TowerFiles(class_name, config, weights, tokenizer_files, packed)
 
 
 def _class_for(family: TextFamily, what: str, model_type: object, classes: dict[str, str]) -> str:
@@ -104,13 +172,16 @@ def _class_for(family: TextFamily, what: str, model_type: object, classes: dict[
     return classes[str(model_type)]
 
 
-def _load(family: TextFamily, files: TowerFiles) -> Tower:
+def _load(family: TextFamily, files: TowerFiles, is_first: bool) -> Tower:
     import transformers
 
     tokenizer_folder = files.tokenizer[0].parent
     with loading(files.config.parent, _OPTION):
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=False)
-    model = load_model(files.class_name, files.config, files.weights, _OPTION)
+    if files.packed:
+        model = load_packed(files.packed, files.class_name, files.config, is_first)
+    else:
+        model = load_model(files.class_name, files.config, files.weights, _OPTION)
     template = tokenizer.chat_template
     older_template = tokenizer_folder / "chat_template.json"
     if template is None and older_template in files.tokenizer:

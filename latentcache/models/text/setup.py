@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeAlias
 
 from latentcache.models.families import get_family
+from latentcache.models.files import places_of
 
-# A path, a repository, a loaded pipeline, a tokenizer with its model, or None for the family's own.
+# A path, a repository, several files, a loaded pipeline, a tokenizer with its model, or None for the family's own.
 TextEncoders: TypeAlias = Any
 
 
@@ -42,12 +43,19 @@ class TextSetup:
     def from_json(cls, options: dict[str, Any]) -> Self:
         """From a column's options, or from those of `encode`."""
         model, location, tokens = (options.get(name) for name in ("model", "text_encoder", "max_tokens"))
+        if location is not None:
+            location = tuple(map(str, location)) if isinstance(location, list | tuple) else str(location)
         return cls(
             get_family(str(model)) if model else ALONE,
-            None if location is None else str(location),
+            location,
             tokens if isinstance(tokens, int) else None,
         )
 
     def to_json(self) -> dict[str, Any]:
         model = None if self.family == ALONE else self.family.name
-        return {"model": model, "text_encoder": self.location, "max_tokens": self.max_tokens}
+        location = places_of(self.location)
+        return {
+            "model": model,
+            "text_encoder": location if len(location) > 1 else self.location,
+            "max_tokens": self.max_tokens,
+        }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from latentcache.errors import LatentCacheError, cause_of
+from latentcache.models.single_file import SingleFile
 from latentcache.models.vae.architectures import KINDS
 
 if TYPE_CHECKING:
@@ -16,7 +17,10 @@ if TYPE_CHECKING:
 
 _PREFIXES = ("first_stage_model.", "vae.")  # of the VAE within a whole checkpoint
 _PARTS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")
-_NAMES = (*_PARTS, *(start for kind in KINDS for start in kind.other_tensors))
+_LTX_STATISTICS = "per_channel_statistics."
+_NAMES = (*_PARTS, _LTX_STATISTICS, *(start for kind in KINDS for start in kind.other_tensors))
+_STATISTICS = ("edm_mean", "edm_std")
+_EDM_DEVIATION = 0.5  # to which such a model's latents are scaled
 
 _OLD_ATTENTION = (
     (r"(attentions\.\d+)\.(q)uery\.", r"\1.to_\2."),
@@ -39,6 +43,26 @@ _WAN22_BLOCKS = (
 def read_vae_tensors(paths: list[Path]) -> Tensors:
     """The VAE's tensors in float32. The denoiser and text encoders of a whole checkpoint are not read."""
     return _with_diffusers_names({name: tensor for path in paths for name, tensor in _read(path).items()})
+
+
+def has_vae_tensors(file: SingleFile) -> bool:
+    """A text encoder's names begin with "encoder." too, but its file has no decoder."""
+    return bool(file.under(tuple(f"{prefix}decoder." for prefix in (*_PREFIXES, ""))))
+
+
+def stated_normalisation(file: SingleFile) -> dict[str, object]:
+    """The settings for Playground v2.5, whose checkpoint holds its latents' statistics."""
+    if not has_statistics(file):
+        return {}
+    from safetensors import safe_open
+
+    with safe_open(file.path, "pt") as opened:
+        mean, std = (opened.get_tensor(name).flatten().tolist() for name in _STATISTICS)
+    return {"latents_mean": mean, "latents_std": std, "scaling_factor": _EDM_DEVIATION}
+
+
+def has_statistics(file: SingleFile) -> bool:
+    return all(name in file.tensors for name in _STATISTICS)
 
 
 def _read(path: Path) -> Tensors:
@@ -78,6 +102,10 @@ def _with_diffusers_names(tensors: Tensors) -> Tensors:
         from diffusers.loaders.single_file_utils import convert_autoencoder_dc_checkpoint_to_diffusers
 
         return convert_autoencoder_dc_checkpoint_to_diffusers(tensors)
+    if any(name.startswith(_LTX_STATISTICS) for name in tensors):
+        from diffusers.loaders.single_file_utils import convert_ltx_vae_checkpoint_to_diffusers
+
+        return convert_ltx_vae_checkpoint_to_diffusers({f"vae.{name}": tensor for name, tensor in tensors.items()})
     return _renamed(tensors, _OLD_ATTENTION)
 
 

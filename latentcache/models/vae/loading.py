@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from inspect import signature
-from itertools import chain
 from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING
 from latentcache.errors import LatentCacheError, UsageError, cause_of
 from latentcache.models.families import CUSTOM, FAMILIES, Family, custom_family
 from latentcache.models.files import Folder, locate, read_json, stamp
+from latentcache.models.single_file import SingleFile, is_single_file, refuse_pickle, safetensors_instead
 from latentcache.models.vae.architectures import (
     ADAPTED_KIND,
     BUILTIN,
@@ -25,19 +25,16 @@ from latentcache.models.vae.architectures import (
     kind_named,
     kind_of,
 )
-from latentcache.models.vae.checkpoints import read_vae_tensors
+from latentcache.models.vae.checkpoints import has_statistics, has_vae_tensors, read_vae_tensors, stated_normalisation
 from latentcache.models.vae.identity import BUILTIN_IDENTITY, VaeIdentity, identify_module
 from latentcache.models.vae.kinds import VaeModule
 
 if TYPE_CHECKING:
     import torch
-    from PIL import Image
 
     Vae = str | os.PathLike[str] | torch.nn.Module | None
 
 log = logging.getLogger(__name__)
-
-_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
 
 def vae_stamp(family: Family, vae: Vae) -> str | None:
@@ -47,7 +44,14 @@ def vae_stamp(family: Family, vae: Vae) -> str | None:
     if _is_builtin(family, vae):
         return BUILTIN_IDENTITY.weights
     files = _find(family, vae)
-    return stamp(family.name, [*files.weights, *filter(None, [files.config])])
+    # A memo under the plain salt may hold an identity that lacks the statistics.
+    salt = f"{family.name} with statistics" if files.single and has_statistics(files.single) else family.name
+    return stamp(salt, [*files.weights, *filter(None, [files.config])])
+
+
+def holds_vae(place: Folder) -> bool:
+    """Whether a checkpoint or a pipeline has one."""
+    return has_vae_tensors(SingleFile(place)) if is_single_file(place) else bool(place.find("vae/config.json"))
 
 
 def identify_vae(family: Family, vae: Vae) -> VaeIdentity:
@@ -97,30 +101,12 @@ def load_vae(family: Family, vae: Vae) -> torch.nn.Module:
     return module
 
 
-def decode_latents(module: VaeModule, raw: torch.Tensor) -> list[Image.Image]:
-    """The pictures for a batch of raw latents, decoded one at a time on the module's device."""
-    import torch
-    from PIL import Image
-
-    like = next(chain(module.parameters(), module.buffers()), torch.empty(0))
-    raw = raw.unsqueeze(2) if kind_of(module).has_frames else raw
-    pictures = []
-    with torch.no_grad():
-        for latent in raw.split(1):
-            pixels = module.decode(latent.to(like)).sample
-            pixels = pixels.reshape(3, *pixels.shape[-2:]).float()
-            if not pixels.isfinite().all():
-                raise LatentCacheError(f"The VAE overflowed while decoding in {like.dtype}. Load it in float32.")
-            levels = ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
-            pictures.append(Image.fromarray(levels.permute(1, 2, 0).cpu().numpy()))
-    return pictures
-
-
 @dataclass(frozen=True)
 class _Files:
     location: str
     weights: list[Path]
-    config: Path | None  # a single file has none
+    config: Path | None  # a single file has none, unless it is a checkpoint in its pipeline's folder
+    single: SingleFile | None = None
 
 
 def _is_builtin(family: Family, vae: Vae) -> bool:
@@ -139,8 +125,10 @@ def _find(family: Family, vae: str | os.PathLike[str] | None) -> _Files:
     place, folder, config = _find_config(family, vae)
     if config is None and family.is_custom:
         raise _needs_config(place.location)
-    weights = place.weights(folder, "diffusion_pytorch_model") if config else [place.need("")]
-    return _Files(place.location, weights, config)
+    if config:
+        return _Files(place.location, place.weights(folder, "diffusion_pytorch_model"), config)
+    file = SingleFile(place)
+    return _Files(place.location, [file.path], file.pipeline and file.pipeline.find("vae/config.json"), file)
 
 
 def _find_config(family: Family, vae: str | os.PathLike[str] | None) -> tuple[Folder, str, Path | None]:
@@ -148,9 +136,8 @@ def _find_config(family: Family, vae: str | os.PathLike[str] | None) -> tuple[Fo
     if vae is None and family.is_custom:
         raise UsageError("--model custom needs --vae: a VAE's folder or repository, or in Python a module.")
     place = locate(str(family.default_vae) if vae is None else vae, "--vae")
-    if place.location.endswith(_PICKLES):
-        raise LatentCacheError(f"{place.location} is a pickle, which can run code. Give --vae a .safetensors file.")
-    if place.location.endswith(".safetensors") or os.path.isfile(place.location):
+    refuse_pickle(place, family.name)
+    if is_single_file(place):
         return place, "", None
     for folder in ("vae/", ""):
         if config := place.find(f"{folder}config.json"):
@@ -164,8 +151,9 @@ def _load(family: Family, files: _Files) -> torch.nn.Module:
     declared = _declared(family, files.location, files.config) if files.config else None
     try:
         tensors = read_vae_tensors(files.weights)
+        stated = stated_normalisation(files.single) if files.single else {}
         with torch.device("meta"):
-            module = (declared or _implied(family, tensors)).build()
+            module = (declared or _implied(family, tensors)).but(**stated).build()
     except (TypeError, ValueError, LookupError) as error:
         raise LatentCacheError(
             f"{files.location} does not describe a VAE that diffusers can build ({cause_of(error)}). Check --vae."
@@ -196,6 +184,9 @@ def _class_name(family: Family, location: str, config: dict[str, object]) -> str
     name = str(config.get("_class_name", family.vae.class_name))
     if kind_named(name) is not UNKNOWN_KIND:
         return name
+    if name == "WanModel":
+        remedy = safetensors_instead(Folder(location, "--vae"), family.name)
+        raise LatentCacheError(f"{location} is Wan's own release, whose VAE is a pickle and can run code. {remedy}")
     if not family.is_custom:
         raise _misfit(family, location, f"its class is {name}, not {family.vae.class_name}")
     known = ", ".join(known for kind in KINDS for known in kind.classes)
@@ -233,7 +224,7 @@ def _difference(expected: dict[str, torch.Tensor], found: dict[str, torch.Tensor
 def _check_fit(family: Family, what: str, module: VaeModule) -> None:
     kind = kind_of(module)
     if family.is_custom:
-        patch = (module.config.get("patch_size") or 1) if kind.has_frames else 1  # Wan 2.2 folds its pixels first
+        patch = (module.config.get("patch_size") or 1) if kind.folds_pixels else 1  # Wan 2.2 folds its pixels first
         colours = module.config.get("in_channels", 3) / patch**2
         if colours != 3:
             raise LatentCacheError(f"{what} takes {colours:g} channels, and images have 3. Choose a VAE for RGB.")

@@ -11,7 +11,7 @@ from latentcache.pipeline.merging.inputs import Input
 
 OPTION = "merged"
 # Inputs may differ in these, and one `encode` of all their sources still gives the same samples.
-_HARMLESS = ("model", "vae", "logvar", "text_embeddings", "text_encoder", "max_tokens", "shard_megabytes")
+_HARMLESS = ("model", "checkpoint", "vae", "logvar", "text_embeddings", "text_encoder", "max_tokens", "shard_megabytes")
 
 
 def describe_merge(inputs: Sequence[Input], number: int, where: str | None, without: Sequence[str]) -> dict[str, Any]:

@@ -1,0 +1,128 @@
+"""One safetensors file that holds a model, or several. Its header says which, so nothing here imports torch."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_128
+
+from latentcache.errors import LatentCacheError, cause_of
+from latentcache.models.files import Folder
+
+_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
+_LONGEST_HEADER = 100_000_000  # safetensors' own limit
+_BLOCK_BYTES = 4 << 20
+_WAN21, _WAN22 = "Comfy-Org/Wan_2.1_ComfyUI_repackaged/split_files", "Comfy-Org/Wan_2.2_ComfyUI_Repackaged/split_files"
+# Wan publishes these parts only as pickles.
+_REPUBLISHED = {
+    ("wan21", "--vae"): f"{_WAN21}/vae/wan_2.1_vae.safetensors",
+    ("wan22", "--vae"): f"{_WAN22}/vae/wan2.2_vae.safetensors",
+    ("wan21", "--text-encoder"): f"{_WAN21}/text_encoders/umt5_xxl_fp16.safetensors",
+    ("wan22", "--text-encoder"): f"{_WAN21}/text_encoders/umt5_xxl_fp16.safetensors",
+}
+_DENOISER_PREFIXES = ("model.diffusion_model.", "")
+# A tensor of each family's denoiser under its publisher's names, and how its shape begins. The first match decides.
+_TELLTALES: tuple[tuple[str, str, tuple[int, ...]], ...] = (
+    ("sdxl", "label_emb.0.0.weight", ()),
+    ("sd21", "middle_block.1.transformer_blocks.0.attn2.to_k.weight", (1280, 1024)),
+    ("sd15", "middle_block.1.transformer_blocks.0.attn2.to_k.weight", ()),
+    ("sd35", "joint_blocks.0.x_block.attn.ln_k.weight", ()),
+    ("sd3", "joint_blocks.0.x_block.attn.qkv.weight", ()),
+    ("hunyuan-video", "txt_in.individual_token_refiner.blocks.0.norm1.weight", ()),
+    ("flux2", "single_stream_modulation.lin.weight", ()),
+    ("flux1", "double_blocks.0.img_mod.lin.weight", ()),
+    ("hunyuan-dit", "mlp_t5.0.weight", ()),
+    ("sana", "blocks.0.mlp.inverted_conv.conv.weight", ()),
+    ("pixart-sigma", "t_block.1.weight", ()),
+    ("qwen-image", "transformer_blocks.0.img_mod.1.weight", ()),
+    ("z-image", "cap_embedder.0.weight", (2560,)),
+    ("wan22", "head.head.weight", (192,)),
+    ("wan21", "head.head.weight", ()),
+    ("ltx-video", "patchify_proj.weight", ()),
+)
+
+
+class _HeaderEntry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # in the file
+    end: int
+
+
+def is_single_file(place: Folder) -> bool:
+    return place.location.endswith((".safetensors", *_PICKLES)) or Path(place.location).expanduser().is_file()
+
+
+def safetensors_instead(place: Folder, family: str | None) -> str:
+    """The remedy for weights that exist only as a pickle."""
+    if copy := _REPUBLISHED.get((str(family), place.option)):
+        return f"Leave out {place.option}, or give it the same weights as safetensors: {copy}"
+    return f"Give {place.option} a .safetensors file."
+
+
+def refuse_pickle(place: Folder, family: str | None) -> None:
+    if place.location.endswith(_PICKLES):
+        remedy = safetensors_instead(place, family)
+        raise LatentCacheError(f"{place.location} is a pickle, which can run code. {remedy}")
+
+
+class SingleFile:
+    """`family` is the one that it is expected to be of, if any."""
+
+    def __init__(self, place: Folder, family: str | None = None) -> None:
+        refuse_pickle(place, family)
+        self.location, self.option, self.path = place.location, place.option, place.need("")
+        with self._reading(), self.path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if not (0 < length <= _LONGEST_HEADER and file.peek(1).startswith(b"{")):
+                raise ValueError("it is in another format, such as GGUF or a web page")
+            self.tensors = {
+                name: _HeaderEntry(
+                    entry["dtype"], tuple(entry["shape"]), *(8 + length + n for n in entry["data_offsets"])
+                )
+                for name, entry in json.loads(file.read(length)).items()
+                if name != "__metadata__"
+            }
+            if any(entry.end > self.path.stat().st_size for entry in self.tensors.values()):
+                raise ValueError("it is cut short")
+
+    @property
+    def family(self) -> str | None:
+        """That of its denoiser, if it has a known one."""
+        for family, name, shape in _TELLTALES:
+            found = (self.tensors.get(prefix + name) for prefix in _DENOISER_PREFIXES)
+            if any(entry and entry.shape[: len(shape)] == shape for entry in found):
+                return family
+        return None
+
+    @property
+    def pipeline(self) -> Folder | None:
+        """The pipeline's folder that a checkpoint lies in, whose configurations and tokenizers are then its own."""
+        folder = Folder(str(Path(self.location).parent), self.option)
+        return folder if folder.find("model_index.json") and self.family else None
+
+    def hash_of(self, prefix: str) -> str:
+        """Of the tensors under a prefix, wherever they lie and whatever else the file holds."""
+        hasher = xxh3_128()
+        with self._reading(), self.path.open("rb") as file:
+            for name in sorted(self.under(prefix)):
+                dtype, shape, start, end = self.tensors[name]
+                hasher.update(json.dumps([name.removeprefix(prefix), dtype, shape]).encode())
+                file.seek(start)
+                for place in range(start, end, _BLOCK_BYTES):
+                    hasher.update(file.read(min(_BLOCK_BYTES, end - place)))
+        return hasher.hexdigest()
+
+    def under(self, prefix: str | tuple[str, ...]) -> Iterable[str]:
+        return [name for name in self.tensors if name.startswith(prefix)]
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            raise LatentCacheError(
+                f"Cannot read {self.path} as safetensors: {cause_of(error)}. Check {self.option}, or download it again."
+            ) from error
