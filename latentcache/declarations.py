@@ -4,6 +4,7 @@ To add an option, give it a field here and a keyword in `pipeline/encode.py`. It
 behaviour. The command line reads this file for `--help`, so it imports nothing slow.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, field, fields
 from functools import partial
@@ -88,6 +89,11 @@ def _parse_numbers(flag: str, examples: str, text: str) -> list[int]:
         return [int(part) for part in text.split(",")]
     except ValueError:
         raise UsageError(f"{flag} {text} is not a number. Write {examples}.") from None
+
+
+def parse_files(text: str) -> list[str]:
+    """Only a comma that follows a file's extension parts two, since a folder's name may hold one."""
+    return [part for part in re.split(r"(?<=\.safetensors),\s*", text) if part] or [text]
 
 
 def _parse_features(texts: list[str]) -> dict[str, str]:
@@ -205,9 +211,9 @@ class CacheFields(Checked):
     text_encoder: str | tuple[str, ...] | None = option(
         None,
         MODEL,
-        "The pipeline with the encoders, or each of their files.",
-        metavar="FOLDER|FILE|REPO",
-        repeated=True,
+        "The pipeline with the encoders, or their files, with commas between.",
+        metavar="FOLDER|REPO|FILE[,FILE]",
+        parse=parse_files,
     )
     max_tokens: int | None = option(
         None, MODEL, "The longest caption, for encoders that allow a choice.", within=(1, 2**40)

@@ -9,7 +9,7 @@ import typer
 
 from latentcache.cli.options import CachePath, Json, with_flags
 from latentcache.cli.printing import say, say_json
-from latentcache.declarations import OPTIONS
+from latentcache.declarations import OPTIONS, parse_files
 from latentcache.phrases import counted
 
 if TYPE_CHECKING:
@@ -32,9 +32,9 @@ def add_text(
     cache: CachePath,
     name: Annotated[str, typer.Argument(metavar="NAME", help="The column's name, for the stream's text=.")],
     text_encoder: Annotated[
-        list[str] | None,
+        str | None,
         typer.Option(
-            metavar="FOLDER|FILE|REPO", help="A text encoder on its own, a pipeline, or each of a family's files."
+            metavar="FOLDER|REPO|FILE[,FILE]", help="A text encoder on its own, a pipeline, or a family's files."
         ),
     ] = None,
     model: Annotated[
@@ -55,7 +55,8 @@ def add_text(
     def add(**running: Any) -> "Summary":
         from latentcache.pipeline.add_text import add_text as run
 
-        return run(cache, name, text_encoder, model=model, of=of, lines=lines, force=force, **running)
+        places = None if text_encoder is None else parse_files(text_encoder)
+        return run(cache, name, places, model=model, of=of, lines=lines, force=force, **running)
 
     summary = run_job(add, cache, options)
     if summary is None:

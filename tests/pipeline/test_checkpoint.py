@@ -13,6 +13,7 @@ from latentcache.models.text import identify_text
 from latentcache.models.text.loading import _warn_of_lacking
 from latentcache.pipeline import encode as encoding
 from tests.checkpoint_files import clip, open_clip, outline, prefixed, save, whole_checkpoint
+from tests.cli.test_flags import cli
 from tests.models.oracle import assert_same_embeddings, encode_prompt, pipeline_for
 from tests.models.test_text import embed
 from tests.models.vae.test_vae import narrowed, original_kl, renamed
@@ -133,7 +134,9 @@ def test_separate_files_in_any_order_and_a_word_for_those_that_lack(published, e
     ae = save(tmp_path / "ae.safetensors", original_kl(pipe.vae.state_dict()))
     clip_l = save(tmp_path / "clip_l.safetensors", clip(pipe.text_encoder))
     t5 = save(tmp_path / "t5xxl.safetensors", pipe.text_encoder_2.state_dict())
-    encode(checkpoint=denoiser, vae=ae, text_encoder=[t5, clip_l])
+    flags = ["--checkpoint", denoiser, "--vae", ae, "--text-encoder", f"{t5},{clip_l}", "--buckets", "32x32"]
+    cli("encode", tmp_path / "photos", tmp_path / "cache", *flags, "--step", 32, "--device", "cpu")
+    assert f"{t5}, {clip_l}" in cli("info", tmp_path / "cache")
     assert_made_by(pipe, tmp_path / "cache", "flux1")
     assert not encode().published and "is used" not in caplog.text
 

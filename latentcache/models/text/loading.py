@@ -140,7 +140,7 @@ def find_towers(family: TextFamily, location: TextEncoders) -> list[TowerFiles]:
 def _warn_of_lacking(files: tuple[str, ...], lacking: tuple[str, ...], pipeline: str) -> None:
     log.warning(
         f"There is no {' or '.join(lacking)} in {' or '.join(files)}, so that of {pipeline} is used. "
-        f"To use a file of your own, add it with {_OPTION}."
+        f"To use your own, give {_OPTION} all the files at once, with commas between."
     )
 
 

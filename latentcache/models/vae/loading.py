@@ -128,7 +128,7 @@ def _find(family: Family, vae: str | os.PathLike[str] | None) -> _Files:
     if config:
         return _Files(place.location, place.weights(folder, "diffusion_pytorch_model"), config)
     file = SingleFile(place)
-    return _Files(place.location, [file.path], file.pipeline and file.pipeline.find("vae/config.json"), file)
+    return _Files(place.location, [file.path], file.pipeline.find("vae/config.json") if file.pipeline else None, file)
 
 
 def _find_config(family: Family, vae: str | os.PathLike[str] | None) -> tuple[Folder, str, Path | None]:
