@@ -4,5 +4,6 @@ Only `encoder` and `networks` import torch.
 """
 
 from latentcache.models.features.feature import Feature, FeatureJob
+from latentcache.models.features.identity import has_image_encoder
 
-__all__ = ["Feature", "FeatureJob"]
+__all__ = ["Feature", "FeatureJob", "has_image_encoder"]

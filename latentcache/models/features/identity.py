@@ -8,7 +8,7 @@ from typing import Any
 
 from latentcache.errors import LatentCacheError
 from latentcache.models.features.architectures import ARCHITECTURES, VisionArchitecture
-from latentcache.models.files import locate, read_json, stamp
+from latentcache.models.files import Folder, locate, read_json, stamp
 from latentcache.models.transformers_files import hash_config, hash_files
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,12 @@ OPTION = "--features"
 PATCH_PIXELS = 16  # of the crop under one patch: a denoiser's token, which is 2 x 2 cells of 8 pixels
 _VERSION = 1  # raise it when the same files and pixels would give other values
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")  # in transformers' order of preference
+_IMAGE_ENCODER = "image_encoder/"
+
+
+def has_image_encoder(location: str) -> bool:
+    """Whether this is a pipeline with one, as Wan 2.1's for image-to-video are."""
+    return bool(locate(location, OPTION).find(f"{_IMAGE_ENCODER}config.json"))
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,13 @@ class VisionFiles:
     config: Path
     weights: list[Path]
     processor: list[Path]
+    is_of_pipeline: bool = False  # it is then run as the pipeline runs it
 
     @classmethod
     def find(cls, location: str) -> "VisionFiles":
         place = locate(location, OPTION)
+        if not place.find("config.json") and (config := place.find(f"{_IMAGE_ENCODER}config.json")):
+            return cls._of_pipeline(place, config)
         config = place.need("config.json")
         model_type = str(read_json(config).get("model_type"))
         if model_type not in ARCHITECTURES:
@@ -39,18 +48,30 @@ class VisionFiles:
         processor = [path for name in _PROCESSOR_FILES if (path := place.find(name))]
         return cls(ARCHITECTURES[model_type], config, place.weights("", "model"), processor)
 
+    @classmethod
+    def _of_pipeline(cls, place: Folder, config: Path) -> "VisionFiles":
+        if (model_type := read_json(config).get("model_type")) != "clip_vision_model":
+            raise LatentCacheError(
+                f"The image encoder of {place.location} is a {model_type} model. "
+                f"Of pipelines, {OPTION} takes only those of Wan 2.1 for image-to-video."
+            )
+        processor = place.need("image_processor/preprocessor_config.json")
+        return cls(ARCHITECTURES[model_type], config, place.weights(_IMAGE_ENCODER, "model"), [processor], True)
+
     def stamp(self) -> str | None:
         return stamp(f"feature {_VERSION}", [self.config, *self.weights, *self.processor])
 
     def identify(self) -> dict[str, Any]:
         """All that decides a feature besides the pixels, as JSON. It holds no paths."""
+        if self.is_of_pipeline:
+            method = {"processor_file": hash_config(self._settings()), "output": "hidden_states[-2]"}
+        else:
+            method = self._scaling() | {"patch_pixels": PATCH_PIXELS, "output": "last_hidden_state"}
         return {
             "version": _VERSION,
             "weight_files": hash_files(self.weights, OPTION),
             "config_file": hash_config(read_json(self.config)),
-            **self._scaling(),
-            "patch_pixels": PATCH_PIXELS,
-            "output": "last_hidden_state",
+            **method,
             "dtype": "float16",
         }
 

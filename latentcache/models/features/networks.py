@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from latentcache.errors import LatentCacheError, require
 from latentcache.models.features.feature import Feature
 from latentcache.models.features.identity import OPTION, PATCH_PIXELS, VisionFiles
-from latentcache.models.transformers_files import load_model
+from latentcache.models.transformers_files import load_model, loading
 
 
 class Network(Protocol):
@@ -23,10 +24,10 @@ class Network(Protocol):
 
 
 class VisionModel:
-    """A model of transformers, on the whole crop."""
+    """A model of transformers, on the whole crop; or a pipeline's, on what its processor makes of the crop."""
 
     def __init__(self, name: str, location: str, recipe: dict[str, Any], device: torch.device, precision: str) -> None:
-        require("transformers", "text", f"The feature {name!r}")
+        transformers = require("transformers", "text", f"The feature {name!r}")
         files = VisionFiles.find(location)
         if not files.identify().items() <= recipe.items():
             raise LatentCacheError(
@@ -37,8 +38,15 @@ class VisionModel:
         self._model = load_model(architecture.class_name, files.config, files.weights, OPTION).to(device, torch.float32)
         self._patch = self._model.config.patch_size if architecture.has_patches else None
         self._keywords = {"interpolate_pos_encoding": True} if architecture.asks_to_interpolate else {}
-        self._rescale = recipe["rescale"]
-        self._mean, self._std = (torch.tensor(recipe[part], device=device).view(3, 1, 1) for part in ("mean", "std"))
+        self._processor: Any = None
+        if files.is_of_pipeline:
+            with loading(files.processor[0].parent, OPTION):
+                self._processor = transformers.CLIPImageProcessor.from_pretrained(files.processor[0].parent)
+        else:
+            self._rescale = recipe["rescale"]
+            self._mean, self._std = (
+                torch.tensor(recipe[part], device=device).view(3, 1, 1) for part in ("mean", "std")
+            )
         self._is_narrow = device.type == "cuda" and precision != "float32"
         self._narrow = torch.bfloat16 if precision == "bfloat16" else torch.float16
         self.if_not_finite = (
@@ -48,12 +56,21 @@ class VisionModel:
         )
 
     def __call__(self, pixels: Tensor) -> Tensor:
+        images = self._processed(pixels) if self._processor else self._whole(pixels)
+        with torch.autocast(pixels.device.type, self._narrow, enabled=self._is_narrow):
+            if self._processor:
+                return self._model(pixel_values=images, output_hidden_states=True).hidden_states[-2].half()
+            return self._model(pixel_values=images, **self._keywords).last_hidden_state.half()
+
+    def _whole(self, pixels: Tensor) -> Tensor:
         images = _channels_first(pixels)
         if self._patch:
             images = _fit_to_patches(images, self._patch)
-        images = (images * self._rescale - self._mean) / self._std
-        with torch.autocast(pixels.device.type, self._narrow, enabled=self._is_narrow):
-            return self._model(pixel_values=images, **self._keywords).last_hidden_state.half()
+        return (images * self._rescale - self._mean) / self._std
+
+    def _processed(self, pixels: Tensor) -> Tensor:
+        pictures = [Image.fromarray(image) for image in pixels.cpu().numpy()]
+        return self._processor(images=pictures, return_tensors="pt").pixel_values.to(pixels.device)
 
 
 class OwnFunction:

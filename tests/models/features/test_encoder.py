@@ -1,17 +1,18 @@
 import json
 import shutil
 
+import diffusers
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import latentcache as lc
-from latentcache.models.features import FeatureJob
+from latentcache.models.features import FeatureJob, has_image_encoder
 from latentcache.models.features.architectures import ARCHITECTURES
 from latentcache.models.features.encoder import FeatureEncoder
 from latentcache.models.features.identity import VisionFiles
-from tests.models.features.tiny import MEAN, STD, Reference, save_vision_model
+from tests.models.features.tiny import MEAN, STD, Reference, image_parts, save_vision_model
 from tests.models.oracle import downloaded
 from tests.support import picture
 
@@ -51,6 +52,22 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def model(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "model")
+
+
+def test_a_pipelines_image_encoder_gives_what_the_pipeline_does(tmp_path, saved):
+    pipe = diffusers.WanImageToVideoPipeline(None, None, None, None, **image_parts())
+    pipe.save_pretrained(tmp_path)
+    assert has_image_encoder(str(tmp_path)) and not has_image_encoder(str(saved))
+    with torch.no_grad():
+        expected = pipe.encode_image(crops(), CPU).numpy()
+    assert error_of(values(of_model(tmp_path), crops()), expected) < 1e-3
+
+    before, pipe.image_processor.do_center_crop = identify(tmp_path), True
+    pipe.save_pretrained(tmp_path)
+    assert identify(tmp_path) != before
+    (tmp_path / "image_encoder/config.json").write_text('{"model_type": "siglip_vision_model"}')
+    with pytest.raises(lc.LatentCacheError, match="only those of Wan"):
+        identify(tmp_path)
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)

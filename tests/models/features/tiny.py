@@ -42,6 +42,16 @@ def save_vision_model(folder, model_type="dinov2", seed=0):
     return folder
 
 
+def image_parts(seed=0):
+    """What Wan 2.1's image-to-video pipeline has beyond the other. Like its own, the processor squashes."""
+    torch.manual_seed(seed)
+    model = transformers.CLIPVisionModelWithProjection(
+        transformers.CLIPVisionConfig(**_patches(14) | {"num_hidden_layers": 2})
+    )
+    processor = transformers.CLIPImageProcessor(size={"height": 28, "width": 28}, do_center_crop=False)
+    return {"image_encoder": model.eval(), "image_processor": processor}
+
+
 class Reference:
     """The whole saved model and transformers' own processor, told to keep the whole picture."""
 
