@@ -2,6 +2,7 @@
 
     compile_kernels.py                         SDXL, for sm_80, sm_89, sm_90 and sm_120
     compile_kernels.py 90 --model qwen-image --precision bfloat16
+    compile_kernels.py --model wan21 --clips
 
 It fails if a main loop spills registers or waits for each product, or if a kernel lacks shared memory.
 """
@@ -21,6 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 from latentcache.models import get_family
 from latentcache.models.vae_encoder.fused import Fused
+from latentcache.models.vae_encoder.fused_clips import FusedClips
 from latentcache.models.vae_encoder.kernels import tiles
 from latentcache.models.vae_encoder.race import Referee
 from latentcache.models.vae_encoder.triton_operators import TritonOperators
@@ -81,7 +83,9 @@ def launches(model, dtype, architecture, shape=(1, 64, 64, 3)):
     with NOWHERE:
         vae = get_family(model).vae.build()
     found = []
-    encoder = Fused(vae, TritonOperators(Everyone(), architecture), NOWHERE, dtype, logvar=False)
+    encoder = (FusedClips if len(shape) == 5 else Fused)(
+        vae, TritonOperators(Everyone(), architecture), NOWHERE, dtype, logvar=False
+    )
     with patch.object(tiles, "launch", lambda kernel, grid, *args, **named: found.append(Launch(kernel, args, named))):
         encoder(torch.empty(shape, dtype=torch.uint8, device=NOWHERE))
     return found
@@ -127,12 +131,13 @@ def main():
     parser.add_argument("architectures", nargs="*", type=int, default=list(SHARED_BYTES))
     parser.add_argument("--model", default="sdxl")
     parser.add_argument("--precision", default="float16")
+    parser.add_argument("--clips", action="store_true", help="the kernels that Wan's clips take")
     parser.add_argument("--only", default="", help="the kernels whose names hold this")
     arguments = parser.parse_args()
-    seen, failures = set(), 0
+    seen, failures, shape = set(), 0, (1, 5, 64, 64, 3) if arguments.clips else (1, 64, 64, 3)
     print(f"{'':24}{'registers':>10}{'stack':>7}{'shared':>8}{'loop':>6}{'spills':>7}{'waits':>6}")
     for architecture in arguments.architectures:
-        for launch in launches(arguments.model, getattr(torch, arguments.precision), architecture):
+        for launch in launches(arguments.model, getattr(torch, arguments.precision), architecture, shape):
             if arguments.only not in launch.kernel.__name__:
                 continue
             binary = compile_launch(launch, architecture)

@@ -1,8 +1,10 @@
-"""Bytes moved outside convolutions and attention for one 1024² image in 16 bits, counted from tensor shapes.
+"""Bytes moved outside convolutions and attention in 16 bits, counted from tensor shapes.
 
-Targets: at most 40% of the stock module's, and activations that leave room for weights and workspace in 4 GB.
+encoder_bytes.py          SDXL at 1024². Targets: 40% of stock, and room for weights and workspace in 4 GB.
+encoder_bytes.py --model wan21 --size 832x480x81          Target: 30% of stock.
 """
 
+import argparse
 import weakref
 from unittest.mock import patch
 
@@ -12,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from latentcache.models import get_family
 from latentcache.models.vae_encoder.fused import Fused
+from latentcache.models.vae_encoder.fused_clips import FusedClips
 from latentcache.models.vae_encoder.kernels import convolutions, tiles
 from latentcache.models.vae_encoder.operators import Operators
 from latentcache.models.vae_encoder.race import Referee
@@ -43,8 +46,9 @@ class Traffic(TorchDispatchMode):
         kind = operator.overloadpacket
         if kind is aten.convolution:
             self.hidden += 0 if arguments[2] is None else 2 * size(result)
-            if arguments[0].is_contiguous(memory_format=torch.channels_last):  # as on a real device
-                result = result.contiguous(memory_format=torch.channels_last)
+            layout = torch.channels_last if result.ndim == 4 else torch.channels_last_3d
+            if arguments[0].is_contiguous(memory_format=layout):  # as on a real device
+                result = result.contiguous(memory_format=layout)
         elif not (operator.is_view or kind is aten._unsafe_view or "empty" in kind.__name__):
             self.visible += size(arguments, result)
             self.hidden += size(arguments[0]) if kind is aten.native_group_norm else 0
@@ -71,8 +75,8 @@ class PrefersRuns(Referee):
 
 
 @torch.no_grad()
-def count(run):
-    images = torch.empty(1, 1024, 1024, 3, dtype=torch.uint8, device=NOWHERE)
+def count(run, shape):
+    images = torch.empty(shape, dtype=torch.uint8, device=NOWHERE)
     with (
         Traffic() as traffic,
         patch.object(tiles, "launch", traffic.launch),
@@ -82,23 +86,31 @@ def count(run):
     return traffic
 
 
-def count_all():
+def contenders(model, for_clips):
     with NOWHERE:
-        vae = get_family("sdxl").vae.build()
+        vae = get_family(model).vae.build()
 
     def fused(operators):
-        return Fused(vae, operators, NOWHERE, torch.float16, logvar=False)
+        return (FusedClips if for_clips else Fused)(vae, operators, NOWHERE, torch.float16, logvar=False)
 
     return {
-        "stock": count(Stock(vae, NOWHERE, torch.float16, logvar=False)),
-        "Triton convolutions": count(fused(TritonOperators(PrefersRuns(), 80))),
-        "cuDNN convolutions": count(fused(TritonOperators(Referee(), 80))),
-        "without Triton": count(fused(Operators())),
+        "stock": Stock(vae, NOWHERE, torch.float16, logvar=False),
+        "Triton convolutions": fused(TritonOperators(PrefersRuns(), 80)),
+        "cuDNN convolutions": fused(TritonOperators(Referee(), 80)),
+        "without Triton": fused(Operators()),
     }
 
 
+def count_all(model="sdxl", shape=(1, 1024, 1024, 3)):
+    return {name: count(run, shape) for name, run in contenders(model, len(shape) == 5).items()}
+
+
 if __name__ == "__main__":
-    counts = count_all()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="sdxl")
+    parser.add_argument("--size", default="1024x1024", help="WxH, or WxHxFRAMES for a clip")
+    arguments = parser.parse_args()
+    counts = count_all(arguments.model, (1, *map(int, reversed(arguments.size.split("x"))), 3))
     stock = counts["stock"]
     print(f"{'':22}{'one pass an operator':>22}{'as CUDA runs them':>22}{'most alive':>15}")
     for name, traffic in counts.items():

@@ -2,6 +2,7 @@
 
 encoder_cpu.py                      SDXL at 1216x832. Target: 1.3× stock, and lower peak memory.
 encoder_cpu.py --model qwen-image --size 384x256          Target: 2× stock.
+encoder_cpu.py --model wan21 --size 416x240x9             A clip. Target: 2× stock, and lower peak memory.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import torch
 from latentcache.bench.measures import device_name, peak_memory
 from latentcache.bench.workload import build_vae
 from latentcache.models.vae_encoder import Encoder, attention, operators
-from latentcache.models.vae_encoder.check import texture
+from latentcache.models.vae_encoder.check import panned, texture
 from latentcache.models.vae_encoder.stock import Stock
 
 CPU = torch.device("cpu")
@@ -39,7 +40,7 @@ def ours_with_products(vae):
 def measure(build, image):
     """Seconds, the process's peak memory and the latent. Each contender's own weights exist only while it runs."""
     encode = build()
-    encode(image[:64, :64])
+    encode(image[:64, :64] if image.ndim == 3 else image[:5, :32, :32])
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     start = time.perf_counter()
     latent = encode(image)
@@ -51,19 +52,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="sdxl")
     parser.add_argument("--vae", help="real weights, instead of seeded ones")
-    parser.add_argument("--size", default="1216x832")
+    parser.add_argument("--size", default="1216x832", help="WxH, or WxHxFRAMES for a clip")
+    parser.add_argument("--without", action="append", default=[], help="a contender to leave out")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    width, height = map(int, arguments.size.split("x"))
+    width, height, *frames = map(int, arguments.size.split("x"))
     vae, image = build_vae(arguments.model, arguments.vae), texture(height, width)
+    image = panned(image[None], *frames)[0] if frames else image
     contenders = {
         "stock": lambda: stock(vae, False),
         "channels-last": lambda: stock(vae, True),
         "ours": lambda: ours(vae),
         "with products": lambda: ours_with_products(vae),
     }
-    if vae.encoder.conv_in.weight.ndim == 5:  # its convolutions are 3-D
-        del contenders["channels-last"]
+    contenders = {name: build for name, build in contenders.items() if name not in arguments.without}
     rounds = [{name: measure(build, image) for name, build in contenders.items()} for _ in range(arguments.rounds)]
     medians = {name: statistics.median_low(results[name] for results in rounds) for name in contenders}
 

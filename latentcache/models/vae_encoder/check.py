@@ -27,7 +27,7 @@ class Check:
     """
 
     def __init__(self, vae: nn.Module, device: torch.device, logvar: bool, image: Tensor, narrow: bool) -> None:
-        is_clip = image.ndim == 4
+        is_clip = self.is_of_clips = image.ndim == 4
         size = _LARGER if narrow and device.type != "cpu" else _SMALLEST if is_clip else _SMALL
         kind = kind_of(vae)
         factor = 1 if kind is UNKNOWN_KIND else kind.latent_form(vae.config).factor
@@ -36,7 +36,7 @@ class Check:
         probes = torch.stack([_shrunk(image[0] if is_clip else image, size), texture(size.height, size.width)])
         extremes = _extremes(size)
         if is_clip:
-            probes, extremes = _panned(probes), _panned(extremes[:1])
+            probes, extremes = panned(probes, _CLIP_FRAMES), panned(extremes[:1], _CLIP_FRAMES)
             extremes[:, 3:6], extremes[:, 6:] = 0, 255  # noise, then cuts to black and to white
         self.probes = probes.to(device)
         self.halves = 2 if logvar else 1
@@ -92,9 +92,9 @@ def _shrunk(image: Tensor, size: Size) -> Tensor:
     return small[0].round().to(torch.uint8).permute(1, 2, 0)
 
 
-def _panned(images: Tensor) -> Tensor:
-    """Clips in which no two frames are alike."""
-    return torch.stack([images.roll((3 * frame, 5 * frame), (1, 2)) for frame in range(_CLIP_FRAMES)], dim=1)
+def panned(images: Tensor, frames: int) -> Tensor:
+    """A clip of each image, in which it moves."""
+    return torch.stack([images.roll((3 * frame, 5 * frame), (1, 2)) for frame in range(frames)], dim=1)
 
 
 def _extremes(size: Size) -> Tensor:

@@ -13,6 +13,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
@@ -78,37 +80,48 @@ class Fused:
         encoder = vae.encoder
         self.wide = _around_attention(encoder) if self.grouped else []
         self.stem = self._stem(encoder.conv_in)
-        self.stages = [stage for block in (*encoder.down_blocks, encoder.mid_block) for stage in self._stages(block)]
+        self.blocks = [list(self._stages(block)) for block in (*encoder.down_blocks, encoder.mid_block)]
         self.last_norm = self._norm(encoder.conv_norm_out if self.grouped else encoder.norm_out)
         self.head = self._head(encoder.conv_out, vae.quant_conv)
 
     def __call__(self, images: Tensor) -> Tensor:
-        x = self.operators.convolve(Features(self._pixels(images)), self.stem)
-        for stage in self.stages:
+        x = self._begin(self._pixels(images))
+        for stage in chain(*self.blocks):
             x = stage(x)
-        latents = self.head(self.operators.normalise(x, self.last_norm, self.dtype)).flip(1, 2).permute(0, 3, 1, 2)
+        return self._upright(self.head(self.operators.normalise(x, self.last_norm, self.dtype)))
+
+    def _begin(self, pixels: Tensor) -> Features:
+        """Channels of ones carry the stem's bias."""
+        pixels = functional.pad(pixels, (0, self.stem.inputs - pixels.shape[3]), value=1.0).contiguous()
+        return self.operators.convolve(Features(pixels), self.stem)
+
+    def _upright(self, turned: Tensor) -> Tensor:
+        """The head's output as the latent, with its channels second."""
+        latents = turned.flip(-3, -2).movedim(-1, 1)
         if self.logvar:
             latents.chunk(2, dim=1)[1].clamp_(-30, 20)
         return latents
 
     def _pixels(self, images: Tensor) -> Tensor:
-        """(byte − 127.5) / 128, which 16-bit formats hold exactly, and channels of ones that carry the stem's bias."""
+        """(byte − 127.5) / 128, which 16-bit formats hold exactly."""
         if self.patch > 1:  # in Wan's order: colour, column, row
             patches = images.unflatten(2, (-1, self.patch)).unflatten(1, (-1, self.patch))
             images = patches.permute(0, 1, 3, 5, 4, 2).flatten(3)
-        pixels = images.flip(1, 2).to(self.dtype).sub_(127.5).div_(128)
-        return functional.pad(pixels, (0, self.stem.weight.shape[3] - pixels.shape[3]), value=1.0).contiguous()
+        return images.flip(1, 2).to(self.dtype).sub_(127.5).div_(128)
 
     def _stem(self, layer: Layer) -> Conv:
-        weight, colours = _filters(layer) * (128 / 127.5), layer.in_channels
+        weight = self._filters(layer) * (128 / 127.5)
+        if weight.ndim == 5:  # its frames come side by side, as further colours
+            weight = weight.movedim(1, 3).flatten(3)
+        colours = weight.shape[3]
         weight = functional.pad(weight, (0, 1 + -(colours + 1) % self.operators.channel_multiple))
         weight[:, 1, 1, colours] = _bias(layer)
         return self._conv(weight * self.scale, None)
 
     def _head(self, layer: Layer, mixer: Layer) -> Conv:
-        weight, bias = _filters(layer), _bias(layer)
+        weight, bias = self._filters(layer), _bias(layer)
         if mixer is not None:
-            matrix = _filters(mixer).flatten(1)
+            matrix = self._filters(mixer).flatten(1)
             weight, bias = torch.tensordot(matrix, weight, 1), matrix @ bias + _bias(mixer)
         kept = len(bias) if self.logvar else len(bias) // 2
         return self._conv(weight[:kept], bias[:kept])
@@ -121,7 +134,7 @@ class Fused:
         elif hasattr(block, "to_qkv"):
             yield self._attention(block.norm, [block.to_qkv], block.proj)
         elif hasattr(block, "resample"):
-            yield self._downsampler(block.resample[1])
+            yield from self._resample(block)
         elif hasattr(block, "avg_shortcut"):
             yield self._bypassed(block)
         elif hasattr(block, "attentions"):
@@ -133,22 +146,25 @@ class Fused:
             yield from (self._downsampler(layer.conv) for layer in block.downsamplers or ())
 
     def _resnet(self, block: Layer) -> Stage:
-        operators, norm1, norm2 = self.operators, self._norm(block.norm1), self._norm(block.norm2)
+        norm1, norm2 = self._norm(block.norm1), self._norm(block.norm2)
         conv1, conv2 = replace(self._scaled(block.conv1), inner=True), self._scaled(block.conv2)
         shortcut = None
         if hasattr(block.conv_shortcut, "weight"):
-            shortcut = self._conv(_filters(block.conv_shortcut), None)
+            shortcut = self._conv(self._filters(block.conv_shortcut), None)
             conv2 = replace(conv2, bias=self._float((_bias(block.conv2) + _bias(block.conv_shortcut)) * self.scale))
 
         def resnet(x: Features) -> Features:
-            inner = operators.convolve(x, conv1, norm1)
-            return operators.convolve(inner, conv2, norm2, onto=shortcut(x.values) if shortcut else x.values)
+            inner = self._convolve(x, conv1, norm1)
+            return self._convolve(inner, conv2, norm2, onto=shortcut(x.values) if shortcut else x.values)
 
         return resnet
 
+    def _convolve(self, x: Features, conv: Conv, norm: Norm, onto: Tensor | None = None) -> Features:
+        return self.operators.convolve(x, conv, norm, onto)
+
     def _attention(self, norm_layer: Layer, projections: list[Layer], output_layer: Layer) -> Stage:
         operators, norm, output = self.operators, self._norm(norm_layer, silu=False), self._scaled(output_layer)
-        weight = torch.cat([_filters(layer).flatten(1) for layer in projections])
+        weight = torch.cat([self._filters(layer).flatten(1) for layer in projections])
         bias, channels = torch.cat([_bias(layer) for layer in projections]), weight.shape[1]
         for tensor in (weight, bias):
             tensor[:channels] /= channels**0.5
@@ -161,12 +177,17 @@ class Fused:
 
         return attention
 
+    def _resample(self, block: Layer) -> Iterator[Stage]:
+        yield self._downsampler(block.resample[1])
+
     def _downsampler(self, layer: Layer) -> Stage:
-        operators, conv = self.operators, replace(self._conv(_filters(layer), _bias(layer) * self.scale), stride=2)
-        return lambda x: operators.convolve(x, conv)
+        return partial(self.operators.convolve, conv=self._strided(layer))
+
+    def _strided(self, layer: Layer) -> Conv:
+        return replace(self._conv(self._filters(layer), _bias(layer) * self.scale), stride=2)
 
     def _bypassed(self, block: Layer) -> Stage:
-        """Wan 2.2 adds to each stage an average of its input over space, channels and the empty frame before it."""
+        """Wan 2.2 adds to each stage an average of its input over space, time and channels."""
         stages = [stage for layer in filter(None, (*block.resnets, block.downsampler)) for stage in self._stages(layer)]
         side, frames, channels = (
             getattr(block.avg_shortcut, name) for name in ("factor_s", "factor_t", "out_channels")
@@ -174,14 +195,16 @@ class Fused:
 
         def bypassed(x: Features) -> Features:
             pooled = functional.avg_pool2d(x.values.permute(0, 3, 1, 2), side).permute(0, 2, 3, 1)
-            average = (
-                functional.pad(pooled[..., None], (frames - 1, 0)).reshape(*pooled.shape[:3], channels, -1).mean(4)
-            )
+            average = self._in_groups(pooled, frames).flatten(3).unflatten(3, (channels, -1)).mean(4)
             for stage in stages:
                 x = stage(x)
             return Features(x.values.add_(average))
 
         return bypassed
+
+    def _in_groups(self, x: Tensor, frames: int) -> Tensor:
+        """With a last axis of so many frames. A still has empty ones before it."""
+        return functional.pad(x[..., None], (frames - 1, 0))
 
     def _norm(self, layer: Layer, silu: bool = True) -> Norm:
         if isinstance(layer, nn.GroupNorm):
@@ -191,8 +214,14 @@ class Fused:
 
     def _scaled(self, layer: Layer) -> Conv:
         """A layer that reads a norm's output and writes at the residual stream's scale."""
-        conv = self._conv(_filters(layer).mul_(self.scale), _bias(layer) * self.scale)
+        conv = self._conv(self._filters(layer).mul_(self.scale), _bias(layer) * self.scale)
         return replace(conv, wide=layer in self.wide)
+
+    def _filters(self, layer: Layer) -> Tensor:
+        """A float32 copy of a linear, 2-D or causal 3-D layer's weight as (out, k, k, in), turned by 180°."""
+        weight = layer.weight.detach().float()
+        weight = weight[:, :, -1] if weight.ndim == 5 else weight[..., None, None] if weight.ndim == 2 else weight
+        return weight.permute(0, 2, 3, 1).contiguous().flip(1, 2)
 
     def _conv(self, weight: Tensor, bias: Tensor | None) -> Conv:
         weight = weight.to(self.device, self.dtype).contiguous()
@@ -206,13 +235,6 @@ def _around_attention(encoder: Layer) -> list[nn.Module]:
     """Rounding the stream after these three layers is most of SDXL's error in float16. There it is 1/16 of its size."""
     [attention], last = encoder.mid_block.attentions, encoder.down_blocks[-1].resnets[-1]
     return [last.conv2, encoder.mid_block.resnets[0].conv2, *(attention.to_out if attention else ())]
-
-
-def _filters(layer: Layer) -> Tensor:
-    """A float32 copy of a linear, 2-D or causal 3-D layer's weight as (out, k, k, in), turned by 180°."""
-    weight = layer.weight.detach().float()
-    weight = weight[:, :, -1] if weight.ndim == 5 else weight[..., None, None] if weight.ndim == 2 else weight
-    return weight.permute(0, 2, 3, 1).contiguous().flip(1, 2)
 
 
 def _bias(layer: Layer) -> Tensor:

@@ -1,4 +1,7 @@
-"""The weights and activations that the fused encoder hands to its operators. Images are (B, H, W, C) throughout."""
+"""The weights and activations that the fused encoder hands to its operators.
+
+Images are (B, H, W, C) throughout. A clip's frames are such a batch.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +13,43 @@ from torch.nn import functional
 
 @dataclass(frozen=True, eq=False)
 class Conv:
-    """A 1×1 or 3×3 convolution. At stride 2 it pads only above and to the left (see `fused.py`)."""
+    """A 1×1 or 3×3 convolution. At stride 2 it pads only above and to the left (see `fused.py`).
 
-    weight: Tensor  # (out, k, k, in), in the working format
+    One that reads several frames pads none: each run of that many gives one frame, and its stride is in time alone.
+    """
+
+    weight: Tensor  # (out, k, k, in) or (out, frames, k, k, in), in the working format
     bias: Tensor | None  # float32
     stride: int = 1
     measured: bool = False  # a GroupNorm reads the output
     inner: bool = False  # nothing but a norm reads the output
     wide: bool = False  # the sum with the residual is kept in float32
 
-    def padding(self, x: Tensor) -> tuple[int, int]:
-        if self.stride == 2:
-            return 1 - x.shape[1] % 2, 1 - x.shape[2] % 2
-        return self.weight.shape[1] // 2, self.weight.shape[2] // 2
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
+
+    @property
+    def frames(self) -> int:
+        return self.weight.shape[1] if self.weight.ndim == 5 else 1
+
+    @property
+    def side(self) -> int:
+        return self.weight.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[-1]
 
     def __call__(self, x: Tensor, with_bias: bool = True) -> Tensor:
         """Run in torch's own library. The permutations move nothing: they say "channels-last" in torch's terms."""
         bias = self.bias.to(x.dtype) if with_bias and self.bias is not None else None
-        y = functional.conv2d(
-            x.permute(0, 3, 1, 2), self.weight.permute(0, 3, 1, 2), bias, self.stride, self.padding(x)
-        )
-        return y.permute(0, 2, 3, 1).contiguous()
+        weight, half = self.weight.movedim(-1, 1), self.side // 2
+        if self.frames > 1:
+            y = functional.conv3d(x[None].movedim(-1, 1), weight, bias, (self.stride, 1, 1), (0, half, half))
+            return y.movedim(1, -1)[0].contiguous()
+        padding = (1 - x.shape[1] % 2, 1 - x.shape[2] % 2) if self.stride == 2 else half
+        return functional.conv2d(x.movedim(-1, 1), weight, bias, self.stride, padding).movedim(1, -1).contiguous()
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,16 @@ class Operators:
         self._winograds: dict[Conv, winograd.Winograd] = {}
 
     def normalise(self, x: Features, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
-        return _normaliser(x.values, norm)(x.values, torch.empty_like(x.values, dtype=dtype))
+        return self.normalise_into(torch.empty_like(x.values, dtype=dtype), x, norm)
+
+    def normalise_into(self, out: Tensor, x: Features, norm: Norm) -> Tensor:
+        return _normaliser(x.values, norm)(x.values, out)
 
     def convolve(self, x: Features, conv: Conv, norm: Norm | None = None, onto: Tensor | None = None) -> Features:
         """`onto + conv(norm(x))`, which may overwrite `onto`."""
+        if norm is None and conv.frames > 1 and winograd.suits(conv):
+            # Its filters are not kept: they are four times the weights, and quick to make beside the work on a clip.
+            return Features(winograd.Winograd(conv)(x.values, lambda rows, out: out.copy_(rows), onto))
         if norm is None or not winograd.suits(conv):
             y = conv(x.values if norm is None else self.normalise(x, norm, conv.weight.dtype))
             return Features(y if onto is None else (y.float() if conv.wide else y).add_(onto))

@@ -18,6 +18,7 @@ from latentcache.models.vae_encoder import triton_support
 from latentcache.models.vae_encoder.blocks import BlockTransform
 from latentcache.models.vae_encoder.check import Check
 from latentcache.models.vae_encoder.fused import Fused, can_fuse
+from latentcache.models.vae_encoder.fused_clips import FusedClips
 from latentcache.models.vae_encoder.operators import Operators
 from latentcache.models.vae_encoder.race import Race, Referee, Turns, is_responsive
 from latentcache.models.vae_encoder.stock import Stock
@@ -73,8 +74,6 @@ class EncoderPaths:
     def choose(self, precision: str, image: Tensor) -> EncoderPath:
         """Run the self-check on a small copy of an image or a clip, and return what passed for its like."""
         formats = self._formats(precision)
-        if image.ndim == 4 and self.name in ("fused", "triton"):
-            return EncoderPath("stock", "float32", Stock(self.vae, self.device, torch.float32, self.logvar))
         if self.name == "blocks" or (self.name == "stock" and formats == ["float32"]):
             return self._build("float32")
         check = Check(self.vae, self.device, self.logvar, image, narrow=formats != ["float32"])
@@ -103,7 +102,7 @@ class EncoderPaths:
             # Activations beyond float16 rule it out unless we can rescale them. If we can, bfloat16 has no advantage.
             if automatic and scale < 1 and format == ("bfloat16" if self.name in ("fused", "triton") else "float16"):
                 continue
-            path = self._build(format, scale if format == "float16" else 1.0)
+            path = self._build(format, scale if format == "float16" else 1.0, check.is_of_clips)
             error = check.error(path.run)
             as_asked = self.name == "stock" and not automatic and error < math.inf
             if as_asked or error <= (_TOLERANCE if automatic else _PLAUSIBLE)[format]:
@@ -126,7 +125,7 @@ class EncoderPaths:
         float16 = ["float16"] if kind_of(self.vae).suits_float16 else []
         return [*float16, *(["bfloat16"] if has_bfloat16(self.device) else []), "float32"]
 
-    def _build(self, format: str, scale: float = 1.0) -> EncoderPath:
+    def _build(self, format: str, scale: float = 1.0, for_clips: bool = False) -> EncoderPath:
         dtype = getattr(torch, format)
         if self.name == "blocks":
             return EncoderPath(self.name, format, BlockTransform(self.device, self.logvar))
@@ -139,7 +138,8 @@ class EncoderPaths:
             from latentcache.models.vae_encoder.triton_operators import TritonOperators
 
             operators = TritonOperators(self.referee, triton_support.architecture(self.device))
-        return EncoderPath(self.name, format, Fused(self.vae, operators, self.device, dtype, self.logvar, scale))
+        fused = FusedClips if for_clips else Fused
+        return EncoderPath(self.name, format, fused(self.vae, operators, self.device, dtype, self.logvar, scale))
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -20,15 +20,14 @@ class Stock:
         self.vae = private_copy(vae, device, dtype, with_decoder=kind_of(vae) is ADAPTED_KIND)
         vars(self.vae).update(use_tiling=False, use_slicing=False, **kind_of(vae).tiling)
         self.dtype, self.logvar = dtype, logvar
-        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if channels_last else {}
         for layer in self.vae.modules():
-            if channels_last and type(layer) is nn.Conv2d:
-                layer.weight = nn.Parameter(layer.weight.contiguous(memory_format=self.layout), False)
+            if channels_last and (type(layer) is nn.Conv2d or isinstance(layer, nn.Conv3d)):
+                layer.weight = nn.Parameter(self._laid_out(layer.weight), False)
 
     def __call__(self, images: Tensor, grey: int = 0) -> Tensor:
         """Images, or clips that `grey` frames of mid-grey follow."""
-        pixels = images.movedim(-1, 1).contiguous(memory_format=self.layout)
-        pixels = pixels.float().div_(127.5).sub_(1).to(self.dtype)
+        pixels = self._laid_out(images.movedim(-1, 1)).float().div_(127.5).sub_(1).to(self.dtype)
         factor = kind_of(self.vae).frame_factor
         if factor is None:
             return self._encode(pixels)
@@ -42,6 +41,9 @@ class Stock:
                 f"{1 + (frames - 1) // factor}. Choose another --vae."
             )
         return latents
+
+    def _laid_out(self, tensor: Tensor) -> Tensor:
+        return tensor.contiguous(memory_format=self.layouts.get(tensor.ndim, torch.contiguous_format))
 
     def _encode(self, pixels: Tensor) -> Tensor:
         output = self.vae.encode(pixels)  # type: ignore[operator]

@@ -31,8 +31,7 @@ class TritonOperators(Operators):
         self._geforce = architecture in (86, 89) or architecture // 10 == 12  # and their workstation twins
         self._large_tiles = architecture // 10 in (9, 10)  # they take 227 kB of shared memory, not 99
 
-    def normalise(self, x: Features, norm: Norm, dtype: torch.dtype | None = None) -> Tensor:
-        out = torch.empty_like(x.values, dtype=dtype)
+    def normalise_into(self, out: Tensor, x: Features, norm: Norm) -> Tensor:
         if isinstance(norm, GroupNorm):
             norms.group_norm(x, norm, out)
         else:
@@ -45,14 +44,16 @@ class TritonOperators(Operators):
         return kernel(x.values if norm is None else self.normalise(x, norm, conv.weight.dtype), conv, onto)
 
     def _convolutions(self, conv: Conv, residual: bool) -> dict[str, Kernel]:
-        outputs, side, _, inputs = conv.weight.shape
+        outputs, inputs = conv.outputs, conv.inputs
         entrants: dict[str, Kernel] = {"cudnn": in_cudnn}
-        if side != 3 or conv.stride != 1 or outputs % 16 or not self._suits_tensor_cores(conv.weight, inputs):
+        if conv.side != 3 or conv.stride != 1 or outputs % 16 or not self._suits_tensor_cores(conv.weight, inputs):
             return entrants
         if self._large_tiles:
             entrants["patches 256x128"] = partial(in_patches, pixels=256, block=128, stages=4)
             if outputs % 256 == 0:
                 entrants["patches 128x256"] = partial(in_patches, pixels=128, block=256, stages=4)
+            if outputs % 128 == 64:  # such as Wan's 192, of which blocks of 128 would leave a quarter idle
+                entrants["patches 256x64"] = partial(in_patches, pixels=256, block=64, stages=4)
             entrants["patches capped"] = partial(_in_small_patches, registers=_CAP)
         else:
             entrants["runs"] = in_runs
@@ -82,12 +83,11 @@ class TritonOperators(Operators):
         return self._architecture >= 80 and factor.itemsize == 2 and depth % 16 == 0
 
     def _trial(self, conv: Conv, onto: Tensor | None) -> Trial:
-        outputs, _, _, inputs = conv.weight.shape
-        height, width = _TRIAL_SIZE
-        shape = max(2, _TRIAL_ELEMENTS // (height * width * max(inputs, outputs))), height, width
-        x = trial_values(conv.weight, *shape, inputs)
+        outputs, inputs, (height, width) = conv.outputs, conv.inputs, _TRIAL_SIZE
+        count = max(2, _TRIAL_ELEMENTS // (height * width * max(inputs, outputs)))
+        x = trial_values(conv.weight, count + conv.frames - 1, height, width, inputs)
         spread = conv.weight.float().norm() / outputs**0.5  # the output's
-        residual = None if onto is None else trial_values(onto, *shape, outputs).mul_(spread)
+        residual = None if onto is None else trial_values(onto, count, height, width, outputs).mul_(spread)
         ones = x.new_ones(outputs, dtype=torch.float32)
 
         def compared(y: Features) -> list[Tensor]:
@@ -102,8 +102,8 @@ class TritonOperators(Operators):
 
 def _layer_name(conv: Conv, onto: Tensor | None) -> str:
     """All that tells one race of convolutions from another."""
-    outputs, _, _, inputs = conv.weight.shape
-    words = [f"convolution {inputs} to {outputs} in {format_of(conv.weight.dtype)}"]
+    words = [f"convolution {conv.inputs} to {conv.outputs} in {format_of(conv.weight.dtype)}"]
+    words += [f"over {conv.frames} frames"] if conv.frames > 1 else []
     words += [] if onto is None else [f"onto {format_of(onto.dtype)}"]
     words += [name for name in ("inner", "wide", "measured") if getattr(conv, name)]
     return " ".join(words)

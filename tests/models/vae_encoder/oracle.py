@@ -27,6 +27,21 @@ def stock_latents(vae, batch, logvar=False):
     return (output[:, :, 0] if video else output).cpu().numpy()
 
 
+def clips(count=2, width=48, height=32, frames=13):
+    """A pan with a cut in it."""
+    views = [texture(height, width + 2 * frames, seed=20 + seed) for seed in range(count)]
+    pans = [torch.stack([view[:, 2 * frame : 2 * frame + width] for frame in range(frames)]) for view in views]
+    return [torch.cat([pan[: frames // 2], 255 - pan[frames // 2 :]]) for pan in pans]
+
+
+@torch.no_grad()
+def stock_clip_latents(vae, batch, logvar=False, grey=0):
+    pixels = torch.stack(batch).permute(0, 4, 1, 2, 3) / 127.5 - 1
+    pixels = torch.cat([pixels, torch.zeros(len(batch), 3, grey, *pixels.shape[3:])], dim=2)
+    posterior = vae.encode(pixels.to(vae.device)).latent_dist
+    return (torch.cat([posterior.mean, posterior.logvar], 1) if logvar else posterior.mean).cpu().numpy()
+
+
 def attention(projected):
     query, key, value = projected.double().chunk(3, dim=2)
     return (query @ key.mT).softmax(2) @ value

@@ -12,7 +12,17 @@ from latentcache.models.vae_encoder import Encoder, triton_support
 from latentcache.models.vae_encoder.attention import in_products
 from latentcache.models.vae_encoder.check import exact_float32
 from latentcache.models.vae_encoder.race import Referee
-from tests.models.vae_encoder.oracle import FAMILIES, attention, error, images, inflated, pretrained, stock_latents
+from tests.models.vae_encoder.oracle import (
+    FAMILIES,
+    attention,
+    clips,
+    error,
+    images,
+    inflated,
+    pretrained,
+    stock_clip_latents,
+    stock_latents,
+)
 from tests.tiny import full_vae
 
 pytestmark = pytest.mark.gpu
@@ -31,6 +41,29 @@ def test_every_full_size_class_passes_its_self_check(family, caplog):
     assert encoder.describe()["path"] == ("channels-last" if family in ("sana", "taesd") else "triton")
     assert not caplog.records
     assert {layer: race["errors"] for layer, race in encoder.races().items() if race["errors"]} == {}
+
+
+@pytest.mark.parametrize("family", ["wan21", "wan22", "ltx-video", "hunyuan-video"])
+def test_every_full_size_video_class_passes_its_self_check(family, caplog):
+    vae, batch = full_vae(family), clips(2, 224, 160, 25)
+    encoder = Encoder(vae, "cuda")
+    latents, conditions = encoder.submit(batch).result(), encoder.submit_conditions([batch[0][0]], 49).result()
+    with exact_float32():
+        assert error(latents, stock_clip_latents(vae.cuda(), batch)) < 0.02
+        assert error(conditions, stock_clip_latents(vae, [batch[0][:1]], grey=48)) < 0.02
+    assert encoder.describe()["path"] == ("triton" if family.startswith("wan") else "stock")
+    assert not caplog.records
+    assert {layer: race["errors"] for layer, race in encoder.races().items() if race["errors"]} == {}
+
+
+def test_a_longer_wan_clip_takes_memory_only_for_its_bytes():
+    encoder, [clip], peaks = Encoder(full_vae("wan21"), "cuda"), clips(1, 832, 480, 81), []
+    encoder.submit([clip[:5]]).result()
+    for frames in (21, 81):
+        torch.cuda.reset_peak_memory_stats()
+        assert np.isfinite(encoder.submit([clip[:frames]]).result()).all()
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] - peaks[0] < 2 * clip.nbytes and encoder.describe()["path"] == "triton"
 
 
 def test_the_winners_are_remembered():

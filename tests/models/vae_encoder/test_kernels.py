@@ -11,11 +11,12 @@ from torch.nn import functional
 from latentcache.models.vae_encoder import Encoder, triton_support
 from latentcache.models.vae_encoder.check import exact_float32
 from latentcache.models.vae_encoder.fused import Fused
+from latentcache.models.vae_encoder.fused_clips import FusedClips
 from latentcache.models.vae_encoder.layers import Conv, Features, GroupNorm, RmsNorm
 from latentcache.models.vae_encoder.race import Race, Referee, Turns
 from latentcache.models.vae_encoder.winners import Winners
 from latentcache.sizes import Size
-from tests.models.vae_encoder.oracle import attention, error, images, inflated, stock_latents
+from tests.models.vae_encoder.oracle import attention, clips, error, images, inflated, stock_clip_latents, stock_latents
 from tests.tiny import tiny_vae
 
 pytest.importorskip("triton")
@@ -128,6 +129,20 @@ def test_convolutions_and_their_moments(inputs, outputs, size, residual, wide):
 
 
 @pytest.mark.parametrize(
+    ("inputs", "outputs", "shape", "residual"), [(48, 32, (2, 2, 17), True), (16, 192, (2, 3, 5), False)]
+)
+def test_convolutions_over_frames(inputs, outputs, shape, residual):
+    x = normal(shape[0] + 2, *shape[1:], inputs, dtype=torch.float16)
+    onto = normal(*shape, outputs, dtype=torch.float16) if residual else None
+    conv = Conv(normal(outputs, 3, 3, 3, inputs, dtype=torch.float16) / 16, normal(outputs))
+    planes = functional.conv3d(x.double().movedim(3, 0), conv.weight.double().movedim(4, 1), padding=(0, 1, 1))
+    expected = planes.movedim(0, 3) + conv.bias + (onto if residual else 0)
+    ours = entrants(lambda operators: operators._convolutions(conv, residual))
+    for name, kernel in (ours | {"cudnn": convolutions.in_cudnn}).items():
+        assert error(kernel(x, conv, onto).values, expected) < 1e-3, name
+
+
+@pytest.mark.parametrize(
     ("count", "tokens", "channels", "spread", "most"),
     [(3, 1, 512, 1, 2), (2, 300, 48, 0, 2**28), (2, 300, 48, 30, 2**15), (3, 130, 384, 3, 2 * 130**2)],
     ids=["one token", "even weights", "sharp weights, by queries", "by images"],
@@ -178,6 +193,30 @@ def test_the_fused_module_agrees_with_diffusers(family, dtype):
     vae, batch = inflated(tiny_vae(family)), images(2, 32, 16)
     latents = Fused(vae, operators(Turns()), DEVICE, dtype, True, 1 / 64)(torch.stack(batch).to(DEVICE))
     assert error(latents, stock_latents(vae, batch, logvar=True)) < 3 * LIMITS[dtype]
+
+
+def test_the_fused_module_agrees_with_diffusers_on_a_clip():
+    vae, batch, referee = inflated(tiny_vae("wan22")), clips(1, 16, 16, 9), Turns()
+    latents = FusedClips(vae, operators(referee), DEVICE, torch.float16, True, 1 / 64)(torch.stack(batch).to(DEVICE))
+    assert error(latents, stock_clip_latents(vae, batch, logvar=True)) < 3 * LIMITS[torch.float16]
+    assert not INTERPRETED or any("over 3 frames" in layer for layer in referee.results)
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_convolution_over_frames_is_raced(monkeypatch, tmp_path, is_sound):
+    def ours(x, conv, onto):
+        return convolutions.in_runs(x if is_sound else x.flip(0), conv, onto)
+
+    monkeypatch.setattr(triton_operators, "_TRIAL_ELEMENTS", 1)
+    monkeypatch.setattr(triton_operators, "_TRIAL_SIZE", (5, 7))
+    monkeypatch.setattr(race, "milliseconds", lambda kernel, arguments: 1 if kernel is ours else 2)
+    monkeypatch.setattr(
+        TritonOperators, "_convolutions", lambda *_, **__: {"cudnn": convolutions.in_cudnn, "ours": ours}
+    )
+    conv, x = Conv(normal(16, 3, 3, 3, 16, dtype=torch.float16), normal(16)), normal(3, 4, 4, 16, dtype=torch.float16)
+    referee = Race(Winners(tmp_path))
+    operators(referee).convolve(Features(x), conv, onto=x[:1])
+    assert [result.winner for result in referee.results.values()] == ["ours" if is_sound else "cudnn"]
 
 
 @pytest.mark.parametrize("fault", ["none", "values", "moments"])

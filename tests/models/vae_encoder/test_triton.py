@@ -88,6 +88,22 @@ def test_the_kernels_compile_and_their_main_loops_do_not_spill(monkeypatch, tmp_
             assert ("HMMA.16816.F16" in used) == bool(launch.constants.get("FLUSH"))
 
 
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_convolutions_over_frames_compile_and_do_not_spill(monkeypatch, tmp_path, architecture):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    launches = compile_kernels.launches("wan21", torch.float16, architecture, (1, 5, 32, 32, 3))
+    variants = {
+        (launch.kernel.__name__, launch.constants["maxnreg"]): launch
+        for launch in launches
+        if launch.constants.get("FRAMES") == 3
+    }
+    assert len(variants) >= 2
+    for launch in variants.values():
+        kernel = compile_kernels.examine(compile_kernels.compile_launch(launch, architecture))
+        assert not kernel.spills_in_loop and not kernel.waits_for_each_product, launch.constants
+        assert kernel.shared <= compile_kernels.SHARED_BYTES[architecture]
+
+
 def test_a_spill_in_a_main_loop_is_seen(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     launch = next(x for x in compile_kernels.launches("sdxl", torch.float16, 80) if x.constants.get("maxnreg"))
@@ -121,3 +137,13 @@ def test_bytes_moved_outside_convolutions_and_bytes_alive():
     assert 0.5e9 < own.peak < 1.2e9 and cudnn.peak < 1.2e9
     assert own.visible + own.hidden <= 0.4 * stock.visible
     assert cudnn.visible + cudnn.hidden <= 0.42 * (stock.visible + stock.hidden)
+
+
+def test_a_clips_bytes_moved_and_that_its_memory_does_not_grow_with_length():
+    stock, own, cudnn, _ = encoder_bytes.count_all("wan21", (1, 13, 480, 832, 3)).values()
+    assert own.visible < cudnn.visible <= 0.3 * stock.visible
+    short, long = (
+        encoder_bytes.count(encoder_bytes.contenders("wan21", True)["without Triton"], (1, frames, 480, 832, 3))
+        for frames in (21, 37)
+    )
+    assert 1e9 < long.peak < 1.01 * short.peak

@@ -37,18 +37,30 @@ def depth_of(channels: int) -> int:
 
 
 @triton.jit
-def own_tile(channels, TILE: tl.constexpr, BLOCK: tl.constexpr):
-    """This program's image, tile, pixels and channels. Neighbouring programs share pixels, and so the cache."""
+def own_place(channels, BLOCK: tl.constexpr, FRAMES: tl.constexpr):
+    """This program's image, tile and first channel. Neighbouring programs share pixels, and so the cache.
+
+    Where a kernel reads several FRAMES, that makes neighbours of one tile's programs in every frame.
+    """
     blocks = (channels + BLOCK - 1) // BLOCK
-    tile = tl.program_id(0) // blocks
-    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    return tl.program_id(1).to(tl.int64), tile, tile * TILE + tl.arange(0, TILE), channel
+    image, tile = tl.program_id(1), tl.program_id(0) // blocks
+    if FRAMES > 1:
+        turn = image * (tl.num_programs(0) // blocks) + tile
+        image, tile = turn % tl.num_programs(1), turn // tl.num_programs(1)
+    return image, tile, tl.program_id(0) % blocks * BLOCK
 
 
 @triton.jit
-def own_offsets(pixels, channels, TILE: tl.constexpr, BLOCK: tl.constexpr):
+def own_tile(channels, TILE: tl.constexpr, BLOCK: tl.constexpr, FRAMES: tl.constexpr = 1):
+    """This program's image, tile, pixels and channels."""
+    image, tile, first = own_place(channels, BLOCK, FRAMES)
+    return image.to(tl.int64), tile, tile * TILE + tl.arange(0, TILE), first + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def own_offsets(pixels, channels, TILE: tl.constexpr, BLOCK: tl.constexpr, FRAMES: tl.constexpr = 1):
     """Where this program's tile lies in an activation, and which of its places exist."""
-    image, tile, pixel, channel = own_tile(channels, TILE, BLOCK)
+    image, tile, pixel, channel = own_tile(channels, TILE, BLOCK, FRAMES)
     start = (image * pixels + tile * TILE) * channels  # the only product in 64 bits
     offsets = start + (tl.arange(0, TILE)[:, None] * channels + channel[None, :])
     return offsets, (pixel < pixels)[:, None] & (channel < channels)[None, :]
