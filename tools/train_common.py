@@ -3,9 +3,10 @@
 import argparse
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,12 @@ from peft import LoraConfig, get_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from train_base import Base
+from train_output import LORA, describe
 
 import latentcache as lc
+from latentcache.cache.maintenance.publishable import revealed
+from latentcache.models import get_family
 
 Batch = dict[str, Any]
 CHECKPOINT = "checkpoint.safetensors"
@@ -27,21 +32,21 @@ CHECKPOINT = "checkpoint.safetensors"
 class Method:
     """What differs between families."""
 
-    family: str
     load: Callable[[torch.dtype], Any]  # gives the denoiser
     layers: list[str]  # that get an adapter
     corrupt: Callable[[Tensor, torch.Generator], tuple[Tensor, Tensor, Tensor]]  # gives noisy, timesteps, target
-    save: Callable[[Path, dict[str, Tensor]], None]
+    rename: Callable[[Any, dict[str, Tensor]], dict[str, Tensor]]  # from PEFT's names to the file's
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
-def parse_options(description: str | None, base: str, argv: list[str] | None) -> argparse.Namespace:
+def parse_options(description: str | None, argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("cache", help="a cache made with --text-embeddings")
     add("--out", type=Path, required=True, help="the folder for the LoRA and its checkpoint")
-    add("--base", default=base, help="the pipeline's folder or repository; only its denoiser is loaded")
+    add("--base", help="a checkpoint file or a pipeline; left out, the cache's --checkpoint or the family's model")
     add("--class-cache", help="a cache of class images, for DreamBooth's prior preservation")
-    add("--prior-weight", type=float, default=1.0, help="the weight of the class images' loss")
+    add("--prior-weight", type=float, default=1.0, help="the weight of the loss of class and regularisation images")
     add("--steps", type=positive, default=1000, help="optimiser steps in all")
     add("--batch-size", type=positive, default=1, help="on each device")
     add("--accumulate", type=positive, default=1, help="batches in each optimiser step")
@@ -62,19 +67,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def train(method: Method, options: argparse.Namespace) -> None:
+def train(families: list[str], method: Callable[[argparse.Namespace], Method], options: argparse.Namespace) -> None:
     try:
-        Run(method, options).finish()
+        Run(families, method, options).finish()
     except lc.LatentCacheError as error:
         sys.exit(f"error: {error}")
 
 
 class Run:
-    def __init__(self, method: Method, options: argparse.Namespace) -> None:
-        self.method, self.options = method, options
+    def __init__(
+        self, families: list[str], method: Callable[[argparse.Namespace], Method], options: argparse.Namespace
+    ) -> None:
+        self.options = options
         self.accelerator = Accelerator(mixed_precision=options.mixed_precision)
         tensors, state = read_checkpoint(options)
         self.step = state.get("step", 0)
+        self.balances = state.get("balances", not state)  # a checkpoint without the key is of a run that did not
         if deepspeed := self.accelerator.state.deepspeed_plugin:
             if options.accumulate > 1 or options.class_cache or state:
                 raise lc.LatentCacheError(
@@ -84,7 +92,15 @@ class Run:
             deepspeed.deepspeed_config["train_micro_batch_size_per_gpu"] = options.batch_size
         paths = {"instance": options.cache, "class": options.class_cache}
         self.caches = {role: reopen(path, state.get(role, {}).get("snapshot")) for role, path in paths.items() if path}
+        family = family_of(list(self.caches.values()), families)
         self.streams = {role: self.open_stream(cache, state.get(role)) for role, cache in self.caches.items()}
+        options.base = options.base or default_base(self.caches["instance"])
+        self.method = method(options)
+        if self.accelerator.is_main_process:
+            self.metadata = describe(options, self.caches["instance"]) | self.method.metadata
+            for cache in self.caches.values():
+                for warning in Base(options.base, family).warnings(cache, str(self.accelerator.device)):
+                    print(f"warning: {warning}", file=sys.stderr, flush=True)
         self.denoiser = self.load_denoiser()
         self.adapter = {name: weight for name, weight in self.denoiser.named_parameters() if weight.requires_grad}
         optimiser = torch.optim.AdamW(self.adapter.values(), lr=options.learning_rate)
@@ -93,10 +109,9 @@ class Run:
         self.model, self.optimiser = self.accelerator.prepare(self.denoiser, optimiser)
 
     def open_stream(self, cache: lc.Cache, saved: dict[str, Any] | None) -> lc.LatentStream:
-        if cache.snapshot.model != self.method.family:
-            raise lc.LatentCacheError(
-                f"{cache.storage.root} is for {cache.snapshot.model}. Encode with --model {self.method.family}."
-            )
+        shares = balanced_shares(cache) if self.balances else None
+        if shares:
+            self.accelerator.print(f"Regularisation images make up half of what is read from {cache.storage.root}.")
         stream = lc.LatentStream(
             cache,
             batch_size=self.options.batch_size,
@@ -107,10 +122,17 @@ class Run:
             endless=True,
             text_embeddings=True,
             caption_dropout=self.options.caption_dropout,
+            weights=shares,
+            metadata=["is_reg"] if shares else (),
+            transform=self.with_prior_weight if shares else None,
         )
         if saved:
             stream.load_state_dict(saved["stream"])
         return stream
+
+    def with_prior_weight(self, batch: Batch) -> Batch:
+        scales = [self.options.prior_weight if is_reg else 1.0 for is_reg in batch["metadata"]["is_reg"]]
+        return batch | {"weights": batch["weights"] * batch["weights"].new_tensor(scales)}
 
     def load_denoiser(self) -> Any:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.accelerator.mixed_precision, torch.float32)
@@ -162,12 +184,15 @@ class Run:
         """Write the LoRA to `folder`, and replace the checkpoint."""
         if not self.accelerator.is_main_process:
             return
-        self.method.save(folder, get_peft_model_state_dict(self.denoiser))
+        folder.mkdir(parents=True, exist_ok=True)
+        lora = self.method.rename(self.denoiser, get_peft_model_state_dict(self.denoiser))
+        save_file(lora, folder / LORA, self.metadata | {"ss_steps": str(self.step)})
         tensors = {f"{name}/weight": weight.detach() for name, weight in self.adapter.items()}
         for name, weight in self.adapter.items():
             tensors |= {f"{name}/{key}": value for key, value in self.optimiser.state.get(weight, {}).items()}
         scaler = self.accelerator.scaler
         state = {"step": self.step, "rank": self.options.rank, "scaler": scaler and scaler.state_dict()}
+        state["balances"] = self.balances
         for role, stream in self.streams.items():
             state[role] = {"snapshot": self.caches[role].snapshot.number, "stream": stream.state_dict()}
         partial = self.options.out / f"{CHECKPOINT}.partial"
@@ -193,15 +218,54 @@ def reopen(path: str, snapshot: int | None) -> lc.Cache:
         return lc.open(path)
 
 
+def family_of(caches: list[lc.Cache], families: list[str]) -> str:
+    for cache in caches:
+        if cache.snapshot.model not in families:
+            raise lc.LatentCacheError(
+                f"{cache.storage.root} is for {cache.snapshot.model}. Encode with --model {' or '.join(families)}."
+            )
+        families = [cache.snapshot.model]
+    return families[0]
+
+
+def default_base(cache: lc.Cache) -> str:
+    checkpoint = revealed(cache, "").snapshot.options.get("checkpoint")
+    if checkpoint == "":
+        raise lc.LatentCacheError(f"{cache.storage.root} does not say where its checkpoint is. Give it as --base.")
+    return checkpoint or get_family(cache.snapshot.model).repo
+
+
+def balanced_shares(cache: lc.Cache) -> dict[str, float] | None:
+    """As in kohya, regularisation images make up one half, and the others, by their repeats, the other."""
+    if "is_reg" not in cache.fields.names:
+        return None
+    repeats = {subset.name: subset.repeats for subset in cache.snapshot.subsets if not subset.validation}
+    halves: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
+    counted = cache.table(["subset", "is_reg"]).group_by(["subset", "is_reg"]).aggregate([([], "count_all")])
+    for row in counted.to_pylist():
+        if row["subset"] in repeats:
+            halves[row["is_reg"] is True][row["subset"]] += row["count_all"] * repeats[row["subset"]]
+    if not all(halves.values()) or halves[True].keys() & halves[False].keys():
+        return None
+    return {name: count / half.total() for half in halves.values() for name, count in sorted(half.items())}
+
+
 def batch_loss(model: Any, method: Method, batch: Batch, generator: torch.Generator) -> Tensor:
     noisy, timesteps, target = method.corrupt(batch["latents"], generator)
     prediction = lc.denoiser_output(batch, model(**lc.denoiser_inputs(model, batch, noisy, timesteps)))
     error = (prediction.float() - target).square() * batch.get("masks", 1)
-    return (error.mean((1, 2, 3)) * batch["weights"]).sum() / batch["loss_divisor"]
+    return (error.flatten(1).mean(1) * batch["weights"]).sum() / batch["loss_divisor"]
 
 
 def noise_like(latents: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(latents.shape, device=latents.device, generator=generator)
+
+
+def flow(latents: Tensor, generator: torch.Generator, log_shift: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Flow matching, at logit-normal noise levels that lean towards noise by a sampler's shift."""
+    noise = noise_like(latents, generator)
+    sigmas = torch.sigmoid(torch.randn(len(latents), device=latents.device, generator=generator) + log_shift)
+    return latents.lerp(noise, sigmas.view(-1, *[1] * (latents.ndim - 1))), sigmas * 1000, noise - latents
 
 
 def read_checkpoint(options: argparse.Namespace) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -5,13 +5,15 @@ from math import log
 
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
-from diffusers.loaders import FluxLoraLoaderMixin
 from torch import Tensor
-from train_common import Method, noise_like, parse_options, train
+from train_base import Base
+from train_common import Method, flow, parse_options, train
+from train_output import diffusers_names
 
 
 def method(options: argparse.Namespace) -> Method:
-    config = FlowMatchEulerDiscreteScheduler.from_pretrained(options.base, subfolder="scheduler").config
+    base = Base(options.base, "flux1")
+    config = FlowMatchEulerDiscreteScheduler.from_config(base.scheduler_config()).config
 
     def log_shift(tokens: int) -> float:
         """How far the sampler leans towards noise. For FLUX.1 dev that grows with the bucket's size."""
@@ -21,26 +23,18 @@ def method(options: argparse.Namespace) -> Method:
         return config.base_shift + share * (config.max_shift - config.base_shift)
 
     def corrupt(latents: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        count, _, height, width = latents.shape
-        noise = noise_like(latents, generator)
-        logits = torch.randn(count, device=latents.device, generator=generator)
-        sigmas = torch.sigmoid(logits + log_shift(height * width // 4))
-        return latents.lerp(noise, sigmas.view(-1, 1, 1, 1)), sigmas * 1000, noise - latents
+        return flow(latents, generator, log_shift(latents.shape[2] * latents.shape[3] // 4))
 
     return Method(
-        family="flux1",
-        load=lambda dtype: FluxTransformer2DModel.from_pretrained(
-            options.base, subfolder="transformer", torch_dtype=dtype, use_safetensors=True
-        ),
+        load=lambda dtype: base.load(FluxTransformer2DModel, "transformer", dtype),
         layers=["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"],
         corrupt=corrupt,
-        save=lambda folder, lora: FluxLoraLoaderMixin.save_lora_weights(folder, transformer_lora_layers=lora),
+        rename=diffusers_names,
     )
 
 
 def main(argv: list[str] | None = None) -> None:
-    options = parse_options(__doc__, "black-forest-labs/FLUX.1-dev", argv)
-    train(method(options), options)
+    train(["flux1"], method, parse_options(__doc__, argv))
 
 
 if __name__ == "__main__":

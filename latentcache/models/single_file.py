@@ -1,16 +1,23 @@
-"""One safetensors file that holds a model, or several. Its header says which, so nothing here imports torch."""
+"""One safetensors file that holds a model, or several. Its header says which, without torch."""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xxhash import xxh3_128
 
 from latentcache.errors import LatentCacheError, cause_of
 from latentcache.models.files import Folder
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+DENOISER_PREFIX = "model.diffusion_model."  # in a whole checkpoint
+_FP8_SCALES = ("scale_weight", "weight_scale")  # as ComfyUI's scaled files name them
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 _BLOCK_BYTES = 4 << 20
@@ -22,7 +29,6 @@ _REPUBLISHED = {
     ("wan21", "--text-encoder"): f"{_WAN21}/text_encoders/umt5_xxl_fp16.safetensors",
     ("wan22", "--text-encoder"): f"{_WAN21}/text_encoders/umt5_xxl_fp16.safetensors",
 }
-_DENOISER_PREFIXES = ("model.diffusion_model.", "")
 # A tensor of each family's denoiser under its publisher's names, and how its shape begins. The first match decides.
 _TELLTALES: tuple[tuple[str, str, tuple[int, ...]], ...] = (
     ("sdxl", "label_emb.0.0.weight", ()),
@@ -92,7 +98,7 @@ class SingleFile:
     def family(self) -> str | None:
         """That of its denoiser, if it has a known one."""
         for family, name, shape in _TELLTALES:
-            found = (self.tensors.get(prefix + name) for prefix in _DENOISER_PREFIXES)
+            found = (self.tensors.get(prefix + name) for prefix in (DENOISER_PREFIX, ""))
             if any(entry and entry.shape[: len(shape)] == shape for entry in found):
                 return family
         return None
@@ -102,6 +108,19 @@ class SingleFile:
         """The pipeline's folder that a checkpoint lies in, whose configurations and tokenizers are then its own."""
         folder = Folder(str(Path(self.location).parent), self.option)
         return folder if folder.find("model_index.json") and self.family else None
+
+    def read(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors under a prefix, without it. Those of 8 bits come as bfloat16, times their scales if any."""
+        from safetensors import safe_open
+
+        with safe_open(self.path, "pt") as file:
+            tensors = {name.removeprefix(prefix): file.get_tensor(name) for name in self.under(prefix)}
+        scales = {name: tensors.pop(name).float() for name in list(tensors) if name.endswith(_FP8_SCALES)}
+        for name, tensor in tensors.items():
+            if tensor.is_floating_point() and tensor.itemsize == 1:
+                own = (name.removesuffix("weight") + ending for ending in _FP8_SCALES)
+                tensors[name] = (tensor.float() * next((scales[n] for n in own if n in scales), 1)).bfloat16()
+        return tensors
 
     def hash_of(self, prefix: str) -> str:
         """Of the tensors under a prefix, wherever they lie and whatever else the file holds."""
@@ -115,7 +134,7 @@ class SingleFile:
                     hasher.update(file.read(min(_BLOCK_BYTES, end - place)))
         return hasher.hexdigest()
 
-    def under(self, prefix: str | tuple[str, ...]) -> Iterable[str]:
+    def under(self, prefix: str | tuple[str, ...]) -> list[str]:
         return [name for name in self.tensors if name.startswith(prefix)]
 
     @contextmanager

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
 import latentcache as lc
@@ -18,14 +17,6 @@ from tests.tiny_pipelines import tiny_pipeline
 
 SCRIPTS = {"sdxl": "train_sdxl_lora", "flux1": "train_flux_lora"}
 LORA = "pytorch_lora_weights.safetensors"
-
-
-@pytest.fixture(autouse=True)
-def scripts(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tools")
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="module", params=SCRIPTS)
@@ -57,13 +48,36 @@ def loss_on_fixed_noise(job, denoiser):
     return sum(import_module("train_common").batch_loss(denoiser, method, batch, generator) for batch in batches * 4)
 
 
+def assert_loaded_as_trained(denoiser, out):
+    """Every adapter is on the layer that it was trained on, at its full strength."""
+    trained = {
+        name[:-7]: t for name, t in load_file(out / "checkpoint.safetensors").items() if name.endswith("/weight")
+    }
+    loaded = {name.replace("default_0", "default"): t for name, t in denoiser.named_parameters() if "lora_" in name}
+    torch.testing.assert_close(loaded, trained, rtol=0, atol=0)
+    assert {scale for layer in denoiser.modules() if hasattr(layer, "lora_A") for scale in layer.scaling.values()} == {
+        1
+    }
+
+
+def launch_two(script, arguments):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script, *map(str, arguments)]
+    done = subprocess.run(
+        launch, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def test_the_loss_falls_in_a_pipeline_that_loads_the_output(job, tmp_path):
     lora = job.train(tmp_path, "--steps", 50, "--batch-size", 3)
     pipe = tiny_pipeline(job.name)
     denoiser = pipe.components.get("unet") or pipe.transformer
     before = loss_on_fixed_noise(job, denoiser)
     pipe.load_lora_weights(tmp_path, weight_name=LORA)
-    assert sum("lora_" in name for name, _ in denoiser.named_parameters()) == len(lora)
+    assert_loaded_as_trained(denoiser, tmp_path)
+    assert sum("lora_" in name for name, _ in denoiser.named_parameters()) == sum(".alpha" not in name for name in lora)
     assert loss_on_fixed_noise(job, denoiser) < 0.98 * before  # a frozen random model leaves little to gain
 
 
@@ -106,7 +120,7 @@ def test_class_images_count_by_their_weight(job, tmp_path):
 def test_mixed_precision_with_gradient_checkpointing(job, tmp_path):
     lora = job.train(tmp_path, "--steps", 2, "--mixed-precision", "bf16", "--gradient-checkpointing")
     assert all(weight.dtype == torch.float32 and weight.isfinite().all() for weight in lora.values())
-    assert any(weight.any() for name, weight in lora.items() if "lora_B" in name or "lora.up" in name)
+    assert any(weight.any() for name, weight in lora.items() if "lora_B" in name or "lora_up" in name)
 
 
 def test_another_familys_cache_is_refused(job, tmp_path):
@@ -117,13 +131,8 @@ def test_another_familys_cache_is_refused(job, tmp_path):
 
 @pytest.mark.parametrize("job", ["flux1"], indirect=True)
 def test_two_processes(job, tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", ROOT / "tools/train_flux_lora.py"]
     arguments = job.arguments(tmp_path, "--steps", 3, "--class-cache", job.root / "class")
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run(launch + arguments, env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("step 3/3") == 1
+    assert launch_two(ROOT / "tools/train_flux_lora.py", arguments).count("step 3/3") == 1
     assert all(weight.isfinite().all() for weight in load_file(tmp_path / LORA).values())
 
 

@@ -28,7 +28,6 @@ _TABLES = {
     **dict.fromkeys(("t5", "mt5", "umt5"), _T5),
 }
 _LANGUAGE_MODEL = ("embed_tokens.weight",)
-_FP8_SCALES = ("scale_weight", "weight_scale")  # as ComfyUI's scaled files name them
 _SMALL = 10**9  # parameters that are loaded in float32, since one file may mix precisions
 
 
@@ -70,7 +69,7 @@ def load_packed(packed: PackedEncoder, class_name: str, config_file: Path, is_fi
         whole = transformers.AutoConfig.from_pretrained(config_file.parent, trust_remote_code=False)
         config = whole.get_text_config() if hasattr(whole, "vision_config") else whole
         kind = getattr(transformers, class_name) if config is whole else transformers.MODEL_MAPPING[type(config)]
-        tensors = _with_transformers_names(_read(packed), config)
+        tensors = _with_transformers_names(file.read(packed.prefix), config)
         if is_first and class_name == "CLIPTextModelWithProjection":  # SD3's files leave CLIP-L's out
             tensors.setdefault("text_projection.weight", torch.eye(config.projection_dim, config.hidden_size))
         sizes: Counter[torch.dtype] = Counter()
@@ -82,25 +81,6 @@ def load_packed(packed: PackedEncoder, class_name: str, config_file: Path, is_fi
         )
     require_tensors(report, file.path, file.option)
     return model
-
-
-def _read(packed: PackedEncoder) -> dict[str, Tensor]:
-    from safetensors import safe_open
-
-    with safe_open(packed.file.path, "pt") as file:
-        tensors = {name.removeprefix(packed.prefix): file.get_tensor(name) for name in packed.file.under(packed.prefix)}
-    return from_fp8(tensors)
-
-
-def from_fp8(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With 8-bit floats in bfloat16, multiplied by their scales if they have any."""
-    plain = {name: tensor for name, tensor in tensors.items() if not name.endswith(_FP8_SCALES)}
-    for name, tensor in plain.items():
-        if tensor.is_floating_point() and tensor.itemsize == 1:
-            names = [name.removesuffix("weight") + scale for scale in _FP8_SCALES]
-            scale = next((tensors[each].float() for each in names if each in tensors), 1)
-            plain[name] = (tensor.float() * scale).bfloat16()
-    return plain
 
 
 def _with_transformers_names(tensors: dict[str, Tensor], config: Any) -> dict[str, Tensor]:

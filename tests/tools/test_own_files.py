@@ -1,0 +1,185 @@
+"""From a LoRA maker's own files to a LoRA: a kohya dataset with regularisation images, and one checkpoint."""
+
+import json
+from argparse import Namespace
+from collections import Counter
+from importlib import import_module
+from types import SimpleNamespace
+
+import diffusers
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import latentcache as lc
+from tests.checkpoint_files import original_unet, outline, save, whole_checkpoint
+from tests.cli.test_flags import cli
+from tests.support import make_folder
+from tests.tiny_pipelines import tiny_pipeline
+from tests.tools.test_training import LORA, assert_loaded_as_trained
+
+DATASET = """
+[[datasets]]
+resolution = 64
+caption_extension = ".txt"
+[[datasets.subsets]]
+image_dir = "dog"
+num_repeats = 15
+[[datasets.subsets]]
+image_dir = "dogs"
+is_reg = true
+"""
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    """The checkpoint lies beside a small pipeline's configurations, in place of those that would be downloaded."""
+    root, pipe = tmp_path_factory.mktemp("own"), tiny_pipeline("sdxl", seed=5)
+    make_folder(root / "dog", 3, [(64, 64)])
+    make_folder(root / "dogs", 3, [(64, 64)], first=10)
+    (root / "dog/000.txt").write_text("sks dog, grass")
+    (root / "dataset.toml").write_text(DATASET)
+    file = save(outline(pipe, root / "models") / "tuned.safetensors", whole_checkpoint(pipe))
+    cli("encode", root / "dataset.toml", root / "cache", "--checkpoint", file, "--resolution", 64)
+
+    def train(out, *more):
+        import_module("train_sdxl_lora").main(list(map(str, [root / "cache", "--out", out, *more])))
+        return load_file(out / LORA)
+
+    def variant(name, changes, dtype=None):
+        return save(file.with_name(f"{name}.safetensors"), whole_checkpoint(pipe) | changes, dtype)
+
+    return SimpleNamespace(root=root, file=file, pipe=pipe, train=train, variant=variant)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Those that the loop trains on."""
+    seen, common = [], import_module("train_common")
+    loss = common.batch_loss
+    monkeypatch.setattr(common, "batch_loss", lambda *given: seen.append(given[2]) or loss(*given))
+    return seen
+
+
+def test_a_dataset_file_and_a_checkpoint_give_a_cache_a_report_and_a_lora(own, tmp_path, capsys):
+    cli("report", own.root / "cache", "--out", tmp_path / "report.html")
+    assert "dogs" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    lora = own.train(tmp_path / "my-dog", "--steps", 10)
+    assert "warning" not in capsys.readouterr().err
+
+    pipe = diffusers.StableDiffusionXLPipeline.from_single_file(own.file, config=str(own.file.parent))
+
+    def draw():
+        return pipe(
+            "sks dog", height=64, width=64, num_inference_steps=2, generator=torch.Generator(), output_type="pt"
+        )[0]
+
+    before = draw()
+    assert torch.equal(before, draw())
+    pipe.load_lora_weights(tmp_path / "my-dog", weight_name=LORA)
+    assert_loaded_as_trained(pipe.unet, tmp_path / "my-dog")
+    assert (draw() - before).abs().max() > 1e-4
+
+    # ComfyUI and kohya know a layer by its name in the checkpoint, with underscores for dots.
+    layers = {"lora_unet_" + name.removesuffix(".weight").replace(".", "_") for name in original_unet(own.pipe.unet)}
+    assert {name.split(".", 1)[1] for name in lora} == {"alpha", "lora_down.weight", "lora_up.weight"}
+    assert {name.split(".")[0] for name in lora} < layers
+    with safe_open(tmp_path / "my-dog" / LORA, "pt") as file:
+        facts = file.metadata()
+    assert [facts[f"ss_{name}"] for name in ("sd_model_name", "network_dim", "steps")] == [own.file.name, "16", "10"]
+    assert json.loads(facts["ss_tag_frequency"])["dog"]["sks dog"] == 1
+    assert str(own.root) not in str(facts)
+
+
+def test_regularisation_images_are_half_of_an_epoch_and_count_by_the_prior_weight(own, batches, tmp_path):
+    own.train(tmp_path, "--steps", 3, "--batch-size", 30, "--prior-weight", 0.25)
+    seen = Counter(pair for batch in batches for pair in zip(batch["captions"], batch["weights"].tolist(), strict=True))
+    subject, others = ["sks dog, grass", "picture 1", "picture 2"], ["picture 10", "picture 11", "picture 12"]
+    assert seen == {(text, 1): 15 for text in subject} | {(text, 0.25): 15 for text in others}
+
+
+def test_a_run_resumes_as_it_began_with_or_without_balancing(own, batches, tmp_path):
+    whole = own.train(tmp_path / "whole", "--steps", 3)
+    own.train(tmp_path / "parts", "--steps", 1)
+    torch.testing.assert_close(own.train(tmp_path / "parts", "--steps", 3, "--resume"), whole, rtol=0, atol=0)
+
+    with pytest.MonkeyPatch.context() as release:
+        release.setattr("train_common.balanced_shares", lambda _: None)
+        whole = own.train(tmp_path / "unbalanced", "--steps", 3)
+        own.train(tmp_path / "old", "--steps", 1)
+    with safe_open(tmp_path / "old/checkpoint.safetensors", "pt") as file:
+        tensors, state = (
+            {name: file.get_tensor(name).clone() for name in list(file.keys())},
+            json.loads(file.metadata()["state"]),
+        )
+    del state["balances"]
+    save_file(tensors, tmp_path / "old/checkpoint.safetensors", {"state": json.dumps(state)})
+    own.train(tmp_path / "old", "--steps", 2, "--resume")
+    torch.testing.assert_close(own.train(tmp_path / "old", "--steps", 3, "--resume"), whole, rtol=0, atol=0)
+
+
+def test_a_base_that_did_not_make_the_cache_is_named_before_the_first_step(own, tmp_path, capsys, monkeypatch):
+    other = tiny_pipeline("sdxl")
+    other.save_pretrained(tmp_path / "other")
+    own.pipe.save_pretrained(tmp_path / "same")
+    theirs, statistics = whole_checkpoint(other), {"edm_mean": torch.ones(4), "edm_std": torch.ones(4)}
+
+    def with_their(prefix):
+        return own.variant(prefix, {name: tensor for name, tensor in theirs.items() if name.startswith(prefix)})
+
+    monkeypatch.setattr("train_common.Run.finish", lambda run: None)
+    for base, parts in {
+        tmp_path / "same": [],
+        own.variant("half", {}, torch.float16): [],
+        with_their("model"): [],
+        with_their("conditioner"): ["text encoders"],
+        with_their("first_stage"): ["VAE"],
+        own.variant("playground", statistics): ["VAE"],
+        tmp_path / "other": ["VAE", "text encoders"],
+    }.items():
+        import_module("train_sdxl_lora").main(list(map(str, [own.root / "cache", "--out", tmp_path, "--base", base])))
+        warnings = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+        assert len(warnings) == len(parts), base
+        assert all(f"not made with the {part} of {base}" in line for part, line in zip(parts, warnings, strict=True))
+
+
+def test_a_file_that_is_no_such_base_is_refused(own, tmp_path):
+    flux = save(tmp_path / "flux.safetensors", {"double_blocks.0.img_mod.lin.weight": torch.ones(1)})
+    holed = {name: tensor for name, tensor in whole_checkpoint(own.pipe).items() if "out.2.bias" not in name}
+    (tmp_path / "old.ckpt").write_bytes(b"PK")
+    for base, message in {
+        flux: "checkpoint of flux1",
+        save(own.file.with_name("holed.safetensors"), holed): "does not hold the denoiser",
+        tmp_path / "old.ckpt": "pickle",
+    }.items():
+        with pytest.raises(SystemExit, match=message):
+            own.train(tmp_path, "--base", base)
+
+
+def corrupted(base):
+    latents = torch.randn(2000, 4, 1, 1, generator=torch.Generator().manual_seed(1)) / 2
+    return latents, *import_module("train_sdxl_lora").method(Namespace(base=base)).corrupt(latents, torch.Generator())
+
+
+def test_a_v_prediction_checkpoint_is_trained_on_velocity_up_to_pure_noise(own):
+    latents, noisy, timesteps, target = corrupted(own.variant("v", {"v_pred": torch.ones(0), "ztsnr": torch.ones(0)}))
+    sampler = diffusers.DDIMScheduler.from_config(own.pipe.scheduler.config, rescale_betas_zero_snr=True)
+    signal = sampler.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
+    torch.testing.assert_close(signal.sqrt() * noisy - (1 - signal).sqrt() * target, latents)
+
+
+def test_playground_is_trained_on_what_its_sampler_expects(own):
+    latents, noisy, timesteps, target = corrupted(
+        own.variant("edm", dict.fromkeys(["edm_mean", "edm_std"], torch.ones(4)))
+    )
+    sampler, sigmas = diffusers.EDMEulerScheduler(), (4 * timesteps).exp().view(-1, 1, 1, 1)
+    sample = noisy / sampler.precondition_inputs(torch.ones_like(noisy), sigmas)
+    torch.testing.assert_close(sampler.precondition_noise(sigmas.flatten()), timesteps)
+    torch.testing.assert_close(sampler.precondition_outputs(sample, target, sigmas), latents, atol=1e-4, rtol=0)
+    assert ((sample - latents) / sigmas).std() == pytest.approx(1, abs=0.05)
+
+
+def test_a_cache_without_regularisation_images_is_read_as_it_is(own, tmp_path):
+    lc.encode(own.root / "dog", tmp_path, model="builtin", resolution=64)
+    assert import_module("train_common").balanced_shares(lc.open(tmp_path)) is None
