@@ -66,6 +66,7 @@ class Options(CacheFields, BucketOptions, SourceOptions):
         self._settle_video()
 
     def _settle_video(self) -> None:
+        self._keep("videos", self.frames is not None)
         if self.frames is None:
             for name in _NEED_FRAMES:
                 if getattr(self, name) != OPTIONS[name].default:
@@ -75,6 +76,10 @@ class Options(CacheFields, BucketOptions, SourceOptions):
             return
         self._keep("frames", _sorted_numbers("--frames", self.frames, 1, _MOST_FRAMES))
         self._keep("clips", Clipping.parse(self.frames, self.clips).rule)
+        if self.model is not None:
+            self.family.check_frames(self.frames)
+            if self.image_condition:
+                self.family.check_image_condition()
 
     @property
     def family(self) -> Family:
@@ -93,6 +98,16 @@ class Options(CacheFields, BucketOptions, SourceOptions):
     @property
     def resolutions(self) -> tuple[int, ...]:
         return self.resolution or (self.family.resolution,)
+
+    @property
+    def rate(self) -> float:
+        """The clips' frames a second."""
+        return float(self.fps or self.family.fps or 0)
+
+    @property
+    def frame_factor(self) -> int:
+        """As a snapshot has it: 0 without --frames."""
+        return self.family.frame_factor if self.videos else 0
 
     @property
     def source_options(self) -> SourceOptions:
@@ -184,6 +199,7 @@ def _remembered(stored: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in stored.items()
         if name in REMEMBERED
     }
+    options["videos"] = options.get("frames") is not None
     if options.get("where") is not None:
         options["where"] = RecordedSql(options["where"])
     if options.get("model") == CUSTOM.name:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from latentcache.errors import UsageError
-from latentcache.sizes import Corner, Size
+from latentcache.sizes import Bucket, Corner, Size
 
 MAX_SIDE = 65_536  # of a bucket
 MAX_RESOLUTION = 16_384
@@ -58,6 +58,13 @@ def tally(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The distinct sizes, each row's index among them, and how often each occurs."""
     distinct, index, counts = np.unique(packed(sizes), return_inverse=True, return_counts=True)
     return np.column_stack([distinct >> 32, distinct & 0xFFFF_FFFF]), index, counts
+
+
+def tally_buckets(sizes: np.ndarray, frames: np.ndarray | int) -> tuple[list[Bucket], np.ndarray, np.ndarray]:
+    """`tally` for sizes with their frames."""
+    distinct, size_of_row, _ = tally(sizes)
+    pairs, index, counts = tally(np.column_stack(np.broadcast_arrays(size_of_row, frames)))
+    return [Bucket(*distinct[size].tolist(), length) for size, length in pairs.tolist()], index, counts
 
 
 def as_sizes(sizes: np.ndarray) -> tuple[Size, ...]:

@@ -13,9 +13,9 @@ _MOST_SPREAD = 100_000
 
 
 class ChosenClips(NamedTuple):
-    """A row for each clip, by video and then by start."""
+    """A row for each clip or still, by input and then by start."""
 
-    videos: np.ndarray  # positions among those that were given
+    inputs: np.ndarray  # positions among those that were given
     frames: np.ndarray
     starts: np.ndarray
 
@@ -39,13 +39,15 @@ class Clipping(NamedTuple):
         return {None: "chunk", 1: "head"}.get(self.most, f"uniform:{self.most}")
 
     def choose(self, counts: np.ndarray) -> ChosenClips:
-        """The clips of videos with so many frames. All of one video's have the longest length that fits it."""
-        lengths = np.array([0, *self.lengths])[np.searchsorted(self.lengths, counts, side="right")]
-        last_starts = counts - lengths
-        fitting = counts // lengths.clip(1) if self.most is None else np.minimum(self.most, last_starts + 1)
-        clips = np.where(lengths > 0, fitting, 0)
-        videos = np.repeat(np.arange(len(counts)), clips)
-        numbers = np.arange(len(videos)) - (np.cumsum(clips) - clips)[videos]
+        """The clips of videos with so many frames, each long enough for one. A count of 0 stands for a still.
+
+        All of one video's clips have the longest length that fits it.
+        """
+        lengths = np.array([1, *self.lengths])[np.searchsorted(self.lengths, counts, side="right")]
+        last_starts = (counts - lengths).clip(0)
+        clips = last_starts // lengths + 1 if self.most is None else np.minimum(self.most, last_starts + 1)
+        inputs = np.repeat(np.arange(len(counts)), clips)
+        numbers = np.arange(len(inputs)) - (np.cumsum(clips) - clips)[inputs]
         if self.most is None:
-            return ChosenClips(videos, lengths[videos], numbers * lengths[videos])
-        return ChosenClips(videos, lengths[videos], numbers * last_starts[videos] // (clips[videos] - 1).clip(1))
+            return ChosenClips(inputs, lengths[inputs], numbers * lengths[inputs])
+        return ChosenClips(inputs, lengths[inputs], numbers * last_starts[inputs] // (clips[inputs] - 1).clip(1))

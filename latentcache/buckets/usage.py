@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.buckets import BucketOptions, choose_buckets, cropped_share, tally
-from latentcache.buckets.geometry import area, as_sizes, can_be_encoded
-from latentcache.sizes import Size
+from latentcache.buckets import BucketOptions, choose_buckets, cropped_share
+from latentcache.buckets.geometry import area, can_be_encoded, tally_buckets
+from latentcache.sizes import Bucket, Size
 
 
 @dataclass(frozen=True)
 class SampleSizes:
-    """One row for each image at each resolution."""
+    """One row for each image or clip at each resolution."""
 
     sizes: np.ndarray  # (N, 2), of the source images
     resolutions: np.ndarray
     repeats: np.ndarray  # how often an epoch shows it: 0 for validation
     scale: float = 1.0  # the samples that each row stands for, where only some were read
     fit_to: np.ndarray | None = None  # the sizes that a list is fitted to, if not those of the rows
+    frames: np.ndarray | int = 1
 
     def by_resolution(self) -> dict[int, np.ndarray]:
         return {side: self.resolutions == side for side in np.unique(self.resolutions).tolist()}
@@ -40,10 +41,15 @@ class BucketUse:
     worst_crop: float | None = None
     enlarged: int = 0  # images
     worst_enlargement: float = 1.0  # of a side; 1 if none is enlarged
+    frames: int = 1
+
+    @property
+    def bucket(self) -> Bucket:
+        return Bucket(*self.size, self.frames)
 
     @property
     def name(self) -> str:
-        return f"{self.size.width}x{self.size.height}"
+        return self.bucket.name
 
     def steps(self, batch_size: int) -> int:
         return (self.shown + self.padding(batch_size)) // batch_size
@@ -61,7 +67,7 @@ class BucketUsage:
     bucket: np.ndarray
     resized: np.ndarray
     batch_size: int
-    headcounts: dict[Size, Headcount] | None = None  # exact, where the rows are only some of the samples
+    headcounts: dict[Bucket, Headcount] | None = None  # exact, where the rows are only some of the samples
 
     @cached_property
     def placed(self) -> np.ndarray:
@@ -79,33 +85,34 @@ class BucketUsage:
     @cached_property
     def buckets(self) -> list[BucketUse]:
         """Those in use, from the tallest to the widest."""
-        sizes, index, rows = tally(self.bucket)
+        buckets, index, rows = tally_buckets(self.bucket, self.samples.frames)
         scale = self.samples.scale
 
         def total(values: np.ndarray) -> np.ndarray:
-            return np.bincount(index, values, len(sizes))
+            return np.bincount(index, values, len(buckets))
 
         def worst(values: np.ndarray) -> np.ndarray:
-            result = np.zeros(len(sizes))
+            result = np.zeros(len(buckets))
             np.maximum.at(result, index, values)
             return result
 
         shown, share_enlarged = total(self.samples.repeats) * scale, total(self.enlargements > 1) / rows
         mean_crops, worst_crops, enlargements = total(self.crops) / rows, worst(self.crops), worst(self.enlargements)
         exact = self.headcounts or {}
-        uses = {size: BucketUse(size, *headcount) for size, headcount in exact.items()}
-        for i, size in enumerate(as_sizes(sizes)):
-            headcount = exact.get(size, Headcount(round(rows[i] * scale), round(shown[i])))
-            uses[size] = BucketUse(
-                size,
+        uses = {bucket: BucketUse(bucket.size, *count, frames=bucket.frames) for bucket, count in exact.items()}
+        for i, bucket in enumerate(buckets):
+            headcount = exact.get(bucket, Headcount(round(rows[i] * scale), round(shown[i])))
+            uses[bucket] = BucketUse(
+                bucket.size,
                 *headcount,
                 mean_crop=float(mean_crops[i]),
                 worst_crop=float(worst_crops[i]),
                 enlarged=round(share_enlarged[i] * headcount.images),
                 worst_enlargement=float(enlargements[i]),
+                frames=bucket.frames,
             )
-        uses.pop(Size(0, 0), None)
-        return sorted(uses.values(), key=lambda use: (use.size.width / use.size.height, use.size))
+        placed = (use for use in uses.values() if use.size.width)
+        return sorted(placed, key=lambda use: (use.size.width / use.size.height, use.bucket))
 
     @property
     def count(self) -> int:

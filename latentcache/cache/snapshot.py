@@ -93,6 +93,12 @@ class Snapshot:
     def recipe_id(self) -> bytes:
         return digest_json(self.recipe)
 
+    @property
+    def tensors(self) -> dict[str, Any]:
+        """What each sample holds, as JSON."""
+        time = {"frame_factor": self.frame_factor} if self.frame_factor else {}
+        return {"kinds": list(self.kinds), "variants": self.variants} | time
+
     def column(self, name: str, of: str = CAPTION) -> Column | None:
         """The feature of this name, or the embeddings of this name and of that field."""
         found = (each for each in self.columns if each.name == name and (each.kind == FEATURE or each.of == of))
@@ -102,7 +108,6 @@ class Snapshot:
         """One that was read keeps its bytes, so that its copy has the same format and checksum."""
         if self._stored:
             return self._stored
-        time = {"frame_factor": self.frame_factor} if self.frame_factor else {}
         return seal(
             {
                 "number": self.number,
@@ -111,7 +116,7 @@ class Snapshot:
                 "model": self.model,
                 "recipe": self.recipe,
                 "normalisation": self.normalisation.to_json(),
-                "tensors": {"kinds": self.kinds, "variants": self.variants} | time,
+                "tensors": self.tensors,
                 "buckets": self.buckets,
                 "subsets": list(map(asdict, self.subsets)),
                 "shards": asdict(self.shards),

@@ -39,7 +39,7 @@ def stock_pipeline(
         if isinstance(stage, FileCache):
             stage.url_to_name = posixpath.basename
         dataset.pipeline[position] = partial(_open_urls, urls[0].partition("://")[0], stage)
-    return dataset.decode(_decode_tensors).map(partial(_add_latents, snapshot.normalisation))
+    return dataset.decode(_decode_tensors).map(partial(_add_latents, snapshot.normalisation, snapshot.frame_factor > 0))
 
 
 def _explain_removal(storage: Storage, number: int, handler: Handler, error: Exception) -> bool:
@@ -78,5 +78,6 @@ def _decode_tensors(name: str, data: bytes) -> dict[str, torch.Tensor] | None:
     return load(data) if name.endswith("safetensors") else None
 
 
-def _add_latents(normalisation: Normalisation, sample: StockSample) -> StockSample:
-    return sample | {"latents": normalisation.apply(sample["safetensors"][LATENT][None].float())[0]}
+def _add_latents(normalisation: Normalisation, has_time: bool, sample: StockSample) -> StockSample:
+    latents = normalisation.apply(sample["safetensors"][LATENT][None].float())[0]
+    return sample | {"latents": latents[:, None] if has_time and latents.ndim == 3 else latents}

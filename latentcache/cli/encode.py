@@ -63,7 +63,8 @@ def _say_summary(summary: "Summary", cache: str) -> None:
     if summary.encode_seconds and summary.encoded:
         rate, how = summary.encoded / summary.encode_seconds, ", ".join(summary.encoder.values())
         decimals = 0 if rate >= 100 else 2
-        say(f"Encoded {rate:,.{decimals}f} images/s ({how}).")
+        unit = "samples" if any(name.count("x") > 1 for name in summary.buckets) else "images"
+        say(f"Encoded {rate:,.{decimals}f} {unit}/s ({how}).")
         say(f"Bottleneck: {summary.bottleneck}. {_ADVICE.get(summary.bottleneck or '', '')}")
     _say_inputs(summary)
     if summary.reclaimable_bytes:

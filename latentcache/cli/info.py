@@ -34,12 +34,17 @@ def _say(facts: dict[str, Any]) -> None:
     recipe, options = facts["recipe"], facts["options"]
     kinds = facts["tensors"]["kinds"]
     extras = [name for kind, name in (("logvar", "logvar"), ("mask", "masks"), ("pair", "pairs")) if kind in kinds]
+    extras += ["image condition"] if "condition" in kinds else []
     extras += ["flip"] if options.get("flip") else []
     extras += [f"{options['crops']} crops"] if options.get("crops", 1) != 1 else []
     extras += ["text embeddings"] if facts["text_recipe"] else []
     say(f"{facts['location']}, snapshot {facts['snapshot']}")
     say(f"Model    {facts['model']}, VAE {options.get('vae') or 'default'}, weights {recipe.get('vae_weights')}")
     say(", ".join([f"Stored   {recipe.get('channels')} channels in {recipe.get('dtype')}", *extras]))
+    if isinstance(options.get("frames"), list):
+        lengths, rate = ", ".join(map(str, options["frames"])), options.get("fps")
+        pace = f"{rate} fps" if rate else "the model's rate"
+        say(f"Clips    {lengths} frames at {pace}; --clips {options.get('clips', 'head')}")
     say(f"Samples  {facts['samples']:,} in {counted(facts['shards'], 'shard')}, {byte_size(facts['bytes'])}")
     say(f"Skipped  {facts['skipped_count']:,}{' (--skipped lists them)' if facts['skipped_count'] else ''}")
     say("Buckets")

@@ -47,10 +47,10 @@ def plan(
 def _say_plan(dataset: "PlannedDataset") -> None:
     from latentcache.report import words
 
-    usage = dataset.usage
+    usage, rate = dataset.usage, f" and {dataset.options.rate:g} fps" if dataset.options.videos else ""
     say(
         f"{counted(usage.count, 'sample')} in {counted(len(usage.buckets), 'bucket')}, "
-        f"for {dataset.family.name} at {', '.join(map(str, dataset.resolutions))}."
+        f"for {dataset.family.name} at {', '.join(map(str, dataset.resolutions))}{rate}."
     )
     uses = usage.largest(_BUCKET_ROWS)
     if uses:
@@ -68,6 +68,8 @@ def _say_plan(dataset: "PlannedDataset") -> None:
         say(f"Left out:    {dataset.left_out:,} by --where")
     say(f"Skipped:     {dataset.skip_count:,}")
     say_skips(dataset.skip_groups)
+    for reason, count in dataset.passed_over.items():
+        say(f"Note on {counted(count, 'input')}: {reason}")
 
 
 def _say_advice(dataset: "PlannedDataset", advice: "Advice") -> None:
@@ -105,15 +107,16 @@ def _to_json(dataset: "PlannedDataset") -> dict[str, object]:
         "missing_captions": dataset.missing_captions,
         "classes": dataset.classes,
         "left_out": dataset.left_out,
+        "passed_over": dataset.passed_over,
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in dataset.skipped_inputs],
     }
 
 
 def _bucket_to_json(dataset: "PlannedDataset", use: "BucketUse") -> dict[str, object]:
     batch_size = dataset.usage.batch_size
-    details = {name: value for name, value in asdict(use).items() if name not in ("size", "shown")}
+    details = {name: value for name, value in asdict(use).items() if name not in ("size", "shown", "frames")}
     batches = {"steps": use.steps(batch_size), "padded_places": use.padding(batch_size)}
-    return details | {"latent_shape": dataset.latent_shape(use.size)} | batches
+    return details | {"latent_shape": dataset.latent_shape(use.bucket)} | batches
 
 
 def _advice_to_json(dataset: "PlannedDataset", advice: "Advice") -> dict[str, object]:

@@ -243,7 +243,8 @@ def _identify(job: Job, identities: Identities, roster: Roster) -> tuple[Job, Sn
     options = job.options.for_vae(vae)
     job = replace(job, options=options, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)))
     stored = options.to_json() | roster.to_json()
-    return job, Snapshot(options.family.name, job.recipe, vae.normalisation, (), stored, vae.to_json())
+    snapshot = Snapshot(options.family.name, job.recipe, vae.normalisation, (), stored, vae.to_json())
+    return job, replace(snapshot, frame_factor=options.frame_factor)
 
 
 def _refuse_unnamed_hosts(options: Options, given: dict[str, Any], sources: list[str]) -> None:

@@ -66,12 +66,22 @@ def count_removed(previous: Cache, plan: Plan[LatentColumn]) -> int:
     names = table.catalogue.rows["name"][table.live_items()]
     resolutions = {subset.resolution for subset in previous.snapshot.subsets}
     keys_of_names = np.concatenate([sample_keys(names, resolution) for resolution in resolutions])
-    nameless = old_latents[IdLookup(keys_of_names).find(old_keys) < 0]
+    is_nameless = IdLookup(keys_of_names).find(old_keys) < 0
+    if previous.snapshot.frame_factor:  # and a video that stays is one for all its clips
+        contents = IdLookup(table.catalogue.rows["content"][table.live_items()])
+        is_nameless &= np.concatenate([~_is_later_clip_of(rows, contents) for rows in old])
+    nameless = old_latents[is_nameless]
     removed = int((IdLookup(table.tensor_ids[table.live, 0]).find(nameless) < 0).sum()) if len(nameless) else 0
     # Samples that are lost with both their files can only be counted against the successors that are left over.
     unknown = sum(shard.count for shard in changed) - len(old_keys)
     left_over = len(table) - (len(previous) - unknown - removed)
     return removed + max(0, unknown - max(0, left_over))
+
+
+def _is_later_clip_of(rows: np.ndarray, contents: IdLookup) -> np.ndarray:
+    if "frame_start" not in (rows.dtype.names or ()):  # an index of version 1
+        return np.zeros(len(rows), bool)
+    return (rows["frame_start"] > 0) & (contents.find(rows["content"]) >= 0)
 
 
 def _known_rows(previous: Cache, shard: Shard, donors: dict[str, Donor]) -> np.ndarray:

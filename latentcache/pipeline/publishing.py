@@ -32,8 +32,8 @@ class Publication:
         by_name = sorted(set(subsets), key=lambda subset: subset.name)
         numbers = {subset: number for number, subset in enumerate(by_name)}
         rows = [
-            tables.shard_row(shard.donor.shard, numbers[subset], tuple(bucket))
-            for shard, subset, bucket in zip(shards, subsets, firsts["bucket"].tolist(), strict=True)
+            tables.shard_row(shard.donor.shard, numbers[subset], table.bucket(shard.samples[0]))
+            for shard, subset in zip(shards, subsets, strict=True)
         ]
         names = {slot.name for slot in table.variants.slots}
         kinds = tuple(kind for kind in KINDS if kind in names)

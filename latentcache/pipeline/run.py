@@ -92,7 +92,8 @@ class Driver:
         else:
             columns.count(latents)
         widths, heights = table.samples["bucket"][table.live].T
-        summary.samples, summary.buckets = len(table), count_by_bucket(widths, heights)
+        summary.samples = len(table)
+        summary.buckets = count_by_bucket(widths, heights, frames=table.samples["frames"][table.live])
         summary.reused, summary.skipped = summary.samples - summary.encoded, in_order(table.skips)
         return self._finished()
 

@@ -15,11 +15,11 @@ WASTE = (
 def bucket_cells(dataset: Dataset, use: BucketUse, times: str = "x") -> list[str]:
     batch_size = dataset.usage.batch_size
     return [
-        times.join(map(str, use.size)),
+        use.name.replace("x", times),
         f"{use.images:,}",
         *("?" if share is None else f"{share:.1%}" for share in (use.mean_crop, use.worst_crop)),
         f"{use.enlarged:,} (to {use.worst_enlargement:.2f}{times})" if use.enlarged else "0",
-        times.join(map(str, dataset.latent_shape(use.size))),
+        times.join(map(str, dataset.latent_shape(use.bucket))),
         f"{use.steps(batch_size):,}",
         f"{use.padding(batch_size):,}",
     ]
@@ -45,7 +45,9 @@ def verdict(advice: Advice) -> str:
 
 
 def choice_flags(dataset: Dataset, choice: Choice) -> list[str]:
-    return ["--resolution", ",".join(map(str, dataset.resolutions)), *flags(choice.options)]
+    words = ["--resolution", ",".join(map(str, dataset.resolutions)), *flags(choice.options)]
+    has_other_default = dataset.options.videos and "--step" not in words
+    return [*words, "--step", str(choice.options.step)] if has_other_default else words
 
 
 def recommended_flags(dataset: Dataset, advice: Advice) -> str:

@@ -13,6 +13,7 @@ import torch
 
 import latentcache as lc
 from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.pipeline.scan import measuring
 from latentcache.storage import open_storage
 from tests.caches import assert_fresh, assert_same, by_path, contents, encode, files, settle
 from tests.support import make_folder, picture
@@ -85,14 +86,13 @@ def test_new_bucket_options_encode_the_images_that_move(encoded, through_vae):
 
 
 def test_the_memo_spares_reading_but_misses_no_change(tmp_path, through_vae, monkeypatch):
-    from latentcache.pipeline.scan import scanning
 
     source, cache = make_folder(tmp_path / "photos", 4), tmp_path / "cache"
     picture(64, 64, 50).save(source / "a.bmp")
     settle()
     encode(source, cache)
-    read, content = [], scanning.read_if_short
-    monkeypatch.setattr(scanning, "read_if_short", lambda file, limit: read.append(file) or content(file, limit))
+    read, content = [], measuring.read_if_short
+    monkeypatch.setattr(measuring, "read_if_short", lambda file, limit: read.append(file) or content(file, limit))
     through_vae()
 
     before = files(cache)
@@ -295,12 +295,11 @@ def test_a_fitted_list_stays_until_it_is_refitted(tmp_path):
 
 
 def test_a_scan_alone_serves_the_later_run(tmp_path, monkeypatch):
-    from latentcache.pipeline.scan import scanning
 
     source = make_folder(tmp_path / "photos", 5)
     settle()
     assert lc.encode(source, tmp_path / "cache", scan_only=True).scanned == 5
-    monkeypatch.delattr(scanning, "read_if_short")
+    monkeypatch.delattr(measuring, "read_if_short")
     assert encode(source, tmp_path / "cache").encoded == 5
 
 

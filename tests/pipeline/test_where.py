@@ -58,8 +58,8 @@ def test_rows_are_left_out_and_are_no_skips(tmp_path, layout, through_vae):
 
 
 def test_only_the_images_that_pass_are_read_and_only_once(tmp_path, scored, monkeypatch, through_vae):
-    read, measure = [], scanning._measure
-    monkeypatch.setattr(scanning, "_measure", lambda item, job: read.append(item.name) or measure(item, job))
+    read, measure = [], scanning.measure
+    monkeypatch.setattr(scanning, "measure", lambda item, job: read.append(item.name) or measure(item, job))
     settle()
     encode(scored, tmp_path / "cache", where="score >= 4")
     assert sorted(read) == ["004.png", "005.png"]

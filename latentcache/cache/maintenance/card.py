@@ -115,7 +115,11 @@ def _page(cache: Cache) -> Iterator[str]:
     counts = np.bincount(shards["subset"], shards["count"], len(snapshot.subsets)).astype(int).tolist()
     subsets = [(subset.name, count, subset.repeats) for subset, count in zip(snapshot.subsets, counts, strict=True)]
     yield from _table("Subsets", ["Subset", "Samples", "Repeats"], subsets)
-    yield from _table("Buckets", ["Width x height", "Samples"], list(cache.buckets.items()))
+    yield from _table(
+        "Buckets",
+        [f"Width x height{' x frames' if snapshot.frame_factor else ''}", "Samples"],
+        list(cache.buckets.items()),
+    )
     columns = [
         (name, column.kind, column.of or "pixels", len(cache) - cache.lacking(column))
         for name, column in zip(list(_columns(cache))[1:], cache.companions, strict=True)

@@ -29,7 +29,7 @@ def describe(cache: Cache) -> dict[str, Any]:
         "subsets": [asdict(s) | {"samples": int(n)} for s, n in zip(snapshot.subsets, counts, strict=True)],
         "recipe": snapshot.recipe,
         "text_recipe": text.recipe if (text := snapshot.column("text")) else None,
-        "tensors": {"kinds": list(snapshot.kinds), "variants": snapshot.variants},
+        "tensors": snapshot.tensors,
         "columns": [_column(cache, column) for column in cache.companions],
         "fields": cache.fields.describe() if snapshot.fields else [],
         "normalisation": snapshot.normalisation.to_json(),

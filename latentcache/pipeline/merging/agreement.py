@@ -9,7 +9,7 @@ from typing import Any
 from latentcache.cache import Column, Snapshot
 from latentcache.cache.column import CAPTION, TEXT
 from latentcache.cache.fields.inheritance import added_schema
-from latentcache.cache.sample import LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.cache.sample import CONDITION, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.cache.snapshot import check_columns
 from latentcache.cache.text_identity import Likeness
 from latentcache.errors import LatentCacheError, UsageError
@@ -49,7 +49,7 @@ def shared_header(inputs: Sequence[Input], columns: Sequence[JoinedColumn], logv
                 each.snapshot.model,
                 header.model,
             )
-    options = header.options | _text_options(columns)
+    options = header.options | _text_options(columns) | _video_options(inputs)
     class_lists = {json.dumps(each.snapshot.options.get("classes")) for each in inputs} - {"null"}
     if len(class_lists) > 1:
         log.warning("These caches number different classes, so one `label` means several. `class_name` stays right.")
@@ -64,6 +64,7 @@ def shared_header(inputs: Sequence[Input], columns: Sequence[JoinedColumn], logv
         encoded_with=header.encoded_with,
         kinds=header.kinds,
         variants=header.variants,
+        frame_factor=max(each.snapshot.frame_factor for each in inputs),
     )
 
 
@@ -76,6 +77,16 @@ def _text_options(columns: Sequence[JoinedColumn]) -> dict[str, Any]:
                 name: options[name] for name in ("text_embeddings", "text_encoder", "max_tokens") if name in options
             }
     return {"text_embeddings": False}
+
+
+def _video_options(inputs: Sequence[Input]) -> dict[str, Any]:
+    """Those of the first cache of clips, with the lengths that any input holds."""
+    options = next((each.snapshot.options for each in inputs if each.snapshot.frame_factor), None)
+    if options is None:
+        return {}
+    held = {length for each in inputs for length in each.cache.shards["frames"].tolist()}
+    frames = options.get("frames") if len(inputs) == 1 else sorted(held)
+    return {name: options[name] for name in ("fps", "clips", "videos") if name in options} | {"frames": frames}
 
 
 def _means_of(snapshot: Snapshot) -> Snapshot:
@@ -92,6 +103,7 @@ def _differences(ours: Snapshot, theirs: Snapshot) -> str:
             "the normalisation": snapshot.normalisation,
             "whether masks are stored": MASK in snapshot.kinds,
             "whether pairs are stored": PAIR in snapshot.kinds,
+            "whether the image condition is stored": CONDITION in snapshot.kinds,
             "the variants (--flip and --crops)": (snapshot.variants, bool(snapshot.options.get("flip"))),
         }
 

@@ -4,19 +4,21 @@ import struct
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 from safetensors.numpy import save
 
 from latentcache.cache import Sample
-from latentcache.cache.sample import Description
+from latentcache.cache.sample import CONDITION, LATENT, Description
 from latentcache.cache.tensors import join_slots
 from latentcache.hashing import ID, digest
 from latentcache.pipeline.merging.agreement import LOGVAR_KINDS
+from latentcache.pipeline.plan.variants import timings
 
 _OWN_IDS = ("id", "tensor_ids", "checksum")
-_KINDS_OF_THE_IMAGE = {"latent": b"mean", "logvar": b"logvar", "mask": b"alpha"}
+_KINDS_OF_THE_IMAGE = {"latent": b"mean", "logvar": b"logvar", "mask": b"alpha", CONDITION: b"condition"}
 
 
-def as_latent(sample: Sample, key: bytes, old_recipe: bytes, recipe: bytes, means_only: bool) -> Sample:
+def as_latent(sample: Sample, key: bytes, old_recipe: bytes, recipe: bytes, means_only: bool, frames: int) -> Sample:
     if key == sample.key and old_recipe == recipe:
         return sample
     tensors, tensor_ids = sample.tensors, sample.tensor_ids
@@ -27,7 +29,7 @@ def as_latent(sample: Sample, key: bytes, old_recipe: bytes, recipe: bytes, mean
         ids = dict(zip(sorted(arrays), _split(tensor_ids), strict=True))
         kept = [name for name in ids if not (means_only and name.partition(".")[0] in LOGVAR_KINDS)]
         tensors = save({name: arrays[name] for name in kept})
-        tensor_ids = b"".join(_id_under(recipe, old_recipe, ids[name], name, described) for name in kept)
+        tensor_ids = b"".join(_id_under(recipe, old_recipe, ids[name], name, described, frames) for name in kept)
     description = {name: value for name, value in sample.description().items() if name not in _OWN_IDS}
     sample_id = digest(key + tensor_ids + sample.id)
     return replace(Sample.build(key, sample_id, tensor_ids, tensors, description, ""), caption=sample.caption)
@@ -49,11 +51,14 @@ def without_value(key: bytes, slots: int) -> Sample:
     return Sample.build(key, bytes(ID.itemsize), bytes(slots * ID.itemsize), join_slots([None] * slots), {}, "")
 
 
-def _id_under(recipe: bytes, old_recipe: bytes, old_id: bytes, name: str, described: Description) -> bytes:
+def _id_under(recipe: bytes, old_recipe: bytes, old_id: bytes, name: str, described: Description, frames: int) -> bytes:
     """The id that `encode` would look for. A pair or a mask file keeps its own, as its file's hash is not stored."""
     kind, _, variant = name.partition(".")
-    with suppress(LookupError, ValueError):
+    kind = LATENT if kind == CONDITION and frames == 1 else kind
+    with suppress(LookupError, ValueError, OverflowError):
         geometry = struct.pack("<7i", *described.bucket, *described.resized, *described.crops[int(variant or 0)])
+        if described.fps:
+            geometry += timings(frames, np.array([int(described.frame_start)]), described.fps).tobytes()
         made_of = _KINDS_OF_THE_IMAGE[kind] + bytes.fromhex(described.content) + geometry
         if digest(old_recipe + made_of) == old_id:
             return digest(recipe + made_of)

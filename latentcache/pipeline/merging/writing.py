@@ -51,8 +51,9 @@ class MergeWriter:
         shards = [cache.shard(part.position) for part in planned.parts]
         if planned.is_whole and old_recipe == self._recipe_id:
             return self._copy(cache.storage, shards[0])
+        *_, frames = planned.bucket
         samples = (
-            as_latent(sample, key, old_recipe, self._recipe_id, self._means_only)
+            as_latent(sample, key, old_recipe, self._recipe_id, self._means_only, frames)
             for shard, part in zip(shards, planned.parts, strict=True)
             for key, sample in _read(cache.storage, shard, part)
         )

@@ -12,7 +12,7 @@ from latentcache.cache import Cache, Column
 from latentcache.cache.column import FEATURE, MAX_COLUMNS, TEXT, check_name
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.job import Job
-from latentcache.hashing import ID, IdLookup, digest_rows
+from latentcache.hashing import ID, IdLookup
 from latentcache.images import PREPROCESSING_VERSION
 from latentcache.models.features import Feature, FeatureJob
 from latentcache.models.features.identity import VisionFiles
@@ -21,6 +21,7 @@ from latentcache.pipeline.plan.companions import CompanionColumn, CompanionSpec
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.plan.samples import Failure, SampleTable
+from latentcache.pipeline.plan.variants import Slot
 from latentcache.pipeline.recipe import Identities
 
 log = logging.getLogger(__name__)
@@ -63,12 +64,16 @@ class FeatureColumn(CompanionColumn):
 
 
 def _feature_ids(table: SampleTable, recipe_id: bytes) -> np.ndarray:
-    """For each sample and variant, the hash of the recipe, the file's bytes, the placement and the variant."""
+    """For each sample and variant, the hash of the recipe, the file's bytes, the placement and the variant.
+
+    A clip's features are those of its first frame.
+    """
     samples, variants = table.samples, table.variants
-    geometry = table.catalogue.rows["content"][samples["item"]], samples["bucket"], samples["resized"]
     ids = np.empty((len(samples), variants.count), ID)
     for variant in range(variants.count):
-        ids[:, variant] = digest_rows(recipe_id, *geometry, variants.crop(variant, *geometry))
+        ids[:, variant] = variants.crop_ids(
+            recipe_id, table.catalogue.rows, samples, Slot(FEATURE, "content", FEATURE, variant), 1
+        )
     return ids
 
 

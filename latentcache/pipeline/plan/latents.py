@@ -17,7 +17,6 @@ from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.plan.samples import Failure, SampleSpec, SampleTable
 from latentcache.pipeline.plan.shards import LooseSamples, merge
 from latentcache.pipeline.recipe import with_logvar
-from latentcache.sizes import Size
 from latentcache.storage import Storage
 
 _SIDE_BITS = 17  # a bucket's side has five digits at most
@@ -72,7 +71,7 @@ class LatentColumn(TensorColumn):
         return self.table.specs(samples)
 
     def target(self, samples: np.ndarray) -> Target:
-        bucket = Size(*self.table.samples["bucket"][samples[0]].tolist())
+        bucket = self.table.bucket(samples[0])
         return Target(bucket_folder(*bucket), self.job.recipe_id, self.table.variants.blanks(bucket))
 
     def size(self, samples: np.ndarray) -> int:
@@ -115,4 +114,6 @@ class LatentColumn(TensorColumn):
         """One number for each sample's subset and bucket."""
         subsets = self.table.samples["subset"][samples].astype(np.int64)
         widths, heights = self.table.samples["bucket"][samples].astype(np.int64).T
-        return (subsets << 2 * _SIDE_BITS) | (widths << _SIDE_BITS) | heights
+        lengths = self.job.options.frames or (1,)
+        kinds = subsets * len(lengths) + np.searchsorted(lengths, self.table.samples["frames"][samples])
+        return (kinds << 2 * _SIDE_BITS) | (widths << _SIDE_BITS) | heights

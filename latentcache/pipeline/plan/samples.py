@@ -10,9 +10,9 @@ import numpy as np
 
 from latentcache.buckets import Buckets
 from latentcache.cache import Sample, Skip
-from latentcache.cache.keys import sample_keys
+from latentcache.cache.keys import later_keys, sample_keys
 from latentcache.executors.job import Job
-from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows
+from latentcache.hashing import ID, NO_ID, IdLookup, digest_json, digest_rows
 from latentcache.pipeline.plan.selection import Selection
 from latentcache.pipeline.scan.catalogue import Catalogue, ItemText
 from latentcache.sizes import Size
@@ -40,6 +40,9 @@ class SampleSpec(NamedTuple):
     bucket: list[int]
     resized: list[int]
     crops: list[list[int]]
+    frames: int = 1
+    start: int = 0
+    fps: float = 0.0  # 0 for a still
     trusts_metadata: bool = False  # for the size before the file was shrunk; `original` is the file's
 
     def sample(self, tensors: bytes) -> Sample:
@@ -60,6 +63,8 @@ class SampleSpec(NamedTuple):
             resized=self.resized,
             bucket=self.bucket,
             crops=self.crops,
+            fps=self.fps,
+            frame_start=self.start,
         )
 
 
@@ -71,6 +76,8 @@ class SampleTable(Selection):
         rows, samples = catalogue.rows, self.samples
         for resolution, part in self.by_resolution.items():
             part["key"] = sample_keys(rows["name"][part["item"]], resolution)
+        later = samples["start"] > 0
+        samples["key"][later] = later_keys(samples["key"][later], samples["start"][later])
         self.tensor_ids = self._tensor_ids_under(job.recipe_id)
         samples["id"] = digest_rows(b"", samples["key"], self.tensor_ids, catalogue.record_ids(samples["item"]))
         self.live = np.ones(len(samples), bool)  # False once a sample has failed
@@ -139,17 +146,23 @@ class SampleTable(Selection):
             samples["bucket"],
             samples["resized"],
             np.stack([self.variants.crop(variant, *geometry) for variant in range(self.variants.count)], axis=1),
+            samples["frames"],
+            samples["start"],
+            samples["is_clip"] * self.options.rate,
         )
         trusts_metadata = repeat(self.options.original_size == "metadata")
         return list(map(SampleSpec, *(column.tolist() for column in columns), trusts_metadata))
 
     def _tensor_ids_under(self, recipe_id: bytes) -> np.ndarray:
-        rows, samples = self.catalogue.rows, self.samples
-        return self.variants.tensor_ids(recipe_id, rows, samples["item"], samples["bucket"], samples["resized"])
+        return self.variants.tensor_ids(recipe_id, self.catalogue.rows, self.samples)
 
     def _files(self, items: np.ndarray) -> np.ndarray:
-        """For each item, one hash of its image, mask and pair."""
-        return digest_rows(b"", *(self.catalogue.rows[column][items] for column in ("content", "mask", "pair")))
+        """For each item, one hash of its image, mask and pair. A video may have failed only in the clips asked for."""
+        rows, options = self.catalogue.rows, self.options
+        hashes = digest_rows(b"", *(rows[column][items] for column in ("content", "mask", "pair")))
+        videos, asked = rows["duration"][items] > 0, [options.frames, options.rate, options.clips, options.resolutions]
+        hashes[videos] = digest_rows(digest_json(asked), hashes[videos])
+        return hashes
 
 
 def _matching(items: np.ndarray, hashes: np.ndarray, failed: np.ndarray, failures: list[Failure]) -> dict[int, Failure]:

@@ -5,19 +5,26 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from latentcache import video
 from latentcache.buckets import Buckets, choose_buckets
 from latentcache.buckets.geometry import area, can_be_encoded, tally
+from latentcache.buckets.lengths import Clipping
 from latentcache.cache import Skip, Subset
+from latentcache.errors import UsageError
 from latentcache.hashing import NO_ID, first_occurrences
 from latentcache.options import Options
+from latentcache.phrases import counted
 from latentcache.pipeline.plan.variants import Variants, unit_interval
 from latentcache.pipeline.scan.catalogue import Catalogue
-from latentcache.sizes import Size
+from latentcache.sizes import Bucket
 
 _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
 _UNPAIRED = "it has no paired image, though other items have one"
 _NO_CLASS = "it lies in no class folder, so --labels folders has no label for it"
 _SAME_NAME = "an earlier input has the same name; rename one of them"
+_UNWANTED_STILL = "it is a still, and 1 is not among --frames; add it to take stills too"
+_NO_ALPHA = "--masks alpha does not read videos; give a folder of masks, with one picture for a video"
+_MOST_TENSOR_BYTES = 1000 << 20  # with its headers, a sample must stay within the format's 1 GiB
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding, JSON and the index row
 
 SAMPLES = np.dtype(
@@ -28,6 +35,9 @@ SAMPLES = np.dtype(
         ("subset", "<u4"),
         ("bucket", "<i4", 2),
         ("resized", "<i4", 2),
+        ("frames", "<i4"),
+        ("start", "<i4"),  # in frames at the clips' rate
+        ("is_clip", "?"),  # it comes from a video, even if it has one frame
     ]
 )
 
@@ -55,7 +65,9 @@ class Selection:
         self.options, self.catalogue, self.variants = options, catalogue, Variants(options)
         self.skips = [Skip(name, reason) for name, reason in catalogue.problems()]
         self.subsets: list[Subset] = []
+        self._clipping = Clipping.parse(options.frames or (1,), options.clips)
         self.candidates = self._candidates()  # the items that lack only a bucket
+        self.clips = self._clipping.choose(self._frame_counts(self.candidates))
         self._several_resolutions = len(buckets) > 1
         self._groups, row_groups = catalogue.labelled_groups()
         self._candidate_groups = row_groups[self.candidates].astype(np.uint32)
@@ -66,6 +78,11 @@ class Selection:
         ends = np.cumsum([len(part) for part in parts.values()])
         # Views of `samples`, each in the order of its items.
         self.by_resolution = dict(zip(parts, np.split(self.samples, ends[:-1]), strict=True))
+        self._refuse_oversized_clips()
+
+    def bucket(self, position: int) -> Bucket:
+        sample = self.samples[position]
+        return Bucket(*sample["bucket"].tolist(), int(sample["frames"]))
 
     def candidate_sizes(self) -> np.ndarray:
         return _sizes(self.catalogue, self.candidates)
@@ -80,25 +97,59 @@ class Selection:
 
     def stored_bytes(self, positions: np.ndarray | slice) -> int:
         """About how many bytes these samples take in shards."""
-        factor = self.options.family.factor
-        bytes_per_cell = sum(blank.nbytes for blank in self.variants.blanks(Size(factor, factor)).values())
-        items, buckets = self.samples["item"][positions], self.samples["bucket"][positions]
-        cells = area(buckets).sum() / factor**2
+        items = self.samples["item"][positions]
         texts = self.catalogue.rows["length"][items].sum(dtype=np.int64)
-        return int(cells * bytes_per_cell + texts + len(items) * _SAMPLE_OVERHEAD)
+        return int(self._tensor_bytes(positions).sum() + texts + len(items) * _SAMPLE_OVERHEAD)
+
+    def _tensor_bytes(self, positions: np.ndarray | slice) -> np.ndarray:
+        cells = area(self.samples["bucket"][positions]) / self.options.family.factor**2
+        return cells * self.variants.bytes_per_cell(self.samples["frames"][positions])
+
+    def _refuse_oversized_clips(self) -> None:
+        clips = np.flatnonzero(self.samples["is_clip"])
+        sizes = self._tensor_bytes(clips)
+        if sizes.max(initial=0) > _MOST_TENSOR_BYTES:
+            raise UsageError(
+                f"A clip of {self.bucket(clips[sizes.argmax()]).name} would take {int(sizes.max()) >> 20:,} MiB, and "
+                f"the most is {_MOST_TENSOR_BYTES >> 20:,}. Use fewer --frames or --crops, or a lower --resolution."
+            )
 
     def _candidates(self) -> np.ndarray:
         rows = self.catalogue.rows
         is_usable = self.catalogue.usable
         lacks_pair = (rows["pair"] == NO_ID) & bool(self.options.pairs)
         lacks_class = self.catalogue.row_classes < 0 if self.catalogue.classes else np.False_
-        for lacks, reason in ((lacks_pair, _UNPAIRED), (lacks_class, _NO_CLASS)):
+        is_video = rows["duration"] > 0
+        lacks_length = ~is_video & (1 not in (self.options.frames or (1,)))
+        lacks_alpha = is_video & (self.options.masks == "alpha")
+        causes = {_UNWANTED_STILL: lacks_length, _NO_ALPHA: lacks_alpha, _UNPAIRED: lacks_pair, _NO_CLASS: lacks_class}
+        for reason, lacks in causes.items():
             self._skip(np.flatnonzero(is_usable & lacks), reason)
             is_usable &= ~lacks
         usable = np.flatnonzero(is_usable)
         first_of_its_name = first_occurrences(rows["name"][usable]) == np.arange(len(usable))
         self._skip(usable[~first_of_its_name], _SAME_NAME)
-        return usable[first_of_its_name]
+        return self._long_enough(usable[first_of_its_name])
+
+    def _long_enough(self, items: np.ndarray) -> np.ndarray:
+        durations, counts = self.catalogue.rows["duration"][items], self._frame_counts(items)
+        shortest = self._clipping.lengths[0]
+        short = (durations > 0) & (counts < shortest)
+        for item, duration, count in zip(*(each[short].tolist() for each in (items, durations, counts)), strict=True):
+            reason = (
+                f"it is too short: {duration:.2f} s is {counted(count, 'frame')} at {self.options.rate:g} fps, "
+                f"and the shortest clip has {shortest}; add a shorter length to --frames"
+            )
+            self.skips.append(Skip(self.catalogue.name(item), reason))
+        return items[~short]
+
+    def _frame_counts(self, items: np.ndarray) -> np.ndarray:
+        """0 for a still."""
+        durations, counts = self.catalogue.rows["duration"][items], np.zeros(len(items), np.int64)
+        counts[durations > 0] = [
+            video.frame_count(each, self.options.rate) for each in durations[durations > 0].tolist()
+        ]
+        return counts
 
     def _skip(self, items: np.ndarray, reason: str) -> None:
         self.skips += [Skip(self.catalogue.name(item), reason) for item in items.tolist()]
@@ -113,10 +164,14 @@ class Selection:
         bucket, resized = buckets.place_all(self.candidate_sizes())
         fits = can_be_encoded(bucket, resized)
         self._skip_unfit(np.flatnonzero(~fits), bucket, resolution, buckets)
-        samples = np.zeros(np.count_nonzero(fits), SAMPLES)
-        samples["item"] = self.candidates[fits]
-        samples["bucket"], samples["resized"] = bucket.compress(fits, axis=0), resized.compress(fits, axis=0)
-        samples["subset"] = self._add_subsets(fits, resolution)
+        placed = fits[self.clips.inputs]
+        chosen, frames, starts = (column[placed] for column in self.clips)
+        samples = np.zeros(len(chosen), SAMPLES)
+        samples["item"] = self.candidates[chosen]
+        samples["bucket"], samples["resized"] = bucket.take(chosen, axis=0), resized.take(chosen, axis=0)
+        samples["frames"], samples["start"] = frames, starts
+        samples["is_clip"] = self.catalogue.rows["duration"][samples["item"]] > 0
+        samples["subset"] = self._add_subsets(chosen, resolution)
         return samples
 
     def _skip_unfit(self, unfit: np.ndarray, bucket: np.ndarray, resolution: int, buckets: Buckets) -> None:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, tensor_name
+from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, tensor_name
 from latentcache.hashing import ID, digest_rows
 from latentcache.options import Options
-from latentcache.sizes import Size
+from latentcache.sizes import Bucket
+from latentcache.video import VIDEO_VERSION
 
 _GOLDEN_RATIO = 0.6180339887498949
+_TIMING = np.dtype([("version", "<i4"), ("frames", "<i4"), ("start", "<i4"), ("fps", "<f8")])
 
 
 class Slot(NamedTuple):
@@ -19,12 +21,16 @@ class Slot(NamedTuple):
 
     name: str
     image: str  # the catalogue column of the file that it is made from
-    kind: str  # mean, logvar, grey or alpha
+    kind: str  # mean, logvar, condition, grey or alpha
     variant: int = 0
 
     @property
     def needs_vae(self) -> bool:
-        return self.kind in ("mean", "logvar")
+        return self.kind in ("mean", "logvar", CONDITION)
+
+    @property
+    def is_condition(self) -> bool:
+        return self.kind == CONDITION
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,8 @@ class Variants:
             firsts.append(Slot(PAIR, "pair", "mean"))
         if options.pairs and options.logvar:
             firsts.append(Slot(PAIR_LOGVAR, "pair", "logvar"))
+        if options.image_condition:
+            firsts.append(Slot(CONDITION, "content", CONDITION))
         if options.masks:
             firsts.append(Slot(MASK, "content", "alpha") if options.masks == "alpha" else Slot(MASK, "mask", "grey"))
         return sorted(
@@ -54,12 +62,18 @@ class Variants:
             for variant in range(self.count)
         )
 
-    def blanks(self, bucket: Size) -> dict[str, np.ndarray]:
+    def blanks(self, bucket: Bucket) -> dict[str, np.ndarray]:
         """Zeros of each slot's shape and type, by its name."""
         family = self.options.family
-        cells = bucket.height // family.factor, bucket.width // family.factor
-        latent, mask = np.zeros((family.channels, *cells), self.options.dtype), np.zeros((1, *cells), np.uint8)
+        shape = bucket.latent_shape(family.channels, family.factor, family.frame_factor)
+        latent, mask = np.zeros(shape, self.options.dtype), np.zeros((1, *shape[-2:]), np.uint8)
         return {slot.name: (latent if slot.needs_vae else mask).copy() for slot in self.slots}
+
+    def bytes_per_cell(self, frames: np.ndarray) -> np.ndarray:
+        """What all slots take for one cell of the latent's height and width, in samples of so many frames."""
+        family, latents = self.options.family, sum(slot.needs_vae for slot in self.slots)
+        per_frame = latents * family.channels * np.dtype(self.options.dtype).itemsize
+        return (1 + (frames.astype(np.int64) - 1) // family.frame_factor) * per_frame + len(self.slots) - latents
 
     def crop(self, variant: int, contents: np.ndarray, bucket: np.ndarray, resized: np.ndarray) -> np.ndarray:
         """Top, left and flipped for each image. The offset is measured in the resized and flipped image."""
@@ -76,16 +90,40 @@ class Variants:
             left = excess[:, 0] - left
         return np.stack([top, left, np.full(len(left), flipped)], axis=1).astype("<i4")
 
-    def tensor_ids(
-        self, recipe: bytes, rows: np.ndarray, items: np.ndarray, bucket: np.ndarray, resized: np.ndarray
-    ) -> np.ndarray:
+    def tensor_ids(self, recipe: bytes, rows: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """For each sample and slot, the hash of the recipe, the file's bytes, the placement and the variant."""
-        ids = np.empty((len(items), len(self.slots)), ID)
-        contents = rows["content"][items]
+        ids = np.empty((len(samples), len(self.slots)), ID)
         for position, slot in enumerate(self.slots):
-            crop = self.crop(slot.variant, contents, bucket, resized)
-            ids[:, position] = digest_rows(recipe + slot.kind.encode(), rows[slot.image][items], bucket, resized, crop)
+            frames = samples["frames"] if slot.needs_vae else None
+            ids[:, position] = self.crop_ids(recipe + slot.kind.encode(), rows, samples, slot, frames)
+            if slot.is_condition:  # of one frame, it is the latent itself
+                alone = samples["frames"] == 1
+                ids[alone, position] = self.crop_ids(recipe + b"mean", rows, samples[alone], slot, 1)
         return ids
+
+    def crop_ids(
+        self, salt: bytes, rows: np.ndarray, samples: np.ndarray, slot: Slot, frames: np.ndarray | int | None
+    ) -> np.ndarray:
+        """Those of a slot's pixels. A clip's take in its timing too, with so many `frames`; None leaves that out."""
+        items, bucket, resized = samples["item"], samples["bucket"], samples["resized"]
+        columns = (
+            rows[slot.image][items],
+            bucket,
+            resized,
+            self.crop(slot.variant, rows["content"][items], bucket, resized),
+        )
+        ids, clips = digest_rows(salt, *columns), samples["is_clip"]
+        if frames is not None and clips.any():
+            timing = timings(frames, samples["start"], self.options.rate)
+            ids[clips] = digest_rows(salt, *(column[clips] for column in (*columns, timing)))
+        return ids
+
+
+def timings(frames: np.ndarray | int, starts: np.ndarray, fps: float) -> np.ndarray:
+    """All that decides which frames these clips have, and how they are decoded."""
+    timing = np.empty(len(starts), _TIMING)
+    timing["version"], timing["frames"], timing["start"], timing["fps"] = VIDEO_VERSION, frames, starts, fps
+    return timing
 
 
 def unit_interval(ids: np.ndarray, word: int) -> np.ndarray:

@@ -31,6 +31,7 @@ ROWS = np.dtype(
         ("warning", "<u4"),
         ("ok", "?"),
         ("captioned", "?"),
+        ("duration", "<f8"),  # of a video, in seconds; 0 for a still
     ]
 )
 

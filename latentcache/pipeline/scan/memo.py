@@ -13,6 +13,7 @@ from latentcache.cache.history import claim
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.hashing import ID, digest
+from latentcache.limits import VIDEO_SECONDS
 from latentcache.pipeline.scan.catalogue import ROWS, Catalogue, Chunk, ItemGroup
 from latentcache.storage import Storage
 
@@ -23,6 +24,9 @@ _PART_SECONDS = 60
 _MAX_PART_BYTES = 1 << 30
 _SPARE_PARTS = 8
 _MOST_ROWS_PER_LIVE = 1.9  # a dataset whose every file was touched has two
+# Durations go in a chunk's JSON, and only if it has videos, so that earlier releases' parts stay readable.
+_STORED_NAMES = [name for name in ROWS.names or () if name != "duration"]
+_STORED_ROWS = np.dtype([(name, ROWS[name]) for name in _STORED_NAMES])
 
 
 class Memo:
@@ -47,8 +51,10 @@ class Memo:
 
     def add(self, chunk: Chunk) -> None:
         if self._writable and len(chunk.rows):
-            head = json.dumps([len(chunk.rows), len(chunk.records), chunk.groups, chunk.warnings])
-            self._pending += [head.encode(), b"\n", chunk.rows.tobytes(), chunk.records]
+            durations = [chunk.rows["duration"].tolist()] if chunk.rows["duration"].any() else []
+            head = json.dumps([len(chunk.rows), len(chunk.records), chunk.groups, chunk.warnings, *durations])
+            rows = chunk.rows[_STORED_NAMES].astype(_STORED_ROWS)
+            self._pending += [head.encode(), b"\n", rows.tobytes(), chunk.records]
             self._pending_rows += len(chunk.rows)
             if self._pending_rows >= _PART_ROWS or time.monotonic() > self._flushed + _PART_SECONDS:
                 self.flush()
@@ -118,14 +124,17 @@ def _parse(data: bytes) -> Iterator[Chunk]:
         raise ValueError("checksum")
     while start < len(data):
         end = data.index(b"\n", start)
-        count, record_bytes, groups, warnings = json.loads(data[start:end])
+        count, record_bytes, groups, warnings, *durations = json.loads(data[start:end])
         if min(count, record_bytes) < 1:
             raise ValueError("empty")
-        rows = np.frombuffer(data, ROWS, count, end + 1)
-        start = end + 1 + rows.nbytes + record_bytes
+        stored = np.frombuffer(data, _STORED_ROWS, count, end + 1)
+        start = end + 1 + stored.nbytes + record_bytes
+        rows = np.zeros(count, ROWS)
+        rows[_STORED_NAMES], rows["duration"] = stored, durations[0] if durations else 0
         groups = [ItemGroup(str(name), min(max(1, int(repeats)), MAX_REPEATS), bool(v)) for name, repeats, v in groups]
         chunk = Chunk(rows, data[start - record_bytes : start], groups, list(map(str, warnings)))
         inside = (rows["offset"] < record_bytes) & (rows["offset"] + rows["length"] <= len(chunk.records))
+        inside &= (rows["duration"] >= 0) & (rows["duration"] <= VIDEO_SECONDS)
         if not (inside & (rows["group"] < len(groups)) & (rows["warning"] < len(warnings))).all():
             raise ValueError("out of range")
         yield chunk

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,17 +14,16 @@ import PIL
 
 from latentcache import __version__
 from latentcache.cache.keys import name_id
-from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import BadInputError
 from latentcache.executors import Executors
 from latentcache.executors.job import Job
 from latentcache.executors.tasks import KILLED_WORKER, Task, Worker, pieces
-from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
-from latentcache.images import probe
+from latentcache.hashing import NO_ID, IdLookup, digest, digest_json
 from latentcache.options import Options
 from latentcache.pipeline.scan.catalogue import PASSED_OVER, ROWS, UNREAD, Catalogue, Chunk, ItemGroup
 from latentcache.pipeline.scan.classes import classify
 from latentcache.pipeline.scan.filtering import SourceFilter
+from latentcache.pipeline.scan.measuring import measure
 from latentcache.pipeline.scan.memo import Memo, worth_remembering
 from latentcache.pipeline.scan.units import UnitList
 from latentcache.progress import progress_bar
@@ -34,15 +32,11 @@ from latentcache.sizes import Size
 from latentcache.sources import FROM_ITEMS, Item, SourceOptions, Unit
 from latentcache.sources.original_size import stated_size
 from latentcache.sources.partners import without_image
-from latentcache.storage.inputs import File, blocks, open_content, read_if_short
 
 _ROWS_PER_TASK = 1024
 _GROWTH = 8  # the most by which a task may outgrow the last
 _UNITS_WORTH_WORKERS = 20_000
 _SECONDS_TO_JUDGE, _SECONDS_WORTH_WORKERS = 1, 10
-_WHOLE_BYTES = 16 << 20  # a larger file is hashed piece by piece, or every thread might hold one
-_SAMPLED_BYTES = 16_384
-_ASPECT_TOLERANCE = 0.02
 _NO_SIZE = Size(0, 0)
 _ORIGINAL_SIZE_UNUSED = (
     "the original size is the file's, not original_width and original_height; "
@@ -128,7 +122,7 @@ class ScanTask(Task[tuple[Chunk, int]]):
             text_only = without_image(worker.job.sources[source], unit) if self.text_first else None
             for item in worker.job.sources[source].read(text_only or unit):
                 worker.check_stop()
-                scanned[position].append(_ScannedItem(unit_id, label, item, worker.job, measure=text_only is None))
+                scanned[position].append(_ScannedItem(unit_id, label, item, worker.job, whole=text_only is None))
 
         worker.run_all(partial(read, position, *unit) for position, unit in enumerate(self.units))
         return _chunk(item for items in scanned for item in items), len(self.units)
@@ -188,21 +182,21 @@ class _Tasks:
 class _ScannedItem:
     """An item without its pixels."""
 
-    __slots__ = ("captioned", "group", "hashes", "ok", "record", "size", "warning")
+    __slots__ = ("captioned", "duration", "group", "hashes", "ok", "record", "size", "warning")
 
-    def __init__(self, unit_id: bytes, label: str, item: Item, job: Job, measure: bool = True) -> None:
+    def __init__(self, unit_id: bytes, label: str, item: Item, job: Job, whole: bool = True) -> None:
         problem, caption = item.problem, item.caption or ""
-        self.size, contents = _NO_SIZE, [b""] * 3
-        if problem is None and not measure:
+        self.size, self.duration, contents = _NO_SIZE, 0.0, [b""] * 3
+        if problem is None and not whole:
             contents[0] = UNREAD.tobytes()
         elif problem is None:
             try:
-                self.size, contents = _measure(item, job)
+                self.size, self.duration, contents = measure(item, job)
             except BadInputError as error:
                 problem = str(error)
         self.record = _as_json([item.name, caption, item.metadata, problem]).encode()
         name = name_id(label, item.name)
-        self.ok, self.captioned, self.warning = measure and problem is None, bool(caption), item.warning or ""
+        self.ok, self.captioned, self.warning = whole and problem is None, bool(caption), item.warning or ""
         if item.passed_over:
             contents[0], self.warning = PASSED_OVER.tobytes(), str(problem)
         original = stated_size(item.metadata, self.size) if self.ok else None
@@ -215,49 +209,14 @@ class _ScannedItem:
         self.group = ItemGroup("/".join(filter(None, [label, item.subset])) or "default", item.repeats, item.validation)
 
 
-def _measure(item: Item, job: Job) -> tuple[Size, list[bytes]]:
-    """An item's size, and the hashes of its image, mask and pair."""
-    if not 1 <= item.repeats <= MAX_REPEATS:
-        raise BadInputError(f"its repeats must be from 1 to {MAX_REPEATS:,}")
-    size, image = _measure_file(item.image, job)
-    hashes = [image]
-    for role, partner in (("mask", item.mask), ("paired image", item.pair)):
-        if partner is None:
-            hashes.append(b"")
-            continue
-        try:
-            (width, height), partner_hash = _measure_file(partner, job)
-        except BadInputError as error:
-            raise BadInputError(f"its {role} cannot be used: {error}") from error
-        if abs(width * size.height / (height * size.width) - 1) > _ASPECT_TOLERANCE:
-            raise BadInputError(f"its {role} has another aspect ratio, and would be stretched; crop the two alike")
-        hashes.append(partner_hash)
-    return size, hashes
-
-
-def _measure_file(file: File, job: Job) -> tuple[Size, bytes]:
-    """Its size and its hash. From headers alone, a sample of the bytes stands in for them all."""
-    if not job.headers_only:
-        data = file if isinstance(file, bytes) else read_if_short(file, _WHOLE_BYTES)
-        size = probe(data, job.options.max_pixels)
-        return size, digest(data) if isinstance(data, bytes) else digest_blocks(blocks(data))
-    size = probe(file, job.options.max_pixels)
-    try:
-        with open_content(file) as stream:
-            length = stream.seek(0, os.SEEK_END)
-            stream.seek(length // 2)  # files from one camera begin alike
-            return size, digest(b"%d" % length + stream.read(_SAMPLED_BYTES))
-    except OSError as error:
-        raise BadInputError(f"it cannot be read: {error.strerror}") from error
-
-
 def _chunk(items: Iterable[_ScannedItem]) -> Chunk:
     groups: dict[ItemGroup, int] = {}
     warnings: dict[str, int] = {}
     rows, records = [], bytearray()
     for item in items:
         numbers = groups.setdefault(item.group, len(groups)), warnings.setdefault(item.warning, len(warnings))
-        rows.append((*item.hashes, len(records), len(item.record), *item.size, *numbers, item.ok, item.captioned))
+        facts = *item.size, *numbers, item.ok, item.captioned, item.duration
+        rows.append((*item.hashes, len(records), len(item.record), *facts))
         records += item.record
     return Chunk(np.array(rows, ROWS), bytes(records), list(groups), list(warnings))
 

@@ -18,7 +18,7 @@ from latentcache.sizes import Size
 if TYPE_CHECKING:
     import torch
 
-_BYTES_PER_PIXEL = 4
+BYTES_PER_PIXEL = 4
 _FLOAT16_MAGNITUDE, _FLOAT16_INFINITY = 0x7FFF, 0x7C00  # as bits; every NaN lies above infinity
 
 
@@ -43,7 +43,7 @@ class PendingSample:
 
 @dataclass(slots=True)
 class PendingImage:
-    """One crop, and the slots of its sample that its latent and its features fill."""
+    """One crop of a still or a clip, and the slots of its sample that its latent and its features fill."""
 
     sample: PendingSample
     slots: list[Slot]
@@ -92,4 +92,4 @@ def finite_rows(values: np.ndarray) -> list[bool]:
 
 
 def _bytes(bucket: Size, images: int) -> int:
-    return _BYTES_PER_PIXEL * bucket.width * bucket.height * images
+    return BYTES_PER_PIXEL * bucket.width * bucket.height * images

@@ -5,15 +5,16 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from queue import Empty, Queue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from latentcache.images import resizing
 from latentcache.images.memory import MemoryBudget
 from latentcache.pipeline.plan.samples import Failure
-from latentcache.pipeline.write.batching import Batcher, PendingImage, PendingSample, finite_rows
+from latentcache.pipeline.write.batching import BYTES_PER_PIXEL, Batcher, PendingImage, PendingSample, finite_rows
 from latentcache.pipeline.write.equipment import Encoders, Needs, device_resizer
 from latentcache.pipeline.write.features import FeatureBatch, feature_rows
 from latentcache.pipeline.write.making import Making, Outcome
@@ -32,7 +33,21 @@ log = logging.getLogger(__name__)
 _WAITING_BYTES = 512 << 20  # pixels that may wait for their buckets' batches to fill
 _WAITING_SHARE = 16  # on a GPU, they may take no more than this fraction of its free memory
 _DECODING_BYTES, _DECODING_BYTES_PER_CORE = 1 << 30, 256 << 20  # the budget is the larger
+_QUEUED_CLIP_BYTES = 512 << 20  # of pixels, from a decoding thread until their latent is back
 _NOT_FINITE = "the VAE's output is not finite, even in float32; check --vae, or store with --dtype float32"
+
+
+T = TypeVar("T")
+
+
+class _QueuedBatch(NamedTuple):
+    images: list[PendingImage]
+    held: ExitStack | None  # a clip's share of the budget. It goes on to the writer even after an error
+
+
+class _QueuedWrite(NamedTuple):
+    action: Callable[[], None] | None
+    held: ExitStack | None = None
 
 
 class PixelMaking(Making[Encoders]):
@@ -48,10 +63,11 @@ class PixelMaking(Making[Encoders]):
         if self._resizer and self._device.type == "cuda":
             free_bytes, _ = torch.cuda.mem_get_info(self._device)
             most_waiting = min(most_waiting, free_bytes // _WAITING_SHARE)
+        self._queued_clips = MemoryBudget(_QUEUED_CLIP_BYTES)
         # None ends the thread that takes from a queue.
-        self._batches: Queue[list[PendingImage] | None] = Queue(2)
-        self._writes: Queue[Callable[[], None] | None] = Queue(2)
-        self._batcher = Batcher(self._encoder.batch_size, most_waiting, self._batches.put)
+        self._batches: Queue[_QueuedBatch | None] = Queue(2)
+        self._writes: Queue[_QueuedWrite | None] = Queue(2)
+        self._batcher = Batcher(self._encoder.batch_size, most_waiting, self._queue)
         self._batching = threading.Lock()
         self._warned = False
         self._error: BaseException | None = None
@@ -64,9 +80,21 @@ class PixelMaking(Making[Encoders]):
         self._raise_error()
         with self._batching:
             if finished:
-                self._writes.put(partial(self._store, finished))
+                self._writes.put(_QueuedWrite(partial(self._store, finished)))
             for bucket, alike in images.items():
                 self._batcher.add(bucket, alike)
+
+    def add_clip(self, batches: Iterable[list[PendingImage]]) -> None:
+        """Queue these as they are. This waits while too many bytes of clips are ahead of them."""
+        for batch in batches:
+            self.check_stop()
+            held, pixels = ExitStack(), sum(image.pixels[..., 0].numel() for image in batch)
+            held.enter_context(self._queued_clips.holding(BYTES_PER_PIXEL * pixels))
+            self._queue(batch, held)
+
+    def check_stop(self) -> None:
+        self._raise_error()
+        self._worker.check_stop()
 
     def refuse(self, item: int, failure: Failure, samples: int) -> None:
         with self._reporting:
@@ -99,6 +127,9 @@ class PixelMaking(Making[Encoders]):
     def _load(self) -> Encoders:
         return Encoders(self.job, self._needs, self._device)
 
+    def _queue(self, batch: list[PendingImage], held: ExitStack | None = None) -> None:
+        self._batches.put(_QueuedBatch(batch, held))
+
     def _start(self, target: Callable[[], None], name: str) -> threading.Thread:
         def run() -> None:
             self._guarded(self._worker.use_device)
@@ -113,22 +144,30 @@ class PixelMaking(Making[Encoders]):
         computes = self._device.type == "cpu" and (self.job.options.model != "builtin" or self._needs.features)
         cores = self._worker.cores if computes else self._worker.cores // 4
         use_threads(max(1, min(cores, self._torch_threads)))
-        while (batch := self._batches.get()) is not None:
-            if not self._worker.stop.is_set():
-                self._guarded(partial(self._submit, batch))
+        while queued := self._batches.get():
+            receive = None if self._worker.stop.is_set() else self._guarded(partial(self._submit, queued.images))
+            self._writes.put(_QueuedWrite(receive, queued.held))
+            del queued, receive  # they hold pixels
         self._writes.put(None)
 
-    def _submit(self, batch: list[PendingImage]) -> None:
+    def _submit(self, batch: list[PendingImage]) -> Callable[[], None]:
+        """Gives what the writer must call for the results."""
         started = time.perf_counter()
         if self._resizer:
             self._resizer.hand_over([image.pixels for image in batch])
-        vae, pixels = self._encoder.vae, [image.pixels for image in batch if image.slots]
-        latents = vae.submit(pixels) if vae and pixels else None
+        latents = self._start_vae([image for image in batch if image.slots])
         features = FeatureBatch(self._encoder.features, batch)
         self._spent("device", time.perf_counter() - started)
         for image in batch:
             del image.pixels  # the batch may wait long for the writer
-        self._writes.put(partial(self._receive, batch, latents, features))
+        return partial(self._receive, batch, latents, features)
+
+    def _start_vae(self, images: list[PendingImage]) -> Pending | None:
+        vae, pixels = self._encoder.vae, [image.pixels for image in images]
+        if not (vae and images):
+            return None
+        frames, slot = images[0].sample.spec.frames, images[0].slots[0]
+        return vae.submit_conditions(pixels, frames) if frames > 1 and slot.is_condition else vae.submit(pixels)
 
     def _run_writer(self) -> None:
         while True:
@@ -139,7 +178,10 @@ class PixelMaking(Making[Encoders]):
                 continue
             if write is None:
                 return
-            self._guarded(write)
+            with write.held or ExitStack():
+                if write.action:
+                    self._guarded(write.action)
+                del write  # it holds pixels
 
     def _receive(self, batch: list[PendingImage], latents: Pending | None, features: FeatureBatch) -> None:
         """Hand each tensor to its sample, and store the samples that this completes."""
@@ -160,7 +202,7 @@ class PixelMaking(Making[Encoders]):
         for row, (image, is_finite) in enumerate(zip(images, finite_rows(latents), strict=True)):
             sample = image.sample
             for slot in image.slots:
-                sample.tensors[slot.name] = means[row] if slot.kind == "mean" else logvars[row]
+                sample.tensors[slot.name] = logvars[row] if slot.kind == "logvar" else means[row]
             if not is_finite:
                 sample.not_finite = image.slots[0].image
 
@@ -189,13 +231,14 @@ class PixelMaking(Making[Encoders]):
         with self._reporting:
             self._outcome.seconds[stage] += seconds
 
-    def _guarded(self, action: Callable[[], None]) -> None:
+    def _guarded(self, action: Callable[[], T]) -> T | None:
         """After an error the threads only drain their queues, so that nothing waits on them for ever."""
         if self._error is None:
             try:
-                action()
+                return action()
             except BaseException as error:
                 self._error = error
+        return None
 
     def _raise_error(self) -> None:
         if self._error is not None:

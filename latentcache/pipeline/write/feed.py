@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
@@ -16,6 +16,7 @@ from latentcache.pipeline.plan.features import FeatureColumn
 from latentcache.pipeline.plan.latents import LatentColumn
 from latentcache.pipeline.plan.samples import Failure
 from latentcache.pipeline.plan.variants import Variants
+from latentcache.pipeline.write.clips import prepare_video
 from latentcache.pipeline.write.encoding import PixelMaking
 from latentcache.pipeline.write.equipment import Needs
 from latentcache.pipeline.write.making import Maker, Outcome
@@ -24,10 +25,12 @@ from latentcache.pipeline.write.requests import UNCOUNTED_PIXELS, PixelPlan, Req
 from latentcache.pipeline.write.slots import Slots
 from latentcache.sources import Item
 from latentcache.sources.partners import is_custom
-from latentcache.storage.inputs import content
+from latentcache.storage.inputs import content, lasting
 
 _GROUP_IMAGES = 32
 _GROUPS_PER_THREAD = 4  # at least, so that threads end together
+
+_Preparer = Callable[[PixelMaking, Slots, Iterable[ReadItem]], None]
 
 
 @dataclass
@@ -40,7 +43,7 @@ class EncodeTask(Task[Outcome]):
 
     def run(self, worker: Worker) -> Outcome:
         making, slots = worker.model(PixelMaking, self.needs), Slots(self.variants)
-        worker.run_all(partial(prepare, making, slots, group) for group in self._groups(worker))
+        worker.run_all(partial(take, making, slots, group) for take, group in self._groups(worker))
         return making.outcome()
 
     def split(self) -> Sequence[EncodeTask]:
@@ -49,22 +52,25 @@ class EncodeTask(Task[Outcome]):
     def give_up(self, job: Job) -> Outcome:
         return Outcome(failures={self.requests[0].item: Failure(KILLED_WORKER, None)})
 
-    def _groups(self, worker: Worker) -> Iterator[Iterable[ReadItem]]:
-        """A large image comes alone, and small ones together."""
+    def _groups(self, worker: Worker) -> Iterator[tuple[_Preparer, Iterable[ReadItem]]]:
+        """A video or a large image comes alone, and small ones together."""
         # A stop loses the groups in hand, so none is larger than a batch that the caller has chosen.
         even_size = len(self.requests) // (_GROUPS_PER_THREAD * worker.threads)
         most = min(_GROUP_IMAGES, worker.job.run.batch_size or _GROUP_IMAGES, even_size)
         group: list[Iterable[ReadItem]] = []
         pixels = size = 0
         for request, reading, held_bytes in self._reads(worker.job):
+            if request.is_video:
+                yield prepare_video, reading
+                continue
             group.append(reading)
             pixels += request.pixels
             size += held_bytes
             if len(group) >= most or pixels >= UNCOUNTED_PIXELS or size >= GROUP_BYTES:
-                yield chain.from_iterable(group)
+                yield prepare, chain.from_iterable(group)
                 group, pixels, size = [], 0, 0
         if group:
-            yield chain.from_iterable(group)
+            yield prepare, chain.from_iterable(group)
 
     def _reads(self, job: Job) -> Iterator[tuple[Request, Iterable[ReadItem], int]]:
         """Each request, what gives its item, and the bytes that this holds.
@@ -86,7 +92,7 @@ def _read(job: Job, requests: list[Request]) -> Iterator[ReadItem]:
     source, started = job.sources[requests[0].source], time.perf_counter()
     for item in source.read(requests[0].unit, set(unread)):
         if request := unread.pop(item.name, None):
-            yield request, _in_memory(item) if is_custom(source) else item, time.perf_counter() - started
+            yield request, _held(item, request) if is_custom(source) else item, time.perf_counter() - started
             if not unread:
                 return
             started = time.perf_counter()
@@ -94,13 +100,14 @@ def _read(job: Job, requests: list[Request]) -> Iterator[ReadItem]:
         yield request, Item(request.name, problem=CHANGED), 0.0
 
 
-def _in_memory(item: Item) -> Item:
+def _held(item: Item, request: Request) -> Item:
     """A custom source's path may be that of a temporary file, which is gone once the source moves on."""
     if item.problem:
         return item
+    hold = lasting if request.is_video else content
     try:
-        mask, pair = (None if file is None else content(file) for file in (item.mask, item.pair))
-        return replace(item, image=content(item.image), mask=mask, pair=pair)
+        mask, pair = (None if file is None else hold(file) for file in (item.mask, item.pair))
+        return replace(item, image=hold(item.image), mask=mask, pair=pair)
     except BadInputError as error:
         return Item(item.name, problem=str(error))
 

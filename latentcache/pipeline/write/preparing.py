@@ -33,9 +33,9 @@ from latentcache.storage.inputs import File, contents
 
 CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
 GROUP_BYTES = 16 << 20  # a thread holds this many bytes of files without asking the memory budget
-_BLAME = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
-_FEATURED = "content"  # the file that features are made from
-_BLACK = (0, 0, 0)
+BLAME = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
+FEATURED = "content"  # the file that features are made from
+BLACK = (0, 0, 0)
 _NO_FILE = NO_ID.tobytes()
 
 ReadItem = tuple[Request, Item, float]  # and the seconds that reading it took
@@ -108,7 +108,7 @@ class _Preparation:
         self._samples.append(sample)
         to_make = self._slots.to_make(spec)
         if features:
-            to_make = {_FEATURED: []} | to_make
+            to_make = {FEATURED: []} | to_make
         for role, cuts in to_make.items():
             if role in files:
                 files[role].uses.append((sample, cuts))
@@ -125,21 +125,21 @@ class _Preparation:
                     if latents:
                         crop = tuple(spec.crops[variant])
                         if crop not in by_crop:
-                            windows.append(_window(spec, crop))
+                            windows.append(window_of(spec, crop))
                         by_crop[crop] = by_crop.get(crop, []) + latents
                     if mask:
                         masks.append(mask)
-                has_features = sample.feature_specs and file.role == _FEATURED
+                has_features = sample.feature_specs and file.role == FEATURED
                 features = feature_slots(sample.feature_specs, spec.crops) if has_features else {}
                 for crop in features:
                     if crop not in by_crop:
-                        windows.append(_window(spec, crop))
+                        windows.append(window_of(spec, crop))
                         by_crop[crop] = []
                 if windows:
                     cuttings.append(Cutting(picture, Size(*spec.resized), windows))
                     owners.append((sample, by_crop, features))
                 if masks:
-                    _fill_masks(sample, masks, picture)
+                    fill_masks(sample, masks, picture)
         for (sample, by_crop, features), crops in zip(owners, self._making.cut(cuttings), strict=True):
             for (crop, slots), pixels in zip(by_crop.items(), crops, strict=True):
                 self._images.append(PendingImage(sample, slots, pixels, features.get(crop, ())))
@@ -181,7 +181,7 @@ def _checked(request: Request, item: Item, data: Iterator[bytes | BadInputError]
 
 def _decode(files: list[_ItemFile], options: Options, failures: dict[int, Failure]) -> list[tuple[_ItemFile, Picture]]:
     def fail(file: _ItemFile, error: BadInputError) -> None:
-        failures.setdefault(file.item, Failure(f"{_BLAME[file.role]}{error}", file.role))
+        failures.setdefault(file.item, Failure(f"{BLAME[file.role]}{error}", file.role))
 
     begun, pictures = deque[tuple[_ItemFile, Decoding]](), []
     for file in files:
@@ -202,18 +202,18 @@ def _begin_decoding(file: _ItemFile, options: Options) -> Decoding:
     return Decoding(
         file.data,
         at_least=Size(*max([sample.spec.resized for sample, _ in file.uses], key=sum)),
-        background=_BLACK if file.role == "mask" else options.background,  # transparent is masked out
+        background=BLACK if file.role == "mask" else options.background,  # transparent is masked out
         max_pixels=options.max_pixels,
         alpha=file.role == "content" and options.masks == "alpha",
     )
 
 
-def _fill_masks(sample: PendingSample, masks: list[Slot], picture: Picture) -> None:
+def fill_masks(sample: PendingSample, masks: list[Slot], picture: Picture) -> None:
     """Each of a mask's cells is the mean of the pixels under one cell of the latent."""
     spec, factor = sample.spec, sample.bucket.factor
     levels = resize_mask(picture, Size(*spec.resized), from_alpha=masks[0].kind == "alpha")
     for slot in masks:
-        window = _window(spec, spec.crops[slot.variant])
+        window = window_of(spec, spec.crops[slot.variant])
         area = levels[window.rows, window.columns]
         if window.flipped:
             area = area[:, ::-1]
@@ -221,7 +221,7 @@ def _fill_masks(sample: PendingSample, masks: list[Slot], picture: Picture) -> N
         sample.tensors[slot.name] = cells.round().astype(np.uint8)[None]
 
 
-def _window(spec: SampleSpec, crop: Sequence[int]) -> Window:
+def window_of(spec: SampleSpec, crop: Sequence[int]) -> Window:
     """A crop's rows and columns in the image before it is flipped."""
     (top, left, flipped), (width, height), (resized_width, _) = crop, spec.bucket, spec.resized
     if flipped:

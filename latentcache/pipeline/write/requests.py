@@ -36,6 +36,10 @@ class Request(NamedTuple):
     specs: list[SampleSpec]
     features: Mapping[bytes, list[FeatureSpec]]  # by the sample's key
 
+    @property
+    def is_video(self) -> bool:
+        return self.specs[0].fps > 0
+
 
 PixelPlan = Plan[LatentColumn] | Plan[FeatureColumn]
 _Made = list[tuple[LatentColumn | FeatureColumn, np.ndarray]]  # for each column, which slots of each sample to make
@@ -97,7 +101,7 @@ def _runs(items: np.ndarray, units: np.ndarray, workers: int) -> Iterator[slice]
 
 
 def _requests(table: SampleTable, samples: np.ndarray, made: _Made) -> list[Request]:
-    """One for each item of these samples. An item has several where there are several resolutions."""
+    """One for each item of these samples. An item has one for each resolution and clip."""
     latents, features = np.zeros((len(samples), table.tensor_ids.shape[1]), bool), defaultdict(list)
     for column, slots in made:
         if isinstance(column, LatentColumn):

@@ -11,7 +11,7 @@ from latentcache.cache.layout import bucket_folder
 from latentcache.hashing import ID, NO_ID
 from latentcache.pipeline.plan.samples import SampleSpec
 from latentcache.pipeline.plan.variants import Slot, Variants
-from latentcache.sizes import Size
+from latentcache.sizes import Bucket
 
 _LENGTH_BYTES = 8  # a safetensors file begins with the length of its JSON header
 _PLACEHOLDER = NO_ID.tobytes()
@@ -28,9 +28,9 @@ class Cut(NamedTuple):
 class BucketSlots:
     """The slots of one bucket's samples."""
 
-    def __init__(self, variants: Variants, size: Size) -> None:
-        self.size, self.folder, self.factor = size, bucket_folder(*size), variants.options.family.factor
-        blanks = variants.blanks(size)
+    def __init__(self, variants: Variants, bucket: Bucket) -> None:
+        self.size, self.folder, self.factor = bucket.size, bucket_folder(*bucket), variants.options.family.factor
+        blanks = variants.blanks(bucket)
         data = save(blanks)
         self._header = data[: _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")]
         entries = json.loads(self._header[_LENGTH_BYTES:])
@@ -61,10 +61,10 @@ class Slots:
         return _by_file(slot for slot, made in zip(self._variants.slots, has_id, strict=True) if made)
 
     def of_bucket(self, spec: SampleSpec) -> BucketSlots:
-        size = tuple(spec.bucket)
-        if size not in self._buckets:
-            self._buckets[size] = BucketSlots(self._variants, Size(*size))
-        return self._buckets[size]
+        bucket = *spec.bucket, spec.frames
+        if bucket not in self._buckets:
+            self._buckets[bucket] = BucketSlots(self._variants, Bucket(*bucket))
+        return self._buckets[bucket]
 
 
 def _by_file(slots: Iterable[Slot]) -> dict[str, list[Cut]]:

@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 
 from latentcache.api import cache_vae
-from latentcache.buckets import tally
-from latentcache.buckets.geometry import as_sizes
+from latentcache.buckets.geometry import as_sizes, tally_buckets
 from latentcache.buckets.usage import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout
 from latentcache.cache.maintenance.publishable import revealed
@@ -117,10 +116,10 @@ class CachedDataset(Dataset):
         shard_repeats = np.array([0 if subset.validation else subset.repeats for subset in subsets])[shards["subset"]]
         shard_resolutions = np.array([subset.resolution for subset in subsets])[shards["subset"]]
 
-        buckets, shard_buckets, _ = tally(_bucket_sizes(self.cache))
+        buckets, shard_buckets, _ = tally_buckets(_bucket_sizes(self.cache), shards["frames"])
         images = np.bincount(shard_buckets, shards["count"]).astype(int).tolist()
         times_shown = np.bincount(shard_buckets, shards["count"] * shard_repeats).astype(int).tolist()
-        headcounts = dict(zip(as_sizes(buckets), map(Headcount, images, times_shown), strict=True))
+        headcounts = dict(zip(buckets, map(Headcount, images, times_shown), strict=True))
 
         read = [reading.shown for reading in self._readings]
         samples = SampleSizes(
@@ -128,6 +127,7 @@ class CachedDataset(Dataset):
             resolutions=shard_resolutions[self._shards],
             repeats=shard_repeats[self._shards],
             scale=len(self.cache) / len(read),
+            frames=shards["frames"][self._shards],
         )
         bucket, resized = np.array([sample.bucket for sample in read]), np.array([sample.resized for sample in read])
         return BucketUsage(samples, bucket, resized, batch_size, headcounts)

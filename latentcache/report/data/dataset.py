@@ -15,7 +15,7 @@ from latentcache.buckets.usage import BucketUsage
 from latentcache.cache.sample import Description
 from latentcache.models import Family
 from latentcache.options import Options
-from latentcache.sizes import Corner, Size
+from latentcache.sizes import Bucket, Corner, Size
 from latentcache.skips import SkipGroup
 
 
@@ -79,8 +79,9 @@ class Dataset(ABC):
     def advise(self) -> Advice:
         return advise(self.usage, self.options, self.family.multiple)
 
-    def latent_shape(self, bucket: Size) -> tuple[int, int, int]:
-        return self.family.channels, bucket.height // self.family.factor, bucket.width // self.family.factor
+    def latent_shape(self, bucket: Size | Bucket) -> tuple[int, ...]:
+        """As stored."""
+        return Bucket(*bucket).latent_shape(self.family.channels, self.family.factor, self.family.frame_factor)
 
     def worst_crops(self, count: int) -> list[int]:
         """The rows that lose most, one for each image size."""

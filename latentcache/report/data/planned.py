@@ -21,7 +21,7 @@ from latentcache.storage import Location
 
 
 class PlannedDataset(Dataset):
-    """`options` are those that a cache remembers. There is a row for each candidate at each resolution."""
+    """`options` are those that a cache remembers. There is a row for each still or clip at each resolution."""
 
     def __init__(
         self,
@@ -41,15 +41,17 @@ class PlannedDataset(Dataset):
             raise UsageError(f"A plan for {model} does not depend on the VAE. Leave out --vae, or use --model custom.")
         self.family, self.resolutions = self.options.family, list(self.options.resolutions)
         selection = survey(sources, self.options)
-        self._catalogue, self._items = selection.catalogue, np.tile(selection.candidates, len(self.resolutions))
+        self._catalogue, items = selection.catalogue, selection.candidates[selection.clips.inputs]
+        self._items, self._starts = (np.tile(each, len(self.resolutions)) for each in (items, selection.clips.starts))
         self.usage = _usage(selection, batch_size)
         self.cache_bytes = selection.stored_bytes(slice(None))
         self.skipped_inputs = sorted(selection.skips, key=lambda skip: (skip.path, skip.reason))
         self.left_out, self.classes = int(self._catalogue.left_out.sum()), self._catalogue.classes
+        self.passed_over = dict(self._catalogue.passed_over)
         self.skip_groups = group_skips(self.skipped_inputs)
 
         placed_anywhere = self.usage.placed.reshape(len(self.resolutions), -1).any(axis=0)
-        rows, kept = self._catalogue.rows, selection.candidates[placed_anywhere]
+        rows, kept = self._catalogue.rows, np.unique(items[placed_anywhere])
         self.duplicates = int((first_occurrences(rows["content"][kept]) != np.arange(len(kept))).sum())
         self.missing_captions = int((~rows["captioned"][kept]).sum())
 
@@ -72,15 +74,18 @@ class PlannedDataset(Dataset):
 
 def _usage(selection: Selection, batch_size: int) -> BucketUsage:
     """Candidates without a bucket keep their rows, since another list may have one for them."""
-    candidates, resolutions = selection.candidates, list(selection.by_resolution)
+    candidates, clips, resolutions = selection.candidates, selection.clips, list(selection.by_resolution)
     bucket, resized = np.zeros((2, len(resolutions), len(candidates), 2), np.int32)
     for number, samples in enumerate(selection.by_resolution.values()):
         rows = np.searchsorted(candidates, samples["item"])
         bucket[number, rows], resized[number, rows] = samples["bucket"], samples["resized"]
     sizes = SampleSizes(
-        sizes=np.tile(selection.candidate_sizes(), (len(resolutions), 1)),
-        resolutions=np.repeat(resolutions, len(candidates)),
-        repeats=np.tile(selection.times_shown(), len(resolutions)),
+        sizes=np.tile(selection.candidate_sizes()[clips.inputs], (len(resolutions), 1)),
+        resolutions=np.repeat(resolutions, len(clips.inputs)),
+        repeats=np.tile(selection.times_shown()[clips.inputs], len(resolutions)),
         fit_to=selection.sizes_to_fit(),
+        frames=np.tile(clips.frames, len(resolutions)),
     )
-    return BucketUsage(sizes, bucket.reshape(-1, 2), resized.reshape(-1, 2), batch_size)
+    return BucketUsage(
+        sizes, bucket[:, clips.inputs].reshape(-1, 2), resized[:, clips.inputs].reshape(-1, 2), batch_size
+    )

@@ -1,0 +1,103 @@
+"""What a scan learns from an item's files: their size, their length in time and their hashes."""
+
+import os
+from contextlib import suppress
+from math import isclose
+from typing import NamedTuple
+
+from latentcache import images, limits, video
+from latentcache.cache.snapshot import MAX_REPEATS
+from latentcache.errors import BadInputError
+from latentcache.executors.job import Job
+from latentcache.hashing import digest, digest_blocks
+from latentcache.sizes import Size
+from latentcache.sources import Item
+from latentcache.sources.files.names import is_video
+from latentcache.storage.inputs import File, blocks, failure, open_content, read_if_short
+
+_WHOLE_BYTES = 16 << 20  # a larger file is hashed piece by piece, or every thread might hold one
+_SAMPLED_BYTES = 16_384
+_TOLERANCE = 0.02  # of a partner's aspect ratio and length
+_SPARE_SECONDS = 0.25  # by which a short paired video may differ too
+
+
+class Measures(NamedTuple):
+    size: Size
+    duration: float  # in seconds; 0 for a still
+    hashes: list[bytes]  # of the image, the mask and the pair; empty where there is none
+
+
+class _FileMeasures(NamedTuple):
+    size: Size
+    duration: float
+    hash: bytes
+
+
+def measure(item: Item, job: Job) -> Measures:
+    if not 1 <= item.repeats <= MAX_REPEATS:
+        raise BadInputError(f"its repeats must be from 1 to {MAX_REPEATS:,}")
+    own = _measure_any(item.image, job, is_video(item.name)) if job.options.videos else _measure_still(item.image, job)
+    duration, hashes = own.duration, [own.hash]
+    for role, file in (("mask", item.mask), ("paired image", item.pair)):
+        if file is None:
+            hashes.append(b"")
+            continue
+        may_move = bool(duration) and role != "mask"
+        try:
+            partner = _measure_any(file, job) if may_move else _measure_still(file, job)
+        except BadInputError as error:
+            raise BadInputError(f"its {role} cannot be used: {error}") from error
+        if abs(partner.size.width * own.size.height / (partner.size.height * own.size.width) - 1) > _TOLERANCE:
+            raise BadInputError(f"its {role} has another aspect ratio, and would be stretched; crop the two alike")
+        if may_move:
+            duration = _shared_duration(duration, partner.duration)
+        hashes.append(partner.hash)
+    return Measures(own.size, duration, hashes)
+
+
+def _shared_duration(own: float, paired: float) -> float:
+    if not paired:
+        raise BadInputError("it is a video, and its pair is a still; pair it with a video")
+    if not isclose(own, paired, rel_tol=_TOLERANCE, abs_tol=_SPARE_SECONDS):
+        raise BadInputError(f"it lasts {own:.2f} s, and its paired video {paired:.2f} s; cut the two alike")
+    return min(own, paired)
+
+
+def _measure_any(file: File, job: Job, named_as_video: bool = False) -> _FileMeasures:
+    """A file is told by its bytes. Its name only decides which reader says what is wrong with it."""
+    if not _moves(file):
+        if not named_as_video:
+            return _measure_still(file, job)
+        with suppress(BadInputError):
+            return _measure_still(file, job)
+    with open_content(file, limits.VIDEO_BYTES) as stream:
+        info = video.probe(stream, job.options.max_pixels)
+    content = _sampled_hash(file) if job.headers_only else digest_blocks(blocks(file, limits.VIDEO_BYTES))
+    return _FileMeasures(info.size, info.duration, content)
+
+
+def _moves(file: File) -> bool:
+    try:
+        with open_content(file, limits.VIDEO_BYTES) as stream:
+            return video.is_video(stream.read(video.START_BYTES)) or video.is_animated(stream)
+    except OSError as error:
+        raise failure(error, file) from error
+
+
+def _measure_still(file: File, job: Job) -> _FileMeasures:
+    if job.headers_only:
+        return _FileMeasures(images.probe(file, job.options.max_pixels), 0.0, _sampled_hash(file))
+    data = file if isinstance(file, bytes) else read_if_short(file, _WHOLE_BYTES)
+    size = images.probe(data, job.options.max_pixels)
+    return _FileMeasures(size, 0.0, digest(data) if isinstance(data, bytes) else digest_blocks(blocks(data)))
+
+
+def _sampled_hash(file: File) -> bytes:
+    """Where only headers are read, a sample of the bytes stands in for them all."""
+    try:
+        with open_content(file, None) as stream:
+            length = stream.seek(0, os.SEEK_END)
+            stream.seek(length // 2)  # files from one camera begin alike
+            return digest(b"%d" % length + stream.read(_SAMPLED_BYTES))
+    except OSError as error:
+        raise BadInputError(f"it cannot be read: {error.strerror}") from error
