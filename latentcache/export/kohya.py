@@ -19,6 +19,7 @@ from latentcache.cache.reader import read_samples
 from latentcache.cache.removal import explaining_removal
 from latentcache.cache.sample import LATENT, LOGVAR, MASK, Description, tensor_name
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.export.kohya_pitfalls import npz_name, pitfalls
 from latentcache.hashing import ID
 from latentcache.options import Options, merge_options
 from latentcache.progress import progress_bar
@@ -66,6 +67,7 @@ def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) 
         raise UsageError(f"sd-scripts reads its latents from a disk, and {folder} is a URL. Give a local folder.")
     writer, result = _Writer(Path(folder)), Exported()
     held_out: set[str] = set()
+    sizes: dict[str, Size] = {}
     options = merge_options(cache.snapshot.options, {}, [])
     for side in _resolutions(cache, form, resolution):
         shapes = []
@@ -76,7 +78,8 @@ def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) 
                 arrays = _arrays(sample, description, bucket, form)
             except (LookupError, ValueError, ArithmeticError) as error:
                 raise sample.invalid("tensors or sizes") from error
-            writer.write(path, f"{os.path.splitext(path)[0]}_{size.width:04}x{size.height:04}{form.suffix}", arrays)
+            writer.write(path, npz_name(path, size, form.suffix), arrays)
+            sizes[path] = size
             shapes.append((size, bucket))
             if subset.validation:
                 held_out.add(path)
@@ -88,8 +91,23 @@ def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) 
             f"sd-scripts trains on every image in its folders, and the cache holds out {len(held_out):,} of these "
             f"for validation, such as {min(held_out)!r}. To keep them out of its training, move them elsewhere."
         )
+    if MASK in cache.snapshot.kinds:
+        log.warning(
+            "sd-scripts weights its loss by these files' masks, even without alpha_mask or --masked_loss. "
+            "To train without them, encode with --unset masks and export again."
+        )
+    written = {path: size for path, size in sizes.items() if path not in writer.skipped}
+    for pitfall in pitfalls(written, [Path(folder), *_source_folders(cache)], form.suffix, form.tagged):
+        log.warning(pitfall)
     result.files, result.skipped = writer.files, [Skip(*skip) for skip in sorted(writer.skipped.items())]
     return result
+
+
+def _source_folders(cache: Cache) -> list[Path]:
+    """Where the paths of its samples may start: at a source, or beside a dataset file or one of several folders."""
+    sources = cache.snapshot.options.get("sources")
+    local = [Path(str(source)) for source in sources if not is_remote(str(source))] if isinstance(sources, list) else []
+    return [*local, *(source.parent for source in local)]
 
 
 def _form_for(cache: Cache) -> _NpzForm:

@@ -173,3 +173,35 @@ def test_the_command_writes_beside_the_images_and_names_kohyas_flags(tmp_path):
     assert run("export", tmp_path / "cache", source, "--format", "other").returncode == 2
     blocked = run("export", tmp_path / "cache", source / "000.txt")
     assert blocked.returncode == 1 and "error: Cannot write" in blocked.stderr
+
+
+def warnings_of(cache, folder, caplog):
+    caplog.clear()
+    export_kohya(cache, folder)
+    return "\n".join(record.getMessage() for record in caplog.records)
+
+
+def test_rotated_photos_that_sd_scripts_would_miss_are_named(tmp_path, caplog):
+    (source := tmp_path / "source").mkdir()
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    for seed, name in enumerate(["1", "10", "11", "2", "a", "a_0"]):
+        size = (80, 64) if name == "a_0" else (96, 64)
+        picture(*size, seed).save(source / f"{name}.jpg", exif=turned if name in ("10", "2") else b"")
+    cache = encode(source, tmp_path / "cache")
+    (source / "1.npz").touch()
+    said = warnings_of(cache, source, caplog)
+    assert "miss the latents of 1 image (10.jpg)" in said
+    assert "relative paths, sd-scripts will train on 1 image (2.jpg) sideways" in said
+    assert "another image's size for 1 image (a_0.jpg)" in said
+    assert "older .npz files that lie beside 1 image (1.jpg)" in said
+    assert "miss the latents of 1 image (10.jpg)" in warnings_of(cache, tmp_path / "out", caplog)
+    source.rename(tmp_path / "moved")
+    assert "2 images (10.jpg, 11.jpg) are not at hand" in warnings_of(cache, tmp_path / "out", caplog)
+
+
+def test_masks_and_full_paths_get_a_word_only_where_they_matter(tmp_path, caplog):
+    source = make_folder(tmp_path / "source", 2)
+    assert not warnings_of(encode(source, tmp_path / "plain"), source, caplog)
+    said = warnings_of(encode(source, tmp_path / "masked", "flux1", masks="alpha"), source, caplog)
+    assert "even without alpha_mask" in said and "--full_path" in said
