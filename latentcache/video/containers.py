@@ -9,10 +9,12 @@ from latentcache.images.headers import not_an_image
 from latentcache.limits import IMAGE_BYTES, MIB
 
 START_BYTES = 1024
+ZEROS = bytes(64)
 TRUNCATED = "the video is truncated; download or copy it again"
 DAMAGED = "the video is damaged, or is a variant that cannot be decoded"
 
 _STILL_BRANDS = rb"avif|avis|heic|heix|heim|heis|hevc|hevx|mif1|msf1|crx "
+_PADDING = 4096
 _TRANSPORT_PACKET = 188
 _LARGEST_OGG_PAGE = 65307
 _MXF = bytes.fromhex("060e2b34020501010d01020101")
@@ -21,7 +23,7 @@ _NOT_VIDEOS = {
         "a playlist that names other files, not a video; join its parts into one file"
     ),
     rb"\0?\0\0\x01[\x06\x09\x27\x40\x46\x47\x67\xb3]": (
-        "a bare video stream, which has no timestamps; wrap it with `ffmpeg -r RATE -i FILE -c copy FILE.mp4`"
+        "a bare video stream, which has no timestamps; convert it with `ffmpeg -r RATE -i FILE FILE.mp4`"
     ),
 }
 
@@ -40,9 +42,14 @@ def _at(file: IO[bytes], position: int, count: int) -> bytes:
     return file.read(count)
 
 
+def ends_in_zeros(file: IO[bytes], size: int) -> bool:
+    """As a download does that set its space aside and stopped. So does padding, and silence that is not compressed."""
+    return _at(file, size - len(ZEROS), len(ZEROS)) == ZEROS
+
+
 def _whole_mp4(file: IO[bytes], size: int) -> bool:
     """Phones append data that is no box, so only the boxes that matter have to fit."""
-    position, has_index = 0, False
+    position, names = 0, set()
     while position < size and len(header := _at(file, position, 16)) >= 8:
         length, name = int.from_bytes(header[:4]), header[4:8]
         length = int.from_bytes(header[8:]) if length == 1 else length or size - position
@@ -51,8 +58,8 @@ def _whole_mp4(file: IO[bytes], size: int) -> bool:
         position += length
         if position > size and name in (b"mdat", b"moov", b"moof"):
             return False
-        has_index |= name == b"moov"
-    return has_index
+        names.add(name)
+    return b"moov" in names and not {b"moof", bytes(4)} <= names
 
 
 def _whole_matroska(file: IO[bytes], size: int) -> bool:
@@ -79,12 +86,13 @@ def _whole_avi(file: IO[bytes], size: int) -> bool:
         if length == 0xFFFFFFFF:  # written to a pipe
             return True
         position += 8 + length
-    return position <= size
+    return position <= size and (not ends_in_zeros(file, size) or b"JUNK" in _at(file, size - _PADDING, _PADDING))
 
 
 def _whole_asf(file: IO[bytes], size: int) -> bool:
     data = int.from_bytes(_at(file, 16, 8), "little")
-    return data + 24 <= size and data + int.from_bytes(_at(file, data + 16, 8), "little") <= size
+    index = data + int.from_bytes(_at(file, min(data + 16, size), 8), "little")
+    return data + 24 <= size and index <= size and _at(file, index, 16) != bytes(16)
 
 
 def _whole_flv(file: IO[bytes], size: int) -> bool:
@@ -96,7 +104,9 @@ def _whole_flv(file: IO[bytes], size: int) -> bool:
 def _whole_ogg(file: IO[bytes], size: int) -> bool:
     """The last page is complete, and says that it is the last."""
     _, found, page = _at(file, size - _LARGEST_OGG_PAGE, _LARGEST_OGG_PAGE).rpartition(b"OggS\0")
-    return bool(found and len(page) >= 22 and page[0] & 4) and len(page) >= 22 + page[21] + sum(page[22:][: page[21]])
+    if not found or len(page) < 22 or not page[0] & 4 or ends_in_zeros(file, size):
+        return False
+    return len(page) >= 22 + page[21] + sum(page[22:][: page[21]])
 
 
 def _whole_mxf(file: IO[bytes], size: int) -> bool:
@@ -108,8 +118,11 @@ def _whole_mxf(file: IO[bytes], size: int) -> bool:
 
 
 def _whole_y4m(file: IO[bytes], size: int) -> bool:
-    """Its frames are all of one length."""
-    start = _at(file, 0, START_BYTES).find(b"FRAME")
+    """Its frames are all of one length, and zeros are no colour."""
+    header = _at(file, 0, START_BYTES).partition(b"FRAME")[0]
+    if ends_in_zeros(file, size) and not re.search(b"mono|alpha", header):
+        return False
+    start = len(header)
     position = start + 1
     while len(block := _at(file, position, MIB)) > 6 and b"FRAME\n" not in block and position < IMAGE_BYTES:
         position += len(block) - 6
@@ -129,7 +142,8 @@ def _whole_program_stream(file: IO[bytes], size: int) -> bool:
     packets = re.compile(rb"\0\0\x01[\xbb-\xff](.?.?)", re.DOTALL)
     while packet := packets.search(tail, position):
         position = packet.start() + 6 + int.from_bytes(packet[1])
-    return 0 <= position <= len(tail)
+    is_closed = tail.rstrip(b"\0").endswith(b"\0\0\x01\xb9")
+    return is_closed or (0 <= position <= len(tail) and not ends_in_zeros(file, size))
 
 
 # No demuxer is here that opens other files. MP4 can refer to some, which FFmpeg follows only when told to.

@@ -1,8 +1,11 @@
 """A video's frames with their times, as FFmpeg decodes them."""
 
 import heapq
+from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
+from typing import cast
 
 import av
 import numpy as np
@@ -21,7 +24,7 @@ from latentcache.video.timing import Ticks, VideoInfo
 
 _ORDER_PACKETS = 16  # enough to see whether times are reordered
 _RATE_PACKETS = 150
-_TAIL_BYTES = 32 * limits.MIB
+_TAIL_PACKETS, _TAIL_BYTES = 600, 32 * limits.MIB
 _UNDECODED_END = 0.5  # seconds of last packets that may give no frame, as those that only repeat one do
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own ignore WebM's alpha
 
@@ -63,24 +66,21 @@ class Film:
                 return
 
     def info(self) -> VideoInfo:
-        track, packets = self._track, self._packets()
-        times, tail, size = set(), [], 0
-        for count, packet in enumerate(packets):
+        track, times, tail, size = self._track, set(), deque[av.Packet](), 0
+        for count, packet in enumerate(self._packets()):
             if count < _RATE_PACKETS and not packet.is_discard:
                 times.add(packet.pts or 0)
             if count == _RATE_PACKETS:
                 times = set(sorted(times)[:-_ORDER_PACKETS])  # frames between these may be still to come
                 track.skip_to_tail()
             if track.container.broadcast:
-                tail, size = ([], 0) if packet.is_keyframe else (tail, size + packet.size)
-                if size < _TAIL_BYTES:
-                    tail.append(packet)
+                tail.append(packet)
+                size += packet.size
+                while size > _TAIL_BYTES or len(tail) > _TAIL_PACKETS:
+                    size -= tail.popleft().size
+        if self._breaks_off(list(tail)):
+            raise BadInputError(TRUNCATED)
         duration = (track.end() - self._origin) * track.unit
-        try:  # where no length is stated, only a broken last frame shows a cut
-            for _ in self._decoded(tail):
-                pass
-        except (av.FFmpegError, BadInputError) as error:
-            raise BadInputError(TRUNCATED) from error
         rate = (len(times) - 1) / (max(times) - min(times)) / track.unit if len(times) > 1 else 1 / duration
         return VideoInfo(self._size, duration, round(rate, 3))
 
@@ -122,6 +122,23 @@ class Film:
             if packet is None:
                 self._restart()
 
+    def _breaks_off(self, tail: list[av.Packet]) -> bool:
+        """Where no length is stated, only a broken last frame shows a cut. It may take two packets, one to a field."""
+        keys = [index for index, packet in enumerate(tail) if packet.is_keyframe]
+        if not keys:
+            return False
+        # Frames just after a key frame may depend on those before it.
+        start = max([index for index in keys if index < len(tail) - _ORDER_PACKETS], default=keys[0])
+        ending = tail[start:][-2:]
+        for packet in tail[start:-2]:
+            with suppress(av.FFmpegError):
+                self._codec.decode(packet)
+        try:
+            frames = [frame for packet in (*ending, None) for frame in self._codec.decode(packet)]
+        except av.FFmpegError:
+            return True
+        return any(frame.is_corrupt and frame.pts == packet.pts for frame in frames for packet in ending)
+
     def _restart(self) -> None:
         self._codec.flush_buffers()
         self._undealt.clear()
@@ -141,7 +158,7 @@ def _decoder(track: Track, max_pixels: int | None) -> av.VideoCodecContext:
     codec = track.stream.codec_context
     tags = {name.lower(): value for name, value in track.stream.metadata.items()}
     if tags.get("alpha_mode") == "1" and _ALPHA_DECODERS.get(codec.name) in av.codecs_available:
-        stated, codec = codec, av.CodecContext.create(_ALPHA_DECODERS[codec.name], "r")
+        stated, codec = codec, cast(av.VideoCodecContext, av.CodecContext.create(_ALPHA_DECODERS[codec.name], "r"))
         codec.colorspace, codec.color_range = stated.colorspace, stated.color_range
     codec.options = decoder_options(max_pixels)
     if codec.name == "hevc":  # it would drop a damaged frame without a sign

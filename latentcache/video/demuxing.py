@@ -15,12 +15,12 @@ from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.images.headers import check_size
 from latentcache.sizes import Size
-from latentcache.video.containers import DAMAGED, TRUNCATED, Container
+from latentcache.video.containers import DAMAGED, TRUNCATED, ZEROS, Container, ends_in_zeros
 
 _LONGEST_PAUSE = 10  # seconds; in a broadcast, a longer one is a jump of the clock, as it is for the ffmpeg program
 _REORDERING = 32  # packets; no codec shows a frame further than this from where it is stored
 _IDR_SLICE = 5
-_ZEROS = bytes(64)
+_UNPADDED = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg")  # others may fill a packet up with zeros
 
 
 class _GuardedFile:
@@ -57,8 +57,7 @@ class _GuardedFile:
             raise self._error
 
     def ends_in_zeros(self) -> bool:
-        self._file.seek(max(self.size - len(_ZEROS), 0))
-        return self._file.read() == _ZEROS
+        return ends_in_zeros(self._file, self.size)
 
 
 @contextmanager
@@ -78,9 +77,9 @@ def open_track(file: IO[bytes], size: int, container: Container, max_pixels: int
             yield Track(opened, guarded, container, max_pixels)
     except av.FFmpegError as error:
         guarded.check()
-        if isinstance(error, MemoryError):
-            raise BadInputError(f"{DAMAGED} in the memory that is free") from error
-        raise BadInputError(DAMAGED) from error
+        if isinstance(error, MemoryError):  # also what a damaged length gives, so it cannot stop the job
+            raise BadInputError("the video is damaged, or needs more memory than is free") from error
+        raise BadInputError(TRUNCATED if guarded.ends_in_zeros() else DAMAGED) from error
 
 
 def decoder_options(max_pixels: int | None) -> dict[str, str]:
@@ -111,7 +110,8 @@ class Track:
         self.unit = float(stream.time_base)  # in seconds
         self._step = max(1, round(1 / (stream.guessed_rate or 25) / self.unit))
         self.latest: list[int] = []  # the greatest times so far of packets that are shown, in order
-        self._last_duration, self._last_is_blank = 0, False
+        self._last_duration = 0
+        self._last_packet: av.Packet = av.Packet()
         self._shift = 0
         self._due: int | None = None  # the next packet's decoding time, as the last one foretold it
 
@@ -127,7 +127,7 @@ class Track:
                 del self.latest[:-_REORDERING]
                 if time == self.latest[-1]:
                     self._last_duration = packet.duration or 0
-            self._last_is_blank = memoryview(packet)[: len(_ZEROS)] == _ZEROS[: packet.size]
+            self._last_packet = packet
             yield packet
 
     def _time(self, packet: av.Packet) -> int:
@@ -152,13 +152,14 @@ class Track:
     def end(self) -> int:
         """When the last frame ends, once the last packet has been read. Headers are often wrong about it."""
         last, stated = self.latest[-1], self._stated_end()
-        is_short = stated is not None and stated - last - self._last_duration > 2 * self._step
-        is_blank = self._last_is_blank and self.stream.codec_context.name != "rawvideo"
-        if (is_short or is_blank) and self._file.ends_in_zeros():  # a download that set its space aside and stopped
-            raise BadInputError(TRUNCATED)
-        held = self._last_duration
-        if self.container.demuxer == "mov" and stated is not None:
+        held, is_short = self._last_duration, False
+        if stated is not None and self.container.demuxer == "mov":
             held = min(held, stated - last)  # an edit list may end within it
+        elif stated is not None:
+            is_short = stated - last - max(held, self._step) > self._step / 2
+        codec, ending = self.stream.codec_context.codec.canonical_name, bytes(self._last_packet)[-len(ZEROS) :]
+        if (is_short or (codec in _UNPADDED and not any(ending))) and self._file.ends_in_zeros():
+            raise BadInputError(TRUNCATED)
         return last + max(held, min([self._step, *[last - before for before in self.latest[-2:-1]]]))
 
     def _stated_end(self) -> int | None:

@@ -98,7 +98,7 @@ def _assumed_matrix(frame: av.VideoFrame) -> Colorspace | None:
 
 def _rows(frame: av.VideoFrame, plane: int, dtype: str) -> np.ndarray:
     """With the padding at the end of each."""
-    return np.frombuffer(frame.planes[plane], dtype).reshape(frame.height, -1)
+    return np.frombuffer(frame.planes[plane], dtype).reshape(frame.height, -1)  # type: ignore[call-overload]
 
 
 def _pixels(frame: av.VideoFrame) -> np.ndarray:

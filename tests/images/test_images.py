@@ -113,6 +113,9 @@ def test_a_large_text_chunk_is_accepted():
     info = PngImagePlugin.PngInfo()
     info.add_text("workflow", "x" * 3_000_000, zip=True)
     assert np.array_equal(pixels(encoded(SCENE, pnginfo=info)), SCENE)
+    info.add_text("history", "x" * (33 << 20), zip=True)
+    with pytest.raises(BadInputError, match="text in the PNG is larger than the limit of 32 MiB"):
+        probe(encoded(SCENE, pnginfo=info))
 
 
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF", "MPO"])
