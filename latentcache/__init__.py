@@ -27,6 +27,7 @@ _HOMES = {
     "encode": "pipeline.encode",
     "merge": "pipeline.merging.merge",
     "open": "api",
+    "unpack": "stream.batches.packing",
 }
 # Written out, since a type checker takes only these as exported.
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "encode",
     "merge",
     "open",
+    "unpack",
 ]
 
 if TYPE_CHECKING:
@@ -68,6 +70,7 @@ if TYPE_CHECKING:
     from latentcache.pipeline.table.adding import TableSummary, add_table
     from latentcache.sources import Item, Source, Unit
     from latentcache.stream import LatentStream
+    from latentcache.stream.batches.packing import unpack
 else:
 
     def __getattr__(name: str) -> object:

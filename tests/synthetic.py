@@ -11,26 +11,27 @@ from latentcache.cache import Cache, Column, Sample, ShardWriter, Snapshot, Subs
 from latentcache.cache.entries import text_id
 from latentcache.hashing import digest
 from latentcache.normalisation import Normalisation
+from latentcache.sizes import Bucket
 from latentcache.storage import open_storage
 
-FACTOR = 8
+FACTOR, FRAME_FACTOR = 8, 4
 NORMALISATION = Normalisation((0.25,), (0.5,))
 
 
 @dataclass
 class Part:
     count: int
-    bucket: tuple[int, int] = (32, 16)
+    bucket: tuple[int, ...] = (32, 16)
     subset: str = "default"
     repeats: int = 1
 
 
 def tensor(number, name, bucket, channels=4):
     rng = np.random.default_rng([number, *name.encode()])
-    size = (bucket[1] // FACTOR, bucket[0] // FACTOR)
+    shape = Bucket(*bucket).latent_shape(channels, FACTOR, FRAME_FACTOR)
     if name.startswith("mask"):
-        return rng.integers(0, 256, (1, *size), np.uint8)
-    return rng.standard_normal((channels, *size), np.float32).astype(np.float16)
+        return rng.integers(0, 256, (1, *shape[-2:]), np.uint8)
+    return rng.standard_normal(shape, np.float32).astype(np.float16)
 
 
 def embedding(number):
@@ -48,7 +49,7 @@ def feature(number, variant=0):
 
 
 def description(number, bucket, variants=1):
-    width, height = bucket
+    width, height, frames = Bucket(*bucket)
     return {
         "path": f"{number}.png",
         "original_size": [1000 + number, 2000 + number],
@@ -57,7 +58,7 @@ def description(number, bucket, variants=1):
         "crops": [[variant, number % 7, variant % 2] for variant in range(variants)],
         "content": key(number).hex(),
         "metadata": {"score": number / 2} if number % 2 else {},
-    }
+    } | ({"fps": 16.0, "frame_start": number} if frames > 1 else {})
 
 
 def key(number):
@@ -134,6 +135,7 @@ def write_cache(
         return _write(storage, column.folder, column.recipe_id, (companion(column, number) for number in run))
 
     header = draft(subsets.values(), channels, kinds, normalisation, variants)
+    header = replace(header, frame_factor=FRAME_FACTOR * any(len(part.bucket) > 2 for part in parts))
     columns = [Column(name, "feature", {"function": name}) for name in features]
     if text:
         column = Column("text", "text", {"encoder": "synthetic"}, "caption")

@@ -11,6 +11,7 @@ from latentcache.cache.contents import count_variants, pack_contents
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import unique_name
 from latentcache.cache.sample import Sample
+from latentcache.errors import DamageError
 from latentcache.storage import Storage
 from latentcache.storage.base import disk_errors
 
@@ -45,8 +46,11 @@ class ShardWriter:
         self._append(self._index.add(sample, self.size))
         self.count += 1
 
-    def close(self) -> Shard:
+    def close(self, *, by_key: bool = False) -> Shard:
+        """Keys are hashes, so `by_key` shuffles the samples, and the same way in whatever order they came."""
         with self:
+            if by_key:
+                self._sort()
             self._append(TAR_END)
             self._spill()
             shard = self._index.shard(self._folder, self.size, self._hash.digest())
@@ -59,6 +63,28 @@ class ShardWriter:
         """Remove the unfinished file, if there is one."""
         with suppress(OSError):
             self._staged.unlink()
+
+    def _sort(self) -> None:
+        form = self._index.shard(self._folder, self.size, b"")
+        arrived = np.frombuffer(self._index.rows, form.row_dtype)
+        if is_by_key(arrived):
+            return
+        rows = arrived[np.argsort(arrived["key"].view("S16"))]
+        self._spill()
+        unsorted, self._staged = self._staged, self._storage.staging_path(form.tar)
+        self._hash, self._written, self.size = xxh3_128(), 0, 0
+        try:
+            with disk_errors("read", unsorted), unsorted.open("rb", buffering=0) as file:
+                for offset, length, checksum in rows[["offset", "length", "checksum"]].tolist():
+                    file.seek(offset)
+                    span = file.read(length)
+                    if xxh3_64_intdigest(span) != checksum:
+                        raise DamageError(f"{unsorted} changed while it was written. Check the disk, and run again.")
+                    self._append(span)
+        finally:
+            unsorted.unlink(missing_ok=True)
+        rows["offset"] = np.cumsum(rows["length"], dtype=np.uint64) - rows["length"]
+        self._index.rows = bytearray(index.reseal(rows, form))
 
     def _append(self, data: bytes) -> None:
         self._hash.update(data)
@@ -106,6 +132,11 @@ class IndexBuilder:
 
     def shard(self, folder: str, size: int, tar_hash: bytes) -> Shard:
         return Shard(folder, self._name, self.count, self.tensor_count, size, tar_hash, index.VERSION, self._variants)
+
+
+def is_by_key(rows: np.ndarray) -> bool:
+    keys = rows["key"].view("S16")
+    return bool((keys[:-1] <= keys[1:]).all())
 
 
 def padded(length: Length) -> Length:

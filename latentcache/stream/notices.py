@@ -9,6 +9,7 @@ from difflib import get_close_matches
 import numpy as np
 
 from latentcache.cache import Cache
+from latentcache.cache.history import usable_numbers
 from latentcache.cache.removal import require_not_removed
 from latentcache.errors import DamageError, UsageError
 from latentcache.stream.batches.load import DamagedSample
@@ -24,6 +25,8 @@ _PATIENT_SAMPLES = 1000  # after which a metadata column that none had is taken 
 _ALIKE = 0.75
 _LISTED = 20
 _CALLER = 4  # the frame that made the stream
+_OLDER = "Resuming on snapshot %d of %s rather than the newest, %d, %s.%s"
+_MOVE = " To move on, open the newest with new_snapshot='next_epoch'."
 
 
 def review_address(caches: Iterable[Cache]) -> None:
@@ -52,14 +55,27 @@ def review_filter(mix: Mix, options: SelectionOptions) -> None:
         )
 
 
+def review_resumption(opened: Mix, resumed: Mix) -> None:
+    """Samples that a cache has gained are not trained on, which is easy to miss."""
+    for cache, saved in zip(opened.caches, resumed.caches, strict=True):
+        newest = max(usable_numbers(cache.storage), default=0)
+        if saved.snapshot.number < newest:
+            until = "until this epoch ends" if cache.snapshot.number == newest else "so its changes are not seen"
+            advice = "" if cache.snapshot.number == newest else _MOVE
+            logger.warning(_OLDER, saved.snapshot.number, cache.storage.root, newest, until, advice)
+
+
 def review(schedule: Schedule) -> None:
     remedy = "Use a smaller batch, or encode with --min-bucket-size or --max-buckets."
+    if schedule.options.pack:
+        remedy = "Use a smaller token_budget, or fewer ranks."
+    elif schedule.options.same_bucket and schedule.world_size > 1:
+        remedy = f"same_bucket=False lets each rank take its own bucket. {remedy.replace('Use', 'Or use')}"
     excluded, padding = schedule.excluded(), schedule.padding()
     if excluded:
         if len(excluded) == len(schedule.totals):
             raise UsageError(f"leftovers='drop' leaves nothing: no bucket fills a global batch. {remedy}")
-        sizes = [schedule.mix.buckets[bucket] for bucket in excluded[:10]]
-        listed = ", ".join(f"{size.width}x{size.height}" for size in sizes)
+        listed = ", ".join(schedule.mix.buckets[bucket].name for bucket in excluded[:10])
         samples = sum(schedule.totals[bucket] for bucket in excluded)
         message = f"leftovers='drop' never shows {samples} of the samples: their buckets are too small ({listed})."
         warnings.warn(f"{message} {remedy}", stacklevel=_CALLER)

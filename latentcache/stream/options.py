@@ -54,6 +54,8 @@ class ScheduleOptions:
     leftovers: str | None
     run_length: int
     largest_first: bool
+    same_bucket: bool = True
+    pack: bool = False
 
     def __post_init__(self) -> None:
         given = [name for name in ("batch_size", "token_budget") if getattr(self, name) is not None]
@@ -62,6 +64,8 @@ class ScheduleOptions:
             object.__setattr__(self, name, plain_int)  # these go into JSON, which takes no numpy integer
         if self.leftovers is not None:
             check_choice("leftovers", self.leftovers, ("short", "pad", "drop"))
+        if self.pack and self.token_budget is None:
+            raise UsageError("pack=True fills a budget of tokens. Give one, as in token_budget=16384.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +83,7 @@ class BatchOptions:
     pick_line: bool
     shuffle_tags: bool
     keep_tags: int
+    pack_patch: int | None  # the side of a token, if batches are packs
     device: torch.device
     dtype: torch.dtype
     transform: Callable[[Batch], object] | None

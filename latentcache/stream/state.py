@@ -1,14 +1,16 @@
 """A stream's place as plain JSON. Its keys never vary, because distributed checkpoints load only those they know."""
 
 from collections.abc import Mapping
+from operator import le
 from typing import Any, NamedTuple
 
 from latentcache.errors import UsageError
 from latentcache.stream.order.mix import Mix
-from latentcache.stream.order.schedule import Position
+from latentcache.stream.order.schedule import PackPosition, Position
 
 VERSION = 1
 _MAX_LANES = 1 << 31
+_NEW_MIX = "new_mix='restart' or 'continue' to go on with the new ones"
 
 
 class Pin(NamedTuple):
@@ -28,8 +30,11 @@ class State(NamedTuple):
     selection: str  # the mix's fingerprint
     matches: str  # the fingerprint of a filter's matches; empty if it left nothing out
 
-    def to_json(self) -> dict[str, object]:
-        return {
+    def to_json(self, *, packed: bool) -> dict[str, object]:
+        """Only a stream of packs has one more key."""
+        packs = self.position.packs
+        of_packs = {"packs": [*packs.limits, packs.taken, *packs.origin] if packs else []} if packed else {}
+        return of_packs | {
             "version": VERSION,
             "epoch": self.position.epoch,
             "step": self.position.step,
@@ -65,6 +70,7 @@ class State(NamedTuple):
             lanes=tuple(map(_count, value["lanes"])),
             bucket=_count(value["bucket"]),
             run_left=_count(value["run_left"]),
+            packs=_parse_packs(value["packs"]) if value.get("packs") else None,
         )
         pins = zip(value["snapshots"], value["checksums"], value["lineages"], strict=True)
         selection, _, matches = str(value["selection"]).partition("-")
@@ -82,11 +88,15 @@ class State(NamedTuple):
         """Whether an epoch is under way whose filter kept other samples."""
         return bool(self.position.step) and self.matches != mix.matches_fingerprint
 
+    def has_other_mix(self, mix: Mix) -> bool:
+        """Whether an epoch is under way that was made of other samples."""
+        return self.has_other_matches(mix) or (bool(self.position.step) and self.selection != mix.fingerprint)
+
     def check(self, mix: Mix) -> None:
         """Raise unless the position is one in an epoch of these samples."""
-        _, step, cursors, lanes, bucket, run_left = self.position
+        _, step, cursors, lanes, bucket, run_left, packs = self.position
         if not step:
-            if cursors or lanes or bucket or run_left:
+            if cursors or lanes or bucket or run_left or packs:
                 raise _invalid()
             return
         if self.has_other_matches(mix):
@@ -94,10 +104,12 @@ class State(NamedTuple):
         if self.selection != mix.fingerprint:
             raise UsageError(
                 "This state was saved in the middle of an epoch with other subsets, repeats or weights. "
-                "Pass the same ones, or call set_epoch instead of loading it."
+                f"Pass the same ones, or {_NEW_MIX}."
             )
         if not (
-            bucket < len(cursors) == len(lanes) == len(mix.buckets)
+            len(cursors) == len(lanes) == len(mix.buckets)
+            and bucket < len(cursors) + bool(run_left)
+            and (packs is None or (len(packs.origin) == len(cursors) and all(map(le, packs.origin, cursors))))
             and all(cursor <= total for cursor, total in zip(cursors, mix.totals.tolist(), strict=True))
             and all(0 < count < _MAX_LANES for count in lanes)
         ):
@@ -112,10 +124,12 @@ class State(NamedTuple):
             if moved := [str(pin.number) for pin, cache in pairs if pin.number != cache.snapshot.number]:
                 remedy += f" (and if the fields have changed, open snapshot {' and '.join(moved)}"
                 remedy += " or pass new_snapshot='next_epoch')"
-        return (
-            f"This state was saved in the middle of an epoch with {then}. "
-            f"{remedy}, or call set_epoch instead of loading it."
-        )
+        return f"This state was saved in the middle of an epoch with {then}. {remedy}, or {_NEW_MIX}."
+
+
+def _parse_packs(values: list[object]) -> PackPosition:
+    budget, most, patch, taken, *origin = map(_count, values)
+    return PackPosition((budget, most, patch), tuple(origin), taken)
 
 
 def _count(value: object) -> int:

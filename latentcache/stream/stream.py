@@ -21,7 +21,7 @@ from latentcache.stream.filtering.filter import find_matches
 from latentcache.stream.filtering.stored import write_selection
 from latentcache.stream.lockstep import LoopNotice
 from latentcache.stream.loops import Loop, Loops
-from latentcache.stream.notices import Inspector, review, review_address, review_filter
+from latentcache.stream.notices import Inspector, review, review_address, review_filter, review_resumption
 from latentcache.stream.options import (
     Batch,
     BatchOptions,
@@ -32,6 +32,7 @@ from latentcache.stream.options import (
     find_device,
     names,
 )
+from latentcache.stream.order.kinds import schedule_kind
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule
 from latentcache.stream.resume import caches_for, pin_of, pinned_caches
@@ -54,8 +55,8 @@ class _Data(NamedTuple):
 class LatentStream:
     """Batches of one shape from a cache, ready for the denoiser. It is the loader: do not wrap it in a DataLoader.
 
-    All ranks take the same number of steps, in the same bucket at each, and an epoch holds each sample once (or its
-    subset's repeats). A finished loop moves on to the next epoch; one that was left early carries on where it stopped.
+    All ranks take the same number of steps, and an epoch holds each sample once (or its subset's repeats). A finished
+    loop moves on to the next epoch; one that was left early carries on where it stopped.
 
     Args:
         cache: A path, a URL or an open cache; or a list or a dict of them, all of one recipe.
@@ -80,6 +81,8 @@ class LatentStream:
         largest_first: Begin each epoch with its largest batch, so that running out of memory shows at once.
         token_budget, patch_size: Fit each bucket's batch to this many tokens a rank; a token is a square of
             `patch_size` latent pixels.
+        same_bucket: False gives each rank a bucket of its own at each step, which spares most of the padding.
+        pack: Fill `token_budget` with samples of any shapes, as one sequence in `batch["tokens"]`.
         captions: The field that captions come from, or several with their shares. Cached embeddings follow the choice.
         caption_dropout: The share of captions that become empty.
         pick_line: Use one line of each caption in each epoch.
@@ -91,6 +94,8 @@ class LatentStream:
         snapshot: A snapshot's number or tag; the newest by default.
         new_snapshot: When a loaded state is from another snapshot: "error", or "next_epoch" to finish its epoch
             on that one and then move.
+        new_mix: When a loaded state is from the middle of an epoch with other subsets, repeats, weights or filter:
+            "error", "restart" to begin the next epoch at once, or "continue" to go on from as many samples in.
         max_damaged: Damaged samples that each rank logs and gives weight 0, before the next one raises.
         threads: Reads in flight: 1 on a disk and 16 on a remote store by default.
         read_ahead_mb: Roughly the memory that samples waiting to be used may take.
@@ -123,6 +128,8 @@ class LatentStream:
         largest_first: bool = False,
         token_budget: int | None = None,
         patch_size: int = 2,
+        same_bucket: bool = True,
+        pack: bool = False,
         captions: str | Mapping[str, float] = "caption",
         caption_dropout: float = 0.0,
         pick_line: bool = False,
@@ -134,6 +141,7 @@ class LatentStream:
         metadata: str | Sequence[str] = (),
         snapshot: int | str | None = None,
         new_snapshot: Literal["error", "next_epoch"] = "error",
+        new_mix: Literal["error", "restart", "continue"] = "error",
         max_damaged: int = 0,
         threads: int | None = None,
         read_ahead_mb: int = 128,
@@ -155,6 +163,8 @@ class LatentStream:
             leftovers=leftovers,
             run_length=run_length,
             largest_first=boolean("largest_first", largest_first),
+            same_bucket=boolean("same_bucket", same_bucket),
+            pack=boolean("pack", pack),
         )
         self._batch_options = BatchOptions(
             model=model,
@@ -168,12 +178,15 @@ class LatentStream:
             pick_line=boolean("pick_line", pick_line),
             shuffle_tags=boolean("shuffle_tags", shuffle_tags),
             keep_tags=keep_tags,
+            pack_patch=self._schedule_options.patch_size if pack else None,
             device=find_device(device),
             dtype=dtype,
             transform=transform,
         )
         self._prefetch_options = PrefetchOptions(threads=threads, read_ahead_mb=read_ahead_mb)
         check_choice("new_snapshot", new_snapshot, ("error", "next_epoch"))
+        check_choice("new_mix", new_mix, ("error", "restart", "continue"))
+        self._new_mix = new_mix
         self._endless, self._may_move = boolean("endless", endless), new_snapshot == "next_epoch"
         self._replays = self._selection.validation and not self._endless  # every loop gives the same batches
         self._inspector = Inspector(whole_number("max_damaged", max_damaged, least=0), self._batch_options.metadata)
@@ -204,7 +217,7 @@ class LatentStream:
         return self._position.step
 
     @property
-    def shapes(self) -> list[tuple[int, int, int, int]]:
+    def shapes(self) -> list[tuple[int, ...]]:
         """Every shape that `batch["latents"]` takes, the largest first."""
         schedule = self._current_schedule()
         sizes = schedule.step_sizes(Position(0))
@@ -251,7 +264,7 @@ class LatentStream:
             pins=self._data.pins,
             selection=self._data.mix.fingerprint,
             matches=self._data.mix.matches_fingerprint,
-        ).to_json()
+        ).to_json(packed=self._schedule_options.pack)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved place, with any number of ranks and any batch size. Nothing before it is read."""
@@ -264,8 +277,13 @@ class LatentStream:
         if data is None:
             data = self._opened
             saved = saved._replace(position=Position(saved.position.epoch + 1))
-        saved.check(data.mix)
-        position = saved.position._replace(run_left=min(saved.position.run_left, self._schedule_options.run_length - 1))
+        if self._new_mix != "error" and saved.has_other_mix(data.mix):
+            data, position = self._opened, self._in_new_mix(saved.position)
+        else:
+            saved.check(data.mix)
+            position = self._schedule_of(data).adopt(saved.position)
+        if self._peers.share.rank == 0:
+            review_resumption(self._opened.mix, data.mix)
         self._data, self._just_finished = data, saved.just_finished
         self._loaded, self._skip_pass = True, False
         self._jump(position)
@@ -350,9 +368,7 @@ class LatentStream:
         """The schedule for the job as it is now: a framework may start its ranks after the stream is made."""
         schedule, world_size = self._schedule, self._peers.refresh().world_size
         if schedule is None or schedule.mix is not self._data.mix or schedule.world_size != world_size:
-            schedule = self._schedule = Schedule(
-                self._data.mix, self._schedule_options, world_size, self._data.schema.factor
-            )
+            schedule = self._schedule = self._schedule_of(self._data)
             review(schedule)
         if self._peers.due:
             mix = self._opened.mix
@@ -365,6 +381,15 @@ class LatentStream:
             }
             self._peers.compare(mix.caches[0], {**facts, **asdict(self._schedule_options)})
         return schedule
+
+    def _schedule_of(self, data: _Data) -> Schedule:
+        options, world_size = self._schedule_options, self._peers.share.world_size
+        return schedule_kind(options)(data.mix, options, world_size, data.schema.factor, data.schema.frame_factor)
+
+    def _in_new_mix(self, saved: Position) -> Position:
+        if self._new_mix == "restart":
+            return Position(saved.epoch + 1)
+        return self._schedule_of(self._opened).part_way(saved.epoch, saved.step, sum(saved.cursors))
 
     def _data_for(self, saved: State) -> _Data | None:
         """The samples that a state's epoch is made of; None if they are gone and the stream may move on."""

@@ -14,18 +14,24 @@ import torch.distributed as dist
 
 import latentcache as lc
 from tests.support import ROOT
+from tests.synthetic import real
 
 GLOBAL_BATCH, EPOCHS, SAVE_EVERY = 4, 2, 3
 RECIPES = ("A bare loop", "Accelerate", "Lightning", "torch.distributed.checkpoint")
+APART = {
+    "padded": {"batch_size": 3, "same_bucket": False},
+    "short": {"batch_size": 3, "same_bucket": False, "leftovers": "short"},
+    "packed": {"token_budget": 23, "pack": True},
+}
 
 
 class Interrupted(Exception):
     pass
 
 
-def printed(heading):
-    """The first block of code under a heading of the streaming page."""
-    page = (ROOT / "docs/streaming.md").read_text()
+def printed(heading, name="streaming"):
+    """The first block of code under a heading of a page."""
+    page = (ROOT / f"docs/{name}.md").read_text()
     return re.search(rf"# {re.escape(heading)}\n.*?```python\n(.*?)```", page, re.DOTALL)[1]
 
 
@@ -84,6 +90,7 @@ def resume(cache, folder):
     frameworks(cache, folder)
     disagreements(cache, folder)
     head_starts(cache, folder)
+    gradients(cache, folder)
 
 
 def frameworks(cache, folder):
@@ -144,6 +151,40 @@ def head_starts(cache, folder):
             error = str(caught)
         results[name] = steps, error
     report(folder, "head starts", results)
+
+
+def packed_example():
+    """The model of the docs, and its loss."""
+    exec(printed("Attention within each sample", "ranks"), names := {"lc": lc})
+    torch.manual_seed(0)
+    return names["PackedBlock"](16), names["packed_loss"]
+
+
+def gradients(cache, folder):
+    """For each mode and step: DDP's gradient, and this rank's samples that count."""
+    results = {}
+    for mode, options in APART.items():
+        block, loss_of = packed_example()
+        model = torch.nn.parallel.DistributedDataParallel(block if "pack" in options else convolution())
+        results[mode] = []
+        for batch in lc.LatentStream(cache, **options):
+            model.zero_grad()
+            if "pack" in options:
+                loss_of(model, batch, batch["tokens"].flip(1)).backward()
+            else:
+                errors = model(batch["latents"]).square().mean((1, 2, 3))
+                ((errors * batch["weights"]).sum() / batch["loss_divisor"]).backward()
+            results[mode].append((gradient_of(model), real([batch])))
+    report(folder, "gradients", results)
+
+
+def convolution():
+    torch.manual_seed(0)
+    return torch.nn.Conv2d(4, 4, 3, padding=1)
+
+
+def gradient_of(model):
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
 if __name__ == "__main__":

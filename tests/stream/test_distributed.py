@@ -10,11 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import latentcache as lc
 from tests.minio import free_port
 from tests.restarts import two_agents
 from tests.stream import jobs
 from tests.support import ROOT
-from tests.synthetic import Part, publish, write_cache
+from tests.synthetic import Part, publish, real, write_cache
 
 LOOPBACK = socket.if_indextoname(1)
 
@@ -102,6 +103,27 @@ def test_a_rank_with_a_head_start_stops_every_rank(folder):
             assert result[name][0] == steps and "The ranks are out of step" in result[name][1], name
         for name in ("all look", "all look at three", "one looks and goes back"):
             assert result[name] == (40, None), name
+
+
+@pytest.mark.parametrize("mode", jobs.APART)
+def test_ranks_in_different_buckets_have_the_gradient_of_one_process_over_their_samples(folder, mode):
+    latents = {real([batch])[0]: batch["latents"] for batch in lc.LatentStream(folder / "cache")}
+    first, second = (result[mode] for result in results(folder, "gradients"))
+    assert sorted(number for _, numbers in first + second for number in numbers) == list(range(40))
+    model = jobs.packed_example()[0] if mode == "packed" else jobs.convolution()
+    for (gradient, ours), (_, theirs) in zip(first, second, strict=True):
+        model.zero_grad()
+        errors = [(alone(model, latents[n]) if mode == "packed" else model(latents[n])).square() for n in ours + theirs]
+        torch.stack([error.mean() for error in errors]).mean().backward()
+        torch.testing.assert_close(gradient, jobs.gradient_of(model), rtol=1e-4, atol=1e-6)
+
+
+def alone(block, latent):
+    """The error of the packed example on one sample, with nothing of the stream's packing."""
+    patches = torch.nn.functional.pixel_unshuffle(latent, 2)[0]
+    tokens, places = patches.flatten(1).T, torch.cartesian_prod(*map(torch.arange, (1, *patches.shape[1:])))
+    noise = tokens.flip(1)
+    return block(tokens + noise, {"positions": places, "sample_index": torch.zeros(len(tokens))}) - noise
 
 
 def test_the_ranks_compare_afresh_after_torchrun_has_restarted_them(tmp_path):

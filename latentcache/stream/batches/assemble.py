@@ -11,20 +11,24 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, pixel_unshuffle
 
 from latentcache.cache.buffers import aligned, gather
-from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.errors import LatentCacheError
-from latentcache.sizes import Size
+from latentcache.sizes import Bucket
 from latentcache.stream.batches.companions import FEATURE_TENSOR
 from latentcache.stream.batches.images import ABSENT, CROP_TOP_LEFT, FLIPPED, ORIGINAL_SIZE, TARGET_SIZE, TIME_IDS
 from latentcache.stream.batches.load import Load
+from latentcache.stream.batches.packing import describe_tokens, to_tokens
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.batches.stored import TORCH_DTYPES, SlotValue
 from latentcache.stream.options import Batch, BatchOptions
 from latentcache.stream.order.permutations import draw
+from latentcache.stream.order.schedule import Step
 
 _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
 # Views are taken in numpy where they can be: each call to torch gives up the interpreter lock.
 _NUMPY = {"F16": "<f2", "F32": "<f4", "U8": "u1"}
+_CONDITION_MASK_CHANNELS = 4  # Wan's, which say what frames are given
+_PACKED = {"latents": "tokens", "pair_latents": "pair_tokens", "image_condition": "image_condition", "masks": "masks"}
 _VALUES_AT_ONCE = 2 << 20
 _LARGE = 32 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
 
@@ -32,11 +36,11 @@ InPlace = Callable[[Tensor], Tensor]
 Picked = slice | np.ndarray
 
 
-class BatchRange(NamedTuple):
-    """One batch of a load."""
+class _Stretch(NamedTuple):
+    """A segment's samples in its load."""
 
     samples: slice
-    bucket: Size
+    bucket: Bucket
 
 
 class Assembler:
@@ -46,24 +50,35 @@ class Assembler:
         self._schema, self._device, self._dtype = schema, options.device, options.dtype
         self._on_cpu, self._pinned = self._device.type == "cpu", self._device.type == "cuda"
         self._fold = schema.normalisation.fold
+        self._patch = options.pack_patch and options.pack_patch // self._fold
         self._shift, self._scale = (
             self._constant(schema.normalisation.shift),
             self._constant(schema.normalisation.scale),
         )
         self._shifted = any(schema.normalisation.shift)
 
-    def assemble(self, load: Load, ranges: Sequence[BatchRange]) -> Iterator[Batch]:
-        """The batches of a load, in order."""
-        waiting: dict[Size, deque[slice]] = defaultdict(deque)
-        made: dict[Size, deque[Tensor]] = defaultdict(deque)
-        for samples, bucket in ranges:
-            waiting[bucket].append(samples)
-        for samples, bucket in ranges:
-            if not made[bucket]:
-                made[bucket].extend(self._next_latents(load, waiting[bucket], bucket))
-            yield self._batch(load, samples, bucket, made[bucket].popleft())
+    def assemble(self, load: Load, steps: Sequence[Step]) -> Iterator[tuple[slice, Batch]]:
+        """The batches of a load, in order, each with its samples."""
+        waiting: dict[Bucket, deque[slice]] = defaultdict(deque)
+        made: dict[Bucket, deque[Tensor]] = defaultdict(deque)
+        by_step, start = [list[_Stretch]() for _ in steps], 0
+        for step, stretches in zip(steps, by_step, strict=True):
+            for segment in step.segments:
+                stretch = _Stretch(slice(start, start + segment.size), self._schema.buckets[segment.bucket])
+                stretches.append(stretch)
+                waiting[stretch.bucket].append(stretch.samples)
+                start += segment.size
+        for stretches in by_step:
+            parts = []
+            for samples, bucket in stretches:
+                if not made[bucket]:
+                    made[bucket].extend(self._next_latents(load, waiting[bucket], bucket))
+                parts.append(self._shaped(load, samples, bucket, made[bucket].popleft()))
+            samples = slice(stretches[0].samples.start, stretches[-1].samples.stop)
+            shaped = self._pack(parts, self._patch) if self._patch else parts[0]
+            yield samples, self._unshaped(load, samples) | shaped
 
-    def _next_latents(self, load: Load, waiting: deque[slice], bucket: Size) -> Sequence[Tensor]:
+    def _next_latents(self, load: Load, waiting: deque[slice], bucket: Bucket) -> Sequence[Tensor]:
         """The latents of a bucket's next batch, and on the CPU of several if they are small.
 
         Each call into torch passes the interpreter lock to the reading thread and back, which costs more than the
@@ -77,39 +92,62 @@ class Assembler:
         # "Unsafe" parts are tensors of their own to autograd, so changing one batch in place leaves the others valid.
         return latents.unsafe_split_with_sizes([len(batch) for batch in batches]) if count > 1 else [latents]
 
-    def _batch(self, load: Load, samples: slice, bucket: Size, latents: Tensor) -> Batch:
+    def _shaped(self, load: Load, samples: slice, bucket: Bucket, latents: Tensor) -> Batch:
+        """All whose shape depends on the bucket."""
+        batch: Batch = {"latents": latents}
+        if PAIR in load.starts:
+            batch["pair_latents"] = self._latents(load, samples, bucket, PAIR, PAIR_LOGVAR)
+        if CONDITION in load.starts:
+            condition = self._latents(load, samples, bucket, CONDITION, None)
+            is_given = condition.new_zeros(len(condition), _CONDITION_MASK_CHANNELS, *condition.shape[2:])
+            is_given[:, :, 0] = 1
+            batch["image_condition"] = torch.cat([is_given, condition], dim=1)
+        if MASK in load.starts:
+            masks = self._stack(load, samples, bucket, MASK).div_(255)
+            batch["masks"] = (avg_pool2d(masks, self._fold) if self._fold > 1 else masks).to(self._dtype)
+        if load.features:
+            batch["features"] = {name: self._feature(values[samples], name) for name, values in load.features.items()}
+        return batch
+
+    def _pack(self, parts: list[Batch], patch: int) -> Batch:
+        latents = [part["latents"] for part in parts]
+        shapes, counts = [(1, *each.shape[2:])[-3:] for each in latents], list(map(len, latents))
+        described = describe_tokens(shapes, counts, patch)
+        batch: Batch = {name: self._send(torch.from_numpy(values)) for name, values in described.items()}
+        batch["max_seqlen"], batch["patch"] = int(np.diff(described["cu_seqlens"]).max()), patch
+        batch["shapes"] = torch.from_numpy(np.repeat(shapes, counts, axis=0))
+        for name in parts[0].keys() & _PACKED.keys():
+            # A clip has one mask for all its frames.
+            whole = [part[name].expand(-1, -1, *part["latents"].shape[2:]) for part in parts]
+            batch[_PACKED[name]] = torch.cat([to_tokens(each, patch) for each in whole])
+        if names := parts[0].get("features"):
+            batch["features"] = {name: [row for part in parts for row in part["features"][name]] for name in names}
+        return batch
+
+    def _unshaped(self, load: Load, samples: slice) -> Batch:
         geometry = load.geometry[samples]
-        small = {
-            "weights": load.weights[samples].copy(),
+        small = {name: values[samples].copy() for name, values in load.numbers.items()} | {
             "original_size": geometry[:, ORIGINAL_SIZE].copy(),
             "crop_top_left": geometry[:, CROP_TOP_LEFT].copy(),
             "target_size": geometry[:, TARGET_SIZE].copy(),
             "time_ids": geometry[:, TIME_IDS].astype(np.float32),
             "flipped": geometry[:, FLIPPED].astype(bool),
         }
-        batch: Batch = {"latents": latents}
-        batch |= {name: values[samples] for name, values in load.strings.items()}
+        batch: Batch = {name: values[samples] for name, values in load.strings.items()}
         batch |= {name: self._send(torch.from_numpy(values)) for name, values in small.items()}
         batch["model"] = self._schema.model
-        if PAIR in load.starts:
-            batch["pair_latents"] = self._latents(load, samples, bucket, PAIR, PAIR_LOGVAR)
-        if MASK in load.starts:
-            masks = self._stack(load, samples, bucket, MASK).div_(255)
-            batch["masks"] = (avg_pool2d(masks, self._fold) if self._fold > 1 else masks).to(self._dtype)
         if load.metadata:
             batch["metadata"] = {name: values[samples] for name, values in load.metadata.items()}
-        if load.features:
-            batch["features"] = {name: self._feature(values[samples], name) for name, values in load.features.items()}
         if load.embeddings:
             names = self._schema.empty_text.layout
             batch = {name: self._text(load.embeddings[samples], name) for name in names} | batch
         return batch
 
-    def _latents(self, load: Load, samples: Picked, bucket: Size, mean: str, logvar: str) -> Tensor:
+    def _latents(self, load: Load, samples: Picked, bucket: Bucket, mean: str, logvar: str | None) -> Tensor:
         if logvar not in load.starts and self._fold == 1:
             return self._stack(load, samples, bucket, mean, then=self._normalise).to(self._dtype)
         latents = self._stack(load, samples, bucket, mean)
-        if logvar in load.starts:
+        if logvar and logvar in load.starts:
             seeds = draw(load.noise[samples], int(mean == PAIR)).tolist()
             self._add_noise(latents, self._stack(load, samples, bucket, logvar), seeds)
         return self._normalise(pixel_unshuffle(latents, self._fold) if self._fold > 1 else latents).to(self._dtype)
@@ -126,10 +164,10 @@ class Assembler:
         return (folded.sub_(self._shift) if self._shifted else folded).mul_(self._scale)
 
     def _stack(
-        self, load: Load, samples: Picked, bucket: Size, name: str, then: InPlace = lambda tensor: tensor
+        self, load: Load, samples: Picked, bucket: Bucket, name: str, then: InPlace = lambda tensor: tensor
     ) -> Tensor:
         """One kind of tensor for a batch, as float32 on the device."""
-        dtype, shape = expected = self._schema.stored(name, bucket)
+        dtype, shape = expected = self._schema.stacked(name, bucket)
         starts, length = load.starts[name][samples], expected.length
         start_list = starts.tolist()
         if length < _LARGE and ABSENT not in start_list:
@@ -184,4 +222,4 @@ class Assembler:
 
     def _constant(self, values: tuple[float, ...]) -> Tensor:
         tensor = torch.tensor(values, dtype=torch.float32, device=self._device)
-        return tensor.view(-1, 1, 1)
+        return tensor.view(-1, 1, 1, 1) if self._schema.frame_factor else tensor.view(-1, 1, 1)

@@ -8,12 +8,14 @@ import numpy as np
 from latentcache.cache import Cache, Column, tables
 from latentcache.cache.column import CAPTION, FEATURE, TEXT
 from latentcache.cache.rows import LocatedShard
+from latentcache.cache.sample import CONDITION
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.stream.batches.fields import CaptionFields
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 
 _DEFAULT_TEXT = "text"
+_IMAGE_EMBEDS = "image_embeds"  # the feature that is a part of Wan 2.1's image condition
 
 
 class ServedColumn:
@@ -58,7 +60,10 @@ def lack(cache: Cache, column: Column, which: str) -> LatentCacheError:
 
 def choose_features(mix: Mix, options: BatchOptions) -> dict[str, ServedColumn]:
     chosen = {}
-    for name in options.features:
+    is_conditioned = all(
+        CONDITION in each.snapshot.kinds and each.snapshot.column(_IMAGE_EMBEDS) for each in mix.caches
+    )
+    for name in dict.fromkeys([*options.features, *[_IMAGE_EMBEDS] * is_conditioned]):
         columns = [_feature(cache, name) for cache in mix.caches]
         for cache, column in zip(mix.caches, columns, strict=True):
             if column.recipe != columns[0].recipe:

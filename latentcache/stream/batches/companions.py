@@ -12,7 +12,6 @@ from latentcache.cache.ranges import Map
 from latentcache.cache.spans import Scattered
 from latentcache.cache.tensors import Layout, TensorEntry
 from latentcache.errors import LatentCacheError
-from latentcache.sizes import Size
 from latentcache.stream.batches.columns import ServedColumn
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.batches.slots import find_slots, locate, read_firsts, read_slots
@@ -55,7 +54,7 @@ class CompanionReader:
         found = self._values(served, positions, lambda *_: variant[positions], _is_feature)
         blanks = {buckets[position]: SlotValue(value.layout) for position, value in found.items()}
         for bucket in set(buckets) - blanks.keys():
-            blanks[bucket] = self._blank_feature(served, self._mix.buckets[bucket])
+            blanks[bucket] = self._blank_feature(served, bucket)
         return [found.get(position) or blanks[bucket] for position, bucket in enumerate(buckets)]
 
     def _accompanied(self, served: ServedColumn, wanted: np.ndarray) -> np.ndarray:
@@ -89,10 +88,9 @@ class CompanionReader:
             key = self._images.rows["key"][self._span[position]].tobytes()
             self.lacking[position] = served.lack(self._shard[position], key.hex())
 
-    def _blank_feature(self, served: ServedColumn, bucket: Size) -> SlotValue:
+    def _blank_feature(self, served: ServedColumn, bucket: int) -> SlotValue:
         """Zeros for a damaged sample, shaped like the feature of another in its bucket, or else in any."""
-        elsewhere = (self._mix.shards["width"] != bucket.width) | (self._mix.shards["height"] != bucket.height)
-        shards = np.argsort(elsewhere, kind="stable")
+        shards = np.argsort(self._mix.bucket_of != bucket, kind="stable")
         for shard in shards[served.table["size"][shards] > 0][:_PROBED_SHARDS].tolist():
             if values := read_firsts(served.companion(shard), _PROBED_ROWS, _is_feature)[1]:
                 return SlotValue(values[0].layout)

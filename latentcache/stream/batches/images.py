@@ -43,6 +43,7 @@ class Images:
         # By position:
         self.variant = np.zeros(len(span), np.int64)
         self.geometry = np.zeros((len(span), FLIPPED + 1), np.int64)
+        self.fps, self.frame_start = (spans.rows[name][span] for name in ("fps", "frame_start"))
         self.starts = {kind: np.full(len(span), ABSENT) for kind in schema.names}  # in the buffer
         # By span:
         self.paths, self.ids = [""] * len(spans.rows), hexadecimal(spans.rows["content"])
@@ -139,6 +140,9 @@ class Images:
         first_crop = np.cumsum(found.variants) - found.variants
         sizes = found.sizes[own]
         self._set_geometry(positions, sizes[:, :2], sizes[:, 2:], found.crops[first_crop[own] + variant])
+        for position, sample in zip(positions, own, strict=True) if self._schema.frame_factor else ():
+            if clip := parse_description(texts[sample]):
+                self.fps[position], self.frame_start[position] = clip.fps, clip.frame_start
 
     def _find_in_headers(self, positions: np.ndarray) -> None:
         spans = self._spans

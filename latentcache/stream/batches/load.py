@@ -43,7 +43,7 @@ class Load:
     buffer: np.ndarray
     strings: dict[str, list[str]]  # captions, keys, ids, paths, subsets, sources
     geometry: np.ndarray
-    weights: np.ndarray
+    numbers: dict[str, np.ndarray]  # weights; for clips also fps and frame_start
     noise: np.ndarray  # seeds for the posterior
     starts: dict[str, np.ndarray]  # of each kind of tensor in the buffer
     metadata: dict[str, list[object]]
@@ -93,11 +93,14 @@ class Loader:
             "subsets": _pick(self._subsets, subset),
             "sources": _pick(schema.sources, subset),
         }
+        numbers = {"weights": np.where(is_damaged, 0, samples.real).astype(np.float32)}
+        if schema.frame_factor:
+            numbers |= {"fps": images.fps.astype(np.float32), "frame_start": images.frame_start.astype(np.int64)}
         return Load(
             buffer=spans.buffer,
             strings=strings,
             geometry=images.geometry,
-            weights=np.where(is_damaged, 0, samples.real).astype(np.float32),
+            numbers=numbers,
             noise=draw(bits, _NOISE),
             starts=images.starts,
             metadata={name: values[name] for name in self._options.metadata},

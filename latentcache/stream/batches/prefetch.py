@@ -8,14 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
 from functools import partial
-from itertools import accumulate, islice, repeat
+from itertools import islice, repeat
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from latentcache.cache.buffers import Buffers
 from latentcache.storage.retries import give_up_when
-from latentcache.stream.batches.assemble import Assembler, BatchRange
+from latentcache.stream.batches.assemble import Assembler
 from latentcache.stream.batches.load import DamagedSample, Load, Loader
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.options import BatchOptions, PrefetchOptions
@@ -66,9 +66,10 @@ def prefetch(
         assembler = Assembler(schema, batch_options)
 
         def load(steps: list[Step]) -> tuple[list[Step], Load]:
-            return steps, loader.load(schedule.samples(steps, rank))
+            return steps, loader.load(schedule.samples(steps))
 
-        groups = _groups(schedule, position, load_bytes, (schedule.mix.sample_bytes + schema.companion_bytes).tolist())
+        sample_bytes = (schedule.mix.sample_bytes + schema.companion_bytes).tolist()
+        groups = _groups(schedule.steps(position, rank), load_bytes, sample_bytes)
         loads = _ahead(threads(loads_ahead), load, groups, loads_ahead)
         ready = _batches(loads, schedule, loader, assembler, batch_options)
         if batch_options.transform or batch_options.device.type != "cpu":
@@ -85,13 +86,14 @@ def _shut_down(pool: ThreadPoolExecutor) -> None:
     pool.shutdown(wait=not inside, cancel_futures=True)
 
 
-def _groups(schedule: Schedule, position: Position, load_bytes: int, sample_bytes: list[float]) -> Iterator[list[Step]]:
+def _groups(steps: Iterable[Step], load_bytes: int, sample_bytes: list[float]) -> Iterator[list[Step]]:
     """Steps to load together. The more there are, the more of a block is read in one request."""
     group: list[Step] = []
     group_bytes, most_steps = 0.0, 1
-    for step in schedule.steps(position):
+    for step in steps:
         group.append(step)
-        group_bytes += step.size * sample_bytes[step.bucket]
+        for segment in step.segments:
+            group_bytes += segment.size * sample_bytes[segment.bucket]
         if group_bytes >= load_bytes or len(group) == most_steps or step.last:
             yield group
             most_steps = len(group) * _GROWTH
@@ -106,9 +108,7 @@ def _batches(
     options: BatchOptions,
 ) -> Iterator[Ready]:
     for steps, load in loads:
-        ends = zip(steps, accumulate(step.size for step in steps), strict=True)
-        ranges = [BatchRange(slice(end - step.size, end), schedule.mix.buckets[step.bucket]) for step, end in ends]
-        for step, (samples, _), batch in zip(steps, ranges, assembler.assemble(load, ranges), strict=True):
+        for step, (samples, batch) in zip(steps, assembler.assemble(load, steps), strict=True):
             for position in range(samples.start, samples.stop) if load.lacking else ():
                 if position in load.lacking:
                     raise load.lacking[position]

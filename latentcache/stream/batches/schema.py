@@ -9,11 +9,11 @@ import numpy as np
 
 from latentcache.cache import Cache, index, layout
 from latentcache.cache.damage import damage
-from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.cache.tensors import ITEM_BYTES, Layout
 from latentcache.checks import check_choice
 from latentcache.errors import UsageError
-from latentcache.sizes import Size
+from latentcache.sizes import Bucket
 from latentcache.stream.batches.columns import ServedColumn, choose_features, choose_text, lack
 from latentcache.stream.batches.fields import FieldReader
 from latentcache.stream.batches.slots import read_firsts
@@ -24,19 +24,11 @@ from latentcache.stream.order.mix import Mix
 _LATENT_DTYPES = {"float16": "F16", "float32": "F32"}
 
 
-class Shape(NamedTuple):
-    """Of one sample's tensor."""
-
-    channels: int
-    height: int
-    width: int
-
-
 class StoredTensor(NamedTuple):
     """What a shard must hold for one of a sample's tensors."""
 
     dtype: str  # as safetensors names it
-    shape: Shape
+    shape: tuple[int, ...]
 
     @property
     def length(self) -> int:
@@ -48,7 +40,13 @@ class BatchSchema:
         cache = mix.caches[0]
         _require_alike(mix.caches)
         self.model, self.normalisation = _choose_model(mix.caches, options.model), cache.snapshot.normalisation
+        self.frame_factor = max(each.snapshot.frame_factor for each in mix.caches)  # 0 unless batches are of clips
         self._read_recipe(cache, mix)
+        if options.pack_patch and options.pack_patch % self.normalisation.fold:
+            raise UsageError(
+                f"The latents of {self.model} come folded by {self.normalisation.fold}, so a pack's patch_size must be "
+                f"a multiple of that, not {options.pack_patch}."
+            )
         sampled = options.posterior == "sample"
         if sampled and not cache.snapshot.recipe.get("logvar"):
             raise UsageError(
@@ -59,6 +57,7 @@ class BatchSchema:
         self.has_masks = np.array([MASK in each.snapshot.kinds for each in mix.caches])
         paired, masked = PAIR in cache.snapshot.kinds, self.has_masks.any()
         is_read = {LATENT: True, LOGVAR: sampled, PAIR: paired, PAIR_LOGVAR: paired and sampled, MASK: masked}
+        is_read[CONDITION] = CONDITION in cache.snapshot.kinds
         self.names = [name for name in is_read if is_read[name]]
         self.sources = _name_sources(mix)
 
@@ -84,23 +83,27 @@ class BatchSchema:
     def _fits(self, mix: Mix) -> bool:
         shift, scale, fold = self.normalisation.shift, self.normalisation.scale, self.normalisation.fold
         constants_fit = {len(shift), len(scale)} <= {1, self.channels * fold**2}
-        sides_divide = all(side % (self.factor * fold) == 0 for bucket in mix.buckets for side in bucket)
+        sides_divide = all(side % (self.factor * fold) == 0 for bucket in mix.buckets for side in bucket.size)
+        has_time = self.frame_factor > 0 or all(bucket.frames == 1 for bucket in mix.buckets)
         samples_have_room = all(
             self.stored(LATENT, bucket).length <= min(sample_bytes, index.MAX_SAMPLE_BYTES)
             for bucket, sample_bytes in zip(mix.buckets, mix.sample_bytes.tolist(), strict=True)
         )
-        return constants_fit and sides_divide and samples_have_room
+        return constants_fit and sides_divide and has_time and samples_have_room
 
-    def stored(self, name: str, bucket: Size) -> StoredTensor:
-        height, width = bucket.height // self.factor, bucket.width // self.factor
-        if name == MASK:
-            return StoredTensor("U8", Shape(1, height, width))
-        return StoredTensor(self._dtype, Shape(self.channels, height, width))
+    def stored(self, name: str, bucket: Bucket) -> StoredTensor:
+        shape = bucket.latent_shape(self.channels, self.factor, self.frame_factor)
+        return StoredTensor("U8", (1, *shape[-2:])) if name == MASK else StoredTensor(self._dtype, shape)
 
-    def shape(self, bucket: Size) -> Shape:
+    def stacked(self, name: str, bucket: Bucket) -> StoredTensor:
+        """As a batch has it, before any fold. Among clips, a still and a mask have one frame."""
+        dtype, shape = self.stored(name, bucket)
+        return StoredTensor(dtype, (shape[0], 1, *shape[1:]) if self.frame_factor and len(shape) == 3 else shape)
+
+    def shape(self, bucket: Bucket) -> tuple[int, ...]:
         """The shape of one normalised latent."""
-        fold = self.normalisation.fold
-        return Shape(self.channels * fold**2, bucket.height // self.factor // fold, bucket.width // self.factor // fold)
+        fold, (channels, *frames, height, width) = self.normalisation.fold, self.stacked(LATENT, bucket).shape
+        return channels * fold**2, *frames, height // fold, width // fold
 
     def fits_text(self, layout: Layout) -> bool:
         """Whether an embedding can share a batch with the empty caption's: only first axes may differ."""
@@ -125,7 +128,8 @@ def _require_alike(caches: Sequence[Cache]) -> None:
 
 def _what_must_match(cache: Cache) -> dict[str, object]:
     snapshot = cache.snapshot
-    return {**snapshot.recipe, "normalisation": snapshot.normalisation, "pairs": PAIR in snapshot.kinds}
+    extras = {"pairs": PAIR in snapshot.kinds, "image conditions": CONDITION in snapshot.kinds}
+    return {**snapshot.recipe, "normalisation": snapshot.normalisation, **extras}
 
 
 def _choose_model(caches: Sequence[Cache], asked: str | None) -> str:

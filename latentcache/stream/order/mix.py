@@ -8,7 +8,7 @@ import numpy as np
 from latentcache.cache import Cache
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest
-from latentcache.sizes import Size
+from latentcache.sizes import Bucket
 from latentcache.stream.options import SelectionOptions
 from latentcache.stream.order.matches import Matches
 from latentcache.stream.order.permutations import draw, permute, permute_blocks, permute_lanes
@@ -54,7 +54,7 @@ class Mix:
         rates = rates_of(self.subsets, samples_in_subset, selection)
         in_read_subset = (rates * samples_in_subset > 0)[subset_of]
 
-        by_part = np.lexsort((subset_of, shards["height"], shards["width"]))
+        by_part = np.lexsort((subset_of, shards["frames"], shards["height"], shards["width"]))
         self._selected = selected = by_part[(in_read_subset & (counts > 0))[by_part]]
         if not len(selected):
             raise _nothing_selected(self.caches, selection, int(counts.sum()))
@@ -64,7 +64,8 @@ class Mix:
         self._first_sample = _starts(self.counts)
         self.matches_fingerprint = matches.fingerprint(np.flatnonzero(in_read_subset)) if matches else ""
 
-        self._bucket_shards = _changes(self.shards["width"], self.shards["height"])  # the first of each bucket
+        self._bucket_shards = _changes(*(self.shards[side] for side in Bucket._fields))  # the first of each bucket
+        self.bucket_of = np.searchsorted(self._bucket_shards, np.arange(len(selected)), "right") - 1
         self._measure_buckets(self._bucket_shards)
         self._lay_out_parts(self._bucket_shards, rates)
 
@@ -74,14 +75,14 @@ class Mix:
         return np.add.reduceat(totals.astype(float), self._bucket_shards) / samples
 
     def _measure_buckets(self, bucket_shards: np.ndarray) -> None:
-        self.buckets = [Size(*sides) for sides in self.shards[["width", "height"]][bucket_shards].tolist()]
+        self.buckets = [Bucket(*sides) for sides in self.shards[list(Bucket._fields)][bucket_shards].tolist()]
         samples = np.add.reduceat(self.counts, bucket_shards)
         self.sample_bytes = self.mean_by_bucket(self.shards["size"])
         longest_block = np.minimum(BLOCK_BYTES // self.sample_bytes, samples // MIN_BLOCKS)
         self.blocks = np.where(samples < SMALL_BUCKET, 1, longest_block).clip(1, BLOCK_SAMPLES).astype(np.int64)
 
     def _lay_out_parts(self, bucket_shards: np.ndarray, rates: np.ndarray) -> None:
-        part_shards = _changes(self.shards["width"], self.shards["height"], self.subset_of)
+        part_shards = _changes(self.bucket_of, self.subset_of)
         part_subset = self.subset_of[part_shards]
         self._part_first_sample = self._first_sample[part_shards]
         self._part_count = np.add.reduceat(self.counts, part_shards)

@@ -24,9 +24,10 @@ class MixedSubset(NamedTuple):
         return f"{self.label}/{self.subset.name}" if self.label else self.subset.name
 
     def answers_to(self, name: str) -> bool:
-        names = [*self.subset.names]
+        resolution = f"@{self.subset.resolution}"
+        names = [*self.subset.names, resolution]
         if self.label:
-            names += [self.label, *(f"{self.label}/{own}" for own in self.subset.names)]
+            names += [self.label, self.label + resolution, *(f"{self.label}/{own}" for own in self.subset.names)]
         return name in names
 
 

@@ -1,60 +1,18 @@
-"""Properties of the schedule, on shard tables with no files behind them."""
+"""Properties of the schedule in which all ranks share a bucket."""
 
 from collections import Counter
-from types import SimpleNamespace
+from itertools import islice
 
 import numpy as np
 import pytest
 
-from latentcache.cache import Shard, Subset, tables
-from latentcache.stream.options import ScheduleOptions, SelectionOptions
-from latentcache.stream.order.mix import Mix
-from latentcache.stream.order.schedule import Position, Schedule
+from latentcache.stream.order.schedule import Position
+from tests.stream.order.schedules import everything, global_batches, mix_of, real, schedule_of
 
 
-def mix_of(parts, shard_samples=50, repeats=None):
-    """`parts` are (count, bucket number, repeats)."""
-    rows = [
-        tables.shard_row(Shard("", "", count, 1, 4096 * count, b""), subset, (16 * (bucket + 1), 16))
-        for subset, (total, bucket, _) in enumerate(parts)
-        for count in np.diff([*range(0, total, shard_samples), total])
-    ]
-    subsets = [Subset(str(number), str(number), part[2], 16) for number, part in enumerate(parts)]
-    cache = SimpleNamespace(shards=np.array(rows, tables.SHARDS), snapshot=SimpleNamespace(subsets=subsets))
-    return Mix({"": cache}, SelectionOptions(subsets=None, repeats=repeats, weights=None, validation=False))
-
-
-def schedule_of(mix, batch_size, world_size=1, **options):
-    defaults = {"token_budget": None, "patch_size": 2, "seed": 0, "shuffle": True, "leftovers": None}
-    defaults |= {"run_length": 1, "largest_first": False}
-    return Schedule(mix, ScheduleOptions(batch_size=batch_size, **defaults | options), world_size, 8)
-
-
-def global_batches(schedule, steps):
-    """For each step, the (shard, row, repeat, real) of every sample, rank after rank."""
-    batches = [[] for _ in steps]
-    for rank in range(schedule.world_size if steps else 0):
-        samples = schedule.samples(steps, rank)
-        assert np.array_equal(
-            schedule.mix.shards["width"][samples.places.shard], np.array(schedule.mix.buckets)[samples.bucket, 0]
-        )
-        entries = iter(zip(*(column.tolist() for column in (*samples.places, samples.real)), strict=True))
-        for batch, step in zip(batches, steps, strict=True):
-            batch += [next(entries) for _ in range(step.size)]
-    return batches
-
-
-def real(batches):
-    return [entry[:3] for batch in batches for entry in batch if entry[3]]
-
-
-def everything(mix):
-    return sorted(
-        (shard, row, repeat)
-        for shard, count in enumerate(mix.shards["count"].tolist())
-        for row in range(count)
-        for repeat in range(mix.subsets[mix.subset_of[shard]].subset.repeats)
-    )
+def bucket_of(step):
+    [segment] = step.segments
+    return segment.bucket
 
 
 def random_case(seed):
@@ -77,13 +35,13 @@ def random_case(seed):
 def test_an_epoch_is_even_and_complete(seed):
     _, mix, batch_size, world_size, options = random_case(seed)
     schedule, start = schedule_of(mix, batch_size, world_size, **options), Position(seed % 3)
-    steps = list(schedule.steps(start))
-    batches, run_length = global_batches(schedule, steps), options["run_length"]
+    steps = list(schedule.steps(start, 0))
+    batches, run_length = global_batches(schedule, start), options["run_length"]
     seen = real(batches)
     assert len(steps) == schedule.length(start) and len(steps) % run_length == 0
-    assert all(step.bucket == steps[n - n % run_length].bucket for n, step in enumerate(steps))
+    assert all(bucket_of(step) == bucket_of(steps[n - n % run_length]) for n, step in enumerate(steps))
     assert [step.real for step in steps] == [len(real([batch])) for batch in batches]
-    assert {(step.bucket, step.size) for step in steps} == set(schedule.step_sizes(start))
+    assert {(bucket_of(step), step.size) for step in steps} == set(schedule.step_sizes(start))
     if options["leftovers"] == "drop":
         runs = [size * world_size * run_length for size in schedule.batch_sizes]
         assert len(set(seen)) == len(seen) == sum(map(len, batches)) == sum(mix.totals - mix.totals % runs)
@@ -91,8 +49,8 @@ def test_an_epoch_is_even_and_complete(seed):
         assert sorted(seen) == everything(mix)
         assert schedule.padding() == pytest.approx(1 - len(seen) / sum(map(len, batches)))
     if options["largest_first"] and steps:
-        assert max(step.size * mix.buckets[step.bucket][0] for step in steps) in {
-            step.size * mix.buckets[step.bucket][0] for step in steps[:run_length]
+        assert max(step.size * mix.buckets[bucket_of(step)][0] for step in steps) in {
+            step.size * mix.buckets[bucket_of(step)][0] for step in steps[:run_length]
         }
 
 
@@ -101,30 +59,30 @@ def test_resuming_anywhere_with_any_ranks_and_batch(seed):
     rng, mix, batch_size, world_size, options = random_case(seed)
     options |= {"token_budget": None, "leftovers": "pad" if seed % 2 else "short"}
     schedule = schedule_of(mix, batch_size, world_size, **options)
-    steps = list(schedule.steps(Position(0)))
-    batches, cut = global_batches(schedule, steps), int(rng.integers(len(steps))) + 1
+    steps = list(schedule.steps(Position(0), 0))
+    batches, cut = global_batches(schedule, Position(0)), int(rng.integers(len(steps))) + 1
     position = steps[cut - 1].after
-    assert list(schedule.steps(position)) == steps[cut:]
+    assert list(schedule.steps(position, 0)) == steps[cut:]
 
     swapped = schedule_of(mix, world_size, batch_size, **options)  # the same global batch
-    rest = global_batches(swapped, list(swapped.steps(position)))
+    rest = global_batches(swapped, position)
     assert [real([batch]) for batch in rest] == [real([batch]) for batch in batches[cut:]]
     assert options["leftovers"] == "short" or rest == batches[cut:]
 
     other = schedule_of(mix, int(rng.integers(1, 9)), int(rng.integers(1, 5)), **options)
-    steps = list(other.steps(position))
+    steps = list(other.steps(position, 0))
     assert other.length(position) == cut + len(steps)
-    assert sorted(real(batches[:cut]) + real(global_batches(other, steps))) == everything(mix)
+    assert sorted(real(batches[:cut]) + real(global_batches(other, position))) == everything(mix)
 
 
 def test_one_sample_on_64_ranks():
     schedule = schedule_of(mix_of([(1, 0, 1)]), 2, 64)
-    (batch,) = global_batches(schedule, list(schedule.steps(Position(0))))
+    (batch,) = global_batches(schedule, Position(0))
     assert len(batch) == 128 and real([batch]) == [(0, 0, 0)]
 
 
 def epoch(schedule, number):
-    return real(global_batches(schedule, list(schedule.steps(Position(number)))))
+    return real(global_batches(schedule, Position(number)))
 
 
 def test_drop_leaves_out_other_samples_in_each_epoch():
@@ -142,7 +100,7 @@ def test_a_fraction_of_a_repeat_takes_turns_over_the_whole_subset(count):
 
 def test_buckets_are_interleaved_in_proportion():
     schedule = schedule_of(mix_of([(9000, 0, 1), (3000, 1, 1)]), 4)
-    buckets = np.array([step.bucket for step in schedule.steps(Position(0))])
+    buckets = np.array([bucket_of(step) for step in schedule.steps(Position(0), 0)])
     assert np.abs(buckets.reshape(6, -1).mean(axis=1) - 0.25).max() < 0.07
     assert np.mean(buckets[1:] != buckets[:-1]) == pytest.approx(2 * 0.25 * 0.75, abs=0.04)
 
@@ -169,7 +127,7 @@ def test_a_class_sorted_cache_gives_batches_about_as_mixed_as_a_true_shuffle(cou
 def test_a_block_stays_with_one_rank_at_any_scale():
     mix = mix_of([(100_000_000, 0, 1)], 25_000)
     schedule = schedule_of(mix, 3, 1024)
-    steps = [step for step, _ in zip(schedule.steps(Position(0)), range(64), strict=False)]
-    shard, row, _ = schedule.samples(steps, 777).places
+    steps = list(islice(schedule.steps(Position(0), 777), 64))
+    shard, row, _ = schedule.samples(steps).places
     samples = np.sort(shard * 25_000 + row)
     assert len(samples) == 192 and np.count_nonzero(np.diff(samples) > 1) < 7

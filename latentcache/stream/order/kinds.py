@@ -1,0 +1,13 @@
+"""The kind of schedule that a stream's options ask for."""
+
+from latentcache.stream.options import ScheduleOptions
+from latentcache.stream.order.own_bucket import OwnBucketSchedule
+from latentcache.stream.order.packs import PackSchedule
+from latentcache.stream.order.same_bucket import SameBucketSchedule
+from latentcache.stream.order.schedule import Schedule
+
+
+def schedule_kind(options: ScheduleOptions) -> type[Schedule]:
+    if options.pack:
+        return PackSchedule
+    return SameBucketSchedule if options.same_bucket else OwnBucketSchedule

@@ -1,0 +1,175 @@
+"""Steps in which each rank has a bucket of its own.
+
+Buckets whose batches cost about the same form a tier, and a step deals the ranks batches of one tier. What the tiers
+have left over is pooled by cost, so that only one step lacks batches.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from latentcache.stream.order.permutations import draw
+from latentcache.stream.order.schedule import Position, Schedule, Segment, Step, StepSize, divide_up
+
+# Saved states rely on these. In a tier, the tokens of two batches differ by at most the first ratio, and the cost of a
+# token by the second: attention doubles it at about so many tokens in a sample.
+_TOKENS_RATIO, _TOKEN_COST_RATIO, _ATTENTION_TOKENS = 1.08, 1.25, 16_384
+_TIER, _DEAL, _TURN = range(3)  # independent uses of a step's random bits
+
+
+class OwnBucketSchedule(Schedule):
+    def length(self, position: Position) -> int:
+        left = self._by_tier(self._batches_left(self._cursors(position)))
+        if position.run_left:
+            room = position.run_left * self.world_size
+            left -= _first(room, self._on_offer(left, position.bucket), self._turn(position.epoch))
+        return position.step + position.run_left + int(self._runs(left).sum()) * self.options.run_length
+
+    def steps(self, position: Position, rank: int) -> Iterator[Step]:
+        epoch, step, run, run_left = position.epoch, position.step, position.bucket, position.run_left
+        cursors, lanes, length = np.array(self._cursors(position)), self._lanes(position), self.length(position)
+        while step < length:
+            bits, left = draw(self._steps_key(epoch), step), self._batches_left(cursors)
+            in_order = not self.options.shuffle or (step == 0 and self.options.largest_first)
+            left_by_tier = self._by_tier(left)
+            if not run_left:
+                run, run_left = self._choose(left_by_tier, bits, step), self.options.run_length
+            offered = self._on_offer(left_by_tier, run)
+            # The epoch's last run shares what is left evenly among its steps.
+            count = min(self.world_size, divide_up(int(offered.sum()), run_left))
+            buckets = self._deal(left, _first(count, offered, self._turn(epoch)), None if in_order else bits)
+            segment = self._segment(buckets, cursors, self._seat(buckets, rank, bits))
+            dealt = np.bincount(buckets, minlength=len(cursors)) * self._sizes
+            taken = np.minimum(dealt, self.mix.totals - cursors)
+            cursors += taken
+            step, run_left = step + 1, run_left - 1
+            after = Position(epoch, step, tuple(cursors.tolist()), lanes, run if run_left else 0, run_left)
+            yield Step([segment], int(taken.sum()), after, step == length)
+
+    def step_sizes(self, position: Position) -> list[StepSize]:
+        found = {self._filler} if self._empty_seats(position) > 0 else set()
+        for bucket, (cursor, size) in enumerate(zip(self._cursors(position), self.batch_sizes, strict=True)):
+            full, tail = divmod(self.totals[bucket] - cursor, size)
+            if full or (tail and self.leftovers == "pad"):
+                found.add(StepSize(bucket, size))
+            if tail and self.leftovers == "short":
+                found.add(StepSize(bucket, tail))
+        return sorted(found, key=self._by_pixels, reverse=True)
+
+    def padding(self) -> float:
+        tails = int((-self.mix.totals % self._sizes).sum()) if self.leftovers == "pad" else 0
+        spare = tails + max(self._empty_seats(Position(0)), 0) * self._filler.size
+        return spare / (spare + sum(self.totals))
+
+    def excluded(self) -> list[int]:
+        batches = self._batches_left(self._cursors(Position(0)))
+        return np.flatnonzero(batches * self.length(Position(0)) == 0).tolist()
+
+    def _batches_left(self, cursors: list[int] | np.ndarray) -> np.ndarray:
+        return self._whole(self.mix.totals - cursors, self._sizes)
+
+    def _by_tier(self, batches: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(batches[self._order], self._tier_starts)
+
+    def _runs(self, left: np.ndarray) -> np.ndarray:
+        """Those of each tier, and last those of the pooled leftovers."""
+        runs, leftovers = np.divmod(left, self._run_batches)
+        return np.append(runs, self._whole(leftovers.sum(), self._run_batches))
+
+    def _choose(self, left: np.ndarray, bits: int, step: int) -> int:
+        """The next run, in proportion to those that are left. A tier goes by its first bucket."""
+        runs = self._runs(left)
+        names = [*self._order[self._tier_starts].tolist(), len(self.totals)]
+        if step == 0 and self.options.largest_first and left[0]:
+            return names[0] if runs[0] or not runs[-1] else names[-1]
+        point = draw(bits, _TIER) % int(runs.sum()) if self.options.shuffle else 0
+        return names[np.searchsorted(np.cumsum(runs), point, "right")]
+
+    def _on_offer(self, left: np.ndarray, run: int) -> np.ndarray:
+        """The batches of each tier that a run may take."""
+        if run == len(self.totals):
+            return left % self._run_batches
+        return left * np.array([run in tier for tier in self._tiers])
+
+    def _turn(self, epoch: int) -> np.ndarray:
+        """The order in which the tiers give their leftovers. Where the last are dropped, each epoch drops others'."""
+        tiers, fixed = np.arange(len(self._tiers)), int(self.options.largest_first)
+        return np.append(tiers[:fixed], np.roll(tiers[fixed:], epoch)) if self.leftovers == "drop" else tiers
+
+    def _deal(self, left: np.ndarray, counts: np.ndarray, bits: int | None) -> np.ndarray:
+        """The buckets of so many batches from each tier: evenly spaced among those left, or without bits the first."""
+        in_tier = self._by_tier(left)
+        tier = np.repeat(np.arange(len(counts)), counts)
+        point = np.arange(len(tier)) - (np.cumsum(counts) - counts)[tier]
+        if bits is not None:
+            point = ((draw(bits, _DEAL) >> 1) % in_tier[tier] + point * in_tier[tier]) // counts[tier]
+        point += (np.cumsum(in_tier) - in_tier)[tier]
+        return self._order[np.searchsorted(np.cumsum(left[self._order]), point, "right")]
+
+    def _seat(self, buckets: np.ndarray, rank: int, bits: int) -> int:
+        """No rank always gets the same shapes. With one bucket they stay put, so that a block stays with its rank."""
+        is_mixed = self.options.shuffle and len(buckets) and buckets[0] != buckets[-1]
+        return (rank + draw(bits, _TURN)) % self.world_size if is_mixed else rank
+
+    def _segment(self, buckets: np.ndarray, cursors: np.ndarray, seat: int) -> Segment:
+        if seat >= len(buckets):
+            return Segment(self._filler.bucket, 0, 0, self._filler.size)
+        bucket = int(buckets[seat])
+        size = self.batch_sizes[bucket]
+        start = int(cursors[bucket] + size * np.count_nonzero(buckets[:seat] == bucket))
+        real = min(size, self.totals[bucket] - start)
+        return Segment(bucket, start, real, real if self.leftovers == "short" else size)
+
+    def _empty_seats(self, position: Position) -> int:
+        seats = (self.length(position) - position.step) * self.world_size
+        return seats - int(self._batches_left(self._cursors(position)).sum())
+
+    @cached_property
+    def _tiers(self) -> list[list[int]]:
+        """From the dearest batch to the cheapest."""
+        tiers: list[list[int]] = []
+        for bucket in sorted(range(len(self.totals)), key=self._cost, reverse=True):
+            if tier := next((tier for tier in tiers if self._are_alike(tier[0], bucket)), None):
+                tier.append(bucket)
+            else:
+                tiers.append([bucket])
+        return tiers
+
+    def _cost(self, bucket: int) -> tuple[int, ...]:
+        size = self.batch_sizes[bucket]
+        return size * self.tokens[bucket], *self._by_pixels(StepSize(bucket, size))
+
+    def _are_alike(self, dearer: int, cheaper: int) -> bool:
+        low, high = sorted(_ATTENTION_TOKENS + self.tokens[bucket] for bucket in (dearer, cheaper))
+        return self._cost(dearer)[0] <= _TOKENS_RATIO * self._cost(cheaper)[0] and high <= _TOKEN_COST_RATIO * low
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        """The buckets, tier by tier."""
+        return np.concatenate(self._tiers)
+
+    @cached_property
+    def _tier_starts(self) -> np.ndarray:
+        return np.cumsum([0, *map(len, self._tiers[:-1])])
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.array(self.batch_sizes)
+
+    @cached_property
+    def _filler(self) -> StepSize:
+        """The batch of a rank that is dealt none."""
+        bucket = min(range(len(self.totals)), key=self._cost)
+        return StepSize(bucket, 1 if self.leftovers == "short" else self.batch_sizes[bucket])
+
+    @property
+    def _run_batches(self) -> int:
+        return self.world_size * self.options.run_length
+
+
+def _first(count: int, offered: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """How many of the first `count` each entry gives, if they are asked in this order."""
+    given = np.empty_like(offered)
+    given[order] = np.diff(np.minimum(np.cumsum(offered[order]), count), prepend=0)
+    return given

@@ -1,0 +1,92 @@
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+
+import latentcache as lc
+from tests.stream.filtering.rated import rated_cache, rating
+from tests.synthetic import Part, assert_same, publish, real, write_cache
+
+PARTS = [Part(20, subset="dogs"), Part(24, (16, 48), subset="cats"), Part(16, subset="cats")]
+CHANGES = [
+    ({"subsets": "cats"}, list(range(20, 60))),
+    ({"where": "rating > 2"}, [number for number in range(60) if rating(number) > 2]),
+    ({"weights": {"dogs": 1, "cats": 1}, "same_bucket": False}, sorted([*range(20), *range(60)])),
+    ({"subsets": "cats", "pack": True, "token_budget": 9}, list(range(20, 60))),
+]
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return rated_cache(tmp_path_factory.mktemp("curriculum"), PARTS)
+
+
+def after(cache, steps, **options):
+    stream = lc.LatentStream(cache, 4, **options)
+    list(islice(stream, steps))
+    return stream
+
+
+def loaded(cache, state, **options):
+    (stream := lc.LatentStream(cache, 4, **options)).load_state_dict(state)
+    return stream
+
+
+@pytest.mark.parametrize(("options", "samples"), CHANGES)
+def test_another_mix_restarts_or_continues_only_on_request(cache, options, samples):
+    state = after(cache, 3).state_dict()
+    with pytest.raises(lc.LatentCacheError, match="new_mix='restart' or 'continue'"):
+        loaded(cache, state, **options)
+
+    stream = loaded(cache, state, new_mix="restart", **options)
+    assert (stream.epoch, stream.step) == (1, 0) and sorted(real(stream)) == samples
+
+    stream = loaded(cache, state, new_mix="continue", **options)
+    assert (stream.epoch, stream.step) == (0, 3)
+    length, first, again = len(stream), next(iter(stream)), stream.state_dict()
+    assert_same(loaded(cache, again, **options), rest := list(stream))
+    seen = real([first, *rest])
+    assert length == 4 + len(rest) and 0 <= len(seen) - (len(samples) - 12) < 2
+    assert all(seen.count(number) <= samples.count(number) for number in seen)
+    assert sorted(real(stream)) == samples
+
+
+@pytest.mark.parametrize("new_mix", ["restart", "continue"])
+def test_an_unchanged_mix_resumes_exactly(cache, new_mix):
+    stream = after(cache, 3)
+    assert_same(loaded(cache, stream.state_dict(), new_mix=new_mix), stream)
+
+
+def test_a_mix_that_is_smaller_than_what_was_taken_begins_the_next_epoch(cache):
+    stream = loaded(cache, after(cache, 6).state_dict(), subsets="dogs", new_mix="continue")
+    assert (stream.epoch, stream.step) == (1, 0) and sorted(real(stream)) == list(range(20))
+
+
+def test_a_resolution_is_named_across_groups_and_caches(tmp_path):
+    names = ["dogs@256", "dogs@512", "cats@256", "cats@512"]
+    cache = write_cache(tmp_path, [Part(2, subset=name) for name in names])
+    subsets = [replace(subset, resolution=int(subset.name[-3:])) for subset in cache.snapshot.subsets]
+    cache = publish(tmp_path, replace(cache.snapshot, subsets=tuple(subsets)), cache.shards)
+    assert sorted(real(lc.LatentStream(cache, subsets="@512"))) == [2, 3, 6, 7]
+    assert sorted(real(lc.LatentStream({"a": cache, "b": cache}, subsets="b@256"))) == [0, 1, 4, 5]
+    assert len(lc.LatentStream(cache, weights={"@256": 3, "@512": 1})) == 16
+
+
+def test_resuming_on_an_older_snapshot_says_so(tmp_path, caplog):
+    write_cache(tmp_path, [Part(12)])
+    state = after(tmp_path, 1).state_dict()
+    loaded(tmp_path, state)
+    assert not caplog.text
+    write_cache(tmp_path, [Part(16)])
+    loaded(tmp_path, state, snapshot=1)
+    assert "snapshot 1 of" in caplog.text and "the newest, 2, so its changes are not seen" in caplog.text
+    loaded(tmp_path, state, new_snapshot="next_epoch")
+    assert "until this epoch ends" in caplog.text
+
+
+def test_the_warning_of_padding_names_the_remedy_that_silences_it(tmp_path, recwarn):
+    cache = write_cache(tmp_path, [Part(4, (16 * side, 16)) for side in range(1, 9)])
+    lc.LatentStream(cache, 2, rank=0, world_size=8, same_bucket=False)
+    assert not recwarn
+    with pytest.warns(match="75% of each epoch is padding.*same_bucket=False"):
+        lc.LatentStream(cache, 2, rank=0, world_size=8)
