@@ -254,7 +254,7 @@ import os, signal
 import latentcache as lc
 from latentcache.cache import ShardWriter
 close = ShardWriter.close
-ShardWriter.close = lambda self: (close(self), self.count > 1 and os.kill(os.getpid(), signal.SIGKILL))[0]
+ShardWriter.close = lambda self, **_: (close(self), self.count > 1 and os.kill(os.getpid(), signal.SIGKILL))[0]
 lc.add_text({str(cache)!r}, "t5", {str(t5.folder)!r})
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=300).returncode == -signal.SIGKILL

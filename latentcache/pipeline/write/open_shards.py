@@ -69,4 +69,6 @@ class OpenShards:
         return self._closed + [future.result().tar for future in self._closing]
 
     def _close(self, group: _ShardGroup) -> None:
-        self._closing.extend(self._closer.submit(writer.close) for writer in self._open.pop(group).values())
+        # A stream reads neighbours together, so they are shuffled, unless the caller cuts shards to match others.
+        for writer in self._open.pop(group).values():
+            self._closing.append(self._closer.submit(writer.close, by_key=self._close_when_full))

@@ -134,9 +134,9 @@ def test_drop_does_not_always_leave_out_the_same_tier():
 @pytest.mark.parametrize(
     ("options", "recorded"),
     [
-        ({"same_bucket": False}, "@1"),
-        ({"same_bucket": False, "token_budget": 90, "run_length": 2, "leftovers": "drop"}, "@2"),
-        ({"pack": True, "token_budget": 90}, "@3"),
+        ({"same_bucket": False}, "20132adcf9b3edfd"),
+        ({"same_bucket": False, "token_budget": 90, "run_length": 2, "leftovers": "drop"}, "9934eef884985d3a"),
+        ({"pack": True, "token_budget": 90}, "43b4f44fe14b2e21"),
     ],
 )
 def test_the_order_that_saved_states_rely_on_never_changes(options, recorded):
