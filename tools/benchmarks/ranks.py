@@ -77,9 +77,8 @@ def fill():
     }
     print("A pack's fill (target: 97%)")
     for name, (parts, budget) in cases.items():
-        print(
-            f"  {tokens(schedule_of(mix_of(parts, 1000), None, pack=True, token_budget=budget)).mean() / budget:6.1%}  {name}"
-        )
+        packs = tokens(schedule_of(mix_of(parts, 1000), None, pack=True, token_budget=budget))
+        print(f"  {packs.mean() / budget:6.1%}  {name}")
 
 
 class CountingDisk(LocalStorage):
@@ -117,9 +116,7 @@ def source_order(folder):
         np.mean([np.isin(now, [before - 1, before + 1]).mean() for before, now in pairwise(each)])
         for each in (steps, ideal)
     )
-    print(
-        f"Source neighbours in consecutive steps: {ours:.1%} in {disk.requests:,} requests (ideal {least:.1%}, target 5%)"
-    )
+    print(f"Neighbours in consecutive steps: {ours:.1%} in {disk.requests:,} requests (ideal {least:.1%}, target 5%)")
     tenth = np.concatenate(list(map(numbers, lc.LatentStream(folder / "cache", BATCH_SIZE, repeats={"default": 0.1}))))
     by_class = np.bincount(tenth // CLASS_IMAGES, minlength=CLASSES)
     print(f"A tenth of {CLASSES} classes of {CLASS_IMAGES}: {by_class.min()} to {by_class.max()} samples a class")
