@@ -12,6 +12,7 @@ from latentcache.hashing import digest_json
 
 TEXT, FEATURE = "text", "feature"
 CAPTION = "caption"  # the field that holds the source's own captions
+IMAGE_EMBEDS = "image_embeds"  # the feature that Wan 2.1's image-to-video models read
 MAX_COLUMNS = 64
 _FOLDERS = {TEXT: layout.TEXT_FOLDER, FEATURE: layout.FEATURES_FOLDER}
 _COLUMN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")

@@ -1,4 +1,4 @@
-"""A cache's latents, in the files of other trainers."""
+"""A cache's latents, in the files of other trainers. `musubi` is imported by itself, since it needs torch."""
 
 from latentcache.export.kohya import Exported, export_kohya
 

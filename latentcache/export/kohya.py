@@ -2,9 +2,7 @@
 
 import io
 import logging
-import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from math import lcm
 from pathlib import Path, PurePath
@@ -19,6 +17,7 @@ from latentcache.cache.reader import read_samples
 from latentcache.cache.removal import explaining_removal
 from latentcache.cache.sample import LATENT, LOGVAR, MASK, Description, tensor_name
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.export.files import held_resolutions, how_to_choose, local_folder, replace_file
 from latentcache.export.kohya_pitfalls import npz_name, pitfalls
 from latentcache.hashing import ID
 from latentcache.options import Options, merge_options
@@ -63,9 +62,7 @@ class Exported:
 def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) -> Exported:
     """Write one file for each image under `folder`, at the place that the image has under its source."""
     form = _form_for(cache)
-    if is_remote(folder):
-        raise UsageError(f"sd-scripts reads its latents from a disk, and {folder} is a URL. Give a local folder.")
-    writer, result = _Writer(Path(folder)), Exported()
+    writer, result = _Writer(local_folder(folder, "sd-scripts")), Exported()
     held_out: set[str] = set()
     sizes: dict[str, Size] = {}
     options = merge_options(cache.snapshot.options, {}, [])
@@ -126,13 +123,10 @@ def _form_for(cache: Cache) -> _NpzForm:
 
 
 def _resolutions(cache: Cache, form: _NpzForm, asked: int | None) -> list[int]:
-    held = sorted({cache.snapshot.subsets[subset].resolution for subset in np.unique(cache.shards["subset"])})
-    choice = f"Choose one of {', '.join(map(str, held))} with --resolution."
-    if asked is not None and asked not in held:
-        raise UsageError(f"{cache.storage.root} has no latents at resolution {asked}. {choice}")
-    if asked is None and len(held) > 1 and not form.tagged:
-        raise UsageError(f"kohya's {cache.snapshot.model} files hold one resolution. {choice}")
-    return held if asked is None else [asked]
+    held = held_resolutions(cache, asked)
+    if len(held) > 1 and not form.tagged:
+        raise UsageError(f"kohya's {cache.snapshot.model} files hold one resolution. {how_to_choose(held)}")
+    return held
 
 
 def _samples(cache: Cache, resolution: int) -> Iterator[tuple[Sample, Subset, Size]]:
@@ -235,16 +229,7 @@ class _Writer:
     def _save(self, path: Path, arrays: dict[str, Any]) -> None:
         archive = io.BytesIO()
         np.savez(archive, **arrays)
-        # sd-scripts stops at a truncated file, so none may be left under its name.
-        staged = path.with_name(f".latentcache-{os.getpid()}.part")
-        try:
-            with disk_errors("write", path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                staged.write_bytes(archive.getbuffer())
-                staged.replace(path)
-        finally:
-            with suppress(OSError):
-                staged.unlink()
+        replace_file(path, archive.getbuffer())
 
 
 def _flags(options: Options, resolution: int) -> str:

@@ -24,7 +24,7 @@ from latentcache.options import MODULE, Options, is_object, merge_options
 from latentcache.pipeline.checkpoint import with_its_model, with_its_parts
 from latentcache.pipeline.guards import need_force
 from latentcache.pipeline.merging.record import what_encode_undoes
-from latentcache.pipeline.plan.features import choose_features
+from latentcache.pipeline.plan.features import choose_features, with_image_encoder
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
 from latentcache.pipeline.roster import Roster
 from latentcache.pipeline.run import Driver
@@ -211,7 +211,8 @@ def _drive(
         need_force(run, undone)
     identities = Identities(storage, template.snapshot if template else None, run.rehash)
     job, next_snapshot = _identify(job, identities, roster)
-    features = choose_features(run.features, previous, None if given["model"] else template, options, identities)
+    models = with_image_encoder(run.features, options) if given.get("image_condition") else run.features
+    features = choose_features(models, previous, None if given["model"] else template, options, identities)
     texts = TextColumns(job, given, identities, previous, list(filter(None, map(newest, donors))), where)
     job = texts.equip(replace(job, features=features))
     if previous:

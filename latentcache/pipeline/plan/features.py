@@ -3,20 +3,22 @@
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentcache.cache import Cache, Column
-from latentcache.cache.column import FEATURE, MAX_COLUMNS, TEXT, check_name
+from latentcache.cache.column import FEATURE, IMAGE_EMBEDS, MAX_COLUMNS, TEXT, check_name
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.job import Job
 from latentcache.hashing import ID, IdLookup
 from latentcache.images import PREPROCESSING_VERSION
-from latentcache.models.features import Feature, FeatureJob
+from latentcache.models.features import Feature, FeatureJob, has_image_encoder
 from latentcache.models.features.identity import VisionFiles
-from latentcache.options import Options, absolute
+from latentcache.models.files import places_of
+from latentcache.options import MODULE, Options, absolute
 from latentcache.pipeline.plan.companions import CompanionColumn, CompanionSpec
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
@@ -92,6 +94,18 @@ def choose_features(
         if previous is not None and name in held and held[name].recipe != features[name].recipe:
             log.info("The feature %r is not the one that the cache holds, so all its values are replaced.", name)
     return tuple(features[name] for name in {**held, **models})
+
+
+def with_image_encoder(given: object, options: Options) -> dict[str, str | Feature]:
+    """The features that are given, and CLIP's where the models come from a pipeline whose denoiser reads them."""
+    models = _checked(given)
+    for place in places_of(options.vae) + places_of(options.text_encoder):
+        with suppress(LatentCacheError):  # whoever needs these files says what is wrong with them
+            if place != MODULE and has_image_encoder(place):
+                return {IMAGE_EMBEDS: place} | models
+    if IMAGE_EMBEDS not in models and options.model == "wan21":
+        log.info(f"Wan 2.1's image-to-video models, unlike 2.2's, also need --features {IMAGE_EMBEDS}=THEIR_PIPELINE.")
+    return models
 
 
 def _checked(given: object) -> dict[str, str | Feature]:
