@@ -3,21 +3,24 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError
 from latentcache.sources.base import Source
-from latentcache.sources.discovery.folders import FolderSource, TableSource
-from latentcache.sources.discovery.walk import container_of
+from latentcache.sources.discovery.auxiliary import LABELS
+from latentcache.sources.discovery.folders import FolderSource, TableSource, TreeSource
 from latentcache.sources.files import open_tree
-from latentcache.sources.files.names import CACHE_MARKER, is_media, printable, split_extension
+from latentcache.sources.files.names import CACHE_MARKER, container_of, is_media, printable, split_extension
 from latentcache.sources.files.patterns import expand_braces, is_pattern, matches
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.labels import Naming
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.partners import CompletedSource
 from latentcache.sources.tables.embedded import holds_images
-from latentcache.sources.tables.metadata import TABLES
-from latentcache.sources.trainers.kohya import KohyaSource
+from latentcache.sources.tables.metadata import CAPTIONS_TXT, TABLES
+from latentcache.sources.trainers.dataset_file import DatasetFile
+from latentcache.sources.trainers.source import DatasetFileSource
 from latentcache.storage import Location, is_remote, open_storage
 
 
@@ -26,15 +29,24 @@ def open_sources(
 ) -> list[Source]:
     """One source for each path, URL, pattern or `Source`. Its layout is recognised from its files."""
     options = options or SourceOptions()
-    return [
-        CompletedSource(
-            place if isinstance(place, Source) else _open(_full_location(place), options),
-            naming.key_label,
-            options,
-            naming.labels,
-        )
-        for place, naming in zip(locations, namings or name_sources(locations), strict=True)
-    ]
+    sources: list[Source] = []
+    for place, naming in zip(locations, namings or name_sources(locations), strict=True):
+        if isinstance(place, Source):
+            sources.append(CompletedSource(place, naming.key_label, options, naming.labels))
+        else:
+            source = _open(_full_location(place), options)
+            sources.append(CompletedSource(source, naming.key_label, source.options, naming.labels))
+    return sources
+
+
+def open_dataset_files(locations: Sequence[Location | Source], options: SourceOptions) -> list[DatasetFileSource]:
+    """Those of the sources that are a trainer's dataset file."""
+    places = (_full_location(place) for place in locations if not isinstance(place, Source))
+    named = (
+        place.rpartition("/") for place in places if place.lower().endswith((".toml", ".json")) and _is_file(place)
+    )
+    files = (DatasetFile(open_tree(folder or "/"), name, options) for folder, _, name in named)
+    return [DatasetFileSource(file, options) for file in files if file.is_one()]
 
 
 def name_sources(locations: Sequence[Location | Source]) -> list[Naming]:
@@ -61,10 +73,12 @@ def _full_location(location: Location) -> str:
     return os.path.abspath(os.path.expanduser(os.fspath(location).removeprefix("file://"))).replace(os.sep, "/")
 
 
-def _open(location: str, options: SourceOptions) -> Source:
-    ignored = [_full_location(folder) for folder in (options.masks, options.pairs) if folder not in (None, "alpha")]
-    if location in ignored:
-        raise UsageError(f"{location} is both the source and the folder of its masks or pairs. Keep them apart.")
+def _open(location: str, options: SourceOptions) -> TreeSource | DatasetFileSource:
+    folders = {role: _full_location(folder) for role, folder in options.partner_folders.items()}
+    ignored = list(folders.values())
+    if location in ignored:  # then they lie beside the images, as in OneTrainer
+        labels: dict[str, Any] = {f"{role}s": LABELS[role] for role, folder in folders.items() if folder == location}
+        options = replace(options, **labels)
     folder, _, name = location.rpartition("/")
     if not os.path.lexists(location) and is_pattern(location):
         root, pattern = _split_pattern(location)
@@ -89,16 +103,17 @@ def _is_file(location: str) -> bool:
     return bool(known) and not folder.endswith(":/") and open_storage(folder).exists(name)
 
 
-def _open_file(tree: Tree, name: str, options: SourceOptions) -> Source:
+def _open_file(tree: Tree, name: str, options: SourceOptions) -> TreeSource | DatasetFileSource:
     extension = split_extension(name)[1]
-    if extension == ".toml":
-        return KohyaSource(tree, name, options)
-    if extension in TABLES and (extension != ".parquet" or _lacks_images(tree, name, options)):
+    if (file := DatasetFile(tree, name, options)).is_one():
+        return DatasetFileSource(file, options)
+    is_listing = extension in TABLES or name.lower() == CAPTIONS_TXT
+    if is_listing and (extension != ".parquet" or _lacks_images(tree, name, options)):
         return TableSource(tree, options, tree, name)
     if not is_media(name) and container_of(name) is None:
         raise LatentCacheError(
             f"{printable(tree.url(name))} is not a kind of file that holds a dataset. Give a folder, a tar, a zip, "
-            "a parquet or Arrow file, a metadata file or a kohya .toml."
+            "a parquet or Arrow file, a metadata file or a trainer's dataset file."
         )
     source = FolderSource(tree, options, [name])
     source.lone_file = name

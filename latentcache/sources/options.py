@@ -2,10 +2,14 @@
 
 import codecs
 import os
+import re
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 from latentcache.declarations import OPTIONS, SourceFields
 from latentcache.errors import UsageError
+
+_NAME = re.compile(r"[^/\\:~<]+")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,21 @@ class SourceOptions(SourceFields):
             self._keep("caption_ext", _extension(self.caption_ext))
         if self.text_encoding is not None:
             self._keep("text_encoding", _encoding_name(self.text_encoding))
+
+    @property
+    def partners(self) -> dict[str, str]:
+        """By role, "mask" or "pair": what the options say of the files that go with each image."""
+        given = {"mask": None if self.masks == "alpha" else self.masks, "pair": self.pairs}
+        return {role: value for role, value in given.items() if value is not None}
+
+    @cached_property
+    def partner_names(self) -> dict[str, str]:
+        """Those that are no folder: the name of a column, of a dataset file's key, or of a suffix of files."""
+        return {role: name for role, name in self.partners.items() if _NAME.fullmatch(name) and not os.path.isdir(name)}
+
+    @property
+    def partner_folders(self) -> dict[str, str]:
+        return {role: folder for role, folder in self.partners.items() if role not in self.partner_names}
 
 
 def _check_text(name: str, value: object) -> None:

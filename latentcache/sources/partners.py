@@ -1,96 +1,27 @@
 """Gives the items of any source their default caption, mask and paired image."""
 
 import dataclasses
-import re
-import threading
-from collections.abc import Container, Iterable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Container, Iterator, Sequence
+from functools import cache
 from typing import Any
 
-from xxhash import xxh3_128
-
-from latentcache import limits
 from latentcache.errors import BadInputError, MissingError
+from latentcache.phrases import counted
 from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.custom import checked_item, checked_unit
+from latentcache.sources.discovery.auxiliary import LABELS
+from latentcache.sources.discovery.entries import PARTNER_FILES, PARTNER_WORDS, joined
 from latentcache.sources.discovery.folders import FolderSource
-from latentcache.sources.files import open_tree
-from latentcache.sources.files.names import CACHE_MARKER, is_image, is_media, join, normal, split_extension
+from latentcache.sources.discovery.partner_folders import Partners
+from latentcache.sources.files.names import normal, split_extension
 from latentcache.sources.files.packed import PackedMap
 from latentcache.sources.options import SourceOptions
-from latentcache.storage.inputs import File
+from latentcache.sources.tables.endings import endings
 
-_CONTAINER = re.compile(r".*?\.(?:tar|tar\.\w+|tgz|zip|(?:parquet|arrow)/\d+)/", re.IGNORECASE)
-_TEXT_KEYS = frozenset(["caption_file", "json_file", "cls_file", "caption", "metadata"])
+logger = logging.getLogger(__name__)
 
-
-class Partners:
-    """A folder of masks or paired images, found by relative path with any image extension."""
-
-    def __init__(self, location: str, what: str) -> None:
-        self.tree, self._what = open_tree(location), what
-        self._lock = threading.Lock()
-        self._paths: PackedMap | None = None
-
-    def __reduce__(self) -> tuple[type["Partners"], tuple[str, str]]:
-        return Partners, (self.tree.root, self._what)
-
-    def refresh(self) -> None:
-        self.tree.refresh()
-        self._paths = None
-        if not self._index():
-            raise MissingError(f"{self.tree.root} does not exist or holds no images, so there is no {self._what}.")
-
-    def image(self, labels: Sequence[str], name: str) -> File:
-        paths = self._find(labels, name)
-        if not paths:
-            raise BadInputError(f"it has no {self._what}")
-        if len(paths) > 1:
-            raise BadInputError(f"several files could be its {self._what}; keep one")
-        try:
-            return self.tree.image(paths[0])
-        except BadInputError as error:
-            raise BadInputError(f"its {self._what}: {error}") from error
-
-    def stamp(self, labels: Sequence[str], name: str) -> str | None:
-        return self._stamp(self._find(labels, name))
-
-    def whole_stamp(self) -> str | None:
-        return self._stamp(self._index().values())
-
-    def _stamp(self, paths: Iterable[str]) -> str | None:
-        hasher = xxh3_128()
-        for path in paths:
-            stamp = self.tree.stamp(path)
-            if stamp is None:
-                return None
-            hasher.update(f"{path!a} {stamp}\n".encode())
-        return hasher.hexdigest()
-
-    def _find(self, labels: Sequence[str], name: str) -> list[str]:
-        """Look in a folder named for the source, then at the top, then without the archive that holds the image."""
-        labelled = (join(label, name) for label in labels if label)
-        for path in map(normal, (*labelled, name, _CONTAINER.sub("", name, count=1))):
-            stem = split_extension(path)[0] if is_media(path) else path
-            if paths := self._index().get(path) or self._index().get(stem):  # a.jpg.png, then a.png
-                return [found for found in paths if normal(found) == path] or paths
-        return []
-
-    def _index(self) -> PackedMap:
-        with self._lock:
-            if self._paths is None:
-                self._paths = PackedMap((normal(split_extension(path)[0]), path) for path in self._images("", set()))
-            return self._paths
-
-    def _images(self, folder: str, links: set[str]) -> Iterator[str]:
-        try:
-            files, folders = self.tree.listing(folder)
-        except BadInputError:
-            return
-        yield from (join(folder, name) for name in sorted(files) if is_image(name))
-        if CACHE_MARKER not in files and folder.count("/") < limits.FOLDER_DEPTH:
-            for name in sorted(folders):
-                if self.tree.enters(join(folder, name), links):
-                    yield from self._images(join(folder, name), links)
+_TEXT_KEYS = frozenset(["caption_file", "json_file", "cls_file", "caption", "metadata", "tables", "listed_only"])
 
 
 class CompletedSource(Source):
@@ -98,19 +29,16 @@ class CompletedSource(Source):
 
     def __init__(self, source: Source, label: str, options: SourceOptions, labels: Sequence[str] = ()) -> None:
         """`labels` are all that it has had, today's first. Any of them may name its folder of partners."""
-        self.label, self._source, self._default_caption = label, source, options.default_caption
+        self.label, self._source, self._options = label, source, options
         self._labels = tuple(labels) or (label,)
         self.is_custom = not type(source).__module__.startswith(f"{__package__}.")
-        self._partners = {}
-        if options.masks not in (None, "alpha"):
-            self._partners["mask"] = Partners(options.masks or "", "mask")
-        if options.pairs is not None:
-            self._partners["pair"] = Partners(options.pairs, "paired image")
+        self._names = {} if self.is_custom else options.partner_names
+        folders = options.partners if self.is_custom else options.partner_folders
+        self._partners = {role: Partners(folder, role, options) for role, folder in folders.items()}
 
     def units(self) -> Iterator[Unit]:
-        if not self._partners:
-            return self._units()
-        return self._units_with_partners()
+        units = self._checking_names(self._units()) if self._names else self._units()
+        return self._with_partners(units) if self._partners else units
 
     def subfolders(self, folder: str) -> list[str]:
         return self._source.subfolders(folder) if isinstance(self._source, FolderSource) else []
@@ -119,16 +47,53 @@ class CompletedSource(Source):
         units = self._source.units()
         return (checked_unit(unit, self._source) for unit in units) if self.is_custom else iter(units)
 
-    def _units_with_partners(self) -> Iterator[Unit]:
+    def _checking_names(self, units: Iterator[Unit]) -> Iterator[Unit]:
+        """A name that fits nothing is more likely a mistyped folder."""
+        unused = dict(self._names)
+        for unit in units:
+            if unused:
+                unused = {role: name for role, name in unused.items() if not _may_have(unit, role)}
+            yield unit
+        for role, name in unused.items():
+            raise MissingError(
+                f"--{role}s {name} is no folder, no column of a metadata file, and no suffix as in a-{name}.png, "
+                f"so there is no {PARTNER_WORDS[role]}. Check its spelling, or give the folder's full path."
+            )
+
+    def _with_partners(self, units: Iterator[Unit]) -> Iterator[Unit]:
         for partners in self._partners.values():
             partners.refresh()
-        whole = None
-        for unit in self._units():
-            if not self.is_custom and "container" not in unit.detail:
-                stamps = [partners.stamp(self._labels, unit.name) for partners in self._partners.values()]
-            else:  # there is no telling which partners the unit needs without reading it
-                stamps = whole = whole or [partners.whole_stamp() for partners in self._partners.values()]
+        whole = cache(lambda: [partners.stamp() for partners in self._partners.values()])
+        images, lacking = cache(self._by_ending), dict[str, list[str]]()
+        for unit in units:
+            if self.is_custom or "container" in unit.detail:  # there is no telling which partners it needs
+                stamps = whole()
+            else:
+                stamps = []
+                for role, partners in self._partners.items():
+                    paths = partners.find(self._labels, unit.name)
+                    if not (paths or "problem" in unit.detail or _may_have(unit, role)):
+                        if ending := self._ending(unit.name, partners, images):
+                            unit = unit._replace(detail=unit.detail | {f"{role}_as": ending})
+                            paths = partners.find((), ending)
+                        else:
+                            lacking.setdefault(role, []).append(unit.name)
+                    stamps.append(partners.stamp(paths))
             yield unit._replace(stamp=None if None in (unit.stamp, *stamps) else f"{unit.stamp}|{stamps}")
+        for role, names in lacking.items():
+            what, tried = self._partners[role].what, self._partners[role].tried(names[0])
+            logger.warning("No %s for %s. For %s, it tried %s.", what, counted(len(names), "image"), names[0], tried)
+
+    def _ending(self, name: str, partners: Partners, images: Callable[[], PackedMap]) -> str | None:
+        """`images/a.jpg` may have `a.png`, unless another image's path ends in the same way."""
+        for ending in endings(name)[1:] if self._options.conventions else ():
+            if partners.find((), ending):
+                return ending if len(images().get(_stem(ending))) == 1 else None
+        return None
+
+    def _by_ending(self) -> PackedMap:
+        names = (unit.name for unit in self._units() if "passed_over" not in unit.detail)
+        return PackedMap((ending, "") for name in names for ending in endings(_stem(name)))
 
     def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
         for item in self._source.read(unit, names):
@@ -137,19 +102,35 @@ class CompletedSource(Source):
             if item.problem is not None:
                 yield item
             elif names is None or item.name in names:
-                yield self._complete(item, with_partners=self.is_custom or "text_only" not in unit.detail)
+                yield self._complete(item, {} if self.is_custom else unit.detail)
 
-    def _complete(self, item: Item, with_partners: bool) -> Item:
+    def _complete(self, item: Item, detail: dict[str, Any]) -> Item:
         changes: dict[str, Any] = {}
-        if not item.caption and self._default_caption is not None:
-            changes = {"caption": self._default_caption, "warning": "no caption, so the default caption was used"}
+        if not item.caption and self._options.default_caption is not None:
+            warning = joined("no caption, so the default caption was used", item.warning)
+            changes = {"caption": self._options.default_caption, "warning": warning}
+        elif item.caption and "\ufeff" in item.caption and self._options.conventions:
+            changes = {"caption": item.caption.replace("\ufeff", "")}  # text was put before a byte-order mark
         try:
-            for field, partners in self._partners.items() if with_partners else ():
-                if getattr(item, field) is None:
-                    changes[field] = partners.image(self._labels, item.name)
+            for role in self._options.partners if "text_only" not in detail else ():
+                if getattr(item, role) is not None:
+                    continue
+                if role in self._partners:
+                    changes[role] = self._partners[role].file(self._labels, detail.get(f"{role}_as", item.name))
+                elif self._names[role] != LABELS["mask"]:  # in OneTrainer, an image without one counts in full
+                    raise BadInputError(f"it has no {PARTNER_WORDS[role]} under the name {self._names[role]}")
         except BadInputError as error:
             changes["problem"] = str(error)
         return dataclasses.replace(item, **changes) if changes else item
+
+
+def _may_have(unit: Unit, role: str) -> bool:
+    """Whether the source itself may give it a partner."""
+    return "container" in unit.detail or PARTNER_FILES[role] in unit.detail or f"own_{role}" in unit.detail
+
+
+def _stem(name: str) -> str:
+    return normal(split_extension(name)[0])
 
 
 def is_custom(source: Source) -> bool:

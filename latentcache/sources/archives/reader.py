@@ -14,13 +14,17 @@ from latentcache.sources.archives.tars import Tar
 from latentcache.sources.archives.tree import ArchiveTree
 from latentcache.sources.archives.zips import Zip
 from latentcache.sources.base import Item
-from latentcache.sources.discovery.entries import Entry, Sidecars, blank_item, passed_over, read_entry
+from latentcache.sources.discovery.caption_tables import TableShelf
+from latentcache.sources.discovery.describing import captioned_from
+from latentcache.sources.discovery.entries import Entry, blank_item, passed_over, read_entry
+from latentcache.sources.discovery.sidecars import Sidecars
 from latentcache.sources.files.names import NO_FRAMES, is_image, is_video, join, printable
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.storage.lazy import LazyFile
 
-_PLACE = ("subset", "repeats", "validation", "class_words", "warning")
+_PLACE = ("subset", "repeats", "validation", "is_reg", "class_words", "warning", "hint")
+_TEXT = ("caption", "metadata", "warning", "problem")
 _zip_lock = threading.Lock()
 
 
@@ -28,10 +32,16 @@ class ArchiveReader:
     """Reads one unit: a tar, or the inputs whose images begin in one stretch of a zip."""
 
     def __init__(
-        self, tree: Tree, entry: Entry, prefix: str, options: SourceOptions, names: Container[str] | None
+        self,
+        tree: Tree,
+        entry: Entry,
+        prefix: str,
+        options: SourceOptions,
+        names: Container[str] | None,
+        shelf: TableShelf,
     ) -> None:
         self._tree, self._entry, self._prefix, self._options, self._names = tree, entry, prefix, options, names
-        self._where = tree.url(entry["path"])
+        self._where, self._shelf = tree.url(entry["path"]), shelf
         self._place = cast(Entry, {key: value for key, value in entry.items() if key in _PLACE})
 
     def read_zip(self, stamp: str | None) -> Iterator[Item]:
@@ -50,7 +60,9 @@ class ArchiveReader:
         with self._tree.open(self._entry["path"], size) as file:
             archive = copy.copy(archive)
             archive.fetch, archive.defer = Zip(file, self._where).read, partial(self._lazy, Zip)
-            own = (entry for entry in entries if min(archive.offset(entry) * parts // size, parts - 1) == part)
+            own = (
+                entry for entry in entries if min(archive.position(entry["path"]) * parts // size, parts - 1) == part
+            )
             yield from self._items(archive, own)
 
     def read_tar(self) -> Iterator[Item]:
@@ -81,8 +93,21 @@ class ArchiveReader:
     def _items(self, archive: Tree, entries: Iterable[Entry]) -> Iterator[Item]:
         for entry in entries:
             name = printable(join(self._prefix, entry["path"]))
-            if self._names is None or name in self._names:
-                yield read_entry(archive, entry, name, self._options)
+            if (self._names is None or name in self._names) and (described := self._described(entry)):
+                yield read_entry(archive, described, name, self._options)
+
+    def _described(self, entry: Entry) -> Entry | None:
+        """With its row in a table that lies outside the archive."""
+        only_listed = self._entry.get("listed_only")
+        if "tables" not in self._entry or "problem" in entry:
+            return None if only_listed else entry
+        for path, folder in self._entry["tables"] if only_listed or "caption_file" not in entry else ():
+            table = self._shelf.get(path, folder)
+            row = None if table is None else table.resembling(join(self._entry["path"], entry["path"]), take=False)
+            if table is not None and row and "caption" not in entry and (only_listed or "caption" in row):
+                text = cast(Entry, {key: value for key, value in row.items() if key in _TEXT})
+                return captioned_from(table, entry, text)
+        return None if only_listed else entry
 
     def _is_needed(self, path: str) -> bool:
         return self._names is None or printable(join(self._prefix, path)) in self._names

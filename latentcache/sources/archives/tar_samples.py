@@ -9,7 +9,8 @@ from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.sources.archives.members import REPEATED, Member
 from latentcache.sources.archives.tars import Tar
-from latentcache.sources.discovery.entries import Entry, Sidecars
+from latentcache.sources.discovery.entries import Entry
+from latentcache.sources.discovery.sidecars import Sidecars
 from latentcache.sources.files.names import is_image, is_litter, is_video
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
@@ -22,7 +23,7 @@ class TarScan:
     """The first pass over a tar."""
 
     def __init__(self, tar: Tar, options: SourceOptions, is_needed: Callable[[str], bool]) -> None:
-        self._tar, self._is_needed, self._videos = tar, is_needed, options.videos
+        self._tar, self._is_needed, self._options = tar, is_needed, options
         captions = [options.caption_ext] if options.caption_ext else [".txt", ".caption"]
         self._texts = (".json", *captions, *[".cls"] * options.cls)
         self._kept: dict[Member, bytes] = {}
@@ -33,7 +34,7 @@ class TarScan:
 
     def samples(self) -> Iterator[list[Member]]:
         """Run through the whole tar, giving the img2dataset samples that it starts with."""
-        in_samples = True
+        in_samples = not self._options.partner_names  # `7.depth.png` may come after the sample `7`
         try:
             for key, neighbours in groupby(self._tar.members(), _key):
                 for member in neighbours:
@@ -75,7 +76,7 @@ class TarScan:
     def _is_sample(self, key: str) -> bool:
         """img2dataset's JSON repeats the key."""
         repeated = key in self._keys or len({member.name for member in self.members}) < len(self.members)
-        if self._videos and any(is_video(member.name) for member in self.members):
+        if self._options.videos and any(is_video(member.name) for member in self.members):
             return False  # it has not been kept, and a compressed tar cannot go back for it
         if "/" in key or is_litter(key) or repeated:
             return False
@@ -96,6 +97,7 @@ def by_field(archive: Tree, entries: list[Entry], options: SourceOptions) -> lis
         if "." in match["field"] and entry.keys().isdisjoint(("caption_file", "json_file", "caption")):
             found = sidecars(entry["path"].rpartition("/")[0]).attach({"path": f"{match['key']}.jpg"})
             if len(found) > 1:
+                entry.pop("hint", None)
                 entry.update({**found, "path": entry["path"]})
                 if not options.image_column:
                     entry["warning"] = "each image field of a WebDataset sample was taken; --image-column chooses one"

@@ -7,12 +7,17 @@ from typing import IO
 from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.sources.archives.members import REPEATED, Member
-from latentcache.sources.discovery.entries import Entry
+from latentcache.sources.discovery.entries import Entry, joined
 from latentcache.sources.discovery.walk import Walk
 from latentcache.sources.files.names import is_litter, is_media, is_video, join
 from latentcache.sources.files.trees import FolderListing, Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.storage.inputs import MISSING, File
+
+_GUESSED_NAMES = (
+    "the zip does not say how its names are encoded, so code page 437 was guessed; "
+    "if names or class words are garbled, pass --text-encoding, such as cp932 or gbk"
+)
 
 
 class ArchiveTree(Tree):
@@ -62,10 +67,12 @@ class ArchiveTree(Tree):
         for entry in entries:
             if "container" in entry:
                 entry["problem"] = "an archive or table inside an archive is not read; unpack the outer one"
-        return sorted(entries, key=self.offset)
+            elif (member := self._members.get(entry["path"])) and member.is_guess:
+                entry["warning"] = joined(entry.get("warning"), _GUESSED_NAMES)
+        return sorted(entries, key=lambda entry: self.position(entry["path"]))
 
-    def offset(self, entry: Entry) -> int:
-        member = self._members.get(entry["path"])
+    def position(self, path: str) -> int:
+        member = self._members.get(path)
         return self._members.get(member.link or "", member).offset if member else 0
 
     def _member(self, path: str) -> Member:

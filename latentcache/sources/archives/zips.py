@@ -50,10 +50,10 @@ class Zip(ArchiveFile):
             raise BadInputError(TOO_MANY)
         if not all(0 <= info.header_offset < 1 << 43 for info in infos):
             raise BadInputError(DAMAGED)
+        names = ((info, _name(info, text_encoding)) for info in infos if not info.filename.endswith("/"))
         return [
-            Member(clean_name(_name(info, text_encoding)), info.header_offset, info.file_size, zip_info=info)
-            for info in infos
-            if not info.filename.endswith("/")
+            Member(clean_name(name or info.filename), info.header_offset, info.file_size, None, info, name is None)
+            for info, name in names
         ]
 
     def read(self, member: Member) -> bytes:
@@ -118,8 +118,8 @@ class Zip(ArchiveFile):
             raise BadInputError(DAMAGED) from error
 
 
-def _name(info: zipfile.ZipInfo, text_encoding: str | None) -> str:
-    """Without the flag, `zipfile` takes a name for code page 437. macOS and Linux write UTF-8, and Windows its own."""
+def _name(info: zipfile.ZipInfo, text_encoding: str | None) -> str | None:
+    """Without the flag, macOS and Linux write UTF-8, and Windows its own code page. None if that is not known."""
     if info.flag_bits & _UTF8_NAME:
         return info.filename
     with suppress(UnicodeError):
@@ -127,4 +127,4 @@ def _name(info: zipfile.ZipInfo, text_encoding: str | None) -> str:
     if text_encoding and extends_ascii(text_encoding):
         with suppress(UnicodeError):
             return info.orig_filename.encode("cp437").decode(text_encoding)
-    return info.filename
+    return None

@@ -2,20 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterable
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.images.headers import not_an_image
 from latentcache.sources.base import Item
-from latentcache.sources.files.names import MEDIA, is_table, is_video, normal, printable, split_extension
+from latentcache.sources.files.names import printable
 from latentcache.sources.files.text import decode_text, tidy
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.tables.columns import Row, RowContent, describe
+from latentcache.sources.tables.columns import Row, RowContent, caption_hint, describe
 from latentcache.sources.tables.json_rows import parse_json
 
+PARTNER_FILES: dict[str, Literal["mask_file", "pair_file"]] = {"mask": "mask_file", "pair": "pair_file"}
+PARTNER_WORDS = {"mask": "mask", "pair": "paired image"}
 _CLASS_NUMBER = re.compile(r"[-+]?[0-9]{1,18}")
 
 
@@ -26,15 +27,19 @@ class Entry(TypedDict, total=False):
     problem: str
     passed_over: bool
     warning: str
+    hint: str  # where its caption might be, in case it has none
     # Where in the dataset it lies.
     subset: str
     repeats: int
     validation: bool
+    is_reg: bool
     class_words: str  # the caption, if there is no other
     # For an image.
     caption_file: str
     json_file: str
     cls_file: str
+    mask_file: str
+    pair_file: str
     caption: str
     metadata: Row
     text_only: bool  # its image is not wanted yet
@@ -43,53 +48,12 @@ class Entry(TypedDict, total=False):
     size: int
     part: int
     parts: int
+    tables: list[list[str]]  # outside it, that may caption its members: each one's path, and where its rows begin
+    listed_only: bool  # a member that they do not list is no input
 
 
-class Sidecars:
-    """Finds the files that lie beside the images of one folder."""
-
-    def __init__(self, names: Iterable[str], options: SourceOptions) -> None:
-        # This runs for every file in every run, so plain names take a short way.
-        self._names = set(names)
-        endings = {name[name.rfind(".") :] for name in self._names}
-        present = {ending.lower() for ending in endings}
-        extensions = (options.caption_ext,) if options.caption_ext else (".txt", ".caption")
-        self._extensions = [extension for extension in extensions if extension[extension.rfind(".") :] in present]
-        self._has_json, self._has_cls = ".json" in present, options.cls and ".cls" in present
-        self._respelled: dict[str, str] = {}
-        if endings != present or not all(map(str.isascii, self._names)):
-            for name in sorted(self._names):
-                stem, extension = split_extension(name)
-                if extension not in MEDIA:
-                    spelling = normal(stem) + extension
-                    if spelling != name:
-                        self._respelled[spelling] = name
-
-    def attach(self, entry: Entry) -> Entry:
-        folder, slash, name = entry["path"].rpartition("/")
-        stem = name.rpartition(".")[0]
-        for extension in self._extensions:
-            if found := self._find(name, stem, extension):
-                if "caption_file" in entry:
-                    entry["warning"] = "a .txt caption was used though a .caption lies beside it; --caption-ext chooses"
-                else:
-                    entry["caption_file"] = folder + slash + found
-        found = self._find(name, stem, ".json") if self._has_json else None
-        if found and not is_table(found):
-            entry["json_file"] = folder + slash + found
-        if self._has_cls and (found := self._find(name, stem, ".cls")):
-            entry["cls_file"] = folder + slash + found
-        return entry
-
-    def _find(self, name: str, stem: str, extension: str) -> str | None:
-        for start in (name, stem):
-            if start + extension in self._names:
-                return start + extension
-            if self._respelled or not start.isascii():
-                spelling = normal(start) + extension
-                if found := self._respelled.get(spelling, spelling if spelling in self._names else None):
-                    return found
-        return None
+def joined(*warnings: str | None) -> str:
+    return "; ".join(filter(None, warnings))
 
 
 def passed_over(path: str, reason: str) -> Entry:
@@ -101,7 +65,7 @@ def blank_item(entry: Entry, name: str) -> Item:
     return Item(
         printable(name),
         caption=entry.get("caption"),
-        metadata=entry.get("metadata", {}),
+        metadata=entry.get("metadata", {}) | {"is_reg": True} if "is_reg" in entry else entry.get("metadata", {}),
         subset=printable(entry.get("subset", "")),
         repeats=entry.get("repeats", 1),
         validation=entry.get("validation", False),
@@ -119,10 +83,21 @@ def read_entry(tree: Tree, entry: Entry, name: str, options: SourceOptions) -> I
             if "cls_file" in entry:
                 _add_class(item, tree, entry["cls_file"], options)
             if not entry.get("text_only"):
-                item.image = (tree.video if is_video(entry["path"]) else tree.image)(entry["path"])
+                _add_files(item, tree, entry)
         except BadInputError as error:
             item.problem = str(error)
     return item
+
+
+def _add_files(item: Item, tree: Tree, entry: Entry) -> None:
+    if "mask_file" not in entry and "pair_file" not in entry:
+        item.image = tree.media(entry["path"])
+        return
+    paths = {"image": entry["path"]} | {role: entry[key] for role, key in PARTNER_FILES.items() if key in entry}
+    for role in sorted(paths, key=lambda role: tree.position(paths[role])):
+        if role != "image" and not tree.is_file(paths[role]):
+            raise BadInputError(f"its {PARTNER_WORDS[role]} {printable(paths[role])} is missing")
+        setattr(item, role, tree.media(paths[role]))
 
 
 def _describe(item: Item, tree: Tree, entry: Entry, options: SourceOptions) -> None:
@@ -143,6 +118,10 @@ def _describe(item: Item, tree: Tree, entry: Entry, options: SourceOptions) -> N
         item.warning = warning or (None if "metadata" in entry else item.warning)  # the row's caption is not used
     if item.caption is None:
         item.caption = entry.get("class_words") if from_json is None else from_json
+    if item.caption is None:
+        keys = caption_hint(item.metadata) if "json_file" in entry and "metadata" not in entry else None
+        elsewhere = f"no caption, though {entry['hint']}" if "hint" in entry else None
+        item.warning = joined(item.warning, keys, elsewhere) or None
 
 
 def _add_class(item: Item, tree: Tree, path: str, options: SourceOptions) -> None:

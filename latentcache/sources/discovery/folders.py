@@ -1,5 +1,8 @@
 """The sources that are files in a tree: a folder, the matches of a pattern, or what a metadata file lists."""
 
+import logging
+import os
+import posixpath
 from abc import abstractmethod
 from collections.abc import Collection, Container, Iterator
 from contextlib import suppress
@@ -9,16 +12,23 @@ from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.limits import MIB
 from latentcache.sources.archives.reader import ArchiveReader
 from latentcache.sources.base import Item, Source, Unit
-from latentcache.sources.discovery.entries import Entry, Sidecars, blank_item, read_entry
+from latentcache.sources.discovery.caption_tables import TableShelf
+from latentcache.sources.discovery.entries import Entry, blank_item, read_entry
+from latentcache.sources.discovery.sidecars import Sidecars
 from latentcache.sources.discovery.walk import Walk
-from latentcache.sources.files.names import CACHE_MARKER, join, printable
+from latentcache.sources.files.local import LocalTree
+from latentcache.sources.files.names import CACHE_MARKER, container_of, join, printable, split_extension
 from latentcache.sources.files.patterns import matches
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.embedded import read_arrow, read_parquet
 from latentcache.sources.tables.metadata import Table
 
+logger = logging.getLogger(__name__)
+
 PART_BYTES = 128 * MIB
+_TABLES_KEPT = 8
+_NAMES_TRIED = 8
 _MOST_PARTS = 64  # a worker may have to read the file's directory again for each
 
 
@@ -26,11 +36,13 @@ class TreeSource(Source):
     def __init__(self, tree: Tree, options: SourceOptions) -> None:
         self.tree, self.options = tree, options
         self.lone_file: str | None = None  # an archive that is the whole source, and so no part of its items' names
+        self._shelf = TableShelf(tree, options, _TABLES_KEPT)
 
     @abstractmethod
     def entries(self) -> Iterator[Entry]: ...
 
     def units(self) -> Iterator[Unit]:
+        self._shelf = TableShelf(self.tree, self.options, _TABLES_KEPT)
         for entry in self.entries():
             if "container" in entry:
                 yield from self._parts(entry)
@@ -46,9 +58,11 @@ class TreeSource(Source):
         prefix = "" if entry["path"] == self.lone_file else entry["path"]
         try:
             if entry["container"] == "tar":
-                yield from ArchiveReader(self.tree, entry, prefix, self.options, names).read_tar()
+                yield from ArchiveReader(self.tree, entry, prefix, self.options, names, self._shelf).read_tar()
             elif entry["container"] == "zip":
-                yield from ArchiveReader(self.tree, entry, prefix, self.options, names).read_zip(unit.stamp)
+                yield from ArchiveReader(self.tree, entry, prefix, self.options, names, self._shelf).read_zip(
+                    unit.stamp
+                )
             elif entry["container"] == "parquet":
                 yield from read_parquet(self.tree, entry, self.options)
             else:
@@ -73,7 +87,9 @@ class TreeSource(Source):
         if "problem" in entry:
             return "skipped"
         stamp = self.tree.stamp(entry["path"])
-        for sidecar in (entry.get("caption_file"), entry.get("json_file"), entry.get("cls_file")):
+        beside = entry.get("caption_file"), entry.get("json_file"), entry.get("cls_file")
+        tables = [path for path, _ in entry["tables"]] if "tables" in entry else ()
+        for sidecar in (*beside, entry.get("mask_file"), entry.get("pair_file"), *tables):
             if stamp and sidecar:
                 sidecar_stamp = self.tree.stamp(sidecar)
                 stamp = sidecar_stamp and stamp + sidecar_stamp
@@ -114,14 +130,53 @@ class TableSource(TreeSource):
         self._home, self._name, self._tag_separator = home, name, tag_separator
 
     def entries(self) -> Iterator[Entry]:
-        table = Table(self.tree, self.options, anywhere=True, tag_separator=self._tag_separator)
-        try:
-            table.load(self._home, self._name, "")
-        except BadInputError as error:
-            raise LatentCacheError(f"Cannot read {printable(self._home.url(self._name))}: {error}.") from error
+        table = self._load("")
+        if not table.found and (start := self._start_of(table)):
+            table = self._load(start)
+        archives = self._archives() if not table.found and table.lost else []
+        yield from archives
         sidecars = cache(lambda folder: Sidecars(self.tree.listing(folder).files, self.options))
+        wants_files = self.options.caption_ext or self.options.partner_names
         for entry in table.rest():
-            if "problem" in entry or (entry.get("caption") and not self.options.caption_ext):
+            if archives and "metadata" in entry:
+                continue
+            if "problem" in entry or (entry.get("caption") and not wants_files):
                 yield entry
             else:
                 yield sidecars(entry["path"].rpartition("/")[0]).attach(entry)
+
+    def _load(self, start: str) -> Table:
+        table = Table(self.tree, self.options, anywhere=True, tag_separator=self._tag_separator)
+        try:
+            table.load(self._home, self._name, "", start)
+        except BadInputError as error:
+            raise LatentCacheError(f"Cannot read {printable(self._home.url(self._name))}: {error}.") from error
+        return table
+
+    def _start_of(self, table: Table) -> str | None:
+        """Where the rows' paths begin after all: kohya's at the working folder, and COCO's next door."""
+        home, split = self._home.root, split_extension(self._name)[0].rpartition("_")[2]
+        above = posixpath.dirname(home)
+        starts = [
+            home,
+            *(join(top, folder) for top in (home, above) for folder in ("images", split, f"images/{split}")),
+        ]
+        starts += [above, os.getcwd().replace(os.sep, "/")] if isinstance(self.tree, LocalTree) else []
+        for start in starts:
+            for name in table.lost[:_NAMES_TRIED]:
+                with suppress(BadInputError):
+                    table.paths.find(table.paths.place(name, "", start))
+                    logger.warning("The paths in %s are taken to begin at %s.", printable(self._name), printable(start))
+                    return start
+        return None
+
+    def _archives(self) -> list[Entry]:
+        """Those beside the metadata file, in which its files may lie."""
+        if not self.options.conventions or self._home.root != self.tree.root:
+            return []
+        kinds = ((name, container_of(name)) for name in sorted(self.tree.listing("").files))
+        return [
+            {"path": name, "container": kind, "tables": [[self._name, ""]], "listed_only": True}
+            for name, kind in kinds
+            if kind in ("tar", "zip")
+        ]

@@ -1,4 +1,4 @@
-"""Walks a tree and works out, from names alone, which files are inputs and what belongs to each."""
+"""Walks a tree and works out which files are inputs and what belongs to each."""
 
 import logging
 from collections.abc import Collection, Iterator
@@ -6,16 +6,21 @@ from contextlib import suppress
 
 from latentcache import limits
 from latentcache.errors import BadInputError
-from latentcache.sources.discovery.entries import Entry, Sidecars, passed_over
+from latentcache.phrases import counted
+from latentcache.sources.discovery.auxiliary import CONTROLS, Auxiliaries
+from latentcache.sources.discovery.describing import Describer
+from latentcache.sources.discovery.entries import Entry, passed_over
+from latentcache.sources.discovery.places import KohyaFolders, doubted, in_split
+from latentcache.sources.discovery.sidecars import Sidecars
 from latentcache.sources.files.names import (
     CACHE_MARKER,
     MEDIA,
     NO_FRAMES,
-    TARS,
     VIDEOS,
+    container_of,
+    is_media,
     is_table,
     join,
-    kohya_folder,
     printable,
     split_extension,
     split_of,
@@ -27,13 +32,9 @@ from latentcache.sources.tables.metadata import Table
 
 logger = logging.getLogger(__name__)
 
-_CONTAINERS = {".zip": "zip", ".parquet": "parquet", ".arrow": "arrow"}
 _UNREAD_ARCHIVES = (".rar", ".7z", ".zst", ".tfrecord")
 _UNREAD_IMAGES = (".psd", ".exr", ".jp2", ".tga", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2")
-
-
-def container_of(name: str) -> str | None:
-    return "tar" if name.lower().endswith(TARS) else _CONTAINERS.get(split_extension(name)[1])
+_TRAINERS_WORDS = (b"datasets.subsets", b"_directory", b"_jsonl_file", b"[[directory]]", b'"prompt_source"')
 
 
 class Walk:
@@ -46,18 +47,38 @@ class Walk:
         self._chosen = None if chosen is None else set(chosen)
         self._on_the_way = {path[:end] for path in chosen or () for end in range(len(path)) if path[end] == "/"}
         self._links: set[str] = set()
-        self._tables: list[Table] = []  # of the folders that the walk is in
+        self._auxiliaries = Auxiliaries(tree, options)
+        self._describer = Describer(tree, options, self._auxiliaries)
+        self._archives = self._shards = 0
 
     def entries(self, place: Entry) -> Iterator[Entry]:
         """Every input, each with the subset, repeats and so on of `place` unless its folder says otherwise."""
-        return self._folder("", place, self._chosen is None)
+        yield from self._folder("", place, self._chosen is None)
+        if self._shards and self._describer.bare:
+            logger.warning(
+                "%s without a caption, such as %s, lie beside the shards and are trained on too. "
+                "To take the shards alone, give their folder or a pattern in quotes.",
+                counted(self._describer.bare, "loose picture"),
+                printable(self._tree.url(self._describer.first_bare)),
+            )
 
-    def images(self, place: Entry) -> Iterator[Entry]:
-        """Only the images and videos at the top."""
-        files = self._tree.listing("").files
-        return self._files("", sorted(n for n in files if split_extension(n)[1] in MEDIA), files, place)
+    def as_trainers_do(self, deep: bool, packed: bool, folder: str = "") -> Iterator[Entry]:
+        """Images and videos with their sidecars; names mean nothing. With `packed`, tars and caption tables too."""
+        listing = self._tree.listing(folder)
+        names = sorted(name for name in listing.files if is_media(name) or (packed and container_of(name) == "tar"))
+        with self._describer.inside(folder, listing, None, reads_tables=packed):
+            yield from self._files(folder, names, listing, {}, None)
+            for name in sorted(listing.folders) if deep and folder.count("/") < limits.FOLDER_DEPTH else ():
+                path = join(folder, name)
+                unwanted = name == CONTROLS or self._tree.is_file(join(path, CACHE_MARKER))
+                if not unwanted and self._tree.enters(path, self._links):
+                    try:
+                        yield from self.as_trainers_do(deep, packed, path)
+                    except BadInputError as error:
+                        yield {"path": path, "problem": str(error)}
 
-    def _folder(self, folder: str, place: Entry, whole: bool) -> Iterator[Entry]:
+    def _folder(self, folder: str, place: Entry, whole: bool, aside: str | None = None) -> Iterator[Entry]:
+        """`aside` says why the pictures in it are no samples."""
         try:
             if folder.count("/") >= limits.FOLDER_DEPTH:
                 raise BadInputError(f"the folder lies more than {limits.FOLDER_DEPTH} deep")
@@ -70,19 +91,35 @@ class Walk:
         if CACHE_MARKER in listing.files:
             return
         files, folders = self._narrowed(folder, listing, whole)
+        has_subsets = place.get("subset") == folder and "repeats" in place and len(folders) > 1
+        if has_subsets and "--no-folder-repeats" not in place.get("warning", ""):  # kohya would not look into them
+            place = doubted(place)
         table = self._table(folder, listing) if folders or not all(map(container_of, files)) else None
-        self._tables += [] if table is None else [table]
-        yield from self._files(folder, files, listing.files, place, listing.folders)
-        has_train = any(split_of(name) == "train" for name in folders)
-        for name in folders:
+        archives_before = self._archives
+        with self._describer.inside(folder, listing, table):
+            yield from self._files(folder, files, listing, place, aside)
+            yield from self._subfolders(folder, folders, listing, place, whole, aside)
+        if table is not None and whole:
+            packed = self._options.conventions and not table.found and self._archives > archives_before
+            yield from (place | entry for entry in table.rest() if not (packed and "metadata" in entry))
+
+    def _subfolders(
+        self, folder: str, names: list[str], listing: FolderListing, place: Entry, whole: bool, aside: str | None
+    ) -> Iterator[Entry]:
+        has_train = any(split_of(name) == "train" for name in names)
+        parent = self._tree.url(folder).rstrip("/").rpartition("/")[2]
+        kohya = KohyaFolders(parent, listing.folders, self._options.conventions)
+        by_name = self._options.folder_repeats and not self._describer.defining
+        for name in names:
             path = join(folder, name)
-            if self._tree.url(path) not in self._ignored and (not whole or self._tree.enters(path, self._links)):
-                inner = self._place_of_folder(path, name, place, has_train)
-                yield from self._folder(path, inner, whole or path in (self._chosen or ()))
-        if table is not None:
-            self._tables.pop()
-            if whole:
-                yield from (place | entry for entry in table.rest())
+            if self._tree.url(path) in self._ignored or (whole and not self._tree.enters(path, self._links)):
+                continue
+            inner = kohya.place(path, name, place) if by_name else None
+            inner = inner or (in_split(name, place) if has_train else place)
+            reason = aside
+            if whole and not reason and not self._options.labels:
+                reason = self._auxiliaries.folder(folder, name, listing) or (by_name and kohya.turned_off(name)) or None
+            yield from self._folder(path, inner, whole or path in (self._chosen or ()), reason)
 
     def _narrowed(self, folder: str, listing: FolderListing, whole: bool) -> FolderListing:
         if whole or self._chosen is None:
@@ -119,42 +156,42 @@ class Walk:
         return next(iter(tables.values()), None)
 
     def _files(
-        self, folder: str, names: list[str], beside: list[str], place: Entry, folders: Collection[str] = ()
+        self, folder: str, names: list[str], listing: FolderListing, place: Entry, aside: str | None
     ) -> Iterator[Entry]:
-        sidecars = Sidecars(beside, self._options)
-        prefix, containers = f"{folder}/" if folder else "", []
+        sidecars = Sidecars(listing.files + self._controls(folder, listing), self._options)
+        prefix, containers, describer = f"{folder}/" if folder else "", [], self._describer
         for name in names:
             path, extension = prefix + name, split_extension(name)[1]
-            rows = [table.take(path) for table in self._tables if path in table] if self._tables else None
-            if rows:
-                yield sidecars.attach(place | rows[-1])
+            if describer.defining and (row := describer.row(path)):
+                yield sidecars.attach(place | row)
             elif extension in VIDEOS and not self._options.videos:
                 yield passed_over(path, NO_FRAMES)
-            elif extension in MEDIA and self._tables:
-                yield {**place, "path": path, "problem": "not listed in the metadata file"}
             elif extension in MEDIA:
-                yield sidecars.attach({**place, "path": path})
+                if name not in sidecars.partner_files and (entry := describer.image(path, place, sidecars, aside)):
+                    yield entry
             elif extension in _UNREAD_ARCHIVES or extension in _UNREAD_IMAGES:
                 remedy = "unpack it" if extension in _UNREAD_ARCHIVES else "export it as JPEG, PNG or TIFF"
                 yield {**place, "path": path, "problem": f"{extension} files are not read; {remedy}"}
-            elif extension == ".toml" and not folder:
+            elif not folder and (extension == ".toml" or name == "concepts.json"):
                 self._point_out(name)
             elif container_of(name) and not is_table(name):
                 containers.append(name)
-        yield from _containers(prefix, containers, place, folders)
+        for entry in _containers(prefix, containers, place, listing.folders):
+            is_archive = entry["container"] in ("tar", "zip")
+            self._archives, self._shards = self._archives + is_archive, self._shards + (entry["container"] != "zip")
+            yield describer.archive(entry) if is_archive else entry
+
+    def _controls(self, folder: str, listing: FolderListing) -> list[str]:
+        if not self._options.partner_names or CONTROLS not in listing.folders:
+            return []
+        return [f"{CONTROLS}/{name}" for name in self._tree.listing(join(folder, CONTROLS)).files]
 
     def _point_out(self, name: str) -> None:
-        """A kohya `.toml` is used only when it is named, since it often holds the paths of another machine."""
+        """A trainer's dataset file is used only when it is named, since it often holds the paths of another machine."""
         with suppress(BadInputError):
-            if b"datasets.subsets" in self._tree.read(name, limits.ROW_BYTES):
+            data = self._tree.read(name, limits.ROW_BYTES)
+            if any(word in data for word in _TRAINERS_WORDS):
                 logger.warning("To use its subsets and repeats, give %s as the source.", self._tree.url(name))
-
-    def _place_of_folder(self, path: str, name: str, outer: Entry, has_train: bool) -> Entry:
-        kohya = kohya_folder(name)
-        if kohya and not self._tables:
-            repeats, class_words = kohya
-            return {**outer, "subset": path, "repeats": repeats, "class_words": class_words}
-        return _place_of_split(name, outer) if has_train else outer
 
 
 def _containers(prefix: str, names: list[str], place: Entry, folders: Collection[str]) -> Iterator[Entry]:
@@ -165,13 +202,5 @@ def _containers(prefix: str, names: list[str], place: Entry, folders: Collection
         stem, extension = split_extension(name)
         companion = extension == ".parquet" and stem in shards and stem.isdigit()
         if not (companion or (extension == ".arrow" and stem.startswith("cache-"))):
-            inner = _place_of_split(name, place) if has_train else place
+            inner = in_split(name, place) if has_train else place
             yield {**inner, "path": prefix + name, "container": container_of(name) or ""}
-
-
-def _place_of_split(name: str, outer: Entry) -> Entry:
-    split = split_of(name)
-    if split is None or split == "train":
-        return outer
-    warning = f"the {split} split is held out of training; give it as a source of its own to train on it"
-    return {**outer, "subset": split, "validation": True, "warning": warning}

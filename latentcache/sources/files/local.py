@@ -23,6 +23,11 @@ UNMOUNTED = "the link leads {}; check that its disk is mounted, or remove the li
 _READ_AS_FILES = (*TARS, ".zip", ".parquet", ".arrow", ".txt", ".caption", ".json", ".jsonl", ".csv", ".tsv")
 
 
+def is_absolute(path: str) -> bool:
+    """On Windows, so is `D:/a.jpg`."""
+    return path[:1] == "/" or (path[1:3] == ":/" and os.path.isabs(path))
+
+
 class LocalTree(Tree):
     def __init__(self, root: str) -> None:
         self.root = os.path.abspath(root).replace(os.sep, "/")
@@ -30,7 +35,7 @@ class LocalTree(Tree):
 
     def url(self, path: str) -> str:
         """A metadata file that the user named may hold absolute paths."""
-        return path if path[:1] == "/" else self._prefix + path
+        return path if is_absolute(path) else self._prefix + path
 
     def listing(self, folder: str) -> FolderListing:
         """A link that leads nowhere may be a folder on an unmounted disk. It is given as one, whose listing fails."""
@@ -77,7 +82,7 @@ class LocalTree(Tree):
 
     def stamp(self, path: str) -> str | None:
         try:
-            status = os.stat(path if path[0] == "/" else self._prefix + path)
+            status = os.stat(self.url(path))
         except OSError:
             return None
         now, modified, changed = time.time_ns(), status.st_mtime_ns, status.st_ctime_ns

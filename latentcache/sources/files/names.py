@@ -16,6 +16,7 @@ NO_FRAMES = "videos are passed over without --frames, such as --frames 1,33,81"
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 CACHE_MARKER = "latentcache.json"
 
+_CONTAINERS = {".zip": "zip", ".parquet": "parquet", ".arrow": "arrow"}
 _LITTER = frozenset(["__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"])
 # A leading zero, a year or a date numbers a folder; it does not ask for repeats.
 _KOHYA_FOLDER = re.compile(r"([1-9][0-9]{0,2}|1000)_(.*[^\W\d_].*)")
@@ -43,6 +44,10 @@ def is_video(name: str) -> bool:
 
 def is_media(name: str) -> bool:
     return split_extension(name)[1] in MEDIA
+
+
+def container_of(name: str) -> str | None:
+    return "tar" if name.lower().endswith(TARS) else _CONTAINERS.get(split_extension(name)[1])
 
 
 def is_table(name: str) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from latentcache import limits
-from latentcache.sources.files.names import join
+from latentcache.sources.files.names import is_video, join
 from latentcache.storage.inputs import File
 from latentcache.storage.lazy import LazyFile
 
@@ -48,6 +48,13 @@ class Tree(ABC):
         """Nothing is read until it is opened."""
         size = self.size(path)
         return LazyFile(size, partial(self.open, path, size))
+
+    def media(self, path: str) -> File:
+        return self.video(path) if is_video(path) else self.image(path)
+
+    def position(self, path: str) -> int:
+        """Files are cheapest to read in this order."""
+        return 0
 
     def stamp(self, path: str) -> str | None:
         """Changes whenever the file does. None if there is no telling."""

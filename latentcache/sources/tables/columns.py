@@ -22,6 +22,7 @@ FILE_COLUMNS = ("filename", "imagepath", "filepath", "imagefile", "imagefilename
 VIDEO_COLUMNS = ("videopath", "videofile", "videofilename", "video", "mediapath")
 CAPTION_COLUMNS = ("text", "caption", "prompt", "txt", "captions")
 _LIKELY_CAPTION = re.compile(r"(?!neg).*(caption|text|prompt|description|tag)s?|caption(?!id|er|model|len|score).*")
+_BOOKKEEPING = ("key", "id", "uid", "url", "status", "errormessage", "exif", "md5", "sha256")  # as of img2dataset
 _TREES = (dict, list, tuple)
 _strict_json = json.JSONEncoder(allow_nan=False, ensure_ascii=False, check_circular=False).encode
 
@@ -65,6 +66,13 @@ def describe(row: Row, caption_column: str | None, where: str, guess: bool = Tru
         caption = caption or (caption if text is None else text)
     metadata = {printable(k): v if _is_plain_tree(v) else plain(v, 1) for k, v in row.items() if k not in columns}
     return RowContent(caption, metadata, warning)
+
+
+def caption_hint(metadata: Row, labels: Collection[str] = ()) -> str | None:
+    """For a row without a caption. `labels` are the columns whose numbers stand for the names of classes."""
+    texts = {column for column, value in metadata.items() if value and _is_text(value)}
+    columns = [c for c in metadata if c in labels or (c in texts and simplified(c) not in _BOOKKEEPING)]
+    return f"no caption among the columns {list_columns(columns)}; --caption-column names one" if columns else None
 
 
 @lru_cache(maxsize=256)

@@ -16,6 +16,10 @@ from latentcache.sources.tables.columns import NotATableError, Row, Rows, simpli
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30  # how far down the header is looked for
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,17})((\.[0-9]{1,20})([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})?")
+_THOUSANDS = {
+    mark: re.compile(rf"-?[1-9][0-9]{{0,2}}(\{mark}[0-9]{{3}})+(\{other}[0-9]+)?") for mark, other in (".,", ",.")
+}
+_DECIMAL_COMMA = re.compile(r"-?(0|[1-9][0-9.]*),[0-9]+")
 _NO_NUMBER = ("", "nan", "inf", "-inf", "na", "n/a", "#n/a", "null", "none")
 
 
@@ -25,8 +29,13 @@ class _HeaderLine(NamedTuple):
     names: list[str]  # empty for a column that has none
 
 
-def csv_rows(lines: Callable[[], Iterator[str]], file_columns: tuple[str, ...]) -> tuple[Rows, set[str]]:
-    """The rows, all text, and the columns that hold nothing but numbers. `lines` starts again at each call."""
+def csv_rows(
+    lines: Callable[[], Iterator[str]], file_columns: tuple[str, ...], decimal_mark: str | None
+) -> tuple[Rows, set[str], list[str]]:
+    """The rows, all text; the columns of nothing but numbers; and those of them whose points may mark thousands.
+
+    `lines` starts again at each call.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
     header = _find_header(list(islice(lines(), _TITLE_LINES)), file_columns)
     named = [name for name in header.names if name]
@@ -36,16 +45,26 @@ def csv_rows(lines: Callable[[], Iterator[str]], file_columns: tuple[str, ...]) 
     failures = []
     for quoting in ("strict", "spaced", "none") if header.separator == "\t" else ("strict", "spaced"):
         try:
-            numeric = _numeric_columns(named, _records(lines(), header, quoting))
-            return _records(lines(), header, quoting), numeric
+            numeric, doubtful = _numeric_columns(named, _records(lines(), header, quoting), decimal_mark)
+            return _records(lines(), header, quoting), numeric, doubtful
         except BadInputError as error:
             failures.append(error)
     raise failures[0]
 
 
-def as_number(cell: str) -> int | float | None:
+def as_number(cell: str, decimal_mark: str | None = None) -> int | float | None:
     """A cell of a numeric column."""
+    cell = _plainly(cell, decimal_mark)
     return json.loads(cell) if _NUMBER.fullmatch(cell) else None
+
+
+def _plainly(cell: str, decimal_mark: str | None) -> str:
+    """A number with a decimal point, and without marks for thousands."""
+    if decimal_mark is None:
+        return cell
+    thousands = "." if decimal_mark == "comma" else ","
+    cell = cell.replace(thousands, "") if _THOUSANDS[thousands].fullmatch(cell) else cell
+    return cell.replace(",", ".") if decimal_mark == "comma" else cell
 
 
 def _find_header(lines: list[str], file_columns: tuple[str, ...]) -> _HeaderLine:
@@ -94,18 +113,24 @@ def _records(lines: Iterator[str], header: _HeaderLine, quoting: str) -> Rows:
         raise BadInputError(f"line {number} has a stray quote; {remedy}") from error
 
 
-def _numeric_columns(columns: list[str], rows: Rows) -> set[str]:
+def _numeric_columns(columns: list[str], rows: Rows, decimal_mark: str | None) -> tuple[set[str], list[str]]:
     possible, certain = set(columns), set()
+    grouped, fractions = set[str](), set[str]()  # the columns with a cell such as 1.200, and such as 1.25
+    has_commas = False
     for _, row in rows:
         if isinstance(row, str):
             continue
         for name in list(possible):
-            cell = str(row[name])
+            cell = _plainly(str(row[name]), decimal_mark)
             if _NUMBER.fullmatch(cell):
                 certain.add(name)
+                if "." in cell and name not in fractions:
+                    (grouped if _THOUSANDS["."].fullmatch(cell) else fractions).add(name)
             elif cell.lower() not in _NO_NUMBER:
                 possible.remove(name)
-    return possible & certain
+                has_commas = has_commas or _DECIMAL_COMMA.fullmatch(cell) is not None
+    doubtful = sorted(possible & grouped - fractions) if has_commas and decimal_mark is None else []
+    return possible & certain, doubtful
 
 
 def _csv_row(header: list[str], cells: list[str]) -> Row | str:

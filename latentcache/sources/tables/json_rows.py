@@ -24,15 +24,17 @@ def line_rows(lines: Iterable[str]) -> Rows:
             yield number, row if isinstance(row, dict) else "the line is not a JSON object"
 
 
-def document_rows(text: str, file_columns: tuple[str, ...]) -> Rows:
-    """A list of rows, rows one after another, or kohya's object of rows keyed by image."""
+def document_rows(text: str, file_columns: tuple[str, ...], coco: bool) -> Rows:
+    """A list of rows, rows one after another, kohya's object of rows keyed by image, or COCO's two lists."""
     try:
         values = _json_values(text)
     except json.JSONDecodeError as error:
         raise BadInputError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
     document = values[0] if len(values) == 1 else values
     if isinstance(document, dict):
-        if any(simplified(key) in file_columns and isinstance(value, str) for key, value in document.items()):
+        if coco and all(isinstance(document.get(key), list) for key in ("images", "annotations")):
+            document = _coco_rows(document["images"], document["annotations"])
+        elif any(simplified(key) in file_columns and isinstance(value, str) for key, value in document.items()):
             document = [document]
         elif any(is_media(key) or _is_kohya_row(value) for key, value in document.items()):
             rows = ((key, value if isinstance(value, dict) else {"caption": value}) for key, value in document.items())
@@ -61,6 +63,18 @@ def _json_values(text: str) -> list[object]:
             raise BadInputError("the JSON is nested too deeply, or holds an endless number") from error
         values.append(value)
     return values
+
+
+def _coco_rows(images: list[object], annotations: list[object]) -> list[object]:
+    captions: dict[str, list[object]] = {}
+    for note in annotations:
+        if isinstance(note, dict) and "caption" in note:
+            captions.setdefault(str(note.get("image_id")), []).append(_one_line(note["caption"]))
+    return [{**row, "caption": captions.get(str(row.get("id")))} if isinstance(row, dict) else row for row in images]
+
+
+def _one_line(caption: object) -> object:
+    return " ".join(caption.split()) if isinstance(caption, str) else caption
 
 
 def _is_kohya_row(value: object) -> bool:

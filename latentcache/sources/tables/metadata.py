@@ -1,24 +1,12 @@
 """Metadata files, whose rows say which images make up a dataset: Hugging Face's and kohya's."""
 
 import json
-import posixpath
-import re
 from collections.abc import Iterator
-from functools import lru_cache
+from contextlib import suppress
 
 from latentcache.errors import BadInputError, UsageError
-from latentcache.sources.discovery.entries import Entry
-from latentcache.sources.files.local import LocalTree
-from latentcache.sources.files.names import (
-    NO_FRAMES,
-    is_image,
-    is_media,
-    is_video,
-    join,
-    normal,
-    printable,
-    split_extension,
-)
+from latentcache.sources.discovery.entries import PARTNER_FILES, Entry, joined
+from latentcache.sources.files.names import NO_FRAMES, is_media, is_video, printable
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import (
@@ -27,18 +15,21 @@ from latentcache.sources.tables.columns import (
     NotATableError,
     Row,
     as_caption,
+    caption_hint,
     describe,
     find_column,
     list_columns,
     simplified,
 )
 from latentcache.sources.tables.csv_rows import as_number
+from latentcache.sources.tables.endings import PathEndings
+from latentcache.sources.tables.paths import RowPaths
 from latentcache.sources.tables.rows import RowReader
 
 TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".json")
-_PLAIN = re.compile(r"[^./:][^/:]*(/[^./][^/]*)*")
+CAPTIONS_TXT = "captions.txt"  # a CSV, as Flickr's datasets have it
 _ENCODE = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|\w+://")
+_MOVED = "the metadata file's absolute paths lead nowhere, so the files below it whose paths end alike were taken"
 
 
 class Table:
@@ -46,14 +37,18 @@ class Table:
 
     def __init__(self, tree: Tree, options: SourceOptions, anywhere: bool = False, tag_separator: str = ",") -> None:
         """With `anywhere`, rows may lead out of the tree. That is for files that the user named."""
-        self._tree, self._options = tree, options
-        self._anywhere = anywhere and isinstance(tree, LocalTree)
-        self._tag_separator = tag_separator
+        self._options, self._tag_separator = options, tag_separator
+        self.paths = RowPaths(tree, options, anywhere)
+        self.path = self._folder = self._start = ""
+        self.found = 0  # the rows whose files exist
+        self.lost: list[str] = []  # the names in the other rows
         self._entries: dict[str, str] = {}
-        self._names_in = lru_cache(maxsize=None)(self._index)
+        self._endings = PathEndings()
+        self._other_columns: dict[str, str] = {}  # by the path that they name
 
-    def load(self, tree: Tree, path: str, folder: str) -> None:
-        """Add a file's rows, whose paths start from `folder`."""
+    def load(self, tree: Tree, path: str, folder: str, start: str = "") -> None:
+        """Read a file's rows, whose paths begin at `folder`, or at the full location `start`."""
+        self.path, self._folder, self._start = path, folder, start
         reader = RowReader(tree, path, self._options)
         where, columns, listed = printable(tree.url(path)), dict[str, None](), 0
         for number, row in reader.rows():
@@ -65,7 +60,7 @@ class Table:
             names = self._take_names(row, where)
             listed += len(names)
             for name in names:
-                self._add(self._entry(name, row, folder, where, reader))
+                self._add(self._entry(name, row, where, reader))
             if not names and any(row.values()):
                 self._add({"path": label, "problem": "the row names no image"})
         self._check(where, list(columns), listed)
@@ -82,15 +77,32 @@ class Table:
     def rest(self) -> Iterator[Entry]:
         return map(self.take, list(self._entries))
 
+    def resembling(self, path: str, take: bool) -> Entry | None:
+        """A row whose own file is missing, as the entry of this file, if their paths end alike."""
+        row = self._endings.find(path.removeprefix(f"{self._folder}/"))
+        if row is None or row not in self._entries:
+            return None
+        entry: Entry = self.take(row) if take else json.loads(self._entries[row])
+        if "metadata" not in entry:  # the row has a fault of its own
+            return {**entry, "path": path}
+        del entry["problem"]
+        return {**entry, "path": path}
+
+    def column_naming(self, path: str) -> str | None:
+        """The column in which a file is named beside a row's own image."""
+        return self._other_columns.get(path)
+
     def _check(self, where: str, columns: list[str], listed: int) -> None:
-        if not columns and not self._entries:
-            raise NotATableError("it has no rows")
+        if not columns:
+            first = next(self.rest(), None)
+            raise NotATableError(f"at {first['path']}, {first['problem']}" if first else "it has no rows")
         if not listed:
             self._entries.clear()
             if not self._options.videos and any(simplified(column) in VIDEO_COLUMNS for column in columns):
                 raise NotATableError(NO_FRAMES)
-            expected = self._options.image_column or "file_name"
-            raise NotATableError(f"no row has a {expected} (columns: {list_columns(columns)}); pass --image-column")
+            chosen = self._options.image_column
+            remedy = "name another --image-column" if chosen else "pass --image-column"
+            raise NotATableError(f"no row has a {chosen or 'file_name'} (columns: {list_columns(columns)}); {remedy}")
         caption_column = self._options.caption_column
         if caption_column and find_column(columns, caption_column) is None:
             raise UsageError(f"{where} has no column {caption_column!r}. It has {list_columns(columns)}.")
@@ -117,16 +129,17 @@ class Table:
             column = find_column(row, known)
             if column is not None and not isinstance(row[column], dict | bytes):
                 return column
-        likely = [c for c in row if simplified(c).endswith(("filename", "filenames"))]
-        likely = likely or [c for c, v in row.items() if isinstance(v, str) and self._is_input(v) and "://" not in v]
+        partners = set(map(simplified, self._options.partner_names.values()))
+        free = {column: value for column, value in row.items() if simplified(column) not in partners}
+        likely = [c for c in free if simplified(c).endswith(("filename", "filenames"))]
+        likely = likely or [c for c, v in free.items() if _is_path(v) and self.paths.is_input(str(v))]
+        if set(likely) == {"source", "target"}:  # ControlNet's own layout
+            return "target"
         if len(likely) > 1:
             raise UsageError(
                 f"{where} has several columns that name images: {list_columns(likely)}. Pass --image-column."
             )
         return likely[0] if likely else None
-
-    def _is_input(self, name: str) -> bool:
-        return is_media(name) if self._options.videos else is_image(name)
 
     def _append_tags(self, row: Row) -> None:
         """kohya trains on the caption followed by the tags."""
@@ -140,15 +153,8 @@ class Table:
             lines = (caption or "").strip().splitlines()
             row[caption_column] = "\n".join(line + self._tag_separator + tags for line in lines if line) or tags
 
-    def _entry(self, name: str, row: Row, folder: str, where: str, reader: RowReader) -> Entry:
-        entry: Entry = {"path": name}
-        try:
-            entry["path"] = self._place(name, folder)
-            entry["path"] = self._find(entry["path"])
-            if is_video(entry["path"]) and not self._options.videos:
-                raise BadInputError(NO_FRAMES)
-        except BadInputError as error:
-            entry["problem"] = str(error)  # its metadata is still read, for --where
+    def _entry(self, name: str, row: Row, where: str, reader: RowReader) -> Entry:
+        entry = self._located(name)  # even if it is missing, its metadata is read, for --where
         try:
             caption, entry["metadata"], guessed = describe(row, self._options.caption_column, where)
         except (BadInputError, UsageError) as error:
@@ -156,56 +162,47 @@ class Table:
                 raise
             return {"path": entry["path"], "problem": entry.get("problem", str(error))}
         for column in reader.numeric.intersection(entry["metadata"]):
-            entry["metadata"][column] = as_number(str(row[column]))
+            entry["metadata"][column] = as_number(str(row[column]), self._options.decimal_mark)
         if caption is not None:
             entry["caption"] = caption
-        elif self._options.caption_column is None and any(isinstance(v, str) for v in entry["metadata"].values()):
-            guessed = f"no caption among the columns {list_columns(row)}; --caption-column names one"
-        warning = guessed or reader.encoding.warning
+        elif self._options.caption_column is None:
+            guessed = caption_hint(entry["metadata"])
+        warning = joined(entry.get("warning"), guessed or reader.encoding.warning, reader.warning)
         if warning and "problem" not in entry:
             entry["warning"] = warning
+        self._add_partners(entry, row)
         return entry
 
-    def _place(self, name: str, folder: str) -> str:
-        """The path in the tree that a row's file name stands for."""
-        name = name.replace("\\", "/")
-        if _PLAIN.fullmatch(name):
-            return join(folder, name)
-        base = self._tree.url(folder).rstrip("/") + "/"
-        relative = posixpath.normpath(name.removeprefix(base))
-        if not _ABSOLUTE.match(name.removeprefix(base)) and relative.split("/")[0] != "..":
-            return join(folder, relative)
-        if self._anywhere and "://" not in name:
-            return posixpath.normpath(name if _ABSOLUTE.match(name) else base + name).removeprefix(base)
-        raise BadInputError("the metadata file names a URL, or a path outside its own folder")
-
-    def _find(self, path: str) -> str:
-        """The name on disk, which may differ in Unicode form, in letter case or, as kohya allows, by an extension."""
-        if self._tree.is_file(path):
-            return path
-        found = "/" if path.startswith("/") else ""
-        for part in path.lstrip("/").split("/"):
-            names = self._names_in(found)
-            matches = names.get(normal(part)) or names.get(normal(part).casefold(), [])
-            if len(matches) > 1:
-                raise BadInputError("the metadata file's name for it fits several files; give it exactly")
-            if not matches:
-                raise BadInputError("listed in the metadata file, but missing")
-            found = posixpath.join(found, matches[0])
-        return found
-
-    def _index(self, folder: str) -> dict[str, list[str]]:
+    def _located(self, name: str) -> Entry:
+        entry: Entry = {"path": name}
         try:
-            listing = self._tree.listing(folder)
-        except BadInputError:
-            return {}
-        names = listing.files + listing.folders
-        loose: dict[str, list[str]] = {}
-        for name in names:
-            loose.setdefault(normal(name).casefold(), []).append(name)
-            if self._is_input(name):
-                loose.setdefault(normal(split_extension(name)[0]), []).append(name)
-        return loose | {normal(name): [name] for name in names}
+            entry["path"] = self.paths.place(name, self._folder, self._start)
+            entry["path"] = self.paths.find(entry["path"])
+        except BadInputError as error:
+            moved = self.paths.moved(name, self._folder) if self._options.conventions else None
+            if moved is None:
+                self.lost.append(name)
+                self._endings.add(entry["path"].removeprefix(f"{self._folder}/"), entry["path"])
+                return {**entry, "problem": str(error)}
+            entry = {"path": moved, "warning": _MOVED}
+        self.found += 1
+        return {**entry, "problem": NO_FRAMES} if is_video(entry["path"]) and not self._options.videos else entry
+
+    def _add_partners(self, entry: Entry, row: Row) -> None:
+        for column, value in row.items():
+            if _is_path(value) and is_media(name := str(value).strip()):
+                with suppress(BadInputError):
+                    path = self.paths.place(name, self._folder, self._start)
+                    self._other_columns[path] = column
+                    for role, chosen in self._options.partner_names.items():
+                        if simplified(chosen) == simplified(column):
+                            entry[PARTNER_FILES[role]] = self._partner(name, path)
+
+    def _partner(self, name: str, path: str) -> str:
+        try:
+            return self.paths.find(path)
+        except BadInputError:  # reading it will say so
+            return self.paths.moved(name, self._folder) or path
 
     def _add(self, entry: Entry) -> None:
         earlier = self._entries.get(entry["path"])
@@ -214,14 +211,19 @@ class Table:
         self._entries[entry["path"]] = _ENCODE(entry)
 
 
+def _is_path(value: object) -> bool:
+    return isinstance(value, str) and "://" not in value
+
+
 def _merge(first: Entry, second: Entry) -> Entry:
     """An image on several rows is one sample, with a line for each caption."""
     lines = dict.fromkeys(f"{first.get('caption', '')}\n{second.get('caption', '')}".split("\n"))
-    if "problem" in first or "problem" in second:
+    if "metadata" not in first or "metadata" not in second:
         return first if "problem" in first else second
     try:
         first["caption"] = as_caption(list(lines)) or ""
     except BadInputError as error:
         return {"path": first["path"], "problem": str(error)}
-    first["warning"] = "an image on several rows of a metadata file became one sample, with a line for each caption"
+    if "problem" not in first:
+        first["warning"] = "an image on several rows of a metadata file became one sample, with a line for each caption"
     return first

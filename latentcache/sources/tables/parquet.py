@@ -13,7 +13,8 @@ from latentcache.errors import BadInputError, LatentCacheError, UsageError, requ
 from latentcache.images.headers import not_an_image
 from latentcache.sources.files.names import IMAGES, VIDEOS
 from latentcache.sources.files.trees import Tree
-from latentcache.sources.tables.columns import Row, find_column, list_columns
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.tables.columns import Row, find_column, list_columns, simplified
 from latentcache.storage.inputs import failure
 
 if TYPE_CHECKING:
@@ -76,17 +77,48 @@ def stream_rows(stream: RecordBatchReader) -> Iterator[Row]:
             yield from batch.slice(start, _BATCH_ROWS).to_pylist()
 
 
-def metadata_rows(tree: Tree, path: str) -> Iterator[Row]:
+def metadata_rows(tree: Tree, path: str, options: SourceOptions) -> Iterator[Row]:
+    """A cell that only names an image's file becomes that name."""
     with tree.open(path) as file, reading(file, tree.url(path)):
         parquet = open_parquet(file)
+        classes = class_names(parquet.schema_arrow)
         for group in range(parquet.num_row_groups):
-            yield from group_rows(parquet, group)
+            for row in group_rows(parquet, group):
+                name_class(row, classes, options)
+                yield {column: named_file(cell) or cell for column, cell in row.items()}
 
 
-def image_column(schema: Schema, chosen: str | None, where: str, videos: bool) -> str | None:
+def named_file(cell: object) -> str | None:
+    """The path in an image's cell that has no bytes, as `datasets` writes it unless it embeds the files."""
+    if isinstance(cell, dict) and cell.keys() == {"bytes", "path"} and cell["bytes"] is None:
+        return cell["path"] if isinstance(cell["path"], str) else None
+    return None
+
+
+def class_names(schema: Schema) -> dict[str, list[object]]:
+    """The columns whose numbers stand for names."""
+    features = {name: each for name, each in _features(schema).items() if isinstance(each, dict)}
+    return {name: each["names"] for name, each in features.items() if isinstance(each.get("names"), list)}
+
+
+def name_class(row: Row, classes: dict[str, list[object]], options: SourceOptions) -> str | None:
+    """Put a class's name in place of its number, if that is the caption. Gives a warning if it stays a number."""
+    column = find_column(row, options.caption_column) if options.caption_column else None
+    if column is None or type(number := row[column]) is not int:
+        return None
+    if column not in classes:
+        return f"the captions are the numbers in the column {column!r}, and the file gives them no names"
+    if not options.conventions:
+        return "the captions are the numbers of classes; --conventions takes their names"
+    row[column] = classes[column][number] if 0 <= number < len(classes[column]) else None
+    return None
+
+
+def image_column(schema: Schema, options: SourceOptions, where: str, videos: bool) -> str | None:
     """The column that holds the inputs, if there is one. With `videos`, a column of them comes first."""
-    columns = [field.name for field in schema if _may_hold_images(field)]
-    if chosen is not None and columns:
+    chosen, partners = options.image_column, set(map(simplified, options.partner_names.values()))
+    columns = [field.name for field in schema if _may_hold_images(field) and simplified(field.name) not in partners]
+    if chosen is not None and (columns := columns + image_lists(schema)):
         column = find_column(columns, chosen)
         if column is None:
             raise UsageError(f"{where} has no image column {chosen!r}. It has {list_columns(columns)}.")
@@ -95,10 +127,18 @@ def image_column(schema: Schema, chosen: str | None, where: str, videos: bool) -
     images = [name for name in columns if declared.get(name) == "Image"] or [
         name for name in columns if declared.get(name, "Value") == "Value" and _looks_like_images(schema.field(name))
     ]
-    columns = (video_columns(schema) if videos else []) or images
+    columns = [name for name in video_columns(schema) if videos and name in columns] or images
     if len(columns) > 1:
-        raise UsageError(f"{where} has several image columns: {list_columns(columns)}. Pass --image-column.")
+        raise UsageError(
+            f"{where} has several image columns: {list_columns(columns)}. "
+            "Pass --image-column, and name another with --pairs or --masks to store it too."
+        )
     return columns[0] if columns else None
+
+
+def image_lists(schema: Schema) -> list[str]:
+    lists = (field for field in schema if "list<" in str(field.type).partition(":")[0])
+    return [field.name for field in lists if _may_hold_images(field.type.value_field)]
 
 
 def video_columns(schema: Schema) -> list[str]:

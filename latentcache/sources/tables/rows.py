@@ -1,7 +1,9 @@
 """Reads the rows of a metadata file: CSV, JSON, JSON Lines or parquet."""
 
 import io
+import re
 from collections.abc import Iterator
+from itertools import islice
 
 from latentcache import limits
 from latentcache.errors import BadInputError
@@ -10,7 +12,7 @@ from latentcache.sources.files.names import split_extension
 from latentcache.sources.files.text import TextEncoding, find_encoding
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.tables.columns import FILE_COLUMNS, VIDEO_COLUMNS, Rows, simplified
+from latentcache.sources.tables.columns import FILE_COLUMNS, VIDEO_COLUMNS, Rows, list_columns, simplified
 from latentcache.sources.tables.csv_rows import csv_rows
 from latentcache.sources.tables.json_rows import document_rows, line_rows
 from latentcache.sources.tables.parquet import metadata_rows
@@ -28,7 +30,8 @@ class RowReader:
     ) -> None:
         self._tree, self._path, self._stated_encoding = tree, path, options.text_encoding
         self._file_columns = (simplified(options.image_column),) if options.image_column else file_columns
-        self.encoding = TextEncoding("utf-8")
+        self._options, self.encoding = options, TextEncoding("utf-8")
+        self.warning: str | None = None  # what was guessed about its numbers
         self.numeric: set[str] = set()  # the columns of a CSV that hold nothing but numbers, still as text
 
     def rows(self) -> Rows:
@@ -37,21 +40,32 @@ class RowReader:
             if reason := not_an_image(file.read(256)):
                 raise BadInputError(reason)
             if extension == ".parquet":
-                return enumerate(metadata_rows(self._tree, self._path), 1)
+                return enumerate(metadata_rows(self._tree, self._path, self._options), 1)
             file.seek(0)
             self.encoding = find_encoding(file, "it", self._stated_encoding)
-        if extension in (".csv", ".tsv"):
-            rows, self.numeric = csv_rows(self._lines, self._file_columns)
+        if extension in (".csv", ".tsv", ".txt"):
+            rows, self.numeric, doubtful = csv_rows(self._lines, self._file_columns, self._options.decimal_mark)
+            self._doubt(doubtful)
             return rows
         if extension != ".json" and not self._starts_a_document():
             return line_rows(self._lines())
         text = self._tree.read(self._path, limits.DOCUMENT_BYTES, "it").decode(self.encoding.name)
-        return document_rows(text, self._file_columns)
+        return document_rows(text, self._file_columns, coco=self._options.conventions)
+
+    def _doubt(self, columns: list[str]) -> None:
+        """Beside `6,5`, a `1.200` is more likely 1200 than 1.2."""
+        if columns:
+            self.numeric -= set(columns) if self._options.conventions else set()
+            fate = "kept as text, since" if self._options.conventions else "read as fractions, though"
+            self.warning = (
+                f"numbers such as 1.200 in {list_columns(columns)} were {fate} others have decimal commas; "
+                "--decimal-mark comma or point settles it"
+            )
 
     def _starts_a_document(self) -> bool:
         """A `.jsonl` file may hold one document after all."""
-        first = next((line.strip() for line in self._lines() if line.strip()), "")
-        return first == "{" or first.startswith("[")
+        first, *more = list(islice(filter(None, map(str.strip, self._lines())), 2)) or [""]
+        return first == "{" or first.startswith("[") or (not more and re.search(r"\}\s*\{", first) is not None)
 
     def _lines(self) -> Iterator[str]:
         with io.TextIOWrapper(self._tree.open(self._path), self.encoding.name, newline="") as file:

@@ -237,7 +237,6 @@ def test_kohya_toml(tmp_path, caplog):
         "tuning/a.png": ("tuning", 2, "a cat, indoors, sofa"),
     }
     assert items["sets/reg/a.png"].metadata == {"is_reg": True}
-    assert "flip_aug (use --flip)" in caplog.text
     read(tmp_path)
     assert "a.toml as the source" in caplog.text
 
@@ -247,7 +246,7 @@ def test_kohya_toml(tmp_path, caplog):
     [
         ("image_dir = 'gone'", "'gone' does not exist"),
         ("image_dir = 'a.toml'", "is not a folder"),
-        ("image_dir = '.'\nnum_repeats = 0", "num_repeats"),
+        ("image_dir = '.'\nnum_repeats = -1", "num_repeats"),
         ("image_dir = 3", "image_dir must be text"),
         ("num_repeats = 1", "neither image_dir nor"),
         ('image_dir = "C:\\data"', "not valid TOML"),

@@ -1,0 +1,113 @@
+"""Tables that are not a folder's metadata file, and may hold the captions that its images lack."""
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
+
+from latentcache.errors import BadInputError, LatentCacheError, UsageError
+from latentcache.sources.discovery.sidecars import Sidecars
+from latentcache.sources.files.names import is_table, join, split_extension, split_of
+from latentcache.sources.files.trees import FolderListing, Tree
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.tables.embedded import holds_images
+from latentcache.sources.tables.metadata import CAPTIONS_TXT, TABLES, Table
+
+_LIKELY = re.compile(
+    r".*(?:caption|prompt).*|(?:train|val|valid|validation|test|data|dataset|labels?|annotations?|metadata)(?:[-_\d].*)?",
+    re.IGNORECASE,
+)
+_BOOKKEEPING = re.compile(
+    r"(?:dataset_(?:infos?|dict)|state|config|.*_stats|.*_cache)\.json|\d+\.parquet", re.IGNORECASE
+)
+_WORD = re.compile(r"[a-z]+")
+_TABLE_FOLDERS = ("annotations", "data")
+
+
+class TableShelf:
+    """Reads each table of a tree once, for any thread. One that is no list of images is None."""
+
+    def __init__(self, tree: Tree, options: SourceOptions, kept: int | None = None) -> None:
+        self._tree, self._options, self._kept = tree, options, kept
+        self._lock, self._load = threading.Lock(), lru_cache(kept)(self._read)
+
+    def __reduce__(self) -> tuple[type["TableShelf"], tuple[object, ...]]:
+        return TableShelf, (self._tree, self._options, self._kept)
+
+    def get(self, path: str, folder: str) -> Table | None:
+        with self._lock:
+            return self._load(path, folder)
+
+    def _read(self, path: str, folder: str) -> Table | None:
+        table = Table(self._tree, self._options)
+        with suppress(BadInputError, UsageError):  # given as the source, it says what is wrong
+            table.load(self._tree, path, folder)
+            return table
+        return None
+
+
+class TablesAround:
+    """Those of one folder. Nothing is listed or read until an image has no caption."""
+
+    def __init__(self, tree: Tree, options: SourceOptions, folder: str, listing: FolderListing) -> None:
+        self._tree, self._options, self.folder, self._listing = tree, options, folder, listing
+
+    @cached_property
+    def candidates(self) -> list[str]:
+        """Any file that might hold captions, the likely ones first."""
+        paths = list(self._in(self.folder, self._listing.files))
+        for name in _TABLE_FOLDERS:
+            with suppress(BadInputError):
+                if name in self._listing.folders:
+                    inner = self._in(join(self.folder, name), self._tree.listing(join(self.folder, name)).files)
+                    paths += [path for path in inner if name != "data" or path.endswith(".parquet")]
+        return sorted((path for path in paths if not self._is_shard(path)), key=lambda path: not _is_likely(path))
+
+    @cached_property
+    def likely(self) -> list[str]:
+        """Those that are read unasked."""
+        return list(filter(_is_likely, self.candidates)) if self._options.conventions else []
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        shelf = TableShelf(self._tree, self._options)
+        return [table for path in self.likely if (table := shelf.get(path, self.folder)) is not None]
+
+    def _in(self, folder: str, files: list[str]) -> Iterator[str]:
+        names = [name for name in files if name.lower().endswith(TABLES) or name.lower() == CAPTIONS_TXT]
+        sidecars = Sidecars(files if names else (), self._options)
+        for name in sorted(names):
+            if not (_BOOKKEEPING.fullmatch(name) or sidecars.is_sidecar(name)):
+                yield join(folder, name)
+
+    def _is_shard(self, path: str) -> bool:
+        """Whether a parquet file has images of its own. The first of a folder speaks for the others."""
+        if not path.lower().endswith(".parquet") or is_table(path.rpartition("/")[2]):
+            return False
+        folder = path.rpartition("/")[0]
+        if folder not in self._sharded:
+            self._sharded[folder] = True
+            with suppress(LatentCacheError):  # it is read as a shard too, which says what is wrong
+                self._sharded[folder] = holds_images(self._tree, path, self._options)
+        return self._sharded[folder]
+
+    @cached_property
+    def _sharded(self) -> dict[str, bool]:
+        return {}
+
+
+def same_split(table: str, image: str) -> bool:
+    """False for `train.csv` and `val/1.jpg`, whose names may well coincide."""
+    own, other = _splits(table.rpartition("/")[2]), _splits(image.rpartition("/")[0])
+    return not own or not other or not own.isdisjoint(other)
+
+
+@lru_cache(maxsize=256)
+def _splits(text: str) -> frozenset[str]:
+    return frozenset(filter(None, map(split_of, _WORD.findall(text.lower()))))
+
+
+def _is_likely(path: str) -> bool:
+    stem, extension = split_extension(path.rpartition("/")[2])
+    return extension == ".parquet" or _LIKELY.fullmatch(stem) is not None

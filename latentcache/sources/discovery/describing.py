@@ -1,0 +1,134 @@
+"""Settles what an image is from the tables of the folders above it: listed, captioned, auxiliary, or none of these."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from latentcache.sources.discovery.auxiliary import CONTROLS, Auxiliaries
+from latentcache.sources.discovery.caption_tables import TablesAround, same_split
+from latentcache.sources.discovery.entries import Entry, joined
+from latentcache.sources.discovery.places import in_split
+from latentcache.sources.discovery.sidecars import Sidecars
+from latentcache.sources.files.names import printable, split_of
+from latentcache.sources.files.trees import FolderListing, Tree
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.tables.columns import simplified
+from latentcache.sources.tables.metadata import Table
+
+UNLISTED = "not listed in the metadata file"
+_BY_ENDING = "the rows' paths lead nowhere, so files whose paths end alike were taken"
+_NAMED = 3  # of the files that may hold captions
+_TABLES_OF_AN_ARCHIVE = 8
+
+
+class Describer:
+    """Follows a walk into and out of its folders."""
+
+    def __init__(self, tree: Tree, options: SourceOptions, auxiliaries: Auxiliaries) -> None:
+        self._tree, self._options, self._auxiliaries = tree, options, auxiliaries
+        self._partner_columns = set(map(simplified, options.partner_names.values()))
+        self._reads_tables = True
+        self._around: list[TablesAround] = []
+        self.defining: list[Table] = []  # the metadata files, whose rows are the dataset
+        self.bare, self.first_bare = 0, ""  # the images for which no caption is in sight
+
+    @contextmanager
+    def inside(
+        self, folder: str, listing: FolderListing, table: Table | None, reads_tables: bool = True
+    ) -> Iterator[None]:
+        self._reads_tables = reads_tables
+        self._around.insert(0, TablesAround(self._tree, self._options, folder, listing))
+        self.defining += [] if table is None else [table]
+        try:
+            yield
+        finally:
+            del self._around[0]
+            if table is not None:
+                self.defining.pop()
+
+    def row(self, path: str) -> Entry | None:
+        rows = [table.take(path) for table in self.defining if path in table]
+        return rows[-1] if rows else None
+
+    def image(self, path: str, place: Entry, sidecars: Sidecars, aside: str | None) -> Entry | None:
+        """One that no metadata file lists. None if it is the mask or the pair of another."""
+        if self._partner_columns and path.split("/")[-2:-1] == [CONTROLS]:
+            return None
+        entry = sidecars.attach({**place, "path": path})
+        tables = self.defining or (() if "caption_file" in entry else self._caption_tables(path))
+        column = None
+        if tables and not any(path in table for table in tables):
+            column = next(filter(None, (table.column_naming(path) for table in tables)), None)
+        if column and simplified(column) in self._partner_columns:
+            return None
+        reason = _named_beside(column) if column else aside or self._auxiliaries.file(entry)
+        if self.defining and not (reason and self._options.conventions):
+            return self._unlisted(entry)
+        if reason:
+            return self._auxiliaries.left_out(entry, reason)
+        if "caption_file" in entry:
+            return entry
+        for table in tables:
+            row = table.take(path) if path in table else table.resembling(path, take=True)
+            if row and "caption" in row:
+                return self._held_out(captioned_from(table, entry, row), table)
+        return self._without_caption(entry, sidecars)
+
+    def archive(self, entry: Entry) -> Entry:
+        """Its members are known only when it is read, so it is told which tables to ask then."""
+        stem = entry["path"].rpartition(".")[0]
+        tables = [[table.path, table.path.rpartition("/")[0]] for table in reversed(self.defining) if table.lost]
+        for around in self._around if self._reads_tables and not self.defining else ():
+            # Shards may each have a table of their own name.
+            own = [path for path in around.likely if path.rpartition(".")[0] == stem]
+            tables += ([path, around.folder] for path in own or around.likely if same_split(path, f"{stem}/"))
+        if tables and self._options.conventions:
+            entry["tables"] = tables[:_TABLES_OF_AN_ARCHIVE]
+        if hint := self._hint():
+            entry["hint"] = hint
+        return entry
+
+    def _caption_tables(self, path: str) -> list[Table]:
+        tables = (table for around in self._around for table in around.tables) if self._reads_tables else ()
+        return [table for table in tables if path in table or same_split(table.path, path)]
+
+    def _unlisted(self, entry: Entry) -> Entry:
+        table = self.defining[-1]
+        row = table.resembling(entry["path"], take=True) if self._options.conventions and not table.found else None
+        if row is None:
+            return {**entry, "problem": UNLISTED}
+        return {**entry, **row, "warning": joined(entry.get("warning"), _BY_ENDING)}
+
+    def _held_out(self, entry: Entry, table: Table) -> Entry:
+        """The images of `val.jsonl`, beside a `train.jsonl`."""
+        name = table.path.rpartition("/")[2]
+        if entry.get("validation") or split_of(name) in (None, "train"):
+            return entry
+        others = (path.rpartition("/")[2] for around in self._around for path in around.likely)
+        return in_split(name, entry) if "train" in map(split_of, others) else entry
+
+    def _without_caption(self, entry: Entry, sidecars: Sidecars) -> Entry:
+        if "class_words" in entry or "json_file" in entry:
+            hint = sidecars.unused if "class_words" not in entry else None
+        else:
+            hint = joined(sidecars.unused, self._hint())
+            self.bare, self.first_bare = self.bare + 1, self.first_bare or entry["path"]
+        if hint:
+            entry["hint"] = hint
+        return entry
+
+    def _hint(self) -> str | None:
+        paths = [path for around in self._around for path in around.candidates[: _NAMED + 1]]
+        if not paths:
+            return None
+        named = ", ".join(map(printable, paths[:_NAMED])) + (" and others" if len(paths) > _NAMED else "")
+        remedy = "give the right one as the source" + ("" if self._options.conventions else ", or pass --conventions")
+        return f"{named} may hold some; {remedy}"
+
+
+def captioned_from(table: Table, entry: Entry, row: Entry) -> Entry:
+    note = f"captions were taken from {printable(table.path)}"
+    return {**entry, **row, "warning": joined(entry.get("warning"), note, row.get("warning"))}
+
+
+def _named_beside(column: str) -> str:
+    return f"the files in the column {column} are no samples; --pairs {column} or --masks {column} stores them"

@@ -1,0 +1,124 @@
+"""The files that lie beside an image under its name: its caption, its metadata, its mask and its pair."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+
+from latentcache.sources.discovery.entries import PARTNER_FILES, Entry
+from latentcache.sources.files.names import MEDIA, is_media, is_table, normal, printable, split_extension
+from latentcache.sources.options import SourceOptions
+
+_NO_TEXT = frozenset(f".{each}" for each in "npz npy pt safetensors json cls xmp aae wav mp3 psd bak dng".split())  # noqa: SIM905
+
+
+class Sidecars:
+    """Finds the files that lie beside the images of one folder."""
+
+    def __init__(self, names: Iterable[str], options: SourceOptions) -> None:
+        # This runs for every file in every run, so plain names take a short way.
+        self._names, self._options = set(names), options
+        self._endings = endings = {name[name.rfind(".") :] for name in self._names}
+        present = {ending.lower() for ending in endings}
+        extensions = (options.caption_ext,) if options.caption_ext else (".txt", ".caption")
+        self._extensions = [extension for extension in extensions if extension[extension.rfind(".") :] in present]
+        self._has_json, self._has_cls = ".json" in present, options.cls and ".cls" in present
+        self._respelled: dict[str, str] = {}
+        if endings != present or not all(map(str.isascii, self._names)):
+            for name in sorted(self._names):
+                stem, extension = split_extension(name)
+                if extension not in MEDIA:
+                    spelling = normal(stem) + extension
+                    if spelling != name:
+                        self._respelled[spelling] = name
+        self._partners = {role: self._by_suffix(suffix) for role, suffix in options.partner_names.items()}
+        self.partner_files = {name for by_stem in self._partners.values() for name in by_stem.values()}
+
+    def attach(self, entry: Entry) -> Entry:
+        folder, slash, name = entry["path"].rpartition("/")
+        stem = name.rpartition(".")[0]
+        for extension in self._extensions:
+            if found := self._caption_file(entry, name, stem, extension):
+                if "caption_file" in entry:
+                    entry["warning"] = "a .txt caption was used though a .caption lies beside it; --caption-ext chooses"
+                else:
+                    entry["caption_file"] = folder + slash + found
+        found = self._find(name, stem, ".json") if self._has_json else None
+        if found and not is_table(found):
+            entry["json_file"] = folder + slash + found
+        if self._has_cls and (found := self._find(name, stem, ".cls")):
+            entry["cls_file"] = folder + slash + found
+        for role, by_stem in self._partners.items():
+            # WebDataset ends a sample's name at its first dot.
+            if found := by_stem.get(normal(stem)) or by_stem.get(normal(name.partition(".")[0])):
+                entry.setdefault(PARTNER_FILES[role], folder + slash + found)
+        return entry
+
+    @cached_property
+    def unused(self) -> str | None:
+        """Why the files that no image takes may be the captions that are missing."""
+        if len(MEDIA.union(ending.lower() for ending in self._endings)) == len(MEDIA):
+            return None
+        others = [split_extension(name) for name in sorted(self._names) if not is_media(name)]
+        read = {extension[extension.rfind(".") :] for extension in self._extensions}
+        beside = Counter(e for stem, e in others if normal(stem) in self._starts and e and e not in _NO_TEXT | read)
+        if beside:
+            extension = printable(beside.most_common(1)[0][0])
+            return f"{extension} files lie beside the images; --caption-ext {extension} reads them"
+        stray = next((stem + e for stem, e in others if e in read and normal(stem) not in self._starts), None)
+        if stray is None:
+            return None
+        if not self._options.conventions and any(_folded(stray) == _folded(s + stray[-4:]) for s in self._starts):
+            return f"{printable(stray)} differs from its image's name in letter case; --conventions forgives that"
+        return f"{printable(stray)} is named like no image; a caption file needs its image's name"
+
+    @cached_property
+    def _starts(self) -> set[str]:
+        """The images' names, with and without their extensions."""
+        images = [normal(name) for name in self._names if is_media(name)]
+        return {*images, *(split_extension(name)[0] for name in images)}
+
+    def is_sidecar(self, name: str) -> bool:
+        return normal(split_extension(name)[0]) in self._starts
+
+    def _caption_file(self, entry: Entry, name: str, stem: str, extension: str) -> str | None:
+        short, long = self._spelled(stem, extension), self._spelled(name, extension)
+        if short and long:
+            if self._options.caption_ext and self._options.conventions:
+                return short
+            remedy = f"--caption-ext {extension}" + ("" if self._options.conventions else " with --conventions")
+            both = f"a{split_extension(name)[1]}{extension} was used though a{extension} lies beside it"
+            entry["warning"] = f"a caption file such as {both}, which trainers read; {remedy} takes that one"
+        if long or short or not self._options.conventions:
+            return long or short
+        return self._in_any_case.get(_folded(name + extension)) or self._in_any_case.get(_folded(stem + extension))
+
+    @cached_property
+    def _in_any_case(self) -> dict[str, str | None]:
+        """The files that are named exactly like no image. None stands for several."""
+        found: dict[str, str | None] = {}
+        for name in self._names:
+            if not is_media(name) and not self.is_sidecar(name):
+                found[_folded(name)] = None if _folded(name) in found else name
+        return found
+
+    def _find(self, name: str, stem: str, extension: str) -> str | None:
+        return self._spelled(name, extension) or self._spelled(stem, extension)
+
+    def _spelled(self, start: str, extension: str) -> str | None:
+        if start + extension in self._names:
+            return start + extension
+        if self._respelled or not start.isascii():
+            spelling = normal(start) + extension
+            return self._respelled.get(spelling, spelling if spelling in self._names else None)
+        return None
+
+    def _by_suffix(self, suffix: str) -> dict[str, str]:
+        """`a-mask.png`, `a_mask.png` and `a.mask.png`, under `a`."""
+        pattern = re.compile(rf"(?:.*/)?(.+)[-_.]{re.escape(suffix.lstrip('-_.'))}\.\w+", re.IGNORECASE)
+        matches = (pattern.fullmatch(name) for name in sorted(self._names) if is_media(name))
+        return {normal(match[1]): match[0] for match in matches if match}
+
+
+def _folded(name: str) -> str:
+    return normal(name).casefold()

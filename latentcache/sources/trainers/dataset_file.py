@@ -1,0 +1,97 @@
+"""Recognises a trainer's dataset file, and finds the folders and files that it names."""
+
+import json
+import os
+import posixpath
+import tomllib
+from contextlib import suppress
+
+from latentcache import limits
+from latentcache.errors import BadInputError
+from latentcache.sources.files import open_tree
+from latentcache.sources.files.local import LocalTree
+from latentcache.sources.files.names import printable, split_extension
+from latentcache.sources.files.text import decode_text, tidy
+from latentcache.sources.files.trees import Tree
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.tables.json_rows import parse_json
+from latentcache.sources.trainers import diffusion_pipe, kohya, musubi, onetrainer
+from latentcache.sources.trainers.description import DescribedSubset, without
+
+_NAMING_A_DATASET = ("dataset_config", "dataset", "train_data_dir")  # in the configuration of a training run
+
+
+class DatasetFile:
+    """A fault of the file raises `BadInputError`."""
+
+    def __init__(self, home: Tree, name: str, options: SourceOptions) -> None:
+        self.home, self._name, self._options = home, name, options
+        self.where = printable(home.url(name))
+
+    def is_one(self) -> bool:
+        """A `.json` file is more often a table."""
+        extension = split_extension(self._name)[1]
+        with suppress(BadInputError, json.JSONDecodeError):
+            if extension == ".json" and self.home.size(self._name) <= limits.ROW_BYTES:
+                text = self._text(self.home, self._name)
+                return any(mark in text for mark in onetrainer.MARKS) and onetrainer.recognises(parse_json(text))
+        return extension == ".toml"
+
+    def subsets(self) -> list[DescribedSubset]:
+        text = self._text(self.home, self._name)
+        if split_extension(self._name)[1] == ".json":
+            try:
+                return onetrainer.describe(parse_json(text), self._named_text)
+            except json.JSONDecodeError as error:
+                raise BadInputError(f"line {error.lineno} of its concepts is not valid JSON") from error
+        try:
+            config = tomllib.loads(text)
+        except (ValueError, RecursionError) as error:
+            remedy = "; put a Windows path in single quotes" if "\\" in text else ""
+            raise BadInputError(f"it is not valid TOML: {error}{remedy}") from error
+        if "directory" in config:
+            return diffusion_pipe.describe(config)
+        datasets = config.get("datasets")
+        if isinstance(datasets, list) and any(key in without(each) for each in datasets for key in musubi.PLACES):
+            return musubi.describe(config)
+        if "datasets" in config:
+            return kohya.describe(config, self._options.conventions)
+        for key in _NAMING_A_DATASET:
+            if isinstance(config.get(key), str) and config[key]:
+                raise BadInputError(f"it configures a training run; give its {key}, {config[key]!r}, as the source")
+        raise BadInputError(
+            "it is no dataset file of kohya or musubi-tuner, with [[datasets]], or of diffusion-pipe, with "
+            "[[directory]]; give the folder of the images as the source"
+        )
+
+    def folder(self, path: str) -> Tree:
+        tree = open_tree(self.locate(path))
+        if not (os.path.isdir(tree.root) if isinstance(tree, LocalTree) else any(tree.listing(""))):
+            raise BadInputError(f"{path!r} is not a folder")
+        return tree
+
+    def file(self, path: str) -> tuple[Tree, str]:
+        folder, _, name = self.locate(path).rpartition("/")
+        return open_tree(folder or "/"), name
+
+    def locate(self, path: str) -> str:
+        """Trainers start relative paths at the working folder. The file's own folder is tried first."""
+        path = path.replace("\\", "/")
+        if not isinstance(self.home, LocalTree):
+            if posixpath.isabs(path) or ".." in path.split("/"):
+                raise BadInputError(f"{path!r} is not below the file's own folder")
+            return self.home.url(posixpath.normpath(path)).removesuffix("/.")
+        beside = self.home.url(os.path.expanduser(path))
+        # OneTrainer keeps these files one folder below its working folder.
+        above = [posixpath.join(self.home.root, "..", path)] if self._name.lower().endswith(".json") else []
+        for candidate in (beside, path, *above) if "\0" not in path else ():
+            if os.path.exists(candidate):
+                return os.path.abspath(candidate).replace(os.sep, "/")
+        is_relative = beside != os.path.expanduser(path) and path[1:3] != ":/"
+        raise BadInputError(f"{path!r} does not exist" + ", beside it or in the working folder" * is_relative)
+
+    def _named_text(self, path: str) -> str:
+        return tidy(self._text(*self.file(path), what=repr(path)))
+
+    def _text(self, tree: Tree, name: str, what: str = "it") -> str:
+        return decode_text(tree.read(name, limits.ROW_BYTES, what), what, self._options.text_encoding)[0]

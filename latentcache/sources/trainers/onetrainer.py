@@ -1,0 +1,121 @@
+"""OneTrainer's `concepts.json`, and a training configuration that holds or names its concepts."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from latentcache.errors import BadInputError
+from latentcache.sources.discovery.auxiliary import LABELS
+from latentcache.sources.tables.json_rows import parse_json
+from latentcache.sources.trainers.description import (
+    NO_AUGMENTING,
+    STREAM_WEIGHTS,
+    CaptionRule,
+    DescribedSubset,
+    Keys,
+    side_of,
+    without,
+)
+
+MARKS = ('"prompt_source"', '"balancing"', '"include_subdirectories"', '"concept_file_name"', '"concepts"')
+_CONCEPT_KEYS = ("balancing", "include_subdirectories")
+_OF_THE_TRAINING = ("resolution", "aspect_ratio_bucketing", "frames", "masked_training", "custom_conditioning_image")
+_HARMLESS = ("__version", "name", "seed", "concept_stats", "image_variations", "text_variations")
+_ADVICE = {
+    "enable_crop_jitter": "use --crops",
+    "enable_tag_shuffling": "use the stream's shuffle_tags",
+    **{f"enable_{way}_{what}": NO_AUGMENTING for way in ("random", "fixed") for what in ("rotate", "brightness")},
+    **{
+        f"enable_{way}_{what}": NO_AUGMENTING
+        for way in ("random", "fixed")
+        for what in ("contrast", "saturation", "hue")
+    },
+}
+_READ_INSIDE = ("prompt_source", "prompt_path", "resolution_override")
+_SIZE = re.compile(r"\s*([1-9][0-9]{0,4})\s*(?:x\s*([1-9][0-9]{0,4})\s*)?")
+
+
+def recognises(document: object) -> bool:
+    if isinstance(document, dict):
+        return "concept_file_name" in document or recognises(document.get("concepts") or None)
+    first = document[0] if isinstance(document, list) and document else None
+    if not (isinstance(first, dict) and "path" in first):
+        return False
+    return any(key in first for key in _CONCEPT_KEYS) or "prompt_source" in without(first.get("text"))
+
+
+def describe(document: Any, read_text: Callable[[str], str]) -> list[DescribedSubset]:
+    """`read_text` gives a file that the document names."""
+    training, concepts = {key: value for key, value in without(document).items() if key in _OF_THE_TRAINING}, document
+    if isinstance(document, dict):
+        concepts = document.get("concepts") or parse_json(read_text(str(document.get("concept_file_name"))))
+    if not (isinstance(concepts, list) and concepts and all(isinstance(concept, dict) for concept in concepts)):
+        raise BadInputError("it has no list of concepts")
+    return [_subset(Keys(training | _flattened(concept), _HARMLESS, _ADVICE), read_text) for concept in concepts]
+
+
+def _flattened(concept: dict[str, Any]) -> dict[str, Any]:
+    """Of the augmentations only the switches count: it saves each one's strength whether it is on or not."""
+    inside = without(concept.get("image")) | without(concept.get("text"))
+    counting = {k: v for k, v in inside.items() if k in _READ_INSIDE or "enable" in k}
+    return without(concept, "image", "text") | counting
+
+
+def _subset(keys: Keys, read_text: Callable[[str], str]) -> DescribedSubset:
+    enabled, kind = keys.get("enabled", bool, True), keys.get("type", str, "STANDARD")
+    if enabled and not keys.get("path", str):
+        raise BadInputError("a concept has no path")
+    if keys.get("balancing_strategy", str, "REPEATS") == "REPEATS":
+        repeats = keys.repeats("balancing" if "balancing" in keys else "repeats", float)
+    else:
+        repeats = 1
+        keys.decline("balancing", f"it counts samples; {STREAM_WEIGHTS}")
+    if keys.get("loss_weight", float, 1) != 1:
+        keys.decline("loss_weight", STREAM_WEIGHTS)
+    if kind == "PRIOR_PREDICTION":
+        keys.decline("type", "PRIOR_PREDICTION only marks the samples is_reg")
+    _settings(keys)
+    return DescribedSubset(
+        folder=keys.get("path", str, ""),
+        deep=keys.get("include_subdirectories", bool, False),
+        repeats=repeats if enabled else 0,
+        validation=keys.get("validation_concept", bool, False) or kind == "VALIDATION",
+        is_reg=kind == "PRIOR_PREDICTION",
+        captions=_captions(keys, read_text) if enabled else CaptionRule(),
+        settings=keys.settings,
+        unapplied=keys.unapplied,
+    )
+
+
+def _captions(keys: Keys, read_text: Callable[[str], str]) -> CaptionRule:
+    source, path = keys.get("prompt_source", str), keys.get("prompt_path", str, "")
+    if source == "concept":
+        return CaptionRule(".txt", fixed=read_text(path))
+    return CaptionRule(".txt", from_file_name=source == "filename")
+
+
+def _settings(keys: Keys) -> None:
+    if keys.get("enable_random_flip", bool):
+        keys.suggest("enable_random_flip", flip=True)
+    if keys.get("masked_training", bool):
+        keys.suggest("masked_training", masks=LABELS["mask"])
+    if keys.get("custom_conditioning_image", bool):
+        keys.suggest("custom_conditioning_image", pairs=LABELS["pair"])
+    if (frames := str(keys.get("frames", object, ""))).isdecimal():
+        keys.suggest("frames", frames=(int(frames),))
+    written = {key: keys.get(key, object) for key in ("resolution", "resolution_override")}
+    key = "resolution_override" if keys.get("enable_resolution_override", bool) else "resolution"
+    bucketing = keys.get("aspect_ratio_bucketing", bool)
+    if written[key] is None:
+        return
+    found = [_SIZE.fullmatch(part) for part in str(written[key]).split(",")]
+    sizes = [(int(match[1]), int(match[2] or match[1])) for match in found if match]
+    if len(sizes) < len(found):
+        raise BadInputError(f"{key} must be like 512, 512,768 or 768x512")
+    keys.suggest(key, resolution=tuple(sorted(set(map(side_of, sizes)))))
+    if "x" in str(written[key]):
+        keys.suggest_size(key, sizes[0])
+    elif bucketing is False:
+        keys.suggest("aspect_ratio_bucketing", max_aspect=1.0, max_crop=1.0)
+    elif bucketing:
+        keys.suggest("aspect_ratio_bucketing", buckets="onetrainer")

@@ -1,0 +1,142 @@
+"""A trainer's dataset file as a source: its subsets under their names."""
+
+import dataclasses
+import posixpath
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+from latentcache import limits
+from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.hashing import digest_json
+from latentcache.sources.base import Item, Source, Unit
+from latentcache.sources.discovery.auxiliary import LABELS
+from latentcache.sources.discovery.entries import blank_item, passed_over
+from latentcache.sources.files.names import join, printable
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.trainers.dataset_file import DatasetFile
+from latentcache.sources.trainers.description import DescribedSubset, Setting
+from latentcache.sources.trainers.subsets import SubsetSource
+
+
+class NamedSubset(NamedTuple):
+    name: str
+    source: SubsetSource
+    mentions: list[DescribedSubset]  # one folder may be named again, for another resolution
+
+
+class DatasetFileSource(Source):
+    def __init__(self, file: DatasetFile, options: SourceOptions) -> None:
+        self.file, self.options = file, options
+        self.subsets: list[NamedSubset] = []
+        self.unapplied: dict[str, str] = {}  # by key: what to do instead
+        try:
+            described = file.subsets()
+            self._turned_off = [str(each.folder or each.table) for each in described if not each.repeats]
+            described = self._with_pairs_for_all([each for each in described if each.repeats])
+            for each in described:
+                self._add(each)
+            if self._take_labels():
+                self.subsets.clear()
+                for each in described:
+                    self._add(each)
+        except BadInputError as error:
+            raise LatentCacheError(f"Cannot read {file.where}: {error}.") from error
+
+    def units(self) -> Iterator[Unit]:
+        for index, (name, source, _) in enumerate(self.subsets):
+            each = source.described
+            rules = digest_json([each.repeats, each.validation, each.is_reg, dataclasses.astuple(each.captions)]).hex()
+            for unit in source.units():
+                detail = {**unit.detail, "index": index}
+                yield Unit(join(name, unit.name.lstrip("/")), unit.stamp and f"{unit.stamp}|{rules}", detail)
+        for number, place in enumerate(self._turned_off):
+            reason = f"the subset {printable(place)} is turned off, or has 0 repeats"
+            yield Unit(f"#{number}", "off", passed_over(f"#{number}", reason))
+
+    def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
+        if "index" not in unit.detail:
+            yield blank_item(unit.detail, unit.name)
+            return
+        name, source, _ = self.subsets[unit.detail["index"]]
+        for item in source.read(
+            unit._replace(name=unit.detail["path"]), None if names is None else _Below(name, names)
+        ):
+            item.name, item.subset = join(name, item.name.lstrip("/")), name
+            yield item
+
+    def _with_pairs_for_all(self, described: list[DescribedSubset]) -> list[DescribedSubset]:
+        """A cache has a pair for each sample or for none. In a table, musubi-tuner names them in a column."""
+        paired = [each.partners.get("pair") or self._control_column(each) for each in described]
+        if all(paired) or not any(paired):
+            in_columns = (each.table is not None and pair for each, pair in zip(described, paired, strict=True))
+            return [
+                dataclasses.replace(each, settings={**each.settings, "pairs": pair}) if pair else each
+                for each, pair in zip(described, in_columns, strict=True)
+            ]
+        if "pair" in self.options.partners:
+            return described
+        for key, _ in filter(None, paired):
+            self.unapplied[key] = "some subsets have no pairs; give these a cache of their own"
+        return [
+            dataclasses.replace(each, partners={role: at for role, at in each.partners.items() if role != "pair"})
+            for each in described
+        ]
+
+    def _control_column(self, described: DescribedSubset) -> Setting | None:
+        if described.table is None or (described.stills and described.videos):
+            return None
+        tree, name = self.file.file(described.table)
+        with tree.open(name) as file:
+            first = file.readline(limits.ROW_BYTES)
+        return next(
+            (Setting(key, key) for key in ("control_path", "control_path_0") if f'"{key}"'.encode() in first), None
+        )
+
+    def _take_labels(self) -> bool:
+        """A folder of masks that is a subset's own holds them beside the images, as OneTrainer does."""
+        roots = {subset.source.tree.root for subset in self.subsets}
+        labels = {f"{role}s": LABELS[role] for role, at in self.options.partner_folders.items() if at in roots}
+        self.options = dataclasses.replace(self.options, **labels)  # type: ignore[arg-type]
+        return bool(labels)
+
+    def _add(self, described: DescribedSubset) -> None:
+        source = SubsetSource(self.file, described, self.options)
+        self.unapplied |= described.unapplied
+        for key, path in described.offered.items():
+            if not source.partners:
+                self.unapplied[key] = f"pass --masks {key} or --pairs {key} to store {path}"
+        for other in self.subsets:
+            if other.source.tree.root == source.tree.root and _same_input(other.source.described, described):
+                other.mentions.append(described)
+                if other.source.described.repeats != described.repeats:
+                    self.unapplied[f"the repeats of {other.name}"] = "a folder that is named again keeps its first"
+                return
+        self.subsets.append(NamedSubset(self._name(source.tree.root), source, [described]))
+
+    def _name(self, root: str) -> str:
+        inside = root.startswith(self.file.home.root + "/")
+        base = printable(root.removeprefix(self.file.home.root + "/") if inside else posixpath.basename(root))
+        taken, name, number = {subset.name for subset in self.subsets}, base, 1
+        while name in taken:
+            number += 1
+            name = f"{base}-{number}"
+        return name
+
+
+@dataclasses.dataclass
+class _Below:
+    """Names, as a subset knows them."""
+
+    subset: str
+    names: Container[str]
+
+    def __contains__(self, name: object) -> bool:
+        return join(self.subset, str(name)) in self.names
+
+
+def _same_input(first: DescribedSubset, second: DescribedSubset) -> bool:
+    def reading(each: DescribedSubset) -> tuple[object, ...]:
+        rule = dataclasses.replace(each.captions, first_line=False, marks=(), preferred=None)
+        return each.table, each.stills, each.videos, each.deep, each.validation, rule
+
+    return reading(first) == reading(second)

@@ -1,0 +1,168 @@
+"""One subset of a dataset file, as a source."""
+
+import dataclasses
+import os
+import posixpath
+import re
+from collections.abc import Container, Iterator
+from contextlib import suppress
+
+from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.sources.base import Item, Source, Unit
+from latentcache.sources.discovery.entries import Entry, joined, passed_over
+from latentcache.sources.discovery.folders import TableSource, TreeSource
+from latentcache.sources.discovery.partner_folders import Partners
+from latentcache.sources.discovery.walk import Walk
+from latentcache.sources.files.local import UNMOUNTED
+from latentcache.sources.files.names import is_image, is_media, is_video, split_extension
+from latentcache.sources.files.trees import Tree
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.trainers.dataset_file import DatasetFile
+from latentcache.sources.trainers.description import CaptionRule, DescribedSubset
+
+_UNCAPTIONED = "it has no caption, and its trainer leaves such images out; --default-caption takes them"
+_OTHER_EXTENSION = "without a caption_extension kohya reads .caption files; an image without one took its .txt"
+_MORE_LINES = "only a caption's first line was taken, as in kohya; enable_wildcard keeps them all"
+
+
+class _SubsetFolder(TreeSource):
+    def __init__(self, tree: Tree, options: SourceOptions, described: DescribedSubset) -> None:
+        super().__init__(tree, options)
+        self._described = described
+
+    def entries(self) -> Iterator[Entry]:
+        described, rule = self._described, self._described.captions
+        for entry in Walk(self.tree, self.options).as_trainers_do(described.deep, described.packed):
+            path = entry["path"]
+            if (is_image(path) and not described.stills) or (is_video(path) and not described.videos):
+                continue
+            if rule.preferred and "caption_file" in entry and not self.options.caption_ext:
+                self._prefer(entry, rule.preferred)
+            described_at_all = not entry.keys().isdisjoint(("caption_file", "caption", "container", "problem"))
+            if rule.required and not described_at_all and self.options.default_caption is None:
+                entry["problem"] = joined(_UNCAPTIONED, entry.get("hint"))
+            yield entry
+
+    def _prefer(self, entry: Entry, extension: str) -> None:
+        preferred = split_extension(entry["path"])[0] + extension
+        if self.tree.is_file(preferred):
+            entry["caption_file"] = preferred
+            entry.pop("warning", None)
+        elif split_extension(entry["caption_file"])[1] != extension:
+            entry["warning"] = joined(entry.get("warning"), _OTHER_EXTENSION)
+
+
+class SubsetSource(Source):
+    """Its names begin at its own folder."""
+
+    def __init__(self, file: DatasetFile, described: DescribedSubset, options: SourceOptions) -> None:
+        self.described, extension = described, described.captions.extension
+        if extension and not options.caption_ext:
+            try:
+                options = dataclasses.replace(options, caption_ext=extension)
+            except LatentCacheError as error:
+                raise BadInputError(f"{extension!r} is not a caption_extension") from error
+        self.partners = {role: Partners(at, role, options) for role, at in self._folders(file, options).items()}
+        self._source: TreeSource
+        if described.table is None:
+            self._source = _SubsetFolder(file.folder(described.folder or ""), options, described)
+        else:
+            home, name = file.file(described.table)
+            tree = home if described.folder is None else file.folder(described.folder)
+            self._source = TableSource(tree, options, home, name, described.captions.tag_separator)
+        self.tree, self._options = self._source.tree, options
+        self._own_roles = described.partners.keys() - options.partners.keys()
+
+    def _folders(self, file: DatasetFile, options: SourceOptions) -> dict[str, str]:
+        """By role. An option chooses among the file's folders by key or by path, or else overrules them."""
+        described = self.described
+        folders = {role: file.locate(setting.value) for role, setting in described.partners.items()}
+        if options.masks == "alpha":
+            folders.pop("mask", None)
+        for role, given in options.partners.items():
+            folders.pop(role, None)
+            for key, path in (*described.offered.items(), *described.partners.values()):
+                if given == key:
+                    folders[role] = file.locate(path)
+                with suppress(BadInputError):
+                    if file.locate(path) in (given, os.path.abspath(given).replace(os.sep, "/")):
+                        folders[role] = file.locate(path)
+        return folders
+
+    def has_videos(self) -> bool:
+        """Only the top of its folder is looked at."""
+        if self.described.table is not None or not self.described.stills:
+            return not self.described.stills
+        return self.described.videos and any(map(is_video, self.tree.listing("").files))
+
+    def units(self) -> Iterator[Unit]:
+        for partners in self.partners.values():
+            partners.refresh()
+        unit = None
+        for unit in self._source.units():
+            detail, stamps = dict(unit.detail), [unit.stamp]
+            for role, partners in self.partners.items():
+                paths = None if "container" in detail else partners.find((), self._partner_name(unit.name))
+                stamps.append(partners.stamp(paths))
+                detail |= {f"own_{role}": True} if paths else {}
+            yield Unit(unit.name, None if None in stamps else "|".join(map(str, stamps)), detail)
+        if unit is None:
+            yield Unit("", "empty", self._nothing())
+
+    def _nothing(self) -> Entry:
+        if os.path.islink(self.tree.root):
+            return {"path": "", "problem": UNMOUNTED.format("to a folder with no images")}
+        kind = "images" if self.described.stills else "videos"
+        reason = f"the subset {posixpath.basename(self.tree.root)} has no {kind}"
+        for folder in sorted(self.tree.listing("").folders):
+            with suppress(BadInputError):
+                inside = self.tree.listing(folder)
+                if inside.folders or any(map(is_media, inside.files)):
+                    return passed_over("", f"{reason} at its top, and subfolders such as {folder} are not read")
+        return passed_over("", reason)
+
+    def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
+        described = self.described
+        for item in self._source.read(unit, names):
+            item.repeats, item.validation = described.repeats, described.validation
+            _caption(item, described.captions)
+            if described.is_reg:
+                item.metadata = {**item.metadata, "is_reg": True}
+            if item.problem is None and "text_only" not in unit.detail:
+                self._add_partners(item)
+            yield item
+
+    def _add_partners(self, item: Item) -> None:
+        name = self._partner_name(item.name)
+        for role, partners in self.partners.items():
+            if role == "mask" and role in self._own_roles and not partners.find((), name):
+                item.warning = joined(item.warning, f"{partners.missing(name)}, so it counts in full")
+                continue
+            try:
+                setattr(item, role, partners.file((), name))
+            except BadInputError as error:
+                item.problem = str(error)
+
+    def _partner_name(self, name: str) -> str:
+        """Trainers go by the file's name alone."""
+        return name if self.described.deep else posixpath.basename(name)
+
+
+def _caption(item: Item, rule: CaptionRule) -> None:
+    caption = rule.fallback if item.caption is None else item.caption
+    if rule.from_file_name or rule.fixed is not None:
+        caption, item.warning = (
+            rule.fixed or split_extension(posixpath.basename(item.name))[0] * rule.from_file_name,
+            None,
+        )
+    if caption and rule.first_line and "\n" in caption:
+        caption, item.warning = caption.partition("\n")[0].strip(), joined(item.warning, _MORE_LINES)
+    if rule.prefix or rule.suffix:
+        lines = (caption or "").split("\n")
+        bare = " ".join(filter(None, (rule.prefix.strip(), rule.suffix.strip())))
+        caption = "\n".join(rule.prefix + line + rule.suffix if line else bare for line in lines)
+    if caption and any(mark in caption for mark in rule.marks):
+        separators = re.compile("|".join(map(re.escape, sorted(rule.marks, key=len, reverse=True))))
+        tags = ([tag.strip(" ,") for tag in separators.split(line)] for line in caption.split("\n"))
+        caption = "\n".join(", ".join(filter(None, line)) for line in tags)
+    item.caption = caption
