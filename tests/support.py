@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,25 @@ def shared(name):
 def unavailable(what):
     """Skip for want of a program or of files, except in CI, which must have them all."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")
+
+
+def need(*modules):
+    """Skip without the packages of an extra."""
+    for module in modules:
+        if not find_spec(module):
+            unavailable(module)
+
+
+def need_links(folder):
+    with suppress(OSError):
+        (folder / "link").symlink_to("target")
+    if not (folder / "link").is_symlink():
+        pytest.skip("Windows lets only some users make symbolic links")
+    (folder / "link").unlink()
+
+
+def not_on_windows(reason):
+    return pytest.mark.skipif(os.name == "nt", reason=f"Windows {reason}")
 
 
 def picture(width, height, seed=0):

@@ -98,4 +98,5 @@ def serving_as_hub(dataset, scratch):
         patch.setenv("HF_ENDPOINT", server.url)
         patch.setenv("HF_TOKEN", "hf_dummy")
         patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        patch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 60)  # whatever the environment says
         yield server

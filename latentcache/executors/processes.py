@@ -84,6 +84,9 @@ def serve() -> None:
     """A worker's life. The end of its input, which the driver's death brings too, tells it to save and leave."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a stray print must not land among the replies
+    # On Windows a DLL looks at standard input as it loads, and would wait for ever behind the listener's read.
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     stop, inbox = threading.Event(), SimpleQueue[bytes]()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "SIGHUP"):  # a closed terminal, like Ctrl-C, is the driver's to act on

@@ -67,9 +67,9 @@ def test_any_rows_give_what_tarfile_reads_and_only_the_damaged_are_lost(tmp_path
 
 def test_verify_gives_a_finding_without_its_remedy_whatever_the_path(tmp_path):
     root = tmp_path / "a. Run `b"
-    table = root / write_cache(root, [Part(1)]).snapshot.shards.name
-    table.unlink()
-    assert [fault.cause for fault in faults(root)] == [f"{table} is damaged: it is missing"]
+    table = write_cache(root, [Part(1)]).snapshot.shards.name
+    (root / table).unlink()
+    assert [fault.cause for fault in faults(root)] == [f"{root}/{table} is damaged: it is missing"]
     with pytest.raises(DamageError, match="verify --repair") as raised:
         lc.open(root)
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)

@@ -15,7 +15,7 @@ from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.cache.sealed import seal
 from latentcache.storage import open_storage
 from tests.caches import encode, faults, files
-from tests.support import make_folder
+from tests.support import make_folder, need_links, not_on_windows
 
 TEXT = {"name": "t5", "kind": "text", "of": "caption", "recipe": {}, "options": {}, "empty": None}
 
@@ -103,6 +103,7 @@ def test_a_newer_format_is_refused_and_left_alone(cache, tmp_path):
 
 
 def test_links_lead_no_write_or_delete_outside(cache, tmp_path):
+    need_links(tmp_path)
     outside = shutil.move(cache / "shards/64x64", tmp_path / "outside")
     (cache / "shards/64x64").symlink_to(outside)
     before = files(outside)
@@ -114,6 +115,7 @@ def test_links_lead_no_write_or_delete_outside(cache, tmp_path):
     assert files(outside) == before
 
 
+@not_on_windows("has no pipes among its files")
 def test_a_pipe_in_place_of_a_shard_does_not_hang(cache):
     tar = next(cache.glob("shards/*/*.tar"))
     tar.unlink()

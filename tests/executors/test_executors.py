@@ -1,4 +1,5 @@
 import os
+import stat
 import subprocess
 import sys
 import tarfile
@@ -64,6 +65,16 @@ def test_an_error_in_a_worker_reaches_the_caller(folder, tmp_path):
 
     with pytest.raises(lc.LatentCacheError, match="the archive is away"):
         encode(Failing(folder, tmp_path / "notes"), tmp_path / "cache", devices="cpu,cpu")
+
+
+def test_a_workers_standard_input_is_not_its_pipe(tmp_path):
+    class Asking(Awkward):
+        def read(self, unit, names=None):
+            raise lc.LatentCacheError(f"is a pipe: {stat.S_ISFIFO(os.fstat(0).st_mode)}")
+
+    source = Asking(make_folder(tmp_path / "photos", 1), tmp_path / "notes")
+    with pytest.raises(lc.LatentCacheError, match="is a pipe: False"):
+        encode(source, tmp_path / "cache", executor="processes", scan_only=True)
 
 
 def torchrun(port, node, *program):

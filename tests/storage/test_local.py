@@ -36,3 +36,11 @@ def test_buffers_are_filled_as_far_as_the_file_goes(tmp_path, scheme):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(MissingError, match="nothing"):
         open_storage(tmp_path).read("nothing", 0, 1)
+
+
+def test_bytes_that_mean_something_in_text_mode_are_kept(tmp_path):
+    """Windows cuts a last Ctrl-Z from a file that is opened as text for reading and writing."""
+    storage, data = open_storage(tmp_path), b"a\r\nb\n\x1a"
+    storage.write("written", data)
+    storage.create("created", data)
+    assert storage.read("written", 0, 99) == storage.read("created", 0, 99) == data

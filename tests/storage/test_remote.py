@@ -14,6 +14,7 @@ from latentcache.errors import LatentCacheError, MissingError, UsageError
 from latentcache.storage.protocols.s3 import S3
 from latentcache.storage.remote import RemoteStorage
 from tests.minio import minio  # noqa: F401
+from tests.support import need
 from tests.web import serving, serving_as_hub
 
 
@@ -35,7 +36,7 @@ def read_each(storage, name, ranges):
 
 
 def test_files_round_trip(store):
-    name = "a b/ü+%20#?.bin"
+    name = "a b/ü+%20#.bin" if os.name == "nt" else "a b/ü+%20#?.bin"  # Windows forbids ? in names
     store.write(name, b"0123456789")
     assert read_each(store, name, [(2, 5), (8, 99), (10, 12), (3, 3)]) == [b"234", b"89", b"", b""]
     staged = store.staging_path("a/empty")
@@ -225,6 +226,7 @@ def test_a_public_bucket_needs_no_credentials(s3, monkeypatch, tmp_path):
 
 @pytest.fixture
 def web(tmp_path):
+    need("aiohttp")
     (tmp_path / "a b#").write_bytes(b"0123456789")
     (tmp_path / "empty").touch()
     with serving(tmp_path) as server:
@@ -278,6 +280,7 @@ def test_a_used_up_quota_is_waited_out_beyond_the_patience_for_failures(web, mon
 
 
 def test_a_hub_repository_is_listed_and_read(tmp_path):
+    need("aiohttp")
     (tmp_path / "set/cache/snapshots").mkdir(parents=True)
     (tmp_path / "set/cache/snapshots/1.json").write_text('"text"')
     with serving_as_hub(tmp_path / "set", tmp_path / "hub") as server:

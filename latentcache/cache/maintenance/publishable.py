@@ -121,7 +121,7 @@ def _map_options(options: dict[str, Any], change: Callable[[str, str], object]) 
 
 def _stand_ins(places: set[str], lineage: str) -> dict[str, str]:
     """Each keeps the last part of its place, or two if that tells namesakes apart."""
-    namesakes = Counter(map(_tail, places))
+    namesakes = Counter(map(_tail, {place.replace("\\", "/") for place in places}))  # Windows has both spellings
     return {
         place: f"<{_tail(place, 2 if namesakes[_tail(place)] > 1 else 1)}#{_token(lineage, place)}>" for place in places
     }
@@ -142,7 +142,9 @@ def _without_places(skip: tables.Skip, known: Iterable[str]) -> tables.Skip:
     reason = skip.reason
     if "/" in reason or "\\" in reason:
         for place in sorted(known, key=len, reverse=True):
-            reason = reason.replace(place, _tail(place)) if place.strip("/\\") else reason
+            if place.strip("/\\"):
+                either_way = r"[/\\]".join(map(re.escape, re.split(r"[/\\]", place)))
+                reason = _tail(place).join(re.split(either_way, reason))
         reason = _BARE_PLACE.sub("", _QUOTED_PLACE.sub("", reason))
     return replace(skip, path=_tail(skip.path) if is_place(skip.path) else skip.path, reason=reason)
 

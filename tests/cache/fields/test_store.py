@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import duckdb
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -22,6 +21,7 @@ from latentcache.hashing import ID, digest
 from latentcache.storage import LocalStorage
 from tests import synthetic
 from tests.caches import flip_bit
+from tests.support import need
 
 
 class CountingStorage(LocalStorage):
@@ -141,6 +141,9 @@ def test_other_readers_take_the_files_as_they_are(tmp_path, small_pages):
     expected = [(str(n), n + 0.5 * (n >= 20), n) for n in range(5, 40)]
     statement = "SELECT path, rank, score FROM read_parquet(?, union_by_name = true) JOIN read_parquet(?) USING (key)"
     assert duckdb.connect().execute(f"{statement} ORDER BY score", [samples, scores]).fetchall() == expected
+    need("pandas")
+    import pandas as pd
+
     frame = pd.concat(map(pd.read_parquet, samples)).merge(pd.concat(map(pd.read_parquet, scores)), on="key")
     assert list(frame.sort_values("score")[["path", "rank", "score"]].itertuples(index=False)) == expected
 

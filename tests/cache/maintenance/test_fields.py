@@ -45,7 +45,7 @@ def test_any_one_file_of_the_table_is_restored(cache, pattern, harm):
     before = lc.open(cache).table()
     [path] = cache.glob(f"fields/{pattern}")
     harm(path)
-    assert [fault.file for fault in faults(cache)] == [str(path.relative_to(cache))]
+    assert [fault.file for fault in faults(cache)] == [path.relative_to(cache).as_posix()]
     repaired = mend(cache)
     assert (repaired.lost, repaired.losses, faults(cache)) == (0, [], [])
     gc(cache)

@@ -16,7 +16,7 @@ from latentcache.cache.history import publish
 from latentcache.cache.maintenance.copy import copy
 from latentcache.storage import open_storage
 from tests.caches import contents, encode, faults, files
-from tests.support import ROOT, make_folder, picture, run
+from tests.support import ROOT, make_folder, need, not_on_windows, picture, run
 
 FROZEN = ROOT / "tests/cache/format1-full"
 # Any attempt to reach a host fails the program, even one that the library would have swallowed.
@@ -60,6 +60,7 @@ def private(tmp_path):
 
 
 def test_datasets_counts_each_sample_once_in_its_split(tmp_path):
+    need("datasets")
     source = make_folder(tmp_path / "photos", 12)
     rows = [{"file_name": f"{n:03}.png", **({"score": n} if n % 2 else {"tags": [{"a": "b"}]})} for n in range(12)]
     (source / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -176,6 +177,7 @@ def test_the_card_follows_the_copy_until_somebody_edits_it(tmp_path):
     assert (readme.read_text(), configs.read_text()) == (mine, "configs: []\n")
 
 
+@not_on_windows("forbids <, >, | and * in names")
 def test_users_text_stays_text_in_the_card(tmp_path):
     name = "<img src=x onerror=a()> | [b](c) `d` *e* &amp; $f$"
     sources = [make_folder(tmp_path / name, 1), make_folder(tmp_path / "---", 1)]
