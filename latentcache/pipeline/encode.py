@@ -20,8 +20,9 @@ from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.executors.job import Job
 from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
-from latentcache.options import MODULE, Options, is_object, merge_options
+from latentcache.options import MODULE, Options, is_object
 from latentcache.pipeline.checkpoint import with_its_model, with_its_parts
+from latentcache.pipeline.dataset_settings import options_for
 from latentcache.pipeline.guards import need_force
 from latentcache.pipeline.merging.record import what_encode_undoes
 from latentcache.pipeline.plan.features import choose_features, with_image_encoder
@@ -190,7 +191,7 @@ def _drive(
     stored = template.snapshot.options if template else {}
     remembered = stored if previous or not given["model"] else {}
     given = with_its_model(given, remembered)
-    options = with_its_parts(merge_options(remembered, given, _as_list(run.unset or ())), given, remembered)
+    options = with_its_parts(options_for(locations, remembered, given, _as_list(run.unset or ())), given, remembered)
     roster = Roster(locations, previous.snapshot if previous else None)
     _refuse_unnamed_hosts(options, given, roster.places)
     job = Job(

@@ -10,8 +10,7 @@ import numpy as np
 from latentcache.errors import LatentCacheError
 from latentcache.phrases import counted
 from latentcache.pipeline.scan.catalogue import Catalogue, ItemText
-from latentcache.sources.discovery.walk import container_of
-from latentcache.sources.files.names import split_of
+from latentcache.sources.files.names import container_of, split_of
 from latentcache.sources.partners import subfolders
 
 log = logging.getLogger(__name__)
