@@ -152,7 +152,7 @@ class Cache:
         """
         chosen = [_is_chosen(each, subset, bool(validation)) for each in self.snapshot.subsets]
         return [
-            self.storage.url(tables.shard_of(row).tar)
+            _without_scheme(self.storage.url(tables.shard_of(row).tar))
             for row in self.shards
             if chosen[row["subset"]] and bucket in (None, Bucket(row["width"], row["height"], row["frames"]).name)
         ]
@@ -170,6 +170,11 @@ class Cache:
                 "See `latentcache info`."
             )
         return stock_pipeline(self.storage, self.snapshot, urls, options)
+
+
+def _without_scheme(url: str) -> str:
+    """webdataset takes a drive letter for a protocol. Windows opens this spelling of the path as it does the usual."""
+    return "\\\\.\\" + url if url[1:3] == ":\\" else url
 
 
 def _is_chosen(subset: Subset, name: str | None, validation: bool) -> bool:
