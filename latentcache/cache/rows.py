@@ -80,8 +80,8 @@ def _gap(shard: Shard) -> int:
 
 
 def _row_checksums(data: bytes, starts: np.ndarray, stops: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    rows = zip(starts.tolist(), stops.tolist(), seeds.tolist(), strict=True)
-    return np.array([xxh3_64_intdigest(data[start:stop], seed) for start, stop, seed in rows], np.uint64)
+    rows = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+    return np.fromiter(map(xxh3_64_intdigest, rows, seeds.tolist()), np.uint64, len(rows))
 
 
 def _are_sound(rows: np.ndarray, checksums: np.ndarray, tar_size: np.ndarray | int) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from latentcache.cache.buffers import Buffers
+from latentcache.cache.buffers import Buffers, joined
 from latentcache.cache.damage import damage
 from latentcache.cache.index import CAPTION, JSON, PATH, TENSORS_HEADER
 from latentcache.cache.ranges import Map, RangedFile, Requests
@@ -73,8 +73,8 @@ class Spans:
         found: list[int | None] = [None] * len(samples)
 
         def hash_ranges(first: int, stop: int) -> None:
-            for number in range(first, stop):
-                found[number] = xxh3_64_intdigest(view[starts[number] : ends[number]])
+            ranges = zip(starts[first:stop], ends[first:stop], strict=True)
+            found[first:stop] = [xxh3_64_intdigest(view[start:end]) for start, end in ranges]
 
         requests.read(view, run, hash_ranges)
         if found != (stated := checksums.tolist()):
@@ -147,6 +147,11 @@ class Scattered(Spans):
         stops = starts + self.lengths[samples, piece] * self.sound()[samples]
         view = self.buffer.data  # thousands of live views would set off the garbage collector; bytes do not
         return [view[start:stop].tobytes() for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+    def joined(self, piece: int, samples: np.ndarray, separator: bytes) -> bytes:
+        """`separator.join` of those copies, but quicker."""
+        sound = self.sound()[samples]
+        return joined(self.buffer, self.places[samples, piece] * sound, self.lengths[samples, piece] * sound, separator)
 
     def member_starts(self, samples: np.ndarray) -> np.ndarray:
         """Where the safetensors members of samples that were read whole begin in the buffer."""

@@ -15,7 +15,7 @@ from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR
 from latentcache.errors import LatentCacheError
 from latentcache.sizes import Bucket
 from latentcache.stream.batches.companions import FEATURE_TENSOR
-from latentcache.stream.batches.images import ABSENT, CROP_TOP_LEFT, FLIPPED, ORIGINAL_SIZE, TARGET_SIZE, TIME_IDS
+from latentcache.stream.batches.images import ABSENT
 from latentcache.stream.batches.load import Load
 from latentcache.stream.batches.packing import describe_tokens, to_tokens
 from latentcache.stream.batches.schema import BatchSchema
@@ -29,7 +29,7 @@ _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
 _NUMPY = {"F16": "<f2", "F32": "<f4", "U8": "u1"}
 _CONDITION_MASK_CHANNELS = 4  # Wan's, which say what frames are given
 _PACKED = {"latents": "tokens", "pair_latents": "pair_tokens", "image_condition": "image_condition", "masks": "masks"}
-_VALUES_AT_ONCE = 2 << 20
+_VALUES_AT_ONCE = 256 << 10  # which stay in a core's own cache from the gathering to the scaling
 _LARGE = 32 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
 
 InPlace = Callable[[Tensor], Tensor]
@@ -44,7 +44,7 @@ class _Stretch(NamedTuple):
 
 
 class Assembler:
-    """Makes batches that share no memory with their load."""
+    """Makes batches that share no memory with each other, or with the buffers of their load."""
 
     def __init__(self, schema: BatchSchema, options: BatchOptions) -> None:
         self._schema, self._device, self._dtype = schema, options.device, options.dtype
@@ -125,16 +125,8 @@ class Assembler:
         return batch
 
     def _unshaped(self, load: Load, samples: slice) -> Batch:
-        geometry = load.geometry[samples]
-        small = {name: values[samples].copy() for name, values in load.numbers.items()} | {
-            "original_size": geometry[:, ORIGINAL_SIZE].copy(),
-            "crop_top_left": geometry[:, CROP_TOP_LEFT].copy(),
-            "target_size": geometry[:, TARGET_SIZE].copy(),
-            "time_ids": geometry[:, TIME_IDS].astype(np.float32),
-            "flipped": geometry[:, FLIPPED].astype(bool),
-        }
         batch: Batch = {name: values[samples] for name, values in load.strings.items()}
-        batch |= {name: self._send(torch.from_numpy(values)) for name, values in small.items()}
+        batch |= {name: self._send(torch.from_numpy(values[samples])) for name, values in load.numbers.items()}
         batch["model"] = self._schema.model
         if load.metadata:
             batch["metadata"] = {name: values[samples] for name, values in load.metadata.items()}

@@ -56,7 +56,7 @@ class FieldReader:
                     for position, value in zip(here.tolist(), fetched[name], strict=True):
                         values[name][position] = value
         found = [name for name in values if any(value is not None for value in values[name])]
-        return values, set(found).union(*metadata, *self._all_added)
+        return values, set(found).union(*filter(None, metadata), *self._all_added)
 
 
 def _source_name(cache: Cache, name: str) -> str:

@@ -4,7 +4,8 @@ A checksum proves only who wrote a sample, so all of it is still a stranger's in
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,9 +24,10 @@ ABSENT = -1  # in place of a tensor's start
 _ID_BYTES = 16
 _MISFIT = "lacks the tensors that its bucket and recipe call for"
 
-# The columns of `Images.geometry`. Each pair has the height first.
-ORIGINAL_SIZE, CROP_TOP_LEFT, TARGET_SIZE, FLIPPED = slice(0, 2), slice(2, 4), slice(4, 6), 6
-TIME_IDS = slice(0, 6)
+# The columns of the geometry. Each pair has the height first.
+_PAIRS, _FLIPPED = {"original_size": slice(0, 2), "crop_top_left": slice(2, 4), "target_size": slice(4, 6)}, 6
+
+T = TypeVar("T")
 
 
 class Images:
@@ -42,11 +44,10 @@ class Images:
         self._described = (spans.lengths[:, PATH] > 0) & (spans.variants > 0)
         # By position:
         self.variant = np.zeros(len(span), np.int64)
-        self.geometry = np.zeros((len(span), FLIPPED + 1), np.int64)
-        self.fps, self.frame_start = (spans.rows[name][span] for name in ("fps", "frame_start"))
+        self._geometry = np.zeros((len(span), _FLIPPED + 1), np.int64)
+        self._fps, self._frame_start = (spans.rows[name][span] for name in ("fps", "frame_start"))
         self.starts = {kind: np.full(len(span), ABSENT) for kind in schema.names}  # in the buffer
-        # By span:
-        self.paths, self.ids = [""] * len(spans.rows), hexadecimal(spans.rows["content"])
+        self.paths, self.ids = [""] * len(span), hexadecimal(spans.rows["content"][span])
 
     def read(self, variant_bits: np.ndarray, with_json: np.ndarray, buffers: Buffers, run: Map) -> None:
         """`with_json` marks the spans whose metadata is wanted."""
@@ -70,12 +71,21 @@ class Images:
             self._describe_from_json(others, variant_bits[others])
             self._find_in_headers(others)
 
+    def numbers(self) -> dict[str, np.ndarray]:
+        """By position, under their names in a batch."""
+        numbers = {name: self._geometry[:, pair].copy() for name, pair in _PAIRS.items()}
+        numbers["time_ids"] = self._geometry[:, :_FLIPPED].astype(np.float32)
+        numbers["flipped"] = self._geometry[:, _FLIPPED].astype(bool)
+        if self._schema.frame_factor:
+            numbers |= {"fps": self._fps.astype(np.float32), "frame_start": self._frame_start.astype(np.int64)}
+        return numbers
+
     def captions(self) -> list[str]:
-        """By span."""
-        texts = self._spans.copies(CAPTION, np.arange(len(self._spans.rows)))
-        # Decoding all at once is quicker, unless a caption holds the separator.
-        together = b"\0".join(texts).decode(errors="replace").split("\0")
-        return together if len(together) == len(texts) else [text.decode(errors="replace") for text in texts]
+        """By position."""
+        together = self._spans.joined(CAPTION, self._span, b"\0").decode(errors="replace").split("\0")
+        if len(together) == len(self._span):  # unless a caption holds the separator
+            return together
+        return [text.decode(errors="replace") for text in self._spans.copies(CAPTION, self._span)]
 
     def metadata(self, with_json: np.ndarray) -> list[dict[str, object]]:
         """By span: the source's columns, for those that were read with their JSON."""
@@ -112,15 +122,15 @@ class Images:
         rows, span = self._spans.rows, self._span[positions]
         sizes = rows["sizes"][span]
         self._set_geometry(positions, sizes[:, 0], sizes[:, 2], rows["crops"][span, self.variant[positions]])
-        samples = np.flatnonzero(self._described & self._spans.sound())
-        quoted = self._spans.copies(PATH, samples)
-        paths = _strings(quoted)
+        positions = positions[self._spans.sound()[span]]
+        span = self._span[positions]
+        paths = _strings(self._spans.joined(PATH, span, b","), len(span))
         if paths is None:
-            paths = [self._path(sample, text) for sample, text in zip(samples.tolist(), quoted, strict=True)]
-        _put(self.paths, samples, paths)
+            paths = list(map(self._path, span.tolist(), self._spans.copies(PATH, span)))
+        _put(self.paths, positions, paths)
 
     def _path(self, sample: int, quoted: bytes) -> str:
-        found = _strings([quoted])
+        found = _strings(quoted, 1)
         if found is None:
             self._spans.condemn(sample, "has no valid path")
         return found[0] if found else ""
@@ -133,16 +143,16 @@ class Images:
             found, invalid = parse_descriptions(texts)
             for sample in samples[invalid].tolist():
                 self._spans.condemn(sample, "has no valid JSON")
-        _put(self.paths, samples, found.paths)
-        _put(self.ids, samples, found.contents)
         own = np.searchsorted(samples, self._span[positions])
+        _put(self.paths, positions, pick(found.paths, own))
+        _put(self.ids, positions, pick(found.contents, own))
         variant = self.variant[positions] = below(variant_bits, found.variants[own])
         first_crop = np.cumsum(found.variants) - found.variants
         sizes = found.sizes[own]
         self._set_geometry(positions, sizes[:, :2], sizes[:, 2:], found.crops[first_crop[own] + variant])
         for position, sample in zip(positions, own, strict=True) if self._schema.frame_factor else ():
             if clip := parse_description(texts[sample]):
-                self.fps[position], self.frame_start[position] = clip.fps, clip.frame_start
+                self._fps[position], self._frame_start[position] = clip.fps, clip.frame_start
 
     def _find_in_headers(self, positions: np.ndarray) -> None:
         spans = self._spans
@@ -159,7 +169,7 @@ class Images:
                     self._miss(kind, here)
 
     def _set_geometry(self, positions: np.ndarray, original: np.ndarray, target: np.ndarray, crops: np.ndarray) -> None:
-        self.geometry[positions] = np.hstack([original, crops[:, :2], target, crops[:, 2:]])
+        self._geometry[positions] = np.hstack([original, crops[:, :2], target, crops[:, 2:]])
 
 
 def hexadecimal(ids: np.ndarray) -> list[str]:
@@ -175,18 +185,22 @@ def _cases(*columns: np.ndarray) -> Iterator[tuple]:
             yield alike, *(int(column[alike[0]]) for column in columns)
 
 
-def _strings(quoted: list[bytes]) -> list[str] | None:
-    """The value of each JSON string, or None if any is something else."""
+def pick(values: Sequence[T], positions: np.ndarray) -> list[T]:
+    return np.fromiter(values, object, len(values))[positions].tolist()
+
+
+def _strings(quoted: bytes, count: int) -> list[str] | None:
+    """The values of so many JSON strings between commas, or None if they are anything else."""
     try:
-        values = json.loads(f"[{b','.join(quoted).decode()}]")
+        values = json.loads(f"[{quoted.decode()}]")
     except JSON_ERRORS:
         return None
-    return values if len(values) == len(quoted) and set(map(type, values)) <= {str} else None
+    return values if len(values) == count and set(map(type, values)) <= {str} else None
 
 
-def _put(column: list[str], samples: np.ndarray, values: list[str]) -> None:
+def _put(column: list[str], positions: np.ndarray, values: list[str]) -> None:
     if len(values) == len(column):
         column[:] = values
     else:
-        for sample, value in zip(samples.tolist(), values, strict=True):
-            column[sample] = value
+        for position, value in zip(positions.tolist(), values, strict=True):
+            column[position] = value

@@ -1,9 +1,8 @@
 """A load: one rank's samples for several steps, fetched together and laid out by column."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from latentcache.cache.rows import LocatedShard
 from latentcache.errors import DamageError, LatentCacheError
 from latentcache.stream.batches.captions import choose, pick_line, shuffle_tags
 from latentcache.stream.batches.companions import CompanionReader
-from latentcache.stream.batches.images import ABSENT, Images, hexadecimal
+from latentcache.stream.batches.images import ABSENT, Images, hexadecimal, pick
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.batches.slots import locate
 from latentcache.stream.batches.stored import SlotValue
@@ -26,8 +25,6 @@ from latentcache.stream.order.schedule import RankSamples
 
 _VARIANT, _DROPOUT, _CAPTION, _NOISE = range(4)  # independent uses of a sample's random bits
 _FLOAT_STEPS = 1 << 53
-
-T = TypeVar("T")
 
 
 class DamagedSample(NamedTuple):
@@ -42,8 +39,7 @@ class Load:
 
     buffer: np.ndarray
     strings: dict[str, list[str]]  # captions, keys, ids, paths, subsets, sources
-    geometry: np.ndarray
-    numbers: dict[str, np.ndarray]  # weights; for clips also fps and frame_start
+    numbers: dict[str, np.ndarray]  # as a batch has them: weights, sizes and so on
     noise: np.ndarray  # seeds for the posterior
     starts: dict[str, np.ndarray]  # of each kind of tensor in the buffer
     metadata: dict[str, list[object]]
@@ -64,15 +60,15 @@ class Loader:
     def load(self, samples: RankSamples) -> Load:
         schema, (shard, row, _) = self._schema, samples.places
         spans, span = locate(shard, row, self._latent_shard, self._run)
-        keys, cache, span_list = spans.rows["key"][span], self._mix.cache_of[shard], span.tolist()
+        keys, cache = spans.rows["key"][span], self._mix.cache_of[shard]
         bits = draw(samples.salt, *keys.view("<u8").reshape(-1, 2).T)
 
         with_json = np.zeros(len(spans.rows), bool)
         with_json[span] = schema.fields.needs_json[cache]
         images = Images(spans, span, schema, samples.bucket, schema.has_masks[cache])
         images.read(draw(bits, _VARIANT), with_json, self._buffers, self._run)
-        values, columns = schema.fields.read(shard, row, _pick(images.metadata(with_json), span_list), self._run)
-        captions, fields = self._captions(values | {CAPTION: _pick(images.captions(), span_list)}, cache, bits)
+        values, columns = schema.fields.read(shard, row, pick(images.metadata(with_json), span), self._run)
+        captions, fields = self._captions(values | {CAPTION: images.captions()}, cache, bits)
 
         companions = CompanionReader(self._mix, samples.places, spans, span, self._buffers, self._run)
         embeddings = companions.embeddings(schema, captions, fields, self._options.pick_line) if schema.text else []
@@ -84,22 +80,19 @@ class Loader:
         is_damaged = ~spans.sound()[span]  # only now has everything been checked
         for column in images.starts.values():
             column[is_damaged] = ABSENT
-        subset = self._mix.subset_of[shard].tolist()
+        subset = self._mix.subset_of[shard]
         strings = {
             "captions": captions,
             "keys": hexadecimal(keys),
-            "ids": _pick(images.ids, span_list),
-            "paths": _pick(images.paths, span_list),
-            "subsets": _pick(self._subsets, subset),
-            "sources": _pick(schema.sources, subset),
+            "ids": images.ids,
+            "paths": images.paths,
+            "subsets": pick(self._subsets, subset),
+            "sources": pick(schema.sources, subset),
         }
-        numbers = {"weights": np.where(is_damaged, 0, samples.real).astype(np.float32)}
-        if schema.frame_factor:
-            numbers |= {"fps": images.fps.astype(np.float32), "frame_start": images.frame_start.astype(np.int64)}
+        numbers = {"weights": np.where(is_damaged, 0, samples.real).astype(np.float32)} | images.numbers()
         return Load(
             buffer=spans.buffer,
             strings=strings,
-            geometry=images.geometry,
             numbers=numbers,
             noise=draw(bits, _NOISE),
             starts=images.starts,
@@ -109,7 +102,7 @@ class Loader:
             features=features,
             companion_buffers=companions.buffers,
             damaged={
-                position: DamagedSample(int(shard[position]), int(row[position]), spans.problems[span_list[position]])
+                position: DamagedSample(int(shard[position]), int(row[position]), spans.problems[int(span[position])])
                 for position in np.flatnonzero(is_damaged).tolist()
             },
             lacking=companions.lacking,
@@ -128,9 +121,10 @@ class Loader:
         """Each sample's caption, and the field that it is from: None for one that is to count as empty."""
         options, captions = self._options, values[CAPTION]
         fields: list[str | None] = [CAPTION] * len(captions)
-        own_bits = draw(bits, _CAPTION).tolist()
-        if set(options.captions) != {CAPTION}:
-            offered = _pick(self._schema.fields.caption_fields, cache.tolist())
+        is_chosen = set(options.captions) != {CAPTION}
+        own_bits = draw(bits, _CAPTION).tolist() if is_chosen or options.pick_line or options.shuffle_tags else []
+        if is_chosen:
+            offered = pick(self._schema.fields.caption_fields, cache)
             rows = ({name: values[name][position] for name in names} for position, names in enumerate(offered))
             chosen = [choose(row, own, options) for row, own in zip(rows, own_bits, strict=True)]
             captions, fields = [choice.text for choice in chosen], [choice.field for choice in chosen]
@@ -143,7 +137,3 @@ class Loader:
         for position in np.flatnonzero(dropped).tolist():
             captions[position], fields[position] = "", None
         return captions, fields
-
-
-def _pick(values: Sequence[T], positions: list[int]) -> list[T]:
-    return [values[position] for position in positions]

@@ -23,6 +23,7 @@ from latentcache.stream.order.schedule import Position, Schedule, Step
 
 _REMOTE_THREADS = 16
 _REMOTE_LOADS_AHEAD = 2
+_DISK_LOADS_AHEAD = 3  # requests are cheap there, and smaller loads leave less to wait for as an epoch begins
 _BATCHES_AHEAD = 2
 _GROWTH = 8  # loads start at one step and grow by this factor, so that the first batch comes at once
 
@@ -51,7 +52,8 @@ def prefetch(
 ) -> Generator[Ready, None, None]:
     """One rank's batches for the rest of an epoch. Closing the generator ends every thread."""
     remote = any(cache.storage.remote for cache in schedule.mix.caches)
-    loads_ahead = _REMOTE_LOADS_AHEAD if remote else options.threads or 1
+    loading_threads = _REMOTE_LOADS_AHEAD if remote else options.threads or 1
+    loads_ahead = loading_threads if remote else max(loading_threads, _DISK_LOADS_AHEAD)
     load_bytes = (options.read_ahead_mb << 20) // (loads_ahead + 1)  # one more is being used
     stop = threading.Event()
     with ExitStack() as stack:
@@ -70,7 +72,7 @@ def prefetch(
 
         sample_bytes = (schedule.mix.sample_bytes + schema.companion_bytes).tolist()
         groups = _groups(schedule.steps(position, rank), load_bytes, sample_bytes)
-        loads = _ahead(threads(loads_ahead), load, groups, loads_ahead)
+        loads = _ahead(threads(loading_threads), load, groups, loads_ahead)
         ready = _batches(loads, schedule, loader, assembler, batch_options)
         if batch_options.transform or batch_options.device.type != "cpu":
             ready = _in_background(threads(1), ready, batch_options.device)
