@@ -14,6 +14,7 @@ from latentcache.storage.base import READ_FLAGS, Storage, StoredFile, disk_error
 
 _NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
 _LOCK_SECONDS = 10
+_SYNC_FLAGS = os.O_RDWR | getattr(os, "O_BINARY", 0)  # in text mode, Windows would cut off a last byte of 0x1A
 
 
 class LocalStorage(Storage):
@@ -119,9 +120,14 @@ class LocalStorage(Storage):
     def _inside(self, name: str) -> Path:
         """The path of a file to change. A link in a stranger's cache must not lead a write or a delete elsewhere."""
         path = Path(self.url(name))
-        if not path.parent.resolve().is_relative_to(Path(self.root).resolve()):
+        if not _resolved(path.parent).is_relative_to(_resolved(self.root)):
             raise LatentCacheError(f"{path.parent} links outside {self.root}. Replace the link with a real folder.")
         return path
+
+
+def _resolved(path: Path | str) -> Path:
+    """Windows leaves its prefix for long paths on a folder that another thread is making just then."""
+    return Path(os.path.realpath(path).replace("\\\\?\\UNC\\", "\\\\", 1).removeprefix("\\\\?\\"))
 
 
 def _read(descriptor: int, start: int, stop: int) -> bytes:
@@ -145,7 +151,7 @@ def _sync(path: Path) -> None:
     is_folder = path.is_dir()
     # Windows and some network file systems cannot sync a folder.
     with suppress(*([OSError] if is_folder else [])):
-        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        descriptor = os.open(path, os.O_RDONLY if is_folder else _SYNC_FLAGS)
         try:
             os.fsync(descriptor)
         finally:

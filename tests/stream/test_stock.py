@@ -1,5 +1,6 @@
 """A cache through the stock WebDataset reader."""
 
+import os
 import pickle
 
 import fsspec
@@ -9,10 +10,11 @@ import webdataset
 from latentcache import Cache, LatentCacheError
 from latentcache.cache.maintenance.gc import collect, find_garbage
 from tests.minio import minio  # noqa: F401
+from tests.support import need
 from tests.synthetic import Part, key, write_cache
 from tests.web import serving
 
-AWKWARD = "take #2? {a,b};50%20 [x]::y"
+AWKWARD = "take #2 {a,b};50%20 [x]" + ("" if os.name == "nt" else "?::y")  # Windows forbids these two in names
 
 
 def numbers(samples):
@@ -49,6 +51,7 @@ def test_asking_for_held_out_samples_that_do_not_exist_is_an_error(plain):
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_path_is_not_taken_for_a_url(tmp_path, request, remote, cached):
     if remote:
+        need("s3fs")
         fsspec.get_filesystem_class("s3").clear_instance_cache()  # it may hold a connection to another test's server
     root = request.getfixturevalue("minio").bucket() if remote else tmp_path
     cache = write_cache(f"{root}/{AWKWARD}", [Part(5)], shard_samples=2)
@@ -68,6 +71,7 @@ def test_a_missing_shard_goes_to_the_handler(tmp_path):
 
 @pytest.mark.parametrize("over_http", [False, True])
 def test_a_snapshot_that_gc_removed_is_named(tmp_path, over_http):
+    need(*["aiohttp"] * over_http)
     storage = write_cache(tmp_path, [Part(5)]).storage
     with serving(tmp_path) as server:
         old = Cache(server.url if over_http else tmp_path)

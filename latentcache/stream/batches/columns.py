@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from latentcache.cache import Cache, Column, tables
-from latentcache.cache.column import CAPTION, FEATURE, TEXT
+from latentcache.cache.column import CAPTION, FEATURE, IMAGE_EMBEDS, TEXT
 from latentcache.cache.rows import LocatedShard
 from latentcache.cache.sample import CONDITION
 from latentcache.errors import LatentCacheError, UsageError
@@ -15,7 +15,6 @@ from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 
 _DEFAULT_TEXT = "text"
-_IMAGE_EMBEDS = "image_embeds"  # the feature that is a part of Wan 2.1's image condition
 
 
 class ServedColumn:
@@ -60,10 +59,8 @@ def lack(cache: Cache, column: Column, which: str) -> LatentCacheError:
 
 def choose_features(mix: Mix, options: BatchOptions) -> dict[str, ServedColumn]:
     chosen = {}
-    is_conditioned = all(
-        CONDITION in each.snapshot.kinds and each.snapshot.column(_IMAGE_EMBEDS) for each in mix.caches
-    )
-    for name in dict.fromkeys([*options.features, *[_IMAGE_EMBEDS] * is_conditioned]):
+    is_conditioned = all(CONDITION in each.snapshot.kinds and each.snapshot.column(IMAGE_EMBEDS) for each in mix.caches)
+    for name in dict.fromkeys([*options.features, *[IMAGE_EMBEDS] * is_conditioned]):
         columns = [_feature(cache, name) for cache in mix.caches]
         for cache, column in zip(mix.caches, columns, strict=True):
             if column.recipe != columns[0].recipe:

@@ -25,7 +25,7 @@ class CountingStorage(LocalStorage):
         return data
 
     def read_into(self, name, targets):
-        for length in super().read_into(name, targets):
+        for length in LocalStorage(self.root).read_into(name, targets):  # on Windows that calls `read`
             self.received += length * name.endswith((".tar", ".idx"))
             yield length
 
