@@ -64,7 +64,8 @@ def tally_buckets(sizes: np.ndarray, frames: np.ndarray | int) -> tuple[list[Buc
     """`tally` for sizes with their frames."""
     distinct, size_of_row, _ = tally(sizes)
     pairs, index, counts = tally(np.column_stack(np.broadcast_arrays(size_of_row, frames)))
-    return [Bucket(*distinct[size].tolist(), length) for size, length in pairs.tolist()], index, counts
+    buckets = np.column_stack([distinct[pairs[:, 0]], pairs[:, 1]])
+    return list(map(Bucket._make, buckets.tolist())), index, counts
 
 
 def as_sizes(sizes: np.ndarray) -> tuple[Size, ...]:

@@ -19,6 +19,7 @@ _ADVICE = {
     "source storage": "A faster disk for the source, or archives in place of small files, would help.",
     "cache storage": "A faster disk for the cache, or more workers, would help.",
 }
+_ADVICE_FOR_CLIPS = {"decoding": "Smaller source videos would help, or more cores: each decodes one video."}
 
 
 @with_flags(OPTIONS)
@@ -63,9 +64,10 @@ def _say_summary(summary: "Summary", cache: str) -> None:
     if summary.encode_seconds and summary.encoded:
         rate, how = summary.encoded / summary.encode_seconds, ", ".join(summary.encoder.values())
         decimals = 0 if rate >= 100 else 2
-        unit = "samples" if any(name.count("x") > 1 for name in summary.buckets) else "images"
+        has_clips = any(name.count("x") > 1 for name in summary.buckets)
+        unit, advice = ("samples", _ADVICE | _ADVICE_FOR_CLIPS) if has_clips else ("images", _ADVICE)
         say(f"Encoded {rate:,.{decimals}f} {unit}/s ({how}).")
-        say(f"Bottleneck: {summary.bottleneck}. {_ADVICE.get(summary.bottleneck or '', '')}")
+        say(f"Bottleneck: {summary.bottleneck}. {advice.get(summary.bottleneck or '', '')}")
     _say_inputs(summary)
     if summary.reclaimable_bytes:
         size = byte_size(summary.reclaimable_bytes)

@@ -222,7 +222,7 @@ def _write(
 
 def _wan_latents(stored: _StoredSample, cache: Cache) -> Tensors:
     """Normalised means. The image condition has its mask in front."""
-    raw, latents = load(stored.sample.tensors), {}
+    raw, latents = load(stored.sample.tensors), Tensors()
     for kind, name in ((LATENT, "latents"), (PAIR, "latents_control"), (CONDITION, "latents_image")):
         if kind == LATENT or kind in raw:
             value = cache.snapshot.normalisation.apply(_with_time(raw[kind])[None].float())[0].to(raw[kind].dtype)

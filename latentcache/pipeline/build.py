@@ -124,7 +124,8 @@ class Build(Generic[C]):
         for plan in plans:
             self._made[plan.column][plan.makers] |= plan.made
         failures, started = dict[int, Failure](), time.perf_counter()
-        with progress_bar(maker.title, count, maker.unit, self._job.run.progress) as bar:
+        unit = "samples" if maker.reads_images and self._job.options.videos else maker.unit
+        with progress_bar(maker.title, count, unit, self._job.run.progress) as bar:
             for outcome in executor.map_and_release(maker.tasks(plans, executor.size), bar.update):
                 if outcome.done:  # what a dead worker had reported is done twice
                     bar.update(min(outcome.done, count - bar.n))

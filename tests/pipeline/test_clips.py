@@ -99,6 +99,26 @@ def test_each_clip_has_the_frames_that_its_start_and_rate_say(source, cache, opt
     assert clips_of(cache, "long.mkv") == expected
 
 
+def test_a_stream_shows_each_clip_at_its_moment(source, cache):
+    encode(source, cache, frames=FRAMES, clips="chunk", fps=32, flip=True)
+    shown = []
+    for batch in lc.LatentStream(cache, token_budget=2 * 9 * 64):
+        for path, fps, start, frames in zip(
+            batch["paths"], batch["fps"], batch["frame_start"], lc.decode(cache, batch["latents"]), strict=True
+        ):
+            shown.append((path, len(frames)))
+            if fps:
+                seconds = np.array([np.asarray(frame)[..., 0].mean() / 3 / 16 for frame in frames])
+                np.testing.assert_allclose(seconds, (int(start) + np.arange(len(frames))) / float(fps), atol=0.7 / 16)
+    assert sorted(shown) == [
+        ("000.png", 1),
+        ("001.png", 1),
+        *[("long.mkv", 9)] * 6,
+        ("middle.mkv", 9),
+        ("short.mkv", 5),
+    ]
+
+
 def test_stills_are_listed_where_one_frame_is_no_length(source, cache):
     assert "1 is not among --frames" in reasons(encode(source, cache, frames=5))["000.png"]
 
@@ -152,32 +172,20 @@ def test_variants_and_resolutions_come_from_one_pass_and_equal_those_of_stills(t
             np.testing.assert_allclose(latent[:, 4], latent_of(expected), atol=0.06)
 
 
-class Partnered(lc.Source):
-    def __init__(self, folder):
-        self.folder = folder
-
-    def units(self):
-        return [lc.Unit(path.name) for path in self.folder.glob("source/*.mkv")]
-
-    def read(self, unit, names=None):
-        own, pair, mask = (self.folder / role / unit.name for role in ("source", "pairs", "masks"))
-        yield lc.Item(unit.name, own, pair=pair, mask=mask.with_suffix(".png") if unit.name == "both.mkv" else None)
-
-
 def test_a_mask_serves_all_frames_and_a_pair_moves_in_step(tmp_path, cache):
     source, masks, pairs = (tmp_path / name for name in ("source", "masks", "pairs"))
-    for name in ("both", "unmasked", "uneven"):
+    for name in ("both", "uneven"):
         write_video(source / f"{name}.mkv", 10)
         write_video(pairs / f"{name}.mkv", 30 if name == "uneven" else 10, first=40, caption=None)
     masks.mkdir()
-    Image.fromarray(np.repeat([[0, 255]], 32, axis=1).repeat(64, axis=0).astype(np.uint8)).save(masks / "both.png")
-    summary = encode(Partnered(tmp_path), cache, frames=5, clips="chunk", flip=True)
+    for name in ("both.png", "uneven.png"):
+        Image.fromarray(np.repeat([[0, 255]], 32, axis=1).repeat(64, axis=0).astype(np.uint8)).save(masks / name)
+    summary = encode(source, cache, frames=5, clips="chunk", masks=masks, pairs=pairs, flip=True)
     assert list(reasons(summary)) == ["uneven.mkv"] and "cut the two alike" in reasons(summary)["uneven.mkv"]
     assert clips_of(cache, "both.mkv", "pair") == {0: [40, 41, 42, 43, 44], 5: [45, 46, 47, 48, 49]}
     assert clips_of(cache, "both.mkv") == spans(5, 0, 5)
     tensors = by_path(cache)["both.mkv"]["tensors"]
     assert tensors["mask"].tolist() == [[[0] * 4 + [255] * 4] * 8] == tensors["mask.1"][..., ::-1].tolist()
-    assert by_path(cache)["unmasked.mkv"]["tensors"]["mask"].min() == 255
 
 
 def test_alpha_masks_are_refused_for_videos_alone(source, cache):
@@ -319,7 +327,7 @@ class Temporary(lc.Source):
         for name in ("long.mkv", "middle.mkv"):
             path = self.folder / "temporary"
             shutil.copy(self.folder / name, path)
-            yield lc.Item(name, path)
+            yield lc.Item(name, path, mask=self.folder / "000.png" if name == "middle.mkv" else None)
             path.unlink()
 
 
@@ -341,6 +349,8 @@ def test_other_layouts_and_executors_give_the_same_clips(source, cache, tmp_path
     encode(given, cache, frames=FRAMES, clips="chunk", **options)
     (path,) = {path for path in by_path(cache) if "long" in path}
     assert clips_of(cache, path) == spans(9, 0, 9, 18)
+    if layout == "custom":  # beside a video with a mask, one without counts in full
+        assert by_path(cache)[path]["tensors"]["mask"].min() == 255
 
 
 def test_an_animation_is_a_still_until_frames_are_asked_for(tmp_path, cache):

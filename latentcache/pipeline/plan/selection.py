@@ -81,8 +81,8 @@ class Selection:
         self._refuse_oversized_clips()
 
     def bucket(self, position: int) -> Bucket:
-        sample = self.samples[position]
-        return Bucket(*sample["bucket"].tolist(), int(sample["frames"]))
+        width, height = self.samples["bucket"][position].tolist()
+        return Bucket(width, height, int(self.samples["frames"][position]))
 
     def candidate_sizes(self) -> np.ndarray:
         return _sizes(self.catalogue, self.candidates)
