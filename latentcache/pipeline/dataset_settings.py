@@ -46,8 +46,6 @@ def options_for(
             if not same_json(given[name] if is_given and name in _NEED_FRAMES else asdict(options)[name], value):
                 winner = f"{flag} wins" if is_given else f"the cache keeps its own until --unset {flag[2:]}"
                 refused.setdefault(key, winner)
-        elif name in ("frames", "clips") and not options.family.frame_factor:
-            refused[key] = f"{options.model} takes no videos"
         elif name == "buckets" and (rival := _silenced(value, flags, options, settings)):
             refused[key] = f"{OPTIONS[rival].flag} wins"
         elif name != "max_crop" or key not in refused:  # it only goes with its key's buckets

@@ -116,7 +116,9 @@ def layouts():
     shards = {"00000.tar": tar(img2dataset(ROWS[:3])), "00001.tar": tar(img2dataset(ROWS[3:]))}
     shards |= {"00000.parquet": companion, "00001.parquet": companion, "00000_stats.json": "{}"}
     keyed = json.dumps({name.removesuffix(".png"): {"caption": caption} for name, _, caption in ROWS})
-    config = '[general]\ncaption_extension = ".cap"\n[[datasets]]\n[[datasets.subsets]]\nimage_dir = "./img"\n'
+    config = '[general]\ncaption_extension = ".cap"\nenable_wildcard = true\n'
+    config += '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "./img"\n'
+    concepts = json.dumps([{"path": "img", "balancing": 1.0, "image": {}, "text": {"prompt_source": "sample"}}])
     return {
         "sidecars": (images() | captions(), ""),
         "long sidecars": (images("[set 2]/") | captions("[set 2]/", ".png.txt"), "[set 2]"),
@@ -137,6 +139,9 @@ def layouts():
         "zip with metadata": ({"a.zip": zipped(images("images/") | {"metadata.jsonl": lines(listed)})}, ""),
         "kohya folders": (images("1_sks dog/") | captions("1_sks dog/", ".caption"), ""),
         "kohya toml": (images("img/") | captions("img/", ".cap") | {"data.toml": config}, "data.toml"),
+        "musubi": (images("img/") | captions("img/") | {"a.toml": "[[datasets]]\nimage_directory = 'img'"}, "a.toml"),
+        "diffusion-pipe": (images("img/") | captions("img/") | {"a.toml": "[[directory]]\npath = 'img'"}, "a.toml"),
+        "onetrainer": (images("img/") | captions("img/") | {"concepts.json": concepts}, "concepts.json"),
         "kohya json": (images() | {"meta_cap.json": keyed}, ""),
         "kohya json by name": (images() | {"captions.json": keyed}, "captions.json"),
     }

@@ -6,7 +6,6 @@ Run it longer with `python -m tests.sources.fuzzing CASES SEED`. Any outcome but
 import json
 import logging
 import random
-import resource
 import signal
 import sys
 import tempfile
@@ -124,7 +123,7 @@ def image_files():
 
 def read_dataset(folder, files, path):
     location = write(folder, files) / path
-    items = datasets.read(location)
+    items = datasets.read(location, conventions=True)
     assert all("\n" not in item.problem for item in items.values() if item.problem)
     list(open_sources([location])[0].units())
     return "skipped" if any(item.problem for item in items.values()) else "read"
@@ -157,6 +156,8 @@ def main(cases, seed):
     logging.disable()
     layouts, images, tally = list(datasets.layouts().values()), image_files(), Counter()
     if sys.platform == "linux":
+        import resource
+
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     for case in range(cases):
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_FOR_A_CASE)  # its signal ends the process

@@ -2,6 +2,7 @@
 
 import io
 import sqlite3
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -11,10 +12,11 @@ from PIL import Image
 
 import latentcache as lc
 from latentcache.models.vae.builtin import BuiltinVae
+from latentcache.sources.files.names import printable
 from tests.images.references import managed, png_by_hand
 from tests.minio import minio  # noqa: F401
 from tests.sources.datasets import CAPTIONS, IMAGES, PNG, ROWS, encoded, layouts, lines, upload, write
-from tests.support import ROOT, picture, psnr, shared
+from tests.support import ROOT, need, picture, psnr, shared
 
 LAYOUTS = layouts()
 
@@ -102,6 +104,7 @@ def test_every_orientation_comes_back_upright(tmp_path):
 
 
 def test_colour_files_come_back_as_a_colour_managed_viewer_shows_them(tmp_path):
+    need("pillow_jxl")
     pictures = round_trip(shared("corpus/colour"), tmp_path / "cache", 256)
     assert len(pictures) == 21
     for path, image in pictures.items():
@@ -145,11 +148,13 @@ def test_subsets_repeats_and_splits_reach_the_stream(tmp_path):
 
 def test_awkward_names_and_a_cache_inside_its_source(tmp_path):
     names = ["v1.2 final.png", "猫.png", "x" * 251 + ".png", "twin.png", "twin.jpg", "caf\udce9.png"]
+    if sys.platform != "linux":  # other systems refuse bytes that are not UTF-8, and Windows so long a path
+        names[2], names[-1] = "long.png", "café.png"
     write(tmp_path, dict(zip(names, IMAGES, strict=True)))
     for _ in range(2):
         summary = encode(tmp_path, tmp_path / "cache")
         assert (summary.samples, summary.skipped) == (6, [])
-    assert {batch["paths"][0] for batch in batches(tmp_path / "cache")} == {*names[:-1], "caf\\xe9.png"}
+    assert {batch["paths"][0] for batch in batches(tmp_path / "cache")} == set(map(printable, names))
 
 
 def test_the_source_in_the_docs_runs(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from latentcache.limits import MIB
 from latentcache.sources.files.names import NO_FRAMES
 from latentcache.storage.inputs import blocks, content, lasting, open_content
 from tests.sources.datasets import PNG, arrow, lines, outcomes, pairs, parquet, read, tar, upload, write, zipped
+from tests.support import not_on_windows
 
 FILM = random.Random(0).randbytes(300_000)
 LOOSE = {"a.MP4": FILM, "a.txt": "a film", "b.png": PNG, "b.txt": "a still"}
@@ -105,7 +106,7 @@ def test_a_video_that_a_tar_cuts_off_is_not_passed_as_whole(tmp_path):
         content(items["a.tar/a.mp4"].image)
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows does not delete an open file")
+@not_on_windows("does not delete an open file")
 def test_a_lasting_file_outlives_its_path(tmp_path):
     file = lasting(write(tmp_path, {"a.mp4": FILM}) / "a.mp4")
     (tmp_path / "a.mp4").unlink()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from latentcache.errors import BadInputError
 from latentcache.sources.files.names import is_media
-from latentcache.sources.tables.columns import NotATableError, Rows, simplified
+from latentcache.sources.tables.columns import CAPTION_COLUMNS, NotATableError, Rows, simplified
 
 _JSON = json.JSONDecoder(strict=False)  # people type line breaks and tabs into captions
 _NOT_SPACE = re.compile(r"[^\s\x1a\ufeff]")
@@ -24,7 +24,7 @@ def line_rows(lines: Iterable[str]) -> Rows:
             yield number, row if isinstance(row, dict) else "the line is not a JSON object"
 
 
-def document_rows(text: str, file_columns: tuple[str, ...], coco: bool) -> Rows:
+def document_rows(text: str, file_columns: tuple[str, ...], conventions: bool) -> Rows:
     """A list of rows, rows one after another, kohya's object of rows keyed by image, or COCO's two lists."""
     try:
         values = _json_values(text)
@@ -32,13 +32,15 @@ def document_rows(text: str, file_columns: tuple[str, ...], coco: bool) -> Rows:
         raise BadInputError(f"line {error.lineno} is not valid JSON ({error.msg})") from error
     document = values[0] if len(values) == 1 else values
     if isinstance(document, dict):
-        if coco and all(isinstance(document.get(key), list) for key in ("images", "annotations")):
+        if conventions and all(isinstance(document.get(key), list) for key in ("images", "annotations")):
             document = _coco_rows(document["images"], document["annotations"])
         elif any(simplified(key) in file_columns and isinstance(value, str) for key, value in document.items()):
             document = [document]
         elif any(is_media(key) or _is_kohya_row(value) for key, value in document.items()):
             rows = ((key, value if isinstance(value, dict) else {"caption": value}) for key, value in document.items())
             document = [{**row, "image_path": key} for key, row in rows]
+        elif conventions and _is_one_row(document):
+            document = [document]
     if not isinstance(document, list) or not any(isinstance(row, dict) for row in document):
         raise NotATableError("it is neither a list of rows nor an object keyed by image")
     return enumerate((row if isinstance(row, dict) else "the row is not a JSON object" for row in document), 1)
@@ -75,6 +77,11 @@ def _coco_rows(images: list[object], annotations: list[object]) -> list[object]:
 
 def _one_line(caption: object) -> object:
     return " ".join(caption.split()) if isinstance(caption, str) else caption
+
+
+def _is_one_row(document: dict[str, object]) -> bool:
+    names_a_file = any(isinstance(value, str) and is_media(value) for value in document.values())
+    return names_a_file and any(simplified(key) in CAPTION_COLUMNS for key in document)
 
 
 def _is_kohya_row(value: object) -> bool:

@@ -20,6 +20,7 @@ class RowPaths:
         """With `anywhere`, rows may lead out of the tree. That is for files that the user named."""
         self._tree, self.is_input = tree, is_media if options.videos else is_image
         self._anywhere = anywhere and isinstance(tree, LocalTree)
+        self._folds_case: bool | None = None
         self._names_in = lru_cache(maxsize=None)(self._index)
 
     def place(self, name: str, folder: str, start: str = "") -> str:
@@ -39,8 +40,16 @@ class RowPaths:
 
     def find(self, path: str) -> str:
         """The name on disk, which may differ in Unicode form, in letter case or, as kohya allows, by an extension."""
-        if self._tree.is_file(path):
-            return path
+        if not self._tree.is_file(path):
+            return self._listed(path)
+        if self._folds_case is None and path != path.swapcase():
+            self._folds_case = self._tree.is_file(path.swapcase())
+        if self._folds_case and not is_absolute(path):  # as on Windows and macOS, where a walk finds another spelling
+            with suppress(BadInputError):
+                return self._listed(path)
+        return path
+
+    def _listed(self, path: str) -> str:
         root = _ABSOLUTE.match(path)
         if root and not is_absolute(path):
             raise BadInputError("the metadata file names a path on a Windows drive; make its paths relative")

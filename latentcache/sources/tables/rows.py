@@ -50,7 +50,7 @@ class RowReader:
         if extension != ".json" and not self._starts_a_document():
             return line_rows(self._lines())
         text = self._tree.read(self._path, limits.DOCUMENT_BYTES, "it").decode(self.encoding.name)
-        return document_rows(text, self._file_columns, coco=self._options.conventions)
+        return document_rows(text, self._file_columns, self._options.conventions)
 
     def _doubt(self, columns: list[str]) -> None:
         """Beside `6,5`, a `1.200` is more likely 1200 than 1.2."""

@@ -52,6 +52,7 @@ class DescribedSubset:
     is_reg: bool = False
     captions: CaptionRule = field(default_factory=CaptionRule)
     partners: Mapping[str, Setting] = field(default_factory=dict)  # by role: the folder that the trainer uses
+    pair_column: str | None = None  # in its table, if the rows have it
     offered: Mapping[str, str] = field(default_factory=dict)  # by key: a folder that only --masks or --pairs takes
     settings: Mapping[str, Setting] = field(default_factory=dict)  # by option
     unapplied: Mapping[str, str] = field(default_factory=dict)  # by key: what to do instead

@@ -49,6 +49,7 @@ def _subset(keys: Keys) -> DescribedSubset:
         repeats=keys.repeats("num_repeats", int),
         captions=CaptionRule(extension, required=not videos) if folder and extension else CaptionRule(),
         partners={"pair": Setting("control_directory", control)} if control else {},
+        pair_column="control_path",
         settings=keys.settings,
         unapplied=keys.unapplied,
     )

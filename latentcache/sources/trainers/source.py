@@ -2,6 +2,7 @@
 
 import dataclasses
 import posixpath
+import re
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from latentcache.sources.discovery.entries import blank_item, passed_over
 from latentcache.sources.files.names import join, printable
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.trainers.dataset_file import DatasetFile
-from latentcache.sources.trainers.description import DescribedSubset, Setting
+from latentcache.sources.trainers.description import DescribedSubset, without
 from latentcache.sources.trainers.subsets import SubsetSource
 
 
@@ -65,32 +66,26 @@ class DatasetFileSource(Source):
             yield item
 
     def _with_pairs_for_all(self, described: list[DescribedSubset]) -> list[DescribedSubset]:
-        """A cache has a pair for each sample or for none. In a table, musubi-tuner names them in a column."""
-        paired = [each.partners.get("pair") or self._control_column(each) for each in described]
-        if all(paired) or not any(paired):
-            in_columns = (each.table is not None and pair for each, pair in zip(described, paired, strict=True))
-            return [
-                dataclasses.replace(each, settings={**each.settings, "pairs": pair}) if pair else each
-                for each, pair in zip(described, in_columns, strict=True)
-            ]
-        if "pair" in self.options.partners:
+        """A cache has a pair for each sample or for none."""
+        described = [dataclasses.replace(each, pair_column=self._control_column(each)) for each in described]
+        keys = [each.partners["pair"].key if "pair" in each.partners else each.pair_column for each in described]
+        if all(keys) or "pair" in self.options.partners:
             return described
-        for key, _ in filter(None, paired):
-            self.unapplied[key] = "some subsets have no pairs; give these a cache of their own"
+        self.unapplied |= dict.fromkeys(
+            filter(None, keys), "some subsets have no pairs; give these a cache of their own"
+        )
         return [
-            dataclasses.replace(each, partners={role: at for role, at in each.partners.items() if role != "pair"})
-            for each in described
+            dataclasses.replace(each, pair_column=None, partners=without(each.partners, "pair")) for each in described
         ]
 
-    def _control_column(self, described: DescribedSubset) -> Setting | None:
-        if described.table is None or (described.stills and described.videos):
+    def _control_column(self, described: DescribedSubset) -> str | None:
+        """The one that its first row has, which may be numbered."""
+        if described.table is None or described.pair_column is None:
             return None
         tree, name = self.file.file(described.table)
         with tree.open(name) as file:
-            first = file.readline(limits.ROW_BYTES)
-        return next(
-            (Setting(key, key) for key in ("control_path", "control_path_0") if f'"{key}"'.encode() in first), None
-        )
+            found = re.search(rb'"(%b(?:_0+)?)"' % described.pair_column.encode(), file.readline(limits.ROW_BYTES))
+        return found[1].decode() if found else None
 
     def _take_labels(self) -> bool:
         """A folder of masks that is a subset's own holds them beside the images, as OneTrainer does."""

@@ -63,6 +63,9 @@ class SubsetSource(Source):
             except LatentCacheError as error:
                 raise BadInputError(f"{extension!r} is not a caption_extension") from error
         self.partners = {role: Partners(at, role, options) for role, at in self._folders(file, options).items()}
+        self._own_roles = described.partners.keys() - options.partners.keys()
+        if described.pair_column and options.pairs is None:
+            options = dataclasses.replace(options, pairs=described.pair_column)
         self._source: TreeSource
         if described.table is None:
             self._source = _SubsetFolder(file.folder(described.folder or ""), options, described)
@@ -70,8 +73,7 @@ class SubsetSource(Source):
             home, name = file.file(described.table)
             tree = home if described.folder is None else file.folder(described.folder)
             self._source = TableSource(tree, options, home, name, described.captions.tag_separator)
-        self.tree, self._options = self._source.tree, options
-        self._own_roles = described.partners.keys() - options.partners.keys()
+        self.tree = self._source.tree
 
     def _folders(self, file: DatasetFile, options: SourceOptions) -> dict[str, str]:
         """By role. An option chooses among the file's folders by key or by path, or else overrules them."""
@@ -150,11 +152,10 @@ class SubsetSource(Source):
 
 def _caption(item: Item, rule: CaptionRule) -> None:
     caption = rule.fallback if item.caption is None else item.caption
-    if rule.from_file_name or rule.fixed is not None:
-        caption, item.warning = (
-            rule.fixed or split_extension(posixpath.basename(item.name))[0] * rule.from_file_name,
-            None,
-        )
+    if rule.from_file_name:
+        caption, item.warning = split_extension(posixpath.basename(item.name))[0], None
+    elif rule.fixed is not None:
+        caption, item.warning = rule.fixed, None
     if caption and rule.first_line and "\n" in caption:
         caption, item.warning = caption.partition("\n")[0].strip(), joined(item.warning, _MORE_LINES)
     if rule.prefix or rule.suffix:

@@ -30,6 +30,7 @@ from tests.sources.datasets import (
     write,
     zipped,
 )
+from tests.support import need_links
 
 DAMAGED = "!the archive is damaged or truncated; download or copy it again"
 
@@ -44,6 +45,7 @@ def test_every_kind_of_tar(tmp_path, kind, mode):
 
 
 def test_a_packed_folder_with_links(tmp_path):
+    need_links(tmp_path)
     folder = write(tmp_path / "top", {"a.png": PNG, "b.txt": "hard", "sub/c.txt": "soft"})
     os.link(folder / "a.png", folder / "b.png")
     (folder / "sub/c.png").symlink_to("../a.png")

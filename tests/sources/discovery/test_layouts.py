@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import unicodedata
@@ -13,6 +14,7 @@ from latentcache.sources import Item, Source, SourceOptions, Unit, open_sources
 from latentcache.sources.files import local
 from latentcache.storage.inputs import content
 from tests.sources.datasets import IMAGES, PAIRS, PNG, layouts, lines, outcomes, pairs, parquet, read, tar, write
+from tests.support import need_links, not_on_windows
 
 LAYOUTS = layouts()
 
@@ -167,6 +169,7 @@ def test_what_is_not_read_is_listed(tmp_path):
 
 
 def test_links_are_followed_once(tmp_path):
+    need_links(tmp_path)
     root = write(tmp_path, {"root/real/a.png": PNG, "outside/b.png": PNG}) / "root"
     links = {"real/loop": "..", "up": "..", "again": "real", "out": "../outside", "out2": "../outside", "self": "self"}
     links |= {"../outside/back": "../root", "../outside/here": ".", "c.png": "real/a.png"}
@@ -176,6 +179,7 @@ def test_links_are_followed_once(tmp_path):
     assert sorted(read(root / "**" / "*.png")) == ["c.png", "out/b.png", "real/a.png"]
 
 
+@not_on_windows("has no pipes among its files")
 def test_files_that_cannot_be_read_have_their_own_reasons(tmp_path):
     (tmp_path / "broken.png").symlink_to("nowhere")
     os.mkfifo(tmp_path / "pipe.png")
@@ -282,7 +286,7 @@ def test_labels_tell_sources_apart_wherever_they_lie(tmp_path):
 
 @pytest.mark.parametrize("path", ["gone", "gone/*.tar", "*.zip", "{0..1}.tar"])
 def test_a_missing_source_is_an_error(tmp_path, path):
-    with pytest.raises(MissingError, match=str(tmp_path)):
+    with pytest.raises(MissingError, match=re.escape(tmp_path.as_posix())):
         open_sources([write(tmp_path, {"0.tar": tar({"a.png": PNG})}) / path])
 
 

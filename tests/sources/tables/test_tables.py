@@ -167,7 +167,7 @@ def test_kohya_rows_have_tags_and_may_lie_anywhere(tmp_path):
     ]
     write(tmp_path, {"far/a.png": PNG, "near/b.png": PNG, "near/train.jsonl": lines(rows)})
     assert outcomes(tmp_path / "near/train.jsonl") == {
-        f"{tmp_path}/far/a.png": "one,x, y\ntwo,x, y",
+        f"{tmp_path.as_posix()}/far/a.png": "one,x, y\ntwo,x, y",
         "b.png": "only tags",
     }
 

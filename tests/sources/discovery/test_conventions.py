@@ -1,0 +1,260 @@
+"""What a new cache reads as the tools that made a dataset would, and an earlier one keeps as it was."""
+
+import json
+import os
+from functools import partial
+
+import pyarrow
+import pytest
+from pyarrow import parquet as pq
+
+from latentcache.errors import LatentCacheError, MissingError
+from latentcache.sources import SourceOptions, open_sources
+from latentcache.sources.files import local
+from latentcache.storage.inputs import content
+from tests.sources import datasets
+from tests.sources.datasets import IMAGES, PNG, lines, parquet, tar, write, zipped
+
+read = partial(datasets.read, conventions=True)
+MASK, OTHER = IMAGES[1], IMAGES[2]
+DOG = {"a.png": PNG, "a.txt": "a dog"}
+
+
+def samples(location, **options):
+    """The captions of those that are neither skipped nor passed over."""
+    return {name: item.caption for name, item in read(location, **options).items() if not item.problem}
+
+
+def notes(items):
+    return " | ".join(item.problem or item.warning or "" for item in items.values())
+
+
+AUXILIARY = {
+    "a-masklabel.png": "--masks masklabel",
+    "a-condlabel.png": "--pairs condlabel",
+    "_controls/a.depth.jpg": "ai-toolkit",
+    "conditioning_images/a.png": "--pairs",
+    "masks/a.png": "repeats the images' names",
+    "model/sample/last_e000001_00.png": "previews",
+    "model/sample/dog_000200_00_20240101120000_42.png": "previews",
+    "out/samples/1700000000000__000000250_0.jpg": "previews",
+    "run/samples/0 - a dog/2024-01-01_12-00-00-training-sample-10-0-10.jpg": "previews",
+    "assets/my teaser.png": "README",
+}
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("name", AUXILIARY)
+def test_an_auxiliary_picture_is_passed_over_and_an_earlier_cache_is_warned(tmp_path, name, packed):
+    files = DOG | {name: OTHER, "README.md": '<img src="./assets/my%20teaser.png">'}
+    location = write(tmp_path, {"set.zip": zipped(files)}) / "set.zip" if packed else write(tmp_path, files)
+    item = read(location)[name]
+    assert item.passed_over and AUXILIARY[name] in item.problem
+    assert samples(location) == {"a.png": "a dog"}
+    kept = datasets.read(location)[name]
+    assert kept.problem is None and "--conventions" in kept.warning
+
+
+def test_real_samples_that_only_look_auxiliary_stay(tmp_path):
+    names = ["mask/1.png", "no_mask/1.png", "samples/000123_01.png", "cats/1.png", "cats/2.png", "0_real/1.png"]
+    write(tmp_path, dict.fromkeys([*names, "1_fake/1.png"], PNG) | {"README.md": "![](cats/1.png)"})
+    assert sorted(samples(tmp_path)) == sorted([*names, "1_fake/1.png"])
+
+
+def test_loose_pictures_beside_shards_are_pointed_out(tmp_path, caplog):
+    read(write(tmp_path, {"data/train-0.parquet": parquet([{"image": PNG, "text": "a"}]), "logo.png": PNG}))
+    assert "1 loose picture without a caption" in caplog.text and "logo.png" in caplog.text
+
+
+def test_kohya_folders_mark_regularisation_and_leave_out_zero_repeats(tmp_path):
+    write(tmp_path, dict.fromkeys(["img/5_dog/a.png", "img/0_off/a.png", "reg/1_dog/a.png"], PNG))
+    items = read(tmp_path)
+    assert [item.metadata for item in items.values() if not item.problem] == [{}, {"is_reg": True}]
+    assert items["img/0_off/a.png"].passed_over and items["img/5_dog/a.png"].warning is None
+    assert read(tmp_path / "reg")["1_dog/a.png"].metadata == {"is_reg": True}
+    assert [item.metadata for item in datasets.read(tmp_path).values() if not item.problem] == [{}] * 3
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["101_ObjectCategories/a"], ["50_states/ohio/a", "50_states/utah/a"], ["1_cat/a", "2_dog/a", "3_fox/a"]],
+)
+def test_a_doubtful_kohya_folder_is_warned_of_and_can_be_turned_off(tmp_path, names):
+    write(tmp_path, {f"{name}.png": PNG for name in names})
+    assert all("--no-folder-repeats" in item.warning for item in read(tmp_path).values())
+    plain = read(tmp_path, folder_repeats=False).values()
+    assert {(item.repeats, item.caption, item.subset, item.warning) for item in plain} == {(1, None, "", None)}
+
+
+def test_two_caption_files_are_warned_of_and_either_can_be_chosen(tmp_path):
+    item = read(write(tmp_path, DOG | {"a.png.txt": "raw"}))["a.png"]
+    assert item.caption == "raw" and "--caption-ext .txt" in item.warning
+    assert samples(tmp_path, caption_ext=".txt") == {"a.png": "a dog"}
+    assert samples(tmp_path, caption_ext=".png.txt") == {"a.png": "raw"}
+    assert datasets.outcomes(tmp_path, caption_ext=".txt") == {"a.png": "raw"}
+
+
+def test_a_caption_file_in_another_case_is_taken_unless_it_is_another_images(tmp_path):
+    write(tmp_path, {"IMG_1.PNG": PNG, "img_1.txt": "sks, \ufeffa dog"})
+    assert samples(tmp_path) == {"IMG_1.PNG": "sks, a dog"}
+    assert "img_1.txt differs" in datasets.read(tmp_path)["IMG_1.PNG"].warning
+    if not (tmp_path / "img_1.png").exists():  # the file system tells cases apart
+        assert samples(write(tmp_path, {"img_1.png": PNG})) == {"IMG_1.PNG": None, "img_1.png": "sks, a dog"}
+
+
+ROW = {"file_name": "a.png", "text": "a dog"}
+COCO = {"images": [{"id": 9, "file_name": "a.png"}], "annotations": [{"image_id": 9, "caption": "a\ndog "}]}
+NAMED_ONLY = pyarrow.array([{"path": "img/a.png"}], pyarrow.struct([("bytes", "binary"), ("path", "string")]))
+ELSEWHERE = {
+    "beside a zip": ({"images.zip": zipped({"a.png": PNG})}, "metadata.jsonl", lines([ROW])),
+    "beside tars": ({"0.tar": tar({"x/a.png": PNG})}, "metadata.csv", "file_name,text\nx/a.png,a dog\n"),
+    "named for its zip": ({"img.zip": zipped({"a.png": PNG})}, "train.csv", "image,text\nimg/a.png,a dog\n"),
+    "parquet beside a tar": ({"0.tar": tar({"a.png": PNG})}, "metadata.parquet", parquet([ROW])),
+    "keyed": ({"a.png": PNG}, "captions.json", json.dumps({"a.png": ["a dog"]})),
+    "another name": ({"a.png": PNG}, "train.jsonl", lines([ROW])),
+    "flickr": ({"images/a.png": PNG}, "captions.txt", "image,caption\na.png,a dog\n"),
+    "coco": ({"train2017/a.png": PNG}, "annotations/captions_train2017.json", json.dumps(COCO)),
+    "paths only": ({"img/a.png": PNG}, "data/train-0.parquet", None),
+    "another machine": ({"img/a.png": PNG}, "metadata.csv", "path,text\nD:\\set\\img\\a.png,a dog\n"),
+    "one line": ({"a.png": PNG}, "metadata.jsonl", json.dumps(ROW) + " " + json.dumps(ROW)),
+}
+
+
+@pytest.mark.parametrize("as_source", [False, True])
+@pytest.mark.parametrize("case", ELSEWHERE)
+def test_captions_that_lie_elsewhere_are_read(tmp_path, case, as_source):
+    files, name, table = ELSEWHERE[case]
+    write(tmp_path, files | {name: table or ""})
+    if table is None:
+        pq.write_table(pyarrow.table({"image": NAMED_ONLY, "text": ["a dog"]}), tmp_path / name)
+    items = read(tmp_path / name if as_source else tmp_path).values()
+    assert [(content(item.image), item.caption) for item in items if not item.passed_over] == [(PNG, "a dog")]
+
+
+def test_a_table_outside_an_archive_is_part_of_its_stamp(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "SETTLE_NS", 0)
+    write(tmp_path, {"0.tar": tar({"a.png": PNG, "b.png": PNG}), "metadata.jsonl": lines([ROW])})
+    (source,) = open_sources([tmp_path], SourceOptions(conventions=True))
+    (before,) = source.units()
+    unlisted = list(source.read(before))[1]
+    assert unlisted.caption is None and "metadata.jsonl" in unlisted.warning
+    write(tmp_path, {"metadata.jsonl": lines([ROW | {"text": "a big dog"}])})
+    (after,) = source.units()
+    assert after.stamp != before.stamp and next(source.read(after)).caption == "a big dog"
+
+
+def test_a_table_of_another_name_never_captions_a_namesake_or_overrules_a_caption_file(tmp_path):
+    rows = {"a.png": "top", "b.png": "from the table", "1.png": "trained"}
+    files = dict.fromkeys(["a.png", "deep/a.png", "b.png", "train/1.png", "val/1.png"], PNG) | {"b.txt": "own"}
+    write(tmp_path, files | {"captions_train.json": json.dumps(rows)})
+    expected = {"a.png": "top", "deep/a.png": None, "b.png": "own", "train/1.png": "trained", "val/1.png": None}
+    assert samples(tmp_path) == expected
+
+
+def test_the_table_of_a_split_holds_its_images_out(tmp_path):
+    tables = {"train.jsonl": lines([ROW]), "val.jsonl": lines([ROW | {"file_name": "b.png"}])}
+    items = read(write(tmp_path, {"a.png": PNG, "b.png": PNG} | tables))
+    assert [item.validation for item in items.values()] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ({"a.tags": "x"}, "--caption-ext .tags"),
+        ({"a_caption.txt": "x"}, "a_caption.txt"),
+        ({"a.json": '{"alt": "x", "url": "y"}'}, "the columns 'alt';"),
+        ({"export.csv": "file,text\na.png,x"}, "export.csv"),
+        ({"captions.json": "{"}, "captions.json"),
+    ],
+)
+def test_what_might_hold_a_missing_caption_is_named(tmp_path, files, named):
+    write(tmp_path, files | {"a.png": PNG})
+    assert samples(tmp_path) == {"a.png": None}
+    assert named in notes(read(tmp_path)) and named in notes(read(tmp_path, default_caption="a photo"))
+
+
+def test_the_numbers_of_classes_become_their_names(tmp_path):
+    features = {"label": {"names": ["cat", "dog"], "_type": "ClassLabel"}}
+    table = pyarrow.Table.from_pylist([{"image": PNG, "label": label} for label in (1, -1)])
+    described = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(table.replace_schema_metadata(described), tmp_path / "a.parquet")
+    assert list(samples(tmp_path, caption_column="label").values()) == ["dog", None]
+    assert "'label'; --caption-column" in notes(read(tmp_path))
+    earlier = datasets.read(tmp_path, caption_column="label")["a.parquet/0"]
+    assert earlier.caption == "1" and "--conventions" in earlier.warning
+
+
+def test_points_beside_decimal_commas_are_not_guessed(tmp_path):
+    table = "file_name;score;likes;ratio\na.png;6,5;1.200;0.500\nb.png;1.000,25;15;1.250\n"
+    write(tmp_path, {"a.png": PNG, "b.png": PNG, "metadata.csv": table})
+    item = read(tmp_path)["a.png"]
+    assert item.metadata == {"score": "6,5", "likes": "1.200", "ratio": 0.5} and "--decimal-mark" in item.warning
+    numbers = [
+        (item.metadata["score"], item.metadata["likes"]) for item in read(tmp_path, decimal_mark="comma").values()
+    ]
+    assert numbers == [(6.5, 1200), (1000.25, 15)]
+    assert read(tmp_path, decimal_mark="point")["a.png"].metadata["likes"] == 1.2
+    earlier = datasets.read(tmp_path)["a.png"]
+    assert earlier.metadata["likes"] == 1.2 and "--decimal-mark" in earlier.warning
+
+
+def test_names_in_a_zip_whose_encoding_is_guessed_are_warned_of(tmp_path):
+    write(tmp_path, {"a.zip": zipped({"10_XXXX/a.png": PNG}).replace(b"XXXX", "女孩".encode("gbk"))})
+    assert "--text-encoding" in notes(read(tmp_path))
+    (item,) = read(tmp_path, text_encoding="gbk").values()
+    assert (item.caption, item.warning) == ("女孩", None)
+
+
+CONTROL_ROWS = lines([{"source": "source/a.png", "target": "target/a.png", "prompt": "a dog"}])
+PARTNERS = {
+    "suffix": (DOG | {"a_depth.png": MASK}, "depth"),
+    "ai-toolkit": (DOG | {"_controls/a.depth.png": MASK}, "depth"),
+    "field": ({"0.tgz": tar({"7.depth.png": MASK, "7.png": PNG, "7.txt": "a dog"}, "w:gz")}, "depth"),
+    "column": ({"source/a.png": MASK, "target/a.png": PNG, "prompt.json": CONTROL_ROWS}, "source"),
+    "embedded": ({"a.parquet": parquet([{"image": PNG, "image_edges": MASK, "text": "a dog"}])}, "image_edges"),
+    "next door": ({"images/a.png": PNG, "images/a.txt": "a dog", "edges/a.jpg": MASK}, "{}/edges"),
+    "suffix in a folder": (DOG | {"more/a-masklabel.png": MASK, "more/a-condlabel.png": MASK}, "{}/more"),
+    "the source itself": (DOG | {"a-masklabel.png": MASK, "a-condlabel.png": MASK}, "{}"),
+}
+
+
+@pytest.mark.parametrize("role", ["mask", "pair"])
+@pytest.mark.parametrize("case", PARTNERS)
+def test_masks_and_pairs_are_found_where_tools_put_them(tmp_path, case, role):
+    files, given = PARTNERS[case]
+    items = read(write(tmp_path, files), **{f"{role}s": given.format(tmp_path)}).values()
+    (item,) = (item for item in items if not item.passed_over)
+    assert (content(item.image), content(getattr(item, role)), item.caption) == (PNG, MASK, "a dog")
+
+
+def test_two_images_never_share_a_mask_by_their_ending_and_the_path_tried_is_told(tmp_path, caplog):
+    write(tmp_path, {"data/cats/1.png": PNG, "data/dogs/1.png": PNG, "masks/1.png": MASK})
+    assert notes(read(tmp_path / "data", masks=tmp_path / "masks")).count("no file of its name lies in masks/") == 2
+    assert f"{tmp_path.as_posix()}/masks/cats/1.*" in caplog.text
+    with pytest.raises(MissingError, match="maks is no folder"):
+        read(tmp_path / "data", masks="maks")
+
+
+def test_a_videos_pair_is_a_video(tmp_path):
+    write(tmp_path, {"data/a.mp4": b"film", "data/a.png": PNG, "edges/a.mkv": b"edges", "edges/a.jpg": MASK})
+    items = read(tmp_path / "data", pairs=tmp_path / "edges", videos=True)
+    assert [content(item.pair) for item in items.values()] == [b"edges", MASK]
+
+
+def test_lists_of_embedded_images_are_read_when_named(tmp_path):
+    write(tmp_path, {"a.parquet": parquet([{"images": [{"bytes": PNG}, {"bytes": MASK}], "text": "a"}])})
+    assert "--image-column images" in notes(read(tmp_path))
+    assert samples(tmp_path, image_column="images") == {"a.parquet/0/0": "a", "a.parquet/0/1": "a"}
+
+
+def test_an_absolute_path_in_a_row_is_absolute_on_every_system(tmp_path):
+    rows = [{"image": str(tmp_path / "far/a.png"), "text": "far"}, {"image": "Q:/gone/b.png", "text": "gone"}]
+    write(tmp_path, {"far/a.png": PNG, "lists/rows.jsonl": lines(rows)})
+    far, gone = datasets.read(tmp_path / "lists/rows.jsonl").values()
+    assert content(far.image) == PNG
+    assert ("but missing" if os.name == "nt" else "Windows drive") in gone.problem
+
+
+def test_a_file_of_broken_rows_is_not_blamed_on_its_columns(tmp_path):
+    with pytest.raises(LatentCacheError, match=r"metadata\.jsonl:1, the line is not a JSON object"):
+        read(write(tmp_path, {"a.png": PNG, "metadata.jsonl": "{'file_name': 'a.png'}\n{'file_name': 'b.png'}"}))

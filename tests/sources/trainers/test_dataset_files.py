@@ -1,0 +1,240 @@
+"""Each trainer's dataset file gives what that trainer would train on."""
+
+import json
+import pickle
+from functools import partial
+
+import pytest
+
+import latentcache as lc
+from latentcache.errors import LatentCacheError
+from latentcache.pipeline import options_for
+from latentcache.sources import SourceOptions, open_sources
+from latentcache.storage.inputs import content
+from tests.sources import datasets
+from tests.sources.datasets import IMAGES, PNG, lines, tar, write
+
+read = partial(datasets.read, conventions=True)
+MASK = IMAGES[3]
+DOG = {"img/a.png": PNG, "img/a.txt": "a dog"}
+
+
+def kohya(subset="", dataset=""):
+    return f"[[datasets]]\n{dataset}\n[[datasets.subsets]]\nimage_dir = 'img'\n{subset}\n"
+
+
+def rows(location, **options):
+    items = read(location, **options).items()
+    return {name: f"!{item.problem}" if item.problem else (item.caption, item.repeats) for name, item in items}
+
+
+@pytest.fixture
+def settle(tmp_path, caplog):
+    """The options of a run on a dataset file that differ from those without one, and what the run says."""
+
+    def run(text, name="set.toml", stored=None, unset=(), **flags):
+        caplog.clear()
+        write(tmp_path, DOG | {"more/b.png": PNG, "clips/c.mp4": b"film", name: text})
+        given = {"model": "builtin"} | flags
+        options, plain = (
+            options_for([tmp_path / each], stored or {}, given, unset).to_json() for each in (name, "img")
+        )
+        warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+        assert len(warnings) <= 1
+        return {key: value for key, value in options.items() if value != plain.get(key)}, "".join(warnings)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("keys", "files", "caption", "earlier"),
+    [
+        ("", {"img/a.caption": "kohya's"}, "kohya's", "a dog"),
+        ("caption_extension = '.txt'", {"img/a.caption": "other"}, "a dog", "a dog"),
+        ("caption_suffix = 'end'", {"img/a.txt": "one\ntwo"}, "one end", "one end\ntwo end"),
+        ("enable_wildcard = true", {"img/a.txt": "one\ntwo"}, "one\ntwo", "one\ntwo"),
+        ("keep_tokens_separator = '|||'\nsecondary_separator = ';;;'", {"img/a.txt": "a, ||| b;;;c"}, "a, b, c", None),
+        ("shuffle_caption = true\ncaption_separator = '.'", {"img/a.txt": "a. b"}, "a, b", None),
+    ],
+)
+def test_kohyas_captions(tmp_path, keys, files, caption, earlier):
+    file = write(tmp_path, DOG | files | {"set.toml": kohya(keys)}) / "set.toml"
+    assert rows(file) == {"img/a.png": (caption, 1)}
+    assert datasets.outcomes(file) == {"img/a.png": earlier or files["img/a.txt"]}
+
+
+def test_kohyas_subsets_that_are_held_out_turned_off_or_empty(tmp_path):
+    others = "".join(f"[[datasets.subsets]]\nimage_dir = '{each}'\n" for each in ("deep", "gone'\nnum_repeats = 0 #"))
+    text = kohya() + others + "[[datasets]]\nvalidation_split = 1.0\n[[datasets.subsets]]\nimage_dir = 'held'"
+    items = read(write(tmp_path, DOG | {"held/b.png": PNG, "deep/5_x/c.png": PNG, "set.toml": text}) / "set.toml")
+    assert {name: item.validation for name, item in items.items() if not item.problem} == {
+        "img/a.png": False,
+        "held/b.png": True,
+    }
+    deep, gone = (item.problem for item in items.values() if item.passed_over)
+    assert "subfolders such as 5_x" in deep and "gone is turned off" in gone
+
+
+@pytest.mark.parametrize("given", ["conditioning_data_dir", "{}/cond"])
+def test_each_kohya_subset_has_its_own_conditioning_folder(tmp_path, given):
+    text = kohya("conditioning_data_dir = 'cond'") + kohya("conditioning_data_dir = 'cond2'").replace("'img'", "'img2'")
+    write(tmp_path, DOG | {"img2/a.png": PNG, "cond/a.png": MASK, "cond2/a.png": IMAGES[1], "set.toml": text})
+    first, second = read(tmp_path / "set.toml", masks=given.format(tmp_path)).values()
+    assert content(first.mask) == MASK
+    assert content(second.mask) == IMAGES[1] if "{" not in given else "it has no mask" in second.problem
+
+
+def test_kohyas_keys_may_begin_at_the_working_folder(tmp_path, monkeypatch):
+    keyed = json.dumps({"img/a.png": {"caption": "listed"}})
+    write(tmp_path, DOG | {"conf/meta.json": keyed, "conf/set.toml": kohya("metadata_file = 'conf/meta.json'")})
+    monkeypatch.chdir(tmp_path)
+    assert rows("conf/set.toml") == {"img/a.png": ("listed", 1)}
+
+
+def test_musubi_tuner(tmp_path):
+    text = """
+        [general]
+        caption_extension = ".txt"
+        [[datasets]]
+        image_directory = "img"
+        control_directory = "control"
+        num_repeats = 3
+        [[datasets]]
+        video_jsonl_file = "lists/clips.jsonl"
+    """
+    listed = lines([{"video_path": "../c.mp4", "caption": "a film", "control_path": "../edges.mp4"}])
+    files = {"img/bare.png": PNG, "img/b.mp4": b"", "control/a_0.png": MASK, "c.mp4": b"film", "edges.mp4": b"edges"}
+    file = write(tmp_path, DOG | files | {"lists/clips.jsonl": listed, "set.toml": text}) / "set.toml"
+    still, bare, clip = read(file, videos=True).values()
+    assert (still.caption, still.repeats, content(still.pair)) == ("a dog", 3, MASK)
+    assert "--default-caption" in bare.problem
+    assert (clip.caption, clip.repeats, content(clip.pair)) == ("a film", 1, b"edges")
+
+
+def test_diffusion_pipe(tmp_path):
+    text = "num_repeats = 2\ncaption_prefix = 'sks, '\n[[directory]]\npath = 'img'\nmask_path = 'img/masks'"
+    files = {"img/masks/a.png": MASK, "img/b.png": PNG, "img/0.tar": tar({"c.png": PNG}), "img/deep/d.png": PNG}
+    files |= {"img/captions.json": json.dumps({"b.png": ["one", "two"], "c.png": ["packed"]}), "set.toml": text}
+    file = write(tmp_path, DOG | files) / "set.toml"
+    expected = {"img/a.png": "sks, a dog", "img/b.png": "sks, one\nsks, two", "img/0.tar/c.png": "sks, packed"}
+    assert rows(file) == {name: (caption, 2) for name, caption in expected.items()}
+    assert [item.mask and content(item.mask) for item in read(file).values()] == [MASK, None, None]
+    (source,) = pickle.loads(pickle.dumps(open_sources([file], SourceOptions(conventions=True))))
+    assert [item.name for unit in source.units() for item in source.read(unit, {"img/0.tar/c.png"})] == [
+        "img/0.tar/c.png"
+    ]
+
+
+def test_onetrainer(tmp_path):
+    concepts = [
+        {"path": "img", "balancing": 3.0, "include_subdirectories": True, "text": {"prompt_source": "sample"}},
+        {"path": "named", "type": "VALIDATION", "text": {"prompt_source": "filename"}},
+        {"path": "same", "text": {"prompt_source": "concept", "prompt_path": "prompts.txt"}},
+        {"path": "gone", "enabled": False},
+    ]
+    files = dict.fromkeys(["img/5_deep/b.png", "named/a red fox.png", "same/c.png"], PNG)
+    files |= {"img/a-masklabel.png": MASK, "prompts.txt": "one\r\ntwo\r\n"}
+    file = (
+        write(tmp_path, DOG | files | {"training_concepts/concepts.json": json.dumps(concepts)}) / "training_concepts"
+    )
+    items = read(file / "concepts.json", masks=tmp_path / "img").values()
+    assert [(item.caption, item.repeats, item.validation) for item in items if not item.problem] == [
+        ("a dog", 3, False),
+        (None, 3, False),
+        ("a red fox", 1, True),
+        ("one\ntwo", 1, False),
+    ]
+    assert [content(item.mask) for item in items if item.mask] == [MASK]
+
+
+BUCKETS = "resolution = 512\nenable_bucket = true\nmin_bucket_reso = 384\nmax_bucket_reso = 768\nbucket_reso_steps = 32"
+CLIPS = (
+    "[[datasets]]\nvideo_directory = 'clips'\ntarget_frames = [27]\nframe_extraction = 'uniform'\nframe_sample = 3\n"
+)
+PIPE = "resolutions = [256, [640, 360]]\nenable_ar_bucket = true\nmin_ar = 0.4\nmax_ar = 2\nframe_buckets = [1, 33]\n"
+TRAINING = {"concepts": [{"path": "img", "balancing": 1}], "resolution": "512", "masked_training": True, "frames": "25"}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            kohya(dataset=BUCKETS),
+            {"resolution": (512,), "buckets": "kohya", "min_side": 384, "max_side": 768, "step": 32},
+        ),
+        (kohya(dataset="resolution = 256") + kohya(dataset="resolution = 512"), {"resolution": (256, 512)}),
+        (
+            kohya("flip_aug = true\nalpha_mask = true", "validation_split = 0.1"),
+            {"flip": True, "masks": "alpha", "validation": 0.1},
+        ),
+        (
+            kohya(dataset="resolution = [96, 64]\nenable_bucket = false"),
+            {"resolution": (79,), "buckets": ((96, 64),), "max_crop": 1},
+        ),
+        (kohya(dataset="bucket_no_upscale = true\nbatch_size = 4"), {"upscale": False}),
+        (CLIPS + "[[datasets]]\nimage_directory = 'img'", {"frames": (1, 25), "clips": "uniform:3"}),
+        (
+            PIPE + "[[directory]]\npath = 'img'",
+            {"resolution": (256, 480), "step": 32, "max_aspect": 2.5, "max_crop": 1},
+        ),
+        (PIPE + "[[directory]]\npath = 'clips'", {"frames": (1, 33)}),
+        (json.dumps(TRAINING), {"resolution": (512,), "masks": "masklabel"}),
+    ],
+)
+def test_a_new_cache_takes_the_files_settings(settle, text, expected):
+    taken, warning = settle(text, "set.json" if text[0] == "{" else "set.toml")
+    assert ({key: taken[key] for key in expected} if "frames" in expected else taken, warning) == (expected, "")
+
+
+def test_flags_win_and_what_they_rule_out_is_named(settle):
+    taken, warning = settle(kohya("flip_aug = true", BUCKETS), resolution=64, flip=False)
+    assert taken == {"buckets": "kohya", "max_side": 768, "step": 32}
+    assert all(words in warning for words in ("resolution (--resolution wins)", "flip_aug (--flip", "min_bucket_reso"))
+    assert "buckets" not in settle(kohya(dataset="resolution = 512\nenable_bucket = false"), resolution=64)[0]
+    assert "target_frames (The model sdxl takes only stills)" in settle(CLIPS, model="sdxl")[1]
+
+
+def test_a_cache_keeps_its_own_options_until_they_are_unset(settle):
+    stored, text = {"model": "builtin", "resolution": None}, kohya("keep_tokens_separator = '|'", "resolution = 512")
+    taken, warning = settle(text, stored=stored)
+    assert taken == {} and "--unset resolution" in warning and "keep_tokens_separator (use --conventions)" in warning
+    assert settle(text, stored=stored, unset=["resolution"])[0] == {"resolution": (512,)}
+
+
+def test_every_other_key_that_affects_the_data_is_named_once(settle):
+    keys = "color_aug = true\nrandom_crop = false\nsomething_new = 1\n"
+    taken, warning = settle(kohya(keys + "flip_aug = true") + kohya(keys).replace("'img'", "'more'"))
+    assert taken == {} and "random_crop" not in warning
+    assert [warning.count(key) for key in ("color_aug", "something_new", "flip_aug (the subsets differ")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("dataset = 'data.toml'", "give its dataset, 'data.toml', as the source"),
+        ("[project]", "no dataset file of kohya"),
+        ("[datasets]\nimage_dir = 'img'", r"\[\[datasets\]\], in double brackets"),
+        ("[[datasets]]\nimage_directory = 'gone'", "'gone' does not exist, beside it or in the working folder"),
+        ("[[datasets]]\nimage_directory = 'img'\nresolution = '512'", "resolution must be"),
+        ("[[directory]]\npath = 'img'\nnum_repeats = nan", "num_repeats must be a number"),
+        ('[[directory]]\npath = "C:\\data"', "single quotes"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, reason):
+    with pytest.raises(LatentCacheError, match=f"set.toml: .*{reason}"):
+        read(write(tmp_path, DOG | {"set.toml": text}) / "set.toml")
+
+
+def test_an_earlier_cache_changes_only_when_told_to(tmp_path):
+    """`conventions=False` and options that are given make the cache that the first release did."""
+    files = {
+        "img/a-masklabel.png": MASK,
+        "img/a.txt": "one\ntwo",
+        "set.toml": kohya("flip_aug = true", "resolution = 128"),
+    }
+    encode = partial(lc.encode, write(tmp_path, DOG | files) / "set.toml", tmp_path / "cache", progress=False)
+    assert encode(model="builtin", resolution=64, flip=False, conventions=False).samples == 2
+    again = encode()
+    assert (again.published, again.encoded, again.samples) == (False, 0, 2) and "--conventions" in str(again.warnings)
+    told = encode(conventions=True, strict=True)
+    assert (told.encoded, told.removed, lc.open(tmp_path / "cache").table()["caption"].to_pylist()) == (0, 1, ["one"])
