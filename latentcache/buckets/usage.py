@@ -144,6 +144,12 @@ class BucketUsage:
         """The share of an epoch's places that hold no sample."""
         return sum(use.padding(self.batch_size) for use in self.buckets) / max(self.steps * self.batch_size, 1)
 
+    def padding_apart(self, ranks: int) -> float:
+        """Likewise if each of these ranks takes a bucket of its own, for its part of the batch."""
+        size = self.batch_size // ranks
+        steps = ceil(sum(use.steps(size) for use in self.buckets) / ranks)
+        return 1 - sum(use.shown for use in self.buckets) / (steps * self.batch_size) if steps else 0.0
+
     @property
     def waste(self) -> float:
         """Crop, skipped images and padding in one number: the share lost to any of them."""

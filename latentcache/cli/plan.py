@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from math import gcd
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from latentcache.checks import whole_number
 from latentcache.cli.options import GlobalBatchSize, Json, Sources, Vae, with_flags
 from latentcache.cli.printing import say, say_json, say_skips, say_table
 from latentcache.declarations import PLANNED
-from latentcache.errors import LatentCacheError
+from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import byte_size, counted
 
 if TYPE_CHECKING:
@@ -18,12 +20,15 @@ if TYPE_CHECKING:
     from latentcache.report.data.planned import PlannedDataset
 
 _BUCKET_ROWS = 100
+_NODE_RANKS = 8
+_RANKS = "The GPUs that share the batch, for the padding with same_bucket=False. Default: as many of 8 as divide it."
 
 
 @with_flags(PLANNED)
 def plan(
     sources: Sources,
     batch_size: GlobalBatchSize = 8,
+    ranks: Annotated[int | None, typer.Option(metavar="N", help=_RANKS)] = None,
     compare: Annotated[bool, typer.Option("--compare", help="Try other bucket lists, and recommend one.")] = False,
     vae: Vae = None,
     as_json: Json = False,
@@ -32,19 +37,22 @@ def plan(
     """Show the buckets that a dataset would get, from its image headers alone. The default model is sdxl."""
     from latentcache.report.data.planned import PlannedDataset
 
+    if ranks is not None and batch_size % whole_number("--ranks", ranks, least=1):
+        raise UsageError(f"--batch-size is the global batch, so it must be a multiple of --ranks, {ranks}.")
+    ranks = ranks or gcd(batch_size, _NODE_RANKS)
     dataset = PlannedDataset(sources, batch_size, vae=vae, **options)
     advice = dataset.advise() if compare else None
     if as_json:
-        say_json(_to_json(dataset) | (_advice_to_json(dataset, advice) if advice else {}))
+        say_json(_to_json(dataset, ranks) | (_advice_to_json(dataset, advice) if advice else {}))
     else:
-        _say_plan(dataset)
+        _say_plan(dataset, ranks)
         if advice:
             _say_advice(dataset, advice)
     if not dataset.usage.count and not (advice and advice.recommended.buckets):
         raise LatentCacheError(f"No image of {dataset.title} can be used. The plan lists the reasons.")
 
 
-def _say_plan(dataset: "PlannedDataset") -> None:
+def _say_plan(dataset: "PlannedDataset", ranks: int) -> None:
     from latentcache.report import words
 
     usage, rate = dataset.usage, f" and {dataset.options.rate:g} fps" if dataset.options.videos else ""
@@ -59,6 +67,8 @@ def _say_plan(dataset: "PlannedDataset") -> None:
             say(f"These are the {len(uses)} fullest; --json lists all.")
         say(f"Crop:        {usage.mean_crop:.2%} on average; {counted(usage.enlarged, 'sample')} enlarged")
         say(f"An epoch:    {counted(usage.steps, 'step')} of {usage.batch_size:,}, {usage.padding:.2%} padding")
+        apart = f"{usage.padding_apart(ranks):.2%} with same_bucket=False on {counted(ranks, 'rank')}"
+        say(f"             {apart}")
         say(f"Cache size:  about {byte_size(dataset.cache_bytes)}")
         say(f"Duplicates:  {dataset.duplicates:,} likely")
         say(f"No caption:  {dataset.missing_captions:,}")
@@ -89,7 +99,7 @@ def _say_figures(headings: Sequence[str], rows: list[list[str]]) -> None:
     say()
 
 
-def _to_json(dataset: "PlannedDataset") -> dict[str, object]:
+def _to_json(dataset: "PlannedDataset", ranks: int) -> dict[str, object]:
     usage = dataset.usage
     return {
         "model": dataset.family.name,
@@ -102,6 +112,8 @@ def _to_json(dataset: "PlannedDataset") -> dict[str, object]:
         "batch_size": usage.batch_size,
         "steps": usage.steps,
         "padding": usage.padding,
+        "ranks": ranks,
+        "padding_apart": usage.padding_apart(ranks),
         "bytes": dataset.cache_bytes,
         "duplicates": dataset.duplicates,
         "missing_captions": dataset.missing_captions,

@@ -60,6 +60,10 @@ def test_a_plan_foretells_the_cache_and_the_stream(cli, source, tmp_path, flags)
     batches = list(lc.LatentStream(tmp_path, batch_size=4, leftovers="pad"))
     assert plan["steps"] == len(batches)
     assert plan["padding"] == pytest.approx(1 - np.mean([batch["weights"].numpy() for batch in batches]))
+    assert plan["ranks"] == 4
+    apart = json.loads(cli("plan", source, *SMALL, *flags.split(), "--batch-size", 6, "--ranks", 2, "--json"))
+    ranks = [lc.LatentStream(tmp_path, 3, rank=rank, world_size=2, same_bucket=False) for rank in range(2)]
+    assert apart["padding_apart"] == pytest.approx(1 - np.mean([b["weights"].numpy() for own in ranks for b in own]))
     shapes = {tuple(details["latent_shape"]) for details in plan["bucket_details"].values()}
     assert shapes == {tuple(batch["latents"].shape[1:]) for batch in batches}
 

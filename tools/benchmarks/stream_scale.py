@@ -23,6 +23,7 @@ import latentcache as lc
 SAMPLES, RANKS, BATCH_SIZE, SHARD_SAMPLES = 100_000_000, 1024, 8, 500
 BUCKETS = [(width, 65_536 // width // 16 * 16) for width in range(128, 400, 16)]
 FURTHER_STEPS = 2000  # enough to fill the read-ahead
+MODES = {"one bucket": {}, "own bucket": {"same_bucket": False}, "packs": {"pack": True, "token_budget": 2048}}
 FILTERS = {
     "two added fields": "aesthetic > 5.5 AND watermark < 0.2",
     "the source's metadata": "similarity > 0.9",
@@ -84,11 +85,11 @@ def build_with_fields(folder, samples):
     return publish(folder, replace(cache.snapshot, fields=scored), shards)
 
 
-def states(cache):
-    """The state after several steps of one rank's epoch."""
-    stream = lc.LatentStream(cache, BATCH_SIZE, rank=0, world_size=RANKS)
-    wanted = {len(stream) // 2, len(stream) - 1}
-    return [None, *(stream.state_dict() for _ in stream if stream.step in wanted)]
+def states(cache, **options):
+    """The state before one rank's epoch, and in its middle."""
+    stream = lc.LatentStream(cache, BATCH_SIZE, rank=0, world_size=RANKS, **options)
+    middle = len(stream) // 2
+    return [None, next(stream.state_dict() for _ in stream if stream.step == middle)]
 
 
 def megabytes(field):
@@ -122,8 +123,9 @@ def show_heading(cache, targets):
 def plain(folder):
     cache = build_plain(folder)
     show_heading(cache, "3 s, 300 MB")
-    for state in states(cache):
-        show(f"from step {state['step'] if state else 0:,}", folder=folder, state=state)
+    for mode, options in MODES.items():
+        for state in states(cache, **options):
+            show(f"{mode}, step {state['step'] if state else 0:,}", folder=folder, state=state, **options)
 
 
 def filtered(folder, samples):

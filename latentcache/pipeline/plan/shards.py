@@ -27,12 +27,14 @@ class LooseSamples(NamedTuple):
 def merge(loose: LooseSamples, fullness: dict[Kept, float]) -> LooseSamples:
     """Join a group's loose samples with the undersized among its shards, each given with its fullness.
 
-    This run's tiny pieces always join, as they are deleted afterwards. Any other shard joins only samples that are
-    not much fewer and leave it room: a listed one stays on disk until `gc`, however often it is copied.
+    This run's tiny pieces always join, as they are deleted afterwards. So do all those of a new group that fits one
+    shard, which then does not depend on how the work was shared. Any other shard joins only samples that are not much
+    fewer and leave it room: a listed one stays on disk until `gc`, however often it is copied.
     """
     undersized = sorted((shard for shard in fullness if fullness[shard] < UNDERSIZED), key=fullness.__getitem__)
     pieces = [shard for shard in undersized if not shard.settled]
-    founders = [piece for piece in pieces if fullness[piece] <= _TINY]
+    is_new_and_small = not any(shard.settled for shard in fullness) and loose.fullness + sum(fullness.values()) <= 1
+    founders = list(fullness) if is_new_and_small else [piece for piece in pieces if fullness[piece] <= _TINY]
     if not founders and not loose.samples:
         founders = pieces[:1]
     to_pack = LooseSamples(
