@@ -60,8 +60,8 @@ def preview(
     from latentcache.report.documents import write_preview
 
     dataset = _open(places, 1, _PREVIEW_SAMPLES, snapshot, source, vae, options)
-    write_preview(dataset, out, count, vae, device)
-    say(f"Wrote {out} ({byte_size(out.stat().st_size)}).")
+    for file in write_preview(dataset, out, count, vae, device):
+        say(f"Wrote {file} ({byte_size(file.stat().st_size)}).")
 
 
 def _open(

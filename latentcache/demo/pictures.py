@@ -32,13 +32,14 @@ class Handful(Source):
         return [self.items[unit.name]]
 
 
-def pick(location: str, count: int, but_not: Path) -> Handful:
-    """Up to `count` readable images from all over a dataset. `but_not` is the picture that the demo writes."""
+def pick(location: str, count: int, but_not: Iterable[Path]) -> Handful:
+    """Up to `count` readable images from all over a dataset. `but_not` are the pictures that the demo writes."""
     (source,) = open_sources([location])
     units = list(source.units())
     shuffled = (units[number] for number in np.random.default_rng(0).permutation(len(units)))
     items = (item for unit in shuffled for item in source.read(unit))
-    others = (item for item in items if Path(location, item.name).resolve() != but_not.resolve())
+    own = {path.resolve() for path in but_not}
+    others = (item for item in items if Path(location, item.name).resolve() not in own)
     handful = Handful(islice(_readable(others), count))
     if not handful.items:
         raise LatentCacheError(f"{location} has no readable image. Name another folder, or none for drawn pictures.")
@@ -62,12 +63,12 @@ def draw(count: int) -> Handful:
     items = []
     for seed, size in zip(range(count), cycle(_SIZES)):
         file = BytesIO()
-        _landscape(*size, np.random.default_rng(seed)).save(file, "JPEG", quality=95)
+        _lettered(landscape(*size, np.random.default_rng(seed))).save(file, "JPEG", quality=95)
         items.append(Item(f"hills-{seed:02}.jpg", file.getvalue(), "hills under a low sun"))
     return Handful(items)
 
 
-def _landscape(width: int, height: int, random: np.random.Generator) -> Image.Image:
+def landscape(width: int, height: int, random: np.random.Generator) -> Image.Image:
     hue = random.random()
     sky = np.linspace(_colour(hue, 0.65, 0.65), _colour(hue + 0.3, 0.35, 1), height).astype(np.uint8)
     picture = Image.fromarray(sky[:, None]).resize((width, height))
@@ -78,8 +79,13 @@ def _landscape(width: int, height: int, random: np.random.Generator) -> Image.Im
         waves = np.sum([np.sin(across / unit * 4 * k + random.uniform(0, 7)) / k for k in (1, 2.3, 5.1, 11)], axis=0)
         outline = zip(across, (0.5 + 0.11 * ridge) * height + waves * unit / 20, strict=True)
         pen.polygon([(0, height), *outline, (width, height)], _colour(hue + 0.1, 0.4 + ridge / 10, 0.7 - ridge / 7))
-    # Lettering shows at a glance whether a picture came back sharp and the right way round.
-    pen.text((width / 2, height * 0.85), f"{width} x {height}", "white", ImageFont.load_default(unit // 9), anchor="mm")
+    return picture
+
+
+def _lettered(picture: Image.Image) -> Image.Image:
+    """Lettering shows at a glance whether a picture came back sharp and the right way round."""
+    (width, height), font = picture.size, ImageFont.load_default(min(picture.size) // 9)
+    ImageDraw.Draw(picture).text((width / 2, height * 0.85), f"{width} x {height}", "white", font, anchor="mm")
     return picture
 
 

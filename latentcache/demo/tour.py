@@ -1,28 +1,33 @@
 """The demo's steps."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
-from latentcache import api
+from latentcache import api, video
 from latentcache.cache import Cache
 from latentcache.demo import pictures, training
-from latentcache.errors import MissingError
+from latentcache.errors import MissingError, install_hint
 from latentcache.models import Family, get_family, load_vae
 from latentcache.models.devices import choose_device
 from latentcache.models.files import HubRefusalError, HubUnreachableError
 from latentcache.options import Options
 from latentcache.pipeline.encode import encode
+from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.dataset import ShownSample
+from latentcache.report.documents import moving_path, write_preview
 from latentcache.report.pictures import Tile, make_tile
+from latentcache.report.reels import Reel
 from latentcache.report.sheet import PICTURE_BOX, contact_sheet
-from latentcache.storage.inputs import content
+from latentcache.storage.base import disk_errors
 from latentcache.stream import LatentStream
 
 _SHOWN = 4
 _BATCH_SIZE = 3
+_FRAMES = 33
 
 
 def run_demo(
@@ -37,9 +42,10 @@ def run_demo(
 ) -> None:
     """Encode a few images of `folder`, or drawn ones, into `out`; train on them; and write a picture there."""
     where = choose_device(device)
-    sheet = out / "comparison.png"
+    sheet, filmstrip = out / "comparison.png", out / "clip.png"
     count, resolution = (12, 256) if where.type == "cpu" else (48, 512)
-    source = pictures.draw(count) if folder is None else pictures.pick(folder, count, sheet)
+    own = sheet, filmstrip, moving_path(filmstrip)
+    source = pictures.draw(count) if folder is None else pictures.pick(folder, count, own)
     family, module = _choose_model(model, vae, say)
 
     origin = "drawn pictures" if folder is None else f"images from {folder}"
@@ -73,7 +79,28 @@ def run_demo(
     contact_sheet(tiles).save(sheet)
     psnr = fmean(tile.psnr for tile in tiles if tile.psnr is not None)
     say(f"   They agree with their crops to {psnr:.1f} dB. Each is to the right of its source in {sheet}")
+    if find_spec("av"):
+        _show_clip(*((family, vae) if family.takes_clips else (get_family("builtin"), None)), where, filmstrip, say)
+    else:
+        say(f"With the video extra, the demo also encodes a clip. {install_hint('video')}")
     say("For a dataset of your own: latentcache encode PHOTOS CACHE --model sdxl")
+
+
+def _show_clip(family: Family, vae: str | None, device: torch.device, sheet: Path, say: Callable[[str], None]) -> None:
+    video.require_av()
+    from latentcache.demo import footage
+
+    videos, path = sheet.parent / "videos", sheet.parent / f"clips-{family.name}"
+    say(f"4. Encoding a clip with {family.name}, from a drawn video at {footage.RATE} fps that is stored on its side.")
+    with disk_errors("write", videos):
+        footage.write_video(videos / "hills.mp4")
+    vae = vae or family.default_vae
+    encode(videos, path, model=family.name, vae=vae, resolution=256, frames=_FRAMES, device=str(device), force=True)
+    cache = api.open(path)
+    batch = next(iter(LatentStream(cache, 1)))
+    say(f"   It streams as latents of shape {tuple(batch['latents'].shape)}, at {float(batch['fps'][0]):g} fps.")
+    still, moving = write_preview(CachedDataset(cache, 1, 1), sheet, device=str(device))
+    say(f"   Its frames stand above the decoded ones in {still}, and move in {moving}")
 
 
 def _choose_model(model: str | None, vae: str | None, say: Callable[[str], None]) -> tuple[Family, torch.nn.Module]:
@@ -96,6 +123,6 @@ def _tiles(cache: Cache, source: pictures.Handful, module: torch.nn.Module, devi
     for batch in list(batches.values())[:_SHOWN]:
         (path,), (caption,) = batch["paths"], batch["captions"]
         (decoded,) = api.decode(cache, batch["latents"], vae=module)
-        sample, file = ShownSample.of(by_path[path], caption), content(source.items[path].image)
-        tiles.append(make_tile(sample, file, Options(), PICTURE_BOX, decoded))
+        sample, file = ShownSample.of(by_path[path], caption), source.items[path].image
+        tiles.append(make_tile(sample, file, Options(), PICTURE_BOX, Reel(decoded)))
     return tiles

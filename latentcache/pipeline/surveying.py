@@ -1,11 +1,9 @@
 """The first two steps alone, from image headers: what `encode` would put in a new cache."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 import numpy as np
 
-from latentcache.errors import BadInputError
 from latentcache.executors import ExecutorOptions, Executors
 from latentcache.executors.job import Job
 from latentcache.grouping import split_by
@@ -16,7 +14,7 @@ from latentcache.pipeline.scan.catalogue import Catalogue
 from latentcache.pipeline.scan.scanning import scan, with_supplied_partners
 from latentcache.sources import Source, open_sources
 from latentcache.storage import Location
-from latentcache.storage.inputs import content
+from latentcache.storage.inputs import File
 
 
 def survey(sources: Sequence[Location | Source], options: Options) -> Selection:
@@ -29,15 +27,13 @@ def survey(sources: Sequence[Location | Source], options: Options) -> Selection:
     return Selection(options, catalogue, bucket_lists(options, catalogue, {}))
 
 
-def read_again(catalogue: Catalogue, items: np.ndarray) -> Iterator[tuple[int, bytes | None]]:
-    """Each of these items once, with its image file if that can still be read. An archive is gone through once."""
+def read_again(catalogue: Catalogue, items: np.ndarray) -> Iterator[tuple[int, File | None]]:
+    """Each of these items once, with its file, which may last only until the next. An archive is read once."""
     items = np.unique(items)
     for unit, in_unit in split_by(catalogue.units[items], items):
         unread = {catalogue.text(item).name: item for item in in_unit.tolist()}
         source = catalogue.sources[catalogue.unit_list.source(unit)]
         for read in source.read(catalogue.unit_list.unit(unit), set(unread)):
             if read.name in unread and read.problem is None:
-                with suppress(BadInputError):
-                    data = content(read.image)
-                    yield unread.pop(read.name), data
+                yield unread.pop(read.name), read.image
         yield from ((item, None) for item in unread.values())

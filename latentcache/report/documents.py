@@ -13,7 +13,7 @@ from latentcache.report.data.dataset import Dataset
 from latentcache.report.data.statistics import Channels, outliers
 from latentcache.report.page import Latents, PageContents, render
 from latentcache.report.pictures import Tile, make_tiles
-from latentcache.report.sheet import PICTURE_BOX, contact_sheet
+from latentcache.report.sheet import PICTURE_BOX, contact_sheet, moving_sheet
 from latentcache.sizes import Size
 from latentcache.storage import Location
 from latentcache.storage.base import disk_errors
@@ -21,6 +21,7 @@ from latentcache.storage.base import disk_errors
 log = logging.getLogger(__name__)
 
 CROPS = OUTLIERS = 8
+CLIPS = 4
 BOX = Size(400, 400)
 MOST_DECODED = 16  # with these limits, even pictures of noise keep a page under 10 MB
 
@@ -42,9 +43,12 @@ def write_report(
             notices.append(f"No latent was decoded. {error}")
             log.warning(notices[-1])
     oddest = odd[:OUTLIERS]
-    tiles = make_tiles(dataset, [*worst, *(outlier.row for outlier in oddest), *decoded], BOX, decoded)
+    is_clip = dataset.is_clip
+    clips = list(dict.fromkeys([*(row for row in decoded if is_clip[row]), *dataset.spread(CLIPS, is_clip)]))[:CLIPS]
+    tiles = make_tiles(dataset, [*worst, *(outlier.row for outlier in oddest), *decoded, *clips], BOX, decoded)
     notices += _caveats(dataset, tiles.values())
     contents = PageContents(dataset, dataset.advise(), [tiles[row] for row in worst], notices=notices)
+    contents.clips = [tiles[row] for row in clips if tiles[row].filmstrip]
     if isinstance(dataset, CachedDataset):
         contents.latents = Latents(
             Channels.of(dataset.moments),
@@ -57,8 +61,11 @@ def write_report(
 
 def write_preview(
     dataset: Dataset, out: Path, count: int = 12, vae: Location | None = None, device: str | None = None
-) -> None:
-    """A PNG of `count` samples from the tallest to the widest: each source, and for a cache its decoded latent."""
+) -> list[Path]:
+    """A PNG of `count` samples from the tallest to the widest: each source, and for a cache its decoded latent.
+
+    Clips among them also move, in a second file. Gives the files that were written.
+    """
     if out.suffix.lower() != ".png":
         raise UsageError(f"A contact sheet is a PNG, so --out must end in .png, which {out} does not.")
     _prepare(out)
@@ -69,6 +76,15 @@ def write_preview(
     tiles, file = make_tiles(dataset, rows, PICTURE_BOX, decoded), io.BytesIO()
     contact_sheet(tiles[row] for row in rows).save(file, "PNG")
     _write(out, file.getvalue())
+    moving = moving_sheet(tiles[row] for row in rows)
+    if moving is None:
+        return [out]
+    _write(moving_path(out), moving)
+    return [out, moving_path(out)]
+
+
+def moving_path(sheet: Path) -> Path:
+    return sheet.with_name(f"{sheet.stem}-moving.webp")
 
 
 def _caveats(dataset: Dataset, tiles: Collection[Tile]) -> Iterator[str]:

@@ -4,6 +4,7 @@ import io
 import re
 from base64 import b64encode
 from dataclasses import dataclass, field
+from functools import partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
@@ -19,6 +20,7 @@ from latentcache.report.pictures import Tile
 # With these limits and those on pictures, the page's size does not depend on the dataset's.
 _MOST_BUCKETS = 100
 _MOST_REASONS = 50
+_MOVING_BYTES = 300_000  # of each clip
 # Control characters, and the surrogates that stand for a file name's stray bytes.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
 
@@ -39,6 +41,7 @@ class PageContents:
     advice: Advice
     worst_crops: list[Tile]
     latents: Latents | None = None
+    clips: list[Tile] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
 
@@ -53,7 +56,8 @@ def render(contents: PageContents) -> str:
     templates.filters.update(
         byte_size=byte_size,
         counted=counted,
-        data_url=_data_url,
+        data_url=partial(_data_url, quality=72 if contents.clips else 85),  # to leave room for them
+        moving_url=lambda strip: _url("webp", strip.moving(_MOVING_BYTES)),
         number="{:,}".format,
         percent="{:.1%}".format,
         shorten=shorten,
@@ -69,7 +73,11 @@ def render(contents: PageContents) -> str:
     return _UNSHOWABLE.sub("\ufffd", html)
 
 
-def _data_url(image: Image.Image) -> str:
+def _data_url(image: Image.Image, quality: int) -> str:
     file = io.BytesIO()
-    image.save(file, "JPEG", quality=85)
-    return f"data:image/jpeg;base64,{b64encode(file.getvalue()).decode()}"
+    image.save(file, "JPEG", quality=quality)
+    return _url("jpeg", file.getvalue())
+
+
+def _url(kind: str, data: bytes) -> str:
+    return f"data:image/{kind};base64,{b64encode(data).decode()}"

@@ -1,17 +1,21 @@
 """Small pictures of samples: the source with its lost area shaded, and what its latent decodes to."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from math import inf, log10
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from latentcache import video
 from latentcache.errors import BadInputError
-from latentcache.images import decode, resize
+from latentcache.images import Window, decode, resize
 from latentcache.options import Options
 from latentcache.report.data.dataset import Dataset, ShownSample
+from latentcache.report.reels import Filmstrip, Reel, frame_size, within
 from latentcache.sizes import Size
+from latentcache.storage.inputs import File, content
 
 _ABSENT = (176, 182, 192)
 _SHADE = (150, 20, 10, 150)
@@ -25,26 +29,37 @@ class Tile:
     seen: Image.Image | None = None  # the crop that was encoded
     decoded: Image.Image | None = None
     psnr: float | None = None
+    filmstrip: Filmstrip | None = None  # of a clip, whose other pictures are of its middle frame
 
 
-def make_tiles(dataset: Dataset, rows: Iterable[int], box: Size, decoded: dict[int, Image.Image]) -> dict[int, Tile]:
+def make_tiles(dataset: Dataset, rows: Iterable[int], box: Size, decoded: dict[int, Reel]) -> dict[int, Tile]:
     """A tile for each row, from one pass over the source."""
     return {
-        row: make_tile(sample, data, dataset.options, box, decoded.get(row))
-        for row, sample, data in dataset.load(sorted(set(rows)))
+        row: make_tile(sample, file, dataset.options, box, decoded.get(row))
+        for row, sample, file in dataset.load(sorted(set(rows)))
     }
 
 
-def make_tile(
-    sample: ShownSample, data: bytes | None, options: Options, box: Size, decoded: Image.Image | None
-) -> Tile:
-    """Pictures that fit in `box`. `data` is the source's file, which `decoded` is compared with at full size."""
-    whole_size = _within(sample.resized, box)
-    source = _read(data, sample.resized if decoded else whole_size, options) if data else None
+def make_tile(sample: ShownSample, file: File | None, options: Options, box: Size, decoded: Reel | None) -> Tile:
+    """Pictures that fit in `box`. `file` is the source, which `decoded` is compared with at full size."""
+    whole_size = within(sample.resized, box)
+    size, source, video_seconds = sample.resized if decoded else whole_size, None, None
+    with suppress(BadInputError):
+        if file is not None and sample.fps:
+            video_seconds = video.probe(file, options.max_pixels).duration
+            source = _read_clip(file, sample, size, options)
+        elif file is not None:
+            source = _read_still(file, size, options)
+    tile = _compared(sample, whole_size, source.middle if source else None, decoded.middle if decoded else None)
+    rows = [reel.frames for reel in (source, decoded) if reel and reel.frames]
+    return replace(tile, filmstrip=Filmstrip(rows, sample.fps, sample.start, video_seconds)) if rows else tile
+
+
+def _compared(sample: ShownSample, whole_size: Size, source: Image.Image | None, decoded: Image.Image | None) -> Tile:
     whole = _shade(_shrink(source, whole_size) if source else Image.new("RGB", whole_size, _ABSENT), sample)
     if not decoded:
         return Tile(sample, whole, found=source is not None)
-    crop_size = _within(sample.bucket, whole_size)
+    crop_size = within(sample.bucket, whole_size)
     if not source:
         return Tile(sample, whole, found=False, decoded=_shrink(decoded, crop_size))
     seen = source.crop(sample.box)
@@ -55,17 +70,23 @@ def _shrink(image: Image.Image, size: Size) -> Image.Image:
     return image.resize(size, Image.Resampling.LANCZOS)
 
 
-def _read(data: bytes, size: Size, options: Options) -> Image.Image | None:
-    try:
-        picture = decode(data, at_least=size, background=options.background, max_pixels=options.max_pixels)
-    except BadInputError:
-        return None
-    return Image.fromarray(resize(picture, size).contiguous().numpy())
+def _read_still(file: File, size: Size, options: Options) -> Reel:
+    picture = decode(content(file), at_least=size, background=options.background, max_pixels=options.max_pixels)
+    return Reel(Image.fromarray(resize(picture, size).contiguous().numpy()))
 
 
-def _within(size: Size, box: Size) -> Size:
-    scale = min(box.width / size.width, box.height / size.height)
-    return Size(max(round(size.width * scale), 1), max(round(size.height * scale), 1))
+def _read_clip(file: File, sample: ShownSample, size: Size, options: Options) -> Reel:
+    """Its middle frame whole, and every frame's crop in small."""
+    scale = np.divide(frame_size(sample.bucket), sample.bucket)
+    (left, top), (width, height) = (np.array(sample.crop) * scale).astype(int).tolist(), frame_size(sample.bucket)
+    small = Size(*np.maximum(np.rint(scale * sample.resized), (left + width, top + height)).astype(int).tolist())
+    clips = [video.Clip(sample.start + sample.frames // 2, 1, size)]
+    if sample.frames > 1:
+        crop = Window(slice(top, top + height), slice(left, left + width))
+        clips.append(video.Clip(sample.start, sample.frames, small, [crop]))
+    read = video.read_clips(file, clips, sample.fps, options.background, options.max_pixels)
+    frames = {index: [Image.fromarray(frame.numpy()) for frame in pixels] for index, [pixels] in read}
+    return Reel.of(frames[0][0], frames.get(1, ()))
 
 
 def _shade(image: Image.Image, sample: ShownSample) -> Image.Image:

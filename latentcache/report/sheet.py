@@ -6,6 +6,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from latentcache.phrases import plain
 from latentcache.report.pictures import Tile
+from latentcache.report.reels import animated
 from latentcache.sizes import Corner, Size
 
 PICTURE_BOX = Size(378, 240)
@@ -14,11 +15,32 @@ _MARGIN = 24  # around each card
 _GAP = 4  # between a card's pictures
 _LABEL_HEIGHT = 44
 _NARROWEST_CARD = 190
+_MOST_MOVING, _MOST_SHEETS = 12, 129  # clips, and frames of the moving sheet
 _PAGE, _INK, _QUIET = "#f6f5f1", "#1c2230", "#626a7a"
 
 
 def contact_sheet(tiles: Iterable[Tile]) -> Image.Image:
-    cards = [_card(tile) for tile in tiles]
+    """Clips come last, since each takes a row or half of one."""
+    return _arranged([_card(tile) for tile in sorted(tiles, key=lambda tile: tile.filmstrip is not None)])
+
+
+def moving_sheet(tiles: Iterable[Tile]) -> bytes | None:
+    """An animated WebP of the first few clips, side by side and each at its true speed. None without any."""
+    clips = [(tile.sample.name, tile.filmstrip) for tile in tiles if tile.filmstrip][:_MOST_MOVING]
+    if not clips:
+        return None
+    seconds = max(strip.seconds for _, strip in clips)
+    fps, sheets = min(max(strip.fps for _, strip in clips), _MOST_SHEETS / seconds), []
+    for tick in range(round(seconds * fps)):
+        cards = []
+        for name, strip in clips:
+            number = int(tick * strip.fps / fps + 1e-6) % len(strip)
+            cards.append(_labelled([strip.picture(number)], name, f"{(strip.start + number) / strip.fps:.2f} s"))
+        sheets.append(_arranged(cards))
+    return animated(sheets, fps)
+
+
+def _arranged(cards: list[Image.Image]) -> Image.Image:
     corners: list[Corner] = []
     left = top = _MARGIN
     right = bottom = 0
@@ -35,31 +57,45 @@ def contact_sheet(tiles: Iterable[Tile]) -> Image.Image:
 
 
 def _card(tile: Tile) -> Image.Image:
-    pictures = _pictures(tile)
-    width, height = sum(picture.width + _GAP for picture in pictures) - _GAP, pictures[0].height
+    sample, strip = tile.sample, tile.filmstrip
+    note = "{}x{} to {}x{}".format(*sample.size, *sample.bucket)
+    if strip:
+        note += f", {sample.timing}" + (f" of {strip.video_seconds:.2f} s" if strip.video_seconds else "")
+    if tile.psnr is not None:
+        note += f", {tile.psnr:.1f} dB"
+    return _labelled(_pictures(tile), sample.name, note)
+
+
+def _labelled(pictures: list[Image.Image], name: str, note: str) -> Image.Image:
+    width, height = sum(picture.width + _GAP for picture in pictures) - _GAP, max(one.height for one in pictures)
     card = Image.new("RGB", (max(width, _NARROWEST_CARD), height + _LABEL_HEIGHT), _PAGE)
     left = 0
     for picture in pictures:
         card.paste(picture, (left, (height - picture.height) // 2))
         left += picture.width + _GAP
-    _write_label(card, tile, height)
+    _write_label(card, name, note, height)
     return card
 
 
 def _pictures(tile: Tile) -> list[Image.Image]:
+    if tile.filmstrip:
+        return [tile.whole, *(_stamped(picture, seconds) for seconds, picture in tile.filmstrip.stills())]
     if not tile.decoded:
         return [tile.whole]
     return [tile.whole, tile.decoded] if tile.found else [tile.decoded]
 
 
-def _write_label(card: Image.Image, tile: Tile, top: int) -> None:
-    sample, draw, font = tile.sample, ImageDraw.Draw(card), ImageFont.load_default(14)
+def _stamped(picture: Image.Image, seconds: float) -> Image.Image:
+    text, font = f"{seconds:.2f} s", ImageFont.load_default(12)
+    ImageDraw.Draw(picture).text((4, 2), text, "white", font, stroke_width=2, stroke_fill=_INK)
+    return picture
+
+
+def _write_label(card: Image.Image, name: str, note: str, top: int) -> None:
+    draw, font = ImageDraw.Draw(card), ImageFont.load_default(14)
     # Pillow's own font has little beyond ASCII, and an escape says more than an empty box.
-    name = plain(sample.name[-200:]).encode("ascii", "backslashreplace").decode()
+    name = plain(name[-200:]).encode("ascii", "backslashreplace").decode()
     while draw.textlength(name, font) > card.width:
         name = "..." + name[4:]
-    note = "{}x{} to {}x{}".format(*sample.size, *sample.bucket)
-    if tile.psnr is not None:
-        note += f", {tile.psnr:.1f} dB"
     draw.text((0, top + 6), name, _INK, font)
     draw.text((0, top + 25), note, _QUIET, ImageFont.load_default(12))

@@ -20,6 +20,8 @@ from latentcache.video.containers import DAMAGED, TRUNCATED, ZEROS, Container, e
 _LONGEST_PAUSE = 10  # seconds; in a broadcast, a longer one is a jump of the clock, as it is for the ffmpeg program
 _REORDERING = 32  # packets; no codec shows a frame further than this from where it is stored
 _IDR_SLICE = 5
+_HEADER_BYTES = 4096
+_ENCRYPTED = "the video is encrypted"
 _UNPADDED = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg")  # others may fill a packet up with zeros
 
 
@@ -79,6 +81,9 @@ def open_track(file: IO[bytes], size: int, container: Container, max_pixels: int
         guarded.check()
         if isinstance(error, MemoryError):  # also what a damaged length gives, so it cannot stop the job
             raise BadInputError("the video is damaged, or needs more memory than is free") from error
+        guarded.seek(0)
+        if b"encv" in guarded.read(_HEADER_BYTES):  # MP4's name for an encrypted track
+            raise BadInputError(_ENCRYPTED) from error
         raise BadInputError(TRUNCATED if guarded.ends_in_zeros() else DAMAGED) from error
 
 
@@ -98,7 +103,9 @@ class Track:
         best = opened.streams.best("video")
         self.stream = stream = next((stream for stream in streams if stream is best), streams[0])
         if stream.codec_context is None or not stream.time_base:
-            raise BadInputError("the video's codec is unknown or encrypted; convert it to H.264")
+            raise BadInputError("the video's codec is unknown; convert it to H.264")
+        if "enc_key_id" in stream.metadata:
+            raise BadInputError(_ENCRYPTED)
         check_size(Size(stream.codec_context.width, stream.codec_context.height), max_pixels)
         for other in opened.streams:
             if other is not stream:
@@ -121,6 +128,8 @@ class Track:
             self._file.check()
             if not packet.size or (self.container.broadcast and self._due is None and not packet.is_keyframe):
                 continue
+            if packet.has_sidedata("encryption_info"):
+                raise BadInputError(_ENCRYPTED)
             time = packet.pts = self._time(packet)
             if not packet.is_discard and time not in self.latest:
                 insort(self.latest, time)

@@ -15,7 +15,7 @@ from tests.tiny import tiny_vae
 
 # As if no extra were installed.
 BASE_INSTALL = (
-    "import sys; sys.modules.update(dict.fromkeys(['transformers', 'accelerate', 'peft', 'ftfy']));"
+    "import sys; sys.modules.update(dict.fromkeys(['transformers', 'accelerate', 'peft', 'ftfy', 'av']));"
     "from latentcache.cli import main; main()"
 )
 
@@ -25,6 +25,7 @@ def test_offline_the_demo_says_so_and_runs_on_builtin(tmp_path):
     command = [sys.executable, "-c", BASE_INSTALL, "demo", "--steps", "20", "--device", "cpu"]
     done = subprocess.run(command, cwd=tmp_path, env=offline, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+    assert "pip install '.[video]'" in done.stdout
     assert "Could not get stabilityai/sdxl-vae" in done.stdout
     losses = re.findall(r"(\w+) loss: ([\d.]+) -> ([\d.]+)", done.stdout)
     assert [name for name, first, last in losses if float(last) < 0.95 * float(first)] == ["UNet", "DiT"]
@@ -41,6 +42,8 @@ def test_a_folder_is_sampled_and_a_second_run_encodes_nothing(tmp_path):
         run_demo(str(photos), photos / "demo", vae=str(tmp_path / "vae"), device="cpu", steps=1, say=said.append)
     assert re.findall(r"(\d+) encoded, (\d+) reused", "\n".join(said)) == [("3", "0"), ("0", "3")]
     assert lc.open(photos / "demo/cache-sdxl").snapshot.model == "sdxl"
+    assert list(lc.open(photos / "demo/clips-builtin").buckets) == ["224x288x33"]  # upright
+    assert Image.open(photos / "demo/clip-moving.webp").n_frames == 33
 
 
 def test_a_model_that_was_asked_for_is_never_replaced(tmp_path, monkeypatch):

@@ -1,8 +1,8 @@
 import base64
 import io
 import re
-import shutil
 import tarfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,12 +19,13 @@ from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.dataset import Dataset, ShownSample
 from latentcache.report.data.planned import PlannedDataset
 from latentcache.report.data.statistics import Channels
-from latentcache.report.documents import BOX, CROPS, MOST_DECODED, OUTLIERS
+from latentcache.report.documents import BOX, CLIPS, CROPS, MOST_DECODED, OUTLIERS
 from latentcache.report.pictures import Tile
+from latentcache.report.reels import FRAME_BOX, Filmstrip, Reel
 from latentcache.sizes import Corner
 from latentcache.skips import group_skips
 from latentcache.storage import open_storage
-from tests.support import make_folder, picture, psnr, unavailable
+from tests.support import make_folder, picture, psnr
 
 NAME = '"><img src=x onerror=alert(1)>&amp;.png'
 CAPTION = "</q><script>alert(2)</script> <b>bold</b>"
@@ -47,22 +48,6 @@ def source(tmp_path_factory):
 def cache(source):
     lc.encode(source, source.parent / "cache", **SMALL)
     return source.parent / "cache"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or unavailable("chromium")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def report(cli, tmp_path):
-    def write(*arguments):
-        cli("report", *arguments, "--out", tmp_path / "report.html")
-        return (tmp_path / "report.html").read_text(encoding="utf-8")
-
-    return write
 
 
 def section(html, name):
@@ -252,4 +237,8 @@ def test_the_largest_page_for_a_million_images_is_under_10_mb():
     tile = Tile(ShownSample(text, text, BOX, BOX, BOX, Corner(0, 0)), noise, True, noise, noise, 1.0)
     latents = page.Latents(Channels.of(np.ones((2, 4, 128))), [(tile, "")] * OUTLIERS, count, [tile] * MOST_DECODED)
     contents = page.PageContents(dataset, dataset.advise(), [tile] * CROPS, latents)
+    assert len(page.render(contents).encode()) < 10_000_000
+    frames = (Image.fromarray(random.integers(0, 256, (*FRAME_BOX[::-1], 3), np.uint8)) for _ in range(9))
+    strip = Filmstrip([Reel.of(noise, frames).frames] * 2, 16, 0, 10)
+    contents.clips = [replace(tile, sample=replace(tile.sample, frames=9, fps=16), filmstrip=strip)] * CLIPS
     assert len(page.render(contents).encode()) < 10_000_000

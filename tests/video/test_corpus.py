@@ -1,16 +1,19 @@
 """Real files, against the ffmpeg program. The frames that it shows and their times are its own, not ours."""
 
 import io
-from functools import cache
 
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageSequence
 
+import latentcache as lc
 from latentcache import video
 from latentcache.errors import BadInputError
+from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.sizes import Size
+from tests.clips import latent_of
 from tests.support import psnr, shared
 from tests.video.films import ffmpeg
 
@@ -46,8 +49,7 @@ def corpus(name):
     return shared(f"corpus/videos/{name}")
 
 
-@cache
-def shown(name, size):
+def shown(name, size, ticks):
     """The times and pictures of its first seconds."""
     if name.endswith(".webp"):  # which the ffmpeg program cannot read
         frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(Image.open(corpus(name)))]
@@ -56,19 +58,19 @@ def shown(name, size):
     tones = f"format=yuv444p10le,{FILES[name][2]}" if FILES[name][2] else ""
     comb = "bwdif=send_frame," if "interlaced" in name else ""
     output = ["-vf", f"{comb}{scale},{tones}format=rgb24", "-vsync", "passthrough", "-enc_time_base", "-1"]
-    data = ffmpeg("-t", TICKS / FPS + 0.2, "-i", corpus(name), "-an", *output, "-c:v", "rawvideo", "-f", "nut", "-")
+    data = ffmpeg("-t", ticks / FPS + 0.2, "-i", corpus(name), "-an", *output, "-c:v", "rawvideo", "-f", "nut", "-")
     with av.open(io.BytesIO(data)) as container:
         frames = list(container.decode(video=0))
     return np.array([one.time - frames[0].time for one in frames]), np.stack([one.to_ndarray() for one in frames])
 
 
-def agreement(name, frames):
+def agreement(name, frames, size, through=np.asarray):
     """The worst, in decibels, between a frame and the one that was nearest in time (or a held one that was on)."""
-    times, pictures = shown(name, Size(frames.shape[2], frames.shape[1]))
+    times, pictures = shown(name, size, len(frames))
     found = []
     for tick, frame in enumerate(frames):
         away = np.where(times - tick / FPS > 0.5 / FPS, np.inf, np.abs(times - tick / FPS))
-        found.append(max(psnr(frame, picture) for picture in pictures[away <= away.min() + 0.0021]))
+        found.append(max(psnr(frame, through(picture)) for picture in pictures[away <= away.min() + 0.0021]))
     return min(found)
 
 
@@ -86,7 +88,31 @@ def test_each_file_is_shown_as_ffmpeg_shows_it(name):
     assert (info.size, video.frame_count(info.duration, FPS)) == ((width, height), count)
     clip = video.Clip(0, min(count, TICKS), Size(160, 96) if width > height else Size(96, 160))
     [(_, [frames])] = video.read_clips(corpus(name), [clip], FPS)
-    assert agreement(name, frames) > 40
+    assert agreement(name, frames, clip.size) > 40
+
+
+def test_each_file_comes_back_from_a_cache(tmp_path):
+    """ffmpeg's frames take the same round trip, so what is left between the two is the pipeline's doing."""
+    vae = BuiltinVae()
+
+    def round_trip(picture):
+        latent = torch.from_numpy(latent_of(picture[top : top + height, left : left + width]))
+        return (vae.decode(latent[None]).sample[0].permute(1, 2, 0).numpy().clip(-1, 1) + 1) * 127.5
+
+    summary = lc.encode(corpus(""), tmp_path, model="builtin", frames=[2, 5, 9], buckets="128x96,96x160")
+    assert [(skip.path, skip.reason) for skip in summary.skipped] == [
+        ("audio-only.mp4", "the file has no video stream")
+    ]
+    cache = lc.open(tmp_path)
+    described = {one.path: one for one in (sample.described() for sample in cache.samples())}
+    assert described.keys() == FILES.keys()
+    for batch in lc.LatentStream(cache, 1):
+        [name], [frames] = batch["paths"], lc.decode(cache, batch["latents"])
+        size, count, _ = FILES[name]
+        sample = described[name]
+        (left, top), (width, height) = sample.crops[0].corner, sample.bucket
+        assert (sample.original, len(frames)) == (size, max(length for length in (2, 5, 9) if length <= count))
+        assert agreement(name, frames, sample.resized, round_trip) > 40, name
 
 
 @pytest.mark.parametrize("name", FILES)

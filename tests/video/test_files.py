@@ -72,7 +72,9 @@ def test_what_is_no_video_says_what_it_is(tmp_path):
     picture(64, 64).save(tmp_path / "cover.png")
     cover = ["-i", tmp_path / "cover.png", "-map", 0, "-map", 1, "-c:v", "copy", "-disposition:v", "attached_pic"]
     ffmpeg("-f", "lavfi", "-i", "sine=d=0.2", *cover, tmp_path / "song.mp4")
+    key = {"encryption_scheme": "cenc-aes-ctr", "encryption_key": "0" * 32, "encryption_kid": "1" * 32}
     for file, reason in (
+        (film(3, muxing=key), "encrypted"),
         (tmp_path / "song.mp4", "no video stream"),
         (tmp_path / "cover.png", "a still picture"),
         (tmp_path / "absent.mp4", "missing"),

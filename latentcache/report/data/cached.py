@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from latentcache.api import cache_vae
-from latentcache.buckets.geometry import as_sizes, tally_buckets
+from latentcache.buckets.geometry import tally_buckets
 from latentcache.buckets.usage import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout
 from latentcache.cache.maintenance.publishable import revealed
@@ -20,16 +19,21 @@ from latentcache.cache.sample import LATENT
 from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError
 from latentcache.grouping import split_by
-from latentcache.models import decode_latents, get_family
+from latentcache.models import get_family
 from latentcache.models.devices import choose_device
+from latentcache.models.vae.decoding import decode_clips
 from latentcache.options import MODULE, merge_options
 from latentcache.progress import progress_bar
 from latentcache.report.data.dataset import Dataset, ShownSample, last_part
 from latentcache.report.data.originals import Original, Originals
 from latentcache.report.data.statistics import moments
-from latentcache.sizes import Size
+from latentcache.report.reels import Reel
+from latentcache.sizes import Bucket
 from latentcache.skips import group_skips
 from latentcache.storage import Location, is_remote, open_storage
+from latentcache.storage.inputs import File
+
+_RATES = (1e-6, 1e6)  # frames a second that a sound cache stays within
 
 
 class _Reading(NamedTuple):
@@ -67,14 +71,14 @@ class CachedDataset(Dataset):
         day = time.strftime("%d %B %Y", time.gmtime(snapshot.created))
         return f"Snapshot {snapshot.number}, {day} · {super().about}"
 
-    def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
+    def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, File | None]]:
         rows_made_from = defaultdict(list)
         for row in rows:
             rows_made_from[self._readings[row].original].append(row)
         for original, data in self._originals.read(rows_made_from):
             yield from ((row, self._readings[row].shown, data) for row in rows_made_from[original])
 
-    def decode(self, rows: list[int], vae: Location | None, device: str | None) -> dict[int, Image.Image]:
+    def decode(self, rows: list[int], vae: Location | None, device: str | None) -> dict[int, Reel]:
         """The pictures of these rows' latents, in the same order."""
         if not rows:
             return {}
@@ -82,7 +86,9 @@ class CachedDataset(Dataset):
         decoded = {}
         with progress_bar("Decoding", len(rows), "latents", shown=True) as bar:
             for row, sample in zip(sorted(rows), self._samples(np.sort(rows)), strict=True):
-                (decoded[row],) = decode_latents(module, _batch_of_one(sample.arrays()[LATENT]))
+                raw = _batch_of_one(sample.arrays()[LATENT])
+                (frames,) = decode_clips(module, raw if raw.ndim == 5 else raw.unsqueeze(2))
+                decoded[row] = Reel.of(frames[len(frames) // 2], frames if len(frames) > 1 else ())
                 bar.update()
         return {row: decoded[row] for row in rows}
 
@@ -93,20 +99,25 @@ class CachedDataset(Dataset):
             yield from read_samples(self.cache.storage, shard, index[positions - first])
 
     def _read_all(self) -> list[_Reading]:
-        buckets, readings = as_sizes(_bucket_sizes(self.cache)[self._shards]), []
+        shards, readings = self.cache.shards[self._shards], []
+        buckets = [Bucket(*shard) for shard in shards[["width", "height", "frames"]].tolist()]
         with progress_bar("Reading", len(buckets), "samples", shown=True) as bar:
             for bucket, sample in zip(buckets, self._samples(np.arange(len(buckets))), strict=True):
                 readings.append(self._reading(sample, bucket))
                 bar.update()
         return readings
 
-    def _reading(self, sample: Sample, bucket: Size) -> _Reading:
+    def _reading(self, sample: Sample, bucket: Bucket) -> _Reading:
         description, latent = sample.described(), sample.arrays().get(LATENT)
         if latent is None or latent.shape != self.latent_shape(bucket) or not np.isfinite(latent).all():
             raise sample.invalid("latent")
-        shown = ShownSample.of(description, sample.caption.decode(errors="replace"))
+        is_timed = _RATES[0] < description.fps < _RATES[1] or (description.fps, bucket.frames) == (0, 1)
+        if not (is_timed and 0 <= description.frame_start < 2**31):
+            raise sample.invalid("timing")
+        shown = ShownSample.of(description, sample.caption.decode(errors="replace"), bucket.frames)
         *_, right, bottom = shown.box
-        if shown.bucket != bucket or 0 in shown.size or right > shown.resized.width or bottom > shown.resized.height:
+        is_inside = right <= shown.resized.width and bottom <= shown.resized.height
+        if shown.bucket != bucket.size or 0 in shown.size or not is_inside:
             raise sample.invalid("sizes")
         (normalised,) = self.cache.snapshot.normalisation.apply(_batch_of_one(latent)).numpy()
         return _Reading(shown, Original(description.path, description.content), moments(normalised))

@@ -15,8 +15,10 @@ from latentcache.buckets.usage import BucketUsage
 from latentcache.cache.sample import Description
 from latentcache.models import Family
 from latentcache.options import Options
+from latentcache.phrases import counted
 from latentcache.sizes import Bucket, Corner, Size
 from latentcache.skips import SkipGroup
+from latentcache.storage.inputs import File
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,12 @@ class ShownSample:
     bucket: Size
     resized: Size
     crop: Corner  # of its bucket, in the resized image
+    frames: int = 1
+    fps: float = 0.0  # 0 for a still
+    start: int = 0  # in frames at that rate
 
     @classmethod
-    def of(cls, description: Description, caption: str) -> Self:
+    def of(cls, description: Description, caption: str, frames: int = 1) -> Self:
         """A stored sample's first variant."""
         return cls(
             shorten(description.path),
@@ -38,7 +43,16 @@ class ShownSample:
             description.bucket,
             description.resized,
             description.crops[0].corner,
+            frames,
+            description.fps,
+            int(description.frame_start),
         )
+
+    @property
+    def timing(self) -> str:
+        """Which frames of its video a clip has."""
+        begins, ends = self.start / self.fps, (self.start + self.frames) / self.fps
+        return f"{counted(self.frames, 'frame')} at {self.fps:g} fps, {begins:.2f} to {ends:.2f} s"
 
     @property
     def box(self) -> tuple[int, int, int, int]:
@@ -63,14 +77,16 @@ class Dataset(ABC):
     skip_groups: list[SkipGroup]
 
     @abstractmethod
-    def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
-        """Each of these rows, in any order, with its image file if that can still be read."""
+    def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, File | None]]:
+        """Each of these rows, in any order, with its file if that can still be found."""
 
     @property
     def about(self) -> str:
         """One line to go under the title."""
         where = f" · where {shorten(self.options.where)}" if self.options.where else ""
-        return f"{self.family.name} at {', '.join(map(str, self.resolutions))}{where}"
+        lengths = ", ".join(map(str, self.options.frames or ()))
+        timing = f" · {lengths} frames at {self.options.rate:g} fps" if lengths else ""
+        return f"{self.family.name} at {', '.join(map(str, self.resolutions))}{timing}{where}"
 
     @property
     def skip_count(self) -> int:
@@ -79,9 +95,9 @@ class Dataset(ABC):
     def advise(self) -> Advice:
         return advise(self.usage, self.options, self.family.multiple)
 
-    def latent_shape(self, bucket: Size | Bucket) -> tuple[int, ...]:
+    def latent_shape(self, bucket: Bucket) -> tuple[int, ...]:
         """As stored."""
-        return Bucket(*bucket).latent_shape(self.family.channels, self.family.factor, self.family.frame_factor)
+        return bucket.latent_shape(self.family.channels, self.family.factor, self.family.frame_factor)
 
     def worst_crops(self, count: int) -> list[int]:
         """The rows that lose most, one for each image size."""
@@ -90,9 +106,13 @@ class Dataset(ABC):
         _, first_of_each_size = np.unique(packed(self.usage.samples.sizes[worst_first]), return_index=True)
         return worst_first[np.sort(first_of_each_size)[:count]].tolist()
 
-    def spread(self, count: int) -> list[int]:
-        """Rows at even intervals from the tallest image to the widest."""
-        rows = np.flatnonzero(self.usage.placed)
+    @property
+    def is_clip(self) -> np.ndarray:
+        return self.usage.placed & (np.asarray(self.usage.samples.frames) > 1)
+
+    def spread(self, count: int, among: np.ndarray | None = None) -> list[int]:
+        """Rows at even intervals from the tallest image to the widest. `among` has a flag for each row."""
+        rows = np.flatnonzero(self.usage.placed if among is None else among)
         tallest_first = rows[np.argsort(aspect(self.usage.samples.sizes[rows]), kind="stable")]
         count = min(count, len(rows))
         middles = (np.arange(count) + 0.5) * len(rows) / max(count, 1)

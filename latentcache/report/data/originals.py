@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from latentcache import limits
 from latentcache.cache.maintenance.publishable import is_stand_in
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.hashing import digest
+from latentcache.hashing import digest_blocks
 from latentcache.phrases import plain
 from latentcache.sources import Item, Source, SourceOptions, open_sources
 from latentcache.storage import Location, needs_plug_in
-from latentcache.storage.inputs import content
+from latentcache.storage.inputs import File, blocks
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +31,19 @@ class Originals:
         self._options = replace(options, masks=None, pairs=None)
         self._places: Sequence[Source | str] = open_sources(given, self._options) if given else remembered
 
-    def read(self, originals: Collection[Original]) -> Iterator[tuple[Original, bytes | None]]:
-        """Each of them once, with its bytes if a source still has them."""
+    def read(self, originals: Collection[Original]) -> Iterator[tuple[Original, File | None]]:
+        """Each of them once, with its file if a source still has it."""
         unread = set(originals)
         if not unread:
             return
         for item in self._items({original.name for original in unread}):
             try:
-                data = content(item.image)
+                found = Original(item.name, digest_blocks(blocks(item.image, limits.VIDEO_BYTES)).hex())
             except BadInputError:
                 continue
-            found = Original(item.name, digest(data).hex())
             if found in unread:
                 unread.remove(found)
-                yield found, data
+                yield found, item.image
             if not unread:
                 return
         yield from ((original, None) for original in unread)

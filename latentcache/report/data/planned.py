@@ -18,6 +18,7 @@ from latentcache.report.data.dataset import Dataset, ShownSample, last_part
 from latentcache.skips import group_skips
 from latentcache.sources import Source
 from latentcache.storage import Location
+from latentcache.storage.inputs import File
 
 
 class PlannedDataset(Dataset):
@@ -61,7 +62,7 @@ class PlannedDataset(Dataset):
         left_out = [f"{self.left_out:,} left out"] if self.options.where else []
         return " · ".join([f"Plan for {super().about}", *left_out, *faults])
 
-    def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, bytes | None]]:
+    def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, File | None]]:
         for item, data in read_again(self._catalogue, self._items[rows]):
             yield from ((row, self._shown(row), data) for row in rows if self._items[row] == item)
 
@@ -69,7 +70,11 @@ class PlannedDataset(Dataset):
         item, usage = int(self._items[row]), self.usage
         size, bucket, resized = as_sizes(np.array([usage.samples.sizes[row], usage.bucket[row], usage.resized[row]]))
         name, caption = self._catalogue.name(item), self._catalogue.text(item).caption
-        return ShownSample(name, caption, size, bucket, resized, centre_crop(bucket, resized))
+        sample = ShownSample(name, caption, size, bucket, resized, centre_crop(bucket, resized))
+        if not self._catalogue.rows["duration"][item]:
+            return sample
+        frames = int(np.asarray(usage.samples.frames)[row])
+        return replace(sample, frames=frames, fps=self.options.rate, start=int(self._starts[row]))
 
 
 def _usage(selection: Selection, batch_size: int) -> BucketUsage:
