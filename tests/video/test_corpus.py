@@ -15,10 +15,9 @@ from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.sizes import Size
 from tests.clips import latent_of
 from tests.support import psnr, shared
-from tests.video.films import ffmpeg
+from tests.video.films import ffmpeg, played
 
 FPS = 16
-TICKS = 33
 TONES = (
     "zscale=t=linear:npl=203:agamma=0,format=gbrpf32le,zscale=p=bt709,"
     "tonemap=mobius:param=0.5:desat=0:peak={},zscale=t=iec61966-2-1,"
@@ -81,14 +80,10 @@ def test_no_file_is_left_out():
         video.probe(corpus("audio-only.mp4"))
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_each_file_is_shown_as_ffmpeg_shows_it(name):
-    (width, height), count, _ = FILES[name]
-    info = video.probe(corpus(name))
-    assert (info.size, video.frame_count(info.duration, FPS)) == ((width, height), count)
-    clip = video.Clip(0, min(count, TICKS), Size(160, 96) if width > height else Size(96, 160))
-    [(_, [frames])] = video.read_clips(corpus(name), [clip], FPS)
-    assert agreement(name, frames, clip.size) > 40
+@pytest.mark.parametrize("name", [name for name in FILES if name.startswith(("made", "60fps", "uneven", "odd"))])
+def test_fast_motion_is_timed_as_ffmpeg_times_it_to_the_end(name):
+    size = Size(80, 64)
+    assert agreement(name, played(corpus(name), FPS, size), size) > 40
 
 
 def test_each_file_comes_back_from_a_cache(tmp_path):
@@ -116,8 +111,9 @@ def test_each_file_comes_back_from_a_cache(tmp_path):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_each_file_is_truncated_when_cut(name):
+def test_each_file_has_its_length_and_is_truncated_when_cut(name):
     data = corpus(name).read_bytes()
+    assert video.frame_count(video.probe(data).duration, FPS) == FILES[name][1]
     for share in 0.5, 0.9:
         with pytest.raises(BadInputError, match="truncated"):
             video.probe(data[: int(len(data) * share)])

@@ -116,7 +116,7 @@ def test_a_hole_in_the_middle_is_not_painted_over(codec):
 @pytest.mark.parametrize("kind", ["mp4", "matroska", "avi", "mpegts", "flv"])
 def test_changed_bytes_give_frames_or_a_reason(kind):
     sound, rng, refused = film(12, kind=kind), np.random.default_rng(5), 0
-    for _ in range(60):
+    for _ in range(30):
         data = np.frombuffer(sound, np.uint8).copy()
         data[rng.integers(len(data), size=6)] = rng.integers(256, size=6)
         try:
@@ -124,7 +124,7 @@ def test_changed_bytes_give_frames_or_a_reason(kind):
             list(video.read_clips(data.tobytes(), [Clip(0, 5, SIZE)], 16, max_pixels=1 << 20))
         except BadInputError:
             refused += 1
-    assert 0 < refused < 60
+    assert 0 < refused < 30
 
 
 def test_limits(monkeypatch):

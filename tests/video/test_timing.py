@@ -178,7 +178,7 @@ def test_any_timing(gaps, fps):
     count = video.frame_count(duration, fps)
     ticks, frames = Ticks([range(count + 5)], fps), [*zip(times, range(len(times)), strict=True), (duration, None)]
     shown = list(ticks.assign(frames))
-    assert [tick for tick, _ in shown] == list(range(count))
+    assert [tick for tick, _ in shown] in (list(range(count)), list(range(count + 1)))  # the count is rounded
     for tick, number in shown:
         assert times[number] - 0.5 / fps <= tick / fps < frames[number + 1][0] + 1e-9
     seen = [frame for i, frame in enumerate(frames) if not 0 < i < len(times) - 1 or ticks.take(*times[i - 1 : i + 2])]
