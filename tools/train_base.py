@@ -45,8 +45,11 @@ class Base:
             tensors = {DENOISER_PREFIX + name: tensor for name, tensor in tensors.items()}
         config = self.outline.need(f"{part}/config.json")
         try:
-            return kind.from_single_file(tensors, config=str(config.parent), torch_dtype=dtype).to("cpu")
-        except Exception as error:  # each converter fails in its own way, and a tensor that lacks cannot be moved
+            denoiser = kind.from_single_file(tensors, config=str(config.parent), torch_dtype=dtype)
+            if lacking := [name for name, weight in denoiser.named_parameters() if weight.is_meta]:
+                raise KeyError(lacking[0])
+            return denoiser
+        except Exception as error:  # each converter fails in its own way
             raise lc.LatentCacheError(
                 f"{self.location} does not hold the denoiser that {self.outline.location} describes ({error!r:.200}). "
                 "Give --base a whole checkpoint, or a pipeline."
