@@ -153,12 +153,17 @@ def _find_tower(
 ) -> TowerFiles:
     config = place.need(f"{model}config.json")
     class_name = _class_for(family, f"{place.location}/{model}", read_json(config).get("model_type"), classes)
-    tokenizer_files = [path for name in _TOKENIZER_FILES if (path := place.find(tokenizer + name))]
-    if not any(path.name in _VOCABULARIES for path in tokenizer_files):  # transformers would make up an empty one
-        raise place.lacks(f"{tokenizer}tokenizer.json or other vocabulary")
+    tokenizer_files = find_tokenizer(place, tokenizer)
     packed = next(filter(None, (find_packed(file, read_json(config)) for file in files)), None)
     weights = [packed.file.path] if packed else place.weights(model, "model")
     return TowerFiles(class_name, config, weights, tokenizer_files, packed)
+
+
+def find_tokenizer(place: Folder, folder: str) -> list[Path]:
+    files = [path for name in _TOKENIZER_FILES if (path := place.find(folder + name))]
+    if not any(path.name in _VOCABULARIES for path in files):  # transformers would make up an empty one
+        raise place.lacks(f"{folder}tokenizer.json or other vocabulary")
+    return files
 
 
 def _class_for(family: TextFamily, what: str, model_type: object, classes: dict[str, str]) -> str:
