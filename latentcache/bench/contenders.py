@@ -1,4 +1,4 @@
-"""Four ways to turn the photographs into latents on disk. Each runs in a process of its own, which is this module."""
+"""Four ways to turn the files into latents on disk. Each runs in a process of its own, which is this module."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ Figures = dict[str, Any]
 class Contender(ABC):
     def __init__(self, work: Workload, device: torch.device, batch_size: int) -> None:
         self.work, self.device, self.batch_size = work, device, batch_size
-        self.ready = [work.pixels(work.photos(FEW)[0])] * batch_size
+        self.ready = [work.pixels(work.files(FEW)[0])] * batch_size
 
     @abstractmethod
     def encode_ready(self, batches: int) -> np.ndarray:
@@ -41,7 +41,7 @@ class Contender(ABC):
 
     @abstractmethod
     def encode_files(self, folder: str) -> tuple[int, float]:
-        """Write the latents of a folder's photographs to the output folder. Gives their number and the seconds."""
+        """Write the latents of a folder's files to the output folder. Gives their number and the seconds."""
 
     @abstractmethod
     def describe(self) -> Figures: ...
@@ -58,7 +58,8 @@ class Ours(Contender):
     def encode_files(self, folder: str) -> tuple[int, float]:
         work = self.work
         summary = encode(
-            work.path(folder), work.path("output"), model=work.model, vae=self.vae, buckets=f"{work.side}x{work.side}",
+            work.path(folder), work.path("output"), model=work.model, vae=self.vae,
+            buckets=f"{work.width}x{work.height}", frames=work.frames if work.frames > 1 else None,
             device=work.device, precision=work.precision, progress=False,
         )  # fmt: skip
         self.bottleneck = summary.bottleneck
@@ -86,7 +87,7 @@ class PlainLoop(Contender):
         """A slow loop stops when its time is spent."""
         work, done, start = self.work, 0, time.perf_counter()
         work.path("output").mkdir()
-        for images in self._batches(work.photos(folder)):
+        for images in self._batches(work.files(folder)):
             for latent in self._encode(images):
                 np.savez(work.path("output") / f"{done}.npz", latents=latent)
                 done += 1
@@ -98,8 +99,8 @@ class PlainLoop(Contender):
     def describe(self) -> Figures:
         return {"precision": format_of(self.stock.dtype)}
 
-    def _batches(self, photos: list[Path]) -> Iterable[Tensor]:
-        return (self.work.pixels(photo)[None] for photo in photos)
+    def _batches(self, files: list[Path]) -> Iterable[Tensor]:
+        return (self.work.pixels(file)[None] for file in files)
 
     @torch.inference_mode()
     def _encode(self, images: Tensor) -> np.ndarray:
@@ -116,12 +117,13 @@ class BatchedLoop(PlainLoop):
             stock.vae.get_submodule("encoder").compile()
         super().__init__(work, stock, device, work.batch_size)
 
-    def _batches(self, photos: list[Path]) -> Iterable[Tensor]:
+    def _batches(self, files: list[Path]) -> Iterable[Tensor]:
         return DataLoader(
-            photos,  # type: ignore[arg-type]
+            files,  # type: ignore[arg-type]
             self.batch_size,
             collate_fn=partial(_read_batch, self.work),
             num_workers=1 if self.device.type == "cpu" else min(usable_cores(), 32),
+            prefetch_factor=1 if self.work.frames > 1 else 2,  # clips are large, and shared memory may be small
             pin_memory=self.device.type == "cuda",
         )
 
@@ -168,8 +170,8 @@ def measure(name: str, work: Workload) -> Figures:
     }
 
 
-def _read_batch(work: Workload, photos: list[Path]) -> Tensor:
-    return torch.stack([work.pixels(photo) for photo in photos])
+def _read_batch(work: Workload, files: list[Path]) -> Tensor:
+    return torch.stack([work.pixels(file) for file in files])
 
 
 def _error(work: Workload, latent: np.ndarray) -> float | None:

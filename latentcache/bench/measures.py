@@ -38,11 +38,11 @@ def matmul_peak(device: torch.device) -> float:
     return 2 * side**3 / min(seconds(lambda: matrix @ matrix, device) for _ in range(8))
 
 
-def operations(vae: nn.Module, width: int, height: int) -> int:
-    """The floating-point operations that the stock module spends on one image."""
-    nowhere = torch.device("meta")
+def operations(vae: nn.Module, width: int, height: int, frames: int = 1) -> int:
+    """The floating-point operations that the stock module spends on one image or clip."""
+    nowhere, length = torch.device("meta"), [frames] if frames > 1 else []
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        Stock(vae, nowhere, torch.float32, logvar=False)(torch.empty(1, height, width, 3, device=nowhere))
+        Stock(vae, nowhere, torch.float32, logvar=False)(torch.empty(1, *length, height, width, 3, device=nowhere))
     return counter.get_total_flops()
 
 

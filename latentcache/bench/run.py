@@ -21,19 +21,22 @@ from torch import nn
 
 from latentcache.bench import measures, table
 from latentcache.bench.contenders import CONTENDERS
-from latentcache.bench.workload import FEW, Workload, build_vae, write_photos
+from latentcache.bench.workload import FEW, Workload, build_vae, write_files
+from latentcache.checks import whole_number
 from latentcache.errors import UsageError
 from latentcache.models.devices import choose_device
+from latentcache.models.families import get_family
 from latentcache.models.vae_encoder import Encoder, check_precision
 from latentcache.models.vae_encoder.check import exact_float32
 from latentcache.models.vae_encoder.stock import Stock
-from latentcache.sizes import Size
+from latentcache.sizes import Bucket, Size
 
 BenchReport = dict[str, Any]
 
 _TIME_LIMIT = 450  # seconds for everything: the command promises eight minutes
 _RESOLUTIONS = (1024, 512, 256, 128)
-_MOST_PHOTOS = 50_000
+_CLIP_RESOLUTIONS = (640, 320, 160, 96)  # the first is Wan's 832×480
+_MOST_FILES = 50_000
 _RESERVE = 60  # seconds kept for each contender that is still to run
 _WARNING = re.compile(r"warning\b|^\[?W\d{4} ", re.IGNORECASE)  # Python's, ours and torch's
 
@@ -48,10 +51,11 @@ def run_bench(
     compiled: bool = True,
     profile: bool = False,
     say: Callable[[str], None] = lambda line: None,
+    frames: int = 1,
 ) -> BenchReport:
     """Run the contenders for about `seconds` each, at the largest resolution that suits the device.
 
-    `say` is given each line of the table as soon as it is known.
+    With more `frames` than 1 they encode clips. `say` is given each line of the table as soon as it is known.
     """
     deadline = time.monotonic() + _TIME_LIMIT + 8 * max(0, seconds - 25)
     check_precision(precision)
@@ -61,21 +65,24 @@ def run_bench(
         raise UsageError(f"--resolution {resolution} is too small to measure. Use 64 or more.")
     if not 0 < seconds <= 3600:
         raise UsageError(f"--seconds {seconds:g} is out of range. Use more than 0, and at most 3600.")
+    if frames != 1:
+        get_family(model).check_frames([whole_number("--frames", frames, 1, 1025)])
     target, module = choose_device(device), build_vae(model, vae)
     with torch.cuda.device(target) if target.type == "cuda" else nullcontext():
         peak = measures.matmul_peak(target)
-    resolution = resolution or next(
-        (side for side in _RESOLUTIONS if measures.operations(module, side, side) < 4 * peak), _RESOLUTIONS[-1]
-    )
-    operations, photo_size = measures.operations(module, resolution, resolution), Size(3 * resolution, 2 * resolution)
+    for side in [resolution] if resolution else _CLIP_RESOLUTIONS if frames > 1 else _RESOLUTIONS:
+        bucket, file_size = _sizes(side, frames)
+        if (operations := measures.operations(module, *bucket)) < 4 * peak:
+            break
     report: BenchReport = {
         "model": model,
         "weights": vae or "seeded",
         "device": str(target),
         "device_name": measures.device_name(target),
         "torch": torch.__version__,
-        "photo_size": list(photo_size),
-        "bucket": [resolution, resolution],
+        "photo_size": list(file_size),
+        "bucket": list(bucket.size),
+        "frames": frames,
         "operations_per_image": operations,
         "matmul_peak": peak,
         "matmul_precision": measures.fastest_format(target),
@@ -84,9 +91,9 @@ def run_bench(
     say(table.heading(report))
     names = [name for name in CONTENDERS if compiled or name != "compiled loop"]
     with tempfile.TemporaryDirectory(prefix="latentcache-bench-") as folder:
-        batch_size = Encoder(module, target, precision).batch_size(resolution, resolution)
-        work = Workload(folder, model, vae, str(target), precision, resolution, batch_size, seconds, profile)
-        write_photos(work, int(np.clip(seconds * peak / operations, 2, _MOST_PHOTOS)), photo_size)
+        batch_size = Encoder(module, target, precision).batch_size(*bucket)
+        work = Workload(folder, model, vae, str(target), precision, *bucket, batch_size, seconds, profile)
+        write_files(work, int(np.clip(seconds * peak / operations, 2, _MOST_FILES)), file_size)
         _write_expected(work, module, target)
         for index, name in enumerate(names, 1):
             left, others = deadline - time.monotonic(), len(names) - index
@@ -102,10 +109,18 @@ def run_bench(
     return report
 
 
+def _sizes(resolution: int, frames: int) -> tuple[Bucket, Size]:
+    """The bucket and the files' size. For clips, 640 gives 832×480 from 1920×1080."""
+    if frames == 1:
+        return Bucket(resolution, resolution), Size(3 * resolution, 2 * resolution)
+    width, height = (side * resolution // 640 // 32 * 32 for side in (832, 480))
+    return Bucket(width, height, frames), Size(2 * (3 * resolution // 2), 2 * (27 * resolution // 32))
+
+
 @torch.inference_mode()
 def _write_expected(work: Workload, vae: nn.Module, device: torch.device) -> None:
     with exact_float32():
-        latents = Stock(vae, device, torch.float32, logvar=False)(work.pixels(work.photos(FEW)[0])[None].to(device))
+        latents = Stock(vae, device, torch.float32, logvar=False)(work.pixels(work.files(FEW)[0])[None].to(device))
     np.save(work.path("expected.npy"), latents[0].cpu().numpy())
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()

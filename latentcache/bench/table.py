@@ -21,13 +21,15 @@ _WIDTHS = {
 
 
 def heading(report: dict[str, Any]) -> str:
+    is_clip = report["frames"] > 1
+    form, length, each = ("H.264", f"x{report['frames']}", "a clip") if is_clip else ("JPEG", "", "an image")
     lines = [
         "{model} ({weights} weights) on {device} ({device_name}), torch {torch}".format(**report),
-        "{}x{} JPEG files to {}x{}: ".format(*report["photo_size"], *report["bucket"])
-        + f"{report['operations_per_image'] / 1e12:.3g} TFLOP an image in the stock module",
+        "{}x{} {} files to {}x{}{}: ".format(*report["photo_size"], form, *report["bucket"], length)
+        + f"{report['operations_per_image'] / 1e12:.3g} TFLOP {each} in the stock module",
         f"Matrix products peak at {report['matmul_peak'] / 1e12:.3g} TFLOP/s in {report['matmul_precision']}",
         "",
-        _line(list(_WIDTHS)),
+        _line([name.replace("images", "clips") if is_clip else name for name in _WIDTHS]),
     ]
     return "\n".join(lines)
 

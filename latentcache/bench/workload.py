@@ -1,4 +1,4 @@
-"""What the contenders are given: a VAE, a folder of photographs and a time to fill."""
+"""What the contenders are given: a VAE, a folder of photographs or videos, and a time to fill."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
+from latentcache.bench import videos
 from latentcache.models.families import get_family
 from latentcache.models.vae.loading import identify_vae, load_vae
 from latentcache.models.vae_encoder.check import texture
-from latentcache.sizes import Size
+from latentcache.sizes import Bucket, Size
 
 FEW, ALL = "few", "all"  # the folders of the short job, which is one batch, and of the long one
 
@@ -30,22 +31,36 @@ class Workload:
     vae: str | None
     device: str
     precision: str
-    side: int
+    width: int
+    height: int
+    frames: int  # 1 for photographs
     batch_size: int
     seconds: float
     profile: bool
 
+    @property
+    def bucket(self) -> Bucket:
+        return Bucket(self.width, self.height, self.frames)
+
+    @property
+    def fps(self) -> int:
+        return get_family(self.model).fps or videos.RATE
+
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
 
-    def photos(self, folder: str) -> list[Path]:
+    def files(self, folder: str) -> list[Path]:
         return sorted(self.path(folder).iterdir())
 
-    def pixels(self, photo: Path) -> Tensor:
+    def pixels(self, file: Path) -> Tensor:
         """Decode and resize as trainers do."""
-        with Image.open(photo) as image:
-            fitted = ImageOps.fit(image.convert("RGB"), (self.side, self.side), Image.Resampling.LANCZOS)
-        return torch.from_numpy(np.array(fitted))
+        if self.frames > 1:
+            return torch.stack([self._fitted(frame) for frame in videos.frames_of(file, self.frames, self.fps)])
+        with Image.open(file) as image:
+            return self._fitted(image.convert("RGB"))
+
+    def _fitted(self, image: Image.Image) -> Tensor:
+        return torch.from_numpy(np.array(ImageOps.fit(image, self.bucket.size, Image.Resampling.LANCZOS)))
 
 
 def build_vae(model: str, vae: str | None) -> nn.Module:
@@ -59,15 +74,21 @@ def build_vae(model: str, vae: str | None) -> nn.Module:
         return family.vae.build().eval()
 
 
-def write_photos(work: Workload, count: int, size: Size) -> None:
-    """About `count` JPEG files in whole batches, on at most a quarter of the free disk."""
-    pictures = []
-    for seed in range(min(count, _DISTINCT_PICTURES)):
-        file = io.BytesIO()
-        Image.fromarray(texture(size.height, size.width, seed).numpy()).save(file, "JPEG", quality=90)
-        pictures.append(file.getvalue())
-    room = min(shutil.disk_usage(work.folder).free // 4, _MOST_BYTES) // len(pictures[0])
+def write_files(work: Workload, count: int, size: Size) -> None:
+    """About `count` JPEG or MP4 files in whole batches, on at most a quarter of the free disk."""
+    if work.frames > 1:
+        contents, suffix = [videos.panning_video(size, work.frames / work.fps)], "mp4"
+    else:
+        contents, suffix = [_photo(size, seed) for seed in range(min(count, _DISTINCT_PICTURES))], "jpg"
+    room = min(shutil.disk_usage(work.folder).free // 4, _MOST_BYTES) // len(contents[0])
     for folder, batches in ((FEW, 1), (ALL, max(3, min(count, room) // work.batch_size))):
         work.path(folder).mkdir()
-        for index in range(batches * work.batch_size):  # the serial number makes each one unique
-            (work.path(folder) / f"{index:05}.jpg").write_bytes(pictures[index % len(pictures)] + str(index).encode())
+        for index in range(batches * work.batch_size):
+            serial = videos.unread_box(str(index).encode())  # which makes each one unique
+            (work.path(folder) / f"{index:05}.{suffix}").write_bytes(contents[index % len(contents)] + serial)
+
+
+def _photo(size: Size, seed: int) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(texture(size.height, size.width, seed).numpy()).save(file, "JPEG", quality=90)
+    return file.getvalue()

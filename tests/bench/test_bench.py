@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from latentcache.bench import contenders, measures, run, table
-from latentcache.bench.workload import ALL, FEW, Workload, write_photos
+from latentcache.bench.workload import ALL, FEW, Workload, write_files
 from latentcache.cli import app
 from latentcache.errors import UsageError
 from latentcache.models import get_family
@@ -44,6 +44,31 @@ def test_each_contender_is_measured_from_files(tmp_path):
     )
 
 
+def test_clips_are_measured_from_videos(monkeypatch, tmp_path):
+    tiny_vae("wan21").save_pretrained(tmp_path)
+    monkeypatch.setattr(run, "_run", lambda name, work, _: contenders.measure(name, work) | {"warnings": []})
+    monkeypatch.setattr(run, "CONTENDERS", ["latentcache", "per-image loop"])
+    arguments = ["--vae", str(tmp_path), "--device", "cpu", "--resolution", "64", "--seconds", "0.02", "--frames", "5"]
+    outcome = CliRunner().invoke(app, ["bench", *arguments, "--json"], catch_exceptions=False)
+    report = json.loads(outcome.stdout)
+    assert (report["model"], report["bucket"], report["frames"]) == ("wan21", [64, 32], 5)
+    assert all(result["images"] >= 1 and 0 < result["error"] < 1e-3 for result in report["results"])
+    assert report["results"][0]["path"] == "fused"
+    assert "H.264 files to 64x32x5" in outcome.stderr and "clips/s" in outcome.stderr
+
+
+def test_the_default_clip_is_wans_from_full_hd():
+    assert run._sizes(640, 81) == ((832, 480, 81), (1920, 1080))
+
+
+@pytest.mark.parametrize(
+    ("model", "frames", "message"), [("sdxl", 5, "only stills"), ("wan21", 80, "77 or 81"), ("wan21", -3, "--frames")]
+)
+def test_wrong_lengths(model, frames, message):
+    with pytest.raises(UsageError, match=message):
+        run.run_bench(model, frames=frames)
+
+
 def test_each_row_is_said_before_the_next_contender_starts(monkeypatch, tmp_path):
     tiny_vae("sdxl").save_pretrained(tmp_path)
     events = []
@@ -59,24 +84,24 @@ def test_start_up_is_left_out_of_the_rate(monkeypatch, tmp_path):
             return np.ones((2, 1))
 
         def encode_files(self, folder):
-            count = len(self.work.photos(folder))
+            count = len(self.work.files(folder))
             return count, 30 + count / 8
 
         def describe(self):
             return {}
 
-    job = Workload(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 2, 1, False)
-    write_photos(job, 11, Size(96, 64))
+    job = Workload(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 64, 1, 2, 1, False)
+    write_files(job, 11, Size(96, 64))
     np.save(job.path("expected.npy"), np.ones(1))
     monkeypatch.setattr(contenders, "build_vae", lambda *_: None)
     monkeypatch.setitem(contenders.CONTENDERS, "slow", lambda job, vae, device: SlowToStart(job, device, 2))
     result = contenders.measure("slow", job)
-    assert [len(job.photos(folder)) for folder in (FEW, ALL)] == [2, 10]
+    assert [len(job.files(folder)) for folder in (FEW, ALL)] == [2, 10]
     assert (result["images"], result["seconds"]) == (8, 1)
 
 
 def test_a_contender_is_stopped_at_its_time_limit(tmp_path):
-    job = Workload(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 1, 1, False)
+    job = Workload(str(tmp_path), "sdxl", None, "cpu", "auto", 64, 64, 1, 1, 1, False)
     assert run._run("compiled loop", job, 0.01) == {"failure": "not finished after 0 s", "warnings": []}
 
 
