@@ -195,14 +195,12 @@ def _qwen(call: _DenoiserCall) -> Arguments:
 
 
 def _wan(call: _DenoiserCall) -> Arguments:
-    latents = call.clips
-    if call.config.in_channels > latents.shape[1]:
-        latents = torch.cat([latents, _image_condition(call).to(latents)], dim=1)
-    arguments = call.usual(latents)
-    if call.config.image_dim is not None:
-        arguments["encoder_hidden_states_image"] = _image_embeds(call.batch).to(latents)
-    # The attention tells the image's tokens from the text's by counting.
-    if call.mask() is not None or call.config.image_dim is not None:
+    arguments, is_of_clips = call.usual(call.clips), call.latents.ndim == 5
+    if is_of_clips and call.config.in_channels > call.latents.shape[1]:
+        arguments["hidden_states"] = torch.cat([call.latents, _image_condition(call).to(call.latents)], dim=1)
+    if reads_image := is_of_clips and call.config.image_dim is not None:
+        arguments["encoder_hidden_states_image"] = _image_embeds(call.batch).to(call.latents)
+    if call.mask() is not None or reads_image:  # the attention tells the image's tokens from the text's by counting
         text = arguments["encoder_hidden_states"]
         arguments["encoder_hidden_states"] = pad(text, (0, 0, 0, max(0, _WAN_TOKENS - text.shape[1])))
     return arguments
@@ -222,7 +220,7 @@ def _image_embeds(batch: BatchView) -> Tensor:
     if "image_embeds" not in batch.get("features", ()):
         raise UsageError(
             "This denoiser reads CLIP's states of the first frame. Encode with --features image_embeds=PIPELINE, "
-            "naming its folder or repository, and stream with features=['image_embeds']."
+            "naming its folder or repository."
         )
     return batch["features"]["image_embeds"]
 
@@ -268,7 +266,7 @@ def _from_image(prediction: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _from_clips(prediction: Tensor, shape: torch.Size) -> Tensor:
-    return prediction.reshape(shape)
+    return prediction if len(shape) == 5 else prediction.squeeze(2)
 
 
 def _from_tokens(prediction: Tensor, shape: torch.Size) -> Tensor:
@@ -300,10 +298,15 @@ _CONVENTIONS = {
     "hunyuan-video": _Convention(_hunyuan_video, _from_clips),
     "z-image": _Convention(_z_image, lambda videos, _: -torch.stack(videos).squeeze(2)),  # its time runs backwards
 }
+_FOR_CLIPS = ("wan", "ltx", "hunyuan-video")
 
 
 def _convention(batch: BatchView) -> _Convention:
+    if "latents" not in batch and "tokens" in batch:
+        raise UsageError("The denoisers of diffusers take no packs. Leave out pack=True.")
     name = get_family(batch["model"]).denoiser
+    if batch["latents"].ndim == 5 and name is not None and name not in _FOR_CLIPS:
+        raise UsageError(f"The denoiser of {batch['model']} takes no clips. Call yours on batch['latents'] itself.")
     if name is None:
         raise UsageError(
             "A custom model has no known denoiser. Call yours on batch['latents'] itself, "

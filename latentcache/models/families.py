@@ -53,9 +53,6 @@ class Family:
     def is_custom(self) -> bool:
         return self.name == CUSTOM.name
 
-    def latent_frames(self, frames: int) -> int:
-        return 1 + (frames - 1) // self.frame_factor
-
     def check_frames(self, lengths: Iterable[int]) -> None:
         """The VAEs take any length without a word, and leave out the frames that are over."""
         if not self.takes_clips:
