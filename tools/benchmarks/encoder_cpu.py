@@ -2,7 +2,7 @@
 
 encoder_cpu.py                      SDXL at 1216x832. Target: 1.3× stock, and lower peak memory.
 encoder_cpu.py --model qwen-image --size 384x256          Target: 2× stock.
-encoder_cpu.py --model wan21 --size 416x240x9             A clip. Target: 2× stock, and lower peak memory.
+encoder_cpu.py --model wan21 --size 320x192x9             A clip. Target: 2× stock, and lower peak memory.
 """
 
 import argparse

@@ -6,7 +6,9 @@ in time keeps its last input frames for the next step. The length of a step ther
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -44,7 +46,7 @@ class FusedClips(Fused):
     ) -> None:
         super().__init__(vae, operators, device, dtype, logvar, scale)
         self._reaches = list(_reaches(vae.encoder))
-        self._kept: dict[Conv, Tensor] = {}
+        self._kept: defaultdict[Conv, list[Tensor]] = defaultdict(list)
 
     def __call__(self, images: Tensor, grey: int = 0) -> Tensor:
         """`grey` frames of mid-grey follow each clip."""
@@ -69,7 +71,7 @@ class FusedClips(Fused):
                     x = stage(x)
                 if end - self._reaches[index].back > len(clip):
                     settled, steady = index + 1, x.values[-1:].clone()
-            yield self.head(self._window(x, self.head, self.last_norm))
+            yield self._end(x)
 
     def _steps(self, frames: int, pixels: int) -> list[int]:
         """Where steps begin and end. The first is short, so that the self-check's small clips take two."""
@@ -84,19 +86,21 @@ class FusedClips(Fused):
         return torch.cat([pixels[:-2], pixels[1:-1], pixels[2:]], dim=3)
 
     def _convolve(self, x: Features, conv: Conv, norm: Norm, onto: Tensor | None = None) -> Features:
-        return self.operators.convolve(Features(self._window(x, conv, norm)), conv, onto=onto)
+        y = self.operators.convolve_frames(x, conv, norm, self._kept[conv], onto)
+        self._keep(x, conv, norm)
+        return y
 
-    def _window(self, x: Features, conv: Conv, norm: Norm) -> Tensor:
-        """What `conv` reads: its two kept frames, and after them the norm's output, written in place."""
-        window = x.values.new_empty((2 + len(x.values), *x.values.shape[1:]))
-        self.operators.normalise_into(window[2:], x, norm)
-        if conv in self._kept:
-            window[:2] = self._kept[conv]
-            self._kept[conv].copy_(window[-2:])
-        else:
-            window[:2].zero_()
-            self._kept[conv] = window[-2:].clone()
-        return window
+    def _end(self, x: Features) -> Tensor:
+        window = self.operators.window(x, self.last_norm, self._kept[self.head])
+        self._keep(x, self.head, self.last_norm)
+        return self.head(window)
+
+    def _keep(self, x: Features, conv: Conv, norm: Norm) -> None:
+        """Normalising the last two frames again moves no more bytes than copying them would."""
+        kept = self._kept[conv]
+        for frame in x.values[-2:].split(1):
+            place = kept.pop(0) if len(kept) == 2 else torch.empty_like(frame)
+            kept.append(self.operators.normalise_into(place, replace(x, values=frame), norm))
 
     def _resample(self, block: Layer) -> Iterator[Stage]:
         yield from super()._resample(block)
@@ -106,10 +110,10 @@ class FusedClips(Fused):
     def _halver(self, conv: Conv) -> Stage:
         def halve(x: Features) -> Features:
             """A clip's first frame passes as it is. Each later pair, with the frame before it, gives one."""
-            before, self._kept[conv] = self._kept.get(conv), x.values[-1:].clone()
-            if before is None:
+            before, self._kept[conv] = self._kept[conv], [x.values[-1:].clone()]
+            if not before:
                 return Features(torch.cat([x.values[:1], self.operators.convolve(x, conv).values]))
-            return self.operators.convolve(Features(torch.cat([before, x.values])), conv)
+            return self.operators.convolve(Features(torch.cat([*before, x.values])), conv)
 
         return halve
 

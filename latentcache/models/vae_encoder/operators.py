@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -19,6 +19,7 @@ _TRIAL_TOKENS = 104 * 152  # a megapixel's, ending within a tile
 
 class Operators:
     channel_multiple = 1  # what the image's channels are padded to
+    uses_winograd = True
 
     def __init__(self, referee: Referee | None = None) -> None:
         self.referee = referee or Referee()
@@ -32,9 +33,6 @@ class Operators:
 
     def convolve(self, x: Features, conv: Conv, norm: Norm | None = None, onto: Tensor | None = None) -> Features:
         """`onto + conv(norm(x))`, which may overwrite `onto`."""
-        if norm is None and conv.frames > 1 and winograd.suits(conv):
-            # Its filters are not kept: they are four times the weights, and quick to make beside the work on a clip.
-            return Features(winograd.Winograd(conv)(x.values, lambda rows, out: out.copy_(rows), onto))
         if norm is None or not winograd.suits(conv):
             y = conv(x.values if norm is None else self.normalise(x, norm, conv.weight.dtype))
             return Features(y if onto is None else (y.float() if conv.wide else y).add_(onto))
@@ -45,6 +43,22 @@ class Operators:
             for index, image in enumerate(x.values.split(1))
         ]
         return Features(results[0] if len(results) == 1 else torch.cat(results))
+
+    def convolve_frames(
+        self, x: Features, conv: Conv, norm: Norm, earlier: Sequence[Tensor], onto: Tensor | None = None
+    ) -> Features:
+        """The same with a causal filter of three frames. `earlier` has the two before `x`, normalised, or none."""
+        if not (self.uses_winograd and winograd.suits(conv)):
+            return self.convolve(Features(self.window(x, norm, earlier)), conv, onto=onto)
+        # Its filters are not kept: they are four times the weights, and quick to make beside the work on a step.
+        return Features(winograd.Winograd(conv)(x.values, _normaliser(x.values, norm), onto, earlier))
+
+    def window(self, x: Features, norm: Norm, earlier: Sequence[Tensor]) -> Tensor:
+        """The two earlier frames, or zeros, and behind them the norm's output, written in place."""
+        window = x.values.new_empty((2 + len(x.values), *x.values.shape[1:]))
+        torch.cat(list(earlier), out=window[:2]) if earlier else window[:2].zero_()
+        self.normalise_into(window[2:], x, norm)
+        return window
 
     def attend(self, projected: Tensor) -> Tensor:
         """See `attention.py`."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import cycle
 
 import numpy as np
@@ -47,16 +47,23 @@ class Winograd:
         torch.mm(_FILTER, taps.reshape(9, -1), out=self.filters.view(36, -1))
         self.bias = torch.zeros(conv.outputs) if conv.bias is None else conv.bias
 
-    def __call__(self, x: Tensor, prepare: Callable[[Tensor, Tensor], object], onto: Tensor | None) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        prepare: Callable[[Tensor, Tensor], object],
+        onto: Tensor | None,
+        earlier: Sequence[Tensor] = (),
+    ) -> Tensor:
         """Convolve an image or a run of frames strip by strip, adding the result to `onto` if that is given.
 
         `prepare(rows, out)` writes the convolution's input for some rows of `x`, so that input never exists whole.
+        `earlier` has that input for the frames before `x`. Without them those are zeros.
         """
         (count, height, width, _), (_, frames, inputs, outputs) = x.shape, self.filters.shape
         across = -(-width // 4)
         strips = -(-height * across // (4 * _STRIP_TILES * torch.get_num_threads()))
         down = -(-height // (4 * strips))
-        result = _empty(count - frames + 1, height, width, outputs) if onto is None else onto
+        result = _empty(count, height, width, outputs) if onto is None else onto
         padded = torch.zeros(1, 4 * down + 2, 4 * across + 2, inputs)
         # Room for each frame that the filter reads, and two to work in. A lone frame's is free once it is multiplied.
         *kept, scratch, spare = _empty(frames + 1 + (frames > 1), 36 * down * across * max(inputs, outputs))
@@ -65,18 +72,21 @@ class Winograd:
             first, last = max(top - 1, 0), min(top + rows + 1, height)
             padded[:, last - top + 1 :] = 0
             evaluated: deque[Tensor] = deque(maxlen=frames)
-            for index, (frame, place) in enumerate(zip(x.split(1), cycle(kept or [spare]), strict=False)):
-                prepare(frame[:, first:last], padded[:, first - top + 1 : last - top + 1, 1 : width + 1])
-                evaluated.append(_evaluate(padded[0, : -(-rows // 4) * 4 + 2], place, scratch))
-                if len(evaluated) == frames:
-                    strip = self._interpolate(self._multiply(evaluated, scratch), across, spare)[:rows, :width]
-                    target = result[index - frames + 1, top : top + rows]
-                    target.copy_(strip) if onto is None else target.add_(strip)
+            inside = padded[:, first - top + 1 : last - top + 1, 1 : width + 1]
+            tiled, places = padded[0, : -(-rows // 4) * 4 + 2], cycle(kept or [spare])
+            for frame in earlier:
+                inside.copy_(frame[:, first:last])
+                evaluated.append(_evaluate(tiled, next(places), scratch))
+            for frame, target in zip(x.split(1), result[:, top : top + rows], strict=True):
+                prepare(frame[:, first:last], inside)
+                evaluated.append(_evaluate(tiled, next(places), scratch))
+                strip = self._interpolate(self._multiply(evaluated, scratch), across, spare)[:rows, :width]
+                target.copy_(strip) if onto is None else target.add_(strip)
         return result
 
     def _multiply(self, evaluated: deque[Tensor], place: Tensor) -> Tensor:
         total = _part(place, 36, evaluated[0].shape[1], self.filters.shape[3])
-        for tap, (tiles, filters) in enumerate(zip(evaluated, self.filters.unbind(1), strict=True)):
+        for tap, (tiles, filters) in enumerate(zip(evaluated, self.filters.unbind(1)[-len(evaluated) :], strict=True)):
             total.baddbmm_(tiles, filters, beta=min(tap, 1))
         return total
 

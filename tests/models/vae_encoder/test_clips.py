@@ -16,6 +16,7 @@ from latentcache.models.vae_encoder import Encoder, winograd
 from latentcache.models.vae_encoder.fused_clips import FusedClips
 from latentcache.models.vae_encoder.layers import Conv
 from latentcache.models.vae_encoder.operators import Operators
+from latentcache.models.vae_encoder.stock import Stock
 from tests import tiny
 from tests.models.vae_encoder.oracle import TensorCores, clips, error, inflated, stock_clip_latents
 
@@ -83,6 +84,14 @@ def test_a_stock_encoder_gives_the_same_condition():
     assert encoder.describe()["path"] == "stock"
 
 
+@pytest.mark.parametrize("family", ["wan21", "wan22", "ltx-video", "hunyuan-video"])
+def test_the_benchmarks_channels_last_peer_gives_the_same_latents(family):
+    vae, batch = tiny_vae(family), torch.stack(clips(1, 32, 32, 9))
+    peer = Stock(vae, CPU, torch.float32, logvar=False, channels_last=True)
+    assert error(peer(batch), stock_clip_latents(vae, list(batch))) < 1e-5
+    assert error(peer(batch[:, 0])[:, :, None], stock_clip_latents(vae, list(batch[:, :1]))) < 1e-5
+
+
 def test_rescaling_brings_an_overflowing_encoder_into_float16():
     vae, batch = inflated(tiny.tiny_vae("wan21")), clips(1, frames=9)
     with TensorCores():
@@ -92,13 +101,7 @@ def test_rescaling_brings_an_overflowing_encoder_into_float16():
 
 
 def test_the_self_check_sees_frames_that_were_not_kept(monkeypatch, caplog):
-    window = FusedClips._window
-
-    def forgetful(self, x, conv, norm):
-        self._kept.pop(conv, None)
-        return window(self, x, conv, norm)
-
-    monkeypatch.setattr(FusedClips, "_window", forgetful)
+    monkeypatch.setattr(FusedClips, "_keep", lambda *_: None)
     vae, batch = tiny_vae("wan21"), clips(1)
     encoder = Encoder(vae, CPU, dtype="float32")
     assert error(encoder.submit(batch).result(), stock_clip_latents(vae, batch)) < 1e-6
@@ -164,14 +167,17 @@ def test_builtin_encodes_frame_by_frame(frames):
 
 
 @seeded
-@given(st.integers(1, 5), st.integers(1, 20), st.integers(1, 20), st.integers(1, 20), st.booleans())
-def test_winograd_over_frames_at_any_size_and_in_any_strips(frames, height, width, strip, residual):
+@given(st.integers(1, 5), st.integers(1, 20), st.integers(1, 20), st.integers(1, 20), st.booleans(), st.booleans())
+def test_winograd_over_frames_at_any_size_and_in_any_strips(frames, height, width, strip, residual, is_first):
     torch.manual_seed(0)
     x, onto = torch.randn(frames + 2, height, width, 5), torch.randn(frames, height, width, 7)
+    x[:2] *= not is_first
     weight, bias = torch.randn(7, 3, 3, 3, 5), torch.randn(7)
     planes = functional.conv3d(x.permute(3, 0, 1, 2), weight.permute(0, 4, 1, 2, 3), bias, padding=(0, 1, 1))
     expected = planes.permute(1, 2, 3, 0) + onto * residual
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(winograd, "_STRIP_TILES", strip)
-        result = winograd.Winograd(Conv(weight, bias))(x, lambda rows, out: out.copy_(rows), onto if residual else None)
+        result = winograd.Winograd(Conv(weight, bias))(
+            x[2:], lambda rows, out: out.copy_(rows), onto if residual else None, () if is_first else x[:2].split(1)
+        )
     assert error(result, expected) < 3e-6
