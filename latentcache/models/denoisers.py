@@ -227,7 +227,8 @@ def _image_embeds(batch: BatchView) -> Tensor:
 
 def _ltx(call: _DenoiserCall) -> Arguments:
     family, (frames, height, width) = get_family("ltx-video"), call.clips.shape[2:]
-    rates = torch.as_tensor(call.batch["fps"], dtype=torch.float64).flatten().tolist() if frames > 1 else [family.fps]
+    fps = call.batch["fps"] if frames > 1 else family.fps  # a still has none
+    rates = torch.as_tensor(fps, dtype=torch.float64, device="cpu").flatten().tolist()
     seconds = [family.frame_factor / rate for rate in rates]  # between latent frames
     step = seconds[0] if len(set(seconds)) == 1 else call.timesteps.new_tensor(seconds).view(-1, 1, 1, 1, 1)
     return call.usual(_tokens(call.latents)) | {
