@@ -63,6 +63,7 @@ class VisionFiles:
 
     def identify(self) -> dict[str, Any]:
         """All that decides a feature besides the pixels, as JSON. It holds no paths."""
+        method: dict[str, Any]
         if self.is_of_pipeline:
             method = {"processor_file": hash_config(self._settings()), "output": "hidden_states[-2]"}
         else:
