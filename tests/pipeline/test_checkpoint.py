@@ -288,6 +288,17 @@ def test_files_that_are_not_what_they_should_be(tuned, published, encode, tmp_pa
             encode(**options)
 
 
+def test_offline_the_remedy_keeps_the_checkpoints_encoders(tuned, published, encode, tmp_path, monkeypatch):
+    published("sdxl")
+    monkeypatch.setitem(FAMILIES, "sdxl", replace(FAMILIES["sdxl"], repo="nobody/nothing"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    file = save(tmp_path / "tuned.safetensors", whole_checkpoint(tuned))
+    with pytest.raises(lc.LatentCacheError, match=r"give --text-encoder \S*tuned\.safetensors,FOLDER"):
+        encode(checkpoint=file)
+    encode(checkpoint=file, text_encoder=[file, tmp_path / "sdxl"])
+    assert_made_by(tuned, tmp_path / "cache")
+
+
 def test_a_checkpoint_in_its_pipelines_folder_needs_no_download(tuned, tmp_path):
     file = save(outline(tuned, tmp_path) / "tuned.safetensors", whole_checkpoint(tuned))
     assert identify_vae(get_family("sdxl"), file) == identify_vae(get_family("sdxl"), tuned.vae)

@@ -41,7 +41,7 @@ def own(tmp_path_factory):
     (root / "dog/000.txt").write_text("sks dog, grass")
     (root / "dataset.toml").write_text(DATASET)
     file = save(outline(pipe, root / "models") / "tuned.safetensors", whole_checkpoint(pipe))
-    cli("encode", root / "dataset.toml", root / "cache", "--checkpoint", file, "--resolution", 64)
+    cli("encode", root / "dataset.toml", root / "cache", "--checkpoint", file)
 
     def train(out, *more):
         import_module("train_sdxl_lora").main(list(map(str, [root / "cache", "--out", out, *more])))

@@ -120,8 +120,11 @@ def find_towers(family: TextFamily, location: TextEncoders) -> list[TowerFiles]:
     except (HubRefusalError, HubUnreachableError) as error:
         if not files:
             raise
+        # The copy alone would take the place of the files' own encoders.
+        both = f"{','.join(file.location for file in files)},FOLDER where FOLDER is a local copy"
+        cause = str(error).replace("a local copy", both)
         raise type(error)(
-            f"A single file holds no tokenizer or configuration, so they come from {place.location}. {error}"
+            f"A single file holds no tokenizer, so that of {place.location} is needed. {cause}"
         ) from error
     for file in files:
         is_used = any(tower.packed and tower.packed.file is file for tower in found)
