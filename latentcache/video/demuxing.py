@@ -21,6 +21,7 @@ _LONGEST_PAUSE = 10  # seconds; in a broadcast, a longer one is a jump of the cl
 _REORDERING = 32  # packets; no codec shows a frame further than this from where it is stored
 _IDR_SLICE = 5
 _HEADER_BYTES = 4096
+_NO_FRAME = "the file holds no whole frame; if its frames lie in other files, export it as one"
 _ENCRYPTED = "the video is encrypted"
 _UNPADDED = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg")  # others may fill a packet up with zeros
 
@@ -110,10 +111,6 @@ class Track:
         for other in opened.streams:
             if other is not stream:
                 other.discard = Discard.all
-        if container.demuxer == "mov" and len(entries := stream.index_entries):
-            last = entries[len(entries) - 1]
-            if last.pos + last.size > file.size:
-                raise BadInputError(TRUNCATED)
         self.unit = float(stream.time_base)  # in seconds
         self._step = max(1, round(1 / (stream.guessed_rate or 25) / self.unit))
         self.latest: list[int] = []  # the greatest times so far of packets that are shown, in order
@@ -130,6 +127,8 @@ class Track:
                 continue
             if packet.has_sidedata("encryption_info"):
                 raise BadInputError(_ENCRYPTED)
+            if self._due is None:  # not before, since the index of a file without packets may describe another
+                self._check_index()
             time = packet.pts = self._time(packet)
             if not packet.is_discard and time not in self.latest:
                 insort(self.latest, time)
@@ -138,6 +137,14 @@ class Track:
                     self._last_duration = packet.duration or 0
             self._last_packet = packet
             yield packet
+        if self._due is None:
+            raise BadInputError(TRUNCATED if self._file.ends_in_zeros() else _NO_FRAME)
+
+    def _check_index(self) -> None:
+        if self.container.demuxer == "mov" and len(entries := self.stream.index_entries):
+            last = entries[len(entries) - 1]
+            if last.pos + last.size > self._file.size:
+                raise BadInputError(TRUNCATED)
 
     def _time(self, packet: av.Packet) -> int:
         stored, shown = packet.dts, None if self.container.stamps_order else packet.pts

@@ -68,6 +68,34 @@ def test_playlists_are_not_followed(tmp_path):
             server.accept()
 
 
+def test_a_reference_movie_is_not_followed(tmp_path):
+    """Its index is that of the file beside it, which its alias names."""
+    whole = film(10, kind="mov")
+    (tmp_path / "own.mov").write_bytes(whole)
+    index = bytearray(whole[whole.rindex(b"moov") - 4 :])
+    record = (bytes(50) + b"\x07own.mov").ljust(130, b"\0") + b"\0\1\0\1" + bytes(16)
+    record += b"\0\2\0\x0a:a:own.mov\xff\xff\0\0"
+    entry = index.index(b"dref") + 16
+    index[entry : entry + 8] = b"alis" + bytes(4) + record
+    for box in b"moov", b"trak", b"mdia", b"minf", b"dinf", b"dref", b"alis":
+        place = index.index(box) - 4
+        index[place : place + 4] = (int.from_bytes(index[place : place + 4]) + len(record)).to_bytes(4)
+    (tmp_path / "reference.mov").write_bytes(index)
+    assert ffmpeg("-enable_drefs", 1, "-i", tmp_path / "reference.mov", "-f", "rawvideo", "-")
+    with pytest.raises(BadInputError, match="other files"):
+        video.probe(tmp_path / "reference.mov")
+
+
+def test_an_index_that_outruns_its_data_is_truncated(tmp_path):
+    (tmp_path / "a.mp4").write_bytes(film(NOISE))
+    ffmpeg("-i", tmp_path / "a.mp4", "-c", "copy", "-movflags", "faststart", tmp_path / "b.mp4")
+    before, _, after = (tmp_path / "b.mp4").read_bytes().partition(b"mdat")
+    open_ended = before[:-4] + bytes(4) + b"mdat" + after  # a length of 0 means to the end of the file
+    assert video.probe(open_ended).duration == 1
+    with pytest.raises(BadInputError, match="truncated"):
+        video.probe(open_ended[: len(open_ended) // 2])
+
+
 def test_what_is_no_video_says_what_it_is(tmp_path):
     picture(64, 64).save(tmp_path / "cover.png")
     cover = ["-i", tmp_path / "cover.png", "-map", 0, "-map", 1, "-c:v", "copy", "-disposition:v", "attached_pic"]
