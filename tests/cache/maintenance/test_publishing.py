@@ -159,7 +159,7 @@ def test_a_copy_warns_of_samples_that_are_named_by_full_paths(tmp_path, caplog):
     table.write_text("".join(json.dumps({"file_name": str(path)}) + "\n" for path in source.glob("*.png")))
     encode(table, tmp_path / "cache")
     send(tmp_path / "cache", tmp_path / "copy")
-    assert f"named by full paths, such as {source}" in caplog.text
+    assert f"named by full paths, such as {source.as_posix()}" in caplog.text
 
 
 def test_the_card_follows_the_copy_until_somebody_edits_it(tmp_path):
