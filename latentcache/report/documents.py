@@ -9,6 +9,7 @@ from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import counted
 from latentcache.report.data.cached import CachedDataset
+from latentcache.report.data.captions import survey_captions
 from latentcache.report.data.dataset import Dataset
 from latentcache.report.data.statistics import Channels, outliers
 from latentcache.report.page import Latents, PageContents, render
@@ -56,6 +57,7 @@ def write_report(
             outlier_count=len(odd),
             round_trips=[tiles[row] for row in decoded],
         )
+    contents.captions = survey_captions(dataset) if dataset.usage.count else None
     _write(out, render(contents).encode())
 
 

@@ -13,6 +13,7 @@ from latentcache import __version__
 from latentcache.buckets.advice import Advice
 from latentcache.phrases import byte_size, counted
 from latentcache.report import charts, words
+from latentcache.report.data.captions import CaptionSurvey
 from latentcache.report.data.dataset import Dataset, shorten
 from latentcache.report.data.statistics import Channels
 from latentcache.report.pictures import Tile
@@ -43,6 +44,7 @@ class PageContents:
     latents: Latents | None = None
     clips: list[Tile] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    captions: CaptionSurvey | None = None
 
 
 def render(contents: PageContents) -> str:

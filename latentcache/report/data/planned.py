@@ -11,9 +11,8 @@ from latentcache.checks import whole_number
 from latentcache.errors import UsageError
 from latentcache.hashing import first_occurrences
 from latentcache.models import family_declared_by
-from latentcache.options import merge_options
 from latentcache.phrases import counted
-from latentcache.pipeline import Selection, read_again, survey
+from latentcache.pipeline import Selection, options_for, read_again, survey
 from latentcache.report.data.dataset import Dataset, ShownSample, last_part
 from latentcache.skips import group_skips
 from latentcache.sources import Source
@@ -34,7 +33,7 @@ class PlannedDataset(Dataset):
     ) -> None:
         whole_number("--batch-size", batch_size, most=2**24)
         self.title = ", ".join(map(last_part, sources))
-        self.options = merge_options({}, {"model": model, **options}, [])
+        self.options = options_for(sources, {}, {"model": model, **options}, [])
         if self.options.family.is_custom:
             family = family_declared_by(vae)
             self.options = replace(self.options, latent_form=(family.channels, family.factor, family.multiple))
@@ -55,6 +54,13 @@ class PlannedDataset(Dataset):
         rows, kept = self._catalogue.rows, np.unique(items[placed_anywhere])
         self.duplicates = int((first_occurrences(rows["content"][kept]) != np.arange(len(kept))).sum())
         self.missing_captions = int((~rows["captioned"][kept]).sum())
+        self._kept, self.warnings = np.unique(kept), self._catalogue.warnings()
+
+    def captions(self, most: int) -> tuple[list[tuple[str, str]], bool]:
+        """The names and captions of up to `most` images, and whether there are more."""
+        items = np.sort(np.random.default_rng(0).permutation(self._kept)[:most]).tolist()
+        named = [(self._catalogue.name(item), self._catalogue.text(item).caption) for item in items]
+        return named, len(self._kept) > most
 
     @property
     def about(self) -> str:

@@ -73,7 +73,9 @@ class SubsetSource(Source):
             home, name = file.file(described.table)
             tree = home if described.folder is None else file.folder(described.folder)
             self._source = TableSource(tree, options, home, name, described.captions.tag_separator)
-        self.tree = self._source.tree
+        self.tree, self._rule = self._source.tree, described.captions
+        if self._rule.required:  # so that the default caption gets its prefix too
+            self._rule = dataclasses.replace(self._rule, fallback=options.default_caption)
 
     def _folders(self, file: DatasetFile, options: SourceOptions) -> dict[str, str]:
         """By role. An option chooses among the file's folders by key or by path, or else overrules them."""
@@ -127,7 +129,7 @@ class SubsetSource(Source):
         described = self.described
         for item in self._source.read(unit, names):
             item.repeats, item.validation = described.repeats, described.validation
-            _caption(item, described.captions)
+            _caption(item, self._rule)
             if described.is_reg:
                 item.metadata = {**item.metadata, "is_reg": True}
             if item.problem is None and "text_only" not in unit.detail:
