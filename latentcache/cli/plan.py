@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from latentcache.buckets.usage import BucketUse
     from latentcache.report.data.planned import PlannedDataset
 
-_BUCKET_ROWS = 100
+_BUCKET_ROWS, _NOTES = 100, 10
 _NODE_RANKS = 8
 _RANKS = "The GPUs that share the batch, for the padding with same_bucket=False. Default: as many of 8 as divide it."
 
@@ -78,7 +78,7 @@ def _say_plan(dataset: "PlannedDataset", ranks: int) -> None:
         say(f"Left out:    {dataset.left_out:,} by --where")
     say(f"Skipped:     {dataset.skip_count:,}")
     say_skips(dataset.skip_groups)
-    for reason, count in dataset.passed_over.items():
+    for reason, count in list(dataset.warnings.items())[:_NOTES]:
         say(f"Note on {counted(count, 'input')}: {reason}")
 
 
@@ -120,6 +120,7 @@ def _to_json(dataset: "PlannedDataset", ranks: int) -> dict[str, object]:
         "classes": dataset.classes,
         "left_out": dataset.left_out,
         "passed_over": dataset.passed_over,
+        "warnings": dataset.warnings,
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in dataset.skipped_inputs],
     }
 

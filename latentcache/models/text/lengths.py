@@ -22,7 +22,7 @@ _WORD, _WORD_OR_MARKS = re.compile(r"\S+"), re.compile(r"\w+(?:'\w+)*|[^\w\s]+")
 
 
 @dataclass(frozen=True)
-class Cut:
+class CutCaption:
     position: int  # of the caption
     tokens: int
     lost: str
@@ -36,7 +36,7 @@ class TokenLimit:
     tokens: int
     folder: str  # its tokenizer's, in a pipeline
 
-    def cuts(self, setup: TextSetup, captions: Sequence[str]) -> Iterator[Cut]:
+    def cuts(self, setup: TextSetup, captions: Sequence[str]) -> Iterator[CutCaption]:
         """A token takes a byte at least, so short captions need no tokenizer."""
         long = (
             n
@@ -53,15 +53,15 @@ class TokenLimit:
             room = self.tokens - tokenizer.num_special_tokens_to_add()
             for position, text, offsets in zip(positions, texts, spans, strict=True):
                 if len(offsets) > room:
-                    yield Cut(position, len(offsets) + self.tokens - room, text[offsets[room][0] :].strip())
+                    yield CutCaption(position, len(offsets) + self.tokens - room, text[offsets[room][0] :].strip())
 
-    def sure_cuts(self, captions: Sequence[str]) -> Iterator[Cut]:
+    def sure_cuts(self, captions: Sequence[str]) -> Iterator[CutCaption]:
         """Without a tokenizer: a word takes a token at least, and in CLIP and BERT so does a run of punctuation."""
         is_short = self.encoder in _SHORT.values()
         pieces, room = (_WORD_OR_MARKS, self.tokens - 2) if is_short else (_WORD, self.tokens)
         for position, text in enumerate(captions):
             if len(starts := [match.start() for match in pieces.finditer(text)]) > room:
-                yield Cut(position, len(starts) + self.tokens - room, text[starts[room] :])
+                yield CutCaption(position, len(starts) + self.tokens - room, text[starts[room] :])
 
     def _tokenizer(self, setup: TextSetup) -> Tokenizer:
         transformers = require("transformers", "text", "Counting tokens")

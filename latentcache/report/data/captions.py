@@ -14,7 +14,7 @@ from latentcache.cache.maintenance.publishable import is_stand_in
 from latentcache.errors import LatentCacheError
 from latentcache.models.files import places_of
 from latentcache.models.text import TextSetup
-from latentcache.models.text.lengths import Cut, TokenLimit, token_limits
+from latentcache.models.text.lengths import CutCaption, TokenLimit, token_limits
 from latentcache.options import MODULE
 from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.dataset import Dataset
@@ -31,7 +31,7 @@ _COMMONEST = 20
 @dataclass
 class CutShort:
     limit: TokenLimit
-    cuts: list[Cut]  # the longest first
+    cuts: list[CutCaption]  # the longest first
     is_exact: bool  # or else counted from their words, which gives too few
 
 

@@ -14,7 +14,7 @@ from latentcache.sources.archives.tars import Tar
 from latentcache.sources.archives.tree import ArchiveTree
 from latentcache.sources.archives.zips import Zip
 from latentcache.sources.base import Item
-from latentcache.sources.discovery.caption_tables import TableShelf
+from latentcache.sources.discovery.caption_tables import LoadedTables
 from latentcache.sources.discovery.describing import captioned_from
 from latentcache.sources.discovery.entries import Entry, blank_item, passed_over, read_entry
 from latentcache.sources.discovery.sidecars import Sidecars
@@ -38,10 +38,10 @@ class ArchiveReader:
         prefix: str,
         options: SourceOptions,
         names: Container[str] | None,
-        shelf: TableShelf,
+        loaded: LoadedTables,
     ) -> None:
         self._tree, self._entry, self._prefix, self._options, self._names = tree, entry, prefix, options, names
-        self._where, self._shelf = tree.url(entry["path"]), shelf
+        self._where, self._tables = tree.url(entry["path"]), loaded
         self._place = cast(Entry, {key: value for key, value in entry.items() if key in _PLACE})
 
     def read_zip(self, stamp: str | None) -> Iterator[Item]:
@@ -102,7 +102,7 @@ class ArchiveReader:
         if "tables" not in self._entry or "problem" in entry:
             return None if only_listed else entry
         for path, folder in self._entry["tables"] if only_listed or "caption_file" not in entry else ():
-            table = self._shelf.get(path, folder)
+            table = self._tables.get(path, folder)
             row = None if table is None else table.resembling(join(self._entry["path"], entry["path"]), take=False)
             if table is not None and row and "caption" not in entry and (only_listed or "caption" in row):
                 text = cast(Entry, {key: value for key, value in row.items() if key in _TEXT})

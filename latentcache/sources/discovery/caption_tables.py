@@ -25,15 +25,15 @@ _WORD = re.compile(r"[a-z]+")
 _TABLE_FOLDERS = ("annotations", "data")
 
 
-class TableShelf:
+class LoadedTables:
     """Reads each table of a tree once, for any thread. One that is no list of images is None."""
 
     def __init__(self, tree: Tree, options: SourceOptions, kept: int | None = None) -> None:
         self._tree, self._options, self._kept = tree, options, kept
         self._lock, self._load = threading.Lock(), lru_cache(kept)(self._read)
 
-    def __reduce__(self) -> tuple[type["TableShelf"], tuple[object, ...]]:
-        return TableShelf, (self._tree, self._options, self._kept)
+    def __reduce__(self) -> tuple[type["LoadedTables"], tuple[object, ...]]:
+        return LoadedTables, (self._tree, self._options, self._kept)
 
     def get(self, path: str, folder: str) -> Table | None:
         with self._lock:
@@ -71,8 +71,8 @@ class TablesAround:
 
     @cached_property
     def tables(self) -> list[Table]:
-        shelf = TableShelf(self._tree, self._options)
-        return [table for path in self.likely if (table := shelf.get(path, self.folder)) is not None]
+        loaded = LoadedTables(self._tree, self._options)
+        return [table for path in self.likely if (table := loaded.get(path, self.folder)) is not None]
 
     def _in(self, folder: str, files: list[str]) -> Iterator[str]:
         names = [name for name in files if name.lower().endswith(TABLES) or name.lower() == CAPTIONS_TXT]

@@ -12,7 +12,7 @@ from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.limits import MIB
 from latentcache.sources.archives.reader import ArchiveReader
 from latentcache.sources.base import Item, Source, Unit
-from latentcache.sources.discovery.caption_tables import TableShelf
+from latentcache.sources.discovery.caption_tables import LoadedTables
 from latentcache.sources.discovery.entries import Entry, blank_item, read_entry
 from latentcache.sources.discovery.sidecars import Sidecars
 from latentcache.sources.discovery.walk import Walk
@@ -36,13 +36,13 @@ class TreeSource(Source):
     def __init__(self, tree: Tree, options: SourceOptions) -> None:
         self.tree, self.options = tree, options
         self.lone_file: str | None = None  # an archive that is the whole source, and so no part of its items' names
-        self._shelf = TableShelf(tree, options, _TABLES_KEPT)
+        self._tables = LoadedTables(tree, options, _TABLES_KEPT)
 
     @abstractmethod
     def entries(self) -> Iterator[Entry]: ...
 
     def units(self) -> Iterator[Unit]:
-        self._shelf = TableShelf(self.tree, self.options, _TABLES_KEPT)
+        self._tables = LoadedTables(self.tree, self.options, _TABLES_KEPT)
         for entry in self.entries():
             if "container" in entry:
                 yield from self._parts(entry)
@@ -58,9 +58,9 @@ class TreeSource(Source):
         prefix = "" if entry["path"] == self.lone_file else entry["path"]
         try:
             if entry["container"] == "tar":
-                yield from ArchiveReader(self.tree, entry, prefix, self.options, names, self._shelf).read_tar()
+                yield from ArchiveReader(self.tree, entry, prefix, self.options, names, self._tables).read_tar()
             elif entry["container"] == "zip":
-                yield from ArchiveReader(self.tree, entry, prefix, self.options, names, self._shelf).read_zip(
+                yield from ArchiveReader(self.tree, entry, prefix, self.options, names, self._tables).read_zip(
                     unit.stamp
                 )
             elif entry["container"] == "parquet":

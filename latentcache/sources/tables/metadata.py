@@ -190,7 +190,7 @@ class Table:
 
     def _add_partners(self, entry: Entry, row: Row) -> None:
         for column, value in row.items():
-            if _is_path(value) and is_media(name := str(value).strip()):
+            if isinstance(value, str) and "." in value[-8:-2] and is_media(name := value.strip()) and _is_path(name):
                 with suppress(BadInputError):
                     path = self.paths.place(name, self._folder, self._start)
                     self._other_columns[path] = column

@@ -121,6 +121,7 @@ def test_diffusion_pipe(tmp_path):
     assert [item.mask and content(item.mask) for item in read(file).values()] == [MASK, None, None]
     write(tmp_path, {"img/e.png": PNG})
     assert rows(file)["img/e.png"][0] == "!" and rows(file, default_caption="x")["img/e.png"] == ("sks, x", 2)
+    (tmp_path / "img/e.png").unlink()
     (source,) = pickle.loads(pickle.dumps(open_sources([file], SourceOptions(conventions=True))))
     assert [item.name for unit in source.units() for item in source.read(unit, {"img/0.tar/c.png"})] == [
         "img/0.tar/c.png"
