@@ -118,6 +118,7 @@ def layouts():
     keyed = json.dumps({name.removesuffix(".png"): {"caption": caption} for name, _, caption in ROWS})
     config = '[general]\ncaption_extension = ".cap"\nenable_wildcard = true\n'
     config += '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "./img"\n'
+    pipe = "enable_ar_bucket = true\n[[directory]]\npath = 'img'"
     concepts = json.dumps([{"path": "img", "balancing": 1.0, "image": {}, "text": {"prompt_source": "sample"}}])
     return {
         "sidecars": (images() | captions(), ""),
@@ -140,7 +141,7 @@ def layouts():
         "kohya folders": (images("1_sks dog/") | captions("1_sks dog/", ".caption"), ""),
         "kohya toml": (images("img/") | captions("img/", ".cap") | {"data.toml": config}, "data.toml"),
         "musubi": (images("img/") | captions("img/") | {"a.toml": "[[datasets]]\nimage_directory = 'img'"}, "a.toml"),
-        "diffusion-pipe": (images("img/") | captions("img/") | {"a.toml": "[[directory]]\npath = 'img'"}, "a.toml"),
+        "diffusion-pipe": (images("img/") | captions("img/") | {"a.toml": pipe}, "a.toml"),
         "onetrainer": (images("img/") | captions("img/") | {"concepts.json": concepts}, "concepts.json"),
         "kohya json": (images() | {"meta_cap.json": keyed}, ""),
         "kohya json by name": (images() | {"captions.json": keyed}, "captions.json"),

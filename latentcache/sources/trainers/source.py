@@ -4,6 +4,7 @@ import dataclasses
 import posixpath
 import re
 from collections.abc import Container, Iterator
+from pathlib import PurePath
 from typing import NamedTuple
 
 from latentcache import limits
@@ -89,8 +90,9 @@ class DatasetFileSource(Source):
 
     def _take_labels(self) -> bool:
         """A folder of masks that is a subset's own holds them beside the images, as OneTrainer does."""
-        roots = {subset.source.tree.root for subset in self.subsets}
-        labels = {f"{role}s": LABELS[role] for role, at in self.options.partner_folders.items() if at in roots}
+        roots = {PurePath(subset.source.tree.root) for subset in self.subsets}  # Windows spells a path in two ways
+        folders = self.options.partner_folders
+        labels = {f"{role}s": LABELS[role] for role, at in folders.items() if PurePath(at) in roots}
         self.options = dataclasses.replace(self.options, **labels)  # type: ignore[arg-type]
         return bool(labels)
 
