@@ -95,7 +95,7 @@ LATER_RELEASE = [
     ("declarations.py", "    step: int", "    rounding: str = option('down', BUCKETS, '')\n"),
     ("declarations.py", "    masks: str", "    tracks: str = option('head', SOURCE, '')\n"),
     ("pipeline/recipe.py", '"dtype": options.dtype,', '"stereo": options.views > 1, '),
-    ("models/vae/architectures.py", '"act_fn", "norm_num_groups"', '"a_later_setting", '),
+    ("models/vae/architectures.py", '"act_fn", "norm_num_groups"), fastest', '"a_later_setting", '),
     ("buckets/buckets.py", '"rule": self._rule,', '"views": [1], '),
 ]
 
