@@ -38,7 +38,7 @@ class Condition:
     def __init__(self, expression: str, option: str = "where") -> None:
         if not isinstance(expression, str) or not expression.strip():
             raise UsageError(f'{option} takes an SQL expression such as "width > 512", not {expression!r:.200}.')
-        self._what, self._connection = f"{option} {expression!r:.200}", _connect()
+        self._text, self._what, self._connection = expression, f"{option} {expression!r:.200}", _connect()
         with _explained(self._what):
             nodes = _parse(self._connection, f"SELECT {expression}", self._what, "one expression")
             _parse(self._connection, f"SELECT ({expression}\n)", self._what, "one expression")  # with no clause
@@ -71,7 +71,7 @@ class Condition:
 
     def mask(self, table: pa.Table) -> np.ndarray:
         """NULL counts as false."""
-        with _explained(self._what, self._known or table.column_names):
+        with _explained(self._what, self._known or table.column_names, self._text):
             rows = self._connection.from_arrow(table if table.num_columns else pa.table({"_": pa.nulls(len(table))}))
             rows.filter(self._expression)  # which refuses an aggregate
             answers = rows.project(self._expression)
@@ -115,7 +115,7 @@ def query(fields: Fields, statement: str) -> pa.Table:
     whole_rows |= any(node["column_names"][-1].lower() in tables for node in nodes if node.get("class") == "COLUMN_REF")
     names = [name for name in fields.names if whole_rows or name.lower() in words]
     samples = fields.table(names or ["frames"])
-    with _explained(what, fields.names):
+    with _explained(what, fields.names, statement):
         connection.register("samples", samples)
         return pa.table(connection.sql(statement))
 
@@ -156,7 +156,7 @@ def _words(nodes: list[dict[str, Any]]) -> set[str]:
 
 
 @contextmanager
-def _explained(what: str, names: Sequence[str] = ()) -> Iterator[None]:
+def _explained(what: str, names: Sequence[str] = (), text: str = "") -> Iterator[None]:
     try:
         yield
     except duckdb.PermissionException:
@@ -165,7 +165,8 @@ def _explained(what: str, names: Sequence[str] = ()) -> Iterator[None]:
         raise UsageError(f"{what} is not valid SQL: {_cause(error)}. {_SYNTAX_HINT}") from None
     except (duckdb.Error, pa.ArrowException, OSError, RecursionError) as error:
         if unknown := _UNKNOWN_COLUMN.search(str(error)):
-            raise _UnknownFieldError(f"{what} fails: there is {no_field(unknown[1], names)}") from None
+            hint = f" {_SYNTAX_HINT}" if f'"{unknown[1]}"' in text else ""
+            raise _UnknownFieldError(f"{what} fails: there is {no_field(unknown[1], names)}{hint}") from None
         hint = "The one table is `samples`." if "Table with name" in str(error) else _TYPE_HINT
         raise UsageError(f"{what} fails: {_cause(error)}. {hint}") from None
 

@@ -57,6 +57,7 @@ def test_answers_keep_their_order_in_a_large_table():
     ("expression", "message"),
     [
         ("scores > 5", "no field 'scores'. Did you mean 'score'"),
+        ('path == "cat"', "no field 'cat'.*Text goes in 'single quotes'"),
         ("score >", "not valid SQL"),
         ("score", "gives DOUBLE, not true or false"),
         ("path > 3", "TRY_CAST"),
