@@ -74,7 +74,9 @@ def review(schedule: Schedule) -> None:
     excluded, padding = schedule.excluded(), schedule.padding()
     if excluded:
         if len(excluded) == len(schedule.totals):
-            raise UsageError(f"leftovers='drop' leaves nothing: no bucket fills a global batch. {remedy}")
+            is_shared = schedule.options.same_bucket and not schedule.options.pack
+            cause = "no bucket fills a global batch" if is_shared else "the samples do not fill one step"
+            raise UsageError(f"leftovers='drop' leaves nothing: {cause}. {remedy}")
         listed = ", ".join(schedule.mix.buckets[bucket].name for bucket in excluded[:10])
         samples = sum(schedule.totals[bucket] for bucket in excluded)
         message = f"leftovers='drop' never shows {samples} of the samples: their buckets are too small ({listed})."

@@ -15,6 +15,8 @@ from latentcache.storage import Location
 
 Batch = dict[str, Any]
 
+_MOST_TOKENS = torch.iinfo(torch.int32).max  # in a pack, whose `cu_seqlens` counts them
+
 
 @dataclass(frozen=True, kw_only=True)
 class SelectionOptions:
@@ -66,6 +68,8 @@ class ScheduleOptions:
             check_choice("leftovers", self.leftovers, ("short", "pad", "drop"))
         if self.pack and self.token_budget is None:
             raise UsageError("pack=True fills a budget of tokens. Give one, as in token_budget=16384.")
+        if self.pack:
+            whole_number("token_budget", self.token_budget, least=1, most=_MOST_TOKENS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,7 +64,8 @@ class OwnBucketSchedule(Schedule):
 
     def excluded(self) -> list[int]:
         batches = self._batches_left(self._cursors(Position(0)))
-        return np.flatnonzero(batches * self.length(Position(0)) == 0).tolist()
+        tiers = zip(self._tiers, self._is_shown, strict=True)
+        return sorted(bucket for tier, is_shown in tiers for bucket in tier if not (is_shown and batches[bucket]))
 
     def _batches_left(self, cursors: list[int] | np.ndarray) -> np.ndarray:
         return self._whole(self.mix.totals - cursors, self._sizes)
@@ -81,8 +82,9 @@ class OwnBucketSchedule(Schedule):
         """The next run, in proportion to those that are left. A tier goes by its first bucket."""
         runs = self._runs(left)
         names = [*self._order[self._tier_starts].tolist(), len(self.totals)]
-        if step == 0 and self.options.largest_first and left[0]:
-            return names[0] if runs[0] or not runs[-1] else names[-1]
+        if step == 0 and self.options.largest_first:
+            dearest = int(self._is_shown.argmax())
+            return names[dearest] if runs[dearest] else names[-1]
         point = draw(bits, _TIER) % int(runs.sum()) if self.options.shuffle else 0
         return names[np.searchsorted(np.cumsum(runs), point, "right")]
 
@@ -94,7 +96,7 @@ class OwnBucketSchedule(Schedule):
 
     def _turn(self, epoch: int) -> np.ndarray:
         """The order in which the tiers give their leftovers. Where the last are dropped, each epoch drops others'."""
-        tiers, fixed = np.arange(len(self._tiers)), int(self.options.largest_first)
+        tiers, fixed = np.arange(len(self._tiers)), self._is_shown.argmax() + 1 if self.options.largest_first else 0
         return np.append(tiers[:fixed], np.roll(tiers[fixed:], epoch)) if self.leftovers == "drop" else tiers
 
     def _deal(self, left: np.ndarray, counts: np.ndarray, bits: int | None) -> np.ndarray:
@@ -135,6 +137,13 @@ class OwnBucketSchedule(Schedule):
             else:
                 tiers.append([bucket])
         return tiers
+
+    @cached_property
+    def _is_shown(self) -> np.ndarray:
+        """For each tier, whether it has batches for a run of its own or a pooled one. Only "drop" leaves any out."""
+        batches = self._by_tier(self._batches_left(self._cursors(Position(0))))
+        runs = self._runs(batches)
+        return (batches > 0) & (runs[:-1] + runs[-1] > 0)
 
     def _cost(self, bucket: int) -> tuple[int, ...]:
         size = self.batch_sizes[bucket]

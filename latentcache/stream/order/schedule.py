@@ -118,7 +118,9 @@ class Schedule(ABC):
 
     def adopt(self, position: Position) -> Position:
         """A position that was saved under other options, as one of this schedule."""
-        return position._replace(run_left=min(position.run_left, self.options.run_length - 1))
+        run_left = min(position.run_left, self.options.run_length - 1)
+        is_valid = run_left or position.bucket < len(self.totals)  # only a run can be of several buckets
+        return position._replace(bucket=position.bucket if is_valid else 0, run_left=run_left)
 
     def part_way(self, epoch: int, step: int, samples: int) -> Position:
         """Where an epoch stands once about this many samples have been taken, from all buckets alike."""

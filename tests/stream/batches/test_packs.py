@@ -90,6 +90,8 @@ def test_a_saved_state_resumes_bit_for_bit_and_on_other_ranks(tmp_path, options)
         (lambda cache: lc.LatentStream(cache, pack=True), "token_budget=16384"),
         (lambda cache: lc.LatentStream(cache, pack=True, token_budget=8), "64x64 has 16 tokens.*Raise the budget"),
         (lambda cache: lc.LatentStream(cache, pack=True, token_budget=16).shapes, "no fixed shapes"),
+        (lambda cache: lc.LatentStream(cache, 8, pack=True, token_budget=2**63 - 1), "token_budget must be"),
+        (lambda c: lc.LatentStream(c, pack=True, token_budget=999, leftovers="drop", run_length=2), "fill one step"),
         (lambda cache: lc.unpack(next(iter(lc.LatentStream(cache)))), "pack=True"),
         (lambda c: lc.unpack(next(iter(lc.LatentStream(c, pack=True, token_budget=16))), torch.ones(3)), "of shape"),
     ],

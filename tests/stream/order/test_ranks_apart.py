@@ -132,6 +132,24 @@ def test_drop_does_not_always_leave_out_the_same_tier():
 
 
 @pytest.mark.parametrize(
+    ("counts", "excluded", "largest"),
+    [((2, 4, 16), [0, 1], 2), ((1, 16, 16), [0], 1), ((1, 2, 24, 14), [0], 1)],
+)
+def test_drop_names_the_buckets_that_it_never_shows_and_begins_with_the_largest_other(counts, excluded, largest):
+    buckets = [(side, side) for side in (128, 64, 32, 16)][: len(counts)]
+    mix = mix_of([(count, bucket, 1) for count, bucket in zip(counts, buckets, strict=True)])
+    schedule = schedule_of(mix, 2, 4, same_bucket=False, leftovers="drop", largest_first=True)
+    shown = set()
+    for start in map(Position, range(6)):
+        by_rank = [list(schedule.steps(start, rank)) for rank in range(4)]
+        assert all(step.real == 8 and schedule.length(step.after) == len(by_rank[0]) for step in by_rank[0])
+        assert max(mix.buckets[own[0].segments[0].bucket].size for own in by_rank) == buckets[largest]
+        shown |= {mix.buckets[step.segments[0].bucket].size for own in by_rank for step in own}
+    never = {mix.buckets[bucket].size for bucket in schedule.excluded()}
+    assert never == set(buckets) - shown == {buckets[number] for number in excluded}
+
+
+@pytest.mark.parametrize(
     ("options", "recorded"),
     [
         ({"same_bucket": False}, "20132adcf9b3edfd"),
