@@ -115,6 +115,23 @@ class State(NamedTuple):
         ):
             raise _invalid()
 
+    def refuse_mix(self, error: UsageError) -> UsageError:
+        """The options select nothing in the older snapshots that the epoch would finish on."""
+        return self._refuse(error, f"Pass the subsets and filter that it had, or {_NEW_MIX}.")
+
+    def refuse_batches(self, error: UsageError) -> UsageError:
+        """Those snapshots lack a column or a field that batches are to hold."""
+        following = f"set_epoch({self.position.epoch + 1})"
+        return self._refuse(error, f"Finish the epoch without that, or call {following} in place of loading the state.")
+
+    def _refuse(self, error: UsageError, remedy: str) -> UsageError:
+        numbers = " and ".join(str(pin.number) for pin in self.pins)
+        cause = str(error).partition(". ")[0].removesuffix(".")  # its own remedy is for the newest snapshot
+        return UsageError(
+            f"This state was saved in the middle of an epoch of snapshot {numbers}, "
+            f"which the options do not fit ({cause}). {remedy}"
+        )
+
     def _explain_other_matches(self, mix: Mix) -> str:
         if not mix.matches:
             then, remedy = "a filter", "Pass the same where or selection"

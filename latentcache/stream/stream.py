@@ -194,7 +194,8 @@ class LatentStream:
         self._caches = open_caches(cache, snapshot)
         review_address(self._caches.values())
         self._peers = ranks.Peers(rank, world_size, group, pinned=snapshot is not None or not any_unpinned(cache))
-        self._opened = self._data = self._prepare(self._caches)  # they differ while a loaded epoch is being finished
+        # These two differ while a loaded epoch is being finished.
+        self._opened = self._data = self._prepare(self._mix_of(self._caches))
         review_filter(self._opened.mix, self._selection)
         self._position = Position(0)
         self._just_finished = False  # the loop holds the last batch of the epoch before the position's
@@ -273,15 +274,7 @@ class LatentStream:
             theirs, ours = getattr(saved, name), getattr(self._schedule_options, name)
             if theirs != ours:
                 raise UsageError(f"This state was saved with {name}={theirs}, not {ours}. Pass {name}={theirs}.")
-        data = self._data_for(saved)
-        if data is None:
-            data = self._opened
-            saved = saved._replace(position=Position(saved.position.epoch + 1))
-        if self._new_mix != "error" and saved.has_other_mix(data.mix):
-            data, position = self._opened, self._in_new_mix(saved.position)
-        else:
-            saved.check(data.mix)
-            position = self._schedule_of(data).adopt(saved.position)
+        data, position = self._resume(saved)
         if self._peers.share.rank == 0:
             review_resumption(self._opened.mix, data.mix)
         self._data, self._just_finished = data, saved.just_finished
@@ -360,8 +353,10 @@ class LatentStream:
         self._just_finished = not self._replays
         self._data = self._opened
 
-    def _prepare(self, caches: Mapping[str, Cache]) -> _Data:
-        mix = Mix(caches, self._selection, find_matches([*caches.values()], self._selection, self._peers))
+    def _mix_of(self, caches: Mapping[str, Cache]) -> Mix:
+        return Mix(caches, self._selection, find_matches([*caches.values()], self._selection, self._peers))
+
+    def _prepare(self, mix: Mix) -> _Data:
         return _Data(mix, BatchSchema(mix, self._batch_options), [*map(pin_of, mix.caches)])
 
     def _current_schedule(self) -> Schedule:
@@ -391,15 +386,32 @@ class LatentStream:
             return Position(saved.epoch + 1)
         return self._schedule_of(self._opened).part_way(saved.epoch, saved.step, sum(saved.cursors))
 
-    def _data_for(self, saved: State) -> _Data | None:
-        """The samples that a state's epoch is made of; None if they are gone and the stream may move on."""
+    def _resume(self, saved: State) -> tuple[_Data, Position]:
+        """The samples with which a state goes on, and the place among them."""
         caches = caches_for(saved, self._caches, may_move=self._may_move)
-        if caches is None:
-            return None
-        data = self._opened if caches == self._caches else self._prepare(caches)
-        if not (self._may_move and self._selection.where and saved.has_other_matches(data.mix)):
-            return data
+        try:
+            mix = self._saved_mix(saved, caches) if caches else None
+        except UsageError as error:  # the options name a subset or a field that the state's snapshot lacks
+            if self._new_mix == "error":
+                raise saved.refuse_mix(error) from None
+            return self._opened, self._in_new_mix(saved.position)
+        if mix is None:
+            return self._opened, Position(saved.position.epoch + 1)
+        if self._new_mix != "error" and saved.has_other_mix(mix):
+            return self._opened, self._in_new_mix(saved.position)
+        saved.check(mix)
+        try:
+            data = self._opened if mix is self._opened.mix else self._prepare(mix)
+        except UsageError as error:
+            raise saved.refuse_batches(error) from None
+        return data, self._schedule_of(data).adopt(saved.position)
+
+    def _saved_mix(self, saved: State, caches: dict[str, Cache]) -> Mix | None:
+        """What the options select in the snapshots of a state's epoch; None if one is gone."""
+        mix = self._opened.mix if caches == self._caches else self._mix_of(caches)
+        if not (self._may_move and self._selection.where and saved.has_other_matches(mix)):
+            return mix
         older = pinned_caches(saved, caches)  # the shards are the same, but the filter's fields may have changed
         if older is None:
             return None
-        return data if older == caches else self._prepare(older)
+        return mix if older == caches else self._mix_of(older)

@@ -4,7 +4,7 @@ from itertools import islice
 import pytest
 
 import latentcache as lc
-from tests.stream.filtering.rated import rated_cache, rating
+from tests.stream.filtering.rated import add_field, rated_cache, rating
 from tests.synthetic import Part, assert_same, publish, real, write_cache
 
 PARTS = [Part(20, subset="dogs"), Part(24, (16, 48), subset="cats"), Part(16, subset="cats")]
@@ -60,6 +60,47 @@ def test_an_unchanged_mix_resumes_exactly(cache, new_mix):
 def test_a_mix_that_is_smaller_than_what_was_taken_begins_the_next_epoch(cache):
     stream = loaded(cache, after(cache, 6).state_dict(), subsets="dogs", new_mix="continue")
     assert (stream.epoch, stream.step) == (1, 0) and sorted(real(stream)) == list(range(20))
+
+
+@pytest.mark.parametrize(
+    ("options", "samples"), [({"subsets": "cats"}, list(range(20, 60))), ({"where": "number < 30"}, list(range(30)))]
+)
+def test_a_new_mix_may_name_what_the_saved_snapshot_lacks(tmp_path, options, samples):
+    write_cache(tmp_path, PARTS[:1] if "subsets" in options else PARTS)
+    state = after(tmp_path, 2).state_dict()
+    if "subsets" in options:
+        write_cache(tmp_path, PARTS, text=True)
+    else:
+        add_field(tmp_path, range(60), number=int)
+    options = options | {"new_snapshot": "next_epoch"}
+    with pytest.raises(
+        lc.LatentCacheError, match=r"epoch of snapshot 1, .*no (subset 'cats'|field 'number')\).*new_mix="
+    ):
+        loaded(tmp_path, state, **options)
+    stream = loaded(tmp_path, state, new_mix="restart", **options)
+    assert (stream.epoch, stream.step) == (1, 0) and sorted(real(stream)) == samples
+    stream = loaded(tmp_path, state, new_mix="continue", **options)
+    assert (stream.epoch, stream.step) == (0, 2) and set(real(stream)) < set(samples)
+
+
+def test_a_column_that_the_saved_snapshot_lacks_is_needed_only_to_finish_its_epoch(tmp_path):
+    write_cache(tmp_path, PARTS[:2])
+    state = after(tmp_path, 2).state_dict()
+    write_cache(tmp_path, PARTS, features=["dino"])
+    options = {"features": "dino", "new_snapshot": "next_epoch", "new_mix": "restart"}
+    with pytest.raises(lc.LatentCacheError, match=r"epoch of snapshot 1, .*no feature 'dino'\).*set_epoch\(1\)"):
+        loaded(tmp_path, state, **options)
+    assert sorted(real(loaded(tmp_path, state, subsets="dogs", **options))) == list(range(20))
+
+
+@pytest.mark.parametrize("options", [{"same_bucket": False}, {"pack": True, "token_budget": 9}, {}])
+def test_a_state_that_is_saved_straight_after_loading_loads(cache, options):
+    stream = lc.LatentStream(cache, 4, same_bucket=False, run_length=4)
+    for _ in stream:
+        if (state := stream.state_dict())["bucket"] == 2:  # within a run of both buckets' leftovers
+            break
+    once = loaded(cache, state, **options)
+    assert state["run_left"] and real(loaded(cache, once.state_dict(), **options)) == real(once)
 
 
 def test_a_resolution_is_named_across_groups_and_caches(tmp_path):
