@@ -26,7 +26,8 @@ from latentcache.storage import is_remote
 FORMULA = re.compile(r"'*[=+\-@\t\r]")  # a spreadsheet would run a cell that begins so; `query` puts a ' before it
 _PARQUET, _SEPARATED, _JSON = (".parquet", ".pq"), (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
 _PIECE_ROWS = 32_768
-_WRITTEN_NUMBER = r"^[-+$€£]?\s?[0-9][0-9.,'\s\x{a0}\x{202f}]*\s?[%€]?$"
+_MOSTLY = 0.5
+_WRITTEN_NUMBER = r"^[-+−($€£]?\s?\p{Nd}[\p{Nd}.．,'\s\x{a0}\x{202f}]*\s?[-)%€]?$"
 
 
 class UserTable:
@@ -100,10 +101,11 @@ class UserTable:
         lower = pc.utf8_lower(cells)
         if pc.all(pc.is_in(lower.drop_null(), pa.array(["true", "false"]))).as_py():
             return pc.equal(lower, "true")
-        if pc.all(pc.match_substring_regex(cells, _WRITTEN_NUMBER)).as_py():
+        if pc.mean(pc.match_substring_regex(cells, _WRITTEN_NUMBER)).as_py() >= _MOSTLY:
+            odd = next((cell for cell in cells.drop_null().to_pylist() if as_number(cell) is None), "")
             self.notes.append(
-                f"The column {name!r} was kept as text. If it holds numbers, write them with a decimal point, and "
-                "without separators, units or leading zeros."
+                f"The column {name!r} was kept as text, because of {odd!r:.40}. If it holds numbers, write them with a "
+                "decimal point, and without separators, units or leading zeros."
             )
         return cells
 

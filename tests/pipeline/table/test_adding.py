@@ -84,10 +84,11 @@ def test_a_csv_as_people_save_it(cache, tmp_path, text, encoding):
     assert values(cache) == SCORES
 
 
-def test_numbers_that_are_ambiguous_stay_text_with_a_warning(cache, tmp_path):
-    (tmp_path / "scores.csv").write_text("path;score\n000.png;1,5\n001.png;1.200\n")
+@pytest.mark.parametrize("odd", ["1,5", "−2", "(3)", "４", "#DIV/0!"])
+def test_numbers_that_are_ambiguous_stay_text_with_a_warning(cache, tmp_path, odd):
+    (tmp_path / "scores.csv").write_text(f"path;score\n000.png;{odd}\n001.png;1.200\n", encoding="utf-8")
     summary = lc.add_table(cache, tmp_path / "scores.csv")
-    assert values(cache)["001.png"] == "1.200" and "decimal point" in summary.warnings[-1]
+    assert values(cache)["001.png"] == "1.200" and f"because of {odd!r}" in summary.warnings[-1]
 
 
 @pytest.mark.parametrize(
