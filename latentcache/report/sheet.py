@@ -1,5 +1,6 @@
 """A contact sheet: pictures in rows, each over its name and bucket."""
 
+import math
 from collections.abc import Iterable
 
 from PIL import Image, ImageDraw, ImageFont
@@ -15,6 +16,7 @@ _MARGIN = 24  # around each card
 _GAP = 4  # between a card's pictures
 _LABEL_HEIGHT = 44
 _NARROWEST_CARD = 190
+_SMALL_TEXT = 12
 _MOST_MOVING, _MOST_SHEETS = 12, 129  # clips, and frames of the moving sheet
 _PAGE, _INK, _QUIET = "#f6f5f1", "#1c2230", "#626a7a"
 
@@ -68,7 +70,8 @@ def _card(tile: Tile) -> Image.Image:
 
 def _labelled(pictures: list[Image.Image], name: str, note: str) -> Image.Image:
     width, height = sum(picture.width + _GAP for picture in pictures) - _GAP, max(one.height for one in pictures)
-    card = Image.new("RGB", (max(width, _NARROWEST_CARD), height + _LABEL_HEIGHT), _PAGE)
+    note_width = math.ceil(ImageFont.load_default(_SMALL_TEXT).getlength(note))
+    card = Image.new("RGB", (max(width, note_width, _NARROWEST_CARD), height + _LABEL_HEIGHT), _PAGE)
     left = 0
     for picture in pictures:
         card.paste(picture, (left, (height - picture.height) // 2))
@@ -86,7 +89,7 @@ def _pictures(tile: Tile) -> list[Image.Image]:
 
 
 def _stamped(picture: Image.Image, seconds: float) -> Image.Image:
-    text, font = f"{seconds:.2f} s", ImageFont.load_default(12)
+    text, font = f"{seconds:.2f} s", ImageFont.load_default(_SMALL_TEXT)
     ImageDraw.Draw(picture).text((4, 2), text, "white", font, stroke_width=2, stroke_fill=_INK)
     return picture
 
@@ -98,4 +101,4 @@ def _write_label(card: Image.Image, name: str, note: str, top: int) -> None:
     while draw.textlength(name, font) > card.width:
         name = "..." + name[4:]
     draw.text((0, top + 6), name, _INK, font)
-    draw.text((0, top + 25), note, _QUIET, ImageFont.load_default(12))
+    draw.text((0, top + 25), note, _QUIET, ImageFont.load_default(_SMALL_TEXT))

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 import latentcache as lc
+from latentcache.report import sheet
 from tests.support import picture
 from tests.video.films import film, numbered, numbers
 
@@ -90,3 +91,8 @@ def test_a_preview_of_clips_also_moves(cli, source, cache, tmp_path):
     (tmp_path / "stills").mkdir()
     shutil.copy(source.parent / "still.png", tmp_path / "stills")
     assert "moving" not in cli("preview", tmp_path / "stills", *FLAGS, "--out", tmp_path / "still-sheet.png")
+
+
+def test_a_narrow_card_shows_all_of_its_note():
+    card = sheet._labelled([Image.new("RGB", (50, 50))], "a.mp4", "0.00 to 0.12 s of 0.15 s, " * 3 + "25.0 dB")
+    assert card.width > 400 and np.ptp(np.asarray(card)[75:, -20:], axis=(0, 1)).all()
