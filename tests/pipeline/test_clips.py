@@ -4,8 +4,10 @@ import tarfile
 import threading
 import weakref
 import zipfile
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -386,6 +388,38 @@ def test_a_new_cache_gives_widescreen_video_the_sizes_that_wan_knows(tmp_path):
         assert json.loads(command("plan", tmp_path, "--model", model, "--frames", 5, "--json"))["buckets"] == {
             bucket: 1
         }
+
+
+def test_added_fields_follow_each_clip_and_a_new_clip_takes_only_its_videos(source, cache):
+    def values():
+        opened = lc.open(cache)
+        clips = (row for row in opened.table().to_pylist() if row["caption"] == "long")
+        return {opened[row["key"]].description()["frame_start"]: (row["own"], row["score"]) for row in clips}
+
+    encode(source, cache, frames=FRAMES, clips="chunk")
+    keys = lc.open(cache).table()["key"].to_pylist()
+    starts = [[lc.open(cache)[key].description().get("frame_start")] for key in keys]
+    lc.add_table(cache, pa.table({"key": keys, "own": starts}))
+    lc.add_table(cache, pa.table({"path": ["long.mkv", "middle.mkv"], "score": [7, 3]}))
+    for suffix in (".mkv", ".txt"):
+        (source / f"long{suffix}").rename(source / f"renamed{suffix}")
+    encode(source, cache)
+    expected = {start: ([start], 7) for start in (0, 9, 18)}
+    assert values() == expected
+
+    for kept, lost in (((".tar", ".idx"), 1), ((".tar",), 3)):
+        (tar,) = map(Path, lc.open(cache).shard_urls(bucket="64x64x9"))
+        for file in set(tar.parent.iterdir()) - set(map(tar.with_suffix, kept)):
+            file.unlink()
+        flip_bit(tar, tar.stat().st_size // 2)
+        mend(cache)
+        assert encode(source, cache).encoded == lost and values() == expected
+
+    summary = encode(source, cache, clips="uniform:3")
+    assert values() == {0: ([0], 7), 10: (None, 7), 21: (None, 7)}
+    assert [(gap.column, gap.count) for gap in summary.gaps] == [("own", 2)]
+    encode(source, cache, fps=12, clips="head")  # the same key, for other frames
+    assert values() == {0: (None, 7)}
 
 
 def test_clips_survive_merge_copy_and_repair(source, cache, tmp_path):

@@ -68,7 +68,7 @@ def next_fields(
         inheritance, groups = Inheritance(earlier, schema, damaged), _groups(earlier, schema)
         by_page = [np.concatenate([origins.pop(position) for position in page.shards]) for page in pages]
         staying = np.repeat(moves >= 0, previous.shards["count"]) if previous else None
-        dropped = _trace(storage, pages, by_page, inheritance, staying)
+        dropped = _trace(Fields(storage, pending, shards), pages, by_page, inheritance, staying)
         pages = [
             _with_added(storage, generation, page, inheritance.values(page_origins), groups)
             for page, page_origins in zip(pages, by_page, strict=True)
@@ -116,18 +116,18 @@ def _groups(earlier: Sequence[Fields], schema: pa.Schema) -> list[list[str]]:
 
 
 def _trace(
-    storage: Storage, pages: list[Page], origins: list[np.ndarray], inheritance: Inheritance, staying: np.ndarray | None
+    new: Fields, pages: list[Page], origins: list[np.ndarray], inheritance: Inheritance, staying: np.ndarray | None
 ) -> int:
     """Fill in each page's unknown origins, where there are any. Gives the number of samples that lost values."""
     unknown = [each == UNKNOWN for each in origins]
-    samples = identities(
-        read_parquet(storage, page.base.parquet, IDENTITY_COLUMNS, page.rows).filter(rows)
+    samples = [
+        identities(new, page, read_parquet(new.storage, page.base.parquet, IDENTITY_COLUMNS, page.rows), rows)
         for page, rows in zip(pages, unknown, strict=True)
         if rows.any()
-    )
-    if not len(samples):
+    ]
+    if not samples:
         return 0
-    traced, dropped = inheritance.trace(samples, staying)
+    traced, dropped = inheritance.trace(np.concatenate(samples), staying)
     for each, rows in zip(origins, unknown, strict=True):
         each[rows], traced = np.split(traced, [rows.sum()])
     return dropped

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from latentcache.cache.fields.added import read_added_blocks
-from latentcache.cache.fields.origins import UNKNOWN, UNMATCHED, find_origins
+from latentcache.cache.fields.origins import BY_VIDEO, UNKNOWN, UNMATCHED, find_origins
 from latentcache.cache.fields.store import Fields
 from latentcache.errors import UsageError
 from latentcache.grouping import split_by
@@ -34,11 +34,12 @@ def added_schema(earlier: Sequence[Fields], without: Collection[str] = ()) -> pa
 
 
 class Inheritance:
-    """An origin is a row of the earlier caches, laid end to end."""
+    """An origin is a row of the earlier caches, laid end to end. Then comes one for each video with new clips."""
 
     def __init__(self, earlier: Sequence[Fields], schema: pa.Schema, damaged: Collection[str]) -> None:
         self._earlier, self._schema, self._damaged = earlier, schema, damaged
         self._starts = np.cumsum([0, *map(len, earlier)])
+        self._shared = schema.empty_table()
         self._page_values = lru_cache(_HELD_PAGES)(self._read_page)
 
     def trace(self, samples: np.ndarray, staying: np.ndarray | None) -> tuple[np.ndarray, int]:
@@ -48,19 +49,25 @@ class Inheritance:
         """
         origins, replaced = np.full((2, len(samples)), UNKNOWN)
         signs = np.full(len(samples), UNMATCHED)
+        videos: dict[int, np.ndarray] = {}
         for cache, fields in enumerate(self._earlier):
             if fields.added:
                 found = find_origins(samples, fields, None if cache else staying, self._damaged)
                 surer, first = found.signs < signs, (replaced == UNKNOWN) & (found.replaced != UNKNOWN)
                 origins[surer], signs[surer] = self._starts[cache] + found.rows[surer], found.signs[surer]
                 replaced[first] = self._starts[cache] + found.replaced[first]
+                videos |= {self._starts[cache] + row: self._starts[cache] + rows for row, rows in found.videos.items()}
+        if (signs == BY_VIDEO).any():
+            firsts, numbers = np.unique(origins[signs == BY_VIDEO], return_inverse=True)
+            self._shared = self._agreed([videos[first] for first in firsts])
+            origins[signs == BY_VIDEO] = self._starts[-1] + numbers
         lost = self.values(replaced[(origins == UNKNOWN) & (replaced != UNKNOWN)])
         return origins, int(np.any([column.is_valid().to_numpy() for column in lost.columns], axis=0).sum())
 
     def values(self, origins: np.ndarray) -> pa.Table:
         """A row for each origin, of nulls for UNKNOWN."""
-        known, pieces = np.flatnonzero(origins != UNKNOWN), [self._schema.empty_table()]
-        order, count = np.zeros(len(origins), np.int64), 0
+        known, pieces = np.flatnonzero((origins != UNKNOWN) & (origins < self._starts[-1])), [self._shared]
+        order, count = origins - self._starts[-1], len(self._shared)
         for cache, samples in split_by(np.searchsorted(self._starts, origins[known], "right") - 1, known):
             pages, rows = self._earlier[cache].page_rows(origins[samples] - self._starts[cache])
             for page, members in split_by(pages, np.arange(len(samples))):
@@ -68,6 +75,16 @@ class Inheritance:
                 order[samples[members]] = count + np.arange(len(members))
                 count += len(members)
         return pa.concat_tables(pieces).take(pa.array(order, mask=origins == UNKNOWN))
+
+    def _agreed(self, videos: list[np.ndarray]) -> pa.Table:
+        """A row for each video. A value in which its clips differ is theirs and not the video's, and becomes null."""
+        values, counts = self.values(np.concatenate(videos)), list(map(len, videos))
+        firsts, columns = np.cumsum(counts) - counts, []
+        for column in values.columns:
+            held = column.to_pylist()
+            differs = [value != held[first] for value, first in zip(held, np.repeat(firsts, counts), strict=True)]
+            columns.append(column.take(pa.array(firsts, mask=np.logical_or.reduceat(differs, firsts))))
+        return pa.table(columns, schema=self._schema)
 
     def _read_page(self, cache: int, number: int) -> pa.Table:
         fields = self._earlier[cache]
