@@ -10,7 +10,7 @@ from latentcache.cache.reader import salvage_rows
 from latentcache.cache.tables import shard_of
 from latentcache.declarations import RunOptions
 from latentcache.errors import LatentCacheError
-from latentcache.hashing import NO_ID, IdLookup
+from latentcache.hashing import ID, NO_ID, IdLookup
 from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.donors import Donor
 from latentcache.pipeline.plan.latents import LatentColumn
@@ -67,9 +67,10 @@ def count_removed(previous: Cache, plan: Plan[LatentColumn]) -> int:
     resolutions = {subset.resolution for subset in previous.snapshot.subsets}
     keys_of_names = np.concatenate([sample_keys(names, resolution) for resolution in resolutions])
     is_nameless = IdLookup(keys_of_names).find(old_keys) < 0
-    if previous.snapshot.frame_factor:  # and a video that stays is one for all its clips
-        contents = IdLookup(table.catalogue.rows["content"][table.live_items()])
-        is_nameless &= np.concatenate([~_is_later_clip_of(rows, contents) for rows in old])
+    if previous.snapshot.frame_factor:  # and a video whose name or bytes stay is one for all its clips
+        contents, starts = map(np.concatenate, zip(*map(_contents_and_starts, old), strict=True))
+        staying = np.concatenate([table.catalogue.rows["content"][table.live_items()], contents[~is_nameless]])
+        is_nameless &= (starts == 0) | (IdLookup(staying).find(contents) < 0)
     nameless = old_latents[is_nameless]
     removed = int((IdLookup(table.tensor_ids[table.live, 0]).find(nameless) < 0).sum()) if len(nameless) else 0
     # Samples that are lost with both their files can only be counted against the successors that are left over.
@@ -78,10 +79,10 @@ def count_removed(previous: Cache, plan: Plan[LatentColumn]) -> int:
     return removed + max(0, unknown - max(0, left_over))
 
 
-def _is_later_clip_of(rows: np.ndarray, contents: IdLookup) -> np.ndarray:
+def _contents_and_starts(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if "frame_start" not in (rows.dtype.names or ()):  # an index of version 1
-        return np.zeros(len(rows), bool)
-    return (rows["frame_start"] > 0) & (contents.find(rows["content"]) >= 0)
+        return np.zeros(len(rows), ID), np.zeros(len(rows))
+    return rows["content"], rows["frame_start"]
 
 
 def _known_rows(previous: Cache, shard: Shard, donors: dict[str, Donor]) -> np.ndarray:

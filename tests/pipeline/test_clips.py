@@ -151,6 +151,16 @@ def test_only_clips_that_no_donor_has_are_encoded(source, cache, tmp_path):
     assert_fresh(source, cache, frames=(1, 5), fps=8)
 
 
+def test_an_edited_video_succeeds_all_its_clips_and_a_deleted_one_removes_them(source, cache):
+    encode(source, cache, frames=(1, 3), clips="chunk")
+    write_video(source / "long.mkv", 30, first=1)
+    summary = encode(source, cache)
+    assert (summary.encoded, summary.removed) == (10, 0)
+    (source / "long.mkv").unlink()
+    with pytest.raises(lc.LatentCacheError, match="remove 10 of the 15"):
+        encode(source, cache)
+
+
 def test_the_memo_spares_reading_a_video_at_another_rate(source, cache, monkeypatch):
     settle()
     encode(source, cache, frames=FRAMES)
