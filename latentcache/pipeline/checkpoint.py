@@ -28,7 +28,10 @@ def with_its_model(given: dict[str, Any], stored: Mapping[str, Any]) -> dict[str
     if not isinstance(checkpoint, str | os.PathLike):
         raise UsageError("checkpoint must be a file. A loaded pipeline's parts go in vae= and text_encoder=.")
     place = locate(checkpoint, _OPTION)
-    found = SingleFile(place).family if is_single_file(place) else None
+    file = SingleFile(place) if is_single_file(place) else None
+    found = file.family if file else None
+    if file and file.tensors and all("lora" in name or name.endswith(".alpha") for name in file.tensors):
+        raise UsageError(f"{place.location} is a LoRA. Give --checkpoint the whole model that it was trained on.")
     model = given["model"] or stored.get("model")
     if found and not (model and _takes(get_family(model), get_family(found))):
         if given["model"]:
@@ -91,8 +94,7 @@ def _require_model(family: Family, checkpoint: str) -> None:
     place = locate(checkpoint, _OPTION)
     if not (is_single_file(place) and SingleFile(place).family) and not _has_encoders(family, checkpoint):
         raise LatentCacheError(
-            f"{checkpoint} holds no denoiser, VAE or text encoder of {family.name}. "
-            "Give --checkpoint a whole model; for a LoRA, the one that it was trained on."
+            f"{checkpoint} holds no denoiser, VAE or text encoder of {family.name}. Give --checkpoint a whole model."
         )
 
 

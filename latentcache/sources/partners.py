@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,15 +12,17 @@ from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.custom import checked_item, checked_unit
 from latentcache.sources.discovery.auxiliary import LABELS
 from latentcache.sources.discovery.entries import PARTNER_FILES, PARTNER_WORDS, joined
-from latentcache.sources.discovery.folders import FolderSource
+from latentcache.sources.discovery.folders import FolderSource, TreeSource
 from latentcache.sources.discovery.partner_folders import Partners
 from latentcache.sources.files.names import normal, split_extension
 from latentcache.sources.files.packed import PackedMap
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.endings import endings
+from latentcache.sources.trainers.source import DatasetFileSource
 
 logger = logging.getLogger(__name__)
 
+_UNPACK = "a table outside an archive gives only captions and metadata, so unpack the archives"
 _TEXT_KEYS = frozenset(["caption_file", "json_file", "cls_file", "caption", "metadata", "tables", "listed_only"])
 
 
@@ -42,6 +44,9 @@ class CompletedSource(Source):
 
     def subfolders(self, folder: str) -> list[str]:
         return self._source.subfolders(folder) if isinstance(self._source, FolderSource) else []
+
+    def unmatched_rows(self, names: Callable[[], Iterable[str]]) -> Iterable[Item]:
+        return self._source.unmatched_rows(names) if isinstance(self._source, TreeSource | DatasetFileSource) else ()
 
     def _units(self) -> Iterator[Unit]:
         units = self._source.units()
@@ -118,7 +123,9 @@ class CompletedSource(Source):
                 if role in self._partners:
                     changes[role] = self._partners[role].file(self._labels, detail.get(f"{role}_as", item.name))
                 elif self._names[role] != LABELS["mask"]:  # in OneTrainer, an image without one counts in full
-                    raise BadInputError(f"it has no {PARTNER_WORDS[role]} under the name {self._names[role]}")
+                    problem = f"it has no {PARTNER_WORDS[role]} under the name {self._names[role]}"
+                    is_named = "tables" in detail and item.metadata.get(self._names[role])
+                    raise BadInputError(joined(problem, _UNPACK if is_named else None))
         except BadInputError as error:
             changes["problem"] = str(error)
         return dataclasses.replace(item, **changes) if changes else item
@@ -141,6 +148,11 @@ def is_custom(source: Source) -> bool:
 def subfolders(source: Source, folder: str) -> list[str]:
     """The folders in one of a source's own, where it can list them without regard to their images."""
     return source.subfolders(folder) if isinstance(source, CompletedSource) else []
+
+
+def unmatched_rows(source: Source, names: Callable[[], Iterable[str]]) -> Iterable[Item]:
+    """The skips that show only once a source's archives are read. `names` gives those of all its items."""
+    return source.unmatched_rows(names) if isinstance(source, CompletedSource) else ()
 
 
 def without_image(source: Source, unit: Unit) -> Unit | None:

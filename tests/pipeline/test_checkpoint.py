@@ -269,13 +269,15 @@ def test_files_that_are_not_what_they_should_be(tuned, published, encode, tmp_pa
     tensors = whole_checkpoint(tuned)
     file = save(tmp_path / "tuned.safetensors", tensors)
     lora = save(tmp_path / "lora.safetensors", {"lora_unet_a.lora_up.weight": torch.ones(1)})
+    other = save(tmp_path / "upscaler.safetensors", {"conv.weight": torch.ones(1)})
     holed = save(tmp_path / "holed.safetensors", {n: t for n, t in tensors.items() if "ln_final.bias" not in n})
     (tmp_path / "cut.safetensors").write_bytes(file.read_bytes()[:-1])
     (tmp_path / "model.gguf").write_bytes(b"GGUF\3\0\0\0" + bytes(99))
     for options, message in [
         ({"checkpoint": file, "model": "flux1"}, "checkpoint of sdxl, not of flux1"),
-        ({"checkpoint": lora}, "Name that with --model"),
-        ({"checkpoint": lora, "model": "sdxl"}, "holds no denoiser, VAE or text encoder"),
+        ({"checkpoint": lora}, "is a LoRA. Give --checkpoint the whole model"),
+        ({"checkpoint": other}, "Name that with --model"),
+        ({"checkpoint": other, "model": "sdxl"}, "holds no denoiser, VAE or text encoder"),
         ({"checkpoint": file, "text_encoder": lora}, "lora.safetensors holds no text encoder"),
         ({"checkpoint": holed}, "holed.safetensors has no tensor .*final_layer_norm.bias"),
         ({"checkpoint": tmp_path / "cut.safetensors"}, "cut short. Check --checkpoint"),

@@ -159,7 +159,8 @@ class Catalogue:
 
     def finish(self) -> None:
         """Put the added rows in the order of their units."""
-        units = np.concatenate([self.units, *(units for _, units in self._added)])
+        self._added.insert(0, (self.rows, self.units))
+        units = np.concatenate([units for _, units in self._added])
         order = np.argsort(units, kind="stable")
         destinations = np.argsort(order)
         self.rows, self.units = np.empty(len(units), ROWS), units[order]
@@ -196,6 +197,12 @@ class Catalogue:
     def name(self, position: int) -> str:
         """An item's name, after its source's label where there are several sources."""
         return self._labelled(position, self.text(position).name)
+
+    def names(self, source: int) -> Iterator[str]:
+        """Those of one source's items, without its label."""
+        is_own = self.row_sources == source
+        for positions in self.stretches():
+            yield from map(ItemText.name_in, self.records(positions[is_own[positions]]))
 
     def problems(self) -> Iterator[tuple[str, str]]:
         """The name of each item that cannot be used, and the reason."""

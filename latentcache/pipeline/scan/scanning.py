@@ -31,7 +31,7 @@ from latentcache.signals import stop_on_signals
 from latentcache.sizes import Size
 from latentcache.sources import FROM_ITEMS, Item, SourceOptions, Unit
 from latentcache.sources.original_size import stated_size
-from latentcache.sources.partners import without_image
+from latentcache.sources.partners import unmatched_rows, without_image
 
 _ROWS_PER_TASK = 1024
 _GROWTH = 8  # the most by which a task may outgrow the last
@@ -67,12 +67,23 @@ def scan(job: Job, executors: Executors, memo: Memo | None = None, rehash: bool 
 
     read(np.flatnonzero(unread), catalogue.add, text_first=where is not None)
     catalogue.finish()
+    _add_unmatched_rows(catalogue, job)
     if job.options.labels:
         classify(catalogue)
     if where:
         catalogue.left_out = where.left_out(catalogue)
         read(catalogue.units[catalogue.unread & ~catalogue.left_out], catalogue.replace, text_first=False)
     return catalogue
+
+
+def _add_unmatched_rows(catalogue: Catalogue, job: Job) -> None:
+    """They follow their source's last unit, but not under its id: the memo must never give them back."""
+    for number, source in enumerate(job.sources):
+        items = unmatched_rows(source, partial(catalogue.names, number))
+        chunk = _chunk(_ScannedItem(NO_ID.tobytes(), source.label, item, job) for item in items)
+        if len(chunk.rows):
+            catalogue.add(chunk, np.full(len(chunk.rows), catalogue.unit_list.last_of(number)))
+            catalogue.finish()
 
 
 def _read(

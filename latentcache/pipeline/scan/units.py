@@ -52,6 +52,9 @@ class UnitList:
     def source(self, position: int) -> int:
         return bisect_right(self._source_ends, position)
 
+    def last_of(self, source: int) -> int:
+        return self._source_ends[source] - 1
+
     def unit(self, position: int) -> Unit:
         start, stop = self._offsets[position : position + 2].tolist()
         return Unit._make(json.loads(self._spill.read_one(start, stop - start)))

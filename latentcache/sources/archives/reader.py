@@ -15,12 +15,13 @@ from latentcache.sources.archives.tree import ArchiveTree
 from latentcache.sources.archives.zips import Zip
 from latentcache.sources.base import Item
 from latentcache.sources.discovery.caption_tables import LoadedTables
-from latentcache.sources.discovery.describing import captioned_from
+from latentcache.sources.discovery.describing import captioned_from, named_beside_member
 from latentcache.sources.discovery.entries import Entry, blank_item, passed_over, read_entry
 from latentcache.sources.discovery.sidecars import Sidecars
 from latentcache.sources.files.names import NO_FRAMES, is_image, is_video, join, printable
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
+from latentcache.sources.tables.endings import unpacked
 from latentcache.storage.lazy import LazyFile
 
 _PLACE = ("subset", "repeats", "validation", "is_reg", "class_words", "warning", "hint")
@@ -101,12 +102,20 @@ class ArchiveReader:
         only_listed = self._entry.get("listed_only")
         if "tables" not in self._entry or "problem" in entry:
             return None if only_listed else entry
+        full = join(self._entry["path"], entry["path"])
         for path, folder in self._entry["tables"] if only_listed or "caption_file" not in entry else ():
             table = self._tables.get(path, folder)
-            row = None if table is None else table.resembling(join(self._entry["path"], entry["path"]), take=False)
+            row = None if table is None else table.resembling(full, take=False)
             if table is not None and row and "caption" not in entry and (only_listed or "caption" in row):
                 text = cast(Entry, {key: value for key, value in row.items() if key in _TEXT})
                 return captioned_from(table, entry, text)
+            if (
+                table is not None
+                and not only_listed
+                and not row
+                and (reason := named_beside_member(table, *unpacked(full)))
+            ):
+                return passed_over(entry["path"], reason)
         return None if only_listed else entry
 
     def _is_needed(self, path: str) -> bool:

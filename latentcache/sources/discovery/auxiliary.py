@@ -1,6 +1,7 @@
 """Pictures that lie in a dataset and are not to be trained on: masks, control images, previews and illustrations."""
 
 import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from urllib.parse import unquote
@@ -8,6 +9,7 @@ from urllib.parse import unquote
 from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.sources.discovery.entries import Entry, passed_over
+from latentcache.sources.discovery.sidecars import Sidecars
 from latentcache.sources.files.names import is_image, is_media, join, printable, split_extension
 from latentcache.sources.files.trees import FolderListing, Tree
 from latentcache.sources.options import SourceOptions
@@ -19,8 +21,13 @@ _SURE_FOLDERS = {
     CONTROLS: "ai-toolkit's _controls are no samples; --pairs with their kind, such as depth, stores them",
     "conditioning_images": "conditioning_images are no samples; --pairs with that folder stores them",
 }
-_PARTNER_FOLDER = re.compile(r"masks?|controls?|cond(itioning)?|depth|canny", re.IGNORECASE)
-_IMAGE_FOLDER = re.compile(r"images?|imgs?|targets?", re.IGNORECASE)
+_PARTNER_FOLDER = re.compile(
+    r"(?:(?:images?|data(?:set)?|train)[-_])?(?:masks?|controls?|cond(?:itioning)?|depth|canny)(?:[-_]?(?:images?|imgs?|maps?))?",
+    re.IGNORECASE,
+)
+_SUFFIXED = re.compile(r"(.+)[-_.](mask|depth|canny)", re.IGNORECASE)
+IMAGE_FOLDER = re.compile(r"images?|imgs?|targets?|dataset", re.IGNORECASE)
+_LEVELS = 2  # of subfolders, in which names are compared
 _PREVIEW = re.compile(
     r"""(?:.*/)?samples?/(?:.*/)?(?:
           (?:.*_)?(?:e\d{6}_\d\d | \d{14}_\d{6}_\d\d | \d{6}_\d\d_\d{14})(?:_\d+)*  # kohya and musubi-tuner
@@ -45,13 +52,18 @@ class Auxiliaries:
             return passed_over(entry["path"], reason)
         return {**entry, "warning": f"pictures were taken that --conventions would leave out: {reason}"}
 
-    def file(self, entry: Entry) -> str | None:
+    def file(self, entry: Entry, sidecars: Sidecars) -> str | None:
         path = entry["path"]
         for role, label in LABELS.items() if "label." in path else ():
             if split_extension(path)[0].endswith(f"-{label}"):
                 return f"OneTrainer's -{label} files are no samples; --{role}s {label} stores them"
         if "caption_file" in entry or "json_file" in entry:
             return None
+        suffixed = None if self._options.image_column else _SUFFIXED.fullmatch(_stem(path))
+        if suffixed and sidecars.has_image(suffixed[1]):
+            kind = suffixed[2].lower()
+            flag = "--masks" if kind == "mask" else "--pairs"
+            return f"files such as a_{kind}.png beside their images are no samples; {flag} {kind} stores them"
         if "sample" in path and _PREVIEW.fullmatch(path):
             return "a trainer's previews are no samples; to train on them, give their folder as a source"
         if path in self._shown and self._only_illustrations(path.rpartition("/")[0]):
@@ -65,12 +77,22 @@ class Auxiliaries:
         if not _PARTNER_FOLDER.fullmatch(name):
             return None
         with suppress(BadInputError):
-            own, originals = self._tree.listing(join(parent, name)).files, _stems(around.files)
-            for neighbour in filter(_IMAGE_FOLDER.fullmatch, around.folders):
-                originals |= _stems(self._tree.listing(join(parent, neighbour)).files)
-            if own and _stems(own) <= originals and not any(file.endswith(".txt") for file in own):
+            own, originals = list(self._names_in(join(parent, name))), _stems(around.files)
+            mirrored = self._tree.listing(join(parent, name)).folders
+            for neighbour in around.folders:
+                if neighbour != name and (IMAGE_FOLDER.fullmatch(neighbour) or neighbour in mirrored):
+                    originals |= _stems(self._names_in(join(parent, neighbour)))
+            stems = {suffixed[1] if (suffixed := _SUFFIXED.fullmatch(stem)) else stem for stem in _stems(own)}
+            # A few may have outlived their images.
+            if 2 * len(stems & originals) > len(stems) and not any(file.endswith(".txt") for file in own):
                 return f"the folder {name} repeats the images' names; --masks or --pairs with that folder stores it"
         return None
+
+    def _names_in(self, folder: str, levels: int = _LEVELS) -> Iterator[str]:
+        files, folders = self._tree.listing(folder)
+        yield from files
+        for name in folders if levels else ():
+            yield from self._names_in(join(folder, name), levels - 1)
 
     @cached_property
     def _shown(self) -> set[str]:
@@ -90,5 +112,9 @@ class Auxiliaries:
         return self._illustrated[folder]
 
 
-def _stems(names: list[str]) -> set[str]:
-    return {split_extension(name)[0] for name in names if is_media(name)}
+def _stem(path: str) -> str:
+    return split_extension(path.rpartition("/")[2])[0]
+
+
+def _stems(names: Iterable[str]) -> set[str]:
+    return {_stem(name) for name in names if is_media(name)}

@@ -7,8 +7,9 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 
 from latentcache.errors import BadInputError, LatentCacheError, UsageError
+from latentcache.sources.discovery.auxiliary import IMAGE_FOLDER
 from latentcache.sources.discovery.sidecars import Sidecars
-from latentcache.sources.files.names import is_table, join, split_extension, split_of
+from latentcache.sources.files.names import is_media, is_table, join, split_extension, split_of
 from latentcache.sources.files.trees import FolderListing, Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.embedded import holds_images
@@ -21,6 +22,7 @@ _LIKELY = re.compile(
 _BOOKKEEPING = re.compile(
     r"(?:dataset_(?:infos?|dict)|state|config|.*_stats|.*_cache)\.json|\d+\.parquet", re.IGNORECASE
 )
+_OF_CAPTIONS = re.compile(r"(?:captions?|prompts?)(?:\..*)?", re.IGNORECASE)
 _WORD = re.compile(r"[a-z]+")
 _TABLE_FOLDERS = ("annotations", "data")
 
@@ -73,6 +75,26 @@ class TablesAround:
     def tables(self) -> list[Table]:
         loaded = LoadedTables(self._tree, self._options)
         return [table for path in self.likely if (table := loaded.get(path, self.folder)) is not None]
+
+    @cached_property
+    def unread(self) -> list[str]:
+        """Other files and folders that are named for captions, such as a spreadsheet."""
+        names = filter(_OF_CAPTIONS.fullmatch, sorted(self._listing.files + self._listing.folders))
+        return [join(self.folder, name) for name in names if not is_media(name)]
+
+    def caption_file(self, image: str) -> str | None:
+        """`captions/a.txt`, for `a.jpg` or `images/a.jpg`."""
+        for folder in self._caption_folders:
+            stem = split_extension(image.removeprefix(join(self.folder, "")))[0]
+            top, _, rest = stem.partition("/")
+            for name in (stem, rest) if rest and IMAGE_FOLDER.fullmatch(top) else (stem,):
+                if self._tree.is_file(path := join(folder, name + (self._options.caption_ext or ".txt"))):
+                    return path
+        return None
+
+    @cached_property
+    def _caption_folders(self) -> list[str]:
+        return [join(self.folder, name) for name in sorted(filter(_OF_CAPTIONS.fullmatch, self._listing.folders))]
 
     def _in(self, folder: str, files: list[str]) -> Iterator[str]:
         names = [name for name in files if name.lower().endswith(TABLES) or name.lower() == CAPTIONS_TXT]

@@ -1,6 +1,6 @@
 """Settles what an image is from the tables of the folders above it: listed, captioned, auxiliary, or none of these."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from latentcache.sources.discovery.auxiliary import CONTROLS, Auxiliaries
@@ -16,6 +16,7 @@ from latentcache.sources.tables.metadata import Table
 
 UNLISTED = "not listed in the metadata file"
 _BY_ENDING = "the rows' paths lead nowhere, so files whose paths end alike were taken"
+_CONTESTED = "a row's path fits several images and went to the first, perhaps wrongly; give the rows their folders"
 _NAMED = 3  # of the files that may hold captions
 _TABLES_OF_AN_ARCHIVE = 8
 
@@ -54,13 +55,18 @@ class Describer:
         if self._partner_columns and path.split("/")[-2:-1] == [CONTROLS]:
             return None
         entry = sidecars.attach({**place, "path": path})
+        if not ("caption_file" in entry or self.defining) and self._reads_tables and self._options.conventions:
+            self._from_caption_folder(entry)
         tables = self.defining or (() if "caption_file" in entry else self._caption_tables(path))
         column = None
-        if tables and not any(path in table for table in tables):
+        is_listed = any(path in table for table in tables)
+        if not is_listed:
             column = next(filter(None, (table.column_naming(path) for table in tables)), None)
         if column and simplified(column) in self._partner_columns:
             return None
-        reason = _named_beside(column) if column else aside or self._auxiliaries.file(entry)
+        reason = _named_beside(column) if column else aside
+        if not (reason or is_listed):
+            reason = self._auxiliaries.file(entry, sidecars)
         if self.defining and not (reason and self._options.conventions):
             return self._unlisted(entry)
         if reason:
@@ -71,7 +77,7 @@ class Describer:
             row = table.take(path) if path in table else table.resembling(path, take=True)
             if row and "caption" in row:
                 return self._held_out(captioned_from(table, entry, row), table)
-        return self._without_caption(entry, sidecars)
+        return self._without_caption(_contested(entry, tables), sidecars)
 
     def archive(self, entry: Entry) -> Entry:
         """Its members are known only when it is read, so it is told which tables to ask then."""
@@ -87,6 +93,12 @@ class Describer:
             entry["hint"] = hint
         return entry
 
+    def _from_caption_folder(self, entry: Entry) -> None:
+        for around in self._around:
+            if found := around.caption_file(entry["path"]):
+                entry["caption_file"] = found
+                return
+
     def _caption_tables(self, path: str) -> list[Table]:
         tables = (table for around in self._around for table in around.tables) if self._reads_tables else ()
         return [table for table in tables if path in table or same_split(table.path, path)]
@@ -95,7 +107,8 @@ class Describer:
         table = self.defining[-1]
         row = table.resembling(entry["path"], take=True) if self._options.conventions and not table.found else None
         if row is None:
-            return {**entry, "problem": UNLISTED}
+            is_contested = self._options.conventions and not table.found and table.is_contested(entry["path"])
+            return {**entry, "problem": _CONTESTED if is_contested else UNLISTED}
         return {**entry, **row, "warning": joined(entry.get("warning"), _BY_ENDING)}
 
     def _held_out(self, entry: Entry, table: Table) -> Entry:
@@ -119,15 +132,27 @@ class Describer:
     def _hint(self) -> str | None:
         paths = [path for around in self._around for path in around.candidates[: _NAMED + 1]]
         if not paths:
-            return None
+            unread = next((path for around in self._around for path in around.unread), None)
+            return unread and f"{printable(unread)} may hold some; put them in a metadata.csv, or beside each image"
         named = ", ".join(map(printable, paths[:_NAMED])) + (" and others" if len(paths) > _NAMED else "")
         remedy = "give the right one as the source" + ("" if self._options.conventions else ", or pass --conventions")
         return f"{named} may hold some; {remedy}"
 
 
+def _contested(entry: Entry, tables: Iterable[Table]) -> Entry:
+    is_contested = any(table.is_contested(entry["path"]) for table in tables)
+    return {**entry, "warning": joined(entry.get("warning"), _CONTESTED)} if is_contested else entry
+
+
 def captioned_from(table: Table, entry: Entry, row: Entry) -> Entry:
     note = f"captions were taken from {printable(table.path)}"
     return {**entry, **row, "warning": joined(entry.get("warning"), note, row.get("warning"))}
+
+
+def named_beside_member(table: Table, *paths: str) -> str | None:
+    """Why a member of an archive is no sample, given where it would lie if it were unpacked."""
+    column = next(filter(None, map(table.column_naming, paths)), None)
+    return column and f"the files in the column {column} are no samples; once unpacked, --pairs or --masks stores them"
 
 
 def _named_beside(column: str) -> str:

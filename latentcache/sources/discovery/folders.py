@@ -4,7 +4,7 @@ import logging
 import os
 import posixpath
 from abc import abstractmethod
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
@@ -37,12 +37,13 @@ class TreeSource(Source):
         self.tree, self.options = tree, options
         self.lone_file: str | None = None  # an archive that is the whole source, and so no part of its items' names
         self._tables = LoadedTables(tree, options, _TABLES_KEPT)
+        self._packed: list[str] = []  # the metadata files whose missing files may lie in archives
 
     @abstractmethod
     def entries(self) -> Iterator[Entry]: ...
 
     def units(self) -> Iterator[Unit]:
-        self._tables = LoadedTables(self.tree, self.options, _TABLES_KEPT)
+        self._tables, self._packed = LoadedTables(self.tree, self.options, _TABLES_KEPT), []
         for entry in self.entries():
             if "container" in entry:
                 yield from self._parts(entry)
@@ -69,6 +70,12 @@ class TreeSource(Source):
                 yield from read_arrow(self.tree, entry, self.options)
         except BadInputError as error:
             yield blank_item({**entry, "problem": str(error)}, unit.name)
+
+    def unmatched_rows(self, names: Callable[[], Iterable[str]]) -> Iterator[Item]:
+        """Once all its items' names are known, the rows whose files lie in none of the archives either."""
+        for path in self._packed:
+            table = LoadedTables(self.tree, self.options).get(path, path.rpartition("/")[0])
+            yield from (blank_item(row, row["path"]) for row in (() if table is None else table.unmatched(names())))
 
     def _parts(self, entry: Entry) -> Iterator[Unit]:
         """Zips and parquet files can be read from anywhere, so large ones are shared out. Listing opens none."""
@@ -107,7 +114,7 @@ class FolderSource(TreeSource):
 
     def entries(self) -> Iterator[Entry]:
         chosen = None if self._patterns is None else matches(self.tree, self._patterns)
-        return Walk(self.tree, self.options, chosen, self._ignored).entries({})
+        return Walk(self.tree, self.options, chosen, self._ignored, self._packed).entries({})
 
     def subfolders(self, folder: str) -> list[str]:
         """Those directly in a folder that are part of the dataset, with or without images. A pattern tells none."""
@@ -134,11 +141,12 @@ class TableSource(TreeSource):
         if not table.found and (start := self._start_of(table)):
             table = self._load(start)
         archives = self._archives() if not table.found and table.lost else []
+        self._packed += [self._name] if archives else []
         yield from archives
         sidecars = cache(lambda folder: Sidecars(self.tree.listing(folder).files, self.options))
         wants_files = self.options.caption_ext or self.options.partner_names
         for entry in table.rest():
-            if archives and "metadata" in entry:
+            if archives and table.awaits_file(entry):
                 continue
             if "problem" in entry or (entry.get("caption") and not wants_files):
                 yield entry

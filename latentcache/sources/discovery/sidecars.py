@@ -79,7 +79,10 @@ class Sidecars:
         return {*images, *(split_extension(name)[0] for name in images)}
 
     def is_sidecar(self, name: str) -> bool:
-        return normal(split_extension(name)[0]) in self._starts
+        return self.has_image(split_extension(name)[0])
+
+    def has_image(self, stem: str) -> bool:
+        return normal(stem) in self._starts
 
     def _caption_file(self, entry: Entry, name: str, stem: str, extension: str) -> str | None:
         short, long = self._spelled(stem, extension), self._spelled(name, extension)

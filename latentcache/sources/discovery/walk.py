@@ -38,12 +38,20 @@ _TRAINERS_WORDS = (b"datasets.subsets", b"_directory", b"_jsonl_file", b"[[direc
 
 
 class Walk:
-    """One pass over a tree. `chosen` narrows it to some files and folders, and `ignored` holds full locations."""
+    """One pass over a tree. `chosen` narrows it to some files and folders, and `ignored` holds full locations.
+
+    `packed` gains the metadata files whose missing files may lie in archives. Those rows are then not yielded.
+    """
 
     def __init__(
-        self, tree: Tree, options: SourceOptions, chosen: Collection[str] | None = None, ignored: Collection[str] = ()
+        self,
+        tree: Tree,
+        options: SourceOptions,
+        chosen: Collection[str] | None = None,
+        ignored: Collection[str] = (),
+        packed: list[str] | None = None,
     ) -> None:
-        self._tree, self._options, self._ignored = tree, options, ignored
+        self._tree, self._options, self._ignored, self._packed = tree, options, ignored, packed
         self._chosen = None if chosen is None else set(chosen)
         self._on_the_way = {path[:end] for path in chosen or () for end in range(len(path)) if path[end] == "/"}
         self._links: set[str] = set()
@@ -100,8 +108,16 @@ class Walk:
             yield from self._files(folder, files, listing, place, aside)
             yield from self._subfolders(folder, folders, listing, place, whole, aside)
         if table is not None and whole:
-            packed = self._options.conventions and not table.found and self._archives > archives_before
-            yield from (place | entry for entry in table.rest() if not (packed and "metadata" in entry))
+            rest = table.rest()
+            if (
+                self._packed is not None
+                and self._options.conventions
+                and table.lost
+                and self._archives > archives_before
+            ):
+                self._packed.append(table.path)
+                rest = (entry for entry in rest if not table.awaits_file(entry))
+            yield from (place | entry for entry in rest)
 
     def _subfolders(
         self, folder: str, names: list[str], listing: FolderListing, place: Entry, whole: bool, aside: str | None

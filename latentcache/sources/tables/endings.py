@@ -24,16 +24,25 @@ class PathEndings:
     def find(self, path: str) -> str | None:
         """The row that shares the longest ending. An archive counts as a folder of its name, or as none."""
         path = _simple(path)
-        in_folder, unpacked = _ARCHIVE.sub(r"\1/", path), _ARCHIVE.sub("", path)
-        for ending in sorted({*endings(in_folder), *endings(unpacked)}, key=lambda each: (-len(each), each)):
+        in_folder, in_place = unpacked(path)
+        for ending in sorted({*endings(in_folder), *endings(in_place)}, key=lambda each: (-len(each), each)):
             if row := self._rows.get(ending) or self._rows.get(split_extension(ending)[0]):
                 return row
         namesakes = self._by_name.get(path.rpartition("/")[2], [])
-        for ending in (in_folder, unpacked) if len(namesakes) <= _MOST_NAMESAKES else ():
+        for ending in (in_folder, in_place) if len(namesakes) <= _MOST_NAMESAKES else ():
             longer = [key for key in namesakes if key.endswith(f"/{ending}")]
             if len(longer) == 1:
                 return self._rows[longer[0]]
         return None
+
+
+def in_archive(path: str) -> bool:
+    return _ARCHIVE.search(path.lower()) is not None
+
+
+def unpacked(path: str) -> tuple[str, str]:
+    """Where a member would lie if its archive were unpacked into a folder of its name, or where it lies."""
+    return _ARCHIVE.sub(r"\1/", path), _ARCHIVE.sub("", path)
 
 
 def endings(path: str) -> list[str]:

@@ -1,12 +1,12 @@
 """Metadata files, whose rows say which images make up a dataset: Hugging Face's and kohya's."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from latentcache.errors import BadInputError, UsageError
 from latentcache.sources.discovery.entries import PARTNER_FILES, Entry, joined
-from latentcache.sources.files.names import NO_FRAMES, is_media, is_video, printable
+from latentcache.sources.files.names import NO_FRAMES, is_media, is_video, join, printable
 from latentcache.sources.files.trees import Tree
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import (
@@ -22,7 +22,7 @@ from latentcache.sources.tables.columns import (
     simplified,
 )
 from latentcache.sources.tables.csv_rows import as_number
-from latentcache.sources.tables.endings import PathEndings
+from latentcache.sources.tables.endings import PathEndings, in_archive
 from latentcache.sources.tables.paths import RowPaths
 from latentcache.sources.tables.rows import RowReader
 
@@ -44,6 +44,7 @@ class Table:
         self.lost: list[str] = []  # the names in the other rows
         self._entries: dict[str, str] = {}
         self._endings = PathEndings()
+        self._lost_paths: set[str] = set()
         self._other_columns: dict[str, str] = {}  # by the path that they name
 
     def load(self, tree: Tree, path: str, folder: str, start: str = "") -> None:
@@ -87,6 +88,22 @@ class Table:
             return {**entry, "path": path}
         del entry["problem"]
         return {**entry, "path": path}
+
+    def is_contested(self, path: str) -> bool:
+        """Whether the row that resembles this file went to another."""
+        row = self._endings.find(path.removeprefix(f"{self._folder}/"))
+        return row is not None and row not in self._entries
+
+    def awaits_file(self, entry: Entry) -> bool:
+        """Whether a row lacks nothing but its file."""
+        return "metadata" in entry and entry["path"] in self._lost_paths
+
+    def unmatched(self, paths: Iterable[str]) -> Iterator[Entry]:
+        """The rows that lack nothing but their files, and resemble none of these."""
+        for path in paths:
+            if path.startswith(join(self._folder, "")) and (in_archive(path) or not self.found):
+                self.resembling(path, take=True)
+        return filter(self.awaits_file, self.rest())
 
     def column_naming(self, path: str) -> str | None:
         """The column in which a file is named beside a row's own image."""
@@ -182,6 +199,7 @@ class Table:
             moved = self.paths.moved(name, self._folder) if self._options.conventions else None
             if moved is None:
                 self.lost.append(name)
+                self._lost_paths.add(entry["path"])
                 self._endings.add(entry["path"].removeprefix(f"{self._folder}/"), entry["path"])
                 return {**entry, "problem": str(error)}
             entry = {"path": moved, "warning": _MOVED}

@@ -88,7 +88,12 @@ class DatasetFile:
             if os.path.exists(candidate):
                 return os.path.abspath(candidate).replace(os.sep, "/")
         is_relative = beside != os.path.expanduser(path) and path[1:3] != ":/"
-        raise BadInputError(f"{path!r} does not exist" + ", beside it or in the working folder" * is_relative)
+        rest = (
+            ", beside it or in the working folder"
+            if is_relative
+            else "; give its path on this machine, or from the file's folder"
+        )
+        raise BadInputError(f"{path!r} does not exist{rest}")
 
     def _named_text(self, path: str) -> str:
         return tidy(self._text(*self.file(path), what=repr(path)))

@@ -25,6 +25,7 @@ class Setting(NamedTuple):
 @dataclass(frozen=True)
 class CaptionRule:
     extension: str | None = None
+    sole_table: str | None = None  # a folder that has this file takes no caption from caption files
     preferred: str | None = None  # without an extension: the one that comes first
     fallback: str | None = None  # for an image without a caption file
     from_file_name: bool = False

@@ -46,7 +46,7 @@ def _subset(keys: Keys) -> DescribedSubset:
         folder=keys.get("path", str),
         packed=True,
         repeats=keys.repeats("num_repeats", float),
-        captions=CaptionRule(".txt", prefix=prefix, required=required),
+        captions=CaptionRule(".txt", sole_table="captions.json", prefix=prefix, required=required),
         partners={role: Setting(key, keys.get(key, str)) for role, key in _PARTNERS.items() if key in keys},
         settings=keys.settings,
         unapplied=keys.unapplied,

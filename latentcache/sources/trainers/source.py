@@ -3,7 +3,8 @@
 import dataclasses
 import posixpath
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import partial
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -65,6 +66,14 @@ class DatasetFileSource(Source):
         ):
             item.name, item.subset = join(name, item.name.lstrip("/")), name
             yield item
+
+    def unmatched_rows(self, names: Callable[[], Iterable[str]]) -> Iterator[Item]:
+        def below(subset: str) -> Iterator[str]:
+            return (name.removeprefix(f"{subset}/") for name in names() if name.startswith(f"{subset}/"))
+
+        for name, source, _ in self.subsets:
+            for item in source.unmatched_rows(partial(below, name)):
+                yield dataclasses.replace(item, name=join(name, item.name), subset=name)
 
     def _with_pairs_for_all(self, described: list[DescribedSubset]) -> list[DescribedSubset]:
         """A cache has a pair for each sample or for none."""

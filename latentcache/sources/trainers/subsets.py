@@ -4,7 +4,7 @@ import dataclasses
 import os
 import posixpath
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 
 from latentcache.errors import BadInputError, LatentCacheError
@@ -57,6 +57,8 @@ class SubsetSource(Source):
 
     def __init__(self, file: DatasetFile, described: DescribedSubset, options: SourceOptions) -> None:
         self.described, extension = described, described.captions.extension
+        if (table := described.captions.sole_table) and file.folder(described.folder or "").is_file(table):
+            extension = f".{table}"  # which no image's file has
         if extension and not options.caption_ext:
             try:
                 options = dataclasses.replace(options, caption_ext=extension)
@@ -135,6 +137,9 @@ class SubsetSource(Source):
             if item.problem is None and "text_only" not in unit.detail:
                 self._add_partners(item)
             yield item
+
+    def unmatched_rows(self, names: Callable[[], Iterable[str]]) -> Iterator[Item]:
+        return self._source.unmatched_rows(names)
 
     def _add_partners(self, item: Item) -> None:
         name = self._partner_name(item.name)

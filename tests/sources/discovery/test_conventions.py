@@ -8,6 +8,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet as pq
 
+import latentcache as lc
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.sources import SourceOptions, open_sources
 from latentcache.sources.files import local
@@ -258,3 +259,70 @@ def test_an_absolute_path_in_a_row_is_absolute_on_every_system(tmp_path):
 def test_a_file_of_broken_rows_is_not_blamed_on_its_columns(tmp_path):
     with pytest.raises(LatentCacheError, match=r"metadata\.jsonl:1, the line is not a JSON object"):
         read(write(tmp_path, {"a.png": PNG, "metadata.jsonl": "{'file_name': 'a.png'}\n{'file_name': 'b.png'}"}))
+
+
+@pytest.mark.parametrize(
+    ("image", "partner", "options"),
+    [
+        ("images/cats/a.png", "masks/cats/a.png", {"masks": "masks"}),
+        ("cats/a.png", "masks/cats/a.png", {"masks": "masks"}),
+        ("img/10_dog/a.png", "mask/a.png", {"masks": "mask"}),
+        ("images/a.png", "masks/a_mask.png", {"masks": "masks"}),
+        ("dataset/a.png", "control_images/a.png", {"pairs": "control_images"}),
+        ("a.png", "a_mask.png", {"masks": "mask"}),
+        ("a.png", "a.depth.png", {"pairs": "depth"}),
+    ],
+)
+def test_a_partner_is_no_sample_and_the_remedy_stores_it(tmp_path, monkeypatch, image, partner, options):
+    monkeypatch.chdir(write(tmp_path, {image: PNG, partner: MASK}))
+    assert list(samples(tmp_path)) == [image] and read(tmp_path)[partner].passed_over
+    item = read(tmp_path, **options)[image]
+    assert content(item.mask or item.pair) == MASK
+
+
+def test_a_mask_that_outlived_its_image_does_not_make_samples_of_the_others(tmp_path):
+    write(tmp_path, {f"{name}.png": PNG for name in ("images/a", "images/b", "masks/a", "masks/b", "masks/gone")})
+    assert list(samples(tmp_path)) == ["images/a.png", "images/b.png"]
+
+
+def test_pictures_of_masks_stay_samples(tmp_path):
+    names = ["masks/venice/1.png", "hats/1.png", "gas_mask.png", "man.png", "man_mask.png", "boy.png", "boy_mask.png"]
+    texts = {"masks/notes.md": "", "man_mask.txt": "masked", "captions.csv": "image,caption\nboy_mask.png,masked\n"}
+    assert sorted(samples(write(tmp_path, dict.fromkeys(names, PNG) | texts))) == sorted(names)
+
+
+def test_a_folder_of_captions_is_read_and_a_spreadsheet_is_named(tmp_path):
+    files = {"images/a.png": PNG, "captions/a.txt": "a dog", "val/a.png": PNG}
+    assert samples(write(tmp_path / "one", files)) == {"images/a.png": "a dog", "val/a.png": None}
+    assert datasets.read(tmp_path / "one")["images/a.png"].caption is None
+    assert "captions.xlsx may hold" in notes(read(write(tmp_path / "two", {"a.png": PNG, "captions.xlsx": "?"})))
+
+
+@pytest.mark.parametrize("table", ["metadata.csv", "captions.csv"])
+def test_a_row_that_fits_several_images_is_pointed_out(tmp_path, table):
+    write(tmp_path, {table: "file_name,text\n1.png,a cat\n", "cats/1.png": PNG, "dogs/1.png": PNG})
+    assert "fits several images" in notes(read(tmp_path))
+
+
+def test_members_that_a_table_outside_names_in_another_column_are_no_samples(tmp_path):
+    table = "file_name,edges,text\nin/a.png,lines/a.png,a dog\n"
+    write(tmp_path, {"metadata.csv": table, "set.zip": zipped({"in/a.png": PNG, "lines/a.png": MASK})})
+    assert samples(tmp_path) == {"set.zip/in/a.png": "a dog"}
+    assert "unpack" in read(tmp_path, pairs="edges")["set.zip/in/a.png"].problem
+
+
+@pytest.mark.parametrize(("source", "loose"), [("", False), ("", True), ("metadata.csv", False), ("set.toml", False)])
+def test_a_row_that_matches_no_member_of_any_archive_is_skipped(tmp_path, source, loose):
+    table = "file_name,text\na.png,A\nb.png,B\ngone.png,G\n" + "c.png,C\n" * loose
+    files = {"metadata.csv": table, "0.zip": zipped({"x/a.png": PNG}), "1.tar": tar({"b.png": MASK})}
+    files["set.toml"] = "[[datasets]]\n[[datasets.subsets]]\nmetadata_file = 'metadata.csv'\n"
+    root = write(tmp_path / "set", files | ({"c.png": OTHER} if loose else {}))
+
+    def skipped(**options):
+        lc.encode(root / source, tmp_path / "cache", model="builtin", buckets="32x32", progress=False, **options)
+        cache = lc.open(tmp_path / "cache")
+        return len(cache), [skip.path.removeprefix("set/") for skip in cache.skipped()]
+
+    assert skipped() == skipped(rehash=True) == skipped() == (2 + loose, ["gone.png"])
+    write(root, {"2.zip": zipped({"gone.png": IMAGES[3]})})
+    assert skipped() == (3 + loose, [])

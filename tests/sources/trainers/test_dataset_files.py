@@ -114,7 +114,8 @@ def test_musubi_tuner(tmp_path):
 def test_diffusion_pipe(tmp_path):
     text = "num_repeats = 2\ncaption_prefix = 'sks, '\n[[directory]]\npath = 'img'\nmask_path = 'img/masks'"
     files = {"img/masks/a.png": MASK, "img/b.png": PNG, "img/0.tar": tar({"c.png": PNG}), "img/deep/d.png": PNG}
-    files |= {"img/captions.json": json.dumps({"b.png": ["one", "two"], "c.png": ["packed"]}), "set.toml": text}
+    captions = {"a.png": ["a dog"], "b.png": ["one", "two"], "c.png": ["packed"]}
+    files |= {"img/captions.json": json.dumps(captions), "set.toml": text}
     file = write(tmp_path, DOG | files) / "set.toml"
     expected = {"img/a.png": "sks, a dog", "img/b.png": "sks, one\nsks, two", "img/0.tar/c.png": "sks, packed"}
     assert rows(file) == {name: (caption, 2) for name, caption in expected.items()}
@@ -241,3 +242,11 @@ def test_an_earlier_cache_changes_only_when_told_to(tmp_path):
     assert (again.published, again.encoded, again.samples) == (False, 0, 2) and "--conventions" in str(again.warnings)
     told = encode(conventions=True, strict=True)
     assert (told.encoded, told.removed, lc.open(tmp_path / "cache").table()["caption"].to_pylist()) == (0, 1, ["one"])
+
+
+def test_diffusion_pipe_reads_no_txt_beside_a_captions_json(tmp_path):
+    files = {"img/captions.json": '{"a.png": ["edited"]}', "img/b.png": PNG, "img/b.txt": "left over"}
+    write(tmp_path, DOG | files | {"set.toml": "[[directory]]\npath = 'img'\n"})
+    found = rows(tmp_path / "set.toml")
+    assert found["img/a.png"] == ("edited", 1) and "--caption-ext .txt" in found["img/b.png"]
+    assert rows(tmp_path / "set.toml", caption_ext=".txt")["img/a.png"] == ("a dog", 1)
