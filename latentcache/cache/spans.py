@@ -150,8 +150,9 @@ class Scattered(Spans):
 
     def joined(self, piece: int, samples: np.ndarray, separator: bytes) -> bytes:
         """`separator.join` of those copies, but quicker."""
-        sound = self.sound()[samples]
-        return joined(self.buffer, self.places[samples, piece] * sound, self.lengths[samples, piece] * sound, separator)
+        lengths = self.lengths[samples, piece] * self.sound()[samples]
+        starts = self.places[samples, piece] * (lengths > 0)  # an empty piece is not read, so it has no place
+        return joined(self.buffer, starts, lengths, separator)
 
     def member_starts(self, samples: np.ndarray) -> np.ndarray:
         """Where the safetensors members of samples that were read whole begin in the buffer."""

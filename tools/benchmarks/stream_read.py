@@ -4,7 +4,7 @@ Every reader shuffles, and delivers the same batches: normalised latents, captio
 check nothing, store their latents as bare bytes where they can, and run both in this process and in DataLoader workers.
 
     pip install --target /tmp/peers --no-deps mosaicml-streaming catalogue zstd python-snappy cramjam brotli \\
-        litdata boto3 s3transfer tifffile
+        litdata boto3 s3transfer tifffile filelock==3.18.0
     PYTHONPATH=/tmp/peers python tools/benchmarks/stream_read.py
 """
 

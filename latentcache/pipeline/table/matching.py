@@ -79,7 +79,7 @@ def _require_one_image(fields: Fields, samples: np.ndarray, rows: np.ndarray, na
     one, other = images.slice(clashes[0], 2).to_pylist()
     remedy = "Give the table whole paths, or join --on key or id."
     if one["source"] != other["source"]:
-        remedy = f"Add a column `source` with values such as {one['source']!r}, or join --on key or id."
+        remedy = f"Add a column `source` with values such as {one['source']!r}, or use the cache's own keys or ids."
     count = len(np.unique(rows[clashes]))
     raise UsageError(
         f"{label} is ambiguous: {names[rows[clashes[0]]].as_py()!r:.200} names both {one['path']!r:.200} of "
