@@ -121,6 +121,13 @@ def test_a_stream_shows_each_clip_at_its_moment(source, cache):
     ]
 
 
+def test_a_clip_without_a_caption_streams_when_only_one_variant_is_read(tmp_path, cache):
+    write_video(tmp_path / "source/bare.mkv", 33, caption=None)
+    encode(tmp_path / "source", cache, frames=33, flip=True, logvar=True)
+    for seed in range(2):
+        assert [batch["captions"] for batch in lc.LatentStream(cache, 1, seed=seed)] == [[""]]
+
+
 def test_stills_are_listed_where_one_frame_is_no_length(source, cache):
     assert "1 is not among --frames" in reasons(encode(source, cache, frames=5))["000.png"]
 
