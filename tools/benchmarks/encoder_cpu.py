@@ -37,14 +37,14 @@ def ours_with_products(vae):
     return patch.object(operators, "in_sdpa", attention.in_products)(ours(vae))
 
 
-def measure(build, image):
+def measure(build, image, clock):
     """Seconds, the process's peak memory and the latent. Each contender's own weights exist only while it runs."""
     encode = build()
     encode(image[:64, :64] if image.ndim == 3 else image[:5, :32, :32])
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    start = time.perf_counter()
+    start = clock()
     latent = encode(image)
-    return time.perf_counter() - start, peak_memory(CPU), latent
+    return clock() - start, peak_memory(CPU), latent
 
 
 @torch.inference_mode()
@@ -55,7 +55,9 @@ def main():
     parser.add_argument("--size", default="1216x832", help="WxH, or WxHxFRAMES for a clip")
     parser.add_argument("--without", action="append", default=[], help="a contender to leave out")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cpu-time", action="store_true", help="count this process's time, for a shared machine")
     arguments = parser.parse_args()
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
     width, height, *frames = map(int, arguments.size.split("x"))
     vae, image = build_vae(arguments.model, arguments.vae), texture(height, width)
     image = panned(image[None], *frames)[0] if frames else image
@@ -66,7 +68,12 @@ def main():
         "with products": lambda: ours_with_products(vae),
     }
     contenders = {name: build for name, build in contenders.items() if name not in arguments.without}
-    rounds = [{name: measure(build, image) for name, build in contenders.items()} for _ in range(arguments.rounds)]
+    rounds = []
+    for _ in range(arguments.rounds):
+        rounds.append({name: measure(build, image, clock) for name, build in contenders.items()})
+        print(
+            ", ".join(f"{name} {s:.2f} s {peak / 1e9:.2f} GB" for name, (s, peak, _) in rounds[-1].items()), flush=True
+        )
     medians = {name: statistics.median_low(results[name] for results in rounds) for name in contenders}
 
     print(f"{arguments.model} at {arguments.size}, {torch.get_num_threads()} threads of {device_name(CPU)}")
