@@ -37,6 +37,8 @@ def decode(cache: Cache | Location, latents: Tensor, vae: Location | Module | No
 
     Pass `vae` as a module to load it only once.
     """
+    if not hasattr(latents, "detach"):
+        raise UsageError(f"decode needs a tensor, not a {type(latents).__name__}. Give a pack's latents one at a time.")
     cache = cache if isinstance(cache, Cache) else Cache(cache)
     snapshot = cache.snapshot
     axes = 5 if snapshot.frame_factor or (latents.ndim == 5 and get_family(snapshot.model).takes_clips) else 4

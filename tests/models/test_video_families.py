@@ -187,3 +187,5 @@ def test_a_later_ltx_loads_from_its_folder_and_decodes(tmp_path):
     assert [frame.size for frame in decoded] == [(WIDTH, HEIGHT)] * 9
     with pytest.raises(UsageError, match=r"\(B, 128, F, h, w\)"):
         lc.decode(tmp_path / "cache", batch["latents"][:, :, 0].repeat(2, 1, 1, 1))
+    with pytest.raises(UsageError, match="not a list"):
+        lc.decode(tmp_path / "cache", list(batch["latents"]))
