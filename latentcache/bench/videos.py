@@ -37,7 +37,9 @@ def frames_of(video: Path, count: int, fps: int) -> Iterator[Image.Image]:
     """So many frames at a lower rate, in RGB. Only those are converted."""
     av = require("av", "video", "bench --frames")
     wanted = {index * RATE // fps for index in range(count)}
+    # PyAV's shared converter has threads, for which a forked worker of a DataLoader would wait for ever.
+    converter = av.video.reformatter.VideoReformatter()
     with av.open(video) as container:
         for index, frame in zip(range(max(wanted) + 1), container.decode(video=0), strict=False):
             if index in wanted:
-                yield Image.fromarray(frame.to_ndarray(format="rgb24"))
+                yield Image.fromarray(converter.reformat(frame, format="rgb24", threads=1).to_ndarray())

@@ -46,7 +46,15 @@ def test_each_contender_is_measured_from_files(tmp_path):
 
 def test_clips_are_measured_from_videos(monkeypatch, tmp_path):
     tiny_vae("wan21").save_pretrained(tmp_path)
-    monkeypatch.setattr(run, "_run", lambda name, work, _: contenders.measure(name, work) | {"warnings": []})
+
+    def in_this_process(name, work, _):
+        """Each clip counts as a second, since so short a job is too quick to time."""
+        kind = contenders.Ours if name == "latentcache" else contenders.PlainLoop
+        encode_files = kind.encode_files
+        monkeypatch.setattr(kind, "encode_files", lambda *arguments: (encode_files(*arguments)[0],) * 2)
+        return contenders.measure(name, work) | {"warnings": []}
+
+    monkeypatch.setattr(run, "_run", in_this_process)
     monkeypatch.setattr(run, "CONTENDERS", ["latentcache", "per-image loop"])
     arguments = ["--vae", str(tmp_path), "--device", "cpu", "--resolution", "64", "--seconds", "0.02", "--frames", "5"]
     outcome = CliRunner().invoke(app, ["bench", *arguments, "--json"], catch_exceptions=False)
@@ -55,6 +63,14 @@ def test_clips_are_measured_from_videos(monkeypatch, tmp_path):
     assert all(result["images"] >= 1 and 0 < result["error"] < 1e-3 for result in report["results"])
     assert report["results"][0]["path"] == "fused"
     assert "H.264 files to 64x32x5" in outcome.stderr and "clips/s" in outcome.stderr
+
+
+def test_a_forked_worker_reads_a_video_after_its_parent_has(tmp_path):
+    job = Workload(str(tmp_path), "wan21", None, "cpu", "auto", 64, 32, 5, 1, 1, False)
+    write_files(job, 3, Size(192, 108))
+    first = job.pixels(job.files(FEW)[0])
+    (second,) = torch.utils.data.DataLoader(job.files(FEW), None, collate_fn=job.pixels, num_workers=1, timeout=30)
+    assert torch.equal(first, second) and not torch.equal(first[0], first[1])
 
 
 def test_the_default_clip_is_wans_from_full_hd():
