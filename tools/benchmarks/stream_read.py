@@ -4,7 +4,7 @@ Every reader shuffles, and delivers the same batches: normalised latents, captio
 check nothing, store their latents as bare bytes where they can, and run both in this process and in DataLoader workers.
 
     pip install --target /tmp/peers --no-deps mosaicml-streaming catalogue zstd python-snappy cramjam brotli \\
-        litdata boto3 s3transfer tifffile filelock==3.18.0
+        litdata boto3 s3transfer tifffile
     PYTHONPATH=/tmp/peers python tools/benchmarks/stream_read.py
 """
 
@@ -42,6 +42,7 @@ import streaming  # noqa: E402
 CASES = {"16x104x152": ((16, 104, 152), 768, 8), "4x32x32": ((4, 32, 32), 24_576, 64)}  # shape, samples, batch
 TARGETS = {"16x104x152": "1.5×, or 90%", "4x32x32": "1.4×"}
 CAPTION = "photograph {} of a lighthouse on a rocky shore at dusk, long exposure, calm sea, warm light".format
+PEERS = ("webdataset", ".npz", "Mosaic", "litData")
 SHARD_BYTES = 64 << 20
 OURS, FLOOR = "latentcache", "(bare read and hash)"
 
@@ -125,7 +126,7 @@ def floor(cache, shape, batch_size, dtype):
                 yield {"latents": batch}
 
 
-def readers(folder, shape, batch_size, dtype, workers):
+def readers(folder, shape, batch_size, dtype, workers, peers):
     tars = sorted(map(str, (folder / "wds").iterdir()))
     mosaic = partial(streaming.StreamingDataset, local=str(folder / "mds"), batch_size=batch_size, shuffle=True)
     datasets = {
@@ -136,8 +137,8 @@ def readers(folder, shape, batch_size, dtype, workers):
     }
     found = {OURS: lc.LatentStream(folder / "ours", batch_size, dtype=dtype).__iter__}
     found[FLOOR] = partial(floor, lc.open(folder / "ours"), shape, batch_size, dtype)
-    for name, make in datasets.items():
-        dataset = make()
+    for name in peers:
+        dataset = datasets[name]()
         loader = DataLoader(dataset, batch_size, num_workers=workers, collate_fn=partial(collate, shape))
         found[f"{name}, {workers} workers"] = partial(finished, loader.__iter__, dtype)
         found[name] = partial(finished, partial(in_process, dataset, shape, batch_size), dtype)
@@ -182,13 +183,15 @@ def main():
     parser.add_argument("--dtype", choices=["float32", "float16"], default="float32")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--peer", choices=PEERS, action="append")
     options = parser.parse_args()
+    peers = options.peer or PEERS
     torch.set_num_threads(1)  # as under torchrun
     for case in options.case or CASES:
         shape, count, batch_size = CASES[case]
         with tempfile.TemporaryDirectory() as name:
             write_all(Path(name), shape, count)
-            found = readers(Path(name), shape, batch_size, getattr(torch, options.dtype), options.workers)
+            found = readers(Path(name), shape, batch_size, getattr(torch, options.dtype), options.workers, peers)
             rates = measure(found, count, options.rounds)
             del found
         print(f"\n{case}: {count:,} samples in batches of {batch_size}, delivered as {options.dtype}")
