@@ -18,6 +18,7 @@ from safetensors.torch import load, save
 
 from latentcache.cache import Cache, Column, Sample, Subset
 from latentcache.cache.column import CAPTION, FEATURE, IMAGE_EMBEDS, TEXT
+from latentcache.cache.condition import with_mask
 from latentcache.cache.reader import read_samples
 from latentcache.cache.removal import explaining_removal
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, Description
@@ -38,7 +39,6 @@ Tensors = dict[str, torch.Tensor]
 DATASET_FILE = "latentcache-musubi.toml"
 _MARK = {"written_by": "latentcache"}  # in each file's metadata: a later export removes no other file
 _STEP = 16  # of musubi-tuner's buckets
-_MASK_CHANNELS = 4
 _MAX_STEM_BYTES = 180
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*\[\]]|^\.')  # in a file's name on some system, or in a glob
 
@@ -227,9 +227,7 @@ def _wan_latents(stored: _StoredSample, cache: Cache) -> Tensors:
         if kind == LATENT or kind in raw:
             value = cache.snapshot.normalisation.apply(_with_time(raw[kind])[None].float())[0].to(raw[kind].dtype)
             if kind == CONDITION:
-                mask = value.new_zeros((_MASK_CHANNELS, *value.shape[1:]))
-                mask[:, 0] = 1
-                value = torch.cat([mask, value])
+                value = with_mask(value[None])[0]
             latents |= _named_by_shape(name, value)
     return latents | (_named("clip", stored.image_embeds["feature"].half()) if stored.image_embeds else {})
 

@@ -93,7 +93,7 @@ def test_a_saved_vae_keeps_its_own_form_and_constants(tmp_path, source, cache, c
     assert lc.decode(cache, batch["latents"])[0].size == (64, 64)
     assert not custom(source, cache, vae).encoded and lc.open(cache, vae=vae)
     plan = PlannedDataset([source], 1, "custom", tmp_path / "vae", resolution=64)
-    assert plan.latent_shape(plan.usage.buckets[0].size) == shape
+    assert plan.latent_shape(plan.usage.buckets[0].bucket) == shape
 
 
 @pytest.mark.parametrize("family", ["flux2", "wan22"])

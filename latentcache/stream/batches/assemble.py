@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, pixel_unshuffle
 
 from latentcache.cache.buffers import aligned, gather
+from latentcache.cache.condition import with_mask
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.errors import LatentCacheError
 from latentcache.sizes import Bucket
@@ -27,7 +28,6 @@ from latentcache.stream.order.schedule import Step
 _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
 # Views are taken in numpy where they can be: each call to torch gives up the interpreter lock.
 _NUMPY = {"F16": "<f2", "F32": "<f4", "U8": "u1"}
-_CONDITION_MASK_CHANNELS = 4  # Wan's, which say what frames are given
 _PACKED = {"latents": "tokens", "pair_latents": "pair_tokens", "image_condition": "image_condition", "masks": "masks"}
 _VALUES_AT_ONCE = 256 << 10  # which stay in a core's own cache from the gathering to the scaling
 _LARGE = 32 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
@@ -98,10 +98,7 @@ class Assembler:
         if PAIR in load.starts:
             batch["pair_latents"] = self._latents(load, samples, bucket, PAIR, PAIR_LOGVAR)
         if CONDITION in load.starts:
-            condition = self._latents(load, samples, bucket, CONDITION, None)
-            is_given = condition.new_zeros(len(condition), _CONDITION_MASK_CHANNELS, *condition.shape[2:])
-            is_given[:, :, 0] = 1
-            batch["image_condition"] = torch.cat([is_given, condition], dim=1)
+            batch["image_condition"] = with_mask(self._latents(load, samples, bucket, CONDITION, None))
         if MASK in load.starts:
             masks = self._stack(load, samples, bucket, MASK).div_(255)
             batch["masks"] = (avg_pool2d(masks, self._fold) if self._fold > 1 else masks).to(self._dtype)

@@ -28,6 +28,8 @@ class FieldReader:
     def __init__(self, mix: Mix, options: BatchOptions) -> None:
         self._mix = mix
         self._names = [*dict.fromkeys([*options.metadata, *(name for name in options.captions if name != CAPTION)])]
+        stored = [cache.fields for cache in mix.caches if cache.snapshot.fields]
+        self._in_tables = {name for name in self._names for fields in stored if name in fields.from_source}
         self._all_added = [cache.snapshot.fields.added if cache.snapshot.fields else () for cache in mix.caches]
         self._added = [[name for name in self._names if name in added] for added in self._all_added]
         self._in_source = [{name: _source_name(cache, name) for name in self._names} for cache in mix.caches]
@@ -56,7 +58,7 @@ class FieldReader:
                     for position, value in zip(here.tolist(), fetched[name], strict=True):
                         values[name][position] = value
         found = [name for name in values if any(value is not None for value in values[name])]
-        return values, set(found).union(*filter(None, metadata), *self._all_added)
+        return values, self._in_tables.union(found, *filter(None, metadata), *self._all_added)
 
 
 def _source_name(cache: Cache, name: str) -> str:

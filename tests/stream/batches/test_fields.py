@@ -91,3 +91,9 @@ def test_ids_are_the_files_hashes_and_sources_tell_equal_keys_apart(tmp_path):
         (batch,) = lc.LatentStream(tmp_path / name, 4, shuffle=False)
         table = lc.open(tmp_path / name).table().to_pydict()
         assert {*zip(batch["sources"], batch["ids"], strict=True)} == {*zip(table["source"], table["id"], strict=True)}
+
+
+def test_a_rare_column_that_the_table_has_is_no_typing_error(tmp_path, caplog):
+    cache = add_fields(write_cache(tmp_path, [Part(4)]), 4, label=int)
+    assert next(iter(lc.LatentStream(cache, shuffle=False, metadata="score")))["metadata"] == {"score": [None]}
+    assert not caplog.text
