@@ -1,8 +1,10 @@
 """The command line: arguments and printing. Commands import what they need late, so that `--help` is quick."""
 
+import atexit
 import io
 import logging
 import sys
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 import typer
@@ -73,9 +75,12 @@ def main() -> None:
     log = logging.getLogger("latentcache")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+    # Until the last thread has ended, so that a second signal does not cut its tidying short.
+    signals = ExitStack()
+    signals.enter_context(interrupt_on_signals())
+    atexit.register(signals.close)
     try:
-        with interrupt_on_signals():
-            app(prog_name="latentcache")
+        app(prog_name="latentcache")
     except LatentCacheError as error:
         print(f"error: {plain(error)}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
