@@ -128,6 +128,15 @@ def test_convolutions_and_their_moments(inputs, outputs, size, residual, wide):
         assert error(operators().normalise(features, norm), group_norm(expected, norm)) < 1e-3, name
 
 
+def test_a_side_of_one_may_have_any_stride():
+    """torch calls such a tensor contiguous, and its convolutions return some."""
+    x, onto = (normal(16, dtype=torch.float16).as_strided((1, 1, 1, 16), (1, 1, 1, 1)) for _ in range(2))
+    conv = Conv(normal(16, 3, 3, 16, dtype=torch.float16), None)
+    expected = functional.linear(x.double(), conv.weight[:, 1, 1].double()) + onto
+    for name, kernel in entrants(lambda operators: operators._convolutions(conv, residual=True)).items():
+        assert error(kernel(x, conv, onto).values, expected) < 1e-3, name
+
+
 @pytest.mark.parametrize(
     ("inputs", "outputs", "shape", "residual"), [(48, 32, (2, 2, 17), True), (16, 192, (2, 3, 5), False)]
 )

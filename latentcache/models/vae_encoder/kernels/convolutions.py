@@ -58,7 +58,11 @@ def in_patches(
     moments = tiles.empty_moments(y, rows, _COLUMNS) if conv.measured else None
 
     def patches(tensor: Tensor | None, channels: int) -> object:
-        return None if tensor is None else TensorDescriptor.from_tensor(tensor, [1, rows, _COLUMNS, channels])
+        if tensor is None:
+            return None
+        # torch gives a side of one any stride, but a descriptor needs them all aligned.
+        with_plain_strides = tensor.view(-1).view(tensor.shape)
+        return TensorDescriptor.from_tensor(with_plain_strides, [1, rows, _COLUMNS, channels])
 
     filters = TensorDescriptor.from_tensor(conv.weight.flatten(1), [block, depth])
     programs = triton.cdiv(height, rows) * triton.cdiv(width, _COLUMNS) * triton.cdiv(channels, block)
