@@ -112,6 +112,11 @@ class Auxiliaries:
         return self._illustrated[folder]
 
 
+def is_named_for_partners(archive: str) -> bool:
+    """Such as `masks.zip`. Listing opens no archive, so there are no names to tell it from a class by."""
+    return bool(_PARTNER_FOLDER.fullmatch(archive.partition(".")[0]))
+
+
 def _stem(path: str) -> str:
     return split_extension(path.rpartition("/")[2])[0]
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.phrases import counted
-from latentcache.sources.discovery.auxiliary import CONTROLS, Auxiliaries
+from latentcache.sources.discovery.auxiliary import CONTROLS, Auxiliaries, is_named_for_partners
 from latentcache.sources.discovery.describing import Describer
 from latentcache.sources.discovery.entries import Entry, passed_over
 from latentcache.sources.discovery.places import KohyaFolders, doubted, in_split
@@ -196,6 +196,12 @@ class Walk:
             is_archive = entry["container"] in ("tar", "zip")
             self._archives, self._shards = self._archives + is_archive, self._shards + (entry["container"] != "zip")
             yield describer.archive(entry) if is_archive else entry
+        for name in filter(is_named_for_partners, containers) if len(names) > 1 or listing.folders else ():
+            logger.warning(
+                "The pictures in %s are trained on. If they are masks or control images, move it out of the source, "
+                "unpack it, and give that folder to --masks or --pairs.",
+                printable(self._tree.url(prefix + name)),
+            )
 
     def _controls(self, folder: str, listing: FolderListing) -> list[str]:
         if not self._options.partner_names or CONTROLS not in listing.folders:

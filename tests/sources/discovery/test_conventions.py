@@ -67,6 +67,18 @@ def test_loose_pictures_beside_shards_are_pointed_out(tmp_path, caplog):
     assert "1 loose picture without a caption" in caplog.text and "logo.png" in caplog.text
 
 
+@pytest.mark.parametrize(("name", "pack"), [("masks.zip", zipped), ("conditioning_images.tar", tar)])
+def test_an_archive_named_for_masks_is_pointed_out_unless_it_is_asked_for(tmp_path, caplog, name, pack):
+    data = write(tmp_path / "data", {"images.zip": zipped(DOG), name: pack({"a.png": MASK})})
+    assert len(samples(data / name)) == 1 and not caplog.text
+    assert len(samples(data)) == 2
+    assert f"{name} are trained on" in caplog.text and "images.zip are" not in caplog.text
+
+    (data / name).unlink()
+    (item,) = read(data, masks=write(tmp_path / "masks", {"a.png": MASK})).values()
+    assert content(item.mask) == MASK
+
+
 def test_kohya_folders_mark_regularisation_and_leave_out_zero_repeats(tmp_path):
     write(tmp_path, dict.fromkeys(["img/5_dog/a.png", "img/0_off/a.png", "reg/1_dog/a.png"], PNG))
     items = read(tmp_path)
