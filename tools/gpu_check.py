@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -40,9 +41,10 @@ print(torch.cuda.get_device_name(), "with torch", torch.__version__, file=sys.st
 
 
 def requirements():
-    """All but torch, which must suit the machine's driver and so is the machine's own."""
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return [*(name for name in listed if not name.startswith("torch")), "pytest", "hypothesis"]
+    """All but torch, which must suit the machine's driver, and DuckDB, which is large and serves only SQL."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = [*project["dependencies"], *project["optional-dependencies"]["video"], "pytest", "hypothesis"]
+    return [name for name in listed if not name.startswith(("torch", "duckdb"))]
 
 
 def gather(python_version="3.12", processor="x86_64"):
@@ -50,8 +52,10 @@ def gather(python_version="3.12", processor="x86_64"):
     target = [f"--python-version={python_version}", *(f"--platform={tag}_{processor}" for tag in tags)]
     shutil.rmtree(WHEELS, ignore_errors=True)
     python("-m", "pip", "download", "--quiet", "--only-binary=:all:", *target, "--dest", WHEELS, "pip", *requirements())
-    sizes = [wheel.stat().st_size for wheel in WHEELS.iterdir()]
-    print(f"{len(sizes)} wheels, {sum(sizes) / 2**20:.0f} MiB, in {WHEELS}")
+    sizes = Counter({wheel.name.partition("-")[0]: wheel.stat().st_size / 2**20 for wheel in WHEELS.iterdir()})
+    largest = ", ".join(f"{name} ({size:.0f} MiB)" for name, size in sizes.most_common(5))
+    print(f"{len(sizes)} wheels, {sizes.total():.0f} MiB, in {WHEELS}")
+    print(f"Those that the machine has can be deleted. The largest are {largest}.")
 
 
 def unpack_missing(folder):

@@ -18,6 +18,7 @@ from latentcache.cache.tables import count_by_bucket
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.job import Job
+from latentcache.phrases import counted
 from latentcache.pipeline import guards
 from latentcache.pipeline.accompanying import Companions
 from latentcache.pipeline.build import Build
@@ -136,8 +137,8 @@ class Driver:
             log.warning("The source %s is not among those given, so its samples are left out.", place)
         self._guard_removal(plan)
         log.info(
-            f"{len(table):,} samples: {summary.encoded:,} to encode, {len(table) - summary.encoded:,} to reuse; "
-            f"{summary.removed:,} to remove, {len(table.skips):,} skipped."
+            f"{counted(len(table), 'sample')}: {summary.encoded:,} to encode, "
+            f"{len(table) - summary.encoded:,} to reuse; {summary.removed:,} to remove, {len(table.skips):,} skipped."
         )
 
     def _guard_removal(self, plan: Plan[LatentColumn]) -> None:
