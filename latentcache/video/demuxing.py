@@ -5,7 +5,7 @@ import re
 from bisect import insort
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 import av
 from av.container import InputContainer
@@ -24,6 +24,8 @@ _HEADER_BYTES = 4096
 _NO_FRAME = "the file holds no whole frame; if its frames lie in other files, export it as one"
 _ENCRYPTED = "the video is encrypted"
 _UNPADDED = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg")  # others may fill a packet up with zeros
+# PyAV 19 always allows them, and has dropped the argument. Python 3.11 gets no later than 18.
+_ANY_BYTES_IN_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
 class _GuardedFile:
@@ -74,7 +76,7 @@ def open_track(file: IO[bytes], size: int, container: Container, max_pixels: int
             format=container.demuxer,  # left to guess, it would also follow playlists
             container_options={"protocol_whitelist": "none", "format_whitelist": container.demuxer},
             options=decoder_options(max_pixels),  # it decodes a little as it opens
-            metadata_errors="replace",
+            **_ANY_BYTES_IN_TAGS,
         ) as opened:
             guarded.check()
             yield Track(opened, guarded, container, max_pixels)

@@ -127,6 +127,12 @@ def test_data_after_the_end_is_no_fault(kind):
     assert numbers(played(film(10, kind=kind) + b"\x7f\xff\xff\xffSEFH and a phone's notes", 30)) == list(range(10))
 
 
+def test_a_title_need_not_be_utf8():
+    titled = film(10, kind="matroska", setup=lambda stream: stream.metadata.update(title="a cafe"))
+    assert titled.count(b"a cafe") == 1
+    assert numbers(played(titled.replace(b"a cafe", "a café".encode("cp1252")), 30)) == list(range(10))
+
+
 def test_a_broadcast_cut_between_packets_is_truncated():
     data = film(NOISE, kind="mpegts")
     with pytest.raises(BadInputError, match="truncated"):
