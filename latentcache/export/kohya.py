@@ -229,7 +229,7 @@ class _Writer:
     def _save(self, path: Path, arrays: dict[str, Any]) -> None:
         archive = io.BytesIO()
         np.savez(archive, **arrays)
-        replace_file(path, archive.getbuffer())
+        replace_file(path, archive.getvalue())  # Python 3.12.1 crashes when a traceback keeps getbuffer()
 
 
 def _flags(options: Options, resolution: int) -> str:
