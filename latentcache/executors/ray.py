@@ -82,6 +82,23 @@ class RayLink(Link):
     def call(self, task: Task[T]) -> T:
         # Ray restarts the actor and retries once. A second death points to the task, which the pool then splits.
         reply = self._actor.run.options(max_task_retries=1).remote([self._job], dumps(task))
+        self._wait_for(reply)
+        try:
+            return unwrap(ray.get(reply))
+        except ray.exceptions.ActorDiedError as error:
+            raise WorkerGone(f"could not be restarted ({error})") from error
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+            # Until Ray notices that a node is lost, each call to it fails at once, and would be blamed on its task.
+            self._wait_for(self._actor.ping.options(max_task_retries=-1).remote())
+            raise WorkerDied(type(error).__name__) from error
+
+    def close(self) -> None:
+        with suppress(ray.exceptions.RayError):
+            if self._reachable:
+                ray.get(self._actor.close.remote(), timeout=self._timeout)
+        ray.kill(self._actor)
+
+    def _wait_for(self, reply: object) -> None:
         heard = time.monotonic()
         while not ray.wait([reply], timeout=1)[0]:
             if self._answers():
@@ -91,18 +108,6 @@ class RayLink(Link):
                 ray.kill(self._actor)
                 raise WorkerGone(f"has not answered for {self._timeout:g} s")
         self._reachable = True
-        try:
-            return unwrap(ray.get(reply))
-        except ray.exceptions.ActorDiedError as error:
-            raise WorkerGone(f"could not be restarted ({error})") from error
-        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-            raise WorkerDied(type(error).__name__) from error
-
-    def close(self) -> None:
-        with suppress(ray.exceptions.RayError):
-            if self._reachable:
-                ray.get(self._actor.close.remote(), timeout=self._timeout)
-        ray.kill(self._actor)
 
     def _answers(self) -> bool:
         with suppress(ray.exceptions.RayError):

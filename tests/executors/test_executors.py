@@ -162,6 +162,7 @@ def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_clust
 
     monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 1000)
     cluster, second = ray_cluster
+    caplog.clear()
     source = Awkward(folder, tmp_path / "more notes", delay=0.2)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(encode, source, tmp_path / "other", executor="ray", worker_timeout=15)
@@ -169,6 +170,7 @@ def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_clust
             time.sleep(0.05)
         cluster.remove_node(second, allow_graceful=False)
         assert running.result().encoded == 40
+    assert " died " not in caplog.text, "a lost node must not count against a file"
     assert_same(contents(tmp_path / "other"), expected)
     assert faults(tmp_path / "other") == []
 
