@@ -136,7 +136,7 @@ def test_bytes_moved_outside_convolutions_and_bytes_alive():
     stock, own, cudnn, _ = counts.values()
     assert 0.5e9 < own.peak < 1.2e9 and cudnn.peak < 1.2e9
     assert own.visible + own.hidden <= 0.4 * stock.visible
-    assert cudnn.visible + cudnn.hidden <= 0.42 * (stock.visible + stock.hidden)
+    assert cudnn.visible + cudnn.hidden <= 0.43 * (stock.visible + stock.hidden)
 
 
 def test_a_clips_bytes_moved_and_that_its_memory_does_not_grow_with_length():

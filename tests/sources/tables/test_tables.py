@@ -82,7 +82,7 @@ def test_bare_quotes_are_text_between_tabs(folder):
         ("metadata.jsonl", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("metadata.jsonl", '{"id": 1}', "no row has a file_name"),
         ("metadata.jsonl", "", "empty"),
-        ("metadata.json", '{\n"a.png": {"caption": "x"},\n}', "line 3 is not valid JSON"),
+        ("metadata.json", '{\n"a.png": {"caption": "x"}\n]', "line 3 is not valid JSON"),
         ("metadata.parquet", parquet(OBJECTS)[:-20], "damaged or truncated"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
