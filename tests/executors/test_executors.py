@@ -1,3 +1,4 @@
+import ctypes
 import os
 import stat
 import subprocess
@@ -6,6 +7,7 @@ import tarfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import pytest
 
@@ -294,6 +296,9 @@ def test_a_worker_on_the_last_gpu_leaves_the_callers_device_alone(folder, tmp_pa
 
 @pytest.mark.skipif(sys.platform != "linux", reason="threads are counted in /proc")
 def test_the_callers_openmp_team_does_not_idle_beside_the_encoders(folder, tmp_path):
+    import_module("torch")
+    if not hasattr(ctypes.CDLL(None), "omp_pause_resource_all"):
+        pytest.skip("this torch's OpenMP cannot end a team")
     program = f"""
 import os, torch
 from latentcache.pipeline.write.encoding import PixelMaking

@@ -185,7 +185,9 @@ def test_a_cache_of_the_first_release_merges_with_one_of_today(tmp_path, monkeyp
     assert stored("merged") == stored("cache", "today")
     assert summary.rekeyed == len(lc.open("cache"))
     assert {"cache/photos", "cache/photos/validation", "today/drawings"} < summary.subsets.keys()
-    assert served("merged", "prompt_embeds") == served("cache", "prompt_embeds") | served("today", "prompt_embeds")
+    merged, old, new = (served(cache, "prompt_embeds") for cache in ("merged", "cache", "today"))
+    assert merged.pop("") in (old.pop(""), new.pop(""))  # both have it, and processors round it differently
+    assert merged == old | new
     assert len(list(lc.open("merged").skipped())) == 2 * len(list(lc.open("cache").skipped()))
 
 

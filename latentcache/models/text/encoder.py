@@ -59,7 +59,7 @@ class TextEncoder:
                     if not is_out_of_memory(error):
                         raise
                     if len(batch) == 1:
-                        raise LatentCacheError(_TOO_LARGE.format(self._towers[0].model.device)) from error
+                        raise LatentCacheError(_TOO_LARGE.format(self._towers[0].device)) from error
                     self._batch_size = len(batch) // 2
         return [done[caption] for caption in captions]
 
@@ -67,7 +67,7 @@ class TextEncoder:
         """Whether these captions get these tensors, as nearly as two devices agree."""
         import torch
 
-        exact = all(t.model.dtype == torch.float32 and t.model.num_parameters() <= _LARGE for t in self._towers)
+        exact = all(tower.dtype == torch.float32 and tower.parameter_count <= _LARGE for tower in self._towers)
         tolerance = _FLOAT32_ERROR if exact else _BFLOAT16_ERROR
         for theirs, embedding in zip(stored.values(), self.encode(list(stored)), strict=True):
             ours = embedding.tensors
@@ -100,7 +100,7 @@ class TextEncoder:
 def _placed(tower: Tower, device: torch.device) -> Tower:
     import torch
 
-    large = device.type != "cpu" and tower.model.num_parameters() > _LARGE
+    large = device.type != "cpu" and tower.parameter_count > _LARGE
     try:
         # Parameters only: casting the whole module would round its table of rotary frequencies too.
         for parameter in tower.model.parameters():

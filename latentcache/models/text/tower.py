@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch import device as Device
+    from torch import dtype as Dtype
 
 # transformers' objects, which share no useful base class.
 Tokenizer: TypeAlias = Any
@@ -26,6 +28,19 @@ class Tower:
     tokenizer: Tokenizer
     model: TextModel
     chat_template: str | None
+
+    # In transformers 5.0, CLIP's text half is a plain module, without these three.
+    @property
+    def device(self) -> Device:
+        return next(self.model.parameters()).device
+
+    @property
+    def dtype(self) -> Dtype:
+        return next(self.model.parameters()).dtype
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
 
     @property
     def most_tokens(self) -> int:
@@ -54,7 +69,7 @@ class Tower:
         one_more = self.tokenizer(texts, max_length=length + 1, **common).input_ids
         tokens = self.tokenizer(
             texts, max_length=length, return_attention_mask=True, return_tensors="pt", **common, **padding
-        ).to(self.model.device)
+        ).to(self.device)
         output = self.model(
             input_ids=tokens.input_ids,
             attention_mask=tokens.attention_mask if masked else None,

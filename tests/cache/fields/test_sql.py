@@ -31,7 +31,7 @@ def selected(fields, expression, beside=()):
         ("caption LIKE '%7' OR \"path\" IN ('2.png', 'a;b')", lambda n: n % 10 == 7 or n == 2),
         ("len([word FOR word IN string_split(caption, ' ') IF word = '4']) > 0", lambda n: n == 4),
         ("true", lambda n: True),
-        ("NULL", lambda n: False),
+        ("score > NULL", lambda n: False),
     ],
 )
 def test_an_expression_selects_what_python_would(fields, expression, is_true):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 from markdown_it import MarkdownIt
@@ -61,6 +62,8 @@ def private(tmp_path):
 
 def test_datasets_counts_each_sample_once_in_its_split(tmp_path):
     need("datasets")
+    if not hasattr(import_module("datasets"), "Json"):
+        pytest.skip("this datasets lacks the Json feature")
     source = make_folder(tmp_path / "photos", 12)
     rows = [{"file_name": f"{n:03}.png", **({"score": n} if n % 2 else {"tags": [{"a": "b"}]})} for n in range(12)]
     (source / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

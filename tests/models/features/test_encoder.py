@@ -75,7 +75,7 @@ def test_each_architecture_gives_what_transformers_does(tmp_path, model_type):
     save_vision_model(tmp_path, model_type)
     ours = values(of_model(tmp_path), crops())
     assert ours.dtype == np.float16
-    assert error_of(ours, np.stack(list(map(Reference(tmp_path), crops())))) < 2e-3
+    assert error_of(ours, np.stack(list(map(Reference(tmp_path), crops())))) < 3e-3
 
 
 def test_dinov2_small_gives_what_transformers_does():

@@ -58,7 +58,8 @@ class Reference:
     def __init__(self, location):
         whole = transformers.AutoModel.from_pretrained(location).eval()
         self.model = getattr(whole, "vision_model", whole)
-        self.processor = transformers.BitImageProcessorPil.from_pretrained(location, do_center_crop=False)
+        with_pillow = getattr(transformers, "BitImageProcessorPil", None) or transformers.BitImageProcessor  # 5.0
+        self.processor = with_pillow.from_pretrained(location, do_center_crop=False)
 
     def __call__(self, crop):
         image, config = Image.fromarray(crop), self.model.config
