@@ -196,7 +196,11 @@ class Walk:
             is_archive = entry["container"] in ("tar", "zip")
             self._archives, self._shards = self._archives + is_archive, self._shards + (entry["container"] != "zip")
             yield describer.archive(entry) if is_archive else entry
-        for name in filter(is_named_for_partners, containers) if len(names) > 1 or listing.folders else ():
+        if len(names) > 1 or listing.folders:  # an archive on its own is what was asked for
+            self._point_out_partner_archives(prefix, containers)
+
+    def _point_out_partner_archives(self, prefix: str, names: list[str]) -> None:
+        for name in filter(is_named_for_partners, names):
             logger.warning(
                 "The pictures in %s are trained on. If they are masks or control images, move it out of the source, "
                 "unpack it, and give that folder to --masks or --pairs.",

@@ -1,3 +1,4 @@
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -32,6 +33,11 @@ def selected(fields, expression, beside=()):
         ("len([word FOR word IN string_split(caption, ' ') IF word = '4']) > 0", lambda n: n == 4),
         ("true", lambda n: True),
         ("score > NULL", lambda n: False),
+        pytest.param(
+            "NULL",
+            lambda n: False,
+            marks=pytest.mark.skipif(duckdb.__version__.startswith("1."), reason="DuckDB 1 takes it for an integer"),
+        ),
     ],
 )
 def test_an_expression_selects_what_python_would(fields, expression, is_true):
