@@ -8,6 +8,7 @@ import torch
 
 from latentcache.models.vae.builtin import BuiltinVae
 
+SAME_BYTES = {"fflags": "+bitexact"}  # or Matroska gets a random id, and so another crop, order and validation side
 _LEVELS_A_FRAME = 3
 
 
@@ -20,7 +21,7 @@ def numbered_frame(number, size=(64, 64)):
 
 def write_video(path, count, fps=16, size=(64, 64), first=0, caption="a video"):
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as file:
+    with av.open(str(path), "w", container_options=SAME_BYTES) as file:
         stream = file.add_stream("ffv1", rate=Fraction(fps), width=size[0], height=size[1], pix_fmt="bgr0")
         for number in range(first, first + count):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(numbered_frame(number, size), format="rgb24")))

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -17,6 +18,11 @@ def own_cache_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def same_random_tensors():
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def through_vae(monkeypatch):
     """Counts the images that reach the real encoder in this process. Calling it gives the count and resets it."""
@@ -28,9 +34,6 @@ def through_vae(monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    marked = [item for item in items if item.get_closest_marker("gpu")]
-    if marked:
-        import torch
-
-        for item in marked:
+    for item in items:
+        if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"))

@@ -10,6 +10,7 @@ import numpy as np
 
 from latentcache import video
 from latentcache.sizes import Size
+from tests.clips import SAME_BYTES
 from tests.support import unavailable
 
 SIZE = Size(96, 64)
@@ -34,7 +35,7 @@ def film(pictures, rate=30, kind="mp4", codec="libx264", *, times=None, options=
     frames = [av.VideoFrame.from_ndarray(one, "rgb24") if isinstance(one, np.ndarray) else one for one in pictures]
     quiet = {"x265-params": "log-level=none:pools=none"} if codec == "libx265" else {}
     file = io.BytesIO()
-    with av.open(file, "w", format=kind, options=muxing) as container:
+    with av.open(file, "w", format=kind, options=muxing, container_options=SAME_BYTES) as container:
         stream = container.add_stream(codec, rate=rate, options={"threads": "1"} | quiet | (options or {}))
         stream.width, stream.height = frames[0].width, frames[0].height
         stream.pix_fmt = "yuv420p" if frames[0].format.name == "rgb24" else frames[0].format.name

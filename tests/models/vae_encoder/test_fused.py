@@ -64,7 +64,6 @@ def test_winograd_at_any_size_and_in_any_strips(height, width, strip, residual):
 
 
 def test_winograd_keeps_the_images_of_a_batch_apart():
-    torch.manual_seed(0)
     x, onto = torch.randn(2, 3, 9, 10, 64) + torch.arange(3).view(3, 1, 1, 1)
     conv, norm = Conv(torch.randn(64, 3, 3, 64), None), GroupNorm(torch.rand(64), torch.rand(64), 32, 1e-6, True)
     expected = conv(Operators().normalise(Features(x), norm)) + onto
@@ -73,7 +72,6 @@ def test_winograd_keeps_the_images_of_a_batch_apart():
 
 
 def test_group_statistics_survive_a_large_mean_over_many_parts():
-    torch.manual_seed(0)
     x = 1000 + torch.randn(2, 101, 99, 128) + torch.linspace(0, 3, 101).view(-1, 1, 1)
     norm = GroupNorm(torch.randn(128), torch.randn(128), 32, 1e-6, False)
     expected = functional.group_norm(x.double().permute(0, 3, 1, 2), 32, norm.weight.double(), norm.bias.double(), 1e-6)

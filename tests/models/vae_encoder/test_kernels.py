@@ -44,8 +44,7 @@ def entrants(offered):
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_exact():
-    torch.manual_seed(0)
+def exact():
     with exact_float32():
         yield
 
