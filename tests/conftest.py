@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -37,3 +38,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk the objects of torch and diffusers again
