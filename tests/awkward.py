@@ -1,11 +1,11 @@
 """Sources that misbehave on cue. Worker processes import them from here."""
 
 import os
-import signal
 import time
 from pathlib import Path
 
 import latentcache as lc
+from tests.support import KILL
 
 
 class Awkward(lc.Source):
@@ -25,7 +25,7 @@ class Awkward(lc.Source):
             time.sleep(self.delay)
             if unit.name == self.poison or (self._is_victim(unit) and not (self.notes / "killed").exists()):
                 (self.notes / "killed").touch()
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), KILL)
         path = self.folder / unit.name
         yield lc.Item(unit.name, path.read_bytes(), path.with_suffix(".txt").read_text())
 

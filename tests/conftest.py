@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -22,6 +23,19 @@ def own_cache_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def same_random_tensors():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def heeded_signals():
+    """A child inherits the signals that `nohup` or a script's `&` ignores, but not those that have a handler."""
+    if os.name == "nt":
+        pytest.skip("Windows cannot send a signal to one process")
+    ignored = [number for number in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_IGN]
+    for number in ignored:
+        signal.signal(number, lambda *_: None)
+    yield
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -10,8 +9,7 @@ import time
 from pathlib import Path
 
 import latentcache as lc
-
-ROOT = Path(__file__).parent.parent
+from tests.support import KILL, ROOT
 
 
 def two_agents(job, folder):
@@ -59,7 +57,7 @@ def stream(folder, rank, restarted):
         store.set(f"opened/{rank}", "")
         if rank == 1:
             store.wait(["opened/0"])
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), KILL)
         time.sleep(300)  # until its agent stops it
     errors = []
     for turn in range(2):

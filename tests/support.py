@@ -12,6 +12,8 @@ import pytest
 from PIL import Image
 
 ROOT = Path(__file__).parent.parent
+# The signal that ends a process with no cleaning up, and the exit code that follows. On Windows any signal does so.
+KILL, KILLED = (15, 15) if os.name == "nt" else (9, -9)
 
 
 def shared(name):

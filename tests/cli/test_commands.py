@@ -1,6 +1,5 @@
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -92,15 +91,15 @@ def test_no_command_fails_on_a_name_that_the_terminal_cannot_show(tmp_path):
         assert "\\u" in (result.stderr if status else result.stdout), arguments
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_any_command_takes_a_signal_for_ctrl_c(source, tmp_path, number):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_any_command_takes_a_signal_for_ctrl_c(source, tmp_path, heeded_signals, name):
     encode(source, cache := tmp_path / "cache")
     program = f"""
-import os, sys
+import os, signal, sys
 from latentcache.cli import main
 def watch(event, arguments):
     if event == "open" and ".tar." in str(arguments[0]):
-        os.kill(os.getpid(), {int(number)})
+        os.kill(os.getpid(), signal.{name})
 sys.addaudithook(watch)
 main()
 """

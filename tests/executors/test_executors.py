@@ -22,7 +22,7 @@ from latentcache.pipeline.write.encoding import PixelMaking
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
 from tests.minio import free_port
-from tests.support import ROOT, command, make_folder
+from tests.support import ROOT, command, make_folder, need
 
 
 @pytest.fixture
@@ -138,6 +138,7 @@ def ray_cluster(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    need("ray")
     import ray
     from ray.cluster_utils import Cluster
 

@@ -1,7 +1,6 @@
 import json
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -22,7 +21,7 @@ from latentcache.storage import open_storage
 from tests.caches import encode, faults, files, flip_bit
 from tests.minio import minio  # noqa: F401
 from tests.pipeline.embeddings import KINDS, Encoder, shown
-from tests.support import ROOT, make_folder, picture
+from tests.support import KILL, KILLED, ROOT, make_folder, picture
 from tests.tiny_pipelines import tiny_pipeline
 
 PATHS = [f"{number:03}.png" for number in range(6)]
@@ -250,14 +249,14 @@ def test_a_wrong_call_is_one_line_and_writes_nothing(cache, t5, options, message
 
 def test_a_killed_run_publishes_nothing_and_two_workers_carry_on(cache, t5):
     program = f"""
-import os, signal
+import os
 import latentcache as lc
 from latentcache.cache import ShardWriter
 close = ShardWriter.close
-ShardWriter.close = lambda self, **_: (close(self), self.count > 1 and os.kill(os.getpid(), signal.SIGKILL))[0]
+ShardWriter.close = lambda self, **_: (close(self), self.count > 1 and os.kill(os.getpid(), {KILL}))[0]
 lc.add_text({str(cache)!r}, "t5", {str(t5.folder)!r})
 """
-    assert subprocess.run([sys.executable, "-c", program], timeout=300).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", program], timeout=300).returncode == KILLED
     assert lc.open(cache).snapshot.columns == ()
     assert add_text(cache, "t5", t5, devices=["cpu", "cpu"]).captions_encoded <= 4
     assert shown(t5, cache) == CAPTIONS

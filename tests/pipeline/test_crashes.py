@@ -1,8 +1,6 @@
 import errno
 import itertools
 import os
-import pty
-import resource
 import shutil
 import signal
 import subprocess
@@ -17,7 +15,7 @@ from latentcache.storage import LocalStorage, open_storage
 from latentcache.storage.base import disk_errors
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, by_path, contents, encode, faults, fresh
-from tests.support import ROOT, make_folder, picture, run
+from tests.support import ROOT, make_folder, not_on_windows, picture, run
 
 STORAGE_CALLS = ["read", "exists", "entries", "write", "create", "staging_path", "commit", "delete"]
 
@@ -77,34 +75,37 @@ lc.encode(source, {str(tmp_path / "cache")!r}, threads=1, batch_size=1, **{SMALL
     return source, process
 
 
-@pytest.mark.parametrize(
-    ("number", "options"),
-    [
-        (signal.SIGINT, {}),
-        (signal.SIGTERM, {}),
-        (signal.SIGTERM, {"executor": "processes"}),
-        (signal.SIGHUP, {}),
-        (signal.SIGKILL, {"checkpoint_seconds": 0.1}),
-    ],
-    ids=["ctrl-c", "sigterm", "sigterm with workers", "sighup", "kill -9"],
-)
-def test_a_stopped_run_keeps_its_work(tmp_path, through_vae, number, options):
-    source, process = start_slow_run(tmp_path, **options)
-    process.send_signal(number)
-    assert process.wait(60) != 0
-    cache = tmp_path / "cache"
+def assert_work_is_kept(source, cache, through_vae, in_flight):
     with pytest.raises(lc.LatentCacheError, match="no finished snapshot"):
         lc.open(cache)
     collect(storage := open_storage(cache), find_garbage(storage, grace_days=0))
     encode(source.folder, cache)
-    in_flight = 15 if number == signal.SIGKILL else 5
     assert 0 < through_vae() <= 60 - source.reads() + in_flight
     assert_fresh(source.folder, cache)
     assert len(list(cache.glob("shards/*/*.idx"))) == 3
 
 
-def test_closing_the_terminal_stops_a_run_with_workers_and_keeps_its_work(tmp_path, through_vae):
-    terminal, its_end = pty.openpty()
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("SIGINT", {}), ("SIGTERM", {}), ("SIGTERM", {"executor": "processes"}), ("SIGHUP", {})],
+    ids=["ctrl-c", "sigterm", "sigterm with workers", "sighup"],
+)
+def test_a_stopped_run_keeps_its_work(tmp_path, through_vae, heeded_signals, name, options):
+    source, process = start_slow_run(tmp_path, **options)
+    process.send_signal(signal.Signals[name])
+    assert process.wait(60) != 0
+    assert_work_is_kept(source, tmp_path / "cache", through_vae, in_flight=5)
+
+
+def test_a_killed_run_keeps_its_work(tmp_path, through_vae):
+    source, process = start_slow_run(tmp_path, checkpoint_seconds=0.1)
+    process.kill()
+    assert process.wait(60) != 0
+    assert_work_is_kept(source, tmp_path / "cache", through_vae, in_flight=15)
+
+
+def test_closing_the_terminal_stops_a_run_with_workers_and_keeps_its_work(tmp_path, through_vae, heeded_signals):
+    terminal, its_end = os.openpty()
     attached = {"stdin": its_end, "stderr": its_end, "start_new_session": True}
     take_terminal = "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0)"
     source, process = start_slow_run(tmp_path, take_terminal, attached, executor="processes")
@@ -115,6 +116,7 @@ def test_closing_the_terminal_stops_a_run_with_workers_and_keeps_its_work(tmp_pa
     assert 0 < through_vae() <= 60 - source.reads() + 5
 
 
+@not_on_windows("has no SIGHUP")
 def test_nohup_is_respected(tmp_path):
     source = make_folder(tmp_path / "photos", 2)
     hanging_up = Meddling(source, tmp_path / "notes", lambda: os.kill(os.getpid(), signal.SIGHUP))
@@ -125,16 +127,16 @@ def test_nohup_is_respected(tmp_path):
         signal.signal(signal.SIGHUP, usual)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
 @pytest.mark.parametrize("moment", ["import", "os.scandir"])
-def test_a_signal_before_the_scan_is_a_ctrl_c(tmp_path, number, moment):
+def test_a_signal_before_the_scan_is_a_ctrl_c(tmp_path, heeded_signals, name, moment):
     source = make_folder(tmp_path / "photos", 1)
     program = f"""
-import os, sys
+import os, signal, sys
 from latentcache.cli import main
 def watch(event, arguments):
     if event == {moment!r} and str(arguments[0]).rstrip("/") in ("latentcache.pipeline", {str(source)!r}):
-        os.kill(os.getpid(), {int(number)})
+        os.kill(os.getpid(), signal.{name})
 sys.addaudithook(watch)
 main()
 """
@@ -143,7 +145,10 @@ main()
     assert result.returncode == 130 and "Stopped." in result.stderr and "Traceback" not in result.stderr
 
 
+@not_on_windows("has no limit on the size of a process's files")
 def test_a_full_disk_is_one_clear_line_and_harms_nothing(tmp_path):
+    import resource
+
     source, cache = make_folder(tmp_path / "photos", 3), tmp_path / "cache"
     encode(source, cache)
     make_folder(source, 30, first=10)

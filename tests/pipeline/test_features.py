@@ -3,7 +3,6 @@ import itertools
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tarfile
@@ -303,7 +302,7 @@ lc.encode({str(source)!r}, {str(cache)!r}, features={{"pixels": slow}}, batch_si
         while len(list(cache.glob("features/*.idx"))) < 3:
             assert process.poll() is None
             time.sleep(0.05)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
     encode(source, cache, features=seen.named())
     assert 0 < seen.count() <= 21
     assert_true_pixels(source, cache)

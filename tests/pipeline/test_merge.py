@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -18,7 +17,7 @@ from latentcache.pipeline.merging import merge as merging
 from latentcache.storage import LocalStorage, open_storage
 from tests.caches import assert_same, contents, encode, faults, files, flip_bit, fresh
 from tests.minio import minio  # noqa: F401
-from tests.support import ROOT, make_folder, picture, run
+from tests.support import KILL, KILLED, ROOT, make_folder, picture, run
 
 FROZEN = ROOT / "tests/cache/format1-full"
 ONE_SIZE = [(64, 64)]
@@ -324,17 +323,17 @@ def test_a_failure_at_every_write_publishes_all_or_nothing_and_resumes(tmp_path,
 def test_a_killed_merge_resumes_and_rewrites_what_was_damaged_since(tmp_path):
     cache, merged = make(tmp_path, "photos", 12, shard_megabytes=0.008), tmp_path / "merged"
     program = f"""
-import os, signal, latentcache as lc
+import os, latentcache as lc
 from latentcache.storage import LocalStorage
 commit = LocalStorage.commit
 def dying(storage, staged, name):
     if len([file for file in storage.entries("shards") if file.name.endswith(".idx")]) >= 2:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), {KILL})
     commit(storage, staged, name)
 LocalStorage.commit = dying
 lc.merge({str(cache)!r}, {str(merged)!r})
 """
-    assert subprocess.run([sys.executable, "-c", program], timeout=300).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", program], timeout=300).returncode == KILLED
     complete = list(merged.rglob("*.idx"))
     flip_bit(complete[0].with_suffix(".tar"), 700)
     assert merge(cache, merged).shards_present == len(complete) - 1 > 0

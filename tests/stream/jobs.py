@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import sys
 from contextlib import suppress
 from itertools import islice
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import latentcache as lc
-from tests.support import ROOT
+from tests.support import KILL, ROOT
 from tests.synthetic import real
 
 GLOBAL_BATCH, EPOCHS, SAVE_EVERY = 4, 2, 3
@@ -82,7 +81,7 @@ def report(folder, name, result):
 
 def until_killed(cache, folder):
     report(folder, "whole", train(RECIPES[0], cache, folder / "unused", unet))
-    train(RECIPES[0], cache, folder / "checkpoint", unet, 7, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    train(RECIPES[0], cache, folder / "checkpoint", unet, 7, lambda: os.kill(os.getpid(), KILL))
 
 
 def resume(cache, folder):

@@ -18,7 +18,7 @@ from tests.models.vae_encoder.oracle import error, stock_latents
 from tests.support import ROOT, run, shared
 from tests.tiny import seeded
 
-pytest.importorskip("triton", "3.7", reason="earlier interpreters fail on a loop whose bound is an argument")
+pytest.importorskip("triton", "3.7")  # earlier interpreters fail on a loop whose bound is an argument
 from tools import compile_kernels
 from tools.benchmarks import encoder_bytes
 

@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -17,7 +16,7 @@ import latentcache as lc
 from latentcache.cache import history
 from tests.caches import encode, faults, files, gc
 from tests.minio import minio  # noqa: F401
-from tests.support import make_folder, picture, run
+from tests.support import KILL, KILLED, make_folder, picture, run
 
 PATHS = ["000.png", "001.png", "002.png", "sub/003.png"]
 SCORES = dict(zip(PATHS, [1.5, 2.0, -3.25, 4.0], strict=True))
@@ -208,13 +207,13 @@ def test_other_tools_read_the_parquet_files(cache):
 def test_a_killed_run_publishes_nothing_and_gc_takes_what_it_left(cache, tmp_path):
     pq.write_table(pa.table(scores()), table := tmp_path / "scores.parquet")
     program = f"""
-import os, signal
+import os
 import latentcache as lc
 from latentcache.cache import writing
-writing.publish = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+writing.publish = lambda *_: os.kill(os.getpid(), {KILL})
 lc.add_table({str(cache)!r}, {str(table)!r})
 """
-    assert subprocess.run([sys.executable, "-c", program], timeout=300).returncode == -signal.SIGKILL
+    assert subprocess.run([sys.executable, "-c", program], timeout=300).returncode == KILLED
     assert lc.open(cache).snapshot.number == 1 and faults(cache) == []
     assert json.loads(run("add-table", cache, table, "--json").stdout)["published"]
     gc(cache)
