@@ -3,15 +3,14 @@
 import json
 import os
 import re
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from latentcache.errors import LatentCacheError, MissingError, cause_of
 from latentcache.hashing import digest_json
+from latentcache.storage.stamps import file_stamp
 
-_SETTLED_NS = 2 * 10**9  # a file any newer could change again within one tick of its clock
 _ON_THE_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[^/]*)*)/?")
 
 
@@ -132,7 +131,7 @@ def locate(location: str | os.PathLike[str], option: str) -> Folder:
         return Folder(text, option)
     match = _ON_THE_HUB.fullmatch(text) if isinstance(location, str) else None
     if not match or match[1].endswith(".safetensors"):
-        raise MissingError(f"{text!r} does not exist. Give {option} a path, or a repository as owner/name.")
+        raise MissingError(f"'{text}' does not exist. Give {option} a path, or a repository as owner/name.")
     return Repository(text, option, match[1], match[2])
 
 
@@ -144,10 +143,8 @@ def places_of(location: object) -> list[str]:
 
 def stamp(salt: str, paths: Iterable[Path]) -> str | None:
     """A value that changes whenever one of the files does, or None if that cannot be promised yet."""
-    stats = [path.stat() for path in paths]
-    if any(time.time_ns() - max(s.st_mtime_ns, s.st_ctime_ns) < _SETTLED_NS for s in stats):
-        return None
-    return digest_json([salt, [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in stats]]).hex()
+    stamps = [file_stamp(path) for path in paths]
+    return digest_json([salt, stamps]).hex() if all(stamps) else None
 
 
 def read_json(path: Path) -> dict[str, Any]:

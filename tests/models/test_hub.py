@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import constants
 
 from latentcache.errors import MissingError
-from latentcache.models import files, get_family, identify_vae, vae_stamp
+from latentcache.models import get_family, identify_vae, vae_stamp
 from latentcache.models.files import HubRefusalError, HubUnreachableError
 from latentcache.models.text import TextEncoder, identify_text
 from tests.models.oracle import pipeline_for
@@ -77,7 +77,7 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(files, "_SETTLED_NS", 0)
+    monkeypatch.setattr("latentcache.storage.stamps.SETTLE_NS", 0)
     yield server
     server.stop()
 

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.models import FAMILIES, files, get_family
+from latentcache.models import FAMILIES, get_family
 from latentcache.models.text import TextEncoder, embedding_bytes, identify_loaded, identify_text, text_stamp
 from tests.models.oracle import assert_same_embeddings, downloaded, encode_prompt, pipeline_for, stacked
 from tests.tiny_pipelines import tiny_pipeline
@@ -137,7 +137,7 @@ def edit_weights(folder, change):
 )
 def test_identity_and_stamp_follow_the_files_and_not_their_place(folder, edit, monkeypatch):
     assert text_stamp(PIXART, folder) is None
-    monkeypatch.setattr(files, "_SETTLED_NS", 0)
+    monkeypatch.setattr("latentcache.storage.stamps.SETTLE_NS", 0)
     identity, stamp = identify_text(PIXART, folder), text_stamp(PIXART, folder)
     assert identify_text(PIXART, shutil.copytree(folder, folder.with_name("copy"))) == identity
     assert identify_text(PIXART, folder, 120) != identity

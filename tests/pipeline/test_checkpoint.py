@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import latentcache as lc
-from latentcache.models import FAMILIES, files, get_family, identify_vae, load_vae
+from latentcache.models import FAMILIES, get_family, identify_vae, load_vae
 from latentcache.models.text import identify_text
 from latentcache.models.text.loading import _warn_of_lacking
 from latentcache.pipeline import encode as encoding
@@ -225,7 +225,7 @@ def test_the_vae_in_an_ltx_checkpoint(tmp_path):
 
 def test_playgrounds_statistics_normalise_its_latents(tuned, published, encode, tmp_path, monkeypatch):
     published("sdxl")
-    monkeypatch.setattr(files, "_SETTLED_NS", 0)
+    monkeypatch.setattr("latentcache.storage.stamps.SETTLE_NS", 0)
     mean, std = (
         torch.tensor([-1.6, 1.9, -1.4, 2.5]).view(1, 4, 1, 1),
         torch.tensor([8.5, 5.9, 6.5, 5.2]).view(1, 4, 1, 1),

@@ -3,7 +3,6 @@
 import errno
 import logging
 import os
-import time
 from pathlib import Path
 from typing import IO
 
@@ -13,11 +12,10 @@ from latentcache.errors import BadInputError
 from latentcache.sources.files.names import TARS, is_litter, is_media
 from latentcache.sources.files.trees import FolderListing, Tree
 from latentcache.storage.inputs import File, FilePath, failure, open_file, read_file
+from latentcache.storage.stamps import file_stamp
 
 logger = logging.getLogger(__name__)
 
-# File times are coarse, so a file this fresh could change again and keep its times.
-SETTLE_NS = 2 * 10**9
 UNMOUNTED = "the link leads {}; check that its disk is mounted, or remove the link"
 # A broken link with one of these endings is reported when it is read.
 _READ_AS_FILES = (*TARS, ".zip", ".parquet", ".arrow", ".txt", ".caption", ".json", ".jsonl", ".csv", ".tsv")
@@ -82,13 +80,10 @@ class LocalTree(Tree):
 
     def stamp(self, path: str) -> str | None:
         try:
-            status = os.stat(self.url(path))
+            stamp = file_stamp(self.url(path))
         except OSError:
             return None
-        now, modified, changed = time.time_ns(), status.st_mtime_ns, status.st_ctime_ns
-        if abs(now - changed) < SETTLE_NS or abs(now - modified) < SETTLE_NS:
-            return None
-        return xxh3_128_hexdigest(b"%d %d %d %d" % (status.st_size, modified, changed, status.st_ino))
+        return xxh3_128_hexdigest(b"%d %d %d %d" % stamp) if stamp else None
 
     def enters(self, folder: str, seen: set[str]) -> bool:
         """Each folder is read once, however many links lead to it."""

@@ -12,7 +12,6 @@ import pytest
 from latentcache.sources import open_sources
 from latentcache.sources.archives.zips import Zip
 from latentcache.sources.discovery import folders
-from latentcache.sources.files import local
 from latentcache.sources.files.ranges import RangeReader
 from tests.sources.datasets import (
     IMAGES,
@@ -181,7 +180,7 @@ def test_a_member_past_the_limit_costs_no_memory(tmp_path, claimed):
 @pytest.mark.parametrize("name", ["a.zip", "a.parquet"])
 def test_a_large_file_is_shared_out(tmp_path, monkeypatch, name):
     monkeypatch.setattr(folders, "PART_BYTES", 10_000)
-    monkeypatch.setattr(local, "SETTLE_NS", 0)
+    monkeypatch.setattr("latentcache.storage.stamps.SETTLE_NS", 0)
     rows = [{"image": image, "text": caption} for _, image, caption in ROWS]
     data = zipped(images() | captions()) if name == "a.zip" else parquet(rows, row_group_size=1)
     write(tmp_path, {name: data})

@@ -11,7 +11,6 @@ from pyarrow import parquet as pq
 import latentcache as lc
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.sources import SourceOptions, open_sources
-from latentcache.sources.files import local
 from latentcache.storage.inputs import content
 from tests.sources import datasets
 from tests.sources.datasets import IMAGES, PNG, lines, parquet, tar, write, zipped
@@ -145,7 +144,7 @@ def test_captions_that_lie_elsewhere_are_read(tmp_path, case, as_source):
 
 
 def test_a_table_outside_an_archive_is_part_of_its_stamp(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "SETTLE_NS", 0)
+    monkeypatch.setattr("latentcache.storage.stamps.SETTLE_NS", 0)
     write(tmp_path, {"0.tar": tar({"a.png": PNG, "b.png": PNG}), "metadata.jsonl": lines([ROW])})
     (source,) = open_sources([tmp_path], SourceOptions(conventions=True))
     (before,) = source.units()

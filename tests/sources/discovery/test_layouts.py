@@ -11,7 +11,6 @@ import pytest
 from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError
 from latentcache.images import parse_colour, probe
 from latentcache.sources import Item, Source, SourceOptions, Unit, open_sources
-from latentcache.sources.files import local
 from latentcache.storage.inputs import content
 from tests.sources.datasets import IMAGES, PAIRS, PNG, layouts, lines, outcomes, pairs, parquet, read, tar, write
 from tests.support import need_links, not_on_windows
@@ -21,7 +20,7 @@ LAYOUTS = layouts()
 
 @pytest.fixture
 def settled(monkeypatch):
-    monkeypatch.setattr(local, "SETTLE_NS", 0)
+    monkeypatch.setattr("latentcache.storage.stamps.SETTLE_NS", 0)
 
 
 def stamps(location, **options):

@@ -8,7 +8,6 @@ import pytest
 
 import latentcache as lc
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.sources.files import local
 from latentcache.sources.files.text import decode_text, find_encoding
 from tests.sources.datasets import PNG, outcomes, read, tar, write, zipped
 
@@ -132,7 +131,7 @@ def test_every_reader_takes_the_option_and_names_it(tmp_path, name, text):
 
 
 def test_another_encoding_makes_the_scan_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "SETTLE_NS", 0)
+    monkeypatch.setattr("latentcache.storage.stamps.SETTLE_NS", 0)
     source = write(tmp_path / "source", {"a.png": PNG, "a.txt": "a biały kot".encode("cp1250")})
     for encoding, caption in (None, "a bia³y kot"), ("cp1250", "a biały kot"), ("cp1251", "a biaіy kot"):
         lc.encode(source, tmp_path / "cache", model="builtin", resolution=64, text_encoding=encoding, progress=False)
