@@ -5,7 +5,16 @@ import os
 from latentcache.storage.base import Storage, StoredFile
 from latentcache.storage.local import LocalStorage
 
-__all__ = ["LocalStorage", "Location", "Storage", "StoredFile", "is_remote", "needs_plug_in", "open_storage"]
+__all__ = [
+    "LocalStorage",
+    "Location",
+    "Storage",
+    "StoredFile",
+    "is_remote",
+    "needs_plug_in",
+    "open_storage",
+    "split_location",
+]
 
 Location = str | os.PathLike[str]
 
@@ -19,6 +28,13 @@ def needs_plug_in(location: Location) -> bool:
     from latentcache.storage.protocols import OWN_PROTOCOLS
 
     return is_remote(location) and os.fspath(location).partition("://")[0] not in OWN_PROTOCOLS
+
+
+def split_location(location: Location) -> tuple[str, str]:
+    """A file's folder, which `open_storage` takes, and its name there."""
+    text = os.fspath(location)
+    folder, name = text.rsplit("/", 1) if is_remote(text) else os.path.split(text)
+    return folder or ".", name
 
 
 def open_storage(location: Location) -> Storage:

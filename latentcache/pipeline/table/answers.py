@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -14,7 +13,7 @@ from latentcache.errors import UsageError, cause_of
 from latentcache.pipeline.table.reading import FORMULA
 from latentcache.sources.files.names import split_extension
 from latentcache.sources.tables.columns import plain
-from latentcache.storage import is_remote, open_storage
+from latentcache.storage import open_storage, split_location
 from latentcache.storage.base import disk_errors
 
 _BATCH_ROWS = 8192
@@ -45,13 +44,13 @@ def as_text(value: object) -> str:
 
 def saver(location: str) -> Callable[[pa.Table], None]:
     """What writes an answer there, whole or not at all, in the format of its extension."""
-    folder, name = location.rsplit("/", 1) if is_remote(location) else os.path.split(location)
+    folder, name = split_location(location)
     write = _WRITERS.get(split_extension(name)[1])
     if write is None:
         raise UsageError(f"--out takes a name that ends in .parquet, .csv, .tsv or .jsonl, not {name!r}.")
 
     def save(answer: pa.Table) -> None:
-        storage = open_storage(folder or ".")
+        storage = open_storage(folder)
         staged = storage.staging_path(name)
         try:
             with disk_errors("write", location):

@@ -1,8 +1,6 @@
 """A selection in a file: a line that says so, a hash of all that follows, a line of JSON, and each cache's bits."""
 
 import json
-import os
-import posixpath
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +8,7 @@ import numpy as np
 from latentcache.cache import Cache
 from latentcache.errors import DamageError, MissingError, UsageError
 from latentcache.hashing import ID, digest
-from latentcache.storage import Location, Storage, open_storage
+from latentcache.storage import Location, Storage, open_storage, split_location
 from latentcache.stream.resume import shards_checksum
 
 _MAGIC = b"latentcache selection 1\n"
@@ -65,7 +63,7 @@ def _require_same_shards(location: Location, made_for: list[tuple[int, str]], ca
 
 
 def _file(location: Location) -> tuple[Storage, str]:
-    folder, name = posixpath.split(os.fspath(location))
+    folder, name = split_location(location)
     if not name:
-        raise UsageError(f"A selection is a file, such as 'good.selection', not {os.fspath(location)!r}.")
-    return open_storage(folder or "."), name
+        raise UsageError(f"A selection is a file, such as 'good.selection', not '{location}'.")
+    return open_storage(folder), name
