@@ -1,14 +1,26 @@
 """Counts, sizes, tables and users' text, as people should read them."""
 
+import os
 import re
+import shlex
 from collections.abc import Sequence
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\ud800-\udfff]")
+_BARE_ON_WINDOWS = re.compile(r"[\w+:./\\-]+")
 
 
 def plain(text: object) -> str:
     """One line that cannot steer the terminal, whatever a file's name or a stranger's cache holds."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def shell_words(*words: str) -> str:
+    """A command or a part of one, to paste into this system's shell. cmd.exe knows only double quotes."""
+    if os.name != "nt":
+        return shlex.join(words)
+    return " ".join(
+        word if _BARE_ON_WINDOWS.fullmatch(word) else '"{}"'.format(word.replace('"', '""')) for word in words
+    )
 
 
 def counted(count: int, noun: str) -> str:

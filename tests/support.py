@@ -1,5 +1,6 @@
 """Helpers that the tests of several packages share."""
 
+import json
 import os
 import subprocess
 import sys
@@ -70,6 +71,12 @@ def psnr(a, b):
 
 def command(*arguments):
     return [sys.executable, "-m", "latentcache", *map(str, arguments)]
+
+
+def as_the_shell_reads(words):
+    """The arguments that a program gets from this system's shell."""
+    echo = f'"{sys.executable}" -c "import json, sys; print(json.dumps(sys.argv[1:]))" {words}'
+    return json.loads(subprocess.check_output(echo, shell=True))
 
 
 def run(*arguments, **options):

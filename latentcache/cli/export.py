@@ -1,6 +1,5 @@
 """`latentcache export`."""
 
-import shlex
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -8,7 +7,7 @@ import typer
 from latentcache.cli.options import CachePath, SnapshotName
 from latentcache.cli.printing import say, say_skips
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.phrases import counted
+from latentcache.phrases import counted, shell_words
 from latentcache.skips import group_skips
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ def _musubi(cache: "Cache", folder: str, resolution: int | None) -> None:
 
     result = export_musubi(cache, folder, resolution)
     say(f"Wrote {counted(result.samples, 'sample')} under {folder}. Skip musubi-tuner's caching steps, and train with:")
-    say(f"  --dataset_config {shlex.quote(str(result.dataset_file))}")
+    say(f"  --dataset_config {shell_words(str(result.dataset_file))}")
     if result.held_out:
         say(f"Left out {counted(result.held_out, 'sample')} held out for validation.")
 

@@ -1,12 +1,12 @@
 """Which samples are left without a value, and the command that fills it."""
 
-import shlex
 from collections.abc import Sequence
 
 import numpy as np
 
 from latentcache.cache.fields.store import Fields
 from latentcache.hashing import NO_ID
+from latentcache.phrases import shell_words
 from latentcache.pipeline.plan.companions import CompanionColumn
 from latentcache.pipeline.plan.text import TextColumn
 from latentcache.pipeline.summary import Gap
@@ -68,4 +68,4 @@ def _add_table(root: str) -> str:
 
 
 def _command(*words: str) -> str:
-    return f"`latentcache {shlex.join(words)}`"
+    return f"`latentcache {shell_words(*words)}`"

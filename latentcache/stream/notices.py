@@ -1,7 +1,6 @@
 """What a stream tells its user about: a rationed server, oversized batches, damage, and columns that never come."""
 
 import logging
-import shlex
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -12,6 +11,7 @@ from latentcache.cache import Cache
 from latentcache.cache.history import usable_numbers
 from latentcache.cache.removal import require_not_removed
 from latentcache.errors import DamageError, UsageError
+from latentcache.phrases import shell_words
 from latentcache.stream.batches.load import DamagedSample
 from latentcache.stream.batches.prefetch import Ready
 from latentcache.stream.options import SelectionOptions
@@ -35,7 +35,7 @@ def review_address(caches: Iterable[Cache]) -> None:
             logger.warning(
                 "Streaming from the Hugging Face Hub takes up to two requests for each sample, and the Hub allows a "
                 "few thousand in five minutes. To train from this cache, fetch it first: latentcache copy %s FOLDER",
-                shlex.quote(root),
+                shell_words(root),
             )
 
 

@@ -1,5 +1,4 @@
 import json
-import shlex
 import shutil
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from latentcache.storage import open_storage
 from tests.caches import encode, faults, files, flip_bit
 from tests.minio import minio  # noqa: F401
 from tests.pipeline.embeddings import KINDS, Encoder, shown
-from tests.support import KILL, KILLED, ROOT, make_folder, picture
+from tests.support import KILL, KILLED, ROOT, as_the_shell_reads, make_folder, picture
 from tests.tiny_pipelines import tiny_pipeline
 
 PATHS = [f"{number:03}.png" for number in range(6)]
@@ -149,7 +148,7 @@ def test_an_update_keeps_columns_and_fields_in_step_and_names_the_gaps(source, c
     text, score = summary.gaps
     assert (text.column, text.of, sorted(text.examples)) == ("t5", "recaption", ["003.png", "006.png"])
     assert "add-table" in text.remedy and f"add-text {cache} t5" in text.remedy
-    listed = command_line(*shlex.split(score.remedy.split("`")[1])[1:])
+    listed = command_line(*as_the_shell_reads(score.remedy.split("`")[1])[1:])
     assert score.count == 2 and [path for path in [*PATHS, "006.png"] if path in listed] == ["003.png", "006.png"]
     kept = {path: RECAPTIONS[path] for path in ("000.png", "004.png", "005.png")}
     expected = kept | {"moved.png": RECAPTIONS["001.png"], "003.png": "", "006.png": ""}
@@ -170,7 +169,7 @@ def test_an_update_without_the_encoder_says_how_to_fill_the_column(source, cache
     assert (gap.count, gap.examples) == (1, ["006.png"]) and cause in gap.reason
     assert not encode(source, cache).published and faults(cache) == []
     embedded()
-    printed = command_line(*shlex.split(gap.remedy.split("`")[1].replace("FOLDER", str(t5.folder)))[1:])
+    printed = command_line(*as_the_shell_reads(gap.remedy.split("`")[1].replace("FOLDER", str(t5.folder)))[1:])
     assert "1 new caption" in printed and "picture 6" in embedded() and len(shown(t5, cache)) == 7
 
 

@@ -1,6 +1,5 @@
 """What a repair has taken out of a cache's columns and fields, and how to bring it back."""
 
-import shlex
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from latentcache.cache.cache import Cache
 from latentcache.cache.column import CAPTION, FEATURE, Column
 from latentcache.cache.history import usable_numbers
 from latentcache.errors import DamageError, MissingError
-from latentcache.phrases import counted
+from latentcache.phrases import counted, shell_words
 
 
 @dataclass(frozen=True)
@@ -76,5 +75,5 @@ def _holders_of_fields(cache: Cache) -> list[str]:
 def _remedy(column: Column) -> str:
     if column.kind == FEATURE:
         return "Run `latentcache encode` again"
-    of = "" if column.of == CAPTION else f" --of {shlex.quote(str(column.of))}"
+    of = "" if column.of == CAPTION else f" --of {shell_words(str(column.of))}"
     return f"Run `latentcache add-text CACHE {column.name}{of}`"

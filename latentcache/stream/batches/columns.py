@@ -1,6 +1,5 @@
 """Which tensor columns a stream serves, or why it cannot."""
 
-import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ from latentcache.cache.column import CAPTION, FEATURE, IMAGE_EMBEDS, TEXT
 from latentcache.cache.rows import LocatedShard
 from latentcache.cache.sample import CONDITION
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.phrases import shell_words
 from latentcache.stream.batches.fields import CaptionFields
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
@@ -104,7 +104,7 @@ def _feature(cache: Cache, name: str) -> Column:
     if column is None or column.kind != FEATURE:
         raise UsageError(
             f"{cache.storage.root} has no feature {name!r}{_others(cache, FEATURE)}. "
-            f"Encode it with --features {shlex.quote(f'{name}=MODEL')}."
+            f"Encode it with --features {shell_words(f'{name}=MODEL')}."
         )
     return column
 
@@ -160,4 +160,4 @@ def _others(cache: Cache, kind: str) -> str:
 
 def _add_text(cache: Cache, name: str, field: str, lines: bool) -> str:
     flags = ["--of", field] * (field != CAPTION) + ["--lines"] * lines
-    return shlex.join(["latentcache", "add-text", cache.storage.root, name, *flags])
+    return shell_words("latentcache", "add-text", cache.storage.root, name, *flags)

@@ -1,7 +1,6 @@
 """Features, text columns and the choice of caption."""
 
 import pickle
-import shlex
 from collections import Counter
 from itertools import islice
 
@@ -103,7 +102,7 @@ def test_text_names_the_column(captioned):
 
 def test_what_cannot_be_served_names_the_command(tmp_path):
     cache = add_text(write_captioned(tmp_path / "my cache"), "t5", "long", FIELDS["long"])
-    command = f"latentcache add-text {shlex.quote(cache.storage.root)}"
+    command = f"latentcache add-text {cache.storage.root}"
     refusals = {
         f"`{command} t5`": {"text": "t5"},
         f"`{command} t5 --of alts`": {"text_embeddings": True, "captions": {"long": 1, "alts": 1}},
