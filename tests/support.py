@@ -49,6 +49,9 @@ def not_on_windows(reason):
     return pytest.mark.skipif(os.name == "nt", reason=f"Windows {reason}")
 
 
+needs_torchrun = not_on_windows("has a torch that is built without libuv, which torchrun asks for")
+
+
 def picture(width, height, seed=0):
     """A smooth picture that differs for each seed."""
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), dtype=np.uint8)

@@ -62,6 +62,8 @@ def connect(launch: Launch, timeout: float) -> "TCPStore":
 
     host, port = launch.host, launch.port
     listener = _loopback_socket(host, port) if launch.hosts_store else None
+    # torch for Windows is built without libuv, and 2.6's libuv server refuses a socket.
+    use_libuv = os.name != "nt" and (listener is None or torch.__version__ >= "2.13")
     try:
         return TCPStore(
             host,
@@ -71,7 +73,7 @@ def connect(launch: Launch, timeout: float) -> "TCPStore":
             wait_for_workers=False,
             multi_tenant=True,
             master_listen_fd=listener,
-            use_libuv=listener is None or torch.__version__ >= "2.13",  # 2.6's libuv server refuses a socket
+            use_libuv=use_libuv,
         )
     except DistError as error:
         raise LatentCacheError(f"Rank 0 does not answer at {host}:{port}. Check that it was started.") from error

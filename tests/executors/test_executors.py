@@ -22,7 +22,7 @@ from latentcache.pipeline.write.encoding import PixelMaking
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
 from tests.minio import free_port
-from tests.support import ROOT, command, make_folder, need
+from tests.support import ROOT, command, make_folder, need, needs_torchrun
 
 
 @pytest.fixture
@@ -87,6 +87,7 @@ def torchrun(port, node, *program):
     return subprocess.Popen([*launcher, *rendezvous, *program], env=environment, stdout=subprocess.PIPE, text=True)
 
 
+@needs_torchrun
 def test_torchrun_runs_the_same_command_on_each_rank(folder, tmp_path):
     port, arguments = free_port(), ["encode", str(folder), str(tmp_path / "cache"), *SMALL_FLAGS]
     nodes = [torchrun(port, node, "-m", "latentcache", *arguments) for node in (0, 1)]
@@ -96,6 +97,7 @@ def test_torchrun_runs_the_same_command_on_each_rank(folder, tmp_path):
     assert_fresh(folder, tmp_path / "cache")
 
 
+@needs_torchrun
 def test_torchrun_carries_on_without_a_killed_rank(folder, tmp_path):
     (script := tmp_path / "job.py").write_text(f"""
 import latentcache as lc

@@ -12,7 +12,7 @@ from latentcache.executors.launchers import find_launch, first_host, is_launched
 from tests.caches import SMALL_FLAGS, assert_fresh
 from tests.minio import free_port
 from tests.restarts import two_agents
-from tests.support import ROOT, command, make_folder
+from tests.support import ROOT, command, make_folder, needs_torchrun
 
 
 @pytest.fixture
@@ -20,6 +20,7 @@ def folder(tmp_path):
     return make_folder(tmp_path / "photos", 12)
 
 
+@needs_torchrun
 def test_the_nodes_encode_together_again_after_a_restart(folder, tmp_path):
     results = two_agents("encode", tmp_path)
     assert sorted(result["restarts"] for result in results) == [0, 1]  # the counts that must not be relied on

@@ -114,7 +114,7 @@ def test_an_embedding_that_overflows_is_refused():
 
 
 def edit_json(path, change):
-    value = json.loads(path.read_text())
+    value = json.loads(path.read_bytes())
     change(value)
     path.write_text(json.dumps(value))
 

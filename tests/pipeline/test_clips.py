@@ -34,7 +34,7 @@ from tests.caches import (
     settle,
 )
 from tests.clips import latent_of, numbered_frame, numbers_of, write_video
-from tests.support import make_folder
+from tests.support import make_folder, not_on_windows
 from tests.tiny_pipelines import tiny_pipeline
 
 FRAMES = (1, 5, 9)
@@ -350,7 +350,9 @@ class Temporary(lc.Source):
             path.unlink()
 
 
-@pytest.mark.parametrize("layout", ["tar", "zip", "custom", "processes"])
+@pytest.mark.parametrize(
+    "layout", ["tar", "zip", pytest.param("custom", marks=not_on_windows("does not delete an open file")), "processes"]
+)
 def test_other_layouts_and_executors_give_the_same_clips(source, cache, tmp_path, layout):
     given, options = tmp_path / f"all.{layout}", {}
     if layout == "tar":

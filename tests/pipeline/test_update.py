@@ -16,7 +16,7 @@ from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.pipeline.scan import measuring
 from latentcache.storage import open_storage
 from tests.caches import assert_fresh, assert_same, by_path, contents, encode, files, settle
-from tests.support import make_folder, picture
+from tests.support import make_folder, not_on_windows, picture
 from tests.tiny import tiny_vae
 
 
@@ -231,6 +231,7 @@ def read_only(folder):
         subprocess.run(["chmod", "-R", "u+w", folder], check=True)
 
 
+@not_on_windows("has no chmod that closes a folder")
 def test_a_run_with_nothing_to_do_needs_no_right_to_write():
     with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are closed to other users
         source, cache = make_folder(Path(folder, "photos"), 3), Path(folder, "cache")

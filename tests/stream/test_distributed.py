@@ -14,9 +14,10 @@ import latentcache as lc
 from tests.minio import free_port
 from tests.restarts import two_agents
 from tests.stream import jobs
-from tests.support import ROOT
+from tests.support import ROOT, needs_torchrun
 from tests.synthetic import Part, publish, real, write_cache
 
+pytestmark = needs_torchrun
 LOOPBACK = socket.if_indextoname(1)
 
 

@@ -11,6 +11,7 @@ import pytest
 from latentcache import LatentStream
 from latentcache.errors import UsageError
 from latentcache.stream.lockstep import WATCHED_STEPS, LoopNotice
+from tests.support import not_on_windows
 from tests.synthetic import assert_same, real
 
 
@@ -62,6 +63,7 @@ def test_threads_may_share_one_iterator(plain):
         assert sorted(number for part in pool.map(real, [loop] * 3) for number in part) == list(range(40))
 
 
+@not_on_windows("has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_cannot_use_its_parents_loop_but_can_begin_its_own(plain):
     whole, stream = real(LatentStream(plain, 1)), LatentStream(plain, 1)

@@ -18,6 +18,7 @@ from latentcache import LatentCacheError, LatentStream
 from latentcache.cache import layout
 from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.errors import UsageError
+from tests.support import not_on_windows
 from tests.synthetic import Part, assert_same, assert_true_latents, numbers, publish, real, write_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*padding")
@@ -207,12 +208,16 @@ def test_a_token_budget_sets_each_buckets_batch(plain):
     assert [shape[0] for shape in LatentStream(plain, 5, token_budget=12, leftovers="pad").shapes] == [1, 4, 5]
 
 
-def test_a_dataloader_is_refused(plain):
-    class Wrapper(IterableDataset):
-        def __iter__(self):
-            return iter(LatentStream(plain, 2))
+class Wrapper(IterableDataset):
+    def __init__(self, cache):
+        self.root = cache.storage.root
 
-    for loader in (DataLoader(LatentStream(plain, 2)), DataLoader(Wrapper(), batch_size=None, num_workers=1)):
+    def __iter__(self):
+        return iter(LatentStream(self.root, 2))
+
+
+def test_a_dataloader_is_refused(plain):
+    for loader in (DataLoader(LatentStream(plain, 2)), DataLoader(Wrapper(plain), batch_size=None, num_workers=1)):
         with pytest.raises(UsageError, match="Loop over it directly"):
             next(iter(loader))
 
@@ -230,6 +235,7 @@ def test_a_transform_runs_in_order_in_another_thread(plain):
     assert [number for _, batch in results for number in batch] == real(LatentStream(plain, 4, shuffle=False))[:-1]
 
 
+@not_on_windows("does not list open files in /dev/fd")
 def test_leaving_early_leaks_no_thread_and_no_file(plain):
     threads, files = set(threading.enumerate()), len(os.listdir("/dev/fd"))
 
@@ -278,5 +284,7 @@ def test_a_script_imports_no_model_library_and_exits_with_a_loop_open(plain):
         "import sys, latentcache as lc; loop = iter(lc.LatentStream(sys.argv[1], transform=dict)); next(loop);"
         "print({'diffusers', 'transformers', 'fsspec', 'PIL'} & set(sys.modules))"
     )
-    result = subprocess.run([sys.executable, "-c", script, plain.storage.root], capture_output=True, timeout=120)
-    assert (result.returncode, result.stdout, result.stderr) == (0, b"set()\n", b"")
+    result = subprocess.run(
+        [sys.executable, "-c", script, plain.storage.root], capture_output=True, text=True, timeout=120
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (0, "set()\n", "")

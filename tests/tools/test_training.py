@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import latentcache as lc
-from tests.support import ROOT, make_folder, run
+from tests.support import ROOT, make_folder, needs_torchrun, run
 from tests.tiny_pipelines import tiny_pipeline
 
 SCRIPTS = {"sdxl": "train_sdxl_lora", "flux1": "train_flux_lora"}
@@ -129,6 +129,7 @@ def test_another_familys_cache_is_refused(job, tmp_path):
         import_module(SCRIPTS[other]).main(job.arguments(tmp_path))
 
 
+@needs_torchrun
 @pytest.mark.parametrize("job", ["flux1"], indirect=True)
 def test_two_processes(job, tmp_path):
     arguments = job.arguments(tmp_path, "--steps", 3, "--class-cache", job.root / "class")

@@ -12,7 +12,7 @@ import latentcache as lc
 from tests.checkpoint_files import prefixed, save
 from tests.clips import write_video
 from tests.models.vae.test_vae import renamed
-from tests.support import ROOT, make_folder
+from tests.support import ROOT, make_folder, needs_torchrun
 from tests.tiny import tiny_denoiser
 from tests.tiny_pipelines import tiny_pipeline
 from tests.tools.test_training import LORA, assert_loaded_as_trained, launch_two
@@ -41,6 +41,7 @@ def losses_by_length(root, denoiser):
     }
 
 
+@needs_torchrun
 def test_on_two_ranks_the_loss_falls_for_stills_and_clips_and_a_run_resumes_exactly(root, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     arguments = [tmp_path, root / "cache", "--learning-rate", 0.01, "--caption-dropout", 0.2]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -64,7 +63,8 @@ def stage(images: Sequence[Tensor], pin: bool) -> Tensor:
 def with_padding(pixels: Tensor) -> Tensor:
     """RGB that is a view of RGBX, as decoders give it, with its fourth byte back: whole rows copy many times faster."""
     strides = pixels.stride()
-    if strides[-2:] == (4, 1):
-        with suppress(RuntimeError):  # its memory ends before the last pixel's fourth byte
-            return pixels.as_strided((*pixels.shape[:-1], 4), strides)
-    return pixels
+    if strides[-2:] != (4, 1):
+        return pixels
+    shape = (*pixels.shape[:-1], 4)
+    last_byte = pixels.storage_offset() + sum((side - 1) * step for side, step in zip(shape, strides, strict=True))
+    return pixels.as_strided(shape, strides) if last_byte < pixels.untyped_storage().nbytes() else pixels

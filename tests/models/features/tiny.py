@@ -19,7 +19,7 @@ def _patches(side):
 CONFIGS = {
     "dinov2": _patches(14),
     "dinov2_with_registers": _patches(14),
-    "dinov3_vit": _patches(16),
+    "dinov3_vit": _patches(16) | {"num_register_tokens": 4},
     "vit": _patches(16),
     "deit": _patches(16),
     "ijepa": _patches(14),

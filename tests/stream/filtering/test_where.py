@@ -1,4 +1,5 @@
 import pickle
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -88,7 +89,7 @@ def test_a_field_that_one_cache_lacks_is_null_there(rated, tmp_path):
     caches = {"plain": write_cache(tmp_path, [Part(5)], first=200), "rated": rated}
     expected = set(good(range(90)))
     assert set(real(LatentStream(caches, 4, where=f"{GOOD} OR rating IS NULL"))) == expected | {*range(200, 205)}
-    with pytest.warns(UserWarning, match=f"keeps no sample of {tmp_path}.*IS NULL"):
+    with pytest.warns(UserWarning, match=f"keeps no sample of {re.escape(str(tmp_path))}.*IS NULL"):
         assert set(real(LatentStream(caches, 4, where=GOOD))) == expected
 
 
