@@ -56,7 +56,8 @@ def name_sources(locations: Sequence[Location | Source]) -> list[Naming]:
     return name_locations([place if isinstance(place, Source) else _full_location(place) for place in locations])
 
 
-def name_locations(given: Sequence[str | Source]) -> list[Naming]:
+def name_locations(locations: Sequence[str | Source]) -> list[Naming]:
+    given = [place if isinstance(place, Source) else place.replace(os.sep, "/") for place in locations]
     places = [type(place).__name__ if isinstance(place, Source) else place for place in given]
     paths = [[place.label or type(place).__name__] if isinstance(place, Source) else _parts(place) for place in given]
     return [

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -225,7 +226,7 @@ def test_a_logvar_cache_gives_its_means(tmp_path, through_vae):
 )
 def test_unlike_recipes_are_refused_by_name(tmp_path, options, named):
     a, b = make(tmp_path, "a", 1), make(tmp_path, "b", 1, **options)
-    with pytest.raises(lc.LatentCacheError, match=f"{a} and {b} differ in .*{named}"):
+    with pytest.raises(lc.LatentCacheError, match=re.escape(f"{a} and {b} differ in ") + f".*{named}"):
         merge([a, b], tmp_path / "merged")
     assert not (tmp_path / "merged").exists()
 

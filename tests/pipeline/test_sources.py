@@ -12,7 +12,7 @@ from latentcache.cache.sealed import seal
 from latentcache.export import export_kohya
 from tests.awkward import Awkward
 from tests.caches import by_path, contents, encode, faults
-from tests.support import make_folder, picture
+from tests.support import make_folder, need_links, picture
 from tests.tiny import tiny_vae
 
 
@@ -60,11 +60,11 @@ def test_a_vanished_source_is_named_and_the_other_stays_as_it_is(dogs, cats, tmp
     encode([dogs, cats], cache := tmp_path / "cache")
     if old:
         as_the_first_release_wrote_it(cache)
-    with pytest.raises(lc.LatentCacheError, match=rf"remove 5 of the 8 .* The source {dogs} is not given"):
+    with pytest.raises(lc.LatentCacheError, match=rf"remove 5 of the 8 .* The source {dogs.as_posix()} is not given"):
         encode(cats, cache)
     summary = encode(dogs, cache)
-    assert (summary.removed, summary.vanished_sources) == (3, [str(cats)])
-    assert f"The source {cats} is not among those given" in caplog.text
+    assert (summary.removed, summary.vanished_sources) == (3, [cats.as_posix()])
+    assert f"The source {cats.as_posix()} is not among those given" in caplog.text
     assert set(lc.open(cache).listed()) < set(lc.open(cache, 1).listed())
     assert (
         streamed(cache, subsets=["dogs"]) == streamed(cache, subsets=["default"]) == ["000.png", "001.png", "002.png"]
@@ -77,7 +77,7 @@ def test_a_source_that_moved_is_not_taken_for_its_vanished_namesake(tmp_path):
     encode([gone, stays], cache := tmp_path / "cache")
     (tmp_path / "old").rename(tmp_path / "new")
     summary = encode(tmp_path / "new/2024/train", cache)
-    assert (summary.vanished_sources, summary.bytes_to_rewrite) == ([str(gone)], 0)
+    assert (summary.vanished_sources, summary.bytes_to_rewrite) == ([gone.as_posix()], 0)
     assert len(streamed(cache, subsets=["2024/train"])) == 3
 
 
@@ -137,6 +137,7 @@ def test_whatever_comes_and_goes_a_source_that_stays_keeps_its_keys(tmp_path, se
 @pytest.mark.parametrize("pattern", ["", "*/*.png", "**/*.png", "*"])
 @pytest.mark.parametrize("mount_point_stays", [False, True])
 def test_a_link_to_an_unmounted_disk_is_listed(tmp_path, pattern, mount_point_stays):
+    need_links(tmp_path)
     make_folder(tmp_path / "photos/here", 4)
     (tmp_path / "photos/2024.raw").symlink_to(disk := make_folder(tmp_path / "disk", 2, first=10))
     source, cache = tmp_path / "photos" / pattern, tmp_path / "cache"
@@ -153,6 +154,7 @@ def test_a_link_to_an_unmounted_disk_is_listed(tmp_path, pattern, mount_point_st
 
 
 def test_a_kohya_subset_on_an_unmounted_disk_is_listed(tmp_path):
+    need_links(tmp_path)
     make_folder(tmp_path / "here", 4)
     (tmp_path / "linked").symlink_to(disk := make_folder(tmp_path / "disk", 2, first=10))
     source, cache = tmp_path / "dataset.toml", tmp_path / "cache"
