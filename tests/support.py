@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -50,6 +51,12 @@ def not_on_windows(reason):
 
 
 needs_torchrun = not_on_windows("has a torch that is built without libuv, which torchrun asks for")
+needs_gloo = not_on_windows("gives gloo and Python different names for the loopback interface")
+
+
+def allowed_name(name):
+    """A hostile name for a file, less what Windows forbids."""
+    return re.sub(r'[\x00-\x1f<>"]', "", name) if os.name == "nt" else name
 
 
 def picture(width, height, seed=0):

@@ -267,8 +267,10 @@ def _named_by_shape(name: str, value: torch.Tensor) -> Tensors:
 
 def _remove_stale(dataset: _MusubiDataset) -> None:
     """musubi-tuner would go on training on an earlier export's samples."""
+    written = {name.casefold(): dataset.folder / name for name in dataset.written}
     for path in dataset.folder.glob("*.safetensors"):
-        if path.name not in dataset.written:
+        namesake = written.get(path.name.casefold())  # where case is ignored, a file may keep its earlier spelling
+        if not (namesake and path.samefile(namesake)):
             with disk_errors("remove", path), suppress(SafetensorError):
                 with safe_open(path, "pt") as file:
                     is_ours = _MARK.items() <= (file.metadata() or {}).items()

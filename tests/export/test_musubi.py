@@ -13,7 +13,7 @@ from latentcache.export.musubi import export_musubi
 from tests.caches import encode
 from tests.clips import numbered_frame, write_video
 from tests.models.features.tiny import image_parts
-from tests.support import make_folder
+from tests.support import allowed_name, make_folder
 from tests.tiny_pipelines import tiny_pipeline
 
 CLIPS = {"frames": (1, 5), "clips": "chunk", "buckets": "48x32", "dtype": "float32"}
@@ -36,7 +36,12 @@ def names(folder):
 
 @torch.no_grad()
 def test_wan_files_hold_what_an_image_to_video_pipeline_makes(source, tmp_path):
-    pipe, parts, saved, out = tiny_pipeline("wan21"), image_parts(), tmp_path / "pipeline", tmp_path / 'o"ut'
+    pipe, parts, saved, out = (
+        tiny_pipeline("wan21"),
+        image_parts(),
+        tmp_path / "pipeline",
+        tmp_path / allowed_name('o"ut'),
+    )
     pipe.save_pretrained(saved)
     for name, part in parts.items():
         part.save_pretrained(saved / name)
@@ -99,7 +104,8 @@ def test_equal_stems_stay_apart_and_a_later_export_removes_only_its_own_files(tm
     (source / "b/Cat.mkv").unlink()
     lc.encode(source, cache)
     export_musubi(lc.open(cache), tmp_path / "out")
-    assert names(folder) == ["cat_00000-005_0048x0032_wan.safetensors", "own_wan.safetensors"]
+    assert len(names(folder)) == 2 and (folder / "own_wan.safetensors").exists()
+    assert (folder / "cat_00000-005_0048x0032_wan.safetensors").exists()
 
 
 def test_other_models_are_refused(source, tmp_path):
