@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\ud800-\udfff]")
-_BARE_ON_WINDOWS = re.compile(r"[\w+:./\\-]+")
+_BARE_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
 
 
 def plain(text: object) -> str:

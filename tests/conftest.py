@@ -8,8 +8,6 @@ import torch
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, on any system
-if os.name == "nt":
-    os.environ["USE_LIBUV"] = "0"  # torch is built without it there
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,20 +11,20 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
 def test_the_reference_has_every_command_and_flag():
-    reference = (ROOT / "docs/cli.md").read_text()
+    reference = (ROOT / "docs/cli.md").read_text("utf-8")
     for name, command in typer.main.get_command(app).commands.items():
         assert f"| `{name}" in reference
         for flag in (parameter.opts[0] for parameter in command.params if parameter.opts[0].startswith("--")):
@@ -32,7 +32,7 @@ def test_the_reference_has_every_command_and_flag():
 
 
 def test_every_public_name_exists_and_is_documented():
-    reference = (ROOT / "docs/api.md").read_text()
+    reference = (ROOT / "docs/api.md").read_text("utf-8")
     assert lc.__all__ == sorted(lc._HOMES)
     for name in lc.__all__:
         assert getattr(lc, name).__doc__ and f"`lc.{name}`" in reference

@@ -21,7 +21,7 @@ from PIL import Image
 
 import latentcache as lc
 from tests.minio import free_port
-from tests.support import ROOT, picture, run
+from tests.support import ROOT, needs_gloo, picture, run
 
 DINO, T5 = "facebook/dinov2-small", "google-t5/t5-small"
 SAMPLES, SIDE, GLOBAL_BATCH, STEPS_ON_TWO = 36, 64, 6, 2
@@ -140,6 +140,7 @@ def shown(batches):
     return sorted(pair for batch in batches for pair in zip(batch["keys"], batch["captions"], strict=True))
 
 
+@needs_gloo
 def test_a_cache_is_scored_recaptioned_and_trained_on_without_its_source(tmp_path):
     from tests.models.oracle import downloaded
 

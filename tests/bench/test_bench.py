@@ -1,4 +1,5 @@
 import json
+import os
 import time
 
 import numpy as np
@@ -26,7 +27,8 @@ def test_each_contender_is_measured_from_files(tmp_path):
     for result in report["results"]:
         assert result["images"] >= 1 and result["images_per_second"] == result["images"] / result["seconds"]
         assert 0 < result["error"] < (1e-3 if result["precision"] == "float32" else 0.05)
-        assert result["peak_memory"] > 1e8 and 0 < result["share_of_peak"] < 1
+        assert result["peak_memory"] is None if os.name == "nt" else result["peak_memory"] > 1e8
+        assert 0 < result["share_of_peak"] < 1
         assert any("scaling factor" in warning for warning in result["warnings"])
     ours = report["results"][0]
     assert ours["path"] == "fused" and any("conv" in kernel["name"] for kernel in ours["kernels"])

@@ -7,7 +7,7 @@ import pytest
 
 import latentcache as lc
 from tests.caches import SMALL_FLAGS, encode, files, flip_bit
-from tests.support import ROOT, make_folder, run
+from tests.support import ROOT, make_folder, not_on_windows, run
 
 
 @pytest.fixture
@@ -15,6 +15,7 @@ def source(tmp_path):
     return make_folder(tmp_path / "photos")
 
 
+@not_on_windows("forbids control characters in names")
 def test_a_caches_life(source, tmp_path):
     cache = tmp_path / "cache"
     (source / "bad\x1b[2J.png").touch()

@@ -66,12 +66,11 @@ def test_tasks_with_caches_of_their_own_work_alone(folder, tmp_path):
         assert json.loads(summary)["encoded"] == 12 and "warning" not in errors
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_tasks_whose_one_path_leads_to_different_disks_work_alone(tmp_path):
     """/proc/self/cwd stands for a folder that each node has for itself."""
     script = "import os, sys; from latentcache.executors.launchers import is_launched as f\n"
     script += "os.chdir(os.environ['DISK']); os.getcwd = lambda: '/'; print(f('/proc/self/cwd/cache', 100))"
-    if not os.path.isdir("/proc/self/cwd"):
-        pytest.skip("needs /proc")
     port, tasks = free_port(), []
     for task in range(2):
         (disk := tmp_path / str(task)).mkdir()

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import threading
 
@@ -13,7 +14,7 @@ from safetensors.numpy import load
 import latentcache as lc
 from latentcache.models.vae.builtin import BuiltinVae
 from tests.caches import assert_fresh, by_path, contents, encode, files
-from tests.support import make_folder, picture, psnr
+from tests.support import make_folder, picture, psnr, unavailable
 from tests.tiny import tiny_vae
 
 
@@ -59,13 +60,15 @@ def test_stock_webdataset_and_tar_read_every_sample(tmp_path):
     captions = {json.loads(sample["json"])["path"]: sample["txt"].decode() for sample in samples}
     assert captions == {f"{n:03}.png": f"picture {n}" for n in range(20)} | {"v1.2 final.png": ""}
     assert all(load(sample["safetensors"])["latent"].dtype == np.float16 for sample in samples)
-    listed = [subprocess.run(["tar", "tf", url], capture_output=True, check=True).stdout.split() for url in urls]
-    assert sum(map(len, listed)) == 3 * 21
 
     streamed = {batch["keys"][0]: batch["latents"][0] for batch in lc.LatentStream(cache, batch_size=1)}
     decoded = {sample["__key__"]: sample["latents"] for sample in cache.webdataset()}
     assert decoded.keys() == streamed.keys()
     assert all(torch.equal(decoded[key], streamed[key].float()) for key in decoded)
+
+    tar = shutil.which("tar") or unavailable("tar")
+    listed = [subprocess.run([tar, "tf", url], capture_output=True, check=True).stdout.split() for url in urls]
+    assert sum(map(len, listed)) == 3 * 21
 
 
 def test_decode_gives_back_the_crop(tmp_path):

@@ -11,6 +11,7 @@ from latentcache.models.text import TextEncoder, TextSetup
 from latentcache.models.text.lengths import token_limits
 from latentcache.report.data.triggers import near_misses
 from tests.sources.datasets import PNG, write
+from tests.support import allowed_name
 from tests.tiny_pipelines import tiny_pipeline
 
 PLACES = ["beach", "forest", "kitchen", "garden", "street", "library", "harbour", "meadow", "station"]
@@ -62,7 +63,9 @@ def as_text(markup):
 def source(tmp_path):
     texts = {place: f"ohwx woman, <b>smiling, in the {place}" for place in PLACES}
     texts |= {"slip": "ohxw woman", "blank": " ", "long": "ohwx woman, " + "very " * 20 + "tall"}
-    files = {f"{name}.png": PNG for name in [*texts, "<i>bare"]} | {f"{name}.txt": text for name, text in texts.items()}
+    files = {f"{name}.png": PNG for name in [*texts, allowed_name("<i>bare")]} | {
+        f"{name}.txt": text for name, text in texts.items()
+    }
     return write(tmp_path / "data", files)
 
 
@@ -71,7 +74,8 @@ def test_a_plan_and_its_cache_name_the_same_captions(cli, source, tmp_path):
     lc.encode(source, tmp_path / "cache", model="builtin", resolution=[64, 128], progress=False)
     assert captions_section(cli, tmp_path, tmp_path / "cache", "--decode", 0, "--samples", 3) == planned
     assert "<b>smiling" not in planned and "<i>bare" not in planned
-    for words in ("11 captions", "2 images: <i>bare.png , blank.png", "ohxw for ohwx , which 10 have: slip.png"):
+    bare = " , ".join(sorted([allowed_name("<i>bare.png"), "blank.png"]))
+    for words in ("11 captions", f"2 images: {bare}", "ohxw for ohwx , which 10 have: slip.png"):
         assert words in as_text(planned)
     assert "ohwx woman 10 <b>smiling 9" in as_text(planned) and "woman 11 ohwx 10" in as_text(planned)
 

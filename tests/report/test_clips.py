@@ -10,10 +10,10 @@ from PIL import Image, ImageSequence
 
 import latentcache as lc
 from latentcache.report import sheet
-from tests.support import picture
+from tests.support import allowed_name, picture
 from tests.video.films import film, numbered, numbers
 
-NAME = "<img src=x onerror=alert(1)>.mp4"
+NAME = allowed_name("<img src=x onerror=alert(1)>.mp4")
 FLAGS = ["--model", "builtin", "--buckets", "192x128", "--frames", "1,17", "--fps", "10", "--clips", "chunk"]
 TAKEN = [list(range(0, 51, 3)), list(range(51, 102, 3))]  # of a video at 30 frames a second
 

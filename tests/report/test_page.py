@@ -25,18 +25,18 @@ from latentcache.report.reels import FRAME_BOX, Filmstrip, Reel
 from latentcache.sizes import Corner
 from latentcache.skips import group_skips
 from latentcache.storage import open_storage
-from tests.support import make_folder, picture, psnr
+from tests.support import allowed_name, make_folder, picture, psnr
 
-NAME = '"><img src=x onerror=alert(1)>&amp;.png'
+FOLDER, NAME = allowed_name("<i>set"), allowed_name('"><img src=x onerror=alert(1)>&amp;.png')
 CAPTION = "</q><script>alert(2)</script> <b>bold</b>"
-BROKEN = "<svg onload=alert(3)>.jpg"
+BROKEN = allowed_name("<svg onload=alert(3)>.jpg")
 SMALL = {"model": "builtin", "resolution": 128, "step": 32}
 FLAGS = [word for name, value in SMALL.items() for word in (f"--{name}", value)]
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    folder = make_folder(tmp_path_factory.mktemp("data") / "<i>set", 24, [(190, 128), (128, 200), (150, 150)])
+    folder = make_folder(tmp_path_factory.mktemp("data") / FOLDER, 24, [(190, 128), (128, 200), (150, 150)])
     picture(780, 130).save(folder / NAME)
     (folder / NAME).with_suffix(".txt").write_text(CAPTION)
     Image.new("RGB", (128, 128), "grey").save(folder / "blank.png")
@@ -71,7 +71,7 @@ def test_in_a_browser(browser, report, source, cache, tmp_path, kind, width):
     assert events == [url]
     assert NAME in tab.inner_text("#crops") and CAPTION in tab.inner_text("#crops")
     assert BROKEN in tab.inner_text("#skipped")
-    assert tab.inner_text("h1") == ("cache" if kind == "cache" else "<i>set")
+    assert tab.inner_text("h1") == ("cache" if kind == "cache" else FOLDER)
     assert tab.locator("script, [onerror], [onload]").count() == 0
     assert tab.evaluate("document.images.length > 2 && [...document.images].every(image => image.naturalWidth > 0)")
     assert tab.evaluate("document.documentElement.scrollWidth") == width
@@ -206,7 +206,7 @@ def test_wrong_calls(cli, cache, source, tmp_path):
 
 
 def test_a_contact_sheet_shows_the_source_and_then_the_decoded_latent(cli, tmp_path):
-    colours = {"a": (0, 0, 250), "b": (0, 200, 0), "ünï\n" + "c" * 200: (250, 250, 0)}
+    colours = {"a": (0, 0, 250), "b": (0, 200, 0), allowed_name("ünï\n") + "c" * 200: (250, 250, 0)}
     (tmp_path / "source").mkdir()
     for name, colour in colours.items():
         Image.new("RGB", (128, 128), colour).save(tmp_path / f"source/{name}.png")

@@ -177,7 +177,7 @@ def test_playground_is_trained_on_what_its_sampler_expects(own):
     sample = noisy / sampler.precondition_inputs(torch.ones_like(noisy), sigmas)
     torch.testing.assert_close(sampler.precondition_noise(sigmas.flatten()), timesteps)
     torch.testing.assert_close(sampler.precondition_outputs(sample, target, sigmas), latents, atol=1e-4, rtol=0)
-    assert ((sample - latents) / sigmas).std() == pytest.approx(1, abs=0.05)
+    assert ((sample - latents) / sigmas).std().item() == pytest.approx(1, abs=0.05)
 
 
 def test_a_cache_without_regularisation_images_is_read_as_it_is(own, tmp_path):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 import latentcache as lc
 from tests.support import ROOT, make_folder, needs_torchrun, run
@@ -34,7 +34,7 @@ def job(request, tmp_path_factory):
 
     def train(*given, **named):
         import_module(SCRIPTS[name]).main(arguments(*given, **named))
-        return load_file(given[0] / LORA)
+        return load((given[0] / LORA).read_bytes())  # Windows would not replace a file that is mapped
 
     encode("instance", 6)
     encode("class", 4, first=10)

@@ -11,10 +11,12 @@ from latentcache.errors import LatentCacheError, UsageError
 from latentcache.stream.filtering import once as module
 from latentcache.stream.filtering.once import once
 
+LIBUV = os.name != "nt"
+
 
 @pytest.fixture
 def server():
-    return TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    return TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, use_libuv=LIBUV)
 
 
 @pytest.fixture
@@ -32,7 +34,9 @@ def on_ranks(server, work, count=6):
         return work(len(calls))
 
     with ThreadPoolExecutor(count) as pool:
-        futures = [pool.submit(once, TCPStore("127.0.0.1", server.port), "key", counted) for _ in range(count)]
+        futures = [
+            pool.submit(once, TCPStore("127.0.0.1", server.port, use_libuv=LIBUV), "key", counted) for _ in range(count)
+        ]
     return [future.exception() or future.result() for future in futures], len(calls)
 
 

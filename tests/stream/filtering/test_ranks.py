@@ -12,7 +12,9 @@ import pytest
 from tests.minio import free_port
 from tests.stream.filtering.ranks_job import WORLD_SIZE
 from tests.stream.filtering.rated import rating
-from tests.support import ROOT
+from tests.support import ROOT, needs_gloo
+
+pytestmark = needs_gloo
 
 
 @pytest.fixture(scope="module")
