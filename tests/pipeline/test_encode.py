@@ -45,17 +45,14 @@ def test_a_photograph_becomes_the_latent_of_its_bucket(tmp_path):
     assert batch["time_ids"].tolist() == [[2000, 3000, 0, 16, 832, 1216]]
 
 
-def inode(path):
-    return os.stat(path).st_ino
-
-
 def test_stock_webdataset_and_tar_read_every_sample(tmp_path):
     source = make_folder(tmp_path / "photos", 20)
     picture(90, 70).save(source / "v1.2 final.png")
     encode(source, tmp_path / "cache", shard_megabytes=0.02)
     cache = lc.open(tmp_path / "cache")
     urls = cache.shard_urls()
-    assert sorted(map(inode, urls)) == sorted(map(inode, (tmp_path / "cache").glob("shards/*/*.tar"))) and len(urls) > 3
+    paths = [url.removeprefix("\\\\.\\").replace("/", os.sep) for url in urls]  # on Windows they are device paths
+    assert sorted(paths) == sorted(map(str, (tmp_path / "cache").glob("shards/*/*.tar"))) and len(urls) > 3
     samples = list(webdataset.WebDataset(urls, shardshuffle=False))
     captions = {json.loads(sample["json"])["path"]: sample["txt"].decode() for sample in samples}
     assert captions == {f"{n:03}.png": f"picture {n}" for n in range(20)} | {"v1.2 final.png": ""}

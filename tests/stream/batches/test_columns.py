@@ -1,5 +1,6 @@
 """Features, text columns and the choice of caption."""
 
+import os
 import pickle
 from collections import Counter
 from itertools import islice
@@ -10,7 +11,6 @@ import torch
 
 from latentcache import LatentCacheError, LatentStream
 from latentcache.errors import DamageError, UsageError
-from latentcache.phrases import shell_words
 from tests.stream.batches.handmade import add_feature, add_text, embed, with_old_indexes
 from tests.synthetic import Part, description, key, numbers, real, write_cache
 
@@ -103,7 +103,8 @@ def test_text_names_the_column(captioned):
 
 def test_what_cannot_be_served_names_the_command(tmp_path):
     cache = add_text(write_captioned(tmp_path / "my cache"), "t5", "long", FIELDS["long"])
-    command = f"latentcache add-text {shell_words(cache.storage.root)}"
+    quote = '"' if os.name == "nt" else "'"
+    command = f"latentcache add-text {quote}{cache.storage.root}{quote}"
     refusals = {
         f"`{command} t5`": {"text": "t5"},
         f"`{command} t5 --of alts`": {"text_embeddings": True, "captions": {"long": 1, "alts": 1}},
