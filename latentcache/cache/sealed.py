@@ -8,7 +8,7 @@ from latentcache.errors import LatentCacheError
 from latentcache.hashing import digest
 from latentcache.storage import Storage
 
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 16 << 20
 _END = b'"\n}\n'
 _SEAL_BYTES = 32 + len(_END)

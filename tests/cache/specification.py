@@ -1,4 +1,4 @@
-"""A reader of both formats, written from docs/format.md alone. It imports nothing of latentcache."""
+"""A reader of every format, written from docs/format.md alone. It imports nothing of latentcache."""
 
 import io
 import json
@@ -25,7 +25,7 @@ class Reader:
             {name: array[row].tobytes().hex() if array.ndim > 1 else int(array[row]) for name, array in arrays.items()}
             for row in range(header["shards"]["rows"])
         ]
-        assert header["format"] in (1, 2)
+        assert header["format"] in (1, 2, 3)
         if header["format"] == 1:
             text = header["text"]
             header["columns"] = [text | {"name": "text", "kind": "text", "of": "caption"}] if text else []

@@ -68,7 +68,7 @@ def test_a_text_column_of_format_1_is_read_in_the_current_form_even_from_a_later
     header = json.loads((file := cache / "snapshots/000002.json").read_text())
     header["columns"][0] |= {"options": {}, "encoders": None}  # as release 0.1 copied it
     del header["checksum"]
-    file.write_bytes(seal(header))
+    file.write_bytes(seal(header | {"format": 2}))
     assert lc.open(cache).snapshot.format == 2 and lc.open(cache).snapshot.columns == (column,)
 
 

@@ -89,7 +89,7 @@ def test_huge_claims_take_no_memory(cache, column, value):
 
 
 def test_a_newer_format_is_refused_and_left_alone(cache, tmp_path):
-    reseal(cache, format=3)
+    reseal(cache, format=4)
     before = files(cache)
     actions = (
         lambda: lc.open(cache),
@@ -97,7 +97,7 @@ def test_a_newer_format_is_refused_and_left_alone(cache, tmp_path):
         lambda: find_garbage(open_storage(cache)),
     )
     for action in actions:
-        with pytest.raises(lc.LatentCacheError, match=r"version 3.*Upgrade"):
+        with pytest.raises(lc.LatentCacheError, match=r"version 4.*Upgrade"):
             action()
     assert files(cache) == before
 
