@@ -13,22 +13,22 @@ _HOMES = {
     "Item": "sources",
     "LatentCacheError": "errors",
     "LatentStream": "stream",
-    "MergeSummary": "pipeline.merging.summary",
-    "PublishSummary": "pipeline.merging.publish",
+    "MergeSummary": "ops.merging.summary",
+    "PublishSummary": "ops.merging.publish",
     "Source": "sources",
     "Summary": "pipeline",
-    "TableSummary": "pipeline.table.adding",
+    "TableSummary": "ops.table.adding",
     "Unit": "sources",
-    "add_table": "pipeline.table.adding",
-    "add_text": "pipeline.add_text",
+    "add_table": "ops.table.adding",
+    "add_text": "ops.add_text",
     "decode": "api",
     "denoiser_inputs": "models.denoisers",
     "denoiser_output": "models.denoisers",
-    "drop": "cache.maintenance.drop",
+    "drop": "ops.drop",
     "encode": "pipeline.encode",
-    "merge": "pipeline.merging.merge",
+    "merge": "ops.merging.merge",
     "open": "api",
-    "publish": "pipeline.merging.publish",
+    "publish": "ops.merging.publish",
     "unpack": "stream.batches.collate",
 }
 # Written out, since a type checker takes only these as exported.
@@ -62,17 +62,17 @@ if TYPE_CHECKING:
     from latentcache.api import decode, open
     from latentcache.buckets import Buckets
     from latentcache.cache import Cache
-    from latentcache.cache.maintenance.drop import drop
     from latentcache.errors import LatentCacheError
     from latentcache.models.denoisers import denoiser_inputs, denoiser_output
     from latentcache.models.features import Feature
+    from latentcache.ops.add_text import add_text
+    from latentcache.ops.drop import drop
+    from latentcache.ops.merging.merge import merge
+    from latentcache.ops.merging.publish import PublishSummary, publish
+    from latentcache.ops.merging.summary import MergeSummary
+    from latentcache.ops.table.adding import TableSummary, add_table
     from latentcache.pipeline import Summary
-    from latentcache.pipeline.add_text import add_text
     from latentcache.pipeline.encode import encode
-    from latentcache.pipeline.merging.merge import merge
-    from latentcache.pipeline.merging.publish import PublishSummary, publish
-    from latentcache.pipeline.merging.summary import MergeSummary
-    from latentcache.pipeline.table.adding import TableSummary, add_table
     from latentcache.sources import Item, Source, Unit
     from latentcache.stream import LatentStream
     from latentcache.stream.batches.collate import unpack

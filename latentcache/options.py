@@ -12,7 +12,7 @@ from latentcache.cache.stored_options import Origin, StoredOptions
 from latentcache.checks import whole_number
 from latentcache.declarations import OPTIONS, CacheFields
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.images import parse_colour
+from latentcache.media.images import parse_colour
 from latentcache.models.families import CUSTOM, FAMILIES, Family, custom_family, get_family
 from latentcache.models.files import places_of
 from latentcache.models.vae.identity import VaeIdentity

@@ -11,9 +11,9 @@ import numpy as np
 from safetensors.numpy import load
 
 import latentcache as lc
-from latentcache.cache.maintenance.gc import collect, find_garbage
-from latentcache.cache.maintenance.repair import repair
-from latentcache.cache.maintenance.verify import verify
+from latentcache.ops.gc import collect, find_garbage
+from latentcache.ops.repair import repair
+from latentcache.ops.verify import verify
 from latentcache.storage import open_storage
 
 SMALL = {"model": "builtin", "resolution": 64, "step": 16}

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import latentcache as lc
-from latentcache.images import Cutting, Window, decode
-from latentcache.images.device_resizing import DeviceResizer
+from latentcache.media.images import Cutting, Window, decode
+from latentcache.media.images.device_resizing import DeviceResizer
 from latentcache.models.devices import is_out_of_memory
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.models.vae_encoder import Encoder, paths, transfer

@@ -22,8 +22,8 @@ from PIL import ExifTags, Image
 from xxhash import xxh3_128_hexdigest
 
 import latentcache as lc
-from latentcache.cache.maintenance.copy import copy
 from latentcache.declarations import GUARDS
+from latentcache.ops.copy import copy
 from latentcache.storage import open_storage
 from tests.caches import contents, faults, flip_bit, gc, mend
 from tests.clips import SAME_BYTES

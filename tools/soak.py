@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 import latentcache as lc
-from latentcache.cache.maintenance.gc import collect, find_garbage
-from latentcache.cache.maintenance.verify import verify
+from latentcache.ops.gc import collect, find_garbage
+from latentcache.ops.verify import verify
 from latentcache.pipeline.encode import encode
 from latentcache.storage import open_storage
 

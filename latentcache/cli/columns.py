@@ -53,7 +53,7 @@ def add_text(
     """Embed the captions or another field, with no source and no VAE. Options left out come from the column."""
 
     def add(**running: Any) -> "Summary":
-        from latentcache.pipeline.add_text import add_text as run
+        from latentcache.ops.add_text import add_text as run
 
         places = None if text_encoder is None else parse_files(text_encoder)
         return run(cache, name, places, model=model, of=of, lines=lines, force=force, **running)

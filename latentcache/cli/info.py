@@ -17,7 +17,7 @@ def info(
 ) -> None:
     """Describe a cache and list its snapshots."""
     from latentcache.cache import Cache
-    from latentcache.cache.maintenance.describe import describe
+    from latentcache.ops.describe import describe
 
     opened = Cache(cache, snapshot)
     if as_json:

@@ -10,8 +10,8 @@ from latentcache.cli.printing import byte_progress, say, say_json
 from latentcache.phrases import byte_size, counted
 
 if TYPE_CHECKING:
-    from latentcache.cache.maintenance.repair import Repair
-    from latentcache.cache.maintenance.verify import Verdict
+    from latentcache.ops.repair import Repair
+    from latentcache.ops.verify import Verdict
 
 
 def verify(
@@ -22,8 +22,8 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every byte of a cache, and name what is damaged."""
-    from latentcache.cache.maintenance.repair import repair as set_aside
-    from latentcache.cache.maintenance.verify import verify as check
+    from latentcache.ops.repair import repair as set_aside
+    from latentcache.ops.verify import verify as check
     from latentcache.storage import open_storage
 
     storage = open_storage(cache)
@@ -50,7 +50,7 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """Remove old snapshots, and the files that nothing lists."""
-    from latentcache.cache.maintenance.gc import collect, find_garbage
+    from latentcache.ops.gc import collect, find_garbage
     from latentcache.storage import open_storage
 
     storage = open_storage(cache)
@@ -76,7 +76,7 @@ def drop(
     as_json: Json = False,
 ) -> None:
     """Publish a snapshot without these columns or fields. A field's embeddings go with it."""
-    from latentcache.cache.maintenance.drop import drop as remove
+    from latentcache.ops.drop import drop as remove
 
     dropped = remove(cache, *names)
     if as_json:
@@ -97,7 +97,7 @@ def copy(
 ) -> None:
     """Copy a snapshot to a store of your own. It keeps all its metadata, and only missing files are sent."""
     from latentcache.cache import Cache
-    from latentcache.cache.maintenance.copy import copy as send
+    from latentcache.ops.copy import copy as send
     from latentcache.storage import open_storage
 
     with byte_progress("Copying") as show:

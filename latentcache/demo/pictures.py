@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.images import header_of
+from latentcache.media.images import header_of
 from latentcache.sizes import Size
 from latentcache.sources import Item, Source, Unit, open_sources
 from latentcache.storage.inputs import content

@@ -7,11 +7,12 @@ from statistics import fmean
 
 import torch
 
-from latentcache import api, video
+from latentcache import api
 from latentcache.cache import Cache
 from latentcache.cache.writing import newest
 from latentcache.demo import pictures, training
 from latentcache.errors import MissingError, UsageError, install_hint
+from latentcache.media import video
 from latentcache.models import Family, get_family, load_vae
 from latentcache.models.devices import choose_device
 from latentcache.models.files import HubRefusalError, HubUnreachableError

@@ -22,7 +22,7 @@ from latentcache.cache.sample import LATENT, LOGVAR, MASK, Description, name_id,
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.export.files import held_resolutions, how_to_choose, local_folder, replace_file
 from latentcache.hashing import ID
-from latentcache.images.headers import read_header
+from latentcache.media.images.headers import read_header
 from latentcache.options import Options
 from latentcache.phrases import counted, plain
 from latentcache.progress import progress_bar

@@ -9,7 +9,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from latentcache.cache import Cache, Snapshot, layout
-from latentcache.cache.maintenance.publishable import revealed
+from latentcache.cache.publishable import revealed
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.writing import explaining_lost_race, newest, open_for_writing, refuse_newer_format
 from latentcache.declarations import OPTIONS, REMEMBERED, RunOptions
@@ -18,8 +18,8 @@ from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.executors.tasks import Job
 from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
+from latentcache.ops.merging.record import what_encode_undoes
 from latentcache.options import MODULE, is_object
-from latentcache.pipeline.merging.record import what_encode_undoes
 from latentcache.pipeline.plan.features import choose_features, with_image_encoder
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
 from latentcache.pipeline.resolve import resolve_options

@@ -9,8 +9,8 @@ from latentcache.cache import Cache
 from latentcache.cache.fields.base import ShardRows
 from latentcache.cache.fields.following import next_fields
 from latentcache.cache.fields.store import Fields
-from latentcache.cache.maintenance.losses import before_repair
 from latentcache.executors.tasks import Job
+from latentcache.ops.losses import before_repair
 from latentcache.pipeline.plan.samples import SampleTable
 from latentcache.pipeline.publishing import Publication
 from latentcache.pipeline.scan.catalogue import ItemText

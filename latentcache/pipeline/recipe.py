@@ -9,7 +9,7 @@ from latentcache.cache import Snapshot, legacy
 from latentcache.cache.sealed import read_sealed, seal
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import code_id, digest_json
-from latentcache.images import PREPROCESSING_VERSION
+from latentcache.media.images import PREPROCESSING_VERSION
 from latentcache.models.vae.loading import VaeIdentity, identify_vae, vae_stamp
 from latentcache.options import MODULE, Options, object_needed, same_json
 from latentcache.storage import Storage

@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from latentcache.buckets.buckets import available_buckets
-from latentcache.cache.maintenance.publishable import is_place
+from latentcache.cache.publishable import is_place
 from latentcache.cache.stored_options import Origin, StoredOptions
 from latentcache.declarations import REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError

@@ -13,13 +13,13 @@ from latentcache.buckets import Buckets
 from latentcache.cache import Cache, Skip, Snapshot, layout
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import read_tag, write_tag
-from latentcache.cache.maintenance.gc import superseded_bytes
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.tables import count_by_bucket
 from latentcache.cache.writing import claim, publish
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.tasks import Job
+from latentcache.ops.gc import superseded_bytes
 from latentcache.phrases import counted
 from latentcache.pipeline import guards
 from latentcache.pipeline.build import Build

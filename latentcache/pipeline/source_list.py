@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from latentcache.cache import Snapshot
-from latentcache.cache.maintenance.publishable import is_stand_in
+from latentcache.cache.publishable import is_stand_in
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.options import Options, absolute
 from latentcache.sources import Source

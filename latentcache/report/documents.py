@@ -10,7 +10,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.images.headers import OWN_MARK
+from latentcache.media.images.headers import OWN_MARK
 from latentcache.phrases import counted
 from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.captions import survey_captions

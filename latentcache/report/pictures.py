@@ -11,10 +11,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image, ImageDraw
 
-from latentcache import video
 from latentcache.errors import BadInputError
-from latentcache.images import Window, decode, resize
-from latentcache.images.headers import OWN_MARK
+from latentcache.media import video
+from latentcache.media.images import Window, decode, resize
+from latentcache.media.images.headers import OWN_MARK
 from latentcache.options import Options
 from latentcache.report.data.dataset import Dataset, ShownSample
 from latentcache.sizes import Size

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from PIL import Image, ImageDraw, ImageFont
 
-from latentcache.images.headers import SHEET_COLOUR
+from latentcache.media.images.headers import SHEET_COLOUR
 from latentcache.phrases import plain
 from latentcache.report.pictures import Tile, animated
 from latentcache.sizes import Corner, Size

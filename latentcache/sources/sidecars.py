@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 
-from latentcache import limits, video
+from latentcache import limits
 from latentcache.errors import BadInputError
-from latentcache.images.headers import not_an_image
+from latentcache.media import video
+from latentcache.media.images.headers import not_an_image
 from latentcache.sources.base import Item
 from latentcache.sources.captions import decode_text, tidy
 from latentcache.sources.entries import (

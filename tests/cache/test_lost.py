@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import latentcache as lc
-from latentcache.cache.maintenance.copy import copy
+from latentcache.ops.copy import copy
 from latentcache.storage import open_storage
 from tests.caches import assert_fresh, by_path, encode, faults, files, gc, mend
 from tests.support import make_folder, run

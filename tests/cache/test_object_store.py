@@ -8,10 +8,10 @@ import pytest
 import latentcache as lc
 import latentcache.pipeline  # before a test replaces a function that it imports by name
 from latentcache.cache import writing
-from latentcache.cache.maintenance.copy import copy
-from latentcache.cache.maintenance.gc import collect, find_garbage
-from latentcache.cache.maintenance.repair import repair
-from latentcache.cache.maintenance.verify import verify
+from latentcache.ops.copy import copy
+from latentcache.ops.gc import collect, find_garbage
+from latentcache.ops.repair import repair
+from latentcache.ops.verify import verify
 from latentcache.storage import open_storage
 from tests.caches import assert_same, by_path, contents, encode, faults, flip_bit
 from tests.minio import minio  # noqa: F401

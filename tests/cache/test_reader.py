@@ -9,8 +9,8 @@ from xxhash import xxh3_64_intdigest
 
 import latentcache as lc
 from latentcache.cache import reader
-from latentcache.cache.maintenance.copy import copy
 from latentcache.errors import DamageError
+from latentcache.ops.copy import copy
 from latentcache.storage import open_storage
 from tests.caches import faults, flip_bit
 from tests.synthetic import Part, write_cache

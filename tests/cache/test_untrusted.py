@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import latentcache as lc
-from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.cache.sealed import seal
 from latentcache.cache.writing import publish
+from latentcache.ops.gc import collect, find_garbage
 from latentcache.storage import open_storage
 from tests.caches import encode, faults, files
 from tests.support import make_folder, need_links, not_on_windows

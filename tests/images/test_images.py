@@ -11,8 +11,8 @@ import torch
 from PIL import Image, ImageCms, ImageFile, ImageOps, PngImagePlugin
 
 from latentcache.errors import BadInputError
-from latentcache.images import Cutting, Window, decode, headers, probe, resize, resize_mask, resizing
-from latentcache.images.device_resizing import DeviceResizer
+from latentcache.media.images import Cutting, Window, decode, headers, probe, resize, resize_mask, resizing
+from latentcache.media.images.device_resizing import DeviceResizer
 from latentcache.models.devices import is_out_of_memory
 from tests.images.references import chunk, managed, png_by_hand
 from tests.sources.datasets import encoded

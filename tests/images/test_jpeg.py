@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageCms, ImageOps, JpegImagePlugin
 
 from latentcache.errors import BadInputError
-from latentcache.images import decode, jpeg, probe, resize
+from latentcache.media.images import decode, jpeg, probe, resize
 from tests.sources.datasets import encoded
 from tests.support import picture
 

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import latentcache as lc
-from latentcache.images.decoding import MemoryBudget
+from latentcache.media.images.decoding import MemoryBudget
 from latentcache.pipeline.scan import measuring
 from latentcache.pipeline.write import feed, preparing
 from latentcache.sources import sidecars

@@ -11,8 +11,8 @@ import pytest
 import torch
 from PIL import Image, ImageDraw, ImageOps
 
-from latentcache.images import Cutting, Window, cut, decode, device_resizing, resize, resizing
-from latentcache.images.device_resizing import DeviceResizer
+from latentcache.media.images import Cutting, Window, cut, decode, device_resizing, resize, resizing
+from latentcache.media.images.device_resizing import DeviceResizer
 from latentcache.models.devices import is_out_of_memory
 from latentcache.models.vae_encoder.transfer import Transfer, stage
 from tests.sources.datasets import encoded
@@ -80,7 +80,7 @@ def test_resizing_lets_other_threads_run():
 def test_the_resizer_starts_no_threads_beside_the_decoding_ones():
     program = """
 import os, numpy, torch
-from latentcache.images import Picture, resize
+from latentcache.media.images import Picture, resize
 before = set(os.listdir("/proc/self/task"))
 resize(Picture(numpy.zeros((2000, 2000, 4), "u1"), None, (2000, 2000), 1, (2000, 2000)), (1500, 1500))
 assert set(os.listdir("/proc/self/task")) <= before

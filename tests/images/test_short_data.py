@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from latentcache.errors import BadInputError
-from latentcache.images import decode, resize
+from latentcache.media.images import decode, resize
 from tests.caches import encode
 from tests.images.references import ADAM7, chunk, png_by_hand
 from tests.sources.datasets import encoded

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from latentcache.images import decode, header_of
+from latentcache.media.images import decode, header_of
 from tests.support import need, picture, psnr, shared
 from tests.video.films import film, played
 

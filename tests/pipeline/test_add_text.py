@@ -12,10 +12,10 @@ from typer.testing import CliRunner
 
 import latentcache as lc
 from latentcache.cache import writing
-from latentcache.cache.maintenance.gc import collect, find_garbage
-from latentcache.cache.maintenance.repair import repair
-from latentcache.cache.maintenance.verify import verify
 from latentcache.cli import app
+from latentcache.ops.gc import collect, find_garbage
+from latentcache.ops.repair import repair
+from latentcache.ops.verify import verify
 from latentcache.storage import open_storage
 from tests.caches import encode, faults, files, flip_bit
 from tests.minio import minio  # noqa: F401

@@ -14,11 +14,11 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import latentcache as lc
-from latentcache import video
-from latentcache.cache.maintenance.copy import copy
 from latentcache.cli import app
 from latentcache.errors import BadInputError
+from latentcache.media import video
 from latentcache.models.vae_encoder import Encoder
+from latentcache.ops.copy import copy
 from latentcache.pipeline.write import encoding
 from latentcache.storage import open_storage
 from tests.caches import (

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import latentcache as lc
-from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.ops.gc import collect, find_garbage
 from latentcache.storage import LocalStorage, open_storage
 from latentcache.storage.base import disk_errors
 from tests.awkward import Awkward

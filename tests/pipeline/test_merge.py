@@ -12,9 +12,9 @@ import pyarrow as pa
 import pytest
 
 import latentcache as lc
-from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.errors import DamageError, UsageError
-from latentcache.pipeline.merging import merge as merging
+from latentcache.ops.gc import collect, find_garbage
+from latentcache.ops.merging import merge as merging
 from latentcache.storage import LocalStorage, open_storage
 from tests.caches import assert_same, contents, encode, faults, files, flip_bit, fresh
 from tests.minio import minio  # noqa: F401

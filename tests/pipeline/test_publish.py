@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 
 import latentcache as lc
 from latentcache.cache import Sample, history, writing
-from latentcache.cache.maintenance.copy import copy
 from latentcache.cli import app
+from latentcache.ops.copy import copy
 from latentcache.storage import open_storage
 from tests.caches import by_path, contents, encode, faults, files
 from tests.minio import minio  # noqa: F401

@@ -3,8 +3,8 @@
 import numpy as np
 
 import latentcache as lc
-from latentcache.images import headers
-from latentcache.video import animations
+from latentcache.media.images import headers
+from latentcache.media.video import animations
 from tests.caches import assert_fresh, by_path, encode, settle
 from tests.images.test_tones import BT709, LINEAR, SCENE, gamma, png, signal
 from tests.support import make_folder

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import latentcache as lc
-from latentcache.cache.maintenance.repair import repair
-from latentcache.cache.maintenance.verify import verify
 from latentcache.models.text import TextEncoder
 from latentcache.models.vae_encoder import Encoder
+from latentcache.ops.repair import repair
+from latentcache.ops.verify import verify
 from latentcache.storage import open_storage
 from tests.caches import encode, faults, flip_bit
 from tests.support import make_folder

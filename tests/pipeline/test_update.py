@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import latentcache as lc
-from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.ops.gc import collect, find_garbage
 from latentcache.pipeline.scan import measuring
 from latentcache.storage import open_storage
 from tests.caches import assert_fresh, assert_same, by_path, contents, encode, files, settle

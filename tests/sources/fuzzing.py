@@ -17,7 +17,7 @@ from pathlib import Path
 from PIL import Image, ImageCms
 
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.images import decode, probe
+from latentcache.media.images import decode, probe
 from latentcache.sources import open_sources
 from tests.sources import datasets
 from tests.sources.datasets import PNG, ROWS, as_bytes, encoded, img2dataset, tar, write

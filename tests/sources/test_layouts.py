@@ -9,7 +9,7 @@ import unicodedata
 import pytest
 
 from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError
-from latentcache.images import parse_colour, probe
+from latentcache.media.images import parse_colour, probe
 from latentcache.sources import Item, Source, SourceOptions, Unit, open_sources
 from latentcache.storage.inputs import content
 from tests.sources.datasets import IMAGES, PAIRS, PNG, layouts, lines, outcomes, pairs, parquet, read, tar, write
@@ -347,7 +347,7 @@ def test_colours_and_options_check_themselves():
 
 def test_listing_and_probing_import_nothing_heavy(tmp_path):
     code = (
-        "import sys; from latentcache.images import probe; from latentcache.sources import open_sources;"
+        "import sys; from latentcache.media.images import probe; from latentcache.sources import open_sources;"
         "(s,) = open_sources([sys.argv[1]]);"
         "print([(*probe(i.image),) for u in s.units() for i in s.read(u)], {'torch', 'pyarrow'} & set(sys.modules))"
     )

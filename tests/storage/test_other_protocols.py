@@ -7,9 +7,9 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 import latentcache as lc
-from latentcache.cache.maintenance.copy import copy
-from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.errors import LatentCacheError
+from latentcache.ops.copy import copy
+from latentcache.ops.gc import collect, find_garbage
 from latentcache.storage import open_storage
 from tests.caches import assert_same, by_path, contents, encode, faults
 from tests.support import make_folder

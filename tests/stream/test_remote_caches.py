@@ -8,7 +8,7 @@ import pytest
 
 from latentcache import LatentCacheError, LatentStream
 from latentcache.cache import Cache
-from latentcache.cache.maintenance.verify import verify
+from latentcache.ops.verify import verify
 from latentcache.storage import open_storage
 from tests.minio import minio  # noqa: F401
 from tests.stream.filtering.rated import rated_cache

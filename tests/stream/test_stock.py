@@ -8,7 +8,7 @@ import pytest
 import webdataset
 
 from latentcache import Cache, LatentCacheError
-from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.ops.gc import collect, find_garbage
 from tests.minio import minio  # noqa: F401
 from tests.support import need
 from tests.synthetic import Part, key, write_cache

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from latentcache import LatentCacheError, LatentStream
 from latentcache.cache import layout
-from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.errors import UsageError
+from latentcache.ops.gc import collect, find_garbage
 from tests.support import not_on_windows
 from tests.synthetic import Part, assert_same, assert_true_latents, numbers, publish, real, write_cache
 

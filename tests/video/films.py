@@ -8,7 +8,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from latentcache import video
+from latentcache.media import video
 from latentcache.sizes import Size
 from tests.clips import SAME_BYTES
 from tests.support import unavailable

@@ -9,8 +9,8 @@ import torch
 from PIL import Image, ImageSequence
 
 import latentcache as lc
-from latentcache import video
 from latentcache.errors import BadInputError
+from latentcache.media import video
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.sizes import Size
 from tests.clips import latent_of

@@ -7,10 +7,11 @@ import sys
 import numpy as np
 import pytest
 
-from latentcache import limits, video
+from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.media import video
+from latentcache.media.video import Clip
 from latentcache.sizes import Size
-from latentcache.video import Clip
 from tests.support import picture
 from tests.video.films import SIZE, ffmpeg, film, numbers, played
 
@@ -182,7 +183,7 @@ def test_without_pyav_only_videos_need_the_extra(tmp_path):
     script = """
 import pathlib, sys
 sys.modules["av"] = sys.modules["torch"] = None
-from latentcache import video
+from latentcache.media import video
 print(video.probe(pathlib.Path(sys.argv[1], "a.gif")).duration)
 video.probe(pathlib.Path(sys.argv[1], "a.mp4"))
 """

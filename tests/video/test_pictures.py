@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from latentcache import video
 from latentcache.errors import BadInputError
+from latentcache.media import video
 from latentcache.sizes import Size
 from tests.support import picture, psnr
 from tests.video.films import ffmpeg, film, played

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from latentcache import video
 from latentcache.errors import BadInputError
-from latentcache.images import Window
+from latentcache.media import video
+from latentcache.media.images import Window
+from latentcache.media.video import Clip, decoding
+from latentcache.media.video.timing import Ticks
 from latentcache.sizes import Size
-from latentcache.video import Clip, decoding
-from latentcache.video.timing import Ticks
 from tests.video.films import SIZE, ffmpeg, film, numbered, numbers, played
 
 B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:scenecut=0:keyint=30"}

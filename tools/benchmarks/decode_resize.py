@@ -24,7 +24,7 @@ import torch
 from PIL import Image
 
 from latentcache.buckets import Buckets
-from latentcache.images import decode, probe, resize
+from latentcache.media.images import decode, probe, resize
 
 CAMERA = (4032, 3024)
 TARGET = (1195, 896)  # covers the 1152×896 bucket

@@ -26,8 +26,8 @@ from latentcache.cache import Cache, Sample, Shard, ShardWriter, Snapshot, Subse
 from latentcache.cache.fields.base import ShardRows
 from latentcache.cache.fields.following import next_fields
 from latentcache.normalisation import Normalisation
+from latentcache.ops.table.adding import add_table
 from latentcache.phrases import byte_size, table
-from latentcache.pipeline.table.adding import add_table
 from latentcache.storage import open_storage
 
 SHARD_SAMPLES = 2000

@@ -17,8 +17,8 @@ import torch
 from decode_resize import made_picture
 from PIL import Image
 
-from latentcache import video
-from latentcache.images import Window
+from latentcache.media import video
+from latentcache.media.images import Window
 from latentcache.sizes import Size
 
 FRAMES, FPS, RATE = 81, 16, 30

@@ -14,7 +14,7 @@ from latentcache.cache.column import FEATURE, IMAGE_EMBEDS, MAX_COLUMNS, TEXT, c
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, IdLookup
-from latentcache.images import PREPROCESSING_VERSION
+from latentcache.media.images import PREPROCESSING_VERSION
 from latentcache.models.features import Feature, FeatureJob, VisionFiles, has_image_encoder
 from latentcache.models.files import places_of
 from latentcache.models.identity import without_dequantised

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from latentcache import video
 from latentcache.buckets import Buckets, choose_buckets
 from latentcache.buckets.geometry import area, can_be_encoded, tally
 from latentcache.buckets.lengths import Clipping
 from latentcache.cache import Skip, Subset
 from latentcache.errors import UsageError
 from latentcache.hashing import NO_ID, IdLookup, first_occurrences
+from latentcache.media import video
 from latentcache.options import Options
 from latentcache.phrases import counted
 from latentcache.pipeline.plan.variants import Variants, unit_interval

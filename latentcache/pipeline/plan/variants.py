@@ -8,9 +8,9 @@ import numpy as np
 
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, tensor_name
 from latentcache.hashing import ID, digest_rows
+from latentcache.media.video import VIDEO_VERSION
 from latentcache.options import Options
 from latentcache.sizes import Bucket
-from latentcache.video import VIDEO_VERSION
 
 LAST_REVISION = 1  # the highest that a still's header or a video's probe gives
 _GOLDEN_RATIO = 0.6180339887498949

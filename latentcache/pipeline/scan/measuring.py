@@ -7,12 +7,13 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from latentcache import images, limits, video
+from latentcache import limits
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import BadInputError
 from latentcache.executors.tasks import Job
 from latentcache.hashing import digest, digest_blocks
-from latentcache.images.headers import SHEET_COLOUR, Header, read_header
+from latentcache.media import images, video
+from latentcache.media.images.headers import SHEET_COLOUR, Header, read_header
 from latentcache.sizes import Size
 from latentcache.sources import Item
 from latentcache.sources.names import is_video

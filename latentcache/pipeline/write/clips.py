@@ -9,10 +9,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from latentcache import limits, video
+from latentcache import limits
 from latentcache.errors import BadInputError
 from latentcache.hashing import NO_ID, digest_blocks
-from latentcache.images import decode
+from latentcache.media import video
+from latentcache.media.images import decode
 from latentcache.pipeline.plan.samples import Failure
 from latentcache.pipeline.plan.variants import Slot
 from latentcache.pipeline.write.batching import FeatureSlot, PendingImage, PendingSample

@@ -11,8 +11,8 @@ from functools import partial
 from queue import Empty, Queue
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from latentcache.images import resizing
-from latentcache.images.decoding import MemoryBudget
+from latentcache.media.images import resizing
+from latentcache.media.images.decoding import MemoryBudget
 from latentcache.models.devices import MemoryCap
 from latentcache.pipeline.plan.samples import Failure
 from latentcache.pipeline.write.batching import BYTES_PER_PIXEL, Batcher, PendingImage, PendingSample, finite_rows

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from latentcache.errors import LatentCacheError
 from latentcache.executors.tasks import Job
-from latentcache.images import resizing
+from latentcache.media.images import resizing
 from latentcache.models.devices import is_out_of_memory
 from latentcache.models.vae.loading import identify_vae, load_vae
 from latentcache.options import MODULE, is_object, object_needed
@@ -16,7 +16,7 @@ from latentcache.pipeline.recipe import differences, latent_recipe
 if TYPE_CHECKING:
     import torch
 
-    from latentcache.images.device_resizing import DeviceResizer
+    from latentcache.media.images.device_resizing import DeviceResizer
     from latentcache.models.features.encoder import FeatureEncoder
     from latentcache.models.vae_encoder import Encoder
 
@@ -81,7 +81,7 @@ def _load_vae(job: Job, device: torch.device) -> Encoder:
 
 def device_resizer(resize_on: str, device: torch.device, cores: int) -> DeviceResizer | None:
     """None where the worker's cores do all the resizing."""
-    from latentcache.images.device_resizing import DeviceResizer
+    from latentcache.media.images.device_resizing import DeviceResizer
 
     if device.type != "cuda":  # the decoding threads resize, and on Apple's GPU a second thread can kill the process
         if resize_on == "device" and device.type != "cpu":

@@ -16,8 +16,8 @@ import numpy as np
 
 from latentcache.errors import BadInputError
 from latentcache.hashing import NO_ID, digest
-from latentcache.images import Cutting, Decoding, Picture, Window, resize_mask
-from latentcache.images.decoding import footprint
+from latentcache.media.images import Cutting, Decoding, Picture, Window, resize_mask
+from latentcache.media.images.decoding import footprint
 from latentcache.options import Options
 from latentcache.pipeline.plan.features import FeatureSpec
 from latentcache.pipeline.plan.samples import Failure, SampleSpec

@@ -16,7 +16,7 @@ from latentcache.api import cache_vae
 from latentcache.buckets.geometry import tally_buckets
 from latentcache.buckets.stats import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout
-from latentcache.cache.maintenance.publishable import is_stand_in, revealed
+from latentcache.cache.publishable import is_stand_in, revealed
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.sample import LATENT
 from latentcache.checks import whole_number

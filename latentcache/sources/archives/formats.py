@@ -19,7 +19,7 @@ from typing import IO, NamedTuple, cast
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.images.headers import not_an_image
+from latentcache.media.images.headers import not_an_image
 from latentcache.redaction import home_folder, is_outside
 from latentcache.sources.captions import decode_text
 from latentcache.storage.inputs import FileView, LazyFile, failure, held_open

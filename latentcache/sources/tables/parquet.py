@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError, UsageError, require
-from latentcache.images.headers import not_an_image
+from latentcache.media.images.headers import not_an_image
 from latentcache.sources.base import Item
 from latentcache.sources.entries import Entry, blank_item, class_words, passed_over
 from latentcache.sources.names import IMAGES, NO_FRAMES, VIDEOS, is_video

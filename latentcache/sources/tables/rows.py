@@ -15,7 +15,7 @@ from typing import NamedTuple
 from latentcache import limits
 from latentcache.cells import CellTypes, is_placeholder
 from latentcache.errors import BadInputError
-from latentcache.images.headers import not_an_image
+from latentcache.media.images.headers import not_an_image
 from latentcache.sources.captions import find_encoding
 from latentcache.sources.names import is_media, split_extension
 from latentcache.sources.options import SourceOptions

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import latentcache as lc
-from latentcache.cache.maintenance.describe import describe
-from latentcache.cache.maintenance.gc import superseded_bytes
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.tensors import take_slot
 from latentcache.cache.writing import amend
+from latentcache.ops.describe import describe
+from latentcache.ops.gc import superseded_bytes
 from tests import synthetic
 from tests.caches import faults, files, flip_bit, gc, mend
 from tests.support import run
@@ -173,7 +173,7 @@ def test_a_drop_that_is_overtaken_publishes_nothing(cache, monkeypatch):
         lc.drop(cache, "depth")
         return amend(*arguments, **header)
 
-    monkeypatch.setattr("latentcache.cache.maintenance.drop.amend", after_another)
+    monkeypatch.setattr("latentcache.ops.drop.amend", after_another)
     with pytest.raises(lc.LatentCacheError, match="Another writer"):
         lc.drop(cache, "dino")
     assert [column.name for column in lc.open(cache).snapshot.columns] == ["dino", "text"]

@@ -8,9 +8,9 @@ from PIL import Image
 
 import latentcache as lc
 from latentcache.cache import Skip
-from latentcache.cache.maintenance.card import write_card
-from latentcache.cache.maintenance.copy import copy
 from latentcache.cache.writing import publish
+from latentcache.ops.card import write_card
+from latentcache.ops.copy import copy
 from latentcache.storage import open_storage
 from tests.caches import contents, encode, faults, files
 from tests.support import ROOT, make_folder, picture, run

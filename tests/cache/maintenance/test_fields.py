@@ -110,7 +110,7 @@ def test_info_lists_a_field_until_it_is_dropped(cache):
 
 
 def test_upkeep_on_an_object_store(scored, minio):  # noqa: F811
-    from latentcache.cache.maintenance.copy import copy
+    from latentcache.ops.copy import copy
     from latentcache.storage import open_storage
 
     store = open_storage(minio.bucket())

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 import latentcache as lc
-from latentcache.cache.maintenance.copy import copy
-from latentcache.cache.maintenance.gc import collect, find_garbage
+from latentcache.ops.copy import copy
+from latentcache.ops.gc import collect, find_garbage
 from latentcache.storage import open_storage
 from tests.caches import contents, encode, faults, files, flip_bit, mend
 from tests.support import make_folder, picture

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import latentcache as lc
-from latentcache.cache.maintenance.gc import collect, find_garbage
-from latentcache.cache.maintenance.verify import verify
 from latentcache.cache.reader import read_rows
+from latentcache.ops.gc import collect, find_garbage
+from latentcache.ops.verify import verify
 from latentcache.storage import open_storage
 from tests.caches import assert_fresh, by_path, encode, faults, flip_bit, mend
 from tests.support import make_folder

@@ -13,9 +13,9 @@ import torch
 
 from latentcache import LatentCacheError, LatentStream
 from latentcache.cache import index
-from latentcache.cache.maintenance.gc import collect, find_garbage
 from latentcache.cache.reader import read_rows
 from latentcache.errors import DamageError
+from latentcache.ops.gc import collect, find_garbage
 from tests.stream.batches.handmade import with_old_indexes
 from tests.synthetic import Part, assert_same, assert_true_latents, description, key, publish, real, write_cache
 

@@ -1,1 +1,0 @@
-"""Commands on a whole cache that need neither its source nor its VAE."""

@@ -1,0 +1,1 @@
+"""From the bytes of images and videos to upright sRGB crops."""

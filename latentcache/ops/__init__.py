@@ -1,0 +1,1 @@
+"""Commands on a cache that need no source."""

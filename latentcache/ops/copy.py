@@ -1,0 +1,138 @@
+"""Copy one snapshot to another store: only what is missing, checked on the way, and published last."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+from xxhash import xxh3_128
+
+from latentcache.cache import index, layout
+from latentcache.cache.cache import Cache
+from latentcache.cache.fields.record import CheckedFile
+from latentcache.cache.history import current_generation, lost_number, read_tag, read_tags, snapshot_numbers, write_tag
+from latentcache.cache.index import Shard
+from latentcache.cache.layout import damage, explaining_removal
+from latentcache.cache.publishable import Publishable, publishable
+from latentcache.cache.reader import read_header, read_rows
+from latentcache.cache.snapshot import Snapshot, read_snapshot
+from latentcache.cache.writing import claim, commit, refuse_newer_format
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.ops.card import remove_card
+from latentcache.storage import Storage
+from latentcache.storage.base import disk_errors
+
+_THREADS = 8
+
+
+@dataclass
+class Copied:
+    snapshot: int
+    shards_sent: int
+    shards_present: int
+    bytes_sent: int
+    newest: int  # the snapshot that the destination's readers get
+
+
+def copy(
+    cache: Cache,
+    destination: Storage,
+    on_progress: Callable[[int, int], object] = lambda *_: None,
+    keep_paths: bool = False,
+) -> Copied:
+    """The copy has the same number and checksum, so a training run's saved state fits either."""
+    source, snapshot = cache.storage, cache.snapshot
+    generation, has_snapshot = _check_destination(destination, snapshot)
+    claim(destination, snapshot.format)
+    sizes, listed = {file.name: file.size for file in destination.entries()}, cache.listed()
+    missing = [shard for shard in listed if not is_there(shard, sizes)]
+    with explaining_removal(source, snapshot.number):
+        files = [file for file in cache.fields.files() if not _has(file.name, file.size, sizes)]
+        sendings: list[Callable[[], Shard | CheckedFile]] = [
+            partial(copy_shard, source, destination, shard) for shard in missing
+        ]
+        sendings += [partial(_copy_listed, source, destination, file) for file in files]
+        sent, total = 0, sum(shard.size for shard in missing) + sum(file.size for file in files)
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            for each in pool.map(lambda send: send(), sendings):
+                sent += each.size
+                on_progress(sent, total)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if not has_snapshot:
+            _publish(cache, destination, generation, keep_paths)
+    for tag, number in read_tags(source).items():
+        if number == snapshot.number and read_tag(destination, tag) is None:
+            write_tag(destination, tag, number)
+    if not has_snapshot:
+        remove_card(destination)  # an earlier release's, which names the tars of an earlier snapshot
+    newest = max(generation, snapshot.number)
+    return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent, newest)
+
+
+def copy_shard(source: Storage, destination: Storage, shard: Shard, name: str | None = None) -> Shard:
+    """A tar as it is, and its index. `name` is the copy's, if that is to differ."""
+    _, recipe = read_header(source, shard.folder, shard.name)
+    rows, copied = read_rows(source, shard), replace(shard, name=name or shard.name)
+    _copy_file(source, destination, shard.tar, shard.hash, copied.tar)
+    destination.write(copied.index, index.pack_header(copied, recipe) + index.reseal(rows, copied))
+    destination.delete(layout.quarantine_file(copied.tar))
+    return copied
+
+
+def _publish(cache: Cache, destination: Storage, generation: int, keep_paths: bool) -> None:
+    snapshot = cache.snapshot
+    public = Publishable(snapshot.to_bytes(), {}, {}) if keep_paths else publishable(cache)
+    for table in [snapshot.shards] if public.tables else [snapshot.shards, snapshot.skipped]:
+        _copy_file(cache.storage, destination, table.name, bytes.fromhex(table.hash))
+    for name, data in public.tables.items():
+        destination.write(name, data)
+    public.note_places()
+    commit(destination, generation, snapshot.number, public.header)
+
+
+def _check_destination(destination: Storage, snapshot: Snapshot) -> tuple[int, bool]:
+    """Refuse one that cannot take this snapshot. Gives its generation, and whether it has the snapshot already."""
+    if not destination.listable:
+        raise UsageError(f"{destination.root} cannot be written to. Give a folder or an object store.")
+    layout.require_cache_or_empty(destination)
+    refuse_newer_format(destination)
+    numbers, generation = snapshot_numbers(destination), current_generation(destination)
+    present = snapshot.number in numbers and read_snapshot(destination, snapshot.number).checksum == snapshot.checksum
+    if numbers and Cache(destination).snapshot.lineage != snapshot.lineage:
+        raise LatentCacheError(f"{destination.root} holds another cache. Copy to a new folder.")
+    if generation >= snapshot.number and not present and lost_number(destination) != snapshot.number:
+        raise LatentCacheError(
+            f"{destination.root} is already at snapshot {generation}, so it cannot take this snapshot "
+            f"{snapshot.number}. Copy to a new folder, or update it with `latentcache encode --reuse`."
+        )
+    return generation, present
+
+
+def is_there(shard: Shard, sizes: dict[str, int]) -> bool:
+    return _has(shard.tar, shard.size, sizes) and sizes.get(shard.index) == shard.index_size
+
+
+def _has(name: str, size: int, sizes: dict[str, int]) -> bool:
+    return sizes.get(name) == size and layout.quarantine_file(name) not in sizes
+
+
+def _copy_listed(source: Storage, destination: Storage, file: CheckedFile) -> CheckedFile:
+    _copy_file(source, destination, file.name, bytes.fromhex(file.hash))
+    destination.delete(layout.quarantine_file(file.name))
+    return file
+
+
+def _copy_file(source: Storage, destination: Storage, name: str, expected: bytes, new_name: str = "") -> None:
+    staged, actual = destination.staging_path(new_name or name), xxh3_128()
+    try:
+        with disk_errors("write", staged), staged.open("wb") as file:
+            for block in source.blocks(name):
+                actual.update(block)
+                file.write(block)
+        if actual.digest() != expected:
+            raise damage(source, name, "its checksum differs")
+        destination.commit(staged, new_name or name)
+    finally:
+        staged.unlink(missing_ok=True)

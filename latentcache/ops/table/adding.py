@@ -1,0 +1,324 @@
+"""`add_table`: a table's columns become fields of a cache."""
+
+import dataclasses
+import logging
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from latentcache.cache import Cache
+from latentcache.cache.column import CAPTION
+from latentcache.cache.fields.editing import with_fields
+from latentcache.cache.fields.metadata import table_of, text_warning, type_name
+from latentcache.cache.fields.record import Page
+from latentcache.cache.fields.store import Fields
+from latentcache.cache.writing import amend, explaining_lost_race, open_to_amend
+from latentcache.errors import UsageError
+from latentcache.ops.table import choice
+from latentcache.ops.table.matching import JoinedRows, match, require_agreement, require_same_images
+from latentcache.ops.table.reading import UserTable, as_field, in_one_type
+from latentcache.ops.table.spellings import Texts, below_root, foreign_folder, spellings
+from latentcache.phrases import counted, shell_words
+from latentcache.pipeline.columns import without_stale_embeddings
+from latentcache.sources.options import SourceOptions
+from latentcache.sources.tables.columns import find_column, list_columns, simplified
+from latentcache.storage import Location
+
+log = logging.getLogger(__name__)
+
+_EXAMPLES = 3
+
+
+@dataclass
+class TableSummary:
+    """What `add_table` did."""
+
+    snapshot: int
+    published: bool = False  # not if the cache had these very values
+    fields: dict[str, str] = field(default_factory=dict)  # their types, by name
+    replaced: list[str] = field(default_factory=list)
+    on: str = "path"
+    rows: int = 0
+    unmatched_rows: int = 0
+    unmatched_row_examples: list[str | None] = field(default_factory=list)
+    matched_samples: int = 0
+    unmatched_samples: int = 0
+    unmatched_sample_examples: list[str] = field(default_factory=list)  # of those that are left without a value
+    notes: list[str] = field(default_factory=list)
+    kept_samples: int = 0  # the unmatched samples that keep a value
+
+    @property
+    def warnings(self) -> list[str]:
+        """All that may need attention, as sentences."""
+        gaps: list[tuple[int, str, str, list[Any]]] = [
+            (self.unmatched_rows, "row", "matched no sample", self.unmatched_row_examples),
+            (self.unmatched_samples - self.kept_samples, "sample", "got no value", self.unmatched_sample_examples),
+        ]
+        return [
+            f"{counted(count, noun)} {what}: {_listed(examples)}{', ...' if count > len(examples) else '.'}"
+            for count, noun, what, examples in gaps
+            if count
+        ] + self.notes
+
+
+def add_table(
+    cache: Location | Cache,
+    table: Any,
+    *,
+    on: str | None = None,
+    columns: choice.Columns = None,
+    replace: bool = False,
+    root: str | os.PathLike[str] | None = None,
+    text_encoding: str | None = None,
+    decimal_mark: str | None = None,
+) -> TableSummary:
+    """Join a table to a cache's samples: files, folders or patterns of files, an Arrow table or a DataFrame.
+
+    `on` is "path", "key", "id" or another field; by default, the first of those three that the table has. `columns`
+    chooses among the others, and "new=old" renames one. Samples without a row keep their values, unless `replace` is
+    set. `root` is where the table's paths begin, if the dataset lay elsewhere. No latent is rewritten.
+    """
+    options = SourceOptions(text_encoding=text_encoding, decimal_mark=decimal_mark)
+    summary = join_table(cache, table, options, on=on, columns=columns, replace=replace, root=root)
+    for warning in summary.warnings:
+        log.warning("%s", warning)
+    return summary
+
+
+def join_table(
+    location: Location | Cache,
+    table: Any,
+    options: SourceOptions,
+    *,
+    on: str | None,
+    columns: choice.Columns,
+    replace: bool,
+    root: str | os.PathLike[str] | None,
+) -> TableSummary:
+    """Do what `add_table` does, without logging."""
+    generation, cache = open_to_amend(location)
+    fields, given = cache.fields, UserTable(table, choice.naming_columns(on), options)
+    with explaining_lost_race(cache.storage, generation):
+        joined = _JoinedTable(fields, given, choice.choose_join(fields, given, on), columns, root)
+        return _store(cache, generation, joined, {name: joined.new_field(name, replace) for name in joined.chosen})
+
+
+def _store(cache: Cache, generation: int, joined: "_JoinedTable", new: dict[str, "_NewField"]) -> TableSummary:
+    """Publish the fields that differ from the stored ones."""
+    fields, summary = cache.fields, joined.summary(new)
+
+    def is_stored(name: str) -> bool:
+        # A copy of the source's own values would hide later changes to them, such as a merge's new labels.
+        return name in fields.names and all(fields.read(p, [name])[name].equals(new[name].on(p)) for p in fields.pages)
+
+    def values(number: int, _: list[int]) -> pa.Table:
+        page = fields.pages[number]
+        return table_of({name: new[name].on(page) for name in changed}, page.rows)
+
+    if changed := [name for name in new if not is_stored(name)]:
+        summary.replaced = [name for name in changed if _namesake(fields, name)]
+        file = with_fields(fields, generation, changed, values)
+        added = Fields(cache.storage, dataclasses.replace(cache.snapshot, fields=file), cache.shards)
+        companions, gaps = without_stale_embeddings(cache, generation, added, summary.replaced)
+        summary.snapshot, summary.published = amend(cache, generation, companions, fields=file).number, True
+        summary.notes += map(str, gaps)
+    return summary
+
+
+@dataclass(frozen=True)
+class _NewField:
+    """A table's column, with the cache's own values for the samples that have no row."""
+
+    fields: Fields
+    values: pa.Array
+    type: pa.DataType
+    row_of_sample: np.ndarray
+    kept: pa.ChunkedArray | None  # in stored order, the value that each sample keeps, or null
+
+    def on(self, page: Page) -> pa.ChunkedArray:
+        rows = self.row_of_sample[self.fields.rows_of(page)]
+        taken = pa.chunked_array([self.values.take(pa.array(rows, mask=rows < 0)).cast(self.type)])
+        if self.kept is None:
+            return taken
+        shards = zip(self.fields.starts[page.shards], self.fields.shards["count"][page.shards], strict=True)
+        kept = (chunk for start, count in shards for chunk in self.kept.slice(start, count).cast(self.type).chunks)
+        return pa.chunked_array([*taken.chunks, *kept]).take(np.arange(page.rows) + page.rows * (rows < 0))
+
+
+class _JoinedTable:
+    """A table whose rows have found their samples. One that describes other images is refused."""
+
+    def __init__(
+        self, fields: Fields, table: UserTable, join: choice.Join, columns: choice.Columns, root: Location | None
+    ) -> None:
+        self._fields, self._table, self._join, self._notes = fields, table, join, list(table.notes)
+        self.chosen = choice.choose_fields(fields, table, join, columns)
+        caption = next((name for name in table.names if name.lower() == CAPTION and columns is None), None)
+        source, witnesses = find_column(table.names, "source"), self._witnesses()
+        used = [join.column, join.stills, source, caption]
+        wanted = [*used, *(pair.column for pair in witnesses), *self.chosen.values()]
+        self._pieces = table.read(list(dict.fromkeys(filter(None, wanted))))
+
+        self._rows: np.ndarray | None = None  # where a row lists several files, the row of each name
+        self._names = self._read_names(root)
+        self._sources = self._text(source) if source else None
+        self._matches: dict[tuple[int, ...], JoinedRows] = {}
+        for name in self.chosen.values() or [join.column]:
+            self._match(name)
+        if not any(matches.used.any() for matches in self._matches.values()):
+            raise self._nothing_matched()
+        for matches in self._matches.values():
+            # The cache's own keys and ids are hashes, and need no witness.
+            for pair in () if join.on in ("key", "id") and not matches.guess else witnesses:
+                if (values := self._text(pair.column)) is not None:
+                    require_same_images(fields, matches, join, pair, values, table.label)
+        if caption and not self._has_same_captions(caption):
+            raise choice.reserved(CAPTION, caption)
+        if not self.chosen:
+            raise UsageError(f"{table.label} has no column to add: only {list_columns(table.names)}. Add one to it.")
+        if columns is None and (left := [name for name in choice.own_columns(fields, table.names) if name not in used]):
+            self._notes.append(
+                f"Left out, as the cache has its own: {list_columns(left)}. --columns NEW=OLD renames one."
+            )
+
+    def new_field(self, name: str, replace: bool) -> _NewField:
+        column, fields = self.chosen[name], self._fields
+        matches, old_name, old = self._match(column), _namesake(fields, name), None
+        if old_name and not replace and (without := matches.row_of_sample < 0).any():
+            old = _kept_values(fields, old_name, without)
+        values = self._column(column, as_text=old is not None and old.type == pa.string())
+        if old is not None:
+            remedy = "Write it in the cache's type, or add --replace to erase the values of the samples without a row."
+            values, old = in_one_type(name, {f"in {self._table.label}": values, "in the cache": old}, remedy)
+        array, kind = as_field(values, column)
+        require_agreement(matches.twins, self._names, name, array, self._table.label)
+        if warning := text_warning(name, pa.chunked_array([array])):
+            self._notes.append(warning)
+        if list(self.chosen.values()).count(column) == 1:
+            del self._pieces[column]
+        return _NewField(fields, array, kind, matches.row_of_sample, old)
+
+    def summary(self, new: dict[str, _NewField]) -> TableSummary:
+        fields, names, matches = self._fields, self._names, self._matches.values()
+        unused = np.flatnonzero(~np.any([each.used for each in matches], axis=0))
+        without = np.all([each.row_of_sample < 0 for each in matches], axis=0)
+        empty = without.copy()
+        for kept in (each.kept for each in new.values() if each.kept is not None):
+            empty &= kept.is_null().to_numpy()
+        places = zip(*fields.page_rows(np.flatnonzero(empty)[:_EXAMPLES]), strict=True)
+        guesses = dict.fromkeys(each.guess for each in matches if each.guess and each.used.any())
+        return TableSummary(
+            fields.snapshot.number,
+            fields={name: type_name(each.type) for name, each in new.items()},
+            on=self._join.on,
+            rows=len(names),
+            unmatched_rows=len(unused),
+            unmatched_row_examples=[names[row].as_py() for row in unused[:_EXAMPLES]],
+            matched_samples=int((~without).sum()),
+            unmatched_samples=int(without.sum()),
+            unmatched_sample_examples=[
+                fields.read(fields.pages[p], ["path"])["path"][row].as_py() for p, row in places
+            ],
+            notes=[*self._notes, *(f"No {self._join.on} matched as it is, so {g} were compared." for g in guesses)],
+            kept_samples=int((without & ~empty).sum()),
+        )
+
+    def _witnesses(self) -> list[choice.Join]:
+        """Return the columns that can show a row to be of another image."""
+        if simplified(self._join.on) in choice.IDENTIFIERS:
+            return []
+        pairs = choice.identifier_pairs(self._fields, self._table.names)
+        return pairs + [choice.Join("id", "id")] * ("id" in self._table.names and self._join.column != "id")
+
+    def _read_names(self, root: Location | None) -> Texts:
+        join = self._join
+        names = self._column(join.column, as_text=True)
+        if pa.types.is_list(names.type) or pa.types.is_large_list(names.type):
+            names, self._rows = pc.list_flatten(names), pc.list_parent_indices(names).to_numpy()
+        if (texts := _as_text(names)) is None:
+            raise UsageError(f"{self._table.label} has {names.type} in its column {join.column!r}. Write it as text.")
+        if join.stills and (stills := self._text(join.stills)) is not None:
+            texts = pc.if_else(pc.equal(texts.fill_null(""), ""), stills, texts)
+        if root is not None and join.on != "path":
+            raise UsageError(f"--root is for paths, and this table is joined by {join.on}. Leave it out.")
+        return texts if root is None else below_root(texts, root)
+
+    def _column(self, name: str, as_text: bool) -> pa.ChunkedArray:
+        column = self._table.stack(name, self._pieces[name], as_text)
+        return column if self._rows is None else column.take(self._rows)
+
+    def _text(self, name: str) -> Texts | None:
+        return _as_text(self._column(name, as_text=True))
+
+    def _match(self, column: str) -> JoinedRows:
+        """Match the rows of the files that have this column, since the others say nothing of it."""
+        files = self._table.files_with(column)
+        if files not in self._matches:
+            has_it = np.isin(self._table.file_of_row, files)
+            names = self._names
+            if not has_it.all():
+                names = pc.if_else(has_it if self._rows is None else has_it[self._rows], names, None)
+            found = spellings(self._fields, self._join.on, names, self._sources)
+            self._matches[files] = match(self._fields, names, found, self._table.label)
+        return self._matches[files]
+
+    def _has_same_captions(self, column: str) -> bool:
+        """Tell whether they are the cache's, as in the dataset's own table or in one that came from `query`."""
+        if (captions := self._text(column)) is None:
+            return False
+        rows = self._match(column).row_of_sample
+        samples = np.flatnonzero(rows >= 0)
+        pair = captions.take(rows[samples]), self._fields.table(CAPTION)[CAPTION].take(samples)
+        return pc.all(pc.equal(*(pc.utf8_trim_whitespace(each.fill_null("")) for each in pair)), min_count=0).as_py()
+
+    def _nothing_matched(self) -> UsageError:
+        fields, names, (on, column, _) = self._fields, self._names, self._join
+        if on == "path" and (folder := foreign_folder(fields, names)):
+            root = shell_words("--root", folder.rpartition("/")[0] or "/")
+            return UsageError(
+                f"{self._table.label} names files in {folder!r:.200}, which is not where this cache's source was "
+                f"encoded from. If it holds the same images, add {root}."
+            )
+        theirs = names[:_EXAMPLES].to_pylist()
+        ours = fields.read(fields.pages[0], [on]).column(0)[:_EXAMPLES].to_pylist()
+        remedy = {
+            "path": "Paths start at the source's folder, or at --root",
+            "key": "Keys differ from cache to cache, so try --on path or id",
+            "id": "An id is the XXH3-128 hash of the image's file",
+        }.get(on, "They must be equal")
+        if pairs := [pair for pair in self._witnesses() if pair.on != "id"]:
+            remedy = f"Try {pairs[0].option}"
+        return UsageError(
+            f"{self._table.label} matches no sample: its column {column!r} has {_listed(theirs)}, and the cache's "
+            f"{on}s are like {_listed(ours)}. {remedy}; `latentcache query` lists them."
+        )
+
+
+def _namesake(fields: Fields, name: str) -> str | None:
+    """Return the field that one of this name replaces or hides."""
+    return next((each for each in (*fields.added, *fields.from_source) if each.lower() == name.lower()), None)
+
+
+def _kept_values(fields: Fields, name: str, keeps: np.ndarray) -> pa.ChunkedArray | None:
+    """Return a field with null for the samples that do not keep it, unless none is left with a value."""
+    shards = {}
+    for position, table in fields.by_shard([name]):
+        rows = np.arange(len(table))
+        shards[position] = table.take(pa.array(rows, mask=~keeps[fields.starts[position] + rows]))
+    kept = pa.concat_tables(shards[position] for position in range(len(shards)))[name]
+    return kept if kept.null_count < len(kept) else None
+
+
+def _as_text(column: pa.ChunkedArray) -> Texts | None:
+    try:
+        return column.cast(pa.string())
+    except pa.ArrowException:
+        return None
+
+
+def _listed(examples: list[Any]) -> str:
+    return ", ".join("(empty)" if each is None else f"{each!r:.200}" for each in examples)
