@@ -17,7 +17,7 @@ from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.hashing import NO_ID, IdLookup
 from latentcache.pipeline.plan.columns import C, Kept, Plan, TensorColumn
-from latentcache.pipeline.plan.samples import Failure
+from latentcache.pipeline.samples import Failure
 from latentcache.pipeline.write.making import Maker, Outcome
 from latentcache.pipeline.write.pack import CheckTask, PackTask
 from latentcache.progress import progress_bar

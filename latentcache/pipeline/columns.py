@@ -24,8 +24,8 @@ from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.features import FeatureColumn
 from latentcache.pipeline.plan.latents import LatentColumn
 from latentcache.pipeline.plan.listed import Listed
-from latentcache.pipeline.plan.samples import SampleTable
 from latentcache.pipeline.plan.text import SourceTexts, TextColumn, Texts
+from latentcache.pipeline.samples import SampleTable
 from latentcache.pipeline.summary import Gap, Summary
 from latentcache.pipeline.text_recipe import TextColumns
 from latentcache.pipeline.write.feed import FROM_PIXELS

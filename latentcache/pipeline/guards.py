@@ -13,20 +13,10 @@ from latentcache.hashing import NO_ID, IdLookup
 from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.donors import Donor
 from latentcache.pipeline.plan.latents import LatentColumn
-from latentcache.pipeline.plan.samples import SampleTable
-from latentcache.pipeline.scan.catalogue import Catalogue
+from latentcache.pipeline.samples import SampleTable
 from latentcache.skips import group_skips
 
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
-
-
-def require_images(catalogue: Catalogue, names: list[str]) -> None:
-    """An empty source is more often a wrong path or an unmounted disk than a wish."""
-    for name, count in zip(names, np.bincount(catalogue.row_sources, minlength=len(names)), strict=True):
-        if not count and catalogue.passed_over:
-            raise LatentCacheError(f"{name} holds no images to train on: {'; '.join(catalogue.passed_over)}.")
-        if not count:
-            raise LatentCacheError(f"{name} holds no images. Check the path, and that its disk is mounted.")
 
 
 def require_samples(table: SampleTable, strict: bool) -> None:

@@ -11,9 +11,9 @@ from latentcache.cache.fields.following import next_fields
 from latentcache.cache.fields.store import Fields
 from latentcache.executors.tasks import Job
 from latentcache.ops.losses import before_repair
-from latentcache.pipeline.plan.samples import SampleTable
+from latentcache.pipeline.catalogue import ItemText
 from latentcache.pipeline.publishing import Publication
-from latentcache.pipeline.scan.catalogue import ItemText
+from latentcache.pipeline.samples import SampleTable
 
 
 def write_fields(

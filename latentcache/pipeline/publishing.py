@@ -9,7 +9,7 @@ from latentcache.cache import Cache, Column, Skip, Snapshot, tables
 from latentcache.cache.snapshot import KINDS
 from latentcache.options import same_json
 from latentcache.pipeline.plan.columns import Kept
-from latentcache.pipeline.plan.samples import SampleTable
+from latentcache.pipeline.samples import SampleTable
 from latentcache.redaction import redacted
 
 

@@ -21,18 +21,17 @@ from latentcache.executors import Executors
 from latentcache.executors.tasks import Job
 from latentcache.ops.gc import superseded_bytes
 from latentcache.phrases import counted
-from latentcache.pipeline import guards
+from latentcache.pipeline import guards, whole_dataset
 from latentcache.pipeline.build import Build
+from latentcache.pipeline.catalogue import Catalogue
 from latentcache.pipeline.columns import ColumnUpdate, ColumnWriter
 from latentcache.pipeline.gaps import field_gaps
 from latentcache.pipeline.plan.columns import Kept, Plan
 from latentcache.pipeline.plan.latents import LatentColumn
-from latentcache.pipeline.plan.samples import SampleTable
-from latentcache.pipeline.plan.selection import bucket_lists
 from latentcache.pipeline.publishing import Publication, in_order
-from latentcache.pipeline.scan.catalogue import Catalogue
-from latentcache.pipeline.scan.memo import Memo
-from latentcache.pipeline.scan.scanning import scan, with_supplied_partners
+from latentcache.pipeline.samples import SampleTable
+from latentcache.pipeline.scan import scan
+from latentcache.pipeline.scan_cache import ScanCache
 from latentcache.pipeline.source_list import SourceList
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_recipe import TextColumns
@@ -54,10 +53,10 @@ class Driver:
         self._summary = Summary(dry_run=job.run.dry_run, snapshot=previous.snapshot.number if previous else None)
 
     def scan_only(self) -> Summary:
-        memo = Memo(self._job.storage, writable=not self._job.run.dry_run, required=True)
-        catalogue = self._scan(memo)
+        scan_cache = ScanCache(self._job.storage, writable=not self._job.run.dry_run, required=True)
+        catalogue = self._scan(scan_cache)
         self._summary.skipped = [Skip(*problem) for problem in catalogue.problems()]
-        memo.tidy(catalogue, self._job.run.rehash)
+        scan_cache.tidy(catalogue, self._job.run.rehash)
         return self._finished()
 
     def run(self, snapshot: Snapshot, texts: TextColumns, reuse: list[Storage], stored: StoredOptions) -> Summary:
@@ -67,9 +66,11 @@ class Driver:
         """
         run, summary = self._job.run, self._summary
         # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
-        memo = Memo(self._job.storage, writable=not run.dry_run, required=self._previous is None)
-        catalogue = self._scan(memo)
-        job = self._job = replace(self._job, options=with_supplied_partners(self._job.options, catalogue))
+        scan_cache = ScanCache(self._job.storage, writable=not run.dry_run, required=self._previous is None)
+        catalogue = self._scan(scan_cache)
+        job = self._job = replace(
+            self._job, options=whole_dataset.with_supplied_conditioning(self._job.options, catalogue)
+        )
         buckets = self._buckets(catalogue, stored)
         table = self._sample_table(catalogue, buckets)
         writer = ColumnWriter(job, self._executors, self._previous, reuse)
@@ -82,7 +83,7 @@ class Driver:
             self._write(replace(snapshot, options=self._stored_options(catalogue, buckets)), latents, columns)
             with suppress(LatentCacheError):  # the snapshot stands without these
                 summary.reclaimable_bytes = superseded_bytes(job.storage)
-                memo.tidy(catalogue, run.rehash)
+                scan_cache.tidy(catalogue, run.rehash)
         else:
             columns.count(latents)
         widths, heights = table.samples["bucket"][table.live].T
@@ -91,10 +92,10 @@ class Driver:
         summary.reused, summary.skipped = summary.samples - summary.encoded, in_order(table.skips)
         return self._finished()
 
-    def _scan(self, memo: Memo) -> Catalogue:
-        catalogue = scan(self._job, self._executors, memo, self._job.run.rehash)
+    def _scan(self, scan_cache: ScanCache) -> Catalogue:
+        catalogue = scan(self._job, self._executors, scan_cache)
         catalogue.labels = [naming.labels for naming in self._sources.namings]
-        guards.require_images(catalogue, self._sources.locations)
+        whole_dataset.require_images(catalogue, self._sources.locations)
         rows, summary = catalogue.rows, self._summary
         summary.scanned, summary.warnings = len(rows), catalogue.warnings()
         summary.missing_captions = int((catalogue.usable & ~rows["captioned"]).sum())
@@ -105,7 +106,7 @@ class Driver:
         """A fitted list stays as it is, or else each added image could move all the others."""
         options = self._job.options
         stays = options.fitted and options.keeps_buckets_of(stored) and not self._job.run.refit
-        return bucket_lists(options, catalogue, stored.bucket_lists if stays else {})
+        return whole_dataset.bucket_lists(options, catalogue, stored.bucket_lists if stays else {})
 
     def _stored_options(self, catalogue: Catalogue, buckets: dict[int, Buckets]) -> StoredOptions:
         """Return the next snapshot's options, with what this run has found."""

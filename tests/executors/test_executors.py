@@ -16,7 +16,7 @@ from latentcache.executors import choice, tasks
 from latentcache.executors.processes import ProcessLink
 from latentcache.executors.tasks import Worker
 from latentcache.options import Options
-from latentcache.pipeline.scan import scanning
+from latentcache.pipeline import scan
 from latentcache.pipeline.write import making
 from latentcache.pipeline.write.encoding import PixelMaking
 from tests.awkward import Awkward
@@ -157,7 +157,7 @@ def ray_cluster(monkeypatch, tmp_path):
 
 def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_cluster, caplog, monkeypatch):
     expected = fresh(folder)
-    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 10)  # so that the scan gets an actor for each core
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 10)  # so that the scan gets an actor for each core
     source = Awkward(folder, tmp_path / "notes", delay=0.1, kill_once=20)
     assert encode(source, tmp_path / "cache", executor="ray").encoded == 40
     assert (source.notes / "killed").exists() and len(source.readers()) >= 2
@@ -165,7 +165,7 @@ def test_ray_survives_a_killed_actor_and_a_lost_node(folder, tmp_path, ray_clust
     assert str(os.getpid()) not in source.readers()
     assert_same(contents(tmp_path / "cache"), expected)
 
-    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 1000)
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 1000)
     cluster, second = ray_cluster
     caplog.clear()
     source = Awkward(folder, tmp_path / "more notes", delay=0.2)
@@ -190,15 +190,15 @@ def started(monkeypatch):
 
 
 def test_one_device_scans_and_packs_on_every_core(folder, tmp_path, monkeypatch, started):
-    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 10)
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 10)
     encode(folder, tmp_path / "cache", device="cpu")
     assert started == [("cpu", 1)] * 3
     for caption in folder.glob("*.txt"):
         caption.write_text("edited")
-    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 1000)
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 1000)
     for_files = choice.Executors.for_files
     monkeypatch.setattr(
-        choice.Executors, "for_files", lambda self, large, scanning=False: for_files(self, not scanning, scanning)
+        choice.Executors, "for_files", lambda self, large, scanning=False: for_files(self, not scan, scanning)
     )
     assert encode(folder, tmp_path / "cache", device="cpu", threads=2).encoded == 0
     assert started == [("cpu", 1)] * 5
@@ -207,15 +207,15 @@ def test_one_device_scans_and_packs_on_every_core(folder, tmp_path, monkeypatch,
 
 
 def test_a_scan_of_few_units_moves_to_processes_once_it_proves_long(folder, tmp_path, monkeypatch, started):
-    monkeypatch.setattr(scanning, "_SECONDS_TO_JUDGE", 0)
-    monkeypatch.setattr(scanning, "_SECONDS_WORTH_WORKERS", 0)
+    monkeypatch.setattr(scan, "_SECONDS_TO_JUDGE", 0)
+    monkeypatch.setattr(scan, "_SECONDS_WORTH_WORKERS", 0)
     assert encode(folder, tmp_path / "cache", device="cpu").scanned == 40 and len(started) == 3
     monkeypatch.undo()
     assert_fresh(folder, tmp_path / "cache")
 
 
 def test_a_source_of_ones_own_stays_in_the_process_unless_asked(folder, tmp_path, monkeypatch, started):
-    monkeypatch.setattr(scanning, "_UNITS_WORTH_WORKERS", 10)
+    monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 10)
     monkeypatch.setattr(choice, "IMAGES_WORTH_PROCESSES", 10)
     source = Awkward(folder, tmp_path / "notes")
     source.connection = threading.Lock()  # cannot be pickled

@@ -103,7 +103,7 @@ def misread(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("latentcache.sources.masks.NonSamples.file", lambda *_: None)
         patch.setattr("latentcache.sources.tables.nearby.NearbyTables.caption_file", lambda *_: None)
-        patch.setattr("latentcache.pipeline.scan.memo.code_id", lambda: bytes(16))
+        patch.setattr("latentcache.pipeline.scan_cache.code_id", lambda: bytes(16))
         assert encode("set.zip", "cache").missing_captions == 3
     edit_snapshot(lambda header: header["options"].update(conventions=False, cls=False, original_size="file"))
 
@@ -124,7 +124,7 @@ def test_other_code_tries_again_what_failed_to_decode(tmp_path, monkeypatch):
     source = make_folder(tmp_path / "photos", 2)
     (source / "cut.png").write_bytes(IMAGES[0][:-200])
     with monkeypatch.context() as patch:
-        patch.setattr("latentcache.pipeline.plan.samples.code_id", lambda: bytes(16))
+        patch.setattr("latentcache.pipeline.samples.code_id", lambda: bytes(16))
         encode(source, tmp_path / "cache")
         assert encode(source, tmp_path / "cache", dry_run=True).encoded == 0
     assert encode(source, tmp_path / "cache", dry_run=True).encoded == 1

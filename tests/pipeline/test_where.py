@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import latentcache as lc
-from latentcache.pipeline.scan import scanning
+from latentcache.pipeline import scan
 from latentcache.report.data.planned import PlannedDataset
 from tests.caches import SMALL_FLAGS, assert_fresh, by_path, encode, settle
 from tests.sources.datasets import encoded, lines, parquet, table, tar, write
@@ -58,8 +58,8 @@ def test_rows_are_left_out_and_are_no_skips(tmp_path, layout, through_vae):
 
 
 def test_only_the_images_that_pass_are_read_and_only_once(tmp_path, scored, monkeypatch, through_vae):
-    read, measure = [], scanning.measure
-    monkeypatch.setattr(scanning, "measure", lambda item, job: read.append(item.name) or measure(item, job))
+    read, measure = [], scan.measure
+    monkeypatch.setattr(scan, "measure", lambda item, job: read.append(item.name) or measure(item, job))
     settle()
     encode(scored, tmp_path / "cache", where="score >= 4")
     assert sorted(read) == ["004.png", "005.png"]
@@ -107,7 +107,7 @@ def test_a_wrong_expression_is_one_line(tmp_path, scored, where, says):
 
 def test_its_verdicts_outlast_an_upgrade(tmp_path, scored, monkeypatch):
     samples = encode(scored, tmp_path / "cache", where="path < '3'").samples
-    monkeypatch.setattr("latentcache.pipeline.scan.memo.code_id", lambda: b"a later release")
+    monkeypatch.setattr("latentcache.pipeline.scan_cache.code_id", lambda: b"a later release")
     assert encode(scored, tmp_path / "cache").samples == samples
 
 
@@ -129,7 +129,7 @@ def test_it_sees_the_path_the_caption_and_the_label(tmp_path):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_field_may_be_missing_from_whole_stretches(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("latentcache.pipeline.scan.catalogue._STRETCH", 2)
+    monkeypatch.setattr("latentcache.pipeline.catalogue._BATCH_ROWS", 2)
     draw, source = random.Random(seed), make_folder(tmp_path / "photos", 12)
     rows = [draw.choice([{}, {}, {"a": None}, {"a": draw.randrange(9)}, {"a": 9 * draw.random()}]) for _ in range(11)]
     rows.append({"a": 8})

@@ -13,7 +13,7 @@ from latentcache.cache.tensors import join_slots
 from latentcache.hashing import ID, digest, digest_json
 from latentcache.ops.merging.agreement import LOGVAR_KINDS
 from latentcache.ops.merging.inputs import JsonEdit
-from latentcache.pipeline.plan.variants import LAST_REVISION, revised, timings
+from latentcache.pipeline.variants import LAST_REVISION, revised, timings
 
 _OWN_IDS = ("id", "tensor_ids", "checksum")
 _KINDS_OF_THE_IMAGE = {"latent": b"mean", "logvar": b"logvar", "mask": b"alpha", CONDITION: b"condition"}

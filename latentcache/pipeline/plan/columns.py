@@ -16,7 +16,7 @@ from latentcache.executors.tasks import Job
 from latentcache.hashing import first_occurrences
 from latentcache.pipeline.plan.donors import Donor, Donors
 from latentcache.pipeline.plan.listed import Listed
-from latentcache.pipeline.plan.samples import Failure
+from latentcache.pipeline.samples import Failure
 
 
 class RowSpec(Protocol):

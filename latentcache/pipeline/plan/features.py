@@ -22,9 +22,9 @@ from latentcache.options import MODULE, Options, absolute
 from latentcache.pipeline.plan.companions import CompanionColumn, CompanionSpec
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
-from latentcache.pipeline.plan.samples import Failure, SampleTable
-from latentcache.pipeline.plan.variants import Slot
 from latentcache.pipeline.recipe import Identities
+from latentcache.pipeline.samples import Failure, SampleTable
+from latentcache.pipeline.variants import Slot
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from latentcache.hashing import digest_json
 from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColumn
 from latentcache.pipeline.plan.donors import Donor, Donors
 from latentcache.pipeline.plan.listed import Listed
-from latentcache.pipeline.plan.samples import Failure, SampleSpec, SampleTable
 from latentcache.pipeline.plan.shards import LooseSamples, merge
 from latentcache.pipeline.recipe import with_logvar
+from latentcache.pipeline.samples import Failure, SampleSpec, SampleTable
 from latentcache.storage import Storage
 
 _SIDE_BITS = 17  # a bucket's side has five digits at most

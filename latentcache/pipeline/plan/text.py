@@ -14,11 +14,11 @@ from latentcache.cache.index import MAX_TENSORS
 from latentcache.errors import LatentCacheError
 from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, NO_ID, digest_rows
+from latentcache.pipeline.catalogue import ItemText
 from latentcache.pipeline.plan.companions import CompanionColumn, CompanionSpec
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
-from latentcache.pipeline.plan.samples import SampleTable
-from latentcache.pipeline.scan.catalogue import ItemText
+from latentcache.pipeline.samples import SampleTable
 
 log = logging.getLogger(__name__)
 

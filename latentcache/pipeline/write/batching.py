@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from latentcache.pipeline.plan.features import FeatureSpec
-from latentcache.pipeline.plan.samples import SampleSpec
-from latentcache.pipeline.plan.variants import Slot
+from latentcache.pipeline.samples import SampleSpec
+from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.write.slots import BucketSlots
 from latentcache.sizes import Size
 

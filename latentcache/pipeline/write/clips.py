@@ -14,8 +14,8 @@ from latentcache.errors import BadInputError
 from latentcache.hashing import NO_ID, digest_blocks
 from latentcache.media import video
 from latentcache.media.images import decode
-from latentcache.pipeline.plan.samples import Failure
-from latentcache.pipeline.plan.variants import Slot
+from latentcache.pipeline.samples import Failure
+from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.write.batching import FeatureSlot, PendingImage, PendingSample
 from latentcache.pipeline.write.encoding import PixelMaking
 from latentcache.pipeline.write.features import feature_slots

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from latentcache.media.images import resizing
 from latentcache.media.images.decoding import MemoryBudget
 from latentcache.models.devices import MemoryCap
-from latentcache.pipeline.plan.samples import Failure
+from latentcache.pipeline.samples import Failure
 from latentcache.pipeline.write.batching import BYTES_PER_PIXEL, Batcher, PendingImage, PendingSample, finite_rows
 from latentcache.pipeline.write.equipment import Encoders, Needs, device_resizer
 from latentcache.pipeline.write.features import FeatureBatch, feature_rows

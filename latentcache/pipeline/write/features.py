@@ -13,8 +13,8 @@ from latentcache.cache.layout import FEATURES_FOLDER
 from latentcache.cache.tensors import join_slots
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import ID, NO_ID
+from latentcache.pipeline.catalogue import ItemText
 from latentcache.pipeline.plan.features import FeatureSpec
-from latentcache.pipeline.scan.catalogue import ItemText
 from latentcache.pipeline.write.batching import FeatureSlot, PendingImage, PendingSample, finite_rows
 from latentcache.pipeline.write.open_shards import ShardRow
 

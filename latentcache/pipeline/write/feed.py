@@ -13,8 +13,8 @@ from latentcache.errors import BadInputError
 from latentcache.executors.tasks import KILLED_WORKER, Job, Task, Worker, pieces
 from latentcache.pipeline.plan.features import FeatureColumn
 from latentcache.pipeline.plan.latents import LatentColumn
-from latentcache.pipeline.plan.samples import Failure
-from latentcache.pipeline.plan.variants import Variants
+from latentcache.pipeline.samples import Failure
+from latentcache.pipeline.variants import Variants
 from latentcache.pipeline.write.clips import prepare_video
 from latentcache.pipeline.write.encoding import PixelMaking
 from latentcache.pipeline.write.equipment import Needs

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from latentcache.executors.tasks import Task, Worker
 from latentcache.models.devices import choose_device
 from latentcache.pipeline.plan.columns import Plan
-from latentcache.pipeline.plan.samples import Failure
+from latentcache.pipeline.samples import Failure
 from latentcache.pipeline.write.open_shards import OpenShards
 
 if TYPE_CHECKING:

@@ -20,8 +20,8 @@ from latentcache.media.images import Cutting, Decoding, Picture, Window, resize_
 from latentcache.media.images.decoding import footprint
 from latentcache.options import Options
 from latentcache.pipeline.plan.features import FeatureSpec
-from latentcache.pipeline.plan.samples import Failure, SampleSpec
-from latentcache.pipeline.plan.variants import Slot
+from latentcache.pipeline.samples import Failure, SampleSpec
+from latentcache.pipeline.variants import Slot
 from latentcache.pipeline.write.batching import PendingImage, PendingSample
 from latentcache.pipeline.write.encoding import PixelMaking
 from latentcache.pipeline.write.features import feature_slots

@@ -10,11 +10,11 @@ import numpy as np
 
 from latentcache.grouping import run_ends, run_starts
 from latentcache.hashing import NO_ID, first_words
+from latentcache.pipeline.catalogue import Catalogue, ItemText
 from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.features import FeatureColumn, FeatureSpec
 from latentcache.pipeline.plan.latents import LatentColumn
-from latentcache.pipeline.plan.samples import SampleSpec, SampleTable
-from latentcache.pipeline.scan.catalogue import Catalogue, ItemText
+from latentcache.pipeline.samples import SampleSpec, SampleTable
 from latentcache.sources import Unit
 from latentcache.sources.complete import without_text
 

@@ -9,8 +9,8 @@ from safetensors.numpy import save
 
 from latentcache.cache.layout import bucket_folder
 from latentcache.hashing import ID, NO_ID
-from latentcache.pipeline.plan.samples import SampleSpec
-from latentcache.pipeline.plan.variants import Slot, Variants
+from latentcache.pipeline.samples import SampleSpec
+from latentcache.pipeline.variants import Slot, Variants
 from latentcache.sizes import Bucket
 
 _LENGTH_BYTES = 8  # a safetensors file begins with the length of its JSON header

@@ -13,7 +13,7 @@ from latentcache.errors import UsageError
 from latentcache.hashing import first_occurrences
 from latentcache.models import family_declared_by
 from latentcache.phrases import counted
-from latentcache.pipeline import Selection, plan_from_headers, read_again, resolve_options
+from latentcache.pipeline import ChosenSamples, plan_from_headers, resolve_options
 from latentcache.report.data.dataset import Dataset, ShownSample, last_part
 from latentcache.skips import group_skips
 from latentcache.sources import Source
@@ -41,12 +41,12 @@ class PlannedDataset(Dataset):
         elif vae is not None:
             raise UsageError(f"A plan for {model} does not depend on the VAE. Leave out --vae, or use --model custom.")
         self.family, self.resolutions = self.options.family, list(self.options.resolutions)
-        selection = plan_from_headers(sources, self.options)
-        self._catalogue, items = selection.catalogue, selection.candidates[selection.clips.inputs]
-        self._items, self._starts = (np.tile(each, len(self.resolutions)) for each in (items, selection.clips.starts))
-        self.usage = _usage(selection, batch_size)
-        self.cache_bytes = selection.stored_bytes(slice(None))
-        self.skipped_inputs = sorted(selection.skips, key=lambda skip: (skip.path, skip.reason))
+        chosen = plan_from_headers(sources, self.options)
+        self._catalogue, items = chosen.catalogue, chosen.candidates[chosen.clips.inputs]
+        self._items, self._starts = (np.tile(each, len(self.resolutions)) for each in (items, chosen.clips.starts))
+        self.usage = _usage(chosen, batch_size)
+        self.cache_bytes = chosen.stored_bytes(slice(None))
+        self.skipped_inputs = sorted(chosen.skips, key=lambda skip: (skip.path, skip.reason))
         self.left_out, self.classes = int(self._catalogue.left_out.sum()), self._catalogue.classes
         self.passed_over = dict(self._catalogue.passed_over)
         self.skip_groups = group_skips(self.skipped_inputs)
@@ -72,7 +72,7 @@ class PlannedDataset(Dataset):
         return " · ".join([f"Plan for {super().about}", *left_out, *faults])
 
     def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, File | None]]:
-        for item, data in read_again(self._catalogue, self._items[rows]):
+        for item, data in self._catalogue.read_again(self._items[rows]):
             yield from ((row, self._shown(row), data) for row in rows if self._items[row] == item)
 
     def _shown(self, row: int) -> ShownSample:
@@ -86,18 +86,18 @@ class PlannedDataset(Dataset):
         return replace(sample, frames=frames, fps=self.options.rate, start=int(self._starts[row]))
 
 
-def _usage(selection: Selection, batch_size: int) -> BucketUsage:
+def _usage(chosen: ChosenSamples, batch_size: int) -> BucketUsage:
     """Candidates without a bucket keep their rows, since another list may have one for them."""
-    candidates, clips, resolutions = selection.candidates, selection.clips, list(selection.by_resolution)
+    candidates, clips, resolutions = chosen.candidates, chosen.clips, list(chosen.by_resolution)
     bucket, resized = np.zeros((2, len(resolutions), len(candidates), 2), np.int32)
-    for number, samples in enumerate(selection.by_resolution.values()):
+    for number, samples in enumerate(chosen.by_resolution.values()):
         rows = np.searchsorted(candidates, samples["item"])
         bucket[number, rows], resized[number, rows] = samples["bucket"], samples["resized"]
     sizes = SampleSizes(
-        sizes=np.tile(selection.candidate_sizes()[clips.inputs], (len(resolutions), 1)),
+        sizes=np.tile(chosen.catalogue.sizes(candidates)[clips.inputs], (len(resolutions), 1)),
         resolutions=np.repeat(resolutions, len(clips.inputs)),
-        repeats=np.tile(selection.times_shown()[clips.inputs], len(resolutions)),
-        fit_to=selection.sizes_to_fit(),
+        repeats=np.tile(chosen.times_shown()[clips.inputs], len(resolutions)),
+        fit_to=chosen.catalogue.sizes(chosen.catalogue.usable),
         frames=np.tile(clips.frames, len(resolutions)),
     )
     return BucketUsage(

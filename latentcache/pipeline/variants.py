@@ -37,10 +37,11 @@ class Slot(NamedTuple):
 @dataclass(frozen=True)
 class Variants:
     options: Options
+    flip: bool
 
     @cached_property
     def count(self) -> int:
-        return self.options.crops * (2 if self.options.flip else 1)
+        return self.options.crops * (2 if self.flip else 1)
 
     @cached_property
     def slots(self) -> list[Slot]:
@@ -113,9 +114,9 @@ class Variants:
             resized,
             self.crop(slot.variant, rows["content"][items], bucket, resized),
         )
-        ids, clips = digest_rows(salt, *columns), samples["is_clip"]
+        ids, clips = digest_rows(salt, *columns), samples["fps"] > 0
         if frames is not None and clips.any():
-            timing = timings(frames, samples["start"], self.options.rate)
+            timing = timings(frames, samples["start"], samples["fps"])
             ids[clips] = digest_rows(salt, *(column[clips] for column in (*columns, timing)))
         if slot.kind in ("grey", "alpha"):
             return ids
@@ -130,7 +131,7 @@ def revised(ids: np.ndarray, revisions: np.ndarray) -> np.ndarray:
     return ids
 
 
-def timings(frames: np.ndarray | int, starts: np.ndarray, fps: float) -> np.ndarray:
+def timings(frames: np.ndarray | int, starts: np.ndarray, fps: np.ndarray | float) -> np.ndarray:
     """All that decides which frames these clips have, and how they are decoded."""
     timing = np.empty(len(starts), _TIMING)
     timing["version"], timing["frames"], timing["start"], timing["fps"] = VIDEO_VERSION, frames, starts, fps

@@ -1,0 +1,420 @@
+"""Step 2 begins here: which items of a catalogue become samples, with their buckets, subsets, keys and ids."""
+
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from latentcache.buckets import Buckets
+from latentcache.buckets.geometry import area, can_be_encoded, tally
+from latentcache.buckets.lengths import ChosenClips, Clipping
+from latentcache.cache import Sample, Skip, Subset
+from latentcache.cache.sample import later_keys, sample_keys
+from latentcache.errors import UsageError
+from latentcache.executors import ExecutorOptions, Executors
+from latentcache.executors.tasks import Job
+from latentcache.hashing import ID, NO_ID, IdLookup, code_id, digest_json, digest_rows
+from latentcache.media import video
+from latentcache.options import Options
+from latentcache.phrases import counted
+from latentcache.pipeline import whole_dataset
+from latentcache.pipeline.catalogue import Catalogue, ItemGroup, ItemText
+from latentcache.pipeline.scan import scan
+from latentcache.pipeline.variants import Variants, unit_interval
+from latentcache.sizes import Bucket, Size
+from latentcache.sources import Source, open_sources
+from latentcache.sources.tables.columns import WIDTH, stated_size
+from latentcache.storage import Location
+
+SAMPLES = np.dtype(
+    [
+        ("item", "<i8"),  # the row in the catalogue
+        ("key", "V16"),  # a SampleTable fills in these two
+        ("id", "V16"),
+        ("subset", "<u4"),
+        ("bucket", "<i4", 2),
+        ("resized", "<i4", 2),
+        ("frames", "<i4"),
+        ("start", "<i4"),  # in frames at `fps`
+        ("fps", "<f8"),  # of a clip, even one of one frame; 0 for a still
+    ]
+)
+
+_TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
+_UNPAIRED = "it has no paired image, though other items have one"
+_NO_CLASS = "it lies in no class folder, so --labels folders has no label for it"
+_SAME_NAME = "an earlier input has the same name; rename one of them"
+_ALSO_HELD_OUT = "the same file is in a held-out split, so it is not trained on; remove one of the two"
+_UNWANTED_STILL = "it is a still, and 1 is not among --frames; add it to take stills too"
+_NO_ALPHA = "--masks alpha does not read videos; give a folder of masks, with one picture for a video"
+_SLIDESHOW_REPEATS = 4
+_SLIDESHOW = (
+    f"it has so few frames a second that a clip would repeat each {_SLIDESHOW_REPEATS} times or more, "
+    "as a slideshow; give such videos a cache of their own, with a lower --fps"
+)
+_MOST_TENSOR_BYTES = 1000 << 20  # with its headers, a sample must stay within the format's 1 GiB
+_SAMPLE_OVERHEAD = 3072  # tar headers, padding, JSON and the index row
+
+
+class SubsetSettings(NamedTuple):
+    """What is made of each item of a group. Samples take these from their group, and never from the run's options."""
+
+    resolutions: tuple[int, ...]
+    takes_stills: bool
+    clipping: Clipping
+    fps: float
+    flip: bool
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        frames = options.frames or (1,)
+        return cls(options.resolutions, 1 in frames, Clipping.parse(frames, options.clips), options.rate, options.flip)
+
+
+def plan_from_headers(sources: Sequence[Location | Source], options: Options) -> "ChosenSamples":
+    """Return the samples that `encode` would make. No file is read whole, so duplicates are only likely ones."""
+    job = Job(open_sources(sources, options.source_options), options, headers_only=True)
+    with Executors(ExecutorOptions("inline")) as executors:
+        catalogue = scan(job, executors.serving(job))
+    whole_dataset.require_images(catalogue, list(map(str, sources)))
+    options = whole_dataset.with_supplied_conditioning(options, catalogue)
+    return ChosenSamples(options, catalogue, whole_dataset.bucket_lists(options, catalogue, {}))
+
+
+class ChosenSamples:
+    """Each item is either in `samples` or in `skips`. `encode` goes by this, and so do `plan` and `report`."""
+
+    def __init__(
+        self,
+        options: Options,
+        catalogue: Catalogue,
+        buckets: dict[int, Buckets],
+        settings_of: Callable[[ItemGroup], SubsetSettings] | None = None,
+    ) -> None:
+        """Choose the samples. `buckets` are by resolution. By default, every group has the run's settings."""
+        self.options, self.catalogue = options, catalogue
+        self._groups, self._row_groups = catalogue.labelled_groups()
+        of_the_run = SubsetSettings.of(options)
+        self._settings = [settings_of(group) if settings_of else of_the_run for group, _ in self._groups]
+        self._several_resolutions = len(buckets) > 1
+        self.variants = Variants(options, flip=any(settings.flip for settings in self._settings))
+        self.subsets: list[Subset] = []
+        self.skips = [Skip(name, reason) for name, reason in catalogue.problems()]
+
+        self.candidates = self._long_enough(self._wanted_items())  # the items that lack only a bucket
+        self.clips = self._choose_clips()  # with a row for each still too
+        self._is_drawn = self._draw_for_validation()
+        parts = [self._samples_at(resolution, its_buckets) for resolution, its_buckets in buckets.items()]
+        self.samples = np.concatenate(parts)
+        ends = np.cumsum([len(part) for part in parts])
+        # Views of `samples`, each in the order of its items.
+        self.by_resolution = dict(zip(buckets, np.split(self.samples, ends[:-1]), strict=True))
+        self._refuse_oversized_clips()
+
+    def bucket(self, position: int) -> Bucket:
+        width, height = self.samples["bucket"][position].tolist()
+        return Bucket(width, height, int(self.samples["frames"][position]))
+
+    def times_shown(self) -> np.ndarray:
+        """Return how often an epoch would show each candidate: 0 for validation."""
+        repeats = np.array([0 if group.validation else group.repeats for group, _ in self._groups])
+        return np.where(self._is_drawn, 0, repeats[self._row_groups[self.candidates]])
+
+    def stored_bytes(self, positions: np.ndarray | slice) -> int:
+        """Estimate how many bytes these samples take in shards."""
+        items = self.samples["item"][positions]
+        texts = self.catalogue.rows["length"][items].sum(dtype=np.int64)
+        return int(self._tensor_bytes(positions).sum() + texts + len(items) * _SAMPLE_OVERHEAD)
+
+    def _setting(self, items: np.ndarray | slice, value: Callable[[SubsetSettings], float]) -> np.ndarray:
+        """Return, for each item, a value from the settings of its group."""
+        return np.array([value(settings) for settings in self._settings])[self._row_groups[items]]
+
+    def _skip(self, items: np.ndarray, reason: str) -> None:
+        self.skips += [Skip(self.catalogue.name(item), reason) for item in items.tolist()]
+
+    # Which items
+
+    def _wanted_items(self) -> np.ndarray:
+        """Return the usable items that no rule excludes. Each other one is skipped for the first rule that does."""
+        catalogue, rows, everything = self.catalogue, self.catalogue.rows, slice(None)
+        is_wanted, is_video = catalogue.usable, rows["duration"] > 0
+
+        def exclude(breaks_rule: np.ndarray, reason: str) -> None:
+            self._skip(np.flatnonzero(is_wanted & breaks_rule), reason)
+            is_wanted[breaks_rule] = False
+
+        exclude(~is_video & self._setting(everything, lambda settings: not settings.takes_stills), _UNWANTED_STILL)
+        if self.options.masks == "alpha":
+            exclude(is_video, _NO_ALPHA)
+        if self.options.pairs:
+            exclude(rows["pair"] == NO_ID, _UNPAIRED)
+        if catalogue.classes:
+            exclude(catalogue.row_classes < 0, _NO_CLASS)
+        has_motion = self._setting(everything, lambda settings: settings.clipping.lengths != (1,))
+        clip_fps = self._setting(everything, lambda settings: settings.fps).astype(np.float32)
+        exclude(is_video & has_motion & (rows["fps"] * _SLIDESHOW_REPEATS <= clip_fps), _SLIDESHOW)
+        exclude(whole_dataset.copies_of_held_out(catalogue), _ALSO_HELD_OUT)
+        exclude(whole_dataset.name_clashes(catalogue, is_wanted), _SAME_NAME)
+        return np.flatnonzero(is_wanted)
+
+    def _long_enough(self, items: np.ndarray) -> np.ndarray:
+        """Skip the videos that are shorter than any clip, and return the other items."""
+        durations, counts = self.catalogue.rows["duration"][items], self._frame_counts(items)
+        is_short = (durations > 0) & (counts < self._setting(items, lambda settings: settings.clipping.lengths[0]))
+        for short in np.flatnonzero(is_short).tolist():
+            settings = self._settings[self._row_groups[items[short]]]
+            reason = (
+                f"it is too short: {durations[short]:.2f} s is {counted(int(counts[short]), 'frame')} "
+                f"at {settings.fps:g} fps, and the shortest clip has {settings.clipping.lengths[0]}; "
+                "add a shorter length to --frames"
+            )
+            self.skips.append(Skip(self.catalogue.name(items[short]), reason))
+        return items[~is_short]
+
+    def _frame_counts(self, items: np.ndarray) -> np.ndarray:
+        """Return how many frames each video has at its clips' rate, and 0 for a still."""
+        durations = self.catalogue.rows["duration"][items]
+        videos = np.flatnonzero(durations > 0)
+        rates = self._setting(items[videos], lambda settings: settings.fps)
+        counts = np.zeros(len(items), np.int64)
+        counts[videos] = list(map(video.frame_count, durations[videos].tolist(), rates.tolist()))
+        return counts
+
+    def _choose_clips(self) -> ChosenClips:
+        """Cut each candidate by the rule of its group."""
+        counts = self._frame_counts(self.candidates)
+        rules = list(dict.fromkeys(settings.clipping for settings in self._settings))
+        rule_numbers = self._setting(self.candidates, lambda settings: rules.index(settings.clipping))
+        parts = []
+        for number, rule in enumerate(rules):
+            members = np.flatnonzero(rule_numbers == number)
+            clips = rule.choose(counts[members])
+            parts.append(np.stack([members[clips.inputs], clips.frames, clips.starts]))
+        joined = np.concatenate(parts, axis=1)
+        return ChosenClips(*joined[:, np.argsort(joined[0], kind="stable")])
+
+    def _draw_for_validation(self) -> np.ndarray:
+        """Tell which candidates --validation takes. It goes by content, so duplicates fall on one side."""
+        is_drawn = unit_interval(self.catalogue.rows["content"], 1) < self.options.validation
+        return (is_drawn & ~self.catalogue.held_out)[self.candidates]
+
+    # Their buckets and subsets
+
+    def _samples_at(self, resolution: int, buckets: Buckets) -> np.ndarray:
+        """Return the samples at one resolution, and skip the candidates that fit none of its buckets."""
+        bucket, resized = buckets.place_all(self.catalogue.sizes(self.candidates))
+        is_wanted = self._setting(self.candidates, lambda settings: resolution in settings.resolutions)
+        fits = can_be_encoded(bucket, resized)
+        unfit = is_wanted & ~fits
+        self._skip_unfit(self.candidates[unfit], bucket[unfit].any(axis=1), resolution, buckets)
+
+        is_taken = (is_wanted & fits)[self.clips.inputs]
+        chosen = self.clips.inputs[is_taken]  # among the candidates
+        items = self.candidates[chosen]
+        samples = np.zeros(len(chosen), SAMPLES)
+        samples["item"] = items
+        samples["bucket"], samples["resized"] = bucket.take(chosen, axis=0), resized.take(chosen, axis=0)
+        samples["frames"], samples["start"] = self.clips.frames[is_taken], self.clips.starts[is_taken]
+        is_clip = self.catalogue.rows["duration"][items] > 0
+        samples["fps"][is_clip] = self._setting(items[is_clip], lambda settings: settings.fps)
+        samples["subset"] = self._add_subsets(self._row_groups[items], self._is_drawn[chosen], resolution)
+        return samples
+
+    def _skip_unfit(self, items: np.ndarray, has_bucket: np.ndarray, resolution: int, buckets: Buckets) -> None:
+        distinct_sizes, size_numbers, _ = tally(self.catalogue.sizes(items))
+        prefix = f"at {resolution}: " if self._several_resolutions else ""
+        refusals = [prefix + reason for reason in buckets.refusals(distinct_sizes)]
+        for item, size_number, is_thin in zip(items.tolist(), size_numbers.tolist(), has_bucket.tolist(), strict=True):
+            reason = prefix + _TOO_THIN if is_thin else refusals[size_number]
+            self.skips.append(Skip(self.catalogue.name(item), reason))
+
+    def _add_subsets(self, groups: np.ndarray, is_drawn: np.ndarray, resolution: int) -> np.ndarray:
+        """Add the subsets that some samples fall in, and return the number of each one's subset."""
+        halves = 2 * groups + is_drawn  # the half of a group that --validation takes is odd
+        used = np.flatnonzero(np.bincount(halves))
+        subset_of_half = np.zeros(2 * len(self._groups), np.uint32)
+        subset_of_half[used] = len(self.subsets) + np.arange(len(used))
+        groups_named = Counter(group.name for group, _ in self._groups)
+        for half in used.tolist():
+            number, is_drawn_half = divmod(half, 2)
+            group, labels = self._groups[number]
+            name = group.name
+            if groups_named[group.name] > 1:
+                name += f"*{group.repeats}"
+            if self._several_resolutions:
+                name += f"@{resolution}"
+            if is_drawn_half:
+                self.subsets.append(Subset(f"{name}/validation", group.name, 1, resolution, True, labels))
+            else:
+                self.subsets.append(Subset(name, group.name, group.repeats, resolution, group.validation, labels))
+        return subset_of_half[halves]
+
+    def _tensor_bytes(self, positions: np.ndarray | slice) -> np.ndarray:
+        cells = area(self.samples["bucket"][positions]) / self.options.family.factor**2
+        return cells * self.variants.bytes_per_cell(self.samples["frames"][positions])
+
+    def _refuse_oversized_clips(self) -> None:
+        clips = np.flatnonzero(self.samples["fps"])
+        sizes = self._tensor_bytes(clips)
+        if sizes.max(initial=0) > _MOST_TENSOR_BYTES:
+            raise UsageError(
+                f"A clip of {self.bucket(clips[sizes.argmax()]).name} would take {int(sizes.max()) >> 20:,} MiB, and "
+                f"the most is {_MOST_TENSOR_BYTES >> 20:,}. Use fewer --frames or --crops, or a lower --resolution."
+            )
+
+
+class Failure(NamedTuple):
+    """Why an item could not be encoded."""
+
+    reason: str
+    file: str | None  # the catalogue column of the file at fault, if that is known
+    lasting: bool = True  # it is not tried again until its files, the recipe or latentcache change
+
+
+class SampleSpec(NamedTuple):
+    """All that a worker needs to write one sample, besides its tensors."""
+
+    key: bytes
+    id: bytes
+    tensor_ids: bytes
+    subset: int
+    record: bytes
+    content: bytes
+    original: list[int]  # the file's size; its metadata may state that before it was shrunk
+    bucket: list[int]
+    resized: list[int]
+    crops: list[list[int]]
+    frames: int = 1
+    start: int = 0
+    fps: float = 0.0  # 0 for a still
+
+    def sample(self, tensors: bytes) -> Sample:
+        path, caption, metadata = ItemText.split(self.record)
+        stated = stated_size(json.loads(metadata), Size(*self.original)) if WIDTH in metadata else None
+        return Sample.of_image(
+            self.key,
+            self.id,
+            self.tensor_ids,
+            tensors,
+            caption=caption,
+            path_json=path,
+            metadata_json=metadata,
+            content=self.content,
+            original=stated or self.original,
+            file_size=self.original if stated else None,
+            resized=self.resized,
+            bucket=self.bucket,
+            crops=self.crops,
+            fps=self.fps,
+            frame_start=self.start,
+        )
+
+
+class SampleTable(ChosenSamples):
+    """The chosen samples with their keys and ids, which only whole files can give. One that fails moves to `skips`."""
+
+    def __init__(self, job: Job, catalogue: Catalogue, buckets: dict[int, Buckets]) -> None:
+        super().__init__(job.options, catalogue, buckets)
+        samples = self.samples
+        for resolution, part in self.by_resolution.items():
+            part["key"] = sample_keys(catalogue.rows["name"][part["item"]], resolution)
+        later = samples["start"] > 0
+        samples["key"][later] = later_keys(samples["key"][later], samples["start"][later])
+        self.tensor_ids = self.variants.tensor_ids(job.recipe_id, catalogue.rows, samples)
+        samples["id"] = digest_rows(b"", samples["key"], self.tensor_ids, catalogue.record_ids(samples["item"]))
+        self.live = np.ones(len(samples), bool)  # False once a sample has failed
+        self.by_id = IdLookup(samples["id"])
+        self._by_other_recipe: dict[bytes, IdLookup] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return int(self.live.sum())
+
+    def live_items(self) -> np.ndarray:
+        return np.unique(self.samples["item"][self.live])
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """Return the position of the live sample with each id, or -1."""
+        found = self.by_id.find(ids)
+        return np.where((found >= 0) & self.live[found], found, -1)
+
+    def own_ids(self, recipe_id: bytes, tensor_ids: np.ndarray) -> np.ndarray:
+        """Translate the tensor ids of a compatible recipe into this table's. One that it does not need becomes zero."""
+        with self._lock:  # indexes are read on several threads
+            if recipe_id not in self._by_other_recipe:
+                theirs = self.variants.tensor_ids(recipe_id, self.catalogue.rows, self.samples)
+                self._by_other_recipe[recipe_id] = IdLookup(theirs)
+        found = self._by_other_recipe[recipe_id].find(tensor_ids)
+        own = self.tensor_ids.ravel()[found]
+        own[found < 0] = NO_ID
+        return own
+
+    def specs(self, positions: np.ndarray, made: np.ndarray | None = None) -> list[SampleSpec]:
+        """Describe some samples for a worker. Slots that are not `made` lose their ids, and so does their sample."""
+        samples, tensor_ids = self.samples[positions], self.tensor_ids[positions]
+        if made is not None:
+            tensor_ids[~made] = NO_ID
+            samples["id"][~made.all(axis=1)] = NO_ID
+        rows = self.catalogue.rows[samples["item"]]
+        geometry = rows["content"], samples["bucket"], samples["resized"]
+        crops = [self.variants.crop(variant, *geometry) for variant in range(self.variants.count)]
+        columns = (
+            samples["key"],
+            samples["id"],
+            tensor_ids.view(f"V{tensor_ids.shape[1] * ID.itemsize}")[:, 0],
+            samples["subset"],
+            np.array(self.catalogue.records(samples["item"]), object),
+            rows["content"],
+            self.catalogue.sizes(samples["item"]),
+            samples["bucket"],
+            samples["resized"],
+            np.stack(crops, axis=1),
+            samples["frames"],
+            samples["start"],
+            samples["fps"],
+        )
+        return list(map(SampleSpec, *(column.tolist() for column in columns)))
+
+    def fail(self, failures: dict[int, Failure]) -> None:
+        """Move items to the skip list, and with them all others that have the same faulty file."""
+        for column in {failure.file for failure in failures.values() if failure.file}:
+            faulty = {item: failure for item, failure in failures.items() if failure.file == column}
+            items, hashes = self.live_items(), self.catalogue.rows[column]
+            failures = _matching(items, hashes[items], hashes[list(faulty)], list(faulty.values())) | failures
+        items = np.fromiter(failures, np.int64)
+        self.live &= ~np.isin(self.samples["item"], items)
+        for (item, failure), attempt in zip(failures.items(), self._attempt_ids(items).tolist(), strict=True):
+            remembered_as = attempt.hex() if failure.lasting else None
+            self.skips.append(Skip(self.catalogue.name(item), failure.reason, remembered_as))
+
+    def fail_again(self, earlier: Iterable[Skip]) -> None:
+        """Skip the items whose very bytes have failed before."""
+        known = {str(skip.content): Failure(skip.reason, None) for skip in earlier if _is_id(skip.content)}
+        if known:
+            items, failed = self.live_items(), np.frombuffer(bytes.fromhex("".join(known)), ID)
+            self.fail(_matching(items, self._attempt_ids(items), failed, list(known.values())))
+
+    def _attempt_ids(self, items: np.ndarray) -> np.ndarray:
+        """Hash all that decides whether each item can be decoded: the code, its files, and a video's settings."""
+        rows = self.catalogue.rows
+        ids = digest_rows(code_id(), rows["content"][items], rows["mask"][items], rows["pair"][items])
+        videos = rows["duration"][items] > 0
+        if videos.any():
+            of_groups = np.frombuffer(b"".join(map(digest_json, self._settings)), ID)
+            ids[videos] = digest_rows(b"", ids[videos], of_groups[self._row_groups[items[videos]]])
+        return ids
+
+
+def _matching(items: np.ndarray, hashes: np.ndarray, failed: np.ndarray, failures: list[Failure]) -> dict[int, Failure]:
+    """Return the items whose hash is among those that have `failed`, each with that one's failure."""
+    found = IdLookup(failed).find(hashes)
+    matches = found >= 0
+    return {item: failures[at] for item, at in zip(items[matches].tolist(), found[matches].tolist(), strict=True)}
+
+
+def _is_id(text: object) -> bool:
+    return isinstance(text, str) and len(text) == 32 and not text.strip("0123456789abcdef")

@@ -1,0 +1,452 @@
+"""Step 1: learn each item's name, caption, size and hashes.
+
+`Scanner` works on any list of units. `scan` gives it all of them, and then takes the steps of `whole_dataset`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from math import isclose
+from typing import IO, NamedTuple
+
+import numpy as np
+import PIL
+
+from latentcache import limits
+from latentcache.cache.column import ALTERNATIVES, as_one_text
+from latentcache.cache.sample import name_id
+from latentcache.cache.snapshot import MAX_REPEATS
+from latentcache.errors import BadInputError
+from latentcache.executors import Executors
+from latentcache.executors.tasks import KILLED_WORKER, Job, Task, Worker, pieces
+from latentcache.hashing import NO_ID, IdLookup, digest, digest_blocks, digest_json
+from latentcache.media import images, video
+from latentcache.media.images.headers import SHEET_COLOUR, Header, read_header
+from latentcache.options import Options
+from latentcache.pipeline import whole_dataset
+from latentcache.pipeline.catalogue import (
+    PASSED_OVER,
+    ROWS,
+    UNREAD,
+    Catalogue,
+    Chunk,
+    ItemGroup,
+    ItemText,
+    UnitList,
+    as_json,
+)
+from latentcache.pipeline.scan_cache import ScanCache
+from latentcache.progress import progress_bar
+from latentcache.redaction import redacted_metadata
+from latentcache.signals import stop_on_signals
+from latentcache.sizes import Size
+from latentcache.sources import Item, SourceOptions, Unit
+from latentcache.sources.complete import unmatched_rows, without_image
+from latentcache.sources.names import is_video
+from latentcache.sources.tables.columns import stated_size
+from latentcache.storage.inputs import File, blocks, content, failure, open_content, read_if_short
+
+_ROWS_PER_TASK, _BYTES_PER_TASK = 1024, 16 * limits.MIB
+_GROWTH = 8  # the most by which a task may outgrow the last
+_UNITS_WORTH_WORKERS = 20_000
+_SECONDS_TO_JUDGE, _SECONDS_WORTH_WORKERS = 1, 10
+
+_WHOLE_BYTES = 16 * limits.MIB  # a larger file is hashed piece by piece, or every thread might hold one
+_SAMPLED_BYTES = 16_384
+_LEAST_SIDE = 8  # one cell of most latents
+_TOLERANCE = 0.02  # of a mask's or a pair's aspect ratio, and a pair's length
+_SPARE_SECONDS = 0.25  # by which a short paired video may differ too
+# Release 0.1 put no mark on its sheets. These were their names, each with the levels that compression may change.
+_UNMARKED_SHEETS, _SHEET_MARGIN = {"preview.png": 0, "preview-moving.webp": 8}, 16
+
+
+def scan(job: Job, executors: Executors, scan_cache: ScanCache | None = None) -> Catalogue:
+    """Scan all of a job's sources. With --where, an image in a file of its own is read only if its metadata passes."""
+    options, scanner = job.options, Scanner(job, executors, scan_cache)
+    where = whole_dataset.SourceFilter(options.where, scan_cache) if options.where else None
+    units = ((number, unit) for number, source in enumerate(job.sources) for unit in source.units())
+    catalogue = scanner.scan_units(units, text_first=where is not None)
+    _add_unmatched_rows(catalogue, job)
+    if options.labels:
+        whole_dataset.number_classes(catalogue, options.classes)
+    if where:
+        catalogue.left_out = where.left_out(catalogue)
+        scanner.read_images(catalogue)
+    whole_dataset.require_captions(catalogue, options)
+    return catalogue
+
+
+def _add_unmatched_rows(catalogue: Catalogue, job: Job) -> None:
+    """Add, as skips, the rows of metadata files whose images were in none of their source's archives.
+
+    They follow the source's last unit, but not under its id: the scan cache must never give them back.
+    """
+    for number, source in enumerate(job.sources):
+        items = unmatched_rows(source, partial(catalogue.names, number))
+        chunk = _chunk(_row(item, NO_ID.tobytes(), source.label, job) for item in items)
+        if len(chunk.rows):
+            catalogue.add(chunk, np.full(len(chunk.rows), catalogue.unit_list.last_of(number)))
+            catalogue.finish()
+
+
+# On the driver
+
+
+@dataclass
+class Scanner:
+    """Turns units into rows: from the scan cache where they are unchanged, and else by reading them."""
+
+    job: Job
+    executors: Executors
+    scan_cache: ScanCache | None = None
+
+    def scan_units(self, units: Iterable[tuple[int, Unit]], text_first: bool = False) -> Catalogue:
+        """Return the catalogue of some units, each given after the number of its source, and in that order.
+
+        With `text_first`, images that are files of their own are left for `read_images`.
+        """
+        catalogue = Catalogue(self.job.sources, UnitList(self.job.sources, units, _salt(self.job.options)))
+        unknown = self._add_known(catalogue)
+        self._read(catalogue.unit_list, unknown, catalogue.add, text_first)
+        catalogue.finish()
+        return catalogue
+
+    def read_images(self, catalogue: Catalogue) -> None:
+        """Complete the rows whose text alone has been read, unless they are left out."""
+        wanted = catalogue.units[catalogue.unread & ~catalogue.left_out]
+        self._read(catalogue.unit_list, wanted, catalogue.replace, text_first=False)
+
+    def _add_known(self, catalogue: Catalogue) -> np.ndarray:
+        """Add the rows that the scan cache has, and return the positions of the other units."""
+        is_unknown = np.ones(len(catalogue.unit_list), bool)
+        if self.scan_cache and not self.job.run.rehash:
+            by_id, rate = IdLookup(catalogue.unit_list.ids), np.float32(self.job.options.rate)
+            for chunk in self.scan_cache.chunks():
+                positions = by_id.find(chunk.rows["unit"])
+                is_wanted = positions >= 0
+                is_wanted[is_wanted] = is_unknown[positions[is_wanted]]  # it may hold a unit twice
+                measured_for_another_rate = (chunk.rows["rate"] > 0) & (chunk.rows["rate"] != rate)
+                is_wanted &= ~np.isin(positions, positions[measured_for_another_rate])
+                is_unknown[positions[is_wanted]] = False
+                catalogue.add(chunk, np.where(is_wanted, positions, -1))
+        return np.flatnonzero(is_unknown)
+
+    def _read(
+        self, unit_list: UnitList, wanted: np.ndarray, take: Callable[[Chunk, np.ndarray], None], text_first: bool
+    ) -> None:
+        """Read some units of a list. `take` gets chunks of their rows, with the position of each row's unit."""
+        by_id = IdLookup(unit_list.ids[wanted])
+        try:
+            with (
+                stop_on_signals(self.executors.stop),
+                progress_bar("Scanning", len(wanted), "files", self.job.run.progress) as bar,
+            ):
+                for chunk, count in _Tasks(unit_list, wanted, text_first).results(self.executors):
+                    positions = wanted[by_id.find(chunk.rows["unit"])]
+                    take(chunk, positions)
+                    bar.update(count)
+                    if self.scan_cache:
+                        self.scan_cache.add(chunk, positions, unit_list)
+        finally:
+            if self.scan_cache:
+                self.scan_cache.flush()
+        self.executors.check_stop()
+
+
+def _salt(options: Options) -> bytes:
+    """Hash all that changes how the same file is read. Under another salt the scan cache matches nothing."""
+    plugins = [find_spec(name) is not None for name in ("pillow_heif", "pillow_jxl")]
+    return digest_json([PIL.__version__, plugins, options.of(SourceOptions), options.max_pixels])
+
+
+class _Tasks:
+    """Cuts units into tasks of about equal work, though only reading a unit shows how many items it has."""
+
+    def __init__(self, unit_list: UnitList, positions: np.ndarray, text_first: bool) -> None:
+        self._unit_list, self._positions, self._text_first = unit_list, positions, text_first
+        self._handed_out = 0
+        self._units_per_task = 1
+        self._is_large = len(positions) > _UNITS_WORTH_WORKERS
+
+    def results(self, executors: Executors) -> Iterator[tuple[Chunk, int]]:
+        """Run the tasks. A scan that turns out to be long, as of a few large archives, moves to more processes."""
+        total = len(self._positions)
+        while self._handed_out < total:
+            executor = executors.for_files(self._is_large, scanning=True)
+            fair_share = max(1, total // (4 * executor.size))
+            started, done = None, 0
+            for chunk, units in executor.map(self._tasks()):
+                done += units
+                fullness = max(max(len(chunk.rows), 1) / _ROWS_PER_TASK, len(chunk.records) / _BYTES_PER_TASK)
+                self._units_per_task = max(1, min(int(units / fullness), _GROWTH * units, fair_share))
+                if started is None:  # the first result waited for its worker to start
+                    started = time.monotonic()
+                else:
+                    elapsed = time.monotonic() - started
+                    seconds_left = elapsed / done * (total - self._handed_out)
+                    self._is_large |= elapsed > _SECONDS_TO_JUDGE and seconds_left > _SECONDS_WORTH_WORKERS
+                yield chunk, units
+
+    def _tasks(self) -> Iterator[ScanTask]:
+        """Yield tasks until the units run out, or the scan turns out to need another executor."""
+        unit_list, was_large = self._unit_list, self._is_large
+        while self._is_large == was_large and self._handed_out < len(self._positions):
+            positions = self._positions[self._handed_out : self._handed_out + self._units_per_task]
+            self._handed_out += len(positions)
+            sources, ids = unit_list.sources(positions).tolist(), unit_list.ids[positions].tolist()
+            yield ScanTask(list(zip(sources, ids, unit_list.units(positions), strict=True)), self._text_first)
+
+
+# On a worker: from units to rows
+
+
+@dataclass
+class ScanTask(Task[tuple[Chunk, int]]):
+    """Reads some units, and gives their rows and the number of units."""
+
+    units: list[tuple[int, bytes, Unit]]  # source, id, unit
+    text_first: bool = False
+
+    def run(self, worker: Worker) -> tuple[Chunk, int]:
+        rows_by_unit: list[list[_Row]] = [[] for _ in self.units]
+
+        def read(position: int) -> None:
+            rows_by_unit[position] = self._rows(worker, *self.units[position])
+
+        worker.run_all(partial(read, position) for position in range(len(self.units)))
+        return _chunk(row for rows in rows_by_unit for row in rows), len(self.units)
+
+    def split(self) -> Sequence[ScanTask]:
+        return [ScanTask(units, self.text_first) for units in pieces(self.units)]
+
+    def give_up(self, job: Job) -> tuple[Chunk, int]:
+        source, unit_id, unit = self.units[0]
+        return _chunk([_row(Item(unit.name, problem=KILLED_WORKER), unit_id, job.sources[source].label, job)]), 1
+
+    def _rows(self, worker: Worker, source_number: int, unit_id: bytes, unit: Unit) -> list[_Row]:
+        job, source = worker.job, worker.job.sources[source_number]
+        text_only = without_image(source, unit) if self.text_first else None
+        rows, room_for_text = [], limits.EXCESS_TEXT_BYTES
+        for item in source.read(text_only or unit):
+            worker.check_stop()
+            rows.append(_row(item, unit_id, source.label, job, has_files=text_only is None))
+            room_for_text += limits.room_for_text(1, rows[-1].excess)
+            if room_for_text < 0:
+                return [_row(Item(unit.name, problem=limits.TOO_MUCH_TEXT), unit_id, source.label, job)]
+        return rows
+
+
+class _Row(NamedTuple):
+    """A row of the catalogue, before a chunk gives it an offset and numbers."""
+
+    columns: tuple[object, ...]  # those of ROWS that come before `excess`
+    excess: int
+    record: bytes
+    group: ItemGroup
+    warning: str
+
+
+def _row(item: Item, unit_id: bytes, label: str, job: Job, has_files: bool = True) -> _Row:
+    """Measure an item, and return all that is kept of it. Without `has_files`, only its text has been read."""
+    problem, is_passed_over = item.problem, item.passed_over
+    image = mask = pair = _NO_FILE
+    if problem is None and not has_files:
+        image = _NO_FILE._replace(hash=UNREAD.tobytes())
+    elif problem is None:
+        try:
+            image, mask, pair = measure(item, job)
+        except BadInputError as error:
+            problem, is_passed_over = str(error), isinstance(error, _OwnSheetError)
+    is_ok = has_files and problem is None
+
+    caption, metadata_json = _caption_and_metadata(item)
+    record = ItemText.join(item.name, caption, metadata_json, problem)
+    original = stated_size(item.metadata, image.size) if is_ok else None
+    columns = (
+        unit_id,
+        name_id(label, item.name),
+        digest(caption.encode(errors="replace")),
+        digest(record + b"%dx%d" % original if original else record),  # the sample's JSON differs, so its id must
+        PASSED_OVER.tobytes() if is_passed_over else image.hash,
+        mask.hash,
+        pair.hash,
+        *image.size,
+        image.duration,
+        image.fps,
+        image.rate or pair.rate,
+        image.revision,
+        pair.revision,
+        is_ok,
+        bool(caption),
+    )
+    group_name = f"{label}/{item.subset}" if label and item.subset else label or item.subset or "default"
+    group = ItemGroup(group_name, item.repeats, item.validation)
+    warning = str(problem) if is_passed_over else item.warning or ""
+    return _Row(columns, _excess_text(len(record), item) if has_files else 0, record, group, warning)
+
+
+def _caption_and_metadata(item: Item) -> tuple[str, str]:
+    """Return an item's caption as one text, and its metadata as JSON without secrets."""
+    caption = item.caption or ""
+    metadata_json = "{}" if item.metadata == {} else redacted_metadata(as_json(item.metadata))
+    if isinstance(caption, list):  # not redacted, or the list would no longer be that of the caption
+        return as_one_text(caption), as_json((json.loads(metadata_json) or {}) | {ALTERNATIVES: caption})
+    return caption, metadata_json
+
+
+def _excess_text(length: int, item: Item) -> int:
+    """Return by how many bytes an item's caption and metadata exceed all that is usual for a file of its size."""
+    if length > limits.USUAL_TEXT_BYTES:
+        with suppress(BadInputError, OSError), open_content(item.image, None) as stream:
+            length -= limits.TEXT_PER_MEDIA_BYTE * stream.seek(0, os.SEEK_END)
+    return max(0, length - limits.USUAL_TEXT_BYTES)
+
+
+def _chunk(rows: Iterable[_Row]) -> Chunk:
+    groups: dict[ItemGroup, int] = {}
+    warnings: dict[str, int] = {}
+    values, records = [], bytearray()
+    for row in rows:
+        group = groups.setdefault(row.group, len(groups))
+        warning = warnings.setdefault(row.warning, len(warnings))
+        values.append((*row.columns, row.excess, len(records), len(row.record), group, warning))
+        records += row.record
+    return Chunk(np.array(values, ROWS), bytes(records), list(groups), list(warnings))
+
+
+# On a worker: an item's files
+
+
+class Measures(NamedTuple):
+    """What a scan learns from one file."""
+
+    size: Size
+    hash: bytes
+    revision: int  # of its decoding
+    duration: float = 0.0  # in seconds; 0 for a still
+    fps: float = 0.0  # a video's own frames a second
+    rate: float = 0.0  # the one rate of clips for which `duration` holds; mostly 0, for any
+
+
+_NO_FILE = Measures(Size(0, 0), b"", 0)
+
+
+class _OwnSheetError(BadInputError):
+    """A file is one of this package's own pictures, and so no part of the dataset."""
+
+    def __init__(self) -> None:
+        super().__init__("latentcache's own contact sheets are no samples")
+
+
+def measure(item: Item, job: Job) -> tuple[Measures, Measures, Measures]:
+    """Measure an item's image, mask and pair, and check that they fit. A paired video lasts as long as the shorter."""
+    if not 1 <= item.repeats <= MAX_REPEATS:
+        raise BadInputError(f"its repeats must be from 1 to {MAX_REPEATS:,}")
+    if job.options.videos:
+        image = _measure_any(item.image, job, is_video(item.name))
+    else:
+        image = _measure_still(item.image, job)
+    if _is_unmarked_sheet(item, job):
+        raise _OwnSheetError
+    if max(image.size) < _LEAST_SIDE:
+        raise BadInputError(f"it is under {_LEAST_SIDE} pixels across, like a spacer or a tracking pixel; remove it")
+    mask = pair = _NO_FILE
+    if item.mask is not None:
+        mask = _measure_aligned(item.mask, "mask", image.size, job, may_move=False)
+    if item.pair is not None:
+        pair = _measure_aligned(item.pair, "paired image", image.size, job, may_move=image.duration > 0)
+        if image.duration:
+            image = image._replace(duration=_shared_duration(image.duration, pair.duration))
+    return image, mask, pair
+
+
+def _measure_aligned(file: File, role: str, image: Size, job: Job, may_move: bool) -> Measures:
+    """Measure a mask or a pair, which will be resized and cropped like its image."""
+    try:
+        measures = _measure_any(file, job) if may_move else _measure_still(file, job)
+    except BadInputError as error:
+        raise BadInputError(f"its {role} cannot be used: {error}") from error
+    stretch = measures.size.width * image.height / (measures.size.height * image.width)
+    if abs(stretch - 1) > _TOLERANCE:
+        raise BadInputError(f"its {role} has another aspect ratio, and would be stretched; crop the two alike")
+    return measures
+
+
+def _shared_duration(own: float, paired: float) -> float:
+    if not paired:
+        raise BadInputError("it is a video, and its pair is a still; pair it with a video")
+    if not isclose(own, paired, rel_tol=_TOLERANCE, abs_tol=_SPARE_SECONDS):
+        raise BadInputError(f"it lasts {own:.2f} s, and its paired video {paired:.2f} s; cut the two alike")
+    return min(own, paired)
+
+
+def _measure_any(file: File, job: Job, named_as_video: bool = False) -> Measures:
+    """Measure a still or a video, as its bytes say. Its name only decides which reader says what is wrong with it."""
+    if not _moves(file, job):
+        if not named_as_video:
+            return _measure_still(file, job)
+        with suppress(BadInputError):
+            return _measure_still(file, job)
+    with open_content(file, limits.VIDEO_BYTES) as stream:
+        info = video.probe(stream, job.options.max_pixels, job.options.rate)
+        hashed = _sampled_hash(stream) if job.headers_only else digest_blocks(blocks(file, limits.VIDEO_BYTES))
+    only_rate = job.options.rate if info.is_for_one_rate else 0.0
+    return Measures(info.size, hashed, info.revision, info.duration, info.rate, only_rate)
+
+
+def _moves(file: File, job: Job) -> bool:
+    """Tell whether a file is a video or an animation."""
+    try:
+        with open_content(file, limits.VIDEO_BYTES) as stream:
+            if video.is_video(stream.read(video.START_BYTES)):
+                return True
+            if not video.is_animated(stream):
+                return False
+            _refuse_own_sheet(images.header_of(file, job.options.max_pixels))
+            return True
+    except OSError as error:
+        raise failure(error, file) from error
+
+
+def _measure_still(file: File, job: Job) -> Measures:
+    most = 2 * _SAMPLED_BYTES if job.headers_only else _WHOLE_BYTES  # a sample would be half of so short a file
+    data = file if isinstance(file, bytes) else read_if_short(file, most)
+    with open_content(data) as stream:
+        header = read_header(stream, job.options.max_pixels)
+        _refuse_own_sheet(header)
+        if job.headers_only:
+            hashed = _sampled_hash(stream)
+        else:
+            hashed = digest(data) if isinstance(data, bytes) else digest_blocks(blocks(data))
+    return Measures(header.size, hashed, header.revision)
+
+
+def _sampled_hash(stream: IO[bytes]) -> bytes:
+    """Hash a file's length and a few of its bytes, which stand in for all where only headers are read."""
+    try:
+        length = stream.seek(0, os.SEEK_END)
+        stream.seek(length // 2)  # files from one camera begin alike
+        return digest(b"%d" % length + stream.read(_SAMPLED_BYTES))
+    except OSError as error:
+        raise BadInputError(f"it cannot be read: {error.strerror}") from error
+
+
+def _refuse_own_sheet(header: Header) -> None:
+    if header.is_own_sheet:
+        raise _OwnSheetError
+
+
+def _is_unmarked_sheet(item: Item, job: Job) -> bool:
+    """Recognise a contact sheet by its default name, together with the colour of its top and left margins."""
+    if (tolerance := _UNMARKED_SHEETS.get(item.name.rpartition("/")[2])) is None:
+        return False
+    pixels = images.decode(content(item.image), max_pixels=job.options.max_pixels).pixels[..., :3]
+    margins = pixels[:_SHEET_MARGIN], pixels[:, :_SHEET_MARGIN]
+    return all(np.abs(margin - np.array(SHEET_COLOUR)).max() <= tolerance for margin in margins)

@@ -1,1 +1,0 @@
-"""Step 1: what the sources hold."""

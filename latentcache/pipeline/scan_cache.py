@@ -1,0 +1,156 @@
+"""Earlier scans, kept in the cache so that unchanged files are not read again. Losing them costs only time.
+
+A file in `memo/` is a checksum and then chunks, each a line of JSON, its rows and its records. The checksum covers the
+package's code too, so rows are trusted only by the code that wrote them.
+"""
+
+import json
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from latentcache.cache.snapshot import MAX_REPEATS
+from latentcache.cache.writing import claim
+from latentcache.errors import LatentCacheError, MissingError
+from latentcache.hashing import ID, code_id, digest
+from latentcache.limits import VIDEO_SECONDS
+from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, ItemGroup, UnitList
+from latentcache.storage import Storage
+
+_FILE = re.compile(r"memo/[0-9a-f]{32}\.scan")
+_FILTER_FILE = f"memo/{bytes(16).hex()}.where"
+_FILE_ROWS, _FILE_SECONDS = 50_000, 60  # a file is written after either
+_MOST_FILE_BYTES = 1 << 30
+_SPARE_FILES = 8
+_MOST_ROWS_PER_LIVE = 1.9  # a dataset whose every file was touched has two
+
+
+class ScanCache:
+    """Scanned rows, each under the id of its unit. A changed file has a new id, so no row is ever outdated."""
+
+    def __init__(self, storage: Storage, writable: bool, required: bool = False) -> None:
+        """List the files. Unless writing is `required`, a failure to write only turns writing off."""
+        self._storage, self._writable, self._required = storage, writable, required
+        self._files = [entry.name for entry in storage.entries("memo") if _FILE.fullmatch(entry.name)]
+        self._stored_rows = 0
+        self._has_unusable_file = False
+        self._pending: list[bytes] = []
+        self._pending_rows = 0
+        self._flushed_at = time.monotonic()
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Yield all that is stored. A unit may come twice, and may no longer exist."""
+        for name in self._files:
+            try:
+                chunks = list(_parse(self._storage.read(name, 0, _MOST_FILE_BYTES)))
+            except (MissingError, ValueError, TypeError, RecursionError):
+                self._has_unusable_file = True
+                continue
+            self._stored_rows += sum(len(chunk.rows) for chunk in chunks)
+            yield from chunks
+
+    def add(self, chunk: Chunk, units: np.ndarray, unit_list: UnitList) -> None:
+        """Keep a chunk that has just been read. `units` has the position of each row's unit in the list."""
+        self._append(replace(chunk, rows=chunk.rows[_worth_keeping(chunk.rows, units, unit_list)]))
+
+    def flush(self) -> None:
+        if self._pending:
+            try:
+                self._write(b"".join(self._pending))
+            except LatentCacheError:
+                if self._required:
+                    raise
+                self._writable = False
+        self._pending, self._pending_rows, self._flushed_at = [], 0, time.monotonic()
+
+    def tidy(self, catalogue: Catalogue, rewrite: bool) -> None:
+        """Keep only the catalogue's rows, once most rows are dead, or the files are many, or one is of no use."""
+        live = np.flatnonzero(_worth_keeping(catalogue.rows, catalogue.units, catalogue.unit_list))
+        has_many_files = len(self._files) > _SPARE_FILES + 2 * len(live) // _FILE_ROWS
+        is_mostly_dead = self._stored_rows > _MOST_ROWS_PER_LIVE * len(live)
+        if not self._writable or not (rewrite or has_many_files or is_mostly_dead or self._has_unusable_file):
+            return
+        old_files, self._files = self._files, []
+        units = catalogue.units[live]
+        file_starts = np.unique(np.searchsorted(units, units[::_FILE_ROWS]))  # moved back to where their units begin
+        for items in np.split(live, file_starts[1:]):
+            self._append(catalogue.chunk(items))
+        self.flush()
+        if self._writable:
+            for name in old_files:
+                self._storage.delete(name)
+
+    def filter_result(self, key: bytes, count: int) -> np.ndarray | None:
+        """Return the `count` bits that `keep_filter_result` was last given, if they had this key."""
+        try:
+            data = self._storage.read(_FILTER_FILE, 0, ID.itemsize + (count + 7) // 8)
+        except MissingError:
+            return None
+        checksum, bits = data[: ID.itemsize], data[ID.itemsize :]
+        if checksum != digest(key + bits):
+            return None
+        return np.unpackbits(np.frombuffer(bits, np.uint8), count=count).astype(bool)
+
+    def keep_filter_result(self, key: bytes, left_out: np.ndarray) -> None:
+        """Store which rows --where left out, instead of any earlier result."""
+        bits = np.packbits(left_out).tobytes()
+        if self._writable:
+            with suppress(LatentCacheError):  # a read-only cache does without
+                claim(self._storage)
+                self._storage.write(_FILTER_FILE, digest(key + bits) + bits)
+
+    def _append(self, chunk: Chunk) -> None:
+        if not self._writable or not len(chunk.rows):
+            return
+        head = json.dumps([len(chunk.rows), len(chunk.records), chunk.groups, chunk.warnings])
+        self._pending += [head.encode(), b"\n", chunk.rows.tobytes(), chunk.records]
+        self._pending_rows += len(chunk.rows)
+        if self._pending_rows >= _FILE_ROWS or time.monotonic() > self._flushed_at + _FILE_SECONDS:
+            self.flush()
+
+    def _write(self, data: bytes) -> None:
+        claim(self._storage)
+        name = f"memo/{secrets.token_hex(16)}.scan"
+        self._storage.write(name, _checksum(data) + data)
+        self._files.append(name)
+        self._stored_rows += self._pending_rows
+
+
+def _worth_keeping(rows: np.ndarray, units: np.ndarray, unit_list: UnitList) -> np.ndarray:
+    """Tell which rows to store. A unit with no usable item is read in every run, as its fault may pass."""
+    return unit_list.has_fingerprint[units] & np.isin(units, units[rows["ok"]])
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return digest(code_id() + digest(data))
+
+
+def _parse(data: bytes) -> Iterator[Chunk]:
+    """Yield a file's chunks. Anyone may have written it, so every number is checked."""
+    start = ID.itemsize
+    if _checksum(memoryview(data)[start:]) != data[:start]:
+        raise ValueError("checksum")
+    while start < len(data):
+        head_end = data.index(b"\n", start)
+        count, record_bytes, stored_groups, warnings = json.loads(data[start:head_end])
+        if min(count, record_bytes) < 1:
+            raise ValueError("empty")
+        rows = np.frombuffer(data, ROWS, count, head_end + 1).copy()
+        records_start = head_end + 1 + rows.nbytes
+        start = records_start + record_bytes
+        records = data[records_start:start]
+        groups = [
+            ItemGroup(str(name), min(max(1, int(repeats)), MAX_REPEATS), bool(validation))
+            for name, repeats, validation in stored_groups
+        ]
+        is_valid = (rows["offset"] < record_bytes) & (rows["offset"] + rows["length"] <= len(records))
+        is_valid &= (rows["duration"] >= 0) & (rows["duration"] <= VIDEO_SECONDS)
+        is_valid &= (rows["group"] < len(groups)) & (rows["warning"] < len(warnings))
+        if not is_valid.all():
+            raise ValueError("out of range")
+        yield Chunk(rows, records, groups, list(map(str, warnings)))

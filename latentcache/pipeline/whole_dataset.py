@@ -1,0 +1,250 @@
+"""The steps that must see every item at once. All else in scanning and in making samples works on any list of units.
+
+They number the classes, type the fields that --where names, fit the buckets, find equal names and copies of held-out
+files, and check that no source is empty or has lost its captions. Two more jobs only seem to belong here. A duplicate
+gets the ids of its original's tensors, so planning finds it. And --validation goes by each file's own hash.
+"""
+
+import logging
+import re
+from array import array
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latentcache.buckets import Buckets, choose_buckets
+from latentcache.errors import LatentCacheError
+from latentcache.hashing import NO_ID, IdLookup, digest_blocks, digest_json, first_occurrences
+from latentcache.options import Options, RecordedSql
+from latentcache.pipeline.catalogue import Catalogue, ItemText
+from latentcache.pipeline.scan_cache import ScanCache
+from latentcache.sources import FROM_ITEMS
+from latentcache.sources.complete import is_custom, subfolders
+from latentcache.sources.entries import missing_captions
+from latentcache.sources.names import container_of
+from latentcache.sources.subsets import TRAIN, splits_among
+from latentcache.sources.tables.columns import list_columns, prose_columns
+
+if TYPE_CHECKING:
+    from latentcache.cache.fields.sql import Condition
+
+log = logging.getLogger(__name__)
+
+_Folders = tuple[str, ...]  # from the top of a source
+_TABLE_ROW = re.compile(r"(?:(?<=\.parquet)|(?<=\.arrow))/\d+$", re.IGNORECASE)  # in an embedded image's path
+_PROBED_ROWS = 16
+
+
+# Checks on each source
+
+
+def require_images(catalogue: Catalogue, names: list[str]) -> None:
+    """Stop if a source is empty, which is more often a wrong path or an unmounted disk than a wish."""
+    for name, count in zip(names, np.bincount(catalogue.row_sources, minlength=len(names)), strict=True):
+        if not count and catalogue.passed_over:
+            raise LatentCacheError(f"{name} holds no images to train on: {'; '.join(catalogue.passed_over)}.")
+        if not count:
+            raise LatentCacheError(f"{name} holds no images. Check the path, and that its disk is mounted.")
+
+
+def require_captions(catalogue: Catalogue, options: Options) -> None:
+    """Stop if no input of a source has a caption, while their metadata has sentences under a name that is not known."""
+    if options.default_caption is not None or options.labels or options.caption_column:
+        return
+    sources, usable = catalogue.row_sources, catalogue.usable
+    for number in np.setdiff1d(sources[usable], sources[catalogue.rows["captioned"]]).tolist():
+        source = catalogue.sources[number]
+        if is_custom(source):
+            continue
+        probed = np.flatnonzero(usable & (sources == number))[:_PROBED_ROWS]
+        if columns := prose_columns([catalogue.text(item).metadata for item in probed]):
+            finding = f"No image of {source.label} has a caption" if source.label else "No image has a caption"
+            doubt = f"the metadata has sentences in {list_columns(columns)}; --caption-column names the one to take"
+            raise missing_captions(finding, doubt)
+
+
+# What every sample stores, and in which buckets
+
+
+def with_supplied_conditioning(options: Options, catalogue: Catalogue) -> Options:
+    """Return the options, set to store the masks and pairs that came with items though no option asked for them."""
+    for name, column in (("masks", "mask"), ("pairs", "pair")):
+        if getattr(options, name) is None and ((catalogue.rows[column] != NO_ID) & ~catalogue.left_out).any():
+            options = replace(options, **{name: FROM_ITEMS})  # type: ignore[arg-type]
+    return options
+
+
+def bucket_lists(options: Options, catalogue: Catalogue, stored: Mapping[str, object]) -> dict[int, Buckets]:
+    """Return the buckets of each resolution. `stored` holds, as JSON, the lists that a cache keeps.
+
+    A list is fitted to every readable image, even one that its name or a missing pair then rules out.
+    """
+    sizes, lists = catalogue.sizes(catalogue.usable), {}
+    for resolution in options.resolutions:
+        if str(resolution) in stored:
+            lists[resolution] = Buckets.from_json(stored[str(resolution)])
+        else:
+            lists[resolution] = choose_buckets(options, resolution, options.family.multiple, sizes)
+    return lists
+
+
+# Items that rule out others
+
+
+def copies_of_held_out(catalogue: Catalogue) -> np.ndarray:
+    """Tell for each row whether it would be trained on, though the same file is in a held-out split."""
+    is_held_out, contents = catalogue.held_out, catalogue.rows["content"]
+    if not is_held_out.any():
+        return is_held_out
+    held_out_files = IdLookup(contents[catalogue.usable & is_held_out])
+    return ~is_held_out & (held_out_files.find(contents) >= 0)
+
+
+def name_clashes(catalogue: Catalogue, is_wanted: np.ndarray) -> np.ndarray:
+    """Tell for each row whether it is wanted, and an earlier one that is wanted has the same name."""
+    names = catalogue.rows["name"][is_wanted]
+    clashes = np.zeros(len(is_wanted), bool)
+    clashes[is_wanted] = first_occurrences(names) != np.arange(len(names))
+    return clashes
+
+
+# --labels folders
+
+
+def number_classes(catalogue: Catalogue, earlier: Sequence[str]) -> None:
+    """Give each row the number of its class, which is its top folder. New classes follow the `earlier`, by name."""
+    folders, folder_of_row = _image_folders(catalogue)
+    is_held_out = np.bincount(catalogue.row_sources, ~catalogue.held_out) == 0  # for each source, as a whole
+    class_of_folder: dict[int, str] = {}
+    trained: set[str] = set()
+    for number, paths in folders.items():
+        source = catalogue.sources[number]
+        top = 0 if subfolders(source, "") else _wrapper_depth([path for path in paths.values() if path])
+        splits = _splits_at_top([path[top:] for path in paths.values()])
+        depth = top + 1 if splits else top
+        in_classes = {folder: path for folder, path in paths.items() if len(path) > depth}
+        if not in_classes:
+            raise LatentCacheError(
+                f"--labels folders found no class folders in {catalogue.labels[number][0] or 'the source'}. "
+                "Give the folder above them as the source, or leave out --labels. `encode --unset labels` forgets it."
+            )
+        class_of_folder |= {folder: path[depth] for folder, path in in_classes.items()}
+        if not is_held_out[number]:
+            trained_paths = [path for path in in_classes.values() if not splits or splits[path[top]] == TRAIN]
+            trained.update(path[depth] for path in trained_paths)
+            for parent in {path[:depth] for path in trained_paths}:  # a folder without images is a class too
+                trained.update(subfolders(source, "/".join(parent)))
+    # A class that only a held-out split has comes last, so that it cannot move those that are trained on.
+    catalogue.classes = list(dict.fromkeys([*earlier, *sorted(trained), *sorted(set(class_of_folder.values()))]))
+    numbers = {name: number for number, name in enumerate(catalogue.classes)}
+    number_of_folder = np.full(sum(map(len, folders.values())), -1, np.int32)
+    number_of_folder[list(class_of_folder)] = [numbers[name] for name in class_of_folder.values()]
+    catalogue.row_classes = number_of_folder[folder_of_row]
+    if len(numbers) == 1:
+        log.warning("--labels folders found one class, %r. If it holds the others, give it as the source.", *numbers)
+
+
+def _image_folders(catalogue: Catalogue) -> tuple[dict[int, dict[int, _Folders]], np.ndarray]:
+    """Number the folders that hold an image. Return them by source and by number, and the number of each row's."""
+    numbers: dict[tuple[int, str], int] = {}
+    folder_of_row = array("q")
+    for items in catalogue.batches():
+        sources = catalogue.unit_list.sources(catalogue.units[items]).tolist()
+        for source, record in zip(sources, catalogue.records(items), strict=True):
+            folder = _TABLE_ROW.sub("", str(ItemText.name_in(record)).rpartition("/")[0])
+            folder_of_row.append(numbers.setdefault((source, folder), len(numbers)))
+    folders: dict[int, dict[int, _Folders]] = {}
+    for (source, folder), number in numbers.items():
+        # An archive counts as unpacked where it is.
+        path = tuple(part for part in folder.split("/") if part and not container_of(part))
+        folders.setdefault(source, {})[number] = path
+    return folders, np.frombuffer(folder_of_row, np.int64)
+
+
+def _wrapper_depth(paths: Collection[_Folders]) -> int:
+    """Count the folders of an archive that only wrap the dataset. Unlike those on a disk, they cannot be the source."""
+    depth = 0
+    while all(len(path) > depth + 1 for path in paths) and len({path[depth] for path in paths}) == 1:
+        depth += 1
+    return depth
+
+
+def _splits_at_top(paths: Collection[_Folders]) -> dict[str, str]:
+    """Return the top folders' splits, if all are such as train and val, with the classes below them."""
+    tops = {path[0] for path in paths if path}
+    splits = splits_among(tops)
+    is_deep = any(len(path) > 1 and splits.get(path[0]) == TRAIN for path in paths)
+    return splits if is_deep and len(splits) == len(tops) else {}
+
+
+# --where
+
+
+class SourceFilter:
+    """Says which items their metadata leaves out.
+
+    An expression that comes from the cache is never run. The scan cache keeps its result instead, which serves for as
+    long as the source's text stays the same.
+    """
+
+    def __init__(self, expression: str, scan_cache: ScanCache | None) -> None:
+        """Refuse bad syntax now, before a scan that may take hours."""
+        self._expression, self._scan_cache = expression, scan_cache
+        self._condition = None
+        if not isinstance(expression, RecordedSql):
+            from latentcache.cache.fields.sql import Condition
+
+            self._condition = Condition(expression, "--where")
+
+    def left_out(self, catalogue: Catalogue) -> np.ndarray:
+        """Tell for each row whether the expression is false or unknown."""
+        count, scan_cache = len(catalogue.rows), self._scan_cache
+        key = digest_json([self._expression, digest_blocks(_visible_text(catalogue)).hex()])
+        remembered = scan_cache.filter_result(key, count) if scan_cache else None
+        if self._condition:
+            left_out = ~self._matches(self._condition, catalogue) if count else np.zeros(0, bool)
+            if scan_cache and (remembered is None or (remembered != left_out).any()):
+                scan_cache.keep_filter_result(key, left_out)
+        elif remembered is None:
+            raise LatentCacheError(
+                f"The cache was filtered with --where {self._expression!r}, and these inputs have not been through "
+                "it. SQL from a cache is never run: give --where again, or take every input with --unset where."
+            )
+        else:
+            left_out = remembered
+        left_out &= ~_lacks_text(catalogue)
+        if count and left_out.all():
+            raise LatentCacheError(f"--where {self._expression!r} leaves out all {count:,} inputs. Loosen it.")
+        return left_out
+
+    def _matches(self, condition: "Condition", catalogue: Catalogue) -> np.ndarray:
+        """Run the expression. Only the fields that it may name are held, each with one type for the whole dataset."""
+        from latentcache.cache.fields.metadata import join_pieces, metadata_table
+
+        words = self._expression.replace('""', '"').casefold()
+        names: dict[str, None] = {}
+        pieces = []
+        for items in catalogue.batches():
+            texts = map(ItemText.parse, catalogue.records(items))
+            rows = [{"path": text.name, "caption": text.caption} | (text.metadata or {}) for text in texts]
+            names |= dict.fromkeys(chain.from_iterable(rows))
+            pieces.append(metadata_table(rows, [name for name in names if name.casefold() in words]))
+        condition.columns(list(names))
+        return condition.mask(join_pieces(pieces))
+
+
+def _visible_text(catalogue: Catalogue) -> Iterator[bytes]:
+    """Yield all that an expression can see. It is the same whether or not an image has been read, and found faulty."""
+    for items in catalogue.batches():
+        yield b"\n".join(map(ItemText.without_problem, catalogue.records(items)))
+
+
+def _lacks_text(catalogue: Catalogue) -> np.ndarray:
+    """Find the faulty inputs of which nothing is known, such as a damaged archive. A filter must not hide them."""
+    lacking = ~catalogue.rows["ok"] & ~catalogue.rows["captioned"] & ~catalogue.unread
+    for item in np.flatnonzero(lacking).tolist():
+        lacking[item] = not catalogue.text(item).metadata
+    return lacking
