@@ -136,7 +136,7 @@ class Options(CacheFields, BucketOptions, SourceOptions):
         return {name: value for name, value in self.to_json().items() if name in names}
 
     def fullness(self, size: float, count: int) -> float:
-        """Return the share of one shard that these samples fill. `size` includes their part of its companion."""
+        """Return the share of one shard that these samples fill. `size` includes their part of its column shard."""
         return max(size / (self.shard_megabytes * 2**20), count / _SAMPLES_PER_SHARD)
 
     def to_json(self) -> dict[str, Any]:

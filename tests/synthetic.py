@@ -81,14 +81,14 @@ def draft(subsets, channels=4, kinds=("latent",), normalisation=NORMALISATION, v
     return Snapshot("sdxl", recipe, normalisation, tuple(subsets), options, kinds=tuple(kinds), variants=variants)
 
 
-def publish(location, header, rows, companions=None):
-    """Without `companions`, the header's columns keep those of the newest snapshot."""
+def publish(location, header, rows, column_tables=None):
+    """Without `column_tables`, the header's columns keep those of the newest snapshot."""
     storage = open_storage(location)
     if generation := history.current_generation(storage):
         header = replace(header, lineage=Cache(storage).snapshot.lineage)
-    if companions is None:
-        companions = {column: Cache(storage).companions[column] for column in header.columns}
-    writing.publish(storage, generation, header, np.array(rows, tables.SHARDS), [], companions)
+    if column_tables is None:
+        column_tables = {column: Cache(storage).column_tables[column] for column in header.columns}
+    writing.publish(storage, generation, header, np.array(rows, tables.SHARDS), [], column_tables)
     return Cache(location)
 
 
@@ -122,7 +122,7 @@ def write_cache(
         ids = bytes(16 * len(names))
         return Sample.build(key(number), key(number), ids, tensors, describe(number, bucket, variants), caption(number))
 
-    def companion(column, number):
+    def column_shard(column, number):
         if column.kind == "text":
             text = caption(number) if number >= 0 else ""
             tensors, ids = safetensors.torch.save(embedding(number)), text_id(column.recipe_id, text)
@@ -133,7 +133,7 @@ def write_cache(
         return Sample.build(key(number), key(number), ids, tensors, {}, text)
 
     def accompany(column, run):
-        return _write(storage, column.folder, column.recipe_id, (companion(column, number) for number in run))
+        return _write(storage, column.folder, column.recipe_id, (column_shard(column, number) for number in run))
 
     header = draft(subsets.values(), channels, kinds, normalisation, variants)
     header = replace(header, frame_factor=FRAME_FACTOR * any(len(part.bucket) > 2 for part in parts))
@@ -149,9 +149,11 @@ def write_cache(
             shard = _write(storage, folder, header.recipe_id, (image(n, part.bucket) for n in run))
             rows.append(tables.shard_row(shard, list(subsets).index(part.subset), part.bucket))
             for column in columns:
-                beside[column].append(tables.companion_row(accompany(column, run), len(run)))
+                beside[column].append(tables.column_shard_row(accompany(column, run), len(run)))
         first += part.count
-    return publish(location, header, rows, {column: np.array(beside[column], tables.COMPANIONS) for column in columns})
+    return publish(
+        location, header, rows, {column: np.array(beside[column], tables.COLUMN_SHARDS) for column in columns}
+    )
 
 
 def _write(storage, folder, recipe, samples):

@@ -48,10 +48,10 @@ class Cache:
             ) from None
         header = self.snapshot
         with explaining_removal(self.storage, number):
-            self.shards, companions = tables.read_shards(
+            self.shards, column_tables = tables.read_shards(
                 self.storage, header.shards, header.format, len(header.subsets), len(header.columns)
             )
-        self.companions = dict(zip(header.columns, companions, strict=True))
+        self.column_tables = dict(zip(header.columns, column_tables, strict=True))
 
     def __len__(self) -> int:
         return int(self.shards["count"].sum(dtype=np.int64))
@@ -96,31 +96,31 @@ class Cache:
 
     @property
     def size(self) -> int:
-        """The bytes of its shards, companions and fields."""
-        tars = sum(int(table["size"].sum()) for table in (self.shards, *self.companions.values()))
+        """The bytes of its shards, column shards and fields."""
+        tars = sum(int(table["size"].sum()) for table in (self.shards, *self.column_tables.values()))
         return tars + sum(file.size for file in self.files())
 
     def shard(self, position: int) -> Shard:
         return tables.shard_of(self.shards[position])
 
-    def companion(self, position: int, column: Column) -> Shard | None:
+    def column_shard(self, position: int, column: Column) -> Shard | None:
         """Return what a column holds for the samples of the shard at this position, if anything."""
-        return tables.companion_of(self.companions[column][position], column.folder)
+        return tables.column_shard_of(self.column_tables[column][position], column.folder)
 
     def lacking(self, column: Column) -> int:
         """Count the samples that have no value in a column."""
-        return int(self.companions[column]["lacking"].sum(dtype=np.int64))
+        return int(self.column_tables[column]["lacking"].sum(dtype=np.int64))
 
     def shards_of(self, column: Column | None = None) -> list[Shard]:
         """List the latents' shards, or all that a column needs."""
         if column is None:
             return list(map(tables.shard_of, self.shards))
-        companions = (tables.companion_of(row, column.folder) for row in self.companions[column])
-        return [shard for shard in (*companions, column.empty) if shard]
+        column_tables = (tables.column_shard_of(row, column.folder) for row in self.column_tables[column])
+        return [shard for shard in (*column_tables, column.empty) if shard]
 
     def listed(self) -> list[Shard]:
-        """List every shard and companion that this snapshot needs, once: columns of one recipe may share them."""
-        return list(dict.fromkeys(shard for column in (None, *self.companions) for shard in self.shards_of(column)))
+        """List every shard and column shard that this snapshot needs, once: columns of one recipe may share them."""
+        return list(dict.fromkeys(shard for column in (None, *self.column_tables) for shard in self.shards_of(column)))
 
     def files(self) -> list[CheckedFile]:
         """List the files of its fields. A manifest lists the others, so a damaged one is all that can be given."""
@@ -253,12 +253,12 @@ class FoundSample(Sample):
         cache = self._cache
         column = cache.snapshot.column(name, of)
         if column is None:
-            labels = ", ".join(each.label for each in cache.companions) or "none"
+            labels = ", ".join(each.label for each in cache.column_tables) or "none"
             asked = repr(name) if of == CAPTION else f"{name!r} of {of!r}"
             raise UsageError(f"{cache.storage.root} has no column {asked}. Its columns: {labels}.")
-        companion = cache.companion(self._position, column)
+        column_shard = cache.column_shard(self._position, column)
         try:
-            return load(self._read(companion).tensors) if companion else {}
+            return load(self._read(column_shard).tensors) if column_shard else {}
         except (SafetensorError, KeyError):
             raise self.invalid(f"tensors in the column {column.label}") from None
 

@@ -47,7 +47,7 @@ PIECE = np.dtype([("offset", "<u4"), ("length", "<u4"), ("checksum", "<u8")])
 TENSORS_HEADER, JSON, PATH, CAPTION, FIRST_SLOT = range(5)
 
 _PATH = re.compile(rb'\{\s*"path":\s*("[^"\\]*+(?:\\.[^"\\]*+)*+")')
-_NO_IMAGE = (b"", 0, 0, 0, 0, 0, 0, 0.0, 0.0)  # a companion's content, sizes, fps and frame_start
+_NO_IMAGE = (b"", 0, 0, 0, 0, 0, 0, 0.0, 0.0)  # a column shard's content, sizes, fps and frame_start
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Shard:
     size: int
     hash: bytes
     version: int = 1  # of its index
-    variants: int = 0  # crops in each row; a companion's rows and those of version 1 have none
+    variants: int = 0  # crops in each row; a column shard's rows and those of version 1 have none
 
     @property
     def tar(self) -> str:
@@ -197,7 +197,7 @@ class _SlotPieces(NamedTuple):
 def _describe_slots(header: bytes, length: int, count: int, of_image: bool) -> _SlotPieces | None:
     """Return each slot's form and byte range, or None if the header is invalid.
 
-    An image's slots are its tensors, by name. A companion's are the groups of tensors with one suffix.
+    An image's slots are its tensors, by name. A column shard's are the groups of tensors with one suffix.
     """
     layout = parse_layout(header, length)
     if layout is None or (of_image and len(layout) != count):

@@ -99,10 +99,10 @@ def upgraded_table(arrays: dict[str, np.ndarray], version: int) -> dict[str, np.
         return arrays
     count, size = arrays["count"], arrays["text_size"]
     versions = np.ones(count.shape, "<u2")
-    companions = {name: arrays[f"text_{name}"] for name in ("name", "size", "hash")}
-    companions |= {"tensor_count": np.ones_like(count), "version": versions, "lacking": count * (size == 0)}
+    column_tables = {name: arrays[f"text_{name}"] for name in ("name", "size", "hash")}
+    column_tables |= {"tensor_count": np.ones_like(count), "version": versions, "lacking": count * (size == 0)}
     added = {"frames": np.ones_like(count), "version": versions, "variants": np.zeros_like(versions)}
-    return arrays | added | {f"columns.0.{name}": array for name, array in companions.items()}
+    return arrays | added | {f"columns.0.{name}": array for name, array in column_tables.items()}
 
 
 def upgraded_rows(rows: np.ndarray) -> np.ndarray:

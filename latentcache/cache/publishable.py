@@ -114,13 +114,13 @@ def revealed(cache: Cache, unknown: str) -> Cache:
         return _noted(text) or (match["name"] if option in _SOURCES else text if option in _FOLDERS else unknown)
 
     options = StoredOptions(_map_options(cache.snapshot.options.to_json(), reveal))
-    companions = {
+    column_tables = {
         replace(column, options=_map_options(column.options, reveal)): table
-        for column, table in cache.companions.items()
+        for column, table in cache.column_tables.items()
     }
     known = copy.copy(cache)
-    known.snapshot, known.companions = copy.copy(cache.snapshot), companions
-    vars(known.snapshot).update(options=options, columns=tuple(companions))  # `replace` would forget its format
+    known.snapshot, known.column_tables = copy.copy(cache.snapshot), column_tables
+    vars(known.snapshot).update(options=options, columns=tuple(column_tables))  # `replace` would forget its format
     return known
 
 

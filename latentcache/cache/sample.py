@@ -107,7 +107,7 @@ class Sample:
     def build(
         cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, description: dict[str, object], caption: str
     ) -> Self:
-        """Build a sample with any description. A companion's is empty."""
+        """Build a sample with any description. A column shard's is empty."""
         entries = "".join(f"{json.dumps(name)}:{_compact(value)}," for name, value in description.items())
         return cls._of_entries(key, id, tensor_ids, tensors, entries, caption)
 

@@ -41,18 +41,18 @@ SHARDS = np.dtype(
         ("variants", "<u2"),  # in a row of its index
     ]
 )
-COMPANIONS = np.dtype(
+COLUMN_SHARDS = np.dtype(
     [
         ("name", "V16"),
         ("count", "<u4"),  # not stored: it is its shard's
         ("tensor_count", "<u4"),
-        ("size", "<u8"),  # 0 where a shard has no companion
+        ("size", "<u8"),  # 0 where a shard has no column shard
         ("hash", "V16"),
         ("version", "<u2"),
         ("lacking", "<u4"),  # samples that are owed a value. One with nothing to embed is not
     ]
 )
-_STORED_OF_COMPANIONS = [name for name in COMPANIONS.names or () if name != "count"]
+_STORED_OF_COLUMNS = [name for name in COLUMN_SHARDS.names or () if name != "count"]
 
 
 @dataclass(frozen=True)
@@ -85,18 +85,18 @@ def shard_of(row: np.void) -> Shard:
     return Shard(layout.bucket_folder(width, height, frames), name.hex(), *facts)
 
 
-def companion_row(companion: Shard | None, count: int, lacking: int | None = None) -> tuple[bytes | int, ...]:
+def column_shard_row(column_shard: Shard | None, count: int, lacking: int | None = None) -> tuple[bytes | int, ...]:
     """Return a row of a column's table, for a shard of `count` samples.
 
-    Without a companion they all lack a value, unless `lacking` says otherwise.
+    Without a column shard they all lack a value, unless `lacking` says otherwise.
     """
-    if companion is None:
+    if column_shard is None:
         return (b"", count, 0, 0, b"", 0, count if lacking is None else lacking)
-    facts = companion.tensor_count, companion.size, companion.hash, companion.version
-    return (bytes.fromhex(companion.name), count, *facts, lacking or 0)
+    facts = column_shard.tensor_count, column_shard.size, column_shard.hash, column_shard.version
+    return (bytes.fromhex(column_shard.name), count, *facts, lacking or 0)
 
 
-def companion_of(row: np.void, folder: str) -> Shard | None:
+def column_shard_of(row: np.void, folder: str) -> Shard | None:
     name, count, tensor_count, size, tar_hash, version, _ = cast(tuple, row.item())
     return Shard(folder, name.hex(), count, tensor_count, size, tar_hash, version) if size else None
 
@@ -121,11 +121,11 @@ def write_table(storage: Storage, generation: int, kind: str, data: bytes, rows:
     return file
 
 
-def shards_bytes(shards: np.ndarray, companions: Iterable[np.ndarray]) -> bytes:
+def shards_bytes(shards: np.ndarray, column_tables: Iterable[np.ndarray]) -> bytes:
     """Return the shard table and each column's table as one safetensors file."""
     arrays = {name: shards[name] for name in SHARDS.names or ()}
-    for position, table in enumerate(companions):
-        arrays |= {f"columns.{position}.{name}": table[name] for name in _STORED_OF_COMPANIONS}
+    for position, table in enumerate(column_tables):
+        arrays |= {f"columns.{position}.{name}": table[name] for name in _STORED_OF_COLUMNS}
     for name, array in arrays.items():
         array = np.ascontiguousarray(array)
         if array.dtype == ID:  # safetensors has no such type
@@ -137,8 +137,8 @@ def shards_bytes(shards: np.ndarray, companions: Iterable[np.ndarray]) -> bytes:
 def read_shards(
     storage: Storage, file: TableFile, version: int, subset_count: int, column_count: int
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Read and check the shard table of a snapshot of this format. Return its shards, and each column's companions."""
-    longest = file.rows * (_MAX_ROW_BYTES + column_count * COMPANIONS.itemsize) + _MAX_HEADER_BYTES
+    """Read and check the shard table of a snapshot of this format. Return its shards, and each column's table."""
+    longest = file.rows * (_MAX_ROW_BYTES + column_count * COLUMN_SHARDS.itemsize) + _MAX_HEADER_BYTES
     try:
         data = storage.read(file.name, 0, min(longest, MAX_TABLE_BYTES))
     except MissingError:
@@ -150,16 +150,16 @@ def read_shards(
         if len(arrays["count"]) != file.rows:
             raise ValueError
         shards = _as_records(arrays, "", SHARDS, SHARDS.names or ())
-        companions = [
-            _as_records(arrays, f"columns.{n}.", COMPANIONS, _STORED_OF_COMPANIONS) for n in range(column_count)
+        column_tables = [
+            _as_records(arrays, f"columns.{n}.", COLUMN_SHARDS, _STORED_OF_COLUMNS) for n in range(column_count)
         ]
     except (SafetensorError, KeyError, ValueError, TypeError):
         raise damage(storage, file.name, "it is not a shard table") from None
-    for table in companions:
+    for table in column_tables:
         table["count"] = shards["count"]
-    if not (_shards_in_range(shards, subset_count) and all(map(_companions_in_range, companions))):
+    if not (_shards_in_range(shards, subset_count) and all(map(_column_in_range, column_tables))):
         raise damage(storage, file.name, "its values are out of range")
-    return shards, companions
+    return shards, column_tables
 
 
 def skipped_bytes(skips: Iterable[Skip]) -> bytes:
@@ -196,7 +196,7 @@ def _shards_in_range(table: np.ndarray, subset_count: int) -> bool:
     )
 
 
-def _companions_in_range(table: np.ndarray) -> bool:
+def _column_in_range(table: np.ndarray) -> bool:
     present = table[table["size"] > 0]
     return bool((table["lacking"] <= table["count"]).all()) and _describes_tars(present)
 

@@ -1,4 +1,4 @@
-"""A sample's safetensors member, handled as bytes: the offsets of its tensors, and the slots of a companion's."""
+"""A sample's safetensors member, handled as bytes: the offsets of its tensors, and the slots of a column shard's."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -65,7 +65,7 @@ def _parse_entry(entry: dict, header_bytes: int) -> TensorEntry:
 
 
 def slot_layout(layout: Layout, slot: int) -> Layout:
-    """Return the tensors of one slot of a companion's sample, named without their suffix."""
+    """Return the tensors of one slot of a column shard's sample, named without their suffix."""
     suffix = str(slot) if slot else ""
     found = {}
     for stored_name, tensor in layout.items():
@@ -76,7 +76,7 @@ def slot_layout(layout: Layout, slot: int) -> Layout:
 
 
 def join_slots(slots: Sequence[bytes | None]) -> bytes:
-    """Join a safetensors file for each slot that has a value into one file for a companion's sample."""
+    """Join a safetensors file for each slot that has a value into one file for a column shard's sample."""
     if len(slots) == 1 and slots[0]:
         return slots[0]
     tensors: dict[str, tuple[TensorEntry, bytes]] = {}
@@ -89,7 +89,7 @@ def join_slots(slots: Sequence[bytes | None]) -> bytes:
 
 
 def take_slot(tensors: bytes, slot: int) -> bytes | None:
-    """Return one slot of a companion's sample as a file of its own, or None if it has no valid value."""
+    """Return one slot of a column shard's sample as a file of its own, or None if it has no valid value."""
     layout = _layout_of(tensors) or {}
     own = slot_layout(layout, slot)
     if not own:

@@ -73,7 +73,7 @@ def publish(
     pending: Snapshot,
     shards: np.ndarray,
     skips: list[Skip] | TableFile,
-    companions: Mapping[Column, np.ndarray],
+    column_tables: Mapping[Column, np.ndarray],
 ) -> Snapshot:
     """Commit a snapshot whose files are durable, unless another writer has published since `generation`.
 
@@ -81,10 +81,10 @@ def publish(
     """
     assert pending.kinds, "a writer says which tensors its samples have"
     try:
-        check_columns(tuple(companions))
+        check_columns(tuple(column_tables))
     except ValueError as error:
         raise LatentCacheError(f"{storage.root} cannot take these columns: {error}. `latentcache drop` one.") from None
-    table = tables.shards_bytes(shards, companions.values())
+    table = tables.shards_bytes(shards, column_tables.values())
     if len(table) > tables.MAX_TABLE_BYTES:
         raise LatentCacheError(f"{storage.root} would have too many shards to read. Raise --shard-megabytes.")
     if not isinstance(skips, TableFile):
@@ -92,7 +92,7 @@ def publish(
     snapshot = replace(
         pending,
         options=StoredOptions(redacted(pending.options.to_json())),
-        columns=tuple(companions),
+        columns=tuple(column_tables),
         buckets=tables.count_by_bucket(shards["width"], shards["height"], shards["count"], shards["frames"]),
         number=generation + 1,
         created=round(time.time(), 3),
@@ -104,13 +104,13 @@ def publish(
 
 
 def amend(
-    cache: Cache, generation: int, companions: Mapping[Column, np.ndarray] | None = None, **header: Any
+    cache: Cache, generation: int, column_tables: Mapping[Column, np.ndarray] | None = None, **header: Any
 ) -> Snapshot:
     """Publish the same samples with other columns, or with these changes to the header."""
-    if companions is None:
-        companions = cache.companions
+    if column_tables is None:
+        column_tables = cache.column_tables
     pending = replace(cache.snapshot, **header)
-    return publish(cache.storage, generation, pending, cache.shards, cache.snapshot.skipped, companions)
+    return publish(cache.storage, generation, pending, cache.shards, cache.snapshot.skipped, column_tables)
 
 
 def commit(storage: Storage, generation: int, number: int, header: bytes) -> None:

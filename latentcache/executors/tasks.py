@@ -47,7 +47,7 @@ class Job:
     generation: int = 0
     run: RunOptions = field(default_factory=RunOptions)
     recipe: dict[str, Any] = field(default_factory=dict)
-    companion_bytes: int = 0  # the room that a latent shard leaves for each of its samples' text embeddings
+    embedding_bytes: int = 0  # the room that a latent shard leaves for each of its samples' text embeddings
     vae: Any = None  # a location or a module
     features: Sequence[FeatureJob] = ()
     loaded_encoders: Mapping[bytes, object] = field(default_factory=dict)  # text encoders, by their recipe's id

@@ -193,10 +193,10 @@ def _samples(cache: Cache, positions: list[int], text: Column | None) -> Iterato
 
 def _values(cache: Cache, position: int, column: Column | None) -> Iterator[Tensors]:
     """Yield the first slot of each of a shard's samples; empty where it has no value."""
-    companion = column and cache.companion(position, column)
-    if not companion:
+    column_shard = column and cache.column_shard(position, column)
+    if not column_shard:
         return repeat({})
-    slots = (take_slot(row.tensors, 0) for row in read_samples(cache.storage, companion))
+    slots = (take_slot(row.tensors, 0) for row in read_samples(cache.storage, column_shard))
     return (load(slot) if slot else {} for slot in slots)
 
 

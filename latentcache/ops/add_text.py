@@ -157,7 +157,7 @@ def _drive(
             column = writer.text_column(texts, keys, shards)
             writer.embed(column, caption_maker(lambda: recipe.embedder), summary)
             summary.gaps += textless_gaps(column, cache.fields)
-        if not same_columns(writer.with_columns_of(cache), cache.companions):
+        if not same_columns(writer.with_columns_of(cache), cache.column_tables):
             executors.check_stop()
             snapshot = amend(
                 stored, generation, writer.with_columns_of(stored), options=_options_after(stored, name, recipe)

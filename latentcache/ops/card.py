@@ -84,11 +84,11 @@ def _configs(cache: Cache) -> Iterator[str]:
 def _columns(cache: Cache) -> dict[str, Callable[[int], Shard | None]]:
     """By the name of its config, which `datasets` makes a folder of."""
     columns: dict[str, Callable[[int], Shard | None]] = {"default": cache.shard}
-    for column in cache.companions:
+    for column in cache.column_tables:
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", column.label)[:100]
         while name in columns:
             name += "_"
-        columns[name] = partial(cache.companion, column=column)
+        columns[name] = partial(cache.column_shard, column=column)
     return columns
 
 
@@ -125,7 +125,7 @@ def _page(cache: Cache) -> Iterator[str]:
     )
     columns = [
         (name, column.kind, column.of or "pixels", len(cache) - cache.lacking(column))
-        for name, column in zip(list(_columns(cache))[1:], cache.companions, strict=True)
+        for name, column in zip(list(_columns(cache))[1:], cache.column_tables, strict=True)
     ]
     fields = [(field["name"], field["type"]) for field in cache.fields.describe()]
     yield from _table("Fields", ["Field", "Type"], fields)

@@ -30,7 +30,7 @@ def describe(cache: Cache) -> dict[str, Any]:
         "recipe": snapshot.recipe,
         "text_recipe": text.recipe if (text := snapshot.column("text")) else None,
         "tensors": snapshot.tensors,
-        "columns": [_column(cache, column) for column in cache.companions],
+        "columns": [_column(cache, column) for column in cache.column_tables],
         "fields": cache.fields.describe() if snapshot.fields else [],
         "normalisation": snapshot.normalisation.to_json(),
         "options": snapshot.options.without("bucket_lists").to_json(),
@@ -46,7 +46,7 @@ def _column(cache: Cache, column: Column) -> dict[str, Any]:
     lacking, lacks_empty = cache.lacking(column), column.kind == TEXT and column.empty is None
     return {
         **{name: getattr(column, name) for name in ("name", "kind", "of", "recipe", "options", "lines")},
-        "bytes": int(cache.companions[column]["size"].sum()),
+        "bytes": int(cache.column_tables[column]["size"].sum()),
         "lacking": lacking,
         "lacks_empty_caption": lacks_empty,
     }

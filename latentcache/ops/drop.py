@@ -26,7 +26,7 @@ def drop(cache: Location | Cache, *names: str | list[str] | tuple[str, ...]) -> 
     fields = [name for name in _added(opened) if name in wanted]
     going = [
         column
-        for column in opened.companions
+        for column in opened.column_tables
         if column.name in wanted or column.of in fields or (column.of and f"{column.name}:{column.of}" in wanted)
     ]
     snapshot, record = opened.snapshot, opened.snapshot.fields
@@ -38,7 +38,7 @@ def drop(cache: Location | Cache, *names: str | list[str] | tuple[str, ...]) -> 
     options = snapshot.options
     if snapshot.column("text") in going:  # or the next encode would make it again
         options = options.without_text_embeddings()
-    staying = {column: table for column, table in opened.companions.items() if column not in going}
+    staying = {column: table for column, table in opened.column_tables.items() if column not in going}
     number = amend(opened, generation, staying, fields=record, options=options).number
     return Dropped(number, [column.label for column in going], fields)
 
@@ -48,8 +48,8 @@ def _added(cache: Cache) -> tuple[str, ...]:
 
 
 def _require_droppable(cache: Cache, names: list[str]) -> None:
-    columns = list(dict.fromkeys(column.name for column in cache.companions))
-    parts = [f"{column.name}:{column.of}" for column in cache.companions if column.of]
+    columns = list(dict.fromkeys(column.name for column in cache.column_tables))
+    parts = [f"{column.name}:{column.of}" for column in cache.column_tables if column.of]
     known = [*columns, *_added(cache)]
     offer = f"It can drop: {', '.join(known)}." if known else "It has none."
     if not names:

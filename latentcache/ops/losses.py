@@ -20,7 +20,7 @@ class Loss:
 
 def column_losses(before: Cache, after: Cache, damaged: Container[str]) -> Iterator[Loss]:
     """What `after` lacks of the columns that had a damaged file in `before`. One that was dropped since is no loss."""
-    for old in before.companions:
+    for old in before.column_tables:
         new = after.snapshot.column(old.name, old.of or CAPTION)
         if new is None or new.recipe != old.recipe or not any(each.tar in damaged for each in before.shards_of(old)):
             continue

@@ -87,7 +87,7 @@ def _republish(cache: Cache, damaged: set[str], verdict: Verdict, salvage: Salva
     storage, pending = cache.storage, cache.snapshot
     skips = [] if pending.number in verdict.damaged_skip_lists else list(cache.skipped())
     paths = {fault.key: fault.path for fault in verdict.faults if fault.path}
-    rows, companion_rows = [], {column: list[tuple[bytes | int, ...]]() for column in cache.companions}
+    rows, column_rows = [], {column: list[tuple[bytes | int, ...]]() for column in cache.column_tables}
     for position, row in enumerate(cache.shards):
         old = cache.shard(position)
         shard = salvage.shard(old, pending.recipe_id) if old.tar in damaged else old
@@ -96,22 +96,22 @@ def _republish(cache: Cache, damaged: set[str], verdict: Verdict, salvage: Salva
         if shard is None:
             continue
         rows.append(tables.shard_row(shard, int(row["subset"]), row[["width", "height", "frames"]].item()))
-        for column, table in cache.companions.items():
-            companion = cache.companion(position, column)
-            stays = shard.count == old.count and not (companion and companion.tar in damaged)
+        for column, table in cache.column_tables.items():
+            column_shard = cache.column_shard(position, column)
+            stays = shard.count == old.count and not (column_shard and column_shard.tar in damaged)
             own = table[position]
-            companion_rows[column].append(own.item() if stays else salvage.companion(column, own, shard))
+            column_rows[column].append(own.item() if stays else salvage.column_shard(column, own, shard))
     shards = np.array(rows, tables.SHARDS)
-    companions = {
-        _with_sound_empty(column, damaged, salvage): np.array(rows, tables.COMPANIONS)
-        for column, rows in companion_rows.items()
+    column_tables = {
+        _with_sound_empty(column, damaged, salvage): np.array(rows, tables.COLUMN_SHARDS)
+        for column, rows in column_rows.items()
     }
     if pending.fields:
         from latentcache.cache.fields.following import next_fields
 
         followed = next_fields(storage, salvage.generation, pending, shards, [cache.fields], damaged=damaged)
         pending = replace(pending, fields=followed.file)
-    return Cache(storage, publish(storage, salvage.generation, pending, shards, skips, companions).number)
+    return Cache(storage, publish(storage, salvage.generation, pending, shards, skips, column_tables).number)
 
 
 def _with_sound_empty(column: Column, damaged: Container[str], salvage: Salvage) -> Column:

@@ -1,4 +1,4 @@
-"""New shards and companions from what is sound in damaged ones."""
+"""New shards and column shards from what is sound in damaged ones."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ class Salvage:
         """Its sound samples, if it has any."""
         return self._write(shard.folder, recipe, salvage_samples(self.storage, shard))
 
-    def companion(self, column: Column, row: np.void, shard: Shard) -> tuple[bytes | int, ...]:
+    def column_shard(self, column: Column, row: np.void, shard: Shard) -> tuple[bytes | int, ...]:
         """The column's row for `shard`, which has some or all of the samples of the one that `row` accompanies."""
-        old = tables.companion_of(row, column.folder)
+        old = tables.column_shard_of(row, column.folder)
         if old is None:
-            return tables.companion_row(None, shard.count, min(int(row["lacking"]), shard.count))
+            return tables.column_shard_row(None, shard.count, min(int(row["lacking"]), shard.count))
         keys = salvage_rows(self.storage, shard)[0]["key"].tolist()
         rows, sound = salvage_rows(self.storage, old)
         had_none = {each["key"].tobytes() for each in rows[sound] if not any(each["tensor_ids"].tobytes())}
@@ -45,7 +45,7 @@ class Salvage:
 
         new = self._write(column.folder, column.recipe_id, samples())
         # A sample that had no value before may have left with its latent.
-        return tables.companion_row(new, shard.count, min(int(row["lacking"]) + lost, incomplete))
+        return tables.column_shard_row(new, shard.count, min(int(row["lacking"]) + lost, incomplete))
 
     def _write(self, folder: str, recipe: bytes, samples: Iterable[Sample]) -> Shard | None:
         with ShardWriter(self.storage, folder, recipe, self.generation) as writer:

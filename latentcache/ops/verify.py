@@ -143,7 +143,7 @@ def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToChe
         if cache.snapshot.fields and not cache.has_valid_manifest():  # even if its checksum is right
             unreadable.add(cache.snapshot.fields.name)
         own: ToCheck = {file.name: file for file in cache.files()}
-        for column in (None, *cache.companions):
+        for column in (None, *cache.column_tables):
             shards = {shard.tar: shard for shard in cache.shards_of(column)}
             own |= shards
             verdict.recipes |= dict.fromkeys(shards, (column or cache.snapshot).recipe_id)

@@ -19,7 +19,7 @@ from latentcache.options import MODULE, Options
 from latentcache.pipeline.build import Build
 from latentcache.pipeline.gaps import column_gaps, embedding_gaps, textless_gaps
 from latentcache.pipeline.plan.columns import Plan
-from latentcache.pipeline.plan.companions import CompanionColumn
+from latentcache.pipeline.plan.companions import ExtraColumn
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.features import FeatureColumn
 from latentcache.pipeline.plan.latents import LatentColumn
@@ -32,7 +32,7 @@ from latentcache.pipeline.write.feed import FROM_PIXELS
 from latentcache.pipeline.write.making import Maker
 from latentcache.storage import Storage
 
-C = TypeVar("C", bound=CompanionColumn)
+C = TypeVar("C", bound=ExtraColumn)
 
 _REMOTE_READERS = 16
 
@@ -73,7 +73,7 @@ class ColumnWriter:
 
     def with_columns_of(self, cache: Cache) -> dict[Column, np.ndarray]:
         """Return a cache's columns, with those that were written here in place of their namesakes."""
-        both = [*cache.companions.items(), *self.tables.items()]
+        both = [*cache.column_tables.items(), *self.tables.items()]
         by_name = {(column.name, column.of): (column, table) for column, table in both}
         return dict(by_name.values())
 
@@ -149,7 +149,7 @@ def without_stale_embeddings(
     """
     headers = [column for column in cache.snapshot.columns if column.of in changed]
     if not headers:
-        return dict(cache.companions), []
+        return dict(cache.column_tables), []
     job = Job((), Options(), cache.storage, generation, RunOptions(progress=False))
     gaps = []
     with Executors(ExecutorOptions("inline")) as executors:

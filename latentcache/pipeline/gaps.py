@@ -7,14 +7,14 @@ import numpy as np
 from latentcache.cache.fields.store import Fields
 from latentcache.hashing import NO_ID
 from latentcache.phrases import shell_words
-from latentcache.pipeline.plan.companions import CompanionColumn
+from latentcache.pipeline.plan.companions import ExtraColumn
 from latentcache.pipeline.plan.text import TextColumn
 from latentcache.pipeline.summary import Gap
 
 _EXAMPLES = 3
 
 
-def column_gaps(column: CompanionColumn, fields: Fields, reason: str, remedy: str) -> list[Gap]:
+def column_gaps(column: ExtraColumn, fields: Fields, reason: str, remedy: str) -> list[Gap]:
     """Values that could not be made."""
     header, (count, examples) = column.header, _named(column, column.lacks, fields)
     return [Gap(header.name, header.of, count, examples, reason, remedy)] if count else []
@@ -46,7 +46,7 @@ def field_gaps(root: str, before: Fields, after: Fields, told: Sequence[Gap]) ->
     return gaps
 
 
-def _named(column: CompanionColumn, chosen: np.ndarray, fields: Fields) -> tuple[int, list[str]]:
+def _named(column: ExtraColumn, chosen: np.ndarray, fields: Fields) -> tuple[int, list[str]]:
     """How many samples are chosen, and the paths of the first."""
     shards = column.shards[:-1] if isinstance(column, TextColumn) else column.shards
     rows = [np.flatnonzero(chosen[samples]) for samples in shards]

@@ -18,7 +18,7 @@ class Publication:
     snapshot: Snapshot
     shards: np.ndarray  # its table
     skips: list[Skip]
-    companions: Mapping[Column, np.ndarray] = field(default_factory=dict)
+    column_tables: Mapping[Column, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(cls, snapshot: Snapshot, table: SampleTable, shards: list[Kept], sources: list[str]) -> "Publication":
@@ -51,7 +51,7 @@ class Publication:
             same_json(_settings(previous.snapshot), _settings(self.snapshot))
             and redacted(stored) == stored
             and self.has_fields_of(previous)
-            and same_columns(self.companions, previous.companions)
+            and same_columns(self.column_tables, previous.column_tables)
             and list(previous.skipped()) == self.skips
         )
 

@@ -175,7 +175,7 @@ class Driver:
             # Fields are written only for a snapshot that is sure to be published: a format 1 cache has none to keep.
             next_fields = cache(lambda: self._next_fields(publication, table, shards))
             fields = previous.fields if previous and publication.has_fields_of(previous) else next_fields()
-            publication = replace(publication, companions=columns.write(latents, shards, fields))
+            publication = replace(publication, column_tables=columns.write(latents, shards, fields))
             if previous and fields is not previous.fields:
                 summary.gaps += field_gaps(self._job.storage.root, previous.fields, fields, summary.gaps)
             self._publish(publication, lambda: next_fields().snapshot)
@@ -215,7 +215,9 @@ class Driver:
         if changed:
             pending = with_fields()
             self._executors.check_stop()
-            publish(job.storage, job.generation, pending, publication.shards, publication.skips, publication.companions)
+            publish(
+                job.storage, job.generation, pending, publication.shards, publication.skips, publication.column_tables
+            )
         if tag and tagged != number:
             write_tag(job.storage, tag, number)
         self._summary.snapshot, self._summary.published = number, changed

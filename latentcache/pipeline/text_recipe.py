@@ -28,8 +28,8 @@ from latentcache.pipeline.write.captions import Embedder, caption_maker
 from latentcache.pipeline.write.making import Maker, free_device
 
 _PROBES = 8
-_ROWS_SEARCHED = 4  # in each of the first companions
-_OVERHEAD = 4096  # of a companion's sample, besides its tensors and its caption
+_ROWS_SEARCHED = 4  # in each of the first column shards
+_OVERHEAD = 4096  # of a column shard's sample, besides its tensors and its caption
 _MISREAD = "Version 0.1 read some quantised weights wrongly."
 
 
@@ -66,7 +66,7 @@ class TextColumns:
     def add_to(self, job: Job) -> Job:
         """Return the job with the size of an embedding, and with the encoders that were passed as objects."""
         recipe = self._given
-        return replace(job, companion_bytes=recipe.embedding_bytes, loaded_encoders=recipe.loaded) if recipe else job
+        return replace(job, embedding_bytes=recipe.embedding_bytes, loaded_encoders=recipe.loaded) if recipe else job
 
     def maker(self, header: Column) -> Maker:
         """Return what embeds the texts that a column lacks."""
@@ -203,7 +203,7 @@ class TextRecipe:
             named = next((each for each in held if each.column.name == name), None)
             if named is None or TextSetup.from_json(named.column.options).max_tokens != tokens:
                 raise object_needed("text_encoder")
-            self.identity, table = named.column.identity, named.cache.companions[named.column]
+            self.identity, table = named.column.identity, named.cache.column_tables[named.column]
             self.embedding_bytes = int((table["size"] // table["count"]).max(initial=0))
         else:
             if not is_object(location):
@@ -297,8 +297,8 @@ def _has_column(snapshot: Snapshot, name: str) -> bool:
 def _probes(cache: Cache, column: Column) -> Iterator[tuple[str, bytes]]:
     """Yield plain captions with their embeddings. Versions of transformers tokenise unusual characters differently."""
     last = range(len(cache.shards))[::-1][:_PROBES]
-    companions = list(filter(None, [column.empty, *(cache.companion(position, column) for position in last)]))
-    for shard in companions[:_PROBES]:
+    column_tables = list(filter(None, [column.empty, *(cache.column_shard(position, column) for position in last)]))
+    for shard in column_tables[:_PROBES]:
         with suppress(DamageError, MissingError):
             rows = read_rows(cache.storage, shard, 0, min(shard.count, _ROWS_SEARCHED))
             for sample in read_samples(cache.storage, shard, rows):

@@ -259,4 +259,4 @@ def _is_named_by(checksum: str, cache: Cache) -> bool:
     if checksum in (cache.snapshot.checksum, shards_checksum(cache)):
         return True
     text = cache.snapshot.column("text")
-    return text is not None and checksum == shards_checksum(cache, cache.companions[text]["hash"])
+    return text is not None and checksum == shards_checksum(cache, cache.column_tables[text]["hash"])

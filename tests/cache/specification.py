@@ -49,9 +49,9 @@ class Reader:
                 listed = own | {"count": row["count"], "variants": 0}
                 folder = "text" if column["kind"] == "text" else "features"
                 beside = self.shard(folder, listed, column["recipe"]) if own["size"] else []
-                for sample, companion in zip(samples, beside, strict=bool(own["size"])):
-                    assert companion["key"] == sample["key"]
-                    sample[column["name"], column.get("of")] = companion
+                for sample, column_shard in zip(samples, beside, strict=bool(own["size"])):
+                    assert column_shard["key"] == sample["key"]
+                    sample[column["name"], column.get("of")] = column_shard
             yield from samples
 
     def shard(self, folder, listed, recipe):
@@ -130,8 +130,8 @@ def id_of(recipe):
     return xxh3_128_digest(json.dumps(recipe, sort_keys=True, separators=(",", ":")).encode())
 
 
-def slot_of(companion, slot):
-    names = ((name.partition("."), tensor) for name, tensor in companion["tensors"].items())
+def slot_of(column_shard, slot):
+    names = ((name.partition("."), tensor) for name, tensor in column_shard["tensors"].items())
     return {name: tensor for (name, _, suffix), tensor in names if suffix == (str(slot) if slot else "")}
 
 

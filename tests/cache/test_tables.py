@@ -27,7 +27,7 @@ def test_a_bucket_may_have_frames(tmp_path):
 
 
 def test_a_table_may_be_empty(cache, tmp_path):
-    empty = publish(tmp_path, cache.snapshot, [], {column: rows[:0] for column, rows in cache.companions.items()})
+    empty = publish(tmp_path, cache.snapshot, [], {column: rows[:0] for column, rows in cache.column_tables.items()})
     assert (len(empty), empty.buckets, empty.size, empty.listed()) == (0, {}, 0, [])
 
 
@@ -39,17 +39,17 @@ def test_a_shard_out_of_range_is_refused(cache, tmp_path, name, value):
 
 
 @pytest.mark.parametrize(("name", "value"), [("lacking", 4), ("tensor_count", 2**31), ("version", 0), ("size", 1)])
-def test_a_companion_out_of_range_is_refused(cache, name, value):
-    next(iter(cache.companions.values()))[name] = value
+def test_a_column_shard_out_of_range_is_refused(cache, name, value):
+    next(iter(cache.column_tables.values()))[name] = value
     amend(cache, 1)
     with pytest.raises(lc.LatentCacheError, match="out of range"):
         Cache(cache.storage)
 
 
 def test_no_more_columns_are_published_than_can_be_read(cache):
-    [(column, rows)] = cache.companions.items()
+    [(column, rows)] = cache.column_tables.items()
     columns = [replace(column, name=f"dino{number}") for number in range(65)]
     with pytest.raises(lc.LatentCacheError, match="at most 64 columns"):
         amend(cache, 1, dict.fromkeys(columns, rows))
     amend(cache, 1, dict.fromkeys(columns[:64], rows))
-    assert len(Cache(cache.storage).companions) == 64
+    assert len(Cache(cache.storage).column_tables) == 64

@@ -99,7 +99,7 @@ def test_one_name_embeds_several_fields_and_shares_their_texts(cache, t5, embedd
     assert mixed not in (values, CAPTIONS)
 
 
-def test_a_piece_of_one_column_that_is_anothers_companion_stays(cache, t5):
+def test_a_piece_of_one_column_that_is_anothers_column_shard_stays(cache, t5):
     recaption(cache, dict(zip(PATHS, [[CAPTIONS[path], "more"] for path in PATHS], strict=True)))
     add_text(cache, "t5", t5, of=["caption", "recaption"])
     assert shown(t5, cache) == CAPTIONS
@@ -173,12 +173,12 @@ def test_an_update_without_the_encoder_says_how_to_fill_the_column(source, cache
     assert "1 new caption" in printed and "picture 6" in embedded() and len(shown(t5, cache)) == 7
 
 
-@pytest.mark.parametrize("part", ["companion", "empty caption"])
+@pytest.mark.parametrize("part", ["column shard", "empty caption"])
 def test_add_text_fills_what_a_repair_took_out(cache, t5, embedded, part):
     add_text(cache, "t5", t5)
     opened = lc.open(cache)
     column = opened.snapshot.column("t5")
-    flip_bit(cache / (opened.companion(0, column) if part == "companion" else column.empty).tar, 700)
+    flip_bit(cache / (opened.column_shard(0, column) if part == "column shard" else column.empty).tar, 700)
     repair(storage := open_storage(cache), verify(storage))
     embedded()
     assert add_text(cache).published and len(embedded()) == 1 and shown(t5, cache) == CAPTIONS

@@ -70,8 +70,8 @@ def stored(location, name="pixels"):
     """By key, each variant's value or None, as `tarfile` reads them."""
     cache, rows = lc.open(location), {}
     for position in range(len(cache.shards)):
-        if companion := cache.companion(position, cache.snapshot.column(name)):
-            with tarfile.open(fileobj=io.BytesIO(b"".join(cache.storage.blocks(companion.tar)))) as tar:
+        if column_shard := cache.column_shard(position, cache.snapshot.column(name)):
+            with tarfile.open(fileobj=io.BytesIO(b"".join(cache.storage.blocks(column_shard.tar)))) as tar:
                 for member in tar.getmembers()[::3]:
                     rows[member.name.removesuffix(".safetensors")] = load(tar.extractfile(member).read())
     names = ["feature", *(f"feature.{variant}" for variant in range(1, cache.snapshot.variants))]

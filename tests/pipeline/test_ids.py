@@ -50,7 +50,7 @@ def ids_of(case):
     ids = {sample.key.hex(): {"id": sample.id.hex(), "tensors": sample.tensor_ids.hex()} for sample in cache.samples()}
     for column in cache.snapshot.columns:
         for position in range(len(cache.shards)):
-            for sample in read_samples(cache.storage, cache.companion(position, column)):
+            for sample in read_samples(cache.storage, cache.column_shard(position, column)):
                 ids[sample.key.hex()][column.name] = sample.tensor_ids.hex()
     return ids
 

@@ -213,7 +213,7 @@ def test_frozen_caches_are_published_whole(frozen, tmp_path):
         assert embeddings(public) == embeddings(cache)
     if frozen == "format2":
         send(cache, public, fields=["recaption"])
-        assert [column.label for column in lc.open(public).companions] == ["colour", "text", "text of recaption"]
+        assert [column.label for column in lc.open(public).column_tables] == ["colour", "text", "text of recaption"]
         assert len(embeddings(public, captions="recaption")) == len(embeddings(cache, captions="recaption"))
 
 

@@ -56,28 +56,28 @@ def test_only_new_captions_are_embedded(pipe, tmp_path, through_vae, embedded):
 
 
 @pytest.mark.parametrize("text_from_the_start", [True, False])
-def test_no_shard_or_companion_outgrows_the_limit(pipe, tmp_path, through_vae, text_from_the_start):
+def test_no_shard_or_column_shard_outgrows_the_limit(pipe, tmp_path, through_vae, text_from_the_start):
     source, cache = make_folder(tmp_path / "photos", 40, sizes=[(64, 64)]), tmp_path / "cache"
     limit, one_sample = 0.1 * 2**20, 12_000
     if not text_from_the_start:
         encode(source, cache, model="sd15", vae=pipe.vae, shard_megabytes=0.1)
     for more in (0, 7):
         with_text(pipe, make_folder(source, more, sizes=[(64, 64)], first=40), cache, shard_megabytes=0.1)
-        table, [companions] = lc.open(cache).shards, lc.open(cache).companions.values()
-        assert limit / 2 < (table["size"] + companions["size"]).max() < limit + one_sample
+        table, [column_tables] = lc.open(cache).shards, lc.open(cache).column_tables.values()
+        assert limit / 2 < (table["size"] + column_tables["size"]).max() < limit + one_sample
     assert through_vae() == 47
     assert not with_text(pipe, source, cache).published
     assert_embeddings_fit_captions(pipe, cache)
 
 
-def test_a_large_shard_that_has_its_companion_stays(pipe, tmp_path):
+def test_a_large_shard_that_has_its_column_shard_stays(pipe, tmp_path):
     source, cache = make_folder(tmp_path / "photos", 12, sizes=[(64, 64)]), tmp_path / "cache"
     with_text(pipe, source, cache)
     with_text(pipe, source, cache, shard_megabytes=0.02)
     assert lc.open(cache).listed() == lc.open(cache, 1).listed()
 
 
-def test_companions_without_indexes_still_donate(pipe, tmp_path, embedded):
+def test_column_shards_without_indexes_still_donate(pipe, tmp_path, embedded):
     source, cache = make_folder(tmp_path / "photos", 6), tmp_path / "cache"
     with_text(pipe, source, cache)
     embedded()
@@ -98,13 +98,13 @@ def test_other_text_encoders_need_force_and_no_vae(pipe, tmp_path, through_vae):
     assert_embeddings_fit_captions(other, cache)
 
 
-@pytest.mark.parametrize("part", ["companion", "empty caption", "shard"])
+@pytest.mark.parametrize("part", ["column shard", "empty caption", "shard"])
 def test_a_repair_redoes_only_the_damaged_side(pipe, tmp_path, through_vae, embedded, part):
     source, cache = make_folder(tmp_path / "photos", 6), tmp_path / "cache"
     with_text(pipe, source, cache)
     opened = lc.open(cache)
     column = opened.snapshot.column("text")
-    shard = {"companion": opened.companion(0, column), "empty caption": column.empty, "shard": opened.shard(0)}
+    shard = {"column shard": opened.column_shard(0, column), "empty caption": column.empty, "shard": opened.shard(0)}
     flip_bit(cache / shard[part].tar, 700)
     repair(storage := open_storage(cache), verify(storage))
     through_vae(), embedded()

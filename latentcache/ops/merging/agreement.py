@@ -163,5 +163,5 @@ def _join(held: dict[Input, Column]) -> JoinedColumn:
 
 def _is_respelling(holder: Input, column: Column, header: Column) -> bool:
     """The same encoders in another form. Their ids can be made anew where a sample holds its one text."""
-    has_one_slot = bool((holder.cache.companions[column]["tensor_count"] <= 1).all())
+    has_one_slot = bool((holder.cache.column_tables[column]["tensor_count"] <= 1).all())
     return column.kind == TEXT and has_one_slot and column.identity.likeness(header.identity) is Likeness.SAME

@@ -38,11 +38,11 @@ _LOST_BEFORE = "its stored copy was damaged before the merge; encode its own cac
 
 class Tables(NamedTuple):
     shards: np.ndarray
-    companions: dict[Column, np.ndarray]
+    column_tables: dict[Column, np.ndarray]
 
     def are_those_of(self, cache: Cache) -> bool:
-        ours, theirs = [self.shards, *self.companions.values()], [cache.shards, *cache.companions.values()]
-        return list(self.companions) == list(cache.companions) and all(map(np.array_equal, ours, theirs))
+        ours, theirs = [self.shards, *self.column_tables.values()], [cache.shards, *cache.column_tables.values()]
+        return list(self.column_tables) == list(cache.column_tables) and all(map(np.array_equal, ours, theirs))
 
 
 def merge(
@@ -106,7 +106,7 @@ def merge(
         require_generation(storage, generation)
         header = with_fields(storage, generation, header, written.shards, plan, without)
         header = header if previous is None else replace(header, lineage=previous.snapshot.lineage)
-        publish(storage, generation, header, written.shards, skips, written.companions)
+        publish(storage, generation, header, written.shards, skips, written.column_tables)
     if tag:
         write_tag(storage, tag, number)
     return summarise(Cache(storage, number), unchanged is None, plan, writer.outcomes, held_out)
@@ -115,7 +115,7 @@ def merge(
 def write_shards(
     writer: MergeWriter, plan: MergePlan, subsets: list[int], columns: list[JoinedColumn], progress: bool
 ) -> Tables:
-    """Write the planned shards and their companions. `subsets` has the number of each shard's subset."""
+    """Write the planned shards and their column shards. `subsets` has the number of each shard's subset."""
     written, pool = [], ThreadPoolExecutor(_THREADS)
     try:
         with progress_bar("Writing", len(plan.shards), "shards", progress) as bar:
@@ -128,13 +128,13 @@ def write_shards(
         tables.shard_row(each.shard, subset, planned.bucket)
         for each, subset, planned in zip(written, subsets, plan.shards, strict=True)
     ]
-    companions = {
+    column_tables = {
         replace(column.header, empty=writer.empty_caption(column)): np.array(
-            [each.companions[position] for each in written], tables.COMPANIONS
+            [each.column_tables[position] for each in written], tables.COLUMN_SHARDS
         )
         for position, column in enumerate(columns)
     }
-    return Tables(np.array(rows, tables.SHARDS), companions)
+    return Tables(np.array(rows, tables.SHARDS), column_tables)
 
 
 def with_fields(

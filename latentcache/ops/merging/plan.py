@@ -129,7 +129,7 @@ class _KeyRegister:
 def _pack(each: Input, parts: Sequence[ShardPart], fullness: Fullness) -> Iterator[PlannedShard]:
     """A shard that stays at least half full stays a shard. The rest of each subset and bucket is packed evenly."""
     cache = each.cache
-    sizes = cache.shards["size"] + sum(table["size"] for table in cache.companions.values())
+    sizes = cache.shards["size"] + sum(table["size"] for table in cache.column_tables.values())
     sample_bytes = (sizes / cache.shards["count"]).tolist()
     groups = cache.shards[["subset", "width", "height", "frames"]].tolist()
     remainders: dict[object, list[ShardPart]] = defaultdict(list)

@@ -112,7 +112,7 @@ def publish(
     if changed:
         writing.require_generation(storage, generation)
         header = with_fields(storage, generation, header, written.shards, plan, left_out)
-        generation = writing.publish(storage, generation, header, written.shards, [], written.companions).number
+        generation = writing.publish(storage, generation, header, written.shards, [], written.column_tables).number
     public = Cache(storage, generation)
     card, gone = write_card(public), set(own) - files_of(public)
     for name in sorted(gone, key=lambda name: not name.startswith("snapshots/")):  # as readers expect of `gc`

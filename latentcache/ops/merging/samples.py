@@ -44,7 +44,7 @@ def with_json(sample: Sample, edit: JsonEdit) -> Sample:
     return replace(edited, caption=sample.caption)
 
 
-def as_companion(sample: Sample, key: bytes, slots: int, text_recipe: bytes | None) -> Sample:
+def as_column_row(sample: Sample, key: bytes, slots: int, text_recipe: bytes | None) -> Sample:
     """With this many slots. `text_recipe` is given if its one text is to get the id that it has under that."""
     tensor_ids = sample.tensor_ids
     if text_recipe and any(tensor_ids):

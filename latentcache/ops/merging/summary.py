@@ -25,7 +25,7 @@ class MergeSummary:
     means_only: int  # samples that left their log-variance behind
     subsets: dict[str, int]
     buckets: dict[str, int]
-    shards_copied: int  # these three count companions too
+    shards_copied: int  # these three count column shards too
     shards_packed: int
     shards_present: int
     bytes_written: int
@@ -71,7 +71,7 @@ def _lacking_fields(merged: Cache, plan: MergePlan) -> dict[str, int]:
 
 
 def _lacking_columns(merged: Cache) -> dict[str, int]:
-    lacking = {column: count for column in merged.companions if (count := merged.lacking(column))}
+    lacking = {column: count for column in merged.column_tables if (count := merged.lacking(column))}
     for column, count in lacking.items():
         log.warning("The column %s has no value for %s. %s", column.label, counted(count, "sample"), _remedy(column))
     return {column.label: count for column, count in lacking.items()}

@@ -15,7 +15,7 @@ from latentcache.hashing import NO_ID, digest, digest_blocks
 from latentcache.ops.copy import copy_shard, is_there
 from latentcache.ops.merging.agreement import JoinedColumn
 from latentcache.ops.merging.plan import PlannedShard, ShardPart
-from latentcache.ops.merging.samples import as_companion, as_latent, with_json, without_value
+from latentcache.ops.merging.samples import as_column_row, as_latent, with_json, without_value
 from latentcache.storage import Storage
 
 _GENERATION_DIGITS = 8
@@ -23,7 +23,7 @@ _GENERATION_DIGITS = 8
 
 class MergedShard(NamedTuple):
     shard: Shard
-    companions: list[tuple[bytes | int, ...]]  # its row in each column's table
+    column_tables: list[tuple[bytes | int, ...]]  # its row in each column's table
 
 
 class MergeWriter:
@@ -39,7 +39,7 @@ class MergeWriter:
 
     def write(self, planned: PlannedShard, columns: Sequence[JoinedColumn]) -> MergedShard:
         with explaining_removal(planned.input.cache.storage, planned.input.snapshot.number):
-            return MergedShard(self._latents(planned), [self._companion(planned, column) for column in columns])
+            return MergedShard(self._latents(planned), [self._column_shard(planned, column) for column in columns])
 
     def empty_caption(self, column: JoinedColumn) -> Shard | None:
         empty, cache = column.header.empty, column.model.cache
@@ -62,36 +62,38 @@ class MergeWriter:
         description = _describe(planned, shards) + (edit.id if edit else b"")
         return self._pack(shards[0].folder, self._recipe_id, description, edited)
 
-    def _companion(self, planned: PlannedShard, joined: JoinedColumn) -> tuple[bytes | int, ...]:
+    def _column_shard(self, planned: PlannedShard, joined: JoinedColumn) -> tuple[bytes | int, ...]:
         cache, column = planned.input.cache, joined.held.get(planned.input)
         if column is None:
             is_owed = joined.header.of in (None, CAPTION) or joined.header.of in cache.fields.names
-            return tables.companion_row(None, planned.count, planned.count if is_owed else 0)
-        shards = [cache.companion(part.position, column) for part in planned.parts]
+            return tables.column_shard_row(None, planned.count, planned.count if is_owed else 0)
+        shards = [cache.column_shard(part.position, column) for part in planned.parts]
         counts = [len(part.rows) for part in planned.parts]
-        lacking = np.minimum(cache.companions[column]["lacking"][[part.position for part in planned.parts]], counts)
+        lacking = np.minimum(cache.column_tables[column]["lacking"][[part.position for part in planned.parts]], counts)
         if not any(shards):
-            return tables.companion_row(None, planned.count, int(lacking.sum()))
+            return tables.column_shard_row(None, planned.count, int(lacking.sum()))
         recipe, slots = joined.header.recipe_id, max(shard.tensor_count for shard in shards if shard)
         respelled = recipe if column.recipe_id != recipe else None
         if planned.is_whole and shards[0] and not respelled:
-            return tables.companion_row(self._copy(cache.storage, shards[0]), planned.count, int(lacking[0]))
+            return tables.column_shard_row(self._copy(cache.storage, shards[0]), planned.count, int(lacking[0]))
 
         def samples() -> Iterator[Sample]:
             for shard, part in zip(shards, planned.parts, strict=True):
                 if shard:
                     keyed = _read(cache.storage, shard, part)
-                    yield from (as_companion(sample, key, slots, respelled) for key, sample in keyed)
+                    yield from (as_column_row(sample, key, slots, respelled) for key, sample in keyed)
                 else:
                     rows = read_rows(cache.storage, cache.shard(part.position))[np.asarray(part.rows)]
                     yield from (without_value(key, slots) for key in _keys(part, rows))
 
-        latents = b"".join(cache.shard(part.position).hash for part in planned.parts)  # the keys of absent companions
+        latents = b"".join(
+            cache.shard(part.position).hash for part in planned.parts
+        )  # the keys of absent column shards
         packed = self._pack(column.folder, recipe, latents + _describe(planned, shards), samples())
         if lacking.any():  # those that lacked a value may have been left out
             incomplete = (read_rows(self._storage, packed)["tensor_ids"] == NO_ID).any(axis=1)
             lacking = np.minimum(lacking, np.add.reduceat(incomplete.astype(int), np.cumsum(counts) - counts))
-        return tables.companion_row(packed, planned.count, int(lacking.sum()))
+        return tables.column_shard_row(packed, planned.count, int(lacking.sum()))
 
     def _copy(self, source: Storage, shard: Shard) -> Shard:
         content = digest(shard.hash + bytes([shard.version]))

@@ -123,8 +123,8 @@ def _store(cache: Cache, generation: int, joined: "_JoinedTable", new: dict[str,
         summary.replaced = [name for name in changed if _namesake(fields, name)]
         file = with_fields(fields, generation, changed, values)
         added = Fields(cache.storage, dataclasses.replace(cache.snapshot, fields=file), cache.shards)
-        companions, gaps = without_stale_embeddings(cache, generation, added, summary.replaced)
-        summary.snapshot, summary.published = amend(cache, generation, companions, fields=file).number, True
+        column_tables, gaps = without_stale_embeddings(cache, generation, added, summary.replaced)
+        summary.snapshot, summary.published = amend(cache, generation, column_tables, fields=file).number, True
         summary.notes += map(str, gaps)
     return summary
 

@@ -56,7 +56,7 @@ class Target:
 
     folder: str
     recipe_id: bytes
-    # Zeros of each slot's shape and type, by name. None for a companion, whose slots may hold any tensors.
+    # Zeros of each slot's shape and type, by name. None for a column shard, whose slots may hold any tensors.
     blanks: dict[str, np.ndarray] | None = None
     window_bytes: int = 256 << 20  # fetched together, so that neighbours in a donor share a read
 
@@ -112,7 +112,7 @@ class TensorColumn(ABC):
         raise NotImplementedError
 
     def do_without(self, samples: np.ndarray, slots: np.ndarray) -> None:
-        """Leave these slots of these rows without a value. Only companions can."""
+        """Leave these slots of these rows without a value. Only column shards can."""
         raise NotImplementedError
 
     def is_current(self, donor: Donor) -> bool:

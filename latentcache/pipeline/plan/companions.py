@@ -1,4 +1,4 @@
-"""Columns that lie beside the latents: each latent shard has a companion with the same keys in the same order.
+"""Columns that lie beside the latents: each latent shard has a column shard with the same keys in the same order.
 
 Such a column needs only its rows' keys and ids, so it is planned alike from a source and from a cache alone.
 """
@@ -16,10 +16,10 @@ from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColum
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
 
-_WINDOW_BYTES = 32 << 20  # a companion's row is worth a read of its own
+_WINDOW_BYTES = 32 << 20  # a column shard's row is worth a read of its own
 
 
-class CompanionSpec(NamedTuple):
+class ColumnRow(NamedTuple):
     key: bytes
     id: bytes
     tensor_ids: bytes
@@ -30,7 +30,7 @@ class CompanionSpec(NamedTuple):
         return Sample.build(self.key, self.id, self.tensor_ids, tensors, description, self.texts[0] or "")
 
 
-class CompanionColumn(TensorColumn):
+class ExtraColumn(TensorColumn):
     """A slot without a value has a zero id."""
 
     def __init__(
@@ -49,7 +49,7 @@ class CompanionColumn(TensorColumn):
             self._shard_of[samples] = position
 
     def slots_in(self, position: int) -> int:
-        """How many each row of this companion has."""
+        """How many each row of this column shard has."""
         return self.tensor_ids.shape[1]
 
     def do_without(self, samples: np.ndarray, slots: np.ndarray) -> None:
@@ -72,19 +72,19 @@ class CompanionColumn(TensorColumn):
         return Packing(kept, [loose[chosen] for chosen in self.by_shard(loose)])
 
     def by_shard(self, samples: np.ndarray) -> list[np.ndarray]:
-        """For each companion that has some of these rows, their positions among them."""
+        """For each column shard that has some of these rows, their positions among them."""
         return [chosen for _, chosen in split_by(self._shard_of[samples], np.arange(len(samples)))]
 
     def stored_ids(self, samples: np.ndarray) -> np.ndarray:
         return self.tensor_ids[samples, : self.slots_in(self._shard_of[samples[0]])]
 
-    def specs(self, samples: np.ndarray, made: np.ndarray | None = None) -> list[CompanionSpec]:
-        """Those of rows in one companion. Slots that are not `made` lose their ids."""
+    def specs(self, samples: np.ndarray, made: np.ndarray | None = None) -> list[ColumnRow]:
+        """Those of rows in one column shard. Slots that are not `made` lose their ids."""
         keys, tensor_ids = self.keys[samples], self.stored_ids(samples)
         if made is not None:
             tensor_ids[~made[:, : tensor_ids.shape[1]]] = NO_ID
         ids = digest_rows(b"", keys, tensor_ids)
-        return list(map(CompanionSpec, keys.tolist(), ids.tolist(), map(np.ndarray.tobytes, tensor_ids)))
+        return list(map(ColumnRow, keys.tolist(), ids.tolist(), map(np.ndarray.tobytes, tensor_ids)))
 
     def target(self, samples: np.ndarray) -> Target:
         return Target(self.header.folder, self.header.recipe_id, window_bytes=_WINDOW_BYTES)
@@ -95,10 +95,10 @@ class CompanionColumn(TensorColumn):
     def through_model(self, makers: np.ndarray, made: np.ndarray) -> np.ndarray:
         return makers
 
-    def listing(self, companions: list[Shard]) -> tuple[Column, np.ndarray]:
-        """What a snapshot holds of this column, given the companion of each of its shards."""
+    def listing(self, column_tables: list[Shard]) -> tuple[Column, np.ndarray]:
+        """What a snapshot holds of this column, given the column shard of each of its shards."""
         rows = [
-            tables.companion_row(companion, len(samples), int(self.lacks[samples].sum()))
-            for samples, companion in zip(self.shards, companions, strict=True)
+            tables.column_shard_row(column_shard, len(samples), int(self.lacks[samples].sum()))
+            for samples, column_shard in zip(self.shards, column_tables, strict=True)
         ]
-        return self.header, np.array(rows, tables.COMPANIONS)
+        return self.header, np.array(rows, tables.COLUMN_SHARDS)

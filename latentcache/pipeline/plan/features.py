@@ -19,7 +19,7 @@ from latentcache.models.features import Feature, FeatureJob, VisionFiles, has_im
 from latentcache.models.files import places_of
 from latentcache.models.identity import without_dequantised
 from latentcache.options import MODULE, Options, absolute
-from latentcache.pipeline.plan.companions import CompanionColumn, CompanionSpec
+from latentcache.pipeline.plan.companions import ColumnRow, ExtraColumn
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.recipe import Identities
@@ -34,10 +34,10 @@ class FeatureSpec(NamedTuple):
 
     feature: str
     recipe_id: bytes
-    row: CompanionSpec
+    row: ColumnRow
 
 
-class FeatureColumn(CompanionColumn):
+class FeatureColumn(ExtraColumn):
     """A slot for each variant. Rows are numbered like the table's samples."""
 
     def __init__(

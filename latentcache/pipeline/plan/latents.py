@@ -26,7 +26,7 @@ class LatentColumn(TensorColumn):
     def __init__(
         self, job: Job, table: SampleTable, listed: Listed, reuse: Sequence[Storage], accompanied: Container[str] = ()
     ) -> None:
-        """`accompanied` names the tars that need leave no room for a companion, since they have it."""
+        """`accompanied` names the tars that need leave no room for a column shard, since they have it."""
         kindred = {other: partial(table.own_ids, other) for other in map(digest_json, with_logvar(job.recipe))}
         donors = Donors([job.storage, *reuse], "shards", job.recipe_id, listed.by_recipe[job.recipe_id], kindred)
         super().__init__(job, listed, donors, table.tensor_ids)
@@ -47,7 +47,7 @@ class LatentColumn(TensorColumn):
             return donor.shard.tar not in packed, -donor.shard.count, donor.shard.tar not in self.listed.tars
 
         kept, is_loose = [], self.table.live.copy()
-        for donor in sorted(filter(self._leaves_room_for_companion, self.listable()), key=preference):
+        for donor in sorted(filter(self._leaves_room_for_embeddings, self.listable()), key=preference):
             samples = self.table.find(donor.rows["id"])
             all_are_needed = samples.min() >= 0 and is_loose[samples].all()
             if all_are_needed and self._in_one_subset(samples):
@@ -99,8 +99,8 @@ class LatentColumn(TensorColumn):
         staying = [shard for shard in kept if shard not in merged]
         return Packing(staying, np.array_split(shuffled, min(ceil(to_pack.fullness), to_pack.samples)))
 
-    def _leaves_room_for_companion(self, donor: Donor) -> bool:
-        """A shard whose companion would come out too large is cut up first."""
+    def _leaves_room_for_embeddings(self, donor: Donor) -> bool:
+        """A shard whose column shard would come out too large is cut up first."""
         return donor.shard.tar in self._accompanied or self._fullness(0, donor.shard.count - 1) <= 1
 
     def _in_one_subset(self, samples: np.ndarray) -> bool:
@@ -108,7 +108,7 @@ class LatentColumn(TensorColumn):
         return bool((subsets == subsets[0]).all())
 
     def _fullness(self, size: int, count: int) -> float:
-        return self.job.options.fullness(size + count * self.job.companion_bytes, count)
+        return self.job.options.fullness(size + count * self.job.embedding_bytes, count)
 
     def _groups(self, samples: np.ndarray) -> np.ndarray:
         """One number for each sample's subset and bucket."""

@@ -15,7 +15,7 @@ from latentcache.errors import LatentCacheError
 from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, NO_ID, digest_rows
 from latentcache.pipeline.catalogue import ItemText
-from latentcache.pipeline.plan.companions import CompanionColumn, CompanionSpec
+from latentcache.pipeline.plan.companions import ColumnRow, ExtraColumn
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.samples import SampleTable
@@ -95,8 +95,8 @@ class SourceTexts(Texts):
         return self._catalogue.records(self._items[self._shards[position]])
 
 
-class TextColumn(CompanionColumn):
-    """After the samples' rows comes one for the empty caption, alone in the last companion."""
+class TextColumn(ExtraColumn):
+    """After the samples' rows comes one for the empty caption, alone in the last column shard."""
 
     def __init__(
         self, job: Job, listed: Listed, donors: Donors, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]
@@ -124,7 +124,7 @@ class TextColumn(CompanionColumn):
 
         return sorted(super().by_shard(samples), key=group)
 
-    def specs(self, samples: np.ndarray, made: np.ndarray | None = None) -> list[CompanionSpec]:
+    def specs(self, samples: np.ndarray, made: np.ndarray | None = None) -> list[ColumnRow]:
         position, specs = int(self._shard_of[samples[0]]), super().specs(samples, made)
         slots = [[""]] if samples[0] == self._empty_row else self._texts.slots(position)
         texts_of = dict(zip(self.shards[position].tolist(), slots, strict=True))
@@ -137,9 +137,9 @@ class TextColumn(CompanionColumn):
         """How many texts these are, besides the empty caption."""
         return int(made[makers != self._empty_row].sum())
 
-    def listing(self, companions: list[Shard]) -> tuple[Column, np.ndarray]:
-        header, table = super().listing(companions)
-        return replace(header, empty=None if self.lacks[self._empty_row] else companions[-1]), table[:-1]
+    def listing(self, column_tables: list[Shard]) -> tuple[Column, np.ndarray]:
+        header, table = super().listing(column_tables)
+        return replace(header, empty=None if self.lacks[self._empty_row] else column_tables[-1]), table[:-1]
 
 
 def _where_stored(texts: list[str], tensor_ids: bytes) -> list[str | None]:

@@ -13,7 +13,7 @@ from latentcache.executors.tasks import Task, Worker
 from latentcache.models.text import TextSetup
 from latentcache.options import MODULE, object_needed
 from latentcache.pipeline.plan.columns import Plan
-from latentcache.pipeline.plan.companions import CompanionSpec
+from latentcache.pipeline.plan.companions import ColumnRow
 from latentcache.pipeline.plan.text import TextColumn
 from latentcache.pipeline.write.making import Maker, Making, Outcome
 from latentcache.pipeline.write.open_shards import ShardRow
@@ -38,14 +38,14 @@ class CaptionMaking(Making["TextEncoder"]):
         self._embedder = embedder
         super().__init__(worker, close_when_full=False)
 
-    def write_shard(self, specs: list[CompanionSpec]) -> None:
+    def write_shard(self, specs: list[ColumnRow]) -> None:
         for start in range(0, len(specs), _ROWS_AT_ONCE):
             self._worker.check_stop()
             self._shards.tick()
             self._write_batch(specs[start : start + _ROWS_AT_ONCE])
         self._shards.checkpoint()
 
-    def _write_batch(self, specs: list[CompanionSpec]) -> None:
+    def _write_batch(self, specs: list[ColumnRow]) -> None:
         from safetensors.torch import save
 
         texts = [text for spec in specs for text in spec.texts if text is not None]
@@ -74,7 +74,7 @@ class CaptionMaking(Making["TextEncoder"]):
 @dataclass
 class EmbedTask(Task[Outcome]):
     embedder: Embedder
-    specs: list[CompanionSpec]
+    specs: list[ColumnRow]
 
     def run(self, worker: Worker) -> Outcome:
         making = worker.model(CaptionMaking, self.embedder)
@@ -86,7 +86,7 @@ def caption_maker(find: Callable[[], Embedder | None]) -> Maker:
     """`find` is called only once there is something to embed."""
 
     def tasks(plans: Sequence[Plan[TextColumn]], workers: int) -> Iterator[EmbedTask]:
-        """One for each companion, in its order: where no caption repeats, what it writes is already that companion."""
+        """Yield one for each column shard. Where no caption repeats, what it writes needs no packing."""
         [plan], embedder = plans, find()
         assert embedder is not None
         for chosen in plan.column.by_shard(plan.makers):

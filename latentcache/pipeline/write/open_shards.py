@@ -27,17 +27,17 @@ class OpenShards:
 
     def __init__(self, job: Job, close_when_full: bool) -> None:
         self._job, self._close_when_full = job, close_when_full
-        self._open: dict[_ShardGroup, dict[bytes, ShardWriter]] = {}  # a shard and its companions, by recipe
+        self._open: dict[_ShardGroup, dict[bytes, ShardWriter]] = {}  # a shard and its column shards, by recipe
         self._closer = ThreadPoolExecutor(4, "latentcache-close")  # syncing and uploading must not stall the device
         self._closing: deque[Future[Shard]] = deque()
         self._closed: list[str] = []
         self._checkpoint_due = time.monotonic() + job.run.checkpoint_seconds
 
-    def add(self, row: ShardRow, subset: int = 0, companions: Iterable[ShardRow] = ()) -> None:
-        """The companions' shards are closed with the row's, so where every row has them they need no packing."""
+    def add(self, row: ShardRow, subset: int = 0, column_tables: Iterable[ShardRow] = ()) -> None:
+        """The column shards' shards are closed with the row's, so where every row has them they need no packing."""
         job, group = self._job, (row.folder, row.recipe_id, subset)
         writers = self._open.setdefault(group, {})
-        for folder, recipe_id, sample in (row, *companions):
+        for folder, recipe_id, sample in (row, *column_tables):
             if recipe_id not in writers:
                 writers[recipe_id] = ShardWriter(job.storage, folder, recipe_id, job.generation)
             try:
@@ -46,7 +46,7 @@ class OpenShards:
                 writers.pop(recipe_id).abandon()
                 raise
         writer = writers[row.recipe_id]
-        size = writer.size + writer.count * job.companion_bytes
+        size = writer.size + writer.count * job.embedding_bytes
         if self._close_when_full and job.options.fullness(size, writer.count) >= 1:
             self._close(group)
 

@@ -46,7 +46,7 @@ class PackTask(Task[Packed]):
     def _fetch(self) -> Iterator[list[Members | None]]:
         """Each sample's parts, a window at a time."""
         lengths = self.parts.places["length"]
-        # A companion's slots may each lie in a row of their own.
+        # A column shard's slots may each lie in a row of their own.
         most = lengths.max() if self.target.blanks else lengths.sum(axis=1).max()
         step = max(1, self.target.window_bytes // max(1, int(most)))
         for start in range(0, len(self.specs), step):

@@ -37,12 +37,12 @@ class ServedColumn:
         self._mix, self.columns = mix, columns
         self.recipe_ids = [column.recipe_id if column else b"" for column in columns]
         self.what = "feature" if columns[0] and columns[0].kind == FEATURE else "text embedding"
-        self.table = np.zeros(len(mix.shards), tables.COMPANIONS)  # a row for each of `mix.shards`
+        self.table = np.zeros(len(mix.shards), tables.COLUMN_SHARDS)  # a row for each of `mix.shards`
         for number, (cache, column) in enumerate(zip(mix.caches, columns, strict=True)):
             if column is None:
                 continue
             own = mix.cache_of == number
-            self.table[own] = cache.companions[column][mix.position_of[own]]
+            self.table[own] = cache.column_tables[column][mix.position_of[own]]
             missing = int(self.table["lacking"][own].sum())
             if missing and not mix.matches:  # a filter may well leave those out
                 raise missing_value(cache, column, f"{missing:,} of the samples")
@@ -53,7 +53,7 @@ class ServedColumn:
         return column
 
     def sidecar(self, shard: int) -> LocatedShard:
-        sidecar = tables.companion_of(self.table[shard], self.column(shard).folder)
+        sidecar = tables.column_shard_of(self.table[shard], self.column(shard).folder)
         assert sidecar is not None
         return self._mix.caches[self._mix.cache_of[shard]].storage, sidecar
 

@@ -37,7 +37,8 @@ def held(cache, name):
     column = opened.snapshot.column(name)
     for position in range(len(opened.shards)):
         pair = (
-            read_samples(opened.storage, each) for each in (opened.shard(position), opened.companion(position, column))
+            read_samples(opened.storage, each)
+            for each in (opened.shard(position), opened.column_shard(position, column))
         )
         for sample, beside in zip(*pair, strict=True):
             number = int(sample.described().path.removesuffix(".png"))
@@ -62,7 +63,7 @@ def test_a_repair_costs_exactly_what_was_hit(cache, seed):
     for name, numbers in hits.items():
         for position, row in (places[number] for number in numbers):
             column = name and opened.snapshot.column(name)
-            hit(cache, opened.companion(position, column) if name else opened.shard(position), row)
+            hit(cache, opened.column_shard(position, column) if name else opened.shard(position), row)
     assert len(faults(cache)) == sum(map(len, hits.values()))
     left = set(range(10)) - hits.pop(None)
     assert mend(cache).lost == 10 - len(left) and faults(cache) == []
@@ -71,9 +72,9 @@ def test_a_repair_costs_exactly_what_was_hit(cache, seed):
 
 
 @pytest.mark.parametrize("name", ["text", "dino"])
-def test_a_lost_companion_costs_no_latent_and_holds_gc_back(cache, name):
+def test_a_lost_column_shard_costs_no_latent_and_holds_gc_back(cache, name):
     before = lc.open(cache)
-    (cache / before.companion(1, before.snapshot.column(name)).tar).unlink()
+    (cache / before.column_shard(1, before.snapshot.column(name)).tar).unlink()
     with pytest.raises(lc.LatentCacheError, match="snapshot 1 needs"):
         gc(cache)
     repaired = mend(cache)
@@ -99,7 +100,7 @@ def test_a_lost_empty_caption_leaves_its_column(cache):
     assert faults(cache) == []
 
 
-def test_a_companions_lost_index_is_written_again(cache):
+def test_a_column_shards_lost_index_is_written_again(cache):
     before = files(cache)
     for path in [*cache.glob("features/*.idx"), *cache.glob("text/*.idx")]:
         path.unlink()

@@ -53,7 +53,7 @@ def test_no_file_of_a_copy_holds_a_path(private, tmp_path):
         Skip("b.png", f"[Errno 13] Permission denied: '{tmp_path}/else where/b.png'"),
         Skip("c.png", f"it links to {tmp_path}/c.png, and 1/2 of it is missing"),
     ]
-    publish(cache.storage, 1, cache.snapshot, cache.shards, skips, cache.companions)
+    publish(cache.storage, 1, cache.snapshot, cache.shards, skips, cache.column_tables)
     assert holding(tmp_path, tmp_path / "cache")
     done = run("copy", tmp_path / "cache", tmp_path / "copy")
     assert (done.returncode, done.stderr) == (0, "")

@@ -31,17 +31,19 @@ class CountingStorage(LocalStorage):
 
 
 def with_old_indexes(cache, positions):
-    """The same cache, with indexes of version 1 for these shards and their companions."""
-    shards, companions = cache.shards.copy(), {column: table.copy() for column, table in cache.companions.items()}
+    """The same cache, with indexes of version 1 for these shards and their column shards."""
+    shards, column_tables = cache.shards.copy(), {column: table.copy() for column, table in cache.column_tables.items()}
     for position in positions:
-        for shard in filter(None, [cache.shard(position), *(cache.companion(position, each) for each in companions)]):
+        for shard in filter(
+            None, [cache.shard(position), *(cache.column_shard(position, each) for each in column_tables)]
+        ):
             old, recipe = replace(shard, version=1, variants=0), read_header(cache.storage, shard.folder, shard.name)[1]
             rows = index.reseal(read_rows(cache.storage, shard), old)
             cache.storage.write(shard.index, index.pack_header(old, recipe) + rows)
         shards["variants"][position] = 0
-        for table in (shards, *companions.values()):
+        for table in (shards, *column_tables.values()):
             table["version"][position] = min(table["version"][position], 1)
-    writing.publish(cache.storage, history.current_generation(cache.storage), cache.snapshot, shards, [], companions)
+    writing.publish(cache.storage, history.current_generation(cache.storage), cache.snapshot, shards, [], column_tables)
     return Cache(cache.storage)
 
 
@@ -81,10 +83,10 @@ def _add(cache, column, slots_of):
     for shard in cache.shards_of():
         samples = list(read_samples(cache.storage, shard))
         rows = [(sample.key, slots_of(int(sample.described().path.removesuffix(".png")))) for sample in samples]
-        companion = _write(cache, column.folder, column.recipe, rows)
-        table.append(tables.companion_row(companion, shard.count, sum(slots is None for _, slots in rows)))
+        column_shard = _write(cache, column.folder, column.recipe, rows)
+        table.append(tables.column_shard_row(column_shard, shard.count, sum(slots is None for _, slots in rows)))
     generation = history.current_generation(cache.storage)
-    amend(cache, generation, cache.companions | {column: np.array(table, tables.COMPANIONS)})
+    amend(cache, generation, cache.column_tables | {column: np.array(table, tables.COLUMN_SHARDS)})
     return Cache(cache.storage)
 
 

@@ -163,7 +163,7 @@ def test_features_are_those_of_the_shown_variant(featured):
 
 
 def test_a_damaged_feature_has_weight_0_and_its_buckets_shape(featured, tmp_path):
-    (tmp_path / "featured" / featured.companion(0, featured.snapshot.column("grid")).tar).unlink()
+    (tmp_path / "featured" / featured.column_shard(0, featured.snapshot.column("grid")).tar).unlink()
     with pytest.raises(DamageError, match="features/"):
         list(LatentStream(featured, features="grid"))
     batches = list(LatentStream(featured, features="grid", shuffle=False, max_damaged=3, read_ahead_mb=1))

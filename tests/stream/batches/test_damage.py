@@ -58,10 +58,14 @@ def test_damage_raises_at_its_own_step_with_shard_sample_and_remedy(tmp_path):
     assert stream.step == 4
 
 
-@pytest.mark.parametrize("file", ["tar", "index", "companion"])
+@pytest.mark.parametrize("file", ["tar", "index", "column shard"])
 def test_up_to_n_damaged_samples_get_weight_0(tmp_path, rich, caplog, file):
     shutil.copytree(rich.storage.root, tmp_path, dirs_exist_ok=True)
-    name = rich.companion(1, rich.snapshot.column("text")).tar if file == "companion" else getattr(rich.shard(1), file)
+    name = (
+        rich.column_shard(1, rich.snapshot.column("text")).tar
+        if file == "column shard"
+        else getattr(rich.shard(1), file)
+    )
     (tmp_path / name).unlink()  # samples 16 to 18
     with pytest.raises(DamageError, match=rf"{name}.*missing.*max_damaged=2"):
         list(LatentStream(tmp_path, 1, max_damaged=2))
@@ -140,9 +144,9 @@ def test_a_recipe_that_does_not_fit_its_shards_is_damage(tmp_path, change):
         LatentStream(forged, max_damaged=9)
 
 
-def test_another_shards_companion_is_noticed(tmp_path):
+def test_another_shards_column_shard_is_noticed(tmp_path):
     cache = write_cache(tmp_path, [Part(6)], shard_samples=3, text=True)
-    swapped = {column: table[::-1] for column, table in cache.companions.items()}
+    swapped = {column: table[::-1] for column, table in cache.column_tables.items()}
     with pytest.raises(DamageError, match="text embedding"):
         list(LatentStream(publish(tmp_path, cache.snapshot, cache.shards, swapped), 2))
 

@@ -68,7 +68,7 @@ def test_a_filter_may_leave_out_the_samples_that_lack_a_value_but_never_shows_th
     cache = add_fields(write_cache(tmp_path, [Part(8)], shard_samples=2), 8, number=int)
     cache = add_feature(cache, "own", lambda number, _: np.full(2, number, np.float32), without=[5, 6, 7])
     assert sorted(real(lc.LatentStream(cache, 2, features="own", where="number < 5"))) == [0, 1, 2, 3, 4]
-    for last in (5, 7):  # beside a sample that has a value, and in a shard without a companion
+    for last in (5, 7):  # beside a sample that has a value, and in a shard without a column shard
         stream = lc.LatentStream(cache, features="own", where=f"number IN (0, 1, {last})", shuffle=False)
         with pytest.raises(lc.LatentCacheError, match=r"'own' .* has no value for sample"):
             list(stream)

@@ -102,7 +102,9 @@ def test_a_filtered_epoch_is_finished_on_the_shards_that_it_began_with(tmp_path)
 def test_a_state_outlives_the_text_column_even_if_its_checksum_took_that_in(tmp_path):
     cache = write_cache(tmp_path, [Part(20)], text=True)
     state, rest = interrupted(tmp_path)
-    released = state | {"checksums": [shards_checksum(cache, cache.companions[cache.snapshot.column("text")]["hash"])]}
+    released = state | {
+        "checksums": [shards_checksum(cache, cache.column_tables[cache.snapshot.column("text")]["hash"])]
+    }
     assert released != state
     for change in (lambda: add_field(tmp_path, range(20), extra=int), lambda: lc.drop(tmp_path, "text")):
         change()
