@@ -20,10 +20,6 @@ class Normalisation:
     scale: tuple[float, ...] = (1.0,)
     fold: int = 1
 
-    @classmethod
-    def from_json(cls, value: dict[str, Any]) -> Normalisation:
-        return cls(tuple(map(float, value["shift"])), tuple(map(float, value["scale"])), int(value["fold"]))
-
     def to_json(self) -> dict[str, Any]:
         return {"shift": list(self.shift), "scale": list(self.scale), "fold": self.fold}
 

@@ -44,7 +44,7 @@ def _from_format_1(header: dict[str, Any]) -> dict[str, Any]:
     return header | {
         "tensors": _tensors_of(header["recipe"], options),
         "buckets": {},
-        "subsets": [subset | {"source": _source_of(subset["group"], options)} for subset in header["subsets"]],
+        "subsets": [_upgraded_subset(subset, options) for subset in header["subsets"]],
         "columns": [text | {"name": "text", "kind": TEXT, "of": CAPTION, "options": {}}] if text else [],
         "fields": None,
     }
@@ -55,6 +55,12 @@ def _tensors_of(recipe: dict[str, Any], options: dict[str, Any]) -> dict[str, An
     has = {LATENT: True, LOGVAR: logvar, PAIR: pairs, PAIR_LOGVAR: pairs and logvar, MASK: options.get("masks")}
     variants = int(options.get("crops", 1)) * (2 if options.get("flip") else 1)
     return {"kinds": [kind for kind in has if has[kind]], "variants": variants}
+
+
+def _upgraded_subset(subset: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Add a subset's source. Format 1 also stored numbers as they were given, such as 2.0 or True."""
+    numbers = {name: int(subset[name]) for name in ("repeats", "resolution")}
+    return subset | numbers | {"validation": bool(subset["validation"]), "source": _source_of(subset["group"], options)}
 
 
 def _source_of(group: str, options: dict[str, Any]) -> str:

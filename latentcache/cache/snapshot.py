@@ -2,9 +2,10 @@
 
 import re
 import secrets
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from latentcache.cache import index, layout, legacy
@@ -25,6 +26,10 @@ _HASH = re.compile("[0-9a-f]{32}")
 _MAX_FOLD = 16
 _LATEST_DATE = 1e11  # in seconds; `datetime` fails on much later ones
 _NO_TABLE = TableFile("", 0, "")
+_HEADER_KEYS = (
+    *("number", "created", "lineage", "model", "recipe", "normalisation", "tensors", "buckets", "subsets"),
+    *("shards", "skipped", "columns", "fields", "options", "vae", "encoded_with"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Subset:
 
     name: str
     group: str
-    repeats: int
+    repeats: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)]
     resolution: int
     validation: bool = False
     labels: tuple[str, ...] = ()  # if its source has had several: today's label, then the earlier ones
@@ -68,7 +73,8 @@ class Snapshot:
     lineage: str = field(default_factory=lambda: secrets.token_hex(16))  # shared by a cache's snapshots and its copies
     kinds: tuple[str, ...] = ()  # of the tensors that each variant of a sample has
     variants: int = 0
-    frame_factor: int = 0  # the VAE's stride in time; 0 unless this is a cache of clips
+    # The VAE's stride in time; 0 unless this is a cache of clips.
+    frame_factor: Annotated[int, msgspec.Meta(ge=0, le=MAX_FRAMES)] = 0
     fields: FieldsFile | None = None
     columns: tuple[Column, ...] = ()
     buckets: dict[str, int] = field(default_factory=dict, compare=False)  # for other readers; `Cache.buckets` is ours
@@ -105,26 +111,10 @@ class Snapshot:
         """Return its header. One that was read keeps its bytes, so a copy has the same format and checksum."""
         if self._stored:
             return self._stored
-        return seal(
-            {
-                "number": self.number,
-                "created": self.created,
-                "lineage": self.lineage,
-                "model": self.model,
-                "recipe": self.recipe,
-                "normalisation": self.normalisation.to_json(),
-                "tensors": self.tensors,
-                "buckets": self.buckets,
-                "subsets": list(map(asdict, self.subsets)),
-                "shards": asdict(self.shards),
-                "skipped": asdict(self.skipped),
-                "columns": [column.to_json() for column in self.columns],
-                "fields": self.fields and self.fields.to_json(),
-                "options": self.options.to_json(),
-                "vae": self.vae,
-                "encoded_with": self.encoded_with,
-            }
-        )
+        header = {key: getattr(self, key) for key in _HEADER_KEYS}
+        header["columns"] = [column.to_json() for column in self.columns]
+        header["options"] = self.options.to_json()
+        return seal(msgspec.to_builtins(header))
 
 
 def regrouped(group: str, label: str, new_label: str) -> str:
@@ -167,50 +157,20 @@ def check_columns(columns: tuple[Column, ...]) -> None:
 
 def _parse(header: dict[str, Any]) -> Snapshot:
     """Build a snapshot from untrusted JSON. Raise one of `JSON_ERRORS` if it is not valid."""
-    normalisation = Normalisation.from_json(header["normalisation"])
+    values = header["tensors"] | {key: header[key] for key in _HEADER_KEYS}
+    values["created"] = min(max(0.0, header["created"]), _LATEST_DATE)
+    values["columns"] = list(map(Column.from_json, header["columns"]))
+    values["fields"] = header["fields"] and FieldsFile.from_json(header["fields"])
+    values["options"] = StoredOptions(header["options"])
+    snapshot = msgspec.convert(values, Snapshot)
+
+    normalisation, kinds = snapshot.normalisation, snapshot.kinds
     if not (1 <= normalisation.fold <= _MAX_FOLD and np.isfinite(normalisation.shift + normalisation.scale).all()):
         raise ValueError("normalisation")
-    kinds, variants = tuple(header["tensors"]["kinds"]), int(header["tensors"]["variants"])
-    if not (LATENT in kinds and set(kinds) <= set(KINDS) and 0 < len(kinds) * variants <= index.MAX_TENSORS):
+    if not (LATENT in kinds and set(kinds) <= set(KINDS) and 0 < len(kinds) * snapshot.variants <= index.MAX_TENSORS):
         raise ValueError("tensors")
-    frame_factor = int(header["tensors"].get("frame_factor", 0))
-    if not 0 <= frame_factor <= MAX_FRAMES:
-        raise ValueError("frame_factor")
-    columns = tuple(map(Column.from_json, header["columns"]))
-    check_columns(columns)
-    return Snapshot(
-        model=str(header["model"]),
-        recipe=dict(header["recipe"]),
-        normalisation=normalisation,
-        subsets=tuple(map(_parse_subset, header["subsets"])),
-        options=StoredOptions(dict(header["options"])),
-        vae=dict(header["vae"]),
-        encoded_with=dict(header["encoded_with"]),
-        lineage=str(header["lineage"]),
-        kinds=kinds,
-        variants=variants,
-        frame_factor=frame_factor,
-        fields=FieldsFile.from_json(header["fields"]) if header["fields"] else None,
-        columns=columns,
-        buckets=dict(header["buckets"]),
-        number=int(header["number"]),
-        created=min(max(0.0, float(header["created"])), _LATEST_DATE),
-        shards=_parse_table(header["shards"]),
-        skipped=_parse_table(header["skipped"]),
-    )
-
-
-def _parse_subset(value: dict[str, Any]) -> Subset:
-    repeats = int(value["repeats"])
-    if not 1 <= repeats <= MAX_REPEATS:
-        raise ValueError("repeats")
-    name, group, labels = str(value["name"]), str(value["group"]), tuple(map(str, value.get("labels", ())))
-    return Subset(
-        name, group, repeats, int(value["resolution"]), bool(value["validation"]), labels, str(value["source"])
-    )
-
-
-def _parse_table(value: dict[str, Any]) -> TableFile:
-    if not (layout.TABLE.fullmatch(value["name"]) and _HASH.fullmatch(value["hash"])):
-        raise ValueError("table name")
-    return TableFile(value["name"], max(0, int(value["rows"])), value["hash"])
+    for table in (snapshot.shards, snapshot.skipped):
+        if not (layout.TABLE.fullmatch(table.name) and _HASH.fullmatch(table.hash) and table.rows >= 0):
+            raise ValueError("a table's name, hash or rows")
+    check_columns(snapshot.columns)
+    return snapshot

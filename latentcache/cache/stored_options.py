@@ -1,14 +1,13 @@
 """A snapshot's `options`: how `encode` made it, and what the writing commands note for their next run."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from enum import StrEnum
-from typing import Any, TypedDict, TypeVar
+from typing import Annotated, Any, TypedDict
+
+import msgspec
 
 from latentcache.cache import legacy
 from latentcache.declarations import REMEMBERED
-
-T = TypeVar("T")
 
 
 class Origin(StrEnum):
@@ -27,7 +26,7 @@ class SourceName(TypedDict):
     location: str
     name: str
     key_label: str
-    labels: tuple[str, ...]
+    labels: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
 
 
 class MergeInput(TypedDict):
@@ -96,6 +95,13 @@ class StoredOptions(Mapping[str, object]):
     def without(self, *names: str) -> "StoredOptions":
         return StoredOptions({name: value for name, value in self.items() if name not in names})
 
+    def _typed(self, name: str, kind: object) -> Any:
+        """Return a value as this type, or None if it is absent or has another."""
+        try:
+            return msgspec.convert(self._values.get(name), kind)
+        except ValueError:
+            return None
+
     # The options of `encode`
 
     @property
@@ -109,21 +115,19 @@ class StoredOptions(Mapping[str, object]):
     @property
     def origins(self) -> dict[str, Origin] | None:
         """The origin of each option that is not a default, or None if the snapshot does not say."""
-        with suppress(KeyError, AttributeError, ValueError):
-            return {name: Origin(origin) for name, origin in self._values["origins"].items()}
-        return None
+        return self._typed("origins", dict[str, Origin])
 
     @property
     def model(self) -> str | None:
-        return _read(self, "model", str)
+        return self._typed("model", str)
 
     @property
     def checkpoint(self) -> str | None:
-        return _read(self, "checkpoint", str)
+        return self._typed("checkpoint", str)
 
     @property
     def vae(self) -> str | None:
-        return _read(self, "vae", str)
+        return self._typed("vae", str)
 
     @property
     def text_embeddings(self) -> bool:
@@ -131,11 +135,11 @@ class StoredOptions(Mapping[str, object]):
 
     @property
     def text_encoder(self) -> str | tuple[str, ...] | None:
-        return _read(self, "text_encoder", str) or tuple(_texts(self, "text_encoder")) or None
+        return self._typed("text_encoder", str | tuple[str, ...]) or None
 
     @property
     def frames(self) -> list[int] | None:
-        return [length for length in _list(self, "frames") if isinstance(length, int)] or None
+        return self._typed("frames", list[int]) or None
 
     @property
     def flip(self) -> bool:
@@ -143,36 +147,34 @@ class StoredOptions(Mapping[str, object]):
 
     @property
     def image_column(self) -> str | None:
-        return _read(self, "image_column", str)
+        return self._typed("image_column", str)
 
     # What `encode` found
 
     @property
     def latent_form(self) -> tuple[int, ...] | None:
         """A custom VAE's channels, its downscale factor, and the multiple that sides must be."""
-        return tuple(number for number in _list(self, "latent_form") if isinstance(number, int)) or None
+        return self._typed("latent_form", tuple[int, ...]) or None
 
     @property
     def classes(self) -> list[str]:
         """The names that `--labels folders` numbered, in the order of their labels."""
-        return _texts(self, "classes")
+        return self._typed("classes", list[str]) or []
 
     @property
     def bucket_lists(self) -> dict[str, Any]:
         """The JSON of the `Buckets` at each resolution."""
-        return _read(self, "bucket_lists", dict) or {}
+        return self._typed("bucket_lists", dict) or {}
 
     @property
     def sources(self) -> list[str]:
         """The location of each source, or the class of a `Source`."""
-        return _texts(self, "sources")
+        return self._typed("sources", list[str]) or []
 
     @property
     def source_names(self) -> list[SourceName] | None:
         """None in a snapshot of the first release, which recorded only `sources`."""
-        with suppress(KeyError, TypeError, ValueError):
-            return [_source_name(each) for each in self._values["source_names"]]
-        return None
+        return self._typed("source_names", list[SourceName])
 
     @property
     def forced(self) -> bool:
@@ -183,55 +185,8 @@ class StoredOptions(Mapping[str, object]):
 
     @property
     def merged(self) -> MergeRecord | None:
-        record = _read(self, "merged", dict)
-        if not record:
-            return None
-        return MergeRecord(
-            snapshot=_read(record, "snapshot", int) or 0,
-            caches=[_merge_input(each) for each in _list(record, "caches") if isinstance(each, dict)],
-            where=_read(record, "where", str),
-            without=_texts(record, "without"),
-            filtered=bool(record.get("filtered")),
-            unlike=_texts(record, "unlike"),
-        )
+        return self._typed("merged", MergeRecord)
 
     @property
     def published(self) -> PublishRecord | None:
-        record = _read(self, "published", dict)
-        if not record:
-            return None
-        return PublishRecord(
-            snapshot=_read(record, "snapshot", int) or 0,
-            of=_read(record, "of", str) or "",
-            fields=_texts(record, "fields"),
-        )
-
-
-def _source_name(value: dict[str, Any]) -> SourceName:
-    label, *earlier_labels = map(str, value["labels"])
-    return SourceName(
-        location=str(value["location"]),
-        name=str(value["name"]),
-        key_label=str(value["key_label"]),
-        labels=(label, *earlier_labels),
-    )
-
-
-def _merge_input(value: dict[str, Any]) -> MergeInput:
-    label, lineage, checksum = (_read(value, name, str) or "" for name in ("label", "lineage", "checksum"))
-    return MergeInput(label=label, lineage=lineage, checksum=checksum)
-
-
-def _read(values: Mapping[str, object], name: str, kind: type[T]) -> T | None:
-    value = values.get(name)
-    return value if isinstance(value, kind) else None
-
-
-def _list(values: Mapping[str, object], name: str) -> list[object]:
-    """Options that have not been through JSON yet hold tuples."""
-    value = values.get(name)
-    return list(value) if isinstance(value, list | tuple) else []
-
-
-def _texts(values: Mapping[str, object], name: str) -> list[str]:
-    return list(map(str, _list(values, name)))
+        return self._typed("published", PublishRecord)

@@ -6,10 +6,12 @@ also belong to different families, such as SD and SDXL, or SD3 and FLUX.1, whose
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from math import dist, hypot, isclose
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from latentcache.hashing import digest, digest_json
 from latentcache.models.families import FAMILIES, Family
@@ -57,18 +59,10 @@ class VaeIdentity:
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> VaeIdentity:
-        return cls(
-            str(value["weights"]),
-            dict(value["config"]),
-            tuple(map(str, value["rounded"])),
-            Normalisation.from_json(value["normalisation"]),
-            bool(value["has_posterior"]),
-            LatentForm(*value["form"]) if "form" in value else None,
-            tuple(map(float, value.get("response", ()))),
-        )
+        return msgspec.convert(value, cls)
 
     def to_json(self) -> dict[str, Any]:
-        values = vars(self) | {"rounded": list(self.rounded), "normalisation": self.normalisation.to_json()}
+        values = asdict(self) | {"rounded": list(self.rounded), "normalisation": self.normalisation.to_json()}
         optional = {name: values.pop(name) for name in ("form", "response")}
         return values | {name: list(value) for name, value in optional.items() if value}
 
