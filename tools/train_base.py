@@ -18,7 +18,7 @@ from latentcache.models.text import TextSetup, identify_text
 from latentcache.models.text.loading import holds_encoders
 from latentcache.models.vae.loading import holds_vae
 from latentcache.models.weights import is_quantised, read_tensors, variant_of
-from latentcache.pipeline.text_recipe import Held, reproduces
+from latentcache.pipeline.text_encoders import Held, reproduces
 
 
 class Base:

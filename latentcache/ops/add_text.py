@@ -20,14 +20,13 @@ from latentcache.models.text import ALONE, TextSetup
 from latentcache.models.text.loading import is_alone
 from latentcache.models.text.setup import TextFamily
 from latentcache.options import MODULE, Options, absolute_places, is_object
-from latentcache.pipeline.columns import ColumnWriter, FieldTexts, read_keys
-from latentcache.pipeline.gaps import textless_gaps
+from latentcache.pipeline.column_writer import ColumnWriter, read_keys, textless_gaps
 from latentcache.pipeline.publishing import same_columns
 from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.resolve import default_text_encoders
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.text_recipe import TextRecipe, held_in, recipe_for
-from latentcache.pipeline.write.captions import caption_maker
+from latentcache.pipeline.text import FieldTexts, embedding_pass
+from latentcache.pipeline.text_encoders import TextRecipe, held_in, recipe_for
 from latentcache.signals import interrupt_on_signals, stop_on_signals
 from latentcache.storage import Location
 
@@ -155,7 +154,7 @@ def _drive(
         all_texts = [FieldTexts(header, cache.fields, strict=header.of in request.fields) for header in headers]
         for texts in all_texts:
             column = writer.text_column(texts, keys, shards)
-            writer.embed(column, caption_maker(lambda: recipe.embedder), summary)
+            writer.embed(column, embedding_pass(lambda: recipe.embedder), summary)
             summary.gaps += textless_gaps(column, cache.fields)
         if not same_columns(writer.with_columns_of(cache), cache.column_tables):
             executors.check_stop()

@@ -18,7 +18,7 @@ from latentcache.executors import Executors
 from latentcache.hashing import NO_ID, IdLookup
 from latentcache.pipeline.plan.columns import C, Kept, Plan, TensorColumn
 from latentcache.pipeline.samples import Failure
-from latentcache.pipeline.write.making import Maker, Outcome
+from latentcache.pipeline.worker import ModelPass, Outcome
 from latentcache.pipeline.write.pack import CheckTask, PackTask
 from latentcache.progress import progress_bar
 
@@ -34,7 +34,7 @@ class Build(Generic[C]):
     """
 
     def __init__(
-        self, column: C, maker: Maker | None, executors: Executors, riders: Sequence[TensorColumn] = ()
+        self, column: C, maker: ModelPass | None, executors: Executors, riders: Sequence[TensorColumn] = ()
     ) -> None:
         self._column, self._maker, self._executors, self._riders = column, maker, executors, riders
         self._job, self._donors = column.job, column.donors
@@ -63,7 +63,7 @@ class Build(Generic[C]):
                 if not built and not checks:
                     return kept
                 self._packed = {shard.donor.shard.tar for shard in kept} | self._pack(checks, built)
-            elif self._maker and self._maker.is_at_hand():
+            elif self._maker and self._maker.is_available():
                 self._make(self._maker, plans)
             else:
                 loose = self.plan.loose
@@ -118,7 +118,7 @@ class Build(Generic[C]):
                 return
             before = after
 
-    def _make(self, maker: Maker, plans: list[Plan]) -> None:
+    def _make(self, maker: ModelPass, plans: list[Plan]) -> None:
         count = len(reduce(np.union1d, [plan.makers for plan in plans]))
         executor = self._executors.for_models(images=count if maker.reads_images else 0)
         for plan in plans:

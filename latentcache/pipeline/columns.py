@@ -1,208 +1,104 @@
-"""Keep the text and feature columns in step with the latents, for `encode`, `add-text` and `add-table`."""
+"""Columns that lie beside the latents: each latent shard has a column shard with the same keys in the same order.
 
-from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import TypeVar
+Such a column needs only its rows' keys and ids, so it is planned alike from a source and from a cache alone.
+"""
+
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.cache import Cache, Column
-from latentcache.cache.column import ALTERNATIVES, CAPTION, FEATURE, source_caption
-from latentcache.cache.fields.store import Fields
-from latentcache.cache.reader import read_rows
-from latentcache.declarations import RunOptions
-from latentcache.errors import UsageError
-from latentcache.executors import ExecutorOptions, Executors
+from latentcache.cache import Column, Sample, Shard, tables
 from latentcache.executors.tasks import Job
-from latentcache.options import MODULE, Options
-from latentcache.pipeline.build import Build
-from latentcache.pipeline.gaps import column_gaps, embedding_gaps, textless_gaps
-from latentcache.pipeline.plan.columns import Plan
-from latentcache.pipeline.plan.companions import ExtraColumn
+from latentcache.grouping import split_by
+from latentcache.hashing import NO_ID, digest, digest_rows
+from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColumn
 from latentcache.pipeline.plan.donors import Donors
-from latentcache.pipeline.plan.features import FeatureColumn
-from latentcache.pipeline.plan.latents import LatentColumn
 from latentcache.pipeline.plan.listed import Listed
-from latentcache.pipeline.plan.text import SourceTexts, TextColumn, Texts
-from latentcache.pipeline.samples import SampleTable
-from latentcache.pipeline.summary import Gap, Summary
-from latentcache.pipeline.text_recipe import TextColumns
-from latentcache.pipeline.write.feed import FROM_PIXELS
-from latentcache.pipeline.write.making import Maker
-from latentcache.storage import Storage
 
-C = TypeVar("C", bound=ExtraColumn)
-
-_REMOTE_READERS = 16
+_WINDOW_BYTES = 32 << 20  # a column shard's row is worth a read of its own
 
 
-class ColumnWriter:
-    """Writes the shards of one column after another, and collects their tables for the next snapshot."""
+class ColumnRow(NamedTuple):
+    key: bytes
+    id: bytes
+    tensor_ids: bytes
+    texts: Sequence[str | None] = (None,)  # of a text column: what each slot embeds
 
-    def __init__(self, job: Job, executors: Executors, previous: Cache | None, reuse: Sequence[Storage] = ()) -> None:
-        self._job, self._executors, self._storages = job, executors, [job.storage, *reuse]
-        self.listed = Listed(previous)
-        self.tables: dict[Column, np.ndarray] = {}  # of the columns that are complete, as `publish` takes them
-        self._donors: dict[bytes, Donors] = {}
-        self._builds: list[Build] = []
-
-    def donors(self, header: Column) -> Donors:
-        """Return the shards that a column can reuse. Columns of one recipe share them."""
-        recipe_id = header.recipe_id
-        if recipe_id not in self._donors:
-            self._donors[recipe_id] = Donors(self._storages, header.folder, recipe_id, self.listed.by_recipe[recipe_id])
-        return self._donors[recipe_id]
-
-    def text_column(self, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]) -> TextColumn:
-        return TextColumn(self._job, self.listed, self.donors(texts.header), texts, keys, shards)
-
-    def write(self, column: C, maker: Maker | None) -> Build[C]:
-        """Write all of a column's shards. Without a maker, a value that cannot be reused is left out."""
-        build = Build(column, maker, self._executors)
-        header, table = column.listing([kept.donor.shard for kept in build.complete()])
-        self.tables[header] = table
-        self._builds.append(build)
-        return build
-
-    def embed(self, column: TextColumn, maker: Maker | None, summary: Summary) -> None:
-        """Write a text column, and count in the summary the texts that went through the encoders."""
-        build = self.write(column, maker)
-        summary.captions_encoded += column.count_made(*build.made(column))
-        summary.captions_truncated += build.outcome.truncated
-
-    def with_columns_of(self, cache: Cache) -> dict[Column, np.ndarray]:
-        """Return a cache's columns, with those that were written here in place of their namesakes."""
-        both = [*cache.column_tables.items(), *self.tables.items()]
-        by_name = {(column.name, column.of): (column, table) for column, table in both}
-        return dict(by_name.values())
-
-    def retire(self) -> None:
-        """Delete the spare shards after publishing. One that a column no longer needs may be listed by another."""
-        listed = {kept.donor.shard.tar for build in self._builds for kept in build.plan.kept}
-        for build in self._builds:
-            build.retire(spare=listed)
+    def sample(self, tensors: bytes) -> Sample:
+        description: dict[str, object] = {"texts": self.texts} if len(self.texts) > 1 else {}
+        return Sample.build(self.key, self.id, self.tensor_ids, tensors, description, self.texts[0] or "")
 
 
-class ColumnUpdate:
-    """Brings every feature and text column of an `encode` in step with its latents."""
+class ExtraColumn(TensorColumn):
+    """A slot without a value has a zero id."""
 
     def __init__(
-        self, job: Job, table: SampleTable, writer: ColumnWriter, texts: TextColumns, summary: Summary
+        self, job: Job, listed: Listed, donors: Donors, tensor_ids: np.ndarray, keys: np.ndarray, header: Column
     ) -> None:
-        self._table, self.writer, self._texts, self._summary = table, writer, texts, summary
-        self._features = []
-        for feature in job.features:
-            header = Column(feature.name, FEATURE, feature.recipe, options=feature.options)
-            self._features.append(FeatureColumn(job, table, feature, writer.listed, writer.donors(header), header))
-        # These are computed from the same decoded images as the latents.
-        self.same_pass = [column for column in self._features if column.feature.model is not None]
+        super().__init__(job, listed, donors, tensor_ids)
+        self.keys, self.header = keys, header
+        self.lacks = (tensor_ids == NO_ID).any(axis=1)  # whether each row is without a value that it should have
+        self.shards: list[np.ndarray] = []
+        self._shard_of = np.zeros(len(keys), np.int64)
 
-    def count(self, latents: Build[LatentColumn]) -> None:
-        """Count what a real run would make. Other fields than the caption are known only once the shards are."""
-        for feature, plan in zip(self.same_pass, latents.riders_plans(), strict=True):
-            self._summary.features_encoded[feature.header.name] = len(plan.makers)
-        headers = {header.recipe_id: header for header in self._texts.headers if header.of == CAPTION}
-        for header in headers.values():
-            kept, built = latents.plan.pack()
-            shards = [shard.samples for shard in kept] + built
-            texts = SourceTexts(header, self._table, shards)
-            column = self.writer.text_column(texts, self._table.samples["key"], shards)
-            column.donors.refresh()
-            plan = Plan(column, *column.keep(()))
-            self._summary.captions_encoded += column.count_made(plan.makers, plan.made)
+    def cut(self, shards: list[np.ndarray]) -> None:
+        """Give the rows of each latent shard, in its order."""
+        self.shards = shards
+        for position, samples in enumerate(shards):
+            self._shard_of[samples] = position
 
-    def write(self, latents: Build[LatentColumn], shards: list[np.ndarray], fields: Fields) -> dict[Column, np.ndarray]:
-        """Write every column of the next snapshot, given the samples of its shards and its fields; return them."""
-        for column in self._features:
-            self._write_feature(column, latents, shards, fields)
-        for header in self._texts.headers:
-            self._write_text(header, shards, fields)
-        return self.writer.tables
+    def slots_in(self, position: int) -> int:
+        """How many each row of this column shard has."""
+        return self.tensor_ids.shape[1]
 
-    def _write_feature(
-        self, column: FeatureColumn, latents: Build[LatentColumn], shards: list[np.ndarray], fields: Fields
-    ) -> None:
-        column.cut(shards)
-        build = self.writer.write(column, None if column.feature.model is None else FROM_PIXELS)
-        made = np.union1d(latents.made(column)[0], build.made(column)[0])
-        self._summary.features_encoded[column.header.name] = len(made)
-        self._summary.gaps += column_gaps(column, fields, column.feature.reason, column.feature.remedy)
+    def do_without(self, samples: np.ndarray, slots: np.ndarray) -> None:
+        self.tensor_ids[samples] = np.where(slots, NO_ID, self.tensor_ids[samples])
+        self.lacks[samples] |= slots.any(axis=1)
 
-    def _write_text(self, header: Column, shards: list[np.ndarray], fields: Fields) -> None:
-        table, summary = self._table, self._summary
-        texts = SourceTexts(header, table, shards) if header.of == CAPTION else FieldTexts(header, fields)
-        column = self.writer.text_column(texts, table.samples["key"], shards)
-        self.writer.embed(column, self._texts.maker(header), summary)
-        if column.lacks.any():
-            summary.gaps += embedding_gaps(column, fields, self._texts.why_unavailable(header), needs_encoder=True)
-        summary.gaps += textless_gaps(column, fields)
+    def keep(self, packed: Container[str]) -> tuple[list[Kept], np.ndarray]:
+        listed_last = sorted(self.listable(), key=lambda donor: donor.shard.tar in self.listed.tars)
+        by_rows = {digest(donor.rows["id"].tobytes()): donor for donor in listed_last}
+        kept, unmatched = [], []
+        for samples in self.shards:
+            ids = digest_rows(b"", self.keys[samples], self.stored_ids(samples))
+            if donor := by_rows.get(digest(ids.tobytes())):
+                kept.append(Kept(donor, samples))
+            else:
+                unmatched.append(samples)
+        return kept, np.concatenate(unmatched) if unmatched else np.zeros(0, np.int64)
 
+    def pack(self, kept: list[Kept], loose: np.ndarray) -> Packing:
+        return Packing(kept, [loose[chosen] for chosen in self.by_shard(loose)])
 
-def without_stale_embeddings(
-    cache: Cache, generation: int, fields: Fields, changed: Collection[str]
-) -> tuple[dict[Column, np.ndarray], list[Gap]]:
-    """Return every column of a snapshot whose `changed` fields are now as in `fields`, and the gaps that this leaves.
+    def by_shard(self, samples: np.ndarray) -> list[np.ndarray]:
+        """For each column shard that has some of these rows, their positions among them."""
+        return [chosen for _, chosen in split_by(self._shard_of[samples], np.arange(len(samples)))]
 
-    No model runs: a text that was never embedded is left without a value. The other embeddings are copied to new
-    shards, so that `gc` cannot take them before `add-text` runs.
-    """
-    headers = [column for column in cache.snapshot.columns if column.of in changed]
-    if not headers:
-        return dict(cache.column_tables), []
-    job = Job((), Options(), cache.storage, generation, RunOptions(progress=False))
-    gaps = []
-    with Executors(ExecutorOptions("inline")) as executors:
-        writer = ColumnWriter(job, executors.serving(job), cache)
-        keys, shards = read_keys(cache)
-        for header in headers:
-            column = writer.text_column(FieldTexts(header, fields, strict=True), keys, shards)
-            writer.write(column, None)
-            was_object = header.options.get("text_encoder") == MODULE
-            gaps += embedding_gaps(column, fields, "the text is new", needs_encoder=was_object)
-    return writer.with_columns_of(cache), gaps
+    def stored_ids(self, samples: np.ndarray) -> np.ndarray:
+        return self.tensor_ids[samples, : self.slots_in(self._shard_of[samples[0]])]
 
+    def specs(self, samples: np.ndarray, made: np.ndarray | None = None) -> list[ColumnRow]:
+        """Those of rows in one column shard. Slots that are not `made` lose their ids."""
+        keys, tensor_ids = self.keys[samples], self.stored_ids(samples)
+        if made is not None:
+            tensor_ids[~made[:, : tensor_ids.shape[1]]] = NO_ID
+        ids = digest_rows(b"", keys, tensor_ids)
+        return list(map(ColumnRow, keys.tolist(), ids.tolist(), map(np.ndarray.tobytes, tensor_ids)))
 
-def read_keys(cache: Cache) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return every sample's key, and each shard's positions among them, from the indexes alone."""
+    def target(self, samples: np.ndarray) -> Target:
+        return Target(self.header.folder, self.header.recipe_id, window_bytes=_WINDOW_BYTES)
 
-    def keys_of(position: int) -> np.ndarray:
-        return read_rows(cache.storage, cache.shard(position))["key"].copy()
+    def size(self, samples: np.ndarray) -> int:
+        return len(samples) * max((donor.shard.size // donor.shard.count for donor in self.donors.all[:8]), default=0)
 
-    with ThreadPoolExecutor(_REMOTE_READERS if cache.storage.remote else 1) as pool:
-        keys = np.concatenate(list(pool.map(keys_of, range(len(cache.shards)))))
-    ends = np.cumsum(cache.shards["count"], dtype=np.int64)
-    return keys, np.split(np.arange(len(keys)), ends[:-1])
+    def through_model(self, makers: np.ndarray, made: np.ndarray) -> np.ndarray:
+        return makers
 
-
-class FieldTexts(Texts):
-    """The texts of a stored field. Unless `strict`, a field that has gone, or no longer holds text, offers none."""
-
-    def __init__(self, header: Column, fields: Fields, strict: bool = False) -> None:
-        super().__init__(header)
-        self._fields, self._name, self._strict = fields, str(header.of), strict
-        has_lists = self._name == CAPTION and ALTERNATIVES in fields.from_source
-        names = [self._name, ALTERNATIVES] if has_lists else [self._name]
-        self._page = lru_cache(1)(lambda number: fields.read(fields.pages[number], names))
-
-    def group(self, position: int) -> int:
-        return int(self._fields.places[position, 0])
-
-    def values(self, position: int) -> Sequence[object]:
-        page, first = self._fields.places[position].tolist()
-        count = int(self._fields.shards["count"][position])
-        if self._name not in self._fields.names:
-            return [None] * count
-        values, *lists = (column.to_pylist() for column in self._page(page).slice(first, count).columns)
-        if lists:
-            values = list(map(source_caption, values, *lists))
-        if self._strict and (wrong := [value for value in values if not _is_text(value)]):
-            raise UsageError(
-                f"The column {self.header.name} cannot embed the field {self._name}, which holds {wrong[0]!r:.40}. "
-                "It needs text, or lists of text."
-            )
-        return values
-
-
-def _is_text(value: object) -> bool:
-    return all(isinstance(each, str | None) for each in (value if isinstance(value, list) else [value]))
+    def listing(self, column_tables: list[Shard]) -> tuple[Column, np.ndarray]:
+        """What a snapshot holds of this column, given the column shard of each of its shards."""
+        rows = [
+            tables.column_shard_row(column_shard, len(samples), int(self.lacks[samples].sum()))
+            for samples, column_shard in zip(self.shards, column_tables, strict=True)
+        ]
+        return self.header, np.array(rows, tables.COLUMN_SHARDS)

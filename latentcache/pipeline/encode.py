@@ -20,13 +20,13 @@ from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
 from latentcache.ops.merging.record import what_encode_undoes
 from latentcache.options import MODULE, is_object
-from latentcache.pipeline.plan.features import choose_features, with_image_encoder
+from latentcache.pipeline.features import choose_features, with_image_encoder
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
 from latentcache.pipeline.resolve import resolve_options
 from latentcache.pipeline.run import Driver
 from latentcache.pipeline.source_list import SourceList
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.text_recipe import TextColumns
+from latentcache.pipeline.text_encoders import TextColumns
 from latentcache.signals import interrupt_on_signals
 from latentcache.sources import Source, open_sources
 from latentcache.storage import Location, Storage, is_remote, open_storage

@@ -24,8 +24,8 @@ from latentcache.phrases import counted
 from latentcache.pipeline import guards, whole_dataset
 from latentcache.pipeline.build import Build
 from latentcache.pipeline.catalogue import Catalogue
-from latentcache.pipeline.columns import ColumnUpdate, ColumnWriter
-from latentcache.pipeline.gaps import field_gaps
+from latentcache.pipeline.column_writer import ColumnUpdate, ColumnWriter, field_gaps
+from latentcache.pipeline.image_pass import IMAGE_PASS
 from latentcache.pipeline.plan.columns import Kept, Plan
 from latentcache.pipeline.plan.latents import LatentColumn
 from latentcache.pipeline.publishing import Publication, in_order
@@ -34,8 +34,7 @@ from latentcache.pipeline.scan import scan
 from latentcache.pipeline.scan_cache import ScanCache
 from latentcache.pipeline.source_list import SourceList
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.text_recipe import TextColumns
-from latentcache.pipeline.write.feed import FROM_PIXELS
+from latentcache.pipeline.text_encoders import TextColumns
 from latentcache.signals import stop_on_signals
 from latentcache.storage import Storage
 
@@ -77,7 +76,7 @@ class Driver:
         columns = ColumnUpdate(job, table, writer, texts, summary)
         accompanied = writer.listed.accompanied(texts.own) if texts.own else ()
         column = LatentColumn(job, table, writer.listed, reuse, accompanied)
-        latents = Build(column, FROM_PIXELS, self._executors, columns.same_pass)
+        latents = Build(column, IMAGE_PASS, self._executors, columns.same_pass)
         self._announce(latents.plan)
         if not run.dry_run:
             self._write(replace(snapshot, options=self._stored_options(catalogue, buckets)), latents, columns)

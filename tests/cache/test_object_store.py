@@ -24,7 +24,7 @@ def place(request, tmp_path):
 
 
 def test_tars_in_one_bucket_encode_into_another_across_a_restart(minio, tmp_path, monkeypatch):  # noqa: F811
-    from latentcache.pipeline.write.open_shards import OpenShards
+    from latentcache.pipeline.worker import OpenShards
 
     source, cache = open_storage(minio.bucket()), f"{minio.bucket()}/cache"
     (tars := tmp_path / "tars").mkdir()

@@ -16,9 +16,8 @@ from latentcache.executors import choice, tasks
 from latentcache.executors.processes import ProcessLink
 from latentcache.executors.tasks import Worker
 from latentcache.options import Options
-from latentcache.pipeline import scan
-from latentcache.pipeline.write import making
-from latentcache.pipeline.write.encoding import PixelMaking
+from latentcache.pipeline import scan, worker
+from latentcache.pipeline.crop_encoder import CropEncoder
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
 from tests.minio import free_port
@@ -49,13 +48,15 @@ def test_a_file_that_always_kills_is_isolated(tmp_path, during):
 
 
 def test_one_archive_is_shared_among_the_workers(folder, tmp_path, monkeypatch):
-    from latentcache.pipeline.write import feed
+    from latentcache.pipeline import image_pass
 
     with tarfile.open(archive := tmp_path / "photos.tar", "w") as tar:
         for path in sorted(folder.iterdir()):
             tar.add(path, path.name)
-    sizes, cut = [], feed.request_runs
-    monkeypatch.setattr(feed, "request_runs", lambda plan, _: (sizes.append(len(run)) or run for run in cut(plan, 4)))
+    sizes, cut = [], image_pass.request_runs
+    monkeypatch.setattr(
+        image_pass, "request_runs", lambda plan, _: (sizes.append(len(run)) or run for run in cut(plan, 4))
+    )
     assert encode(archive, tmp_path / "cache").encoded == 40
     assert sizes == [10] * 4
 
@@ -284,9 +285,9 @@ def test_every_thread_of_a_worker_is_given_its_device(folder, tmp_path, monkeypa
 def test_a_worker_on_the_last_gpu_leaves_the_callers_device_alone(folder, tmp_path, monkeypatch):
     import torch
 
-    last, seen, prepared = torch.cuda.device_count() - 1, set(), PixelMaking.prepared
+    last, seen, prepared = torch.cuda.device_count() - 1, set(), CropEncoder.count_seconds
     monkeypatch.setattr(
-        PixelMaking, "prepared", lambda *arguments: seen.add(torch.cuda.current_device()) or prepared(*arguments)
+        CropEncoder, "count_seconds", lambda *arguments: seen.add(torch.cuda.current_device()) or prepared(*arguments)
     )
     encode(folder, tmp_path / "cache", device=f"cuda:{last}", resize_on="device")
     assert seen == {last} and torch.cuda.current_device() == 0
@@ -302,14 +303,14 @@ def test_the_callers_openmp_team_does_not_idle_beside_the_encoders(folder, tmp_p
         pytest.skip("this torch's OpenMP cannot end a team")
     program = f"""
 import os, torch
-from latentcache.pipeline.write.encoding import PixelMaking
+from latentcache.pipeline.crop_encoder import CropEncoder
 from tests.caches import encode
 threads = lambda: set(os.listdir("/proc/self/task"))
 torch.set_num_threads(3)
 before = threads()
 torch.ones(10**6).sum()
-team, seen, close = threads() - before, [], PixelMaking.close
-PixelMaking.close = lambda self: seen.append(threads()) or close(self)
+team, seen, close = threads() - before, [], CropEncoder.close
+CropEncoder.close = lambda self: seen.append(threads()) or close(self)
 encode({str(folder)!r}, {str(tmp_path / "cache")!r}, device="cpu")
 print(len(team), len(team & seen[0]), int(torch.ones(10**6).sum()), torch.get_num_threads())
 """
@@ -326,6 +327,6 @@ def test_open_shards_are_saved_though_the_device_cannot_be_freed(folder, tmp_pat
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="illegal memory"):
-        patch.setattr(making, "free_device", broken)
+        patch.setattr(worker, "free_device", broken)
         encode(folder, tmp_path / "cache")
     assert encode(folder, tmp_path / "cache").encoded == 0

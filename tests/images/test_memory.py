@@ -15,8 +15,7 @@ from PIL import Image
 
 import latentcache as lc
 from latentcache.media.images.decoding import MemoryBudget
-from latentcache.pipeline import scan
-from latentcache.pipeline.write import feed, preparing
+from latentcache.pipeline import crops, image_pass, scan
 from latentcache.sources import sidecars
 from latentcache.sources.tables import columns
 from latentcache.storage import inputs
@@ -55,9 +54,9 @@ def test_large_images_take_turns(tmp_path):
         (tmp_path / f"large/{number}.png").write_bytes(data + bytes([number]))
     program = f"""
 import re
-from latentcache.pipeline.write import encoding
+from latentcache.pipeline import crop_encoder
 from tests.caches import encode
-encoding._DECODING_BYTES, encoding._DECODING_BYTES_PER_CORE = 200 << 20, 0
+crop_encoder._DECODING_BYTES, crop_encoder._DECODING_BYTES_PER_CORE = 200 << 20, 0
 for name in ("small", "large"):
     print(encode(f"{tmp_path}/{{name}}", f"{tmp_path}/{{name}}.cache", threads=4, device="cpu").encoded)
     print(int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10)
@@ -120,10 +119,16 @@ def test_small_images_in_large_files_are_not_all_held_at_once(tmp_path, monkeypa
         path.write_bytes(path.read_bytes() + bytes(100_000))
     (source / "005.png").write_bytes((source / "005.png").read_bytes()[:500] + bytes(100_000))
     source = shutil.make_archive(tmp_path / "all", "tar", source) if archived else source
-    expected, held, decode = fresh(source, threads=8), [], preparing._decode  # with many threads, each image is alone
-    for module in (preparing, feed):
+    expected, held, decode = (
+        fresh(source, threads=8),
+        [],
+        crops._decode_stills,
+    )  # with many threads, each image is alone
+    for module in (crops, image_pass):
         monkeypatch.setattr(module, "GROUP_BYTES", 250_000)
-    monkeypatch.setattr(preparing, "_decode", lambda inputs, *rest: held.append(len(inputs)) or decode(inputs, *rest))
+    monkeypatch.setattr(
+        crops, "_decode_stills", lambda inputs, *rest: held.append(len(inputs)) or decode(inputs, *rest)
+    )
     assert [skip.path for skip in encode(source, tmp_path / "cache", threads=1).skipped] == ["005.png"]
     assert held == [3] * 8
     assert_same(contents(tmp_path / "cache"), expected)

@@ -19,7 +19,7 @@ from latentcache.errors import BadInputError
 from latentcache.media import video
 from latentcache.models.vae_encoder import Encoder
 from latentcache.ops.copy import copy
-from latentcache.pipeline.write import encoding
+from latentcache.pipeline import crop_encoder
 from latentcache.storage import open_storage
 from tests.caches import (
     SMALL_FLAGS,
@@ -288,13 +288,13 @@ def test_a_video_that_fails_midway_leaves_no_clip_and_is_tried_again_for_other_c
 
 
 def test_a_video_that_changes_after_the_scan_is_not_stored_under_its_old_hash(source, cache, monkeypatch):
-    start = encoding.PixelMaking.__init__
+    start = crop_encoder.CropEncoder.__init__
 
     def change_first(*arguments):
         write_video(source / "long.mkv", 30, first=7)
         start(*arguments)
 
-    monkeypatch.setattr(encoding.PixelMaking, "__init__", change_first)
+    monkeypatch.setattr(crop_encoder.CropEncoder, "__init__", change_first)
     assert "changed" in reasons(encode(source, cache, frames=FRAMES))["long.mkv"]
 
 
@@ -310,7 +310,7 @@ def test_a_run_that_fails_goes_on_from_its_last_clip(source, cache, monkeypatch)
     options = {"frames": 2, "clips": "chunk"}
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="device is lost"):
         patch.setattr(Encoder, "submit", failing)
-        patch.setattr(encoding, "_QUEUED_CLIP_BYTES", 1)
+        patch.setattr(crop_encoder, "_QUEUED_CLIP_BYTES", 1)
         encode(source, cache, checkpoint_seconds=0, **options)
     assert encode(source, cache, **options).reused >= 3
     assert_fresh(source, cache, **options)
@@ -328,7 +328,7 @@ def test_waiting_clips_stay_within_their_bytes(tmp_path, cache, monkeypatch):
     write_video(tmp_path / "source/long.mkv", 60)
     monkeypatch.setattr(video, "read_clips", watched)
     monkeypatch.setattr(Encoder, "submit", lambda *arguments: threading.Event().wait(0.02) or submit(*arguments))
-    monkeypatch.setattr(encoding, "_QUEUED_CLIP_BYTES", 4 * 64 * 64 * 5)
+    monkeypatch.setattr(crop_encoder, "_QUEUED_CLIP_BYTES", 4 * 64 * 64 * 5)
     encode(tmp_path / "source", cache, frames=5, clips="chunk")
     assert len(most) == 12 and max(most) == 2
 

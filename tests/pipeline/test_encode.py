@@ -180,7 +180,7 @@ def test_several_sources_are_subsets(tmp_path):
 
 
 def test_bad_files_are_listed_and_decoded_only_once(tmp_path, monkeypatch):
-    from latentcache.pipeline.write import preparing
+    from latentcache.pipeline import crops
 
     source, cache = make_folder(tmp_path / "photos", 3), tmp_path / "cache"
     noise(200, 200).save(source / "cut.jpg")
@@ -195,7 +195,7 @@ def test_bad_files_are_listed_and_decoded_only_once(tmp_path, monkeypatch):
     assert list(lc.open(cache).skipped()) == first.skipped
     assert (first.samples, first.encoded, len({skip.reason for skip in first.skipped})) == (3, 3, 3)
     with monkeypatch.context() as patch:
-        patch.delattr(preparing, "Decoding")
+        patch.delattr(crops, "Decoding")
         again = encode(source, cache)
     assert again.skipped == first.skipped and not again.published
     (source / "cut.jpg").write_bytes(whole)

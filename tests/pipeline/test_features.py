@@ -18,7 +18,8 @@ from typer.testing import CliRunner
 
 import latentcache as lc
 from latentcache.cli import app
-from latentcache.pipeline.write import equipment, pack, preparing
+from latentcache.pipeline import crop_encoder, crops
+from latentcache.pipeline.write import pack
 from tests.caches import SMALL, SMALL_FLAGS, contents, encode, faults, files, flip_bit
 from tests.models.features.tiny import Reference, save_vision_model
 from tests.models.oracle import downloaded
@@ -61,8 +62,8 @@ def cache(tmp_path):
 @pytest.fixture
 def decodes(monkeypatch):
     """Calling it gives the number of files decoded since the last call."""
-    calls, decoding = [], preparing.Decoding
-    monkeypatch.setattr(preparing, "Decoding", lambda *a, **k: calls.append(1) or decoding(*a, **k))
+    calls, decoding = [], crops.Decoding
+    monkeypatch.setattr(crops, "Decoding", lambda *a, **k: calls.append(1) or decoding(*a, **k))
     return lambda: (len(calls), calls.clear())[0]
 
 
@@ -137,7 +138,7 @@ def test_features_are_of_the_image_and_not_of_its_pair_or_mask(tmp_path, source,
 def test_adding_features_loads_no_vae_and_rewrites_no_latent(source, cache, seen, decodes, monkeypatch):
     encode(source, cache, flip=True)
     latents, _ = files(cache / "shards"), decodes()
-    monkeypatch.delattr(equipment, "load_vae")
+    monkeypatch.delattr(crop_encoder, "load_vae")
     planned = encode(source, cache, features=seen.named("a", "b"), dry_run=True)
     summary = encode(source, cache, features=seen.named("a", "b"))
     assert planned.features_encoded == summary.features_encoded == {"a": 6, "b": 6}
@@ -149,7 +150,7 @@ def test_adding_features_loads_no_vae_and_rewrites_no_latent(source, cache, seen
 def test_a_first_release_cache_takes_a_feature(tmp_path, monkeypatch, seen):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/cache/format1", tmp_path / "frozen"))
     latents = files("cache/shards")
-    monkeypatch.delattr(equipment, "load_vae")
+    monkeypatch.delattr(crop_encoder, "load_vae")
     lc.encode("photos", "cache", features=seen.named(), progress=False)
     assert files("cache/shards") == latents
     assert_true_pixels(tmp_path / "frozen/photos", "cache")
@@ -355,9 +356,13 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
 
 def test_a_file_that_changes_while_a_feature_is_added_keeps_its_latent(source, cache, seen, monkeypatch):
     encode(source, cache)
-    latents, original, start = files(cache / "shards"), (source / "002.png").read_bytes(), equipment.Encoders.__init__
+    latents, original, start = (
+        files(cache / "shards"),
+        (source / "002.png").read_bytes(),
+        crop_encoder._Encoders.__init__,
+    )
     with monkeypatch.context() as patch:
-        patch.setattr(equipment.Encoders, "__init__", lambda *a: (source / "002.png").write_text("") or start(*a))
+        patch.setattr(crop_encoder._Encoders, "__init__", lambda *a: (source / "002.png").write_text("") or start(*a))
         [gap] = encode(source, cache, features=seen.named()).gaps
     assert gap.count == 1 and "002.png" in str(gap) and "changed or vanished" in str(gap)
     assert files(cache / "shards") == latents and len(lc.open(cache)) == 6

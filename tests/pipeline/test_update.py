@@ -283,7 +283,7 @@ def test_a_run_with_nothing_to_do_needs_no_right_to_write():
 
 
 def test_the_checkpoints_of_a_long_run_are_mostly_not_copied(tmp_path, monkeypatch):
-    from latentcache.pipeline.write.open_shards import OpenShards
+    from latentcache.pipeline.worker import OpenShards
     from latentcache.pipeline.write.pack import PackTask
 
     added, add, copied, pack = [], OpenShards.add, [], PackTask.run

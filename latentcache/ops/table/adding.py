@@ -23,7 +23,7 @@ from latentcache.ops.table.matching import JoinedRows, match, require_agreement,
 from latentcache.ops.table.reading import UserTable, as_field, in_one_type
 from latentcache.ops.table.spellings import Texts, below_root, foreign_folder, spellings
 from latentcache.phrases import counted, shell_words
-from latentcache.pipeline.columns import without_stale_embeddings
+from latentcache.pipeline.column_writer import without_stale_embeddings
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import find_column, list_columns, simplified
 from latentcache.storage import Location

@@ -1,27 +1,42 @@
-"""Text columns: a slot for each text that a field's value offers."""
+"""Text columns: the texts that a field offers, the ids of their embeddings, and the pass that computes them."""
+
+from __future__ import annotations
 
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latentcache.cache import Column, Shard
 from latentcache.cache.column import ALTERNATIVES, CAPTION, source_caption, text_id, texts_to_embed
+from latentcache.cache.fields.store import Fields
 from latentcache.cache.index import MAX_TENSORS
-from latentcache.errors import LatentCacheError
-from latentcache.executors.tasks import Job
+from latentcache.cache.layout import TEXT_FOLDER
+from latentcache.cache.tensors import join_slots
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.executors.tasks import Job, Task, Worker
 from latentcache.hashing import ID, NO_ID, digest_rows
+from latentcache.models.text import TextSetup
+from latentcache.options import MODULE, object_needed
 from latentcache.pipeline.catalogue import ItemText
-from latentcache.pipeline.plan.companions import ColumnRow, ExtraColumn
+from latentcache.pipeline.columns import ColumnRow, ExtraColumn
+from latentcache.pipeline.plan.columns import Plan
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.samples import SampleTable
+from latentcache.pipeline.worker import ModelPass, ModelRunner, Outcome, ShardRow
+
+if TYPE_CHECKING:
+    from latentcache.models.text import TextEncoder
 
 log = logging.getLogger(__name__)
 
+_ROWS_AT_ONCE = 32
 MOST_LINES = 32  # every row has room for the longest
 _TOO_MANY_LINES = (
     "Captions of more than %d lines, such as %r, are embedded only whole, so pick_line cannot serve them. "
@@ -95,6 +110,39 @@ class SourceTexts(Texts):
         return self._catalogue.records(self._items[self._shards[position]])
 
 
+class FieldTexts(Texts):
+    """The texts of a stored field. Unless `strict`, a field that has gone, or no longer holds text, offers none."""
+
+    def __init__(self, header: Column, fields: Fields, strict: bool = False) -> None:
+        super().__init__(header)
+        self._fields, self._name, self._strict = fields, str(header.of), strict
+        has_lists = self._name == CAPTION and ALTERNATIVES in fields.from_source
+        names = [self._name, ALTERNATIVES] if has_lists else [self._name]
+        self._page = lru_cache(1)(lambda number: fields.read(fields.pages[number], names))
+
+    def group(self, position: int) -> int:
+        return int(self._fields.places[position, 0])
+
+    def values(self, position: int) -> Sequence[object]:
+        page, first = self._fields.places[position].tolist()
+        count = int(self._fields.shards["count"][position])
+        if self._name not in self._fields.names:
+            return [None] * count
+        values, *lists = (column.to_pylist() for column in self._page(page).slice(first, count).columns)
+        if lists:
+            values = list(map(source_caption, values, *lists))
+        if self._strict and (wrong := [value for value in values if not _is_text(value)]):
+            raise UsageError(
+                f"The column {self.header.name} cannot embed the field {self._name}, which holds {wrong[0]!r:.40}. "
+                "It needs text, or lists of text."
+            )
+        return values
+
+
+def _is_text(value: object) -> bool:
+    return all(isinstance(each, str | None) for each in (value if isinstance(value, list) else [value]))
+
+
 class TextColumn(ExtraColumn):
     """After the samples' rows comes one for the empty caption, alone in the last column shard."""
 
@@ -145,3 +193,74 @@ class TextColumn(ExtraColumn):
 def _where_stored(texts: list[str], tensor_ids: bytes) -> list[str | None]:
     is_stored = (np.frombuffer(tensor_ids, ID) != NO_ID).tolist()
     return [texts[slot] if stored else None for slot, stored in enumerate(is_stored)]
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """What a worker must know of a column's encoders. Loaded ones travel only once, with the job."""
+
+    recipe_id: bytes
+    setup: TextSetup
+    files: dict[str, Any] | None = None  # the recipe that their files give; a cache may know them by an older one
+
+
+class TextRunner(ModelRunner["TextEncoder"]):
+    def __init__(self, worker: Worker, embedder: Embedder) -> None:
+        self._embedder = embedder
+        super().__init__(worker, close_when_full=False)
+
+    def write_shard(self, specs: list[ColumnRow]) -> None:
+        for start in range(0, len(specs), _ROWS_AT_ONCE):
+            self._worker.check_stop()
+            self._shards.tick()
+            self._write_batch(specs[start : start + _ROWS_AT_ONCE])
+        self._shards.checkpoint()
+
+    def _write_batch(self, specs: list[ColumnRow]) -> None:
+        from safetensors.torch import save
+
+        texts = [text for spec in specs for text in spec.texts if text is not None]
+        files: dict[str | None, bytes] = {}
+        for text, embedding in zip(texts, self._encoder.encode(texts), strict=True):
+            files[text] = save({name: tensor.contiguous().clone() for name, tensor in embedding.tensors.items()})
+            self._outcome.truncated += embedding.truncated
+        for spec in specs:
+            sample = spec.sample(join_slots([files.get(text) for text in spec.texts]))
+            self._shards.add(ShardRow(TEXT_FOLDER, self._embedder.recipe_id, sample))
+        self._count_done(len(specs))
+
+    def _load(self) -> TextEncoder:
+        from latentcache.models.text import TextEncoder, identify_text
+
+        embedder, setup = self._embedder, self._embedder.setup
+        location = self.job.loaded_encoders.get(embedder.recipe_id, setup.location)
+        if location == MODULE:
+            raise object_needed("text_encoder")
+        expected = embedder.files if self._worker.is_apart else None
+        if expected and identify_text(setup.family, location, setup.max_tokens) != expected:
+            raise LatentCacheError("A worker's text encoders are not the driver's. Give every machine the same files.")
+        return TextEncoder(setup.family, location, device=self._device, max_tokens=setup.max_tokens)
+
+
+@dataclass
+class EmbedTask(Task[Outcome]):
+    embedder: Embedder
+    specs: list[ColumnRow]
+
+    def run(self, worker: Worker) -> Outcome:
+        runner = worker.model(TextRunner, self.embedder)
+        runner.write_shard(self.specs)
+        return runner.outcome()
+
+
+def embedding_pass(find: Callable[[], Embedder | None]) -> ModelPass:
+    """`find` is called only once there is something to embed."""
+
+    def tasks(plans: Sequence[Plan[TextColumn]], workers: int) -> Iterator[EmbedTask]:
+        """Yield one for each column shard. Where no caption repeats, what it writes needs no packing."""
+        [plan], embedder = plans, find()
+        assert embedder is not None
+        for chosen in plan.column.by_shard(plan.makers):
+            yield EmbedTask(embedder, plan.column.specs(plan.makers[chosen], plan.made[chosen]))
+
+    return ModelPass("Embedding", "captions", tasks, is_available=lambda: find() is not None)

@@ -24,8 +24,8 @@ from latentcache.models.text import TextEncoder, TextSetup, embedding_bytes, ide
 from latentcache.models.text.loading import holds_quantised
 from latentcache.options import MODULE, is_object, object_needed
 from latentcache.pipeline.recipe import Identities
-from latentcache.pipeline.write.captions import Embedder, caption_maker
-from latentcache.pipeline.write.making import Maker, free_device
+from latentcache.pipeline.text import Embedder, embedding_pass
+from latentcache.pipeline.worker import ModelPass, free_device
 
 _PROBES = 8
 _ROWS_SEARCHED = 4  # in each of the first column shards
@@ -68,14 +68,14 @@ class TextColumns:
         recipe = self._given
         return replace(job, embedding_bytes=recipe.embedding_bytes, loaded_encoders=recipe.loaded) if recipe else job
 
-    def maker(self, header: Column) -> Maker:
+    def maker(self, header: Column) -> ModelPass:
         """Return what embeds the texts that a column lacks."""
         if self._given and header.recipe == self._given.identity.recipe:
             embedder = self._given.embedder
             # The option promises embeddings, so for its column a missing encoder is an error.
             if header == self.own or self._given.loaded or embedder.setup.location != MODULE:
-                return caption_maker(lambda: embedder)
-        return caption_maker(lambda: (self._corrected.get(header.recipe_id) or self._encoders(header)).embedder)
+                return embedding_pass(lambda: embedder)
+        return embedding_pass(lambda: (self._corrected.get(header.recipe_id) or self._encoders(header)).embedder)
 
     def why_unavailable(self, header: Column) -> str:
         return self._encoders(header).problem

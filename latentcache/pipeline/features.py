@@ -19,7 +19,7 @@ from latentcache.models.features import Feature, FeatureJob, VisionFiles, has_im
 from latentcache.models.files import places_of
 from latentcache.models.identity import without_dequantised
 from latentcache.options import MODULE, Options, absolute
-from latentcache.pipeline.plan.companions import ColumnRow, ExtraColumn
+from latentcache.pipeline.columns import ColumnRow, ExtraColumn
 from latentcache.pipeline.plan.donors import Donors
 from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.recipe import Identities
@@ -50,7 +50,7 @@ class FeatureColumn(ExtraColumn):
     def live(self) -> np.ndarray:
         return self.table.live
 
-    def to_make(self, samples: np.ndarray, made: np.ndarray) -> list[FeatureSpec]:
+    def specs_to_compute(self, samples: np.ndarray, made: np.ndarray) -> list[FeatureSpec]:
         """For those of these samples that have a slot to make. They may lie in any shards."""
         makes, name, recipe_id = made.any(axis=1), self.feature.name, self.feature.recipe_id
         rows = self.specs(samples[makes], made[makes]) if makes.any() else []

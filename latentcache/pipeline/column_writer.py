@@ -1,0 +1,232 @@
+"""Keep the text and feature columns in step with the latents, for `encode`, `add-text` and `add-table`."""
+
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from latentcache.cache import Cache, Column
+from latentcache.cache.column import CAPTION, FEATURE
+from latentcache.cache.fields.store import Fields
+from latentcache.cache.reader import read_rows
+from latentcache.declarations import RunOptions
+from latentcache.executors import ExecutorOptions, Executors
+from latentcache.executors.tasks import Job
+from latentcache.hashing import NO_ID
+from latentcache.options import MODULE, Options
+from latentcache.phrases import shell_words
+from latentcache.pipeline.build import Build
+from latentcache.pipeline.columns import ExtraColumn
+from latentcache.pipeline.features import FeatureColumn
+from latentcache.pipeline.image_pass import IMAGE_PASS
+from latentcache.pipeline.plan.columns import Plan
+from latentcache.pipeline.plan.donors import Donors
+from latentcache.pipeline.plan.latents import LatentColumn
+from latentcache.pipeline.plan.listed import Listed
+from latentcache.pipeline.samples import SampleTable
+from latentcache.pipeline.summary import Gap, Summary
+from latentcache.pipeline.text import FieldTexts, SourceTexts, TextColumn, Texts
+from latentcache.pipeline.text_encoders import TextColumns
+from latentcache.pipeline.worker import ModelPass
+from latentcache.storage import Storage
+
+C = TypeVar("C", bound=ExtraColumn)
+
+_REMOTE_READERS = 16
+_EXAMPLES = 3
+
+
+class ColumnWriter:
+    """Writes the shards of one column after another, and collects their tables for the next snapshot."""
+
+    def __init__(self, job: Job, executors: Executors, previous: Cache | None, reuse: Sequence[Storage] = ()) -> None:
+        self._job, self._executors, self._storages = job, executors, [job.storage, *reuse]
+        self.listed = Listed(previous)
+        self.tables: dict[Column, np.ndarray] = {}  # of the columns that are complete, as `publish` takes them
+        self._donors: dict[bytes, Donors] = {}
+        self._builds: list[Build] = []
+
+    def donors(self, header: Column) -> Donors:
+        """Return the shards that a column can reuse. Columns of one recipe share them."""
+        recipe_id = header.recipe_id
+        if recipe_id not in self._donors:
+            self._donors[recipe_id] = Donors(self._storages, header.folder, recipe_id, self.listed.by_recipe[recipe_id])
+        return self._donors[recipe_id]
+
+    def text_column(self, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]) -> TextColumn:
+        return TextColumn(self._job, self.listed, self.donors(texts.header), texts, keys, shards)
+
+    def write(self, column: C, maker: ModelPass | None) -> Build[C]:
+        """Write all of a column's shards. Without a maker, a value that cannot be reused is left out."""
+        build = Build(column, maker, self._executors)
+        header, table = column.listing([kept.donor.shard for kept in build.complete()])
+        self.tables[header] = table
+        self._builds.append(build)
+        return build
+
+    def embed(self, column: TextColumn, maker: ModelPass | None, summary: Summary) -> None:
+        """Write a text column, and count in the summary the texts that went through the encoders."""
+        build = self.write(column, maker)
+        summary.captions_encoded += column.count_made(*build.made(column))
+        summary.captions_truncated += build.outcome.truncated
+
+    def with_columns_of(self, cache: Cache) -> dict[Column, np.ndarray]:
+        """Return a cache's columns, with those that were written here in place of their namesakes."""
+        both = [*cache.column_tables.items(), *self.tables.items()]
+        by_name = {(column.name, column.of): (column, table) for column, table in both}
+        return dict(by_name.values())
+
+    def retire(self) -> None:
+        """Delete the spare shards after publishing. One that a column no longer needs may be listed by another."""
+        listed = {kept.donor.shard.tar for build in self._builds for kept in build.plan.kept}
+        for build in self._builds:
+            build.retire(spare=listed)
+
+
+class ColumnUpdate:
+    """Brings every feature and text column of an `encode` in step with its latents."""
+
+    def __init__(
+        self, job: Job, table: SampleTable, writer: ColumnWriter, texts: TextColumns, summary: Summary
+    ) -> None:
+        self._table, self.writer, self._texts, self._summary = table, writer, texts, summary
+        self._features = []
+        for feature in job.features:
+            header = Column(feature.name, FEATURE, feature.recipe, options=feature.options)
+            self._features.append(FeatureColumn(job, table, feature, writer.listed, writer.donors(header), header))
+        # These are computed from the same decoded images as the latents.
+        self.same_pass = [column for column in self._features if column.feature.model is not None]
+
+    def count(self, latents: Build[LatentColumn]) -> None:
+        """Count what a real run would make. Other fields than the caption are known only once the shards are."""
+        for feature, plan in zip(self.same_pass, latents.riders_plans(), strict=True):
+            self._summary.features_encoded[feature.header.name] = len(plan.makers)
+        headers = {header.recipe_id: header for header in self._texts.headers if header.of == CAPTION}
+        for header in headers.values():
+            kept, built = latents.plan.pack()
+            shards = [shard.samples for shard in kept] + built
+            texts = SourceTexts(header, self._table, shards)
+            column = self.writer.text_column(texts, self._table.samples["key"], shards)
+            column.donors.refresh()
+            plan = Plan(column, *column.keep(()))
+            self._summary.captions_encoded += column.count_made(plan.makers, plan.made)
+
+    def write(self, latents: Build[LatentColumn], shards: list[np.ndarray], fields: Fields) -> dict[Column, np.ndarray]:
+        """Write every column of the next snapshot, given the samples of its shards and its fields; return them."""
+        for column in self._features:
+            self._write_feature(column, latents, shards, fields)
+        for header in self._texts.headers:
+            self._write_text(header, shards, fields)
+        return self.writer.tables
+
+    def _write_feature(
+        self, column: FeatureColumn, latents: Build[LatentColumn], shards: list[np.ndarray], fields: Fields
+    ) -> None:
+        column.cut(shards)
+        build = self.writer.write(column, None if column.feature.model is None else IMAGE_PASS)
+        made = np.union1d(latents.made(column)[0], build.made(column)[0])
+        self._summary.features_encoded[column.header.name] = len(made)
+        self._summary.gaps += column_gaps(column, fields, column.feature.reason, column.feature.remedy)
+
+    def _write_text(self, header: Column, shards: list[np.ndarray], fields: Fields) -> None:
+        table, summary = self._table, self._summary
+        texts = SourceTexts(header, table, shards) if header.of == CAPTION else FieldTexts(header, fields)
+        column = self.writer.text_column(texts, table.samples["key"], shards)
+        self.writer.embed(column, self._texts.maker(header), summary)
+        if column.lacks.any():
+            summary.gaps += embedding_gaps(column, fields, self._texts.why_unavailable(header), needs_encoder=True)
+        summary.gaps += textless_gaps(column, fields)
+
+
+def without_stale_embeddings(
+    cache: Cache, generation: int, fields: Fields, changed: Collection[str]
+) -> tuple[dict[Column, np.ndarray], list[Gap]]:
+    """Return every column of a snapshot whose `changed` fields are now as in `fields`, and the gaps that this leaves.
+
+    No model runs: a text that was never embedded is left without a value. The other embeddings are copied to new
+    shards, so that `gc` cannot take them before `add-text` runs.
+    """
+    headers = [column for column in cache.snapshot.columns if column.of in changed]
+    if not headers:
+        return dict(cache.column_tables), []
+    job = Job((), Options(), cache.storage, generation, RunOptions(progress=False))
+    gaps = []
+    with Executors(ExecutorOptions("inline")) as executors:
+        writer = ColumnWriter(job, executors.serving(job), cache)
+        keys, shards = read_keys(cache)
+        for header in headers:
+            column = writer.text_column(FieldTexts(header, fields, strict=True), keys, shards)
+            writer.write(column, None)
+            was_object = header.options.get("text_encoder") == MODULE
+            gaps += embedding_gaps(column, fields, "the text is new", needs_encoder=was_object)
+    return writer.with_columns_of(cache), gaps
+
+
+def read_keys(cache: Cache) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Return every sample's key, and each shard's positions among them, from the indexes alone."""
+
+    def keys_of(position: int) -> np.ndarray:
+        return read_rows(cache.storage, cache.shard(position))["key"].copy()
+
+    with ThreadPoolExecutor(_REMOTE_READERS if cache.storage.remote else 1) as pool:
+        keys = np.concatenate(list(pool.map(keys_of, range(len(cache.shards)))))
+    ends = np.cumsum(cache.shards["count"], dtype=np.int64)
+    return keys, np.split(np.arange(len(keys)), ends[:-1])
+
+
+def column_gaps(column: ExtraColumn, fields: Fields, reason: str, remedy: str) -> list[Gap]:
+    """Values that could not be made."""
+    header, (count, examples) = column.header, _named(column, column.lacks, fields)
+    return [Gap(header.name, header.of, count, examples, reason, remedy)] if count else []
+
+
+def embedding_gaps(column: TextColumn, fields: Fields, reason: str, needs_encoder: bool) -> list[Gap]:
+    """Texts that could not be embedded."""
+    encoder = ["--text-encoder", "FOLDER"] if needs_encoder else []
+    return column_gaps(column, fields, reason, f"Run {_add_text(column, *encoder)}.")
+
+
+def textless_gaps(column: TextColumn, fields: Fields) -> list[Gap]:
+    """Samples whose field has no text to embed."""
+    header = column.header
+    count, examples = _named(column, (column.tensor_ids == NO_ID).all(axis=1) & ~column.lacks, fields)
+    remedy = f"Give them one with {_add_table(column.job.storage.root)}, then run {_add_text(column)}."
+    return [Gap(header.name, header.of, count, examples, f"there is no {header.of} to embed", remedy)] if count else []
+
+
+def field_gaps(root: str, before: Fields, after: Fields, told: Sequence[Gap]) -> list[Gap]:
+    """The added fields that more samples lack than did, besides those that a gap has `told` of."""
+    gaps = []
+    for name, field in after.added.items():
+        if name in before.added and field.lacking > before.added[name].lacking and name not in {g.of for g in told}:
+            quoted = name if name.isidentifier() else '"{}"'.format(name.replace('"', '""'))
+            query = _command("query", root, f"SELECT path FROM samples WHERE {quoted} IS NULL")
+            remedy = f"{query} lists them; give them rows with {_add_table(root)}."
+            gaps.append(Gap(name, None, field.lacking, [], "a new or changed image has no added fields", remedy))
+    return gaps
+
+
+def _named(column: ExtraColumn, chosen: np.ndarray, fields: Fields) -> tuple[int, list[str]]:
+    """How many samples are chosen, and the paths of the first."""
+    shards = column.shards[:-1] if isinstance(column, TextColumn) else column.shards
+    rows = [np.flatnonzero(chosen[samples]) for samples in shards]
+    first = next((position for position, found in enumerate(rows) if len(found)), None)
+    if first is None:
+        return 0, []
+    from latentcache.cache.fields.scattered import fetch_values
+
+    places = [(position, row) for position, found in enumerate(rows) for row in found[:_EXAMPLES]][:_EXAMPLES]
+    return sum(map(len, rows)), fetch_values(fields, ["path"], *np.array(places).T)["path"]
+
+
+def _add_text(column: TextColumn, *more: str) -> str:
+    return _command("add-text", column.job.storage.root, column.header.name, *more)
+
+
+def _add_table(root: str) -> str:
+    return _command("add-table", root, "FILE")
+
+
+def _command(*words: str) -> str:
+    return f"`latentcache {shell_words(*words)}`"
