@@ -11,7 +11,7 @@ from latentcache.cache import layout, tables
 from latentcache.cache.column import CAPTION, Column
 from latentcache.cache.fields.record import CheckedFile
 from latentcache.cache.fields.store import Fields
-from latentcache.cache.history import describe_loss, lost_number, read_tag, usable_numbers
+from latentcache.cache.history import describe_loss, lost_number, read_tag, read_tags, usable_numbers
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import read_rows, read_samples
@@ -127,6 +127,15 @@ class Cache:
         if self.snapshot.fields and not self.has_valid_manifest():
             return [self.snapshot.fields]
         return self.fields.files()
+
+    def file_names(self) -> set[str]:
+        """Return the name of every file that this snapshot needs, from its header to its tars."""
+        snapshot = self.snapshot
+        names = {layout.snapshot_file(snapshot.number), snapshot.shards.name, snapshot.skipped.name}
+        names.update(file.name for file in self.files())
+        for shard in self.listed():
+            names.update((shard.tar, shard.index))
+        return names
 
     def has_valid_manifest(self) -> bool:
         try:
@@ -270,6 +279,20 @@ class FoundSample(Sample):
 
 def _members(sample: Sample) -> tuple[bytes, ...]:
     return sample.key, sample.id, sample.tensor_ids, sample.tensors, sample.json, sample.caption
+
+
+def superseded_bytes(storage: Storage) -> int:
+    """Return the bytes that `gc` frees after the grace period. This reads only the newest and the tagged snapshots."""
+    numbers = usable_numbers(storage)
+    if len(numbers) < 2:
+        return 0
+    needed: set[str] = set()
+    for number in {numbers[-1], *read_tags(storage).values()}.intersection(numbers):
+        needed |= Cache(storage, number).file_names()
+    files = (file for folder in (*layout.SHARD_FOLDERS, layout.FIELDS_FOLDER) for file in storage.entries(folder))
+    return sum(
+        file.size for file in files if file.name not in needed and layout.match_older_file(file.name, numbers[-1])
+    )
 
 
 def holds_out(cache: Cache) -> bool:

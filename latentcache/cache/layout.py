@@ -41,6 +41,15 @@ def generation_of(name: str) -> int:
     return int(name[:8], 16)
 
 
+def match_older_file(name: str, newest: int) -> re.Match[str] | None:
+    """Match the name of a shard, a table or a file of fields, if a run before the newest snapshot wrote it.
+
+    A later file belongs to a run that is under way or was interrupted.
+    """
+    match = SHARD.fullmatch(name) or FIELD_FILE.fullmatch(name) or TABLE.fullmatch(name)
+    return match if match and generation_of(match["unique"]) < newest else None
+
+
 def bucket_folder(width: int, height: int, frames: int = 1) -> str:
     return f"shards/{Bucket(width, height, frames).name}"
 

@@ -6,7 +6,7 @@ Nothing stored is rewritten: headers, shard tables and index rows are upgraded a
 import json
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -85,6 +85,20 @@ def _upgraded_column(column: dict[str, Any], encode_options: dict[str, Any]) -> 
         loaded = [encoder | {"weights": [encoder["weights"]]} for encoder in column["recipe"]["encoders"]]
         upgraded["encoders"] = {"files": None, "transformers": None, "loaded": loaded}
     return upgraded
+
+
+def holders_of_options(header: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the parts of a header, as it is stored, that have `options`. Format 1 has no list of columns."""
+    return [header, *header.get("columns", ())]
+
+
+def paths_inside_names(locations: Iterable[str]) -> list[str]:
+    """Return patterns for a full path behind a subset's name, as in format 1's `cats/home/ann/1.png`.
+
+    Such a path begins with a home folder, or with the first two folders of one of the cache's locations.
+    """
+    tops = {"/".join(location.split("/")[:3]) for location in locations if location.startswith("/")}
+    return [r"/(?:home|root|Users|[A-Za-z]:)/[^/]+/", *(re.escape(f"{top}/") for top in sorted(tops))]
 
 
 def upgraded_option(value: Any, kind: type) -> Any:

@@ -1,6 +1,5 @@
 """The safetensors files that musubi-tuner trains from, and a dataset file that lists their folders."""
 
-import json
 import logging
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
+import tomli_w
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save
@@ -87,16 +87,15 @@ class _MusubiDataset:
             replace_file(self.folder / name, save(contiguous, metadata | {"format_version": "1.0.1"} | _MARK))
             self.written.add(name)
 
-    def to_toml(self) -> str:
-        """Return the dataset's settings. Under them, a size whose sides are multiples of 16 is its own bucket."""
+    def settings(self) -> dict[str, object]:
+        """Return its entry in the dataset file. There, a size whose sides are multiples of 16 is its own bucket."""
         side = ceil(sqrt(max(bucket.width * bucket.height for bucket in self.buckets)) / _STEP) * _STEP
-        place = str(self.folder.absolute())
-        values: dict[str, object] = {"video_directory" if self.has_clips else "image_directory": place}
-        values |= {"cache_directory": place, "resolution": [side, side], "num_repeats": self.repeats}
+        folder = str(self.folder.absolute())
+        values: dict[str, object] = {"video_directory" if self.has_clips else "image_directory": folder}
+        values |= {"cache_directory": folder, "resolution": [side, side], "num_repeats": self.repeats}
         if self.has_clips:
             values["target_frames"] = sorted({bucket.frames for bucket in self.buckets})
-        lines = (f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items())
-        return f"\n[[datasets]]\n{''.join(lines)}"
+        return values
 
 
 class _StoredSample(NamedTuple):
@@ -122,8 +121,8 @@ def export_musubi(cache: Cache, folder: Location, resolution: int | None = None)
         description = stored.sample.described()
         is_clip = bool(description.fps)
         if (stored.subset, is_clip) not in datasets:
-            place = root / names[stored.subset] / ("clips" if is_clip else "stills")
-            datasets[stored.subset, is_clip] = _MusubiDataset(place, subsets[stored.subset].repeats, is_clip)
+            subfolder = root / names[stored.subset] / ("clips" if is_clip else "stills")
+            datasets[stored.subset, is_clip] = _MusubiDataset(subfolder, subsets[stored.subset].repeats, is_clip)
         try:
             _write(datasets[stored.subset, is_clip], stored, description, cache, form, text)
         except (LookupError, ValueError, ArithmeticError, RuntimeError, SafetensorError) as error:
@@ -132,9 +131,9 @@ def export_musubi(cache: Cache, folder: Location, resolution: int | None = None)
         result.without_text += not stored.text
     for dataset in datasets.values():
         _remove_stale(dataset)
-    general = "[general]\nbatch_size = 1\nenable_bucket = true\nbucket_no_upscale = true\n"
-    listed = "".join(datasets[key].to_toml() for key in sorted(datasets))
-    replace_file(result.dataset_file, f"# Each export replaces this file. Edit a copy.\n{general}{listed}".encode())
+    general = {"batch_size": 1, "enable_bucket": True, "bucket_no_upscale": True}
+    settings = tomli_w.dumps({"general": general, "datasets": [datasets[key].settings() for key in sorted(datasets)]})
+    replace_file(result.dataset_file, f"# Each export replaces this file. Edit a copy.\n{settings}".encode())
     _warn_of_losses(cache, result)
     return result
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 import numpy as np
+import yaml
 
 from latentcache.cache.cache import Cache, held_out_shards
 from latentcache.cache.index import Shard
@@ -28,10 +29,11 @@ _MARKUP = re.compile(f"[{re.escape(string.punctuation)}]")
 
 
 def write_card(cache: Cache) -> str | None:
-    """The name of the file that now holds the configs. One that somebody else wrote or edited is left alone."""
-    storage, configs = cache.storage, _lines(_configs(cache))
-    if _replace(storage, README, f"---\n{configs}---\n\n{_lines(_page(cache))}\n"):
-        if storage.exists(CONFIGS) and _is_free(storage, CONFIGS):
+    """Write the card, and return the name of the file that holds its configs. A user's own file is left alone."""
+    storage, configs = cache.storage, yaml.safe_dump(_front_matter(cache), sort_keys=False)
+    page = "".join(f"{line}\n" for line in _page(cache))
+    if _replace(storage, README, f"---\n{configs}---\n\n{page}\n"):
+        if storage.exists(CONFIGS) and _may_replace(storage, CONFIGS):
             storage.delete(CONFIGS)
         return README
     return CONFIGS if _replace(storage, CONFIGS, configs) else None
@@ -40,18 +42,19 @@ def write_card(cache: Cache) -> str | None:
 def remove_card(storage: Storage) -> None:
     """Delete a card that nobody has edited."""
     for name in (README, CONFIGS):
-        if storage.exists(name) and _is_free(storage, name):
+        if storage.exists(name) and _may_replace(storage, name):
             storage.delete(name)
 
 
 def _replace(storage: Storage, name: str, text: str) -> bool:
-    free = _is_free(storage, name)
-    if free:
-        storage.write(name, _sealed(name, text.encode()))
-    return free
+    if not _may_replace(storage, name):
+        return False
+    storage.write(name, _sealed(name, text.encode()))
+    return True
 
 
-def _is_free(storage: Storage, name: str) -> bool:
+def _may_replace(storage: Storage, name: str) -> bool:
+    """Tell whether a file is absent, or is a card that still has the checksum in its last line."""
     with suppress(MissingError):
         data = storage.read(name, 0, _LONGEST_CARD).replace(b"\r\n", b"\n")  # as git checks it out on Windows
         return data == _sealed(name, data[: -len(_sealed(name, b""))])
@@ -62,27 +65,20 @@ def _sealed(name: str, body: bytes) -> bytes:
     return body + _COMMENTS[name].format(f"{_SEAL} {digest(body).hex()}").encode()
 
 
-def _configs(cache: Cache) -> Iterator[str]:
-    """As YAML. Each tar is named, since a pattern would also take those of other snapshots."""
-    configs = {name: splits for name, tars in _columns(cache).items() if (splits := _splits(cache, tars))}
-    yield "configs:"
-    for name, splits in configs.items():
-        yield f"- config_name: {json.dumps(name)}"
-        yield "  data_files:"
-        for split, tars in splits.items():
-            yield f"  - split: {split}"
-            yield "    path:"
-            yield from (f"    - {tar}" for tar in tars)
-    yield "dataset_info:"
-    for name in configs:
-        yield f"- config_name: {json.dumps(name)}"
-        yield "  features:"
-        yield from (f"  - name: {member}\n    dtype: {dtype}" for member, dtype in _MEMBERS.items())
-    yield "tags:\n- latentcache\n- webdataset"
+def _front_matter(cache: Cache) -> dict[str, object]:
+    """Return what `datasets` reads. Each tar is named, since a pattern would also take those of other snapshots."""
+    configs, infos = [], []
+    for name, shard_at in _columns(cache).items():
+        if splits := _splits(cache, shard_at):
+            data_files = [{"split": split, "path": tars} for split, tars in splits.items()]
+            features = [{"name": member, "dtype": dtype} for member, dtype in _MEMBERS.items()]
+            configs.append({"config_name": name, "data_files": data_files})
+            infos.append({"config_name": name, "features": features})
+    return {"configs": configs, "dataset_info": infos, "tags": ["latentcache", "webdataset"]}
 
 
 def _columns(cache: Cache) -> dict[str, Callable[[int], Shard | None]]:
-    """By the name of its config, which `datasets` makes a folder of."""
+    """Return the way to each column's shards, by its config's name, which `datasets` makes a folder of."""
     columns: dict[str, Callable[[int], Shard | None]] = {"default": cache.shard}
     for column in cache.column_tables:
         name = re.sub(r"[^A-Za-z0-9_-]+", "-", column.label)[:100]
@@ -143,12 +139,8 @@ def _table(title: str, heads: list[str], rows: Sequence[Sequence[object]]) -> It
 
 
 def _text(value: object) -> str:
-    """Markdown that shows this very text."""
+    """Return Markdown that shows this very text."""
     text = plain(value)
     if re.fullmatch(r"[A-Za-z0-9 -]*", text):
         return text
     return _MARKUP.sub(lambda match: f"&#{ord(match[0])};" if match[0] in "<>&" else f"\\{match[0]}", text)
-
-
-def _lines(lines: Iterator[str]) -> str:
-    return "".join(f"{line}\n" for line in lines)

@@ -1,9 +1,8 @@
 """Copy one snapshot to another store: only what is missing, checked on the way, and published last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 
 from xxhash import xxh3_128
 
@@ -13,7 +12,7 @@ from latentcache.cache.fields.record import CheckedFile
 from latentcache.cache.history import current_generation, lost_number, read_tag, read_tags, snapshot_numbers, write_tag
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import damage, explaining_removal
-from latentcache.cache.publishable import Publishable, publishable
+from latentcache.cache.publishable import concealed_files
 from latentcache.cache.reader import read_header, read_rows
 from latentcache.cache.snapshot import Snapshot, read_snapshot
 from latentcache.cache.writing import claim, commit, refuse_newer_format
@@ -40,7 +39,7 @@ def copy(
     on_progress: Callable[[int, int], object] = lambda *_: None,
     keep_paths: bool = False,
 ) -> Copied:
-    """The copy has the same number and checksum, so a training run's saved state fits either."""
+    """Copy a snapshot. It keeps its number and checksum, so a training run's saved state fits either location."""
     source, snapshot = cache.storage, cache.snapshot
     generation, has_snapshot = _check_destination(destination, snapshot)
     claim(destination, snapshot.format)
@@ -48,18 +47,7 @@ def copy(
     missing = [shard for shard in listed if not is_there(shard, sizes)]
     with explaining_removal(source, snapshot.number):
         files = [file for file in cache.fields.files() if not _has(file.name, file.size, sizes)]
-        sendings: list[Callable[[], Shard | CheckedFile]] = [
-            partial(copy_shard, source, destination, shard) for shard in missing
-        ]
-        sendings += [partial(_copy_listed, source, destination, file) for file in files]
-        sent, total = 0, sum(shard.size for shard in missing) + sum(file.size for file in files)
-        pool = ThreadPoolExecutor(_THREADS)
-        try:
-            for each in pool.map(lambda send: send(), sendings):
-                sent += each.size
-                on_progress(sent, total)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        sent = _send_all(source, destination, [*missing, *files], on_progress)
         if not has_snapshot:
             _publish(cache, destination, generation, keep_paths)
     for tag, number in read_tags(source).items():
@@ -72,7 +60,7 @@ def copy(
 
 
 def copy_shard(source: Storage, destination: Storage, shard: Shard, name: str | None = None) -> Shard:
-    """A tar as it is, and its index. `name` is the copy's, if that is to differ."""
+    """Copy a tar as it is, and its index. `name` is the copy's, if that is to differ."""
     _, recipe = read_header(source, shard.folder, shard.name)
     rows, copied = read_rows(source, shard), replace(shard, name=name or shard.name)
     _copy_file(source, destination, shard.tar, shard.hash, copied.tar)
@@ -81,19 +69,46 @@ def copy_shard(source: Storage, destination: Storage, shard: Shard, name: str | 
     return copied
 
 
+def _send_all(
+    source: Storage,
+    destination: Storage,
+    parts: Sequence[Shard | CheckedFile],
+    on_progress: Callable[[int, int], object],
+) -> int:
+    """Copy shards and files of fields in threads. Return their bytes."""
+
+    def send(part: Shard | CheckedFile) -> int:
+        if isinstance(part, Shard):
+            copy_shard(source, destination, part)
+        else:
+            _copy_file(source, destination, part.name, bytes.fromhex(part.hash))
+            destination.delete(layout.quarantine_file(part.name))
+        return part.size
+
+    sent, total = 0, sum(part.size for part in parts)
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        for size in pool.map(send, parts):
+            sent += size
+            on_progress(sent, total)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return sent
+
+
 def _publish(cache: Cache, destination: Storage, generation: int, keep_paths: bool) -> None:
+    """Send the snapshot's tables, and then its header."""
     snapshot = cache.snapshot
-    public = Publishable(snapshot.to_bytes(), {}, {}) if keep_paths else publishable(cache)
-    for table in [snapshot.shards] if public.tables else [snapshot.shards, snapshot.skipped]:
+    header, changed_tables = (snapshot.to_bytes(), {}) if keep_paths else concealed_files(cache)
+    for table in [snapshot.shards] if changed_tables else [snapshot.shards, snapshot.skipped]:
         _copy_file(cache.storage, destination, table.name, bytes.fromhex(table.hash))
-    for name, data in public.tables.items():
+    for name, data in changed_tables.items():
         destination.write(name, data)
-    public.note_places()
-    commit(destination, generation, snapshot.number, public.header)
+    commit(destination, generation, snapshot.number, header)
 
 
 def _check_destination(destination: Storage, snapshot: Snapshot) -> tuple[int, bool]:
-    """Refuse one that cannot take this snapshot. Gives its generation, and whether it has the snapshot already."""
+    """Refuse a store that cannot take this snapshot. Return its generation, and whether it has the snapshot."""
     if not destination.listable:
         raise UsageError(f"{destination.root} cannot be written to. Give a folder or an object store.")
     layout.require_cache_or_empty(destination)
@@ -111,17 +126,12 @@ def _check_destination(destination: Storage, snapshot: Snapshot) -> tuple[int, b
 
 
 def is_there(shard: Shard, sizes: dict[str, int]) -> bool:
+    """Tell from the sizes of a store's files whether it has this shard."""
     return _has(shard.tar, shard.size, sizes) and sizes.get(shard.index) == shard.index_size
 
 
 def _has(name: str, size: int, sizes: dict[str, int]) -> bool:
     return sizes.get(name) == size and layout.quarantine_file(name) not in sizes
-
-
-def _copy_listed(source: Storage, destination: Storage, file: CheckedFile) -> CheckedFile:
-    _copy_file(source, destination, file.name, bytes.fromhex(file.hash))
-    destination.delete(layout.quarantine_file(file.name))
-    return file
 
 
 def _copy_file(source: Storage, destination: Storage, name: str, expected: bytes, new_name: str = "") -> None:

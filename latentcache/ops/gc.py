@@ -1,23 +1,28 @@
-"""Remove old snapshots, and the files of ours that no snapshot needs."""
+"""Remove old snapshots, and the files of ours that no snapshot needs.
 
-import re
+While a snapshot that stays is incomplete, old files may hold the only copy of what it lacks. `gc` then refuses.
+"""
+
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 
-from latentcache.cache import layout
-from latentcache.cache.cache import Cache
-from latentcache.cache.history import read_tags, usable_numbers
+from latentcache.cache import layout, tables
+from latentcache.cache.cache import Cache, superseded_bytes  # noqa: F401
+from latentcache.cache.history import lost_number, read_tags, usable_numbers
+from latentcache.cache.reader import has_size, is_whole
 from latentcache.cache.writing import refuse_newer_format
 from latentcache.checks import Consent
-from latentcache.errors import DamageError, UsageError
-from latentcache.ops.gaps import gaps_in, lost_samples, missing_snapshots, refusal
+from latentcache.errors import DamageError, MissingError, UsageError
 from latentcache.ops.losses import Loss, column_losses, field_losses
+from latentcache.phrases import counted
 from latentcache.storage import Storage, StoredFile
 
 GRACE_DAYS = 14.0
 _STAGING_SECONDS = 3600  # a file that nobody has added to for this long is not being written
+
+Listing = dict[str, StoredFile]  # every file of a cache, by name
 
 
 @dataclass
@@ -31,16 +36,6 @@ class Garbage:
         return sum(file.size for file in self.files)
 
 
-class _SetAside:
-    """The names of the files that repairs have set aside."""
-
-    def __init__(self, stored: Iterable[str]) -> None:
-        self._notes = {name for name in stored if name.startswith("damaged/")}
-
-    def __contains__(self, name: object) -> bool:
-        return layout.quarantine_file(str(name)) in self._notes
-
-
 def find_garbage(
     storage: Storage,
     keep: int = 1,
@@ -48,9 +43,10 @@ def find_garbage(
     force: bool = False,
     allow: str | Sequence[str] = (),
 ) -> Garbage:
-    """What `collect` would remove. A damaged snapshot raises, since nothing then says which files it needs.
+    """Return what `collect` would remove.
 
-    So does an incomplete one that stays, unless allowed: the garbage may hold the only copy of what it lacks.
+    A damaged snapshot raises, since nothing then says which files it needs. So does an incomplete one that stays,
+    unless that is allowed.
     """
     if keep < 1 or not grace_days >= 0:
         raise UsageError("--keep must be at least 1, and --grace at least 0.")
@@ -60,67 +56,44 @@ def find_garbage(
     if not storage.listable:
         raise UsageError(f"{storage.root} cannot be written to. Run gc where the cache is stored.")
     now, grace = time.time(), grace_days * 86_400
-    stored = list(storage.entries())
-    sizes = {file.name: file.size for file in stored}
-    modified = {file.name: file.modified for file in stored if file.name.startswith(("snapshots/", "damaged/"))}
+    listing = {file.name: file for file in storage.entries()}
     tags, numbers = read_tags(storage), usable_numbers(storage)
-    garbage, gaps = Garbage(), list(missing_snapshots(storage, tags))
-    needed, released = set[str](), set[str]()  # the files of the snapshots that stay, and of those that go
+    newest = max(numbers, default=0)
 
-    set_aside = _SetAside(sizes)
-    tagged, superseded = set(tags.values()), now
+    garbage, faults = Garbage(), list(_missing_snapshots(storage, tags))
+    needed, released = set[str](), set[str]()  # the files of the snapshots that stay, and of those that go
+    superseded_at = now
     for age, number in enumerate(reversed(numbers)):
         cache = Cache(storage, number)
-        if age >= keep and number in tagged:
+        if age >= keep and number in tags.values():
             garbage.spared[number] = "tagged"
-        elif age >= keep and now - superseded < grace:
+        elif age >= keep and now - superseded_at < grace:
             garbage.spared[number] = "superseded within the grace period"
         if age < keep or number in garbage.spared:
-            gaps += gaps_in(cache, sizes, needed, newest=age == 0)
-            needed.update(files_of(cache))
+            faults += _missing_files(cache, listing, checked=needed, is_newest=age == 0)
+            needed |= cache.file_names()
         else:
             garbage.snapshots.insert(0, number)
-            released.update(files_of(cache))
+            released |= cache.file_names()
         # A copy of a snapshot supersedes the one before when it arrives, not when it was made.
-        arrived = modified.get(layout.snapshot_file(number), now)
-        superseded = min(max(cache.snapshot.created, arrived), now)
+        header = listing.get(layout.snapshot_file(number))
+        superseded_at = min(max(cache.snapshot.created, header.modified), now) if header else now
 
-    # Readers may still be on a snapshot that was set aside, and nothing says which files it lists.
-    last_aside = max(
-        (when for name, when in modified.items() if layout.QUARANTINED_SNAPSHOT.fullmatch(name)), default=0
-    )
-    newest, files = max(numbers, default=0), []
-    for file in stored:
-        idle = max(0.0, now - max(file.modified, last_aside))
-        if file.name not in needed and (file.name in released or _is_abandoned(file.name, idle, grace, newest)):
-            files.append(file)
-    if any(_may_restore_samples(file.name) and file.name not in set_aside for file in files):
-        gaps += lost_samples(Cache(storage, newest))
-    if gaps:
+    unneeded = (released | _abandoned(listing, now, grace, newest)) - needed
+    files = [file for file in listing.values() if file.name in unneeded]
+    if any(_may_restore_samples(file.name, listing) for file in files) and _lacks_samples(Cache(storage, newest)):
+        faults.append(f"snapshot {newest} lacks the samples that a repair took out")
+    if faults:
         remedy = "Run `latentcache verify --repair` and then `latentcache encode`"
-        consent.require("samples", refusal(storage, gaps, remedy), DamageError)
-    if files and (losses := _unrestored(storage, numbers, sizes)):
-        lacks = [f"snapshot {newest} lacks {loss.what}, which a repair took out" for loss in dict.fromkeys(losses)]
-        consent.require("values", refusal(storage, lacks, losses[0].remedy), DamageError)
-    asides = set(map(layout.quarantine_file, {file.name for file in files} | (released - needed)))  # some may be gone
-    files += [file for file in stored if file.name in asides]
+        consent.require("samples", _refusal(storage, faults, remedy), DamageError)
+    if files and (losses := _unrestored_values(storage, numbers, listing)):
+        faults = [f"snapshot {newest} lacks {loss.what}, which a repair took out" for loss in dict.fromkeys(losses)]
+        consent.require("values", _refusal(storage, faults, losses[0].remedy), DamageError)
+
+    quarantine_files = set(map(layout.quarantine_file, unneeded))  # also of files that are gone already
+    files += [file for file in listing.values() if file.name in quarantine_files]
     garbage.files = sorted(files, key=_deletion_order)
     return garbage
-
-
-def superseded_bytes(storage: Storage) -> int:
-    """The bytes that `gc` frees once the grace period is over. This reads only the newest and the tagged snapshots."""
-    numbers = usable_numbers(storage)
-    if len(numbers) < 2:
-        return 0
-    staying = {numbers[-1], *read_tags(storage).values()}.intersection(numbers)
-    needed = set[str]().union(*(files_of(Cache(storage, number)) for number in staying))
-    total = 0
-    for file in chain.from_iterable(map(storage.entries, (*layout.SHARD_FOLDERS, layout.FIELDS_FOLDER))):
-        match = None if file.name in needed else _named_by_generation(file.name)
-        if match and layout.generation_of(match["unique"]) < numbers[-1]:
-            total += file.size
-    return total
 
 
 def collect(storage: Storage, garbage: Garbage) -> None:
@@ -128,54 +101,107 @@ def collect(storage: Storage, garbage: Garbage) -> None:
         storage.delete(file.name)
 
 
-def _unrestored(storage: Storage, numbers: list[int], sizes: dict[str, int]) -> list[Loss]:
-    """Find what repairs took out of columns and fields, unless some later snapshot has had all of it again."""
+def _abandoned(listing: Listing, now: float, grace: float, newest: int) -> set[str]:
+    """Return the files of ours that nobody can still be writing or reading, unless a snapshot lists them."""
+    # Readers may still be on a quarantined snapshot, and nothing says which files it lists.
+    quarantined = filter(layout.QUARANTINED_SNAPSHOT.fullmatch, listing)
+    last_quarantine = max((listing[name].modified for name in quarantined), default=0)
 
-    def lacks(before: Cache, after: Cache, damaged: set[str]) -> list[Loss]:
-        return [*column_losses(before, after, damaged), *field_losses(before, after, damaged)]
+    def is_abandoned(file: StoredFile) -> bool:
+        idle = max(0.0, now - max(file.modified, last_quarantine))
+        if layout.STAGED_SMALL_FILE.fullmatch(file.name):
+            return idle >= _STAGING_SECONDS
+        match = layout.match_older_file(file.name, newest)
+        return match is not None and idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
 
-    notes = {name for name, size in sizes.items() if name.startswith("damaged/") and not size}
-    losses: list[Loss] = []
-    for position in reversed(range(len(numbers) - 1) if notes else ()):
-        before = Cache(storage, numbers[position])
-        damaged = {name for name in files_of(before) if layout.quarantine_file(name) in notes}
-        notes -= set(
-            map(layout.quarantine_file, damaged)
-        )  # only the last snapshot that lists a file shows what it held
-        later = (Cache(storage, number) for number in numbers[position + 1 :])
-        if damaged and all(lacks(before, each, damaged) or any(lost_samples(each)) for each in later):
-            losses += lacks(before, Cache(storage, numbers[-1]), damaged)
-    return losses
-
-
-def _is_abandoned(name: str, idle: float, grace: float, newest: int) -> bool:
-    """Whether a file that no snapshot lists is one of ours, and one that nobody can still be writing or reading."""
-    if layout.STAGED_SMALL_FILE.fullmatch(name):
-        return idle >= _STAGING_SECONDS
-    match = _named_by_generation(name)
-    # A file of the newest generation belongs to an encode that is running or was interrupted.
-    if not match or layout.generation_of(match["unique"]) >= newest:
-        return False
-    return idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
-
-
-def _may_restore_samples(name: str) -> bool:
-    return name.endswith(".tar") or name.startswith(f"{layout.FIELDS_FOLDER}/added/")
-
-
-def _named_by_generation(name: str) -> re.Match[str] | None:
-    return layout.SHARD.fullmatch(name) or layout.FIELD_FILE.fullmatch(name) or layout.TABLE.fullmatch(name)
+    return {file.name for file in listing.values() if is_abandoned(file)}
 
 
 def _deletion_order(file: StoredFile) -> int:
-    """A snapshot goes before the files that it lists, and an index before its tar."""
+    """Put a snapshot before the files that it lists, and an index before its tar."""
     if file.name.startswith("snapshots/"):
         return 0
     return 1 if file.name.endswith(".idx") else 2
 
 
-def files_of(cache: Cache) -> set[str]:
-    snapshot = cache.snapshot
-    files = {layout.snapshot_file(snapshot.number), snapshot.shards.name, snapshot.skipped.name}
-    files.update(file.name for file in cache.files())
-    return files.union(*((shard.tar, shard.index) for shard in cache.listed()))
+# What the snapshots that stay are lacking
+
+
+def _missing_snapshots(storage: Storage, tags: dict[str, int]) -> Iterator[str]:
+    if lost := lost_number(storage):
+        yield f"the newest snapshot, {lost}, is missing"
+    for tag, number in tags.items():
+        if not storage.exists(layout.snapshot_file(number)):
+            yield f"snapshot {number}, which the tag {tag!r} names, is missing"
+
+
+def _missing_files(cache: Cache, listing: Listing, checked: Container[str], is_newest: bool) -> Iterator[str]:
+    """Describe each file that a snapshot needs and lacks. An older one may lack what a repair has quarantined."""
+    storage, snapshot = cache.storage, cache.snapshot
+    # Each file with its size, under the name by which it would be quarantined.
+    parts = {shard.tar: [(shard.tar, shard.size), (shard.index, shard.index_size)] for shard in cache.listed()}
+    parts |= {file.name: [(file.name, file.size)] for file in cache.files()}
+    for part, files in parts.items():
+        if part in checked or (not is_newest and layout.quarantine_file(part) in listing):
+            continue
+        for name, size in files:
+            if fault := _size_fault(storage, listing, name, size):
+                yield f"snapshot {snapshot.number} needs {name}, which {fault}"
+
+    invalid = []
+    if not is_whole(storage, snapshot.skipped.name, bytes.fromhex(snapshot.skipped.hash)):
+        invalid.append(snapshot.skipped.name)
+    if snapshot.fields and not cache.has_valid_manifest():
+        invalid.append(snapshot.fields.name)
+    for name in invalid:
+        if layout.quarantine_file(name) not in listing:
+            yield f"snapshot {snapshot.number} needs {name}, which is missing or damaged"
+
+
+def _size_fault(storage: Storage, listing: Listing, name: str, size: int) -> str | None:
+    if name in listing and listing[name].size == size:
+        return None
+    try:  # the listing may be older than the snapshot, and follows no link
+        return None if has_size(storage, name, size) else "has the wrong size"
+    except MissingError:
+        return "is missing"
+
+
+def _may_restore_samples(name: str, listing: Listing) -> bool:
+    holds_samples = name.endswith(".tar") or name.startswith(f"{layout.FIELDS_FOLDER}/added/")
+    return holds_samples and layout.quarantine_file(name) not in listing
+
+
+def _lacks_samples(cache: Cache) -> bool:
+    """Tell whether a repair took samples out of this snapshot, or one before it, and no `encode` has followed."""
+    with suppress(DamageError):  # a damaged skip list is a fault of its own
+        return any(skip.reason == tables.LOST for skip in cache.skipped())
+    return False
+
+
+def _unrestored_values(storage: Storage, numbers: list[int], listing: Listing) -> list[Loss]:
+    """Find what repairs took out of columns and fields, unless some later snapshot has had all of it again."""
+    # A repair that lost something leaves its quarantine files empty.
+    unexplained = {name for name, file in listing.items() if name.startswith("damaged/") and not file.size}
+    losses: list[Loss] = []
+    for position in reversed(range(len(numbers) - 1)):
+        if not unexplained:
+            break
+        before = Cache(storage, numbers[position])
+        damaged = {name for name in before.file_names() if layout.quarantine_file(name) in unexplained}
+        # Only the last snapshot that lists a file shows what it held.
+        unexplained -= set(map(layout.quarantine_file, damaged))
+        later = (Cache(storage, number) for number in numbers[position + 1 :])
+        if damaged and all(_losses(before, after, damaged) or _lacks_samples(after) for after in later):
+            losses += _losses(before, Cache(storage, numbers[-1]), damaged)
+    return losses
+
+
+def _losses(before: Cache, after: Cache, damaged: set[str]) -> list[Loss]:
+    return [*column_losses(before, after, damaged), *field_losses(before, after, damaged)]
+
+
+def _refusal(storage: Storage, faults: list[str], remedy: str) -> str:
+    more = f", and {counted(len(faults) - 1, 'other fault')}" if len(faults) > 1 else ""
+    found = f"In {storage.root}, old files may hold the only valid copy: {faults[0]}{more}."
+    return f"{found} {remedy} first, or gc loses it for good."

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -23,8 +22,6 @@ from latentcache.storage import Storage
 
 _THREADS = 8
 
-ToCheck = dict[str, Shard | CheckedFile]  # by the name of the tar or the file
-
 
 @dataclass(frozen=True)
 class Fault:
@@ -36,12 +33,14 @@ class Fault:
 
 @dataclass
 class Verdict:
+    """What `verify` found. The fields from `recipes` on are for `repair`."""
+
     snapshots: int = 0
     shards: int = 0
     size: int = 0
     faults: list[Fault] = field(default_factory=list)
-    incomplete: list[str] = field(default_factory=list)  # older snapshots that need a file which was set aside
-    restored: list[str] = field(default_factory=list)  # files that were set aside, and are sound again
+    incomplete: list[str] = field(default_factory=list)  # older snapshots that need a quarantined file
+    restored: list[str] = field(default_factory=list)  # quarantined files that are valid again
     recipes: dict[str, bytes] = field(default_factory=dict)  # of the listed shards, by tar
     damaged_shards: dict[str, Shard | None] = field(default_factory=dict)  # by tar; None if nothing describes it
     damaged_fields: set[str] = field(default_factory=set)  # their files
@@ -50,12 +49,12 @@ class Verdict:
 
 
 def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda done, total: None) -> Verdict:
-    """Check all snapshots and tags, the shards and fields that they list, and the donors that they do not."""
+    """Check all snapshots and tags, the shards and fields that they list, and the shards that none lists."""
     layout.require_cache(storage)
     while True:  # what `gc` removes meanwhile is no damage, so that calls for another look
         numbers = set(snapshot_numbers(storage))
         try:
-            verdict = _check(storage, on_progress)
+            verdict = _Verifier(storage).run(on_progress)
         except MissingError:
             if numbers.issubset(snapshot_numbers(storage)):
                 raise
@@ -64,133 +63,159 @@ def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda 
                 return verdict
 
 
-def _check(storage: Storage, on_progress: Callable[[int, int], object]) -> Verdict:
-    asides = layout.quarantine_files(storage)
-    verdict = Verdict()
-    tags = _check_small_files(storage, verdict)
-    parts, listers, unreadable = _listed(storage, verdict, asides)
-    unlisted = _unlisted(storage, parts, verdict, asides)
-    parts |= unlisted
-    verdict.shards = sum(isinstance(part, Shard) for part in parts.values())
-    total = sum(part.size for part in parts.values())
-    newest, incomplete = max(usable_numbers(storage), default=0), set[int]()
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for (name, part), faults in zip(
-            parts.items(), pool.map(partial(_faults, storage, unreadable), parts.values()), strict=True
-        ):
-            verdict.size += part.size
-            on_progress(verdict.size, total)
-            set_aside = name in listers
-            if faults and name in unlisted and not (storage.exists(name) and storage.exists(unlisted[name].index)):
-                continue  # another writer, or `gc`, has removed it since
-            if faults and set_aside and newest not in listers[name]:
-                incomplete.update(listers[name])
-            elif faults:
-                verdict.faults += faults
-                if isinstance(part, Shard):
-                    verdict.damaged_shards[name] = part
-                else:
-                    verdict.damaged_fields.add(name)
-            elif set_aside:
-                verdict.restored.append(name)
-    for number in sorted(incomplete):
-        verdict.incomplete.append(str(number) + "".join(f" ({tag})" for tag in tags if tags[tag] == number))
-    return verdict
+class _Verifier:
+    """One pass over a cache: it first finds the files to check, and then reads them in threads."""
 
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self._verdict = storage, Verdict()
+        self._quarantine_files = layout.quarantine_files(storage)
+        self._to_check: dict[str, Shard | CheckedFile] = {}  # by the name of the tar or the file
+        self._unlisted: dict[str, Shard] = {}
+        self._needed_by: dict[str, list[int]] = defaultdict(list)  # for each quarantined file, snapshot numbers
+        self._invalid_manifests: set[str] = set()
+        self._incomplete: set[int] = set()
 
-def _check_small_files(storage: Storage, verdict: Verdict) -> dict[str, int | None]:
-    """Check the marker, the tags and that the snapshots which they name exist, and give the sound tags."""
-    try:
-        read_sealed(storage, layout.MARKER)
-    except MissingError:
-        pass
-    except DamageError:
-        verdict.faults.append(Fault(layout.MARKER, "its checksum differs"))
-    if lost := lost_number(storage):
-        verdict.faults.append(Fault(layout.snapshot_file(lost), "it is missing, and was the newest snapshot"))
-        verdict.damaged_snapshots.append(lost)
-    tags = {}
-    for tag in tag_names(storage):
+    def run(self, on_progress: Callable[[int, int], object]) -> Verdict:
+        verdict = self._verdict
+        self._check_marker()
+        tags = self._check_tags()
+        for number in usable_numbers(self._storage):
+            verdict.snapshots += 1
+            if (cache := self._check_snapshot(number)) is not None:
+                self._add_listed_files(cache)
+        self._add_unlisted_shards()
+
+        verdict.shards = sum(isinstance(part, Shard) for part in self._to_check.values())
+        total = sum(part.size for part in self._to_check.values())
+        newest = max(usable_numbers(self._storage), default=0)
+        with ThreadPoolExecutor(_THREADS) as pool:
+            results = pool.map(self._faults_of, self._to_check.values())
+            for (name, part), faults in zip(self._to_check.items(), results, strict=True):
+                verdict.size += part.size
+                on_progress(verdict.size, total)
+                self._record(name, faults, newest)
+        for number in sorted(self._incomplete):
+            verdict.incomplete.append(str(number) + "".join(f" ({tag})" for tag in tags if tags[tag] == number))
+        return verdict
+
+    def _check_marker(self) -> None:
+        """Check the marker, and that the snapshot which it names exists."""
         try:
-            number = tags[tag] = read_tag(storage, tag)
-            if number is not None and not storage.exists(layout.snapshot_file(number)):
-                verdict.faults.append(Fault(layout.tag_file(tag), f"its snapshot, {number}, is missing"))
-        except (DamageError, NewerFormatError):
-            verdict.faults.append(Fault(layout.tag_file(tag), "its checksum differs"))
-    return tags
+            read_sealed(self._storage, layout.MARKER)
+        except MissingError:
+            pass
+        except DamageError:
+            self._fault(layout.MARKER, "its checksum differs")
+        if lost := lost_number(self._storage):
+            self._fault(layout.snapshot_file(lost), "it is missing, and was the newest snapshot")
+            self._verdict.damaged_snapshots.append(lost)
 
+    def _check_tags(self) -> dict[str, int | None]:
+        """Check the tags, and that their snapshots exist. Return the number that each valid tag names."""
+        tags = {}
+        for tag in tag_names(self._storage):
+            try:
+                number = tags[tag] = read_tag(self._storage, tag)
+                if number is not None and not self._storage.exists(layout.snapshot_file(number)):
+                    self._fault(layout.tag_file(tag), f"its snapshot, {number}, is missing")
+            except (DamageError, NewerFormatError):
+                self._fault(layout.tag_file(tag), "its checksum differs")
+        return tags
 
-def _listed(storage: Storage, verdict: Verdict, asides: set[str]) -> tuple[ToCheck, dict[str, list[int]], set[str]]:
-    """What snapshots list; for each file that was set aside, the snapshots that list it; and unreadable manifests."""
-    parts: ToCheck = {}
-    listers, unreadable = defaultdict(list), set()
-    for number in usable_numbers(storage):
-        verdict.snapshots += 1
+    def _check_snapshot(self, number: int) -> Cache | None:
+        """Check a snapshot's header, shard table and skip list. Return it open, if it can be opened."""
         cache = None
         try:
-            cache = Cache(storage, number)
-            if layout.quarantine_file(cache.snapshot.skipped.name) not in asides:
+            cache = Cache(self._storage, number)
+            if not self._is_quarantined(cache.snapshot.skipped.name):
                 for _ in cache.skipped():  # reading it checks it
                     pass
         except DamagedFileError as error:
-            verdict.faults.append(Fault(layout.snapshot_file(number), error.cause))
-            (verdict.damaged_snapshots if cache is None else verdict.damaged_skip_lists).append(number)
+            self._fault(layout.snapshot_file(number), error.cause)
+            if cache is None:
+                self._verdict.damaged_snapshots.append(number)
+            else:
+                self._verdict.damaged_skip_lists.append(number)
         except NewerFormatError as error:
-            # A later release's snapshot looks the same as one with a damaged version, and must not be set aside.
-            verdict.faults.append(Fault(layout.snapshot_file(number), str(error)))
-        if cache is None:
-            continue
+            # A later release's snapshot looks the same as one with a damaged version, and must not be quarantined.
+            self._fault(layout.snapshot_file(number), str(error))
+        return cache
+
+    def _add_listed_files(self, cache: Cache) -> None:
         if cache.snapshot.fields and not cache.has_valid_manifest():  # even if its checksum is right
-            unreadable.add(cache.snapshot.fields.name)
-        own: ToCheck = {file.name: file for file in cache.files()}
+            self._invalid_manifests.add(cache.snapshot.fields.name)
+        listed: dict[str, Shard | CheckedFile] = {file.name: file for file in cache.files()}
         for column in (None, *cache.column_tables):
             shards = {shard.tar: shard for shard in cache.shards_of(column)}
-            own |= shards
-            verdict.recipes |= dict.fromkeys(shards, (column or cache.snapshot).recipe_id)
-        parts |= own
-        for name in own:
-            if layout.quarantine_file(name) in asides:
-                listers[name].append(number)
-    return parts, dict(listers), unreadable
+            listed |= shards
+            self._verdict.recipes |= dict.fromkeys(shards, (column or cache.snapshot).recipe_id)
+        self._to_check |= listed
+        for name in filter(self._is_quarantined, listed):
+            self._needed_by[name].append(cache.snapshot.number)
 
+    def _add_unlisted_shards(self) -> None:
+        """Add the other shards that have a tar and an index, since the next `encode` may reuse them."""
+        for folder in layout.SHARD_FOLDERS if self._storage.listable else ():
+            names = {entry.name for entry in self._storage.entries(folder)}
+            for match in filter(None, map(layout.SHARD.fullmatch, sorted(names))):
+                tar = f"{match['folder']}/{match['unique']}.tar"
+                is_complete = match["kind"] == "idx" and not match["staged"] and tar in names
+                if not is_complete or tar in self._to_check or self._is_quarantined(tar):
+                    continue
+                try:
+                    self._unlisted[tar], _ = read_header(self._storage, match["folder"], match["unique"])
+                except MissingError:  # a running encode has packed it
+                    continue
+                except DamageError:
+                    self._fault(match.string, "its header is damaged")
+                    self._verdict.damaged_shards[tar] = None
+        self._to_check |= self._unlisted
 
-def _unlisted(storage: Storage, listed: ToCheck, verdict: Verdict, asides: set[str]) -> dict[str, Shard]:
-    """Find the other shards that have an index. An index alone, as the loser of a race may leave, serves nobody."""
-    shards = {}
-    for folder in layout.SHARD_FOLDERS if storage.listable else ():
-        names = {entry.name for entry in storage.entries(folder)}
-        for match in filter(None, map(layout.SHARD.fullmatch, sorted(names))):
-            tar = f"{match['folder']}/{match['unique']}.tar"
-            is_complete = match["kind"] == "idx" and not match["staged"] and tar in names
-            if not is_complete or tar in listed or layout.quarantine_file(tar) in asides:
-                continue
-            try:
-                shards[tar] = read_header(storage, match["folder"], match["unique"])[0]
-            except MissingError:  # a running encode has packed it
-                continue
-            except DamageError:
-                verdict.faults.append(Fault(match.string, "its header is damaged"))
-                verdict.damaged_shards[tar] = None
-    return shards
+    def _faults_of(self, part: Shard | CheckedFile) -> list[Fault]:
+        if isinstance(part, Shard):
+            return _shard_faults(self._storage, part)
+        if not is_whole(self._storage, part.name, bytes.fromhex(part.hash)):
+            return [Fault(part.name, "its checksum differs" if self._storage.exists(part.name) else "it is missing")]
+        if part.name in self._invalid_manifests:
+            return [Fault(part.name, "it is not a manifest of these shards' fields")]
+        return []
 
+    def _record(self, name: str, faults: list[Fault], newest: int) -> None:
+        """Put the result for one file in the verdict."""
+        needed_by = self._needed_by.get(name)
+        if not faults:
+            if needed_by:
+                self._verdict.restored.append(name)
+        elif needed_by and newest not in needed_by:  # a repair has dealt with it
+            self._incomplete.update(needed_by)
+        elif not self._was_removed(name):
+            self._verdict.faults += faults
+            if isinstance(part := self._to_check[name], Shard):
+                self._verdict.damaged_shards[name] = part
+            else:
+                self._verdict.damaged_fields.add(name)
 
-def _faults(storage: Storage, unreadable: set[str], part: Shard | CheckedFile) -> list[Fault]:
-    if isinstance(part, Shard):
-        return _shard_faults(storage, part)
-    if is_whole(storage, part.name, bytes.fromhex(part.hash)):
-        return [Fault(part.name, "it is not a manifest of these shards' fields")] if part.name in unreadable else []
-    return [Fault(part.name, "its checksum differs" if storage.exists(part.name) else "it is missing")]
+    def _was_removed(self, name: str) -> bool:
+        """Tell whether this is an unlisted shard that another writer, or `gc`, has removed since it was found."""
+        shard = self._unlisted.get(name)
+        return shard is not None and not (self._storage.exists(shard.tar) and self._storage.exists(shard.index))
+
+    def _is_quarantined(self, name: str) -> bool:
+        return layout.quarantine_file(name) in self._quarantine_files
+
+    def _fault(self, file: str, cause: str) -> None:
+        self._verdict.faults.append(Fault(file, cause))
 
 
 def _shard_faults(storage: Storage, shard: Shard) -> list[Fault]:
-    rows, sound = salvage_rows(storage, shard)
-    faults = [Fault(shard.index, f"row {row} is damaged") for row in np.flatnonzero(~sound).tolist()]
+    rows, valid = salvage_rows(storage, shard)
+    faults = [Fault(shard.index, f"row {row} is damaged") for row in np.flatnonzero(~valid).tolist()]
     if cause := _index_fault(storage, shard):
         faults.append(Fault(shard.index, cause))
     if not storage.exists(shard.tar):
         return [*faults, Fault(shard.tar, f"it is missing, with its {shard.count:,} samples")]
     if not is_whole(storage, shard.tar, shard.hash):
-        rows = rows[sound]
+        rows = rows[valid]
         found = [_sample_fault(storage, shard, rows[position]) for position in find_damaged(storage, shard, rows)]
         faults += found or [Fault(shard.tar, "bytes outside its samples differ")]
     return faults
@@ -198,12 +223,13 @@ def _shard_faults(storage: Storage, shard: Shard) -> list[Fault]:
 
 def _index_fault(storage: Storage, shard: Shard) -> str | None:
     try:
-        if read_header(storage, shard.folder, shard.name)[0] != shard:
-            return "it describes another tar"
+        described, _ = read_header(storage, shard.folder, shard.name)
     except MissingError:
         return "it is missing"
     except DamageError:
         return "its header is damaged"
+    if described != shard:
+        return "it describes another tar"
     return None if has_size(storage, shard.index, shard.index_size) else "its length is wrong"
 
 

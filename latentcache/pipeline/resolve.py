@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from latentcache.buckets.buckets import available_buckets
-from latentcache.cache.publishable import is_place
+from latentcache.cache.publishable import is_location
 from latentcache.cache.stored_options import Origin, StoredOptions
 from latentcache.declarations import REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
@@ -151,7 +151,7 @@ def _presumed_origins(stored: StoredOptions, values: Mapping[str, Any]) -> dict[
     had_dataset_file = any(source.lower().endswith((".toml", ".json")) for source in stored.sources)
     origins = {}
     for name in values.keys() & REMEMBERED.keys():
-        is_folder = name in ("masks", "pairs") and is_place(str(values[name]))  # which only a flag names
+        is_folder = name in ("masks", "pairs") and is_location(str(values[name]))  # which only a flag names
         if had_dataset_file and name in _SET_BY_FILES_IN_0_1 and not is_folder:
             origins[name] = Origin.UNKNOWN
         elif name == "step" or not same_json(values[name], REMEMBERED[name].default):  # the default step varies

@@ -14,6 +14,7 @@ __all__ = [
     "needs_plug_in",
     "open_storage",
     "split_location",
+    "user_cache",
 ]
 
 Location = str | os.PathLike[str]
@@ -44,3 +45,8 @@ def open_storage(location: Location) -> Storage:
 
         return RemoteStorage(os.fspath(location))
     return LocalStorage(os.fspath(location).removeprefix("file://"))
+
+
+def user_cache(folder: str) -> LocalStorage:
+    """Return a folder for what this machine remembers. It is under `~/.cache` on every system, as the Hub's is."""
+    return LocalStorage(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "latentcache", folder))

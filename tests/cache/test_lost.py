@@ -35,7 +35,7 @@ def test_gc_refuses_while_a_snapshot_that_stays_is_incomplete(edited, through_va
     source, cache, new = edited
     harm(cache / getattr(new, part))
     before = files(cache)
-    with pytest.raises(lc.LatentCacheError, match=rf"only sound copy: snapshot 2 needs {getattr(new, part)}"):
+    with pytest.raises(lc.LatentCacheError, match=rf"only valid copy: snapshot 2 needs {getattr(new, part)}"):
         gc(cache)
     assert files(cache) == before
     mend(cache)

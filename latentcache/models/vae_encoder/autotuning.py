@@ -9,7 +9,6 @@ from __future__ import annotations
 import faulthandler
 import json
 import logging
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
@@ -24,7 +23,7 @@ from torch import Tensor
 from latentcache.errors import LatentCacheError, named_cause
 from latentcache.hashing import digest, digest_json
 from latentcache.models.devices import is_out_of_memory
-from latentcache.storage import LocalStorage
+from latentcache.storage import LocalStorage, user_cache
 
 log = logging.getLogger(__name__)
 
@@ -181,8 +180,7 @@ class AutotuneCache:
         code = [digest(file.read_bytes()).hex() for file in sorted(Path(__file__).parent.rglob("*.py"))]
         versions = [torch.__version__, _version(torch.backends.cudnn.version), _version(_triton_version)]
         name = digest_json([torch.cuda.get_device_name(device), versions, code]).hex()
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return cls(os.path.join(home, "latentcache", "races", name))
+        return cls(user_cache(f"races/{name}").root)
 
     def recall(self, layer: str) -> KernelChoice | None:
         with suppress(KeyError, TypeError, ValueError):

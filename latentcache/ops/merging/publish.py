@@ -20,7 +20,6 @@ from latentcache.declarations import REMEMBERED
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.ops.card import write_card
-from latentcache.ops.gc import files_of
 from latentcache.ops.merging.agreement import joined_columns, shared_header
 from latentcache.ops.merging.inputs import JsonEdit, OneCache, open_inputs
 from latentcache.ops.merging.merge import with_fields, write_shards
@@ -106,7 +105,7 @@ def publish(
     # Files are deleted only after a commit, and only if they were there before it: no other writer can then list them.
     own = [file.name for file in storage.entries() if _is_ours(storage, file.name)]
     if previous is not None and _holds(previous.snapshot, header) and written.are_those_of(previous):
-        changed = not files_of(previous).issuperset(own)
+        changed = not previous.file_names().issuperset(own)
     else:
         changed = True
     if changed:
@@ -114,7 +113,7 @@ def publish(
         header = with_fields(storage, generation, header, written.shards, plan, left_out)
         generation = writing.publish(storage, generation, header, written.shards, [], written.column_tables).number
     public = Cache(storage, generation)
-    card, gone = write_card(public), set(own) - files_of(public)
+    card, gone = write_card(public), set(own) - public.file_names()
     for name in sorted(gone, key=lambda name: not name.startswith("snapshots/")):  # as readers expect of `gc`
         storage.delete(name)
     dropped = [column.label for column in source.snapshot.columns if column.of in without]
