@@ -3,14 +3,13 @@
 import errno
 import fnmatch
 import glob
-import io
 import logging
 import os
 import re
 import threading
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
@@ -23,17 +22,16 @@ from xxhash import xxh3_128_hexdigest
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest
-from latentcache.limits import MIB
 from latentcache.sources.names import TARS, is_junk, is_media, is_video, join, normal
 from latentcache.storage import is_remote, open_storage
 from latentcache.storage.inputs import (
     MISSING,
     File,
     FilePath,
-    FileView,
     LazyFile,
     failure,
     file_stamp,
+    open_by_ranges,
     open_file,
     read_file,
 )
@@ -43,10 +41,6 @@ logger = logging.getLogger(__name__)
 UNMOUNTED = "the link leads {}; check that its disk is mounted, or remove the link"
 # A broken link with one of these endings is reported when it is read.
 _READ_AS_FILES = (*TARS, ".zip", ".parquet", ".arrow", ".txt", ".caption", ".json", ".jsonl", ".csv", ".tsv")
-
-_FIRST_BLOCK = MIB // 4
-_LARGEST_BLOCK = 16 * MIB
-_BLOCKS_KEPT = 4  # a zip's images, captions and metadata may each be read from a region of their own
 
 _MOST_EXPANSIONS = 2_000_000
 _WILDCARD = re.compile(r"[*?\[{]")
@@ -308,7 +302,7 @@ class RemoteTree(Tree):
         return next((found for found in self._index().get(path) if not found.endswith(" ")), None)
 
     def open(self, path: str, size: int | None = None) -> IO[bytes]:
-        return io.BufferedReader(RangeReader(partial(self._range, path), self.size(path) if size is None else size))
+        return open_by_ranges(partial(self._range, path), self.size(path) if size is None else size)
 
     def read(self, path: str, limit: int, what: str = "the file") -> bytes:
         first = min(limit, 64 * limits.MIB)  # nearly every file ends within one request
@@ -324,43 +318,6 @@ class RemoteTree(Tree):
             return self._storage.read(path, start, stop)
         except MissingError as error:
             raise BadInputError(MISSING) from error
-
-
-class RangeReader(FileView):
-    """A seekable file made of range requests.
-
-    Requests grow while the reading moves forward, so a pass takes few of them and a glance takes few bytes.
-    """
-
-    def __init__(self, request: Callable[[int, int], bytes], size: int) -> None:
-        super().__init__(_Blocks(request, size).read, size)
-
-
-class _Blocks:
-    def __init__(self, request: Callable[[int, int], bytes], size: int) -> None:
-        self._request, self._size = request, size
-        self._blocks: list[tuple[int, bytes]] = []  # start and data, the one last used at the end
-
-    def read(self, position: int, stop: int) -> memoryview:
-        start, data = self._block(position, stop - position)
-        return memoryview(data)[position - start : stop - start]
-
-    def _block(self, position: int, least: int) -> tuple[int, bytes]:
-        """Return the block that holds a position. One that is fetched just after another replaces it, and is longer."""
-        length = _FIRST_BLOCK
-        for index in reversed(range(len(self._blocks))):
-            start, data = self._blocks[index]
-            if start <= position < start + len(data):
-                self._blocks.append(self._blocks.pop(index))
-                return start, data
-        for index, (start, data) in enumerate(self._blocks):
-            if 0 <= position - (start + len(data)) <= len(data):
-                length = min(4 * len(data), _LARGEST_BLOCK)
-                del self._blocks[index]
-                break
-        block = position, self._request(position, min(position + max(length, least), self._size))
-        self._blocks = [*self._blocks[1 - _BLOCKS_KEPT :], block]
-        return block
 
 
 def is_pattern(text: str) -> bool:

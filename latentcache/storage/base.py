@@ -86,6 +86,14 @@ class Storage(ABC):
         """Remove a file, if it exists."""
 
 
+def read_up_to(descriptor: int, count: int) -> bytes:
+    """Read so many bytes, or fewer only at the end of the file. One call to the system may give fewer anywhere."""
+    data = os.read(descriptor, count)
+    while len(data) < count and (more := os.read(descriptor, count - len(data))):
+        data += more
+    return data
+
+
 @contextmanager
 def disk_errors(action: str, path: object) -> Iterator[None]:
     """Turn the operating system's errors into ours."""

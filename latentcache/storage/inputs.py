@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.storage.base import READ_FLAGS
+from latentcache.storage.base import READ_FLAGS, read_up_to
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -37,6 +37,9 @@ _FAULTS_OF_THE_FILE = {
     errno.ENXIO: "not a regular file",
 }
 _CAN_ADVISE = hasattr(os, "posix_fadvise")
+
+_FIRST_BLOCK, _LARGEST_BLOCK = limits.MIB // 4, 16 * limits.MIB
+_BLOCKS_KEPT = 4  # a zip's images, captions and metadata may each be read from a region of their own
 
 # File times are coarse, so a file this fresh could change again and keep its times.
 SETTLE_NS = 2 * 10**9
@@ -100,6 +103,43 @@ def held_open(file: IO[bytes]) -> LazyFile:
 
     weakref.finalize(fetch, file.close)
     return LazyFile(size, lambda: io.BufferedReader(FileView(fetch, size)))
+
+
+def open_by_ranges(request: Callable[[int, int], bytes], size: int) -> IO[bytes]:
+    """Open a seekable file that is made of range requests.
+
+    Requests grow while the reading moves forward, so a pass takes few of them and a glance takes few bytes.
+    """
+    return io.BufferedReader(FileView(_Blocks(request, size).read, size))
+
+
+class _Blocks:
+    """The last few ranges that were fetched of a file."""
+
+    def __init__(self, request: Callable[[int, int], bytes], size: int) -> None:
+        self._request, self._size = request, size
+        self._blocks: list[tuple[int, bytes]] = []  # start and data, the one last used at the end
+
+    def read(self, position: int, stop: int) -> memoryview:
+        start, data = self._block(position, stop - position)
+        return memoryview(data)[position - start : stop - start]
+
+    def _block(self, position: int, least: int) -> tuple[int, bytes]:
+        """Return the block that holds a position. One that is fetched just after another replaces it, and is longer."""
+        length = _FIRST_BLOCK
+        for index in reversed(range(len(self._blocks))):
+            start, data = self._blocks[index]
+            if start <= position < start + len(data):
+                self._blocks.append(self._blocks.pop(index))
+                return start, data
+        for index, (start, data) in enumerate(self._blocks):
+            if 0 <= position - (start + len(data)) <= len(data):
+                length = min(4 * len(data), _LARGEST_BLOCK)
+                del self._blocks[index]
+                break
+        block = position, self._request(position, min(position + max(length, least), self._size))
+        self._blocks = [*self._blocks[1 - _BLOCKS_KEPT :], block]
+        return block
 
 
 class FilePath(str):
@@ -176,10 +216,7 @@ def read_file(path: str | os.PathLike[str], limit: int, what: str = "the file") 
 
 def _read_and_close(descriptor: int, size: int, path: str | File) -> bytes:
     try:
-        data = os.read(descriptor, size)
-        while len(data) < size and (more := os.read(descriptor, size - len(data))):
-            data += more
-        return data
+        return read_up_to(descriptor, size)
     except OSError as error:
         raise failure(error, path) from error
     finally:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from latentcache.errors import LatentCacheError, MissingError
-from latentcache.storage.base import READ_FLAGS, Storage, StoredFile, disk_errors
+from latentcache.storage.base import READ_FLAGS, Storage, StoredFile, disk_errors, read_up_to
 
 _NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
 _LOCK_SECONDS = 10
@@ -27,7 +27,10 @@ class LocalStorage(Storage):
         with disk_errors("read", self.url(name)):
             descriptor, size = self._open(name)
             try:
-                return _read(descriptor, start, min(stop, size))
+                if start >= min(stop, size):
+                    return b""
+                os.lseek(descriptor, start, os.SEEK_SET)
+                return read_up_to(descriptor, min(stop, size) - start)
             finally:
                 os.close(descriptor)
 
@@ -128,16 +131,6 @@ class LocalStorage(Storage):
 def _resolved(path: Path | str) -> Path:
     """Follow links, and drop the long-path prefix that Windows leaves on a folder that is just being made."""
     return Path(os.path.realpath(path).replace("\\\\?\\UNC\\", "\\\\", 1).removeprefix("\\\\?\\"))
-
-
-def _read(descriptor: int, start: int, stop: int) -> bytes:
-    if stop <= start:
-        return b""
-    os.lseek(descriptor, start, os.SEEK_SET)
-    data = os.read(descriptor, stop - start)
-    while len(data) < stop - start and (more := os.read(descriptor, stop - start - len(data))):
-        data += more
-    return data
 
 
 def _make_folder(folder: Path) -> None:

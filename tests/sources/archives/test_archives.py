@@ -12,7 +12,7 @@ import pytest
 from latentcache.errors import UsageError
 from latentcache.sources import open_sources
 from latentcache.sources.archives.formats import Zip
-from latentcache.sources.trees import RangeReader
+from latentcache.storage.inputs import open_by_ranges
 from tests.sources.datasets import (
     IMAGES,
     PAIRS,
@@ -215,7 +215,7 @@ def test_a_large_file_is_shared_out(tmp_path, monkeypatch, name):
 def test_a_range_reader_is_a_file():
     rng = random.Random(0)
     data = rng.randbytes(3_000_000)
-    file = io.BufferedReader(RangeReader(lambda start, stop: data[start:stop], len(data)))
+    file = open_by_ranges(lambda start, stop: data[start:stop], len(data))
     for _ in range(300):
         start, length = rng.randrange(len(data) + 100), rng.choice([0, 1, 512, 70_000, 900_000])
         file.seek(start)
