@@ -187,8 +187,8 @@ class Catalogue:
         self.row_classes = np.zeros(0, np.int32)  # if there are classes: the number of each row's, or -1
         self.passed_over: Counter[str] = Counter()  # by reason; these files have no rows
         self.auxiliary_names = [np.zeros(0, ID)]  # of those files, but for videos that only lack --frames
+        self.room_for_text = limits.EXCESS_TEXT_BYTES  # what is left of the allowance for excess text
         self._records = _RecordFile()
-        self._room_for_text = limits.EXCESS_TEXT_BYTES
         self._groups: dict[ItemGroup, int] = {}
         self._warnings = {"": 0}
         self._added: list[tuple[np.ndarray, np.ndarray]] = []  # rows and their units, until `finish`
@@ -226,11 +226,11 @@ class Catalogue:
     def _own_rows(self, chunk: Chunk, chosen: np.ndarray) -> np.ndarray:
         """Keep a chunk's records, and return the chosen rows with this catalogue's offsets and numbers."""
         rows = chunk.rows[chosen]
-        self._room_for_text += limits.room_for_text(len(rows), int(rows["excess"].sum()))
-        if self._room_for_text < 0:
+        self.room_for_text += limits.room_for_text(len(rows), int(rows["excess"].sum()))
+        if self.room_for_text < 0:
             largest = rows[rows["excess"].argmax()]
             name = ItemText.name_in(chunk.records[int(largest["offset"]) :][: largest["length"]])
-            raise LatentCacheError(f"The scan stopped at {name}: {limits.TOO_MUCH_TEXT}.")
+            raise too_much_text(name)
         rows["offset"] += self._records.append(chunk.records)
         rows["group"] = _renumber(rows["group"], chunk.groups, self._groups)
         rows["warning"] = _renumber(rows["warning"], chunk.warnings, self._warnings)
@@ -350,18 +350,26 @@ class Catalogue:
 
     # Files
 
+    def unit(self, position: int) -> tuple[Source, Unit]:
+        """Return the unit at a position in the list, after its source."""
+        positions = np.array([position])
+        return self.sources[self.unit_list.sources(positions)[0]], self.unit_list.units(positions)[0]
+
     def read_again(self, items: np.ndarray) -> Iterator[tuple[int, File | None]]:
         """Yield each item once, with its file, which may last only until the next. An archive is read once."""
         items = np.unique(items)
         for position, in_unit in split_by(self.units[items], items):
-            positions = np.array([position])
-            (source,), (unit,) = self.unit_list.sources(positions), self.unit_list.units(positions)
+            source, unit = self.unit(position)
             unread = {ItemText.name_in(self._record(item)): item for item in in_unit.tolist()}
-            for read in self.sources[source].read(unit, set(unread)):
+            for read in source.read(unit, set(unread)):
                 if read.name in unread and read.problem is None:
                     yield unread.pop(read.name), read.image
             for item in unread.values():
                 yield item, None
+
+
+def too_much_text(name: str) -> LatentCacheError:
+    return LatentCacheError(f"The scan stopped at {name}: {limits.TOO_MUCH_TEXT}.")
 
 
 def _renumber(numbers: np.ndarray, values: list[H], known: dict[H, int]) -> np.ndarray:

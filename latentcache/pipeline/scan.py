@@ -41,6 +41,7 @@ from latentcache.pipeline.catalogue import (
     ItemText,
     UnitList,
     as_json,
+    too_much_text,
 )
 from latentcache.pipeline.scan_cache import ScanCache
 from latentcache.progress import progress_bar
@@ -48,7 +49,7 @@ from latentcache.redaction import redacted_metadata
 from latentcache.signals import stop_on_signals
 from latentcache.sizes import Size
 from latentcache.sources import Item, SourceOptions, Unit
-from latentcache.sources.complete import unmatched_rows, without_image
+from latentcache.sources.complete import sidecar_excess, unmatched_rows, without_image
 from latentcache.sources.names import is_video
 from latentcache.sources.tables.columns import stated_size
 from latentcache.storage.inputs import File, blocks, content, failure, open_content, read_if_short
@@ -56,6 +57,7 @@ from latentcache.storage.inputs import File, blocks, content, failure, open_cont
 _ROWS_PER_TASK, _BYTES_PER_TASK = 1024, 16 * limits.MIB
 _GROWTH = 8  # the most by which a task may outgrow the last
 _UNITS_WORTH_WORKERS = 20_000
+_UNITS_LOOKED_AHEAD = 16_384
 _SECONDS_TO_JUDGE, _SECONDS_WORTH_WORKERS = 1, 10
 
 _WHOLE_BYTES = 16 * limits.MIB  # a larger file is hashed piece by piece, or every thread might hold one
@@ -114,14 +116,14 @@ class Scanner:
         """
         catalogue = Catalogue(self.job.sources, UnitList(self.job.sources, units, _salt(self.job.options)))
         unknown = self._add_known(catalogue)
-        self._read(catalogue.unit_list, unknown, catalogue.add, text_first)
+        self._read(catalogue, unknown, catalogue.add, text_first)
         catalogue.finish()
         return catalogue
 
     def read_images(self, catalogue: Catalogue) -> None:
         """Complete the rows whose text alone has been read, unless they are left out."""
         wanted = catalogue.units[catalogue.unread & ~catalogue.left_out]
-        self._read(catalogue.unit_list, wanted, catalogue.replace, text_first=False)
+        self._read(catalogue, wanted, catalogue.replace, text_first=False)
 
     def _add_known(self, catalogue: Catalogue) -> np.ndarray:
         """Add the rows that the scan cache has, and return the positions of the other units."""
@@ -139,10 +141,11 @@ class Scanner:
         return np.flatnonzero(is_unknown)
 
     def _read(
-        self, unit_list: UnitList, wanted: np.ndarray, take: Callable[[Chunk, np.ndarray], None], text_first: bool
+        self, catalogue: Catalogue, wanted: np.ndarray, take: Callable[[Chunk, np.ndarray], None], text_first: bool
     ) -> None:
-        """Read some units of a list. `take` gets chunks of their rows, with the position of each row's unit."""
-        by_id = IdLookup(unit_list.ids[wanted])
+        """Read some of a catalogue's units. `take` gets chunks of their rows, with the position of each row's unit."""
+        unit_list = catalogue.unit_list
+        by_id, has_looked_ahead = IdLookup(unit_list.ids[wanted]), False
         try:
             with (
                 stop_on_signals(self.executors.stop),
@@ -150,6 +153,9 @@ class Scanner:
             ):
                 for chunk, count in _Tasks(unit_list, wanted, text_first).results(self.executors):
                     positions = wanted[by_id.find(chunk.rows["unit"])]
+                    if not has_looked_ahead and chunk.rows["excess"].any():
+                        _refuse_huge_sidecars(catalogue, wanted[wanted >= positions[0]][:_UNITS_LOOKED_AHEAD])
+                        has_looked_ahead = True
                     take(chunk, positions)
                     bar.update(count)
                     if self.scan_cache:
@@ -158,6 +164,19 @@ class Scanner:
             if self.scan_cache:
                 self.scan_cache.flush()
         self.executors.check_stop()
+
+
+def _refuse_huge_sidecars(catalogue: Catalogue, positions: np.ndarray) -> None:
+    """Stop now if these units' JSON files will exceed the limit on text, since parsing them takes far longer."""
+    room = catalogue.room_for_text
+    for position in positions.tolist():
+        source, unit = catalogue.unit(position)
+        excess = sidecar_excess(source, unit)
+        if excess is None:  # its items may add any amount of room
+            return
+        room += limits.room_for_text(1, excess)
+        if room < 0:
+            raise too_much_text(unit.name)
 
 
 def _salt(options: Options) -> bytes:

@@ -18,8 +18,9 @@ from latentcache.sources.captions import Caption, alternatives, edited, has_wild
 from latentcache.sources.entries import CONDITIONING_FILES, CONDITIONING_WORDS, joined
 from latentcache.sources.folder import FolderSource, TreeSource
 from latentcache.sources.masks import ONETRAINER_SUFFIXES, ConditioningFolder
-from latentcache.sources.matching import UniqueEndings
+from latentcache.sources.matching import index_endings
 from latentcache.sources.options import SourceOptions
+from latentcache.sources.sidecars import json_excess
 from latentcache.sources.subsets import held_out_by_column
 from latentcache.sources.tables.columns import Row, plain
 from latentcache.sources.trainers.source import DatasetFileSource
@@ -66,6 +67,11 @@ class CompletedSource(Source):
     def unmatched_rows(self, names: Callable[[], Iterable[str]]) -> Iterable[Item]:
         return self._source.unmatched_rows(names) if isinstance(self._source, TreeSource | DatasetFileSource) else ()
 
+    def sidecar_excess(self, unit: Unit) -> int | None:
+        if not isinstance(self._source, TreeSource) or "container" in unit.detail:
+            return None
+        return json_excess(self._source.tree, unit.detail, read=True)
+
     def _units(self) -> Iterator[Unit]:
         units = self._source.units()
         return (_checked_unit(unit, self._source) for unit in units) if self.is_custom else iter(units)
@@ -88,7 +94,7 @@ class CompletedSource(Source):
         for folder in self._folders.values():
             folder.refresh()
         of_all_files = cache(lambda: [folder.fingerprint() for folder in self._folders.values()])
-        unique = UniqueEndings(self._input_names)
+        input_endings = cache(lambda: index_endings(self._input_names()))
         lacking: dict[str, list[str]] = {}
         for unit in units:
             if self.is_custom or "container" in unit.detail:  # there is no telling which files it needs
@@ -98,7 +104,7 @@ class CompletedSource(Source):
                 for role, folder in self._folders.items():
                     paths = folder.find(self._labels, unit.name)
                     if not (paths or "problem" in unit.detail or _may_have(unit, role)):
-                        if ending := folder.find_ending(unit.name, unique):
+                        if ending := folder.find_ending(unit.name, input_endings):
                             unit = unit._replace(detail=unit.detail | {f"{role}_as": ending})
                             paths = folder.find((), ending)
                         elif "only_if_animated" not in unit.detail:
@@ -194,6 +200,11 @@ def subfolders(source: Source, folder: str) -> list[str]:
 def unmatched_rows(source: Source, names: Callable[[], Iterable[str]]) -> Iterable[Item]:
     """Return the skips that show only once a source's archives are read. `names` gives those of all its items."""
     return source.unmatched_rows(names) if isinstance(source, CompletedSource) else ()
+
+
+def sidecar_excess(source: Source, unit: Unit) -> int | None:
+    """Return the excess text in the JSON file beside a loose image, without parsing it. None for any other unit."""
+    return source.sidecar_excess(unit) if isinstance(source, CompletedSource) else None
 
 
 def without_image(source: Source, unit: Unit) -> Unit | None:

@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from urllib.parse import unquote
@@ -14,7 +14,7 @@ from xxhash import xxh3_128
 from latentcache import limits
 from latentcache.errors import BadInputError, MissingError
 from latentcache.sources.entries import CONDITIONING_WORDS, THUMBNAIL, Entry
-from latentcache.sources.matching import UniqueEndings, endings, inside_container, normal_stem
+from latentcache.sources.matching import endings, inside_container, normal_stem
 from latentcache.sources.names import (
     CACHE_MARKER,
     is_image,
@@ -131,11 +131,14 @@ class ConditioningFolder:
                     return exact or [found for found in paths if is_video(found) == is_video(name)] or paths
         return []
 
-    def find_ending(self, name: str, unique: UniqueEndings) -> str | None:
-        """Return `a.jpg` for `images/a.jpg` if there is an `a.png`, unless another image's path ends alike."""
+    def find_ending(self, name: str, input_endings: Callable[[], PackedMap]) -> str | None:
+        """Return `a.jpg` for `images/a.jpg` if there is an `a.png`, unless another image's path ends alike.
+
+        `input_endings` gives the `index_endings` of all images. It is called only if needed, since it lists them again.
+        """
         for ending in endings(name)[1:]:
             if self.find((), ending):
-                return ending if ending in unique else None
+                return ending if len(input_endings().get(normal_stem(ending))) == 1 else None
         return None
 
     def _index(self) -> PackedMap:

@@ -2,9 +2,9 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from latentcache import limits
 from latentcache.errors import BadInputError
@@ -158,15 +158,6 @@ class PathEndings:
         return None
 
 
-class UniqueEndings:
-    """Tells whether an ending belongs to just one of many paths. They are listed only once that is asked."""
-
-    def __init__(self, paths: Callable[[], Iterable[str]]) -> None:
-        self._paths = paths
-
-    def __contains__(self, ending: str) -> bool:
-        return len(self._index.get(normal_stem(ending))) == 1
-
-    @cached_property
-    def _index(self) -> PackedMap:
-        return PackedMap((ending, "") for path in self._paths() for ending in endings(normal_stem(path)))
+def index_endings(paths: Iterable[str]) -> PackedMap:
+    """Return a map in which each ending of a `normal_stem` has a value for every path that ends so."""
+    return PackedMap((ending, "") for path in paths for ending in endings(normal_stem(path)))

@@ -41,6 +41,7 @@ _NO_CAPTIONS = re.compile(
     r"|identifier|dop|on1|thm|lrv|ogg|opus|aac|ai|eps|ply|obj|glb|pfm|flo|tfw|jgw|pgw|wld)"
 )
 _ENDING_START = re.compile(r"[._-]")
+_INDENTATION = b" \t\r\n\0"  # with the NULs of UTF-16
 _CLASS_NUMBER = re.compile(r"[-+]?[0-9]{1,18}")
 
 
@@ -206,6 +207,25 @@ def may_be_a_caption(name: str) -> bool:
 
 def _with_stems(names: Iterable[str]) -> set[str]:
     return {form for name in map(normal, names) for form in (name, split_extension(name)[0])}
+
+
+def json_excess(tree: Tree, entry: Entry, read: bool) -> int:
+    """Return by how many bytes an entry's JSON file exceeds the text that is usual for its picture, without parsing it.
+
+    Indentation is not stored. It is left out of the count only with `read`, which reads a file that is too large.
+    """
+    if "json_file" not in entry or "problem" in entry:
+        return 0
+    try:
+        usual = limits.USUAL_TEXT_BYTES + limits.TEXT_PER_MEDIA_BYTE * tree.size(entry["path"])
+        size = tree.size(entry["json_file"])
+        if not usual < size <= limits.ROW_BYTES:
+            return 0
+        if read:
+            size = len(tree.read(entry["json_file"], limits.ROW_BYTES).translate(None, _INDENTATION))
+    except BadInputError:  # reading the entry will say what is wrong
+        return 0
+    return max(0, size - usual)
 
 
 def read_entry(tree: Tree, entry: Entry, name: str, options: SourceOptions) -> Item:

@@ -7,6 +7,7 @@ import pytest
 
 import latentcache as lc
 from latentcache import limits
+from latentcache.sources import sidecars
 from latentcache.sources.tables.rows import _has_more_values
 from tests.caches import encode
 from tests.sources.datasets import PNG, lines, outcomes, parquet, tar, write, zipped
@@ -38,6 +39,25 @@ def test_huge_sidecars_are_refused_by_their_size_but_not_for_their_indentation(t
     found = outcomes(packed(json.dumps({"boxes": [[1, 2]] * 40_000})))
     assert list(found) == [name] and "outweigh their pictures" in found[name]
     assert list(outcomes(packed('{"caption":' + " " * 300_000 + '"a cat"}')).values()) == ["a cat"] * 10
+
+
+def test_loose_json_sidecars_are_refused_before_most_are_parsed(tmp_path, monkeypatch):
+    def loose(text):
+        files = {f"{number:02}{end}": data for number in range(60) for end, data in ((".png", PNG), (".json", text))}
+        return write(tmp_path / "data", files)
+
+    parsed, parse = [], sidecars.parse_json
+    monkeypatch.setattr(sidecars, "parse_json", lambda text: parsed.append(text) or parse(text))
+    text = json.dumps({"caption": "cat", "boxes": [[1, 2]] * 9000}, separators=(",", ":"))
+    allowed = limits.USUAL_TEXT_BYTES + limits.TEXT_PER_MEDIA_BYTE * len(PNG) + 1024
+    first_too_many = limits.EXCESS_TEXT_BYTES // (len(text) - allowed)
+    with pytest.raises(lc.LatentCacheError, match=rf"stopped at {first_too_many}\.png: .*outweigh their pictures"):
+        encode(loose(text), tmp_path / "cache")
+    assert len(parsed) < first_too_many / 4
+
+    indented = loose('{"caption":' + " " * 300_000 + '"a cat"}')
+    write(indented, {"00.json": text})  # one that is large indeed
+    assert encode(indented, tmp_path / "cache", dry_run=True).samples == 60
 
 
 def test_loose_ones_stop_every_run_unless_their_pictures_are_as_large(tmp_path, monkeypatch):

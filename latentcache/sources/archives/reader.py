@@ -7,7 +7,6 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import groupby
 from typing import IO, cast
@@ -20,7 +19,7 @@ from latentcache.sources.entries import Entry, blank_item, passed_over
 from latentcache.sources.matching import unpacked
 from latentcache.sources.names import NO_FRAMES, is_image, is_junk, is_media, is_video, join, printable
 from latentcache.sources.options import SourceOptions
-from latentcache.sources.sidecars import Sidecars, may_be_a_caption, read_entry
+from latentcache.sources.sidecars import Sidecars, json_excess, may_be_a_caption, read_entry
 from latentcache.sources.subsets import in_split
 from latentcache.sources.tables.columns import list_columns
 from latentcache.sources.tables.nearby import LoadedTables, SplitTables, is_likely
@@ -31,8 +30,6 @@ from latentcache.storage.inputs import MISSING, File, LazyFile
 _INHERITED = ("subset", "repeats", "validation", "is_reg", "class_words", "warning", "hint")
 _ROW_KEYS = ("caption", "metadata", "warning", "problem")
 _zip_lock = threading.Lock()
-
-_LAYOUT = b" \t\r\n\0"  # with the NULs of UTF-16
 
 _KEPT_BYTES = 256 * limits.MIB  # of a tar's captions
 _FIELD = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>(?:[a-z_]+\.)?\w+)")
@@ -99,22 +96,14 @@ class _ArchiveTree(Tree):
                 entry.setdefault("problem", member.problem)
         return sorted(entries, key=lambda entry: self.position(entry["path"]))
 
-    def check_sidecars(self, entries: Iterable[Entry]) -> None:
+    def check_sidecars(self, entries: list[Entry]) -> None:
         """Refuse JSON sidecars that outweigh their pictures before any is parsed, which takes far longer."""
-        room = limits.EXCESS_TEXT_BYTES
-        usual: dict[str, int] = {}  # by each sidecar that is larger: the bytes that its picture allows it
-        for entry in entries:
-            room += limits.room_for_text(1, 0)
-            with suppress(BadInputError):  # reading it will say what is wrong
-                if "json_file" in entry and "problem" not in entry:
-                    allowed = limits.USUAL_TEXT_BYTES + limits.TEXT_PER_MEDIA_BYTE * self.size(entry["path"])
-                    if allowed < self.size(entry["json_file"]) <= limits.ROW_BYTES:
-                        usual[entry["json_file"]] = allowed
-        if sum(self.size(path) - allowed for path, allowed in usual.items()) <= room:
+        room = limits.EXCESS_TEXT_BYTES + limits.room_for_text(len(entries), 0)
+        large = {entry["json_file"]: entry for entry in entries if json_excess(self, entry, read=False)}
+        if sum(json_excess(self, entry, read=False) for entry in large.values()) <= room:
             return
-        for path in sorted(usual, key=self.position):
-            with suppress(BadInputError):  # indentation is not stored, so it does not count
-                room -= max(0, len(self.read(path, limits.ROW_BYTES).translate(None, _LAYOUT)) - usual[path])
+        for path in sorted(large, key=self.position):
+            room -= json_excess(self, large[path], read=True)
             if room < 0:
                 raise BadInputError(limits.TOO_MUCH_TEXT)
 
