@@ -20,8 +20,8 @@ _SECRET = re.compile(
     )""",
     re.IGNORECASE | re.VERBOSE,
 )
-_ANY_HOME = re.compile(r"(?:.*?/)??(?:home|Users)/[^/]+/")
-_FILE_IN_A_HOME = re.compile(r'"(?:/home/|/Users/|[A-Za-z]:(?:/|\\\\)Users(?:/|\\\\))[^/\\"]+(?=[/\\][^"]*\.\w{2,5}")')
+_HOMES = "(?:home|Users)"  # the folders that hold everybody's home folder
+_ANY_HOME = re.compile(rf"(?:.*?/)??{_HOMES}/[^/]+/")
 _FILE_ADDRESS = r"(?i:file):(?://(?:[\w.-]*(?=/))?)?"  # before the path, with or without a host
 _ROOT = re.compile(r"(?:[A-Za-z]:|\.\.|~)?/")
 
@@ -39,10 +39,12 @@ def redacted(options: dict[str, Any]) -> dict[str, Any]:
 
 def redacted_metadata(text: str) -> str:
     """Edit JSON so that its addresses have no secrets, and its paths begin at `~` rather than at a home folder."""
-    if '"/' in text or ":\\\\" in text or "/Users/" in text:
-        text = _FILE_IN_A_HOME.sub('"~', _own_home(os.path.expanduser("~")).sub('"~', text))
-    if ":/" in text and "file:/" in text.lower():
-        text = _home_address(os.path.expanduser("~")).sub("file://~", text)
+    has_path = '"/' in text or ":\\\\" in text or "/Users/" in text
+    has_address = ":/" in text and "file:/" in text.lower()
+    if has_path or has_address:
+        in_path, in_address = _home_patterns(os.path.expanduser("~"))
+        text = in_path.sub('"~', text) if has_path else text
+        text = in_address.sub("file://~", text) if has_address else text
     return without_secrets(text)
 
 
@@ -85,16 +87,22 @@ def _public_address(match: re.Match[str]) -> str:
 
 
 @lru_cache(maxsize=1)
-def _own_home(home: str) -> re.Pattern[str]:
-    """Match it at the start of a JSON string."""
-    forms = {home.rstrip("/\\"), home.replace("\\", "/").rstrip("/")} - {""}
-    return re.compile("|".join(rf'{re.escape(json.dumps(form)[:-1])}(?=[/\\"])' for form in forms) or "(?!)")
+def _home_patterns(own: str) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Return patterns for a home folder in JSON: at the start of a string, and in a `file://` address anywhere."""
+    end, slash = r'(?=[/\\"])', r"(?:/|\\\\)"
+    with_slashes = own.replace("\\", "/").rstrip("/")
+
+    own_paths = [_json_pattern(form) + end for form in (own.rstrip("/\\"), with_slashes) if form]
+    # Another's counts only in the path of a file, since `/home/decor/rugs` may be a shop's category.
+    any_path = rf'(?:/{_HOMES}/|[A-Za-z]:{slash}Users{slash})[^/\\"]+(?=[/\\][^"]*\.\w{{2,5}}")'
+    in_path = f'"(?:{"|".join([*own_paths, any_path])})'
+
+    folder = with_slashes.lstrip("/")
+    own_addresses = [_json_pattern(form) for form in (folder, quote(folder)) if form]
+    any_address = rf'(?:[^/\\"\s]+/){{0,4}}?{_HOMES}/(?:[^/\\"]|\\u[0-9a-f]{{4}})+'
+    in_address = rf"\b{_FILE_ADDRESS}/?(?:{'|'.join([*own_addresses, any_address])}){end}"
+    return re.compile(in_path), re.compile(in_address)
 
 
-@lru_cache(maxsize=1)
-def _home_address(home: str) -> re.Pattern[str]:
-    """Match the `file://` address of this or any other home folder, anywhere in JSON."""
-    home = home.replace("\\", "/").strip("/")
-    own = [re.escape(form) for form in (json.dumps(home)[1:-1], quote(home)) if form]
-    anybodys = r'(?:[^/\\"\s]+/){0,4}?(?:home|Users)/(?:[^/\\"]|\\u[0-9a-f]{4})+'
-    return re.compile(rf'\b{_FILE_ADDRESS}/?(?:{"|".join([*own, anybodys])})(?=[/\\"])')
+def _json_pattern(text: str) -> str:
+    return re.escape(json.dumps(text)[1:-1])
