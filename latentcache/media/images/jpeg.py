@@ -100,7 +100,8 @@ class JpegDecoder:
         width, height = math.ceil(jpeg.size.width / divisor), math.ceil(jpeg.size.height / divisor)
         self._pixels = blank(width, height, jpeg.mode)
         stored = "CMYK;I" if jpeg.mode == "CMYK" else jpeg.mode  # Adobe's inks are inverted
-        # Private. `Image.frombytes` takes longer under the GIL, and tells short data from damage only in words.
+        # Private. The public `Image.frombytes` needs a copy, which slows a photograph by 5%, or else must write into a
+        # read-only image. It also tells short data from damage only in words.
         self._libjpeg = Image._getdecoder(jpeg.mode, "jpeg", (stored, "", divisor, 0))
         self._libjpeg.setimage(as_storage(self._pixels, jpeg.mode), (0, 0, width, height))
 
