@@ -13,8 +13,8 @@ _HOMES = {
     "Item": "sources",
     "LatentCacheError": "errors",
     "LatentStream": "stream",
-    "MergeSummary": "ops.merging.summary",
-    "PublishSummary": "ops.merging.publish",
+    "MergeSummary": "ops.merge",
+    "PublishSummary": "ops.publish",
     "Source": "sources",
     "Summary": "pipeline",
     "TableSummary": "ops.table.adding",
@@ -26,9 +26,9 @@ _HOMES = {
     "denoiser_output": "models.denoisers",
     "drop": "ops.drop",
     "encode": "pipeline.encode",
-    "merge": "ops.merging.merge",
+    "merge": "ops.merge",
     "open": "api",
-    "publish": "ops.merging.publish",
+    "publish": "ops.publish",
     "unpack": "stream.batches.collate",
 }
 # Written out, since a type checker takes only these as exported.
@@ -67,9 +67,8 @@ if TYPE_CHECKING:
     from latentcache.models.features import Feature
     from latentcache.ops.add_text import add_text
     from latentcache.ops.drop import drop
-    from latentcache.ops.merging.merge import merge
-    from latentcache.ops.merging.publish import PublishSummary, publish
-    from latentcache.ops.merging.summary import MergeSummary
+    from latentcache.ops.merge import MergeSummary, merge
+    from latentcache.ops.publish import PublishSummary, publish
     from latentcache.ops.table.adding import TableSummary, add_table
     from latentcache.pipeline import Summary
     from latentcache.pipeline.encode import encode

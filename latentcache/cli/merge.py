@@ -31,7 +31,7 @@ def merge(
     *inputs, destination = caches
     if not inputs:
         raise UsageError("merge needs at least one cache, and then the destination.")
-    from latentcache.ops.merging.merge import merge as join
+    from latentcache.ops.merge import merge as join
 
     merged = join(
         inputs, destination, where=where, without=without or (), logvar=logvar, tag=tag, allow=allow or (), force=force
@@ -70,7 +70,7 @@ def publish(
 ) -> None:
     """Write a snapshot for others to train on. It has a dataset card, and no private metadata or history."""
     from latentcache.cache import Cache
-    from latentcache.ops.merging.publish import publish as write
+    from latentcache.ops.publish import publish as write
 
     opened, names = Cache(cache, snapshot), list[str]()
     for given in fields or ():  # a field's own name may hold a comma

@@ -33,8 +33,11 @@ class Executor(ABC):
     size: int
 
     @abstractmethod
-    def map(self, tasks: Iterable[Task[T]]) -> Iterator[T]:
-        """Yield the tasks' results, in any order. Tasks are drawn as workers become free."""
+    def map(self, tasks: Iterable[Task[T]], threads: int = 1) -> Iterator[T]:
+        """Yield the tasks' results, in any order. Tasks are drawn as workers become free.
+
+        Without other workers, `threads` of them run at once. That suits tasks that wait for storage.
+        """
 
     @abstractmethod
     def map_and_release(self, tasks: Iterable[Task[T]], on_progress: Progress | None = None) -> Iterator[T]:
@@ -57,8 +60,15 @@ class Inline(Executor):
         self._worker = worker
         worker.is_apart = False
 
-    def map(self, tasks: Iterable[Task[T]]) -> Iterator[T]:
-        return (task.run(self._worker) for task in tasks)
+    def map(self, tasks: Iterable[Task[T]], threads: int = 1) -> Iterator[T]:
+        if threads == 1:
+            yield from (task.run(self._worker) for task in tasks)
+            return
+        pool = ThreadPoolExecutor(threads, "latentcache-task")
+        try:
+            yield from pool.map(lambda task: task.run(self._worker), tasks)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def map_and_release(self, tasks: Iterable[Task[T]], on_progress: Progress | None = None) -> Iterator[T]:
         self._worker.on_progress = on_progress
@@ -107,7 +117,7 @@ class Pool(Executor):
         self._used: set[Link] = set()
         self.size = len(links)
 
-    def map(self, tasks: Iterable[Task[T]]) -> Iterator[T]:
+    def map(self, tasks: Iterable[Task[T]], threads: int = 1) -> Iterator[T]:
         fresh, retry_queue = map(_Attempt, tasks), deque[_Attempt[T]]()
         running: dict[Future[T], tuple[Link, _Attempt[T]]] = {}
         idle, deaths_in_a_row = deque(self._links), 0

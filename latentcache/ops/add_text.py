@@ -10,7 +10,7 @@ from latentcache.cache import Cache, Column
 from latentcache.cache.column import CAPTION, MAX_COLUMNS, TEXT, check_name
 from latentcache.cache.publishable import revealed
 from latentcache.cache.stored_options import StoredOptions
-from latentcache.cache.writing import amend, explaining_lost_race, open_to_amend
+from latentcache.cache.writing import Commit, same_columns
 from latentcache.declarations import OPTIONS, RunOptions
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
@@ -21,7 +21,6 @@ from latentcache.models.text.loading import is_alone
 from latentcache.models.text.setup import TextFamily
 from latentcache.options import MODULE, Options, absolute_places, is_object
 from latentcache.pipeline.column_writer import ColumnWriter, read_keys, textless_gaps
-from latentcache.pipeline.publishing import same_columns
 from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.resolve import default_text_encoders
 from latentcache.pipeline.summary import Summary
@@ -130,11 +129,12 @@ def _drive(
     location: Location | Cache, request: _ColumnRequest, run: RunOptions, where: ExecutorOptions, executors: Executors
 ) -> Summary:
     started, name = time.perf_counter(), request.name
-    generation, stored = open_to_amend(location)
+    commit = Commit.open_existing(location)
+    stored = commit.cache
     cache = revealed(stored, MODULE)
     existing = [column for column in cache.snapshot.columns if column.name == name]
     lines_by_field = request.lines_by_field(existing)
-    with explaining_lost_race(cache.storage, generation):
+    with commit:
         _check_request(cache, request, existing, len(lines_by_field))
         identities = Identities(cache.storage, cache.snapshot, run.rehash)
         setup = request.setup(cache, existing, run.force)
@@ -145,9 +145,9 @@ def _drive(
             "If this is what you want, add --force."
         )
 
-    job = Job((), Options(), cache.storage, generation, run, loaded_encoders=recipe.loaded)
+    job = Job((), Options(), cache.storage, commit.generation, run, loaded_encoders=recipe.loaded)
     summary = Summary(samples=len(cache), buckets=cache.buckets, snapshot=cache.snapshot.number)
-    with stop_on_signals(executors.stop), explaining_lost_race(cache.storage, generation):
+    with stop_on_signals(executors.stop), commit:
         writer = ColumnWriter(job, executors.serving(job), cache)
         keys, shards = read_keys(cache)
         headers = [recipe.header(name, field, lines) for field, lines in lines_by_field.items()]
@@ -158,10 +158,8 @@ def _drive(
             summary.gaps += textless_gaps(column, cache.fields)
         if not same_columns(writer.with_columns_of(cache), cache.column_tables):
             executors.check_stop()
-            snapshot = amend(
-                stored, generation, writer.with_columns_of(stored), options=_options_after(stored, name, recipe)
-            )
-            summary.snapshot, summary.published = snapshot.number, True
+            options = _options_after(stored, name, recipe)
+            summary.snapshot, summary.published = commit.amend(writer.with_columns_of(stored), options=options)
             with suppress(LatentCacheError):  # gc removes what is left
                 writer.retire()
     identities.save()

@@ -2,24 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from xxhash import xxh3_128
-
-from latentcache.cache import index, layout
+from latentcache.cache import layout
 from latentcache.cache.cache import Cache
 from latentcache.cache.fields.record import CheckedFile
 from latentcache.cache.history import current_generation, lost_number, read_tag, read_tags, snapshot_numbers, write_tag
 from latentcache.cache.index import Shard
-from latentcache.cache.layout import damage, explaining_removal
+from latentcache.cache.layout import explaining_removal
 from latentcache.cache.publishable import concealed_files
-from latentcache.cache.reader import read_header, read_rows
 from latentcache.cache.snapshot import Snapshot, read_snapshot
-from latentcache.cache.writing import claim, commit, refuse_newer_format
+from latentcache.cache.writing import claim, create_header, refuse_newer_format
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.ops.card import remove_card
+from latentcache.pipeline.rewrite import copy_file, copy_shard, has_file, is_there
 from latentcache.storage import Storage
-from latentcache.storage.base import disk_errors
 
 _THREADS = 8
 
@@ -46,7 +43,7 @@ def copy(
     sizes, listed = {file.name: file.size for file in destination.entries()}, cache.listed()
     missing = [shard for shard in listed if not is_there(shard, sizes)]
     with explaining_removal(source, snapshot.number):
-        files = [file for file in cache.fields.files() if not _has(file.name, file.size, sizes)]
+        files = [file for file in cache.fields.files() if not has_file(file.name, file.size, sizes)]
         sent = _send_all(source, destination, [*missing, *files], on_progress)
         if not has_snapshot:
             _publish(cache, destination, generation, keep_paths)
@@ -57,16 +54,6 @@ def copy(
         remove_card(destination)  # an earlier release's, which names the tars of an earlier snapshot
     newest = max(generation, snapshot.number)
     return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent, newest)
-
-
-def copy_shard(source: Storage, destination: Storage, shard: Shard, name: str | None = None) -> Shard:
-    """Copy a tar as it is, and its index. `name` is the copy's, if that is to differ."""
-    _, recipe = read_header(source, shard.folder, shard.name)
-    rows, copied = read_rows(source, shard), replace(shard, name=name or shard.name)
-    _copy_file(source, destination, shard.tar, shard.hash, copied.tar)
-    destination.write(copied.index, index.pack_header(copied, recipe) + index.reseal(rows, copied))
-    destination.delete(layout.quarantine_file(copied.tar))
-    return copied
 
 
 def _send_all(
@@ -81,7 +68,7 @@ def _send_all(
         if isinstance(part, Shard):
             copy_shard(source, destination, part)
         else:
-            _copy_file(source, destination, part.name, bytes.fromhex(part.hash))
+            copy_file(source, destination, part.name, bytes.fromhex(part.hash))
             destination.delete(layout.quarantine_file(part.name))
         return part.size
 
@@ -101,10 +88,10 @@ def _publish(cache: Cache, destination: Storage, generation: int, keep_paths: bo
     snapshot = cache.snapshot
     header, changed_tables = (snapshot.to_bytes(), {}) if keep_paths else concealed_files(cache)
     for table in [snapshot.shards] if changed_tables else [snapshot.shards, snapshot.skipped]:
-        _copy_file(cache.storage, destination, table.name, bytes.fromhex(table.hash))
+        copy_file(cache.storage, destination, table.name, bytes.fromhex(table.hash))
     for name, data in changed_tables.items():
         destination.write(name, data)
-    commit(destination, generation, snapshot.number, header)
+    create_header(destination, generation, snapshot.number, header)
 
 
 def _check_destination(destination: Storage, snapshot: Snapshot) -> tuple[int, bool]:
@@ -123,26 +110,3 @@ def _check_destination(destination: Storage, snapshot: Snapshot) -> tuple[int, b
             f"{snapshot.number}. Copy to a new folder, or update it with `latentcache encode --reuse`."
         )
     return generation, present
-
-
-def is_there(shard: Shard, sizes: dict[str, int]) -> bool:
-    """Tell from the sizes of a store's files whether it has this shard."""
-    return _has(shard.tar, shard.size, sizes) and sizes.get(shard.index) == shard.index_size
-
-
-def _has(name: str, size: int, sizes: dict[str, int]) -> bool:
-    return sizes.get(name) == size and layout.quarantine_file(name) not in sizes
-
-
-def _copy_file(source: Storage, destination: Storage, name: str, expected: bytes, new_name: str = "") -> None:
-    staged, actual = destination.staging_path(new_name or name), xxh3_128()
-    try:
-        with disk_errors("write", staged), staged.open("wb") as file:
-            for block in source.blocks(name):
-                actual.update(block)
-                file.write(block)
-        if actual.digest() != expected:
-            raise damage(source, name, "its checksum differs")
-        destination.commit(staged, new_name or name)
-    finally:
-        staged.unlink(missing_ok=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from latentcache.cache.cache import Cache
-from latentcache.cache.writing import amend, explaining_lost_race, open_to_amend
+from latentcache.cache.writing import Commit
 from latentcache.errors import UsageError
 from latentcache.storage import Location
 
@@ -20,7 +20,8 @@ def drop(cache: Location | Cache, *names: str | list[str] | tuple[str, ...]) -> 
 
     `NAME:FIELD` is a column's embeddings of one field alone. Earlier snapshots keep all that they had.
     """
-    generation, opened = open_to_amend(cache)
+    commit = Commit.open_existing(cache)
+    opened = commit.cache
     wanted = [name for each in names for name in (each if isinstance(each, list | tuple) else [each])]
     _require_droppable(opened, wanted)
     fields = [name for name in _added(opened) if name in wanted]
@@ -33,13 +34,13 @@ def drop(cache: Location | Cache, *names: str | list[str] | tuple[str, ...]) -> 
     if fields:
         from latentcache.cache.fields.editing import without
 
-        with explaining_lost_race(opened.storage, generation):
-            record = without(opened.fields, generation, fields)
+        with commit:
+            record = without(opened.fields, commit.generation, fields)
     options = snapshot.options
     if snapshot.column("text") in going:  # or the next encode would make it again
         options = options.without_text_embeddings()
     staying = {column: table for column, table in opened.column_tables.items() if column not in going}
-    number = amend(opened, generation, staying, fields=record, options=options).number
+    number = commit.amend(staying, fields=record, options=options).snapshot
     return Dropped(number, [column.label for column in going], fields)
 
 

@@ -1,6 +1,5 @@
-"""Save what is sound in damaged shards, so that the next `encode` redoes only the rest."""
+"""Save what is valid in damaged shards, so that the next `encode` redoes only the rest."""
 
-from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -8,17 +7,16 @@ import numpy as np
 
 from latentcache.cache import layout, legacy, tables
 from latentcache.cache.cache import Cache
-from latentcache.cache.column import Column
 from latentcache.cache.history import current_generation, lost_number, usable_numbers
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import read_header, salvage_rows
 from latentcache.cache.shard import recover
 from latentcache.cache.tables import Skip
-from latentcache.cache.writing import mark_latest, publish
+from latentcache.cache.writing import Commit, mark_latest
 from latentcache.errors import DamageError, MissingError
 from latentcache.ops.losses import Loss, column_losses, field_losses
-from latentcache.ops.salvage import Salvage
 from latentcache.ops.verify import Verdict
+from latentcache.pipeline.cache_rows import CacheRows, RowWriter, own_columns, plan_rows, valid_rows
 from latentcache.storage import Storage
 
 _NOTHING_LOST = b"Nothing was lost.\n"  # `gc` goes by whether a note is empty
@@ -28,17 +26,16 @@ _NOTHING_LOST = b"Nothing was lost.\n"  # `gc` goes by whether a note is empty
 class Repair:
     snapshot: int | None = None  # the one that readers now get
     lost: int = 0  # samples that it lacks until the next encode
-    lost_text: bool = False  # and likewise some of the column `text`
     losses: list[Loss] = field(default_factory=list)  # in all its columns and added fields
     fell_back: bool = False  # the newest snapshot itself was damaged
     remaining: list[str] = field(default_factory=list)  # files that only their owner can put right
 
 
 def repair(storage: Storage, verdict: Verdict) -> Repair:
-    """Publish a snapshot without what is damaged, and set the damaged files aside. Nothing is deleted."""
+    """Publish a snapshot without what is damaged, and quarantine the damaged files. Nothing is deleted."""
     generation, numbers, lost = current_generation(storage), usable_numbers(storage), lost_number(storage)
-    sound = [number for number in numbers if number not in verdict.damaged_snapshots]
-    result = Repair(max(sound, default=None), fell_back=sound[-1:] != numbers[-1:] or bool(lost))
+    valid = [number for number in numbers if number not in verdict.damaged_snapshots]
+    result = Repair(max(valid, default=None), fell_back=valid[-1:] != numbers[-1:] or bool(lost))
     mendable = set(map(layout.snapshot_file, verdict.damaged_snapshots + verdict.damaged_skip_lists))
     small = (fault.file for fault in verdict.faults if fault.file.startswith(("tags/", "snapshots/")))
     result.remaining = [name for name in small if name not in mendable]
@@ -47,18 +44,15 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
         for tar, shard in verdict.damaged_shards.items()
         if not _reindex(storage, shard, verdict.recipes.get(tar))
     }
-    damaged, salvage = shards.keys() | verdict.damaged_fields, Salvage(storage, generation)
-    cache = Cache(storage, sound[-1]) if sound else None
+    damaged = shards.keys() | verdict.damaged_fields
+    cache = Cache(storage, valid[-1]) if valid else None
     listed = set() if cache is None else {part.tar for part in cache.listed()} | {file.name for file in cache.files()}
-    for tar, shard in shards.items():
-        if shard and tar not in listed:
-            with suppress(DamageError, MissingError):  # without its header, nothing says what recipe it had
-                salvage.shard(shard, read_header(storage, shard.folder, shard.name)[1])
+    commit = Commit(storage, generation, cache)
+    _save_unlisted(commit, [shard for tar, shard in shards.items() if shard and tar not in listed])
     if cache is not None and (listed & damaged or cache.snapshot.number in verdict.damaged_skip_lists):
-        after = _republish(cache, damaged, verdict, salvage)
+        after = _republish(commit, damaged, verdict)
         result.snapshot, result.lost = after.snapshot.number, len(cache) - len(after)
         result.losses = [*column_losses(cache, after, damaged), *field_losses(cache, after, damaged)]
-        result.lost_text = any(loss.what.endswith(" column text") for loss in result.losses)
     skip_lists = [Cache(storage, number).snapshot.skipped.name for number in verdict.damaged_skip_lists]
     note = b"" if result.lost or result.losses or result.fell_back else _NOTHING_LOST
     for name in [*sorted(damaged), *skip_lists, *map(layout.snapshot_file, verdict.damaged_snapshots)]:
@@ -82,48 +76,36 @@ def _reindex(storage: Storage, shard: Shard | None, recipe: bytes | None) -> boo
     return True
 
 
-def _republish(cache: Cache, damaged: set[str], verdict: Verdict, salvage: Salvage) -> Cache:
-    """A damaged latent takes its sample out. Any other damage costs only the value that it hit."""
-    storage, pending = cache.storage, cache.snapshot
-    skips = [] if pending.number in verdict.damaged_skip_lists else list(cache.skipped())
+def _save_unlisted(commit: Commit, shards: list[Shard]) -> None:
+    """Write the valid rows of damaged shards that the snapshot does not list, for a later run to reuse."""
+    with RowWriter(commit) as writer:
+        for shard in shards:
+            with suppress(DamageError, MissingError):  # without its header, nothing says what recipe it had
+                _, recipe = read_header(commit.storage, shard.folder, shard.name)
+                writer.write_valid(commit.storage, shard, recipe, valid_rows(commit.storage, shard))
+
+
+def _republish(commit: Commit, damaged: set[str], verdict: Verdict) -> Cache:
+    """Publish the valid rows. A damaged latent takes its sample out; any other damage costs only the value it hit."""
+    cache, storage = commit.cache, commit.storage
+    valid = {shard.tar: valid_rows(storage, shard) for shard in cache.listed() if shard.tar in damaged}
+    rows = CacheRows(cache, valid=valid)
+    with RowWriter(commit) as writer:
+        change = writer.write(plan_rows(commit, [rows], cache.snapshot), cache.snapshot, own_columns(rows))
+
+    skips = [] if cache.snapshot.number in verdict.damaged_skip_lists else list(cache.skipped())
     paths = {fault.key: fault.path for fault in verdict.faults if fault.path}
-    rows, column_rows = [], {column: list[tuple[bytes | int, ...]]() for column in cache.column_tables}
-    for position, row in enumerate(cache.shards):
-        old = cache.shard(position)
-        shard = salvage.shard(old, pending.recipe_id) if old.tar in damaged else old
-        if shard != old:
-            skips += [Skip(name, tables.LOST) for name in _name_lost(storage, old, shard, paths)]
-        if shard is None:
-            continue
-        rows.append(tables.shard_row(shard, int(row["subset"]), row[["width", "height", "frames"]].item()))
-        for column, table in cache.column_tables.items():
-            column_shard = cache.column_shard(position, column)
-            stays = shard.count == old.count and not (column_shard and column_shard.tar in damaged)
-            own = table[position]
-            column_rows[column].append(own.item() if stays else salvage.column_shard(column, own, shard))
-    shards = np.array(rows, tables.SHARDS)
-    column_tables = {
-        _with_sound_empty(column, damaged, salvage): np.array(rows, tables.COLUMN_SHARDS)
-        for column, rows in column_rows.items()
-    }
-    if pending.fields:
-        from latentcache.cache.fields.following import next_fields
-
-        followed = next_fields(storage, salvage.generation, pending, shards, [cache.fields], damaged=damaged)
-        pending = replace(pending, fields=followed.file)
-    return Cache(storage, publish(storage, salvage.generation, pending, shards, skips, column_tables).number)
+    for shard in cache.shards_of():
+        if shard.tar in valid:
+            skips += [Skip(name, tables.LOST) for name in _name_lost(storage, shard, valid[shard.tar], paths)]
+    carry = replace(change.carry, damaged=damaged) if change.carry and cache.snapshot.fields else None
+    return Cache(storage, commit.publish(replace(change, skips=skips, carry=carry), always=True).snapshot)
 
 
-def _with_sound_empty(column: Column, damaged: Container[str], salvage: Salvage) -> Column:
-    if column.empty and column.empty.tar in damaged:
-        return replace(column, empty=salvage.shard(column.empty, column.recipe_id))
-    return column
-
-
-def _name_lost(storage: Storage, shard: Shard, saved: Shard | None, paths: dict[str | None, str]) -> list[str]:
-    """A name for each sample that was not saved: its path if that can still be read, else its key, else its shard."""
-    kept = set(salvage_rows(storage, saved)[0]["key"].tolist() if saved else ())
-    rows, sound = salvage_rows(storage, shard)
-    keys = [key.hex() for key in rows["key"][sound].tolist() if key not in kept]
+def _name_lost(storage: Storage, shard: Shard, saved: np.ndarray, paths: dict[str | None, str]) -> list[str]:
+    """Name each sample that was not saved: by its path if that can still be read, else its key, else its shard."""
+    rows, is_lost = salvage_rows(storage, shard)
+    is_lost[saved] = False
+    keys = [key.hex() for key in rows["key"][is_lost].tolist()]
     names = [paths.get(key, f"sample {key}") for key in keys]
-    return names + [f"a sample of {shard.tar}"] * (shard.count - len(kept) - len(names))
+    return names + [f"a sample of {shard.tar}"] * (shard.count - len(saved) - len(names))

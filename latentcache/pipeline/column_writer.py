@@ -16,15 +16,14 @@ from latentcache.executors.tasks import Job
 from latentcache.hashing import NO_ID
 from latentcache.options import MODULE, Options
 from latentcache.phrases import shell_words
-from latentcache.pipeline.build import Build
 from latentcache.pipeline.columns import ExtraColumn
 from latentcache.pipeline.features import FeatureColumn
 from latentcache.pipeline.image_pass import IMAGE_PASS
-from latentcache.pipeline.plan.columns import Plan
-from latentcache.pipeline.plan.donors import Donors
-from latentcache.pipeline.plan.latents import LatentColumn
-from latentcache.pipeline.plan.listed import Listed
+from latentcache.pipeline.latents import LatentColumn
+from latentcache.pipeline.loop import Build
+from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import SampleTable
+from latentcache.pipeline.stored import Listed, StoredTensors
 from latentcache.pipeline.summary import Gap, Summary
 from latentcache.pipeline.text import FieldTexts, SourceTexts, TextColumn, Texts
 from latentcache.pipeline.text_encoders import TextColumns
@@ -44,23 +43,25 @@ class ColumnWriter:
         self._job, self._executors, self._storages = job, executors, [job.storage, *reuse]
         self.listed = Listed(previous)
         self.tables: dict[Column, np.ndarray] = {}  # of the columns that are complete, as `publish` takes them
-        self._donors: dict[bytes, Donors] = {}
+        self._stored: dict[bytes, StoredTensors] = {}
         self._builds: list[Build] = []
 
-    def donors(self, header: Column) -> Donors:
+    def stored(self, header: Column) -> StoredTensors:
         """Return the shards that a column can reuse. Columns of one recipe share them."""
         recipe_id = header.recipe_id
-        if recipe_id not in self._donors:
-            self._donors[recipe_id] = Donors(self._storages, header.folder, recipe_id, self.listed.by_recipe[recipe_id])
-        return self._donors[recipe_id]
+        if recipe_id not in self._stored:
+            self._stored[recipe_id] = StoredTensors(
+                self._storages, header.folder, recipe_id, self.listed.by_recipe[recipe_id]
+            )
+        return self._stored[recipe_id]
 
     def text_column(self, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]) -> TextColumn:
-        return TextColumn(self._job, self.listed, self.donors(texts.header), texts, keys, shards)
+        return TextColumn(self._job, self.listed, self.stored(texts.header), texts, keys, shards)
 
     def write(self, column: C, maker: ModelPass | None) -> Build[C]:
         """Write all of a column's shards. Without a maker, a value that cannot be reused is left out."""
         build = Build(column, maker, self._executors)
-        header, table = column.listing([kept.donor.shard for kept in build.complete()])
+        header, table = column.listing([kept.shard for kept in build.complete()])
         self.tables[header] = table
         self._builds.append(build)
         return build
@@ -79,7 +80,7 @@ class ColumnWriter:
 
     def retire(self) -> None:
         """Delete the spare shards after publishing. One that a column no longer needs may be listed by another."""
-        listed = {kept.donor.shard.tar for build in self._builds for kept in build.plan.kept}
+        listed = {kept.shard.tar for build in self._builds for kept in build.plan.kept}
         for build in self._builds:
             build.retire(spare=listed)
 
@@ -94,23 +95,23 @@ class ColumnUpdate:
         self._features = []
         for feature in job.features:
             header = Column(feature.name, FEATURE, feature.recipe, options=feature.options)
-            self._features.append(FeatureColumn(job, table, feature, writer.listed, writer.donors(header), header))
+            self._features.append(FeatureColumn(job, table, feature, writer.listed, writer.stored(header), header))
         # These are computed from the same decoded images as the latents.
         self.same_pass = [column for column in self._features if column.feature.model is not None]
 
     def count(self, latents: Build[LatentColumn]) -> None:
         """Count what a real run would make. Other fields than the caption are known only once the shards are."""
-        for feature, plan in zip(self.same_pass, latents.riders_plans(), strict=True):
-            self._summary.features_encoded[feature.header.name] = len(plan.makers)
+        for feature, plan in zip(self.same_pass, latents.same_pass_plans(), strict=True):
+            self._summary.features_encoded[feature.header.name] = len(plan.rows_to_make)
         headers = {header.recipe_id: header for header in self._texts.headers if header.of == CAPTION}
         for header in headers.values():
             kept, built = latents.plan.pack()
             shards = [shard.samples for shard in kept] + built
             texts = SourceTexts(header, self._table, shards)
             column = self.writer.text_column(texts, self._table.samples["key"], shards)
-            column.donors.refresh()
+            column.stored.refresh()
             plan = Plan(column, *column.keep(()))
-            self._summary.captions_encoded += column.count_made(plan.makers, plan.made)
+            self._summary.captions_encoded += column.count_made(plan.rows_to_make, plan.made)
 
     def write(self, latents: Build[LatentColumn], shards: list[np.ndarray], fields: Fields) -> dict[Column, np.ndarray]:
         """Write every column of the next snapshot, given the samples of its shards and its fields; return them."""

@@ -12,9 +12,8 @@ from latentcache.cache import Column, Sample, Shard, tables
 from latentcache.executors.tasks import Job
 from latentcache.grouping import split_by
 from latentcache.hashing import NO_ID, digest, digest_rows
-from latentcache.pipeline.plan.columns import Kept, Packing, Target, TensorColumn
-from latentcache.pipeline.plan.donors import Donors
-from latentcache.pipeline.plan.listed import Listed
+from latentcache.pipeline.plan import Kept, Packing, Target, TensorColumn
+from latentcache.pipeline.stored import Listed, StoredTensors
 
 _WINDOW_BYTES = 32 << 20  # a column shard's row is worth a read of its own
 
@@ -34,9 +33,9 @@ class ExtraColumn(TensorColumn):
     """A slot without a value has a zero id."""
 
     def __init__(
-        self, job: Job, listed: Listed, donors: Donors, tensor_ids: np.ndarray, keys: np.ndarray, header: Column
+        self, job: Job, listed: Listed, stored: StoredTensors, tensor_ids: np.ndarray, keys: np.ndarray, header: Column
     ) -> None:
-        super().__init__(job, listed, donors, tensor_ids)
+        super().__init__(job, listed, stored, tensor_ids)
         self.keys, self.header = keys, header
         self.lacks = (tensor_ids == NO_ID).any(axis=1)  # whether each row is without a value that it should have
         self.shards: list[np.ndarray] = []
@@ -57,13 +56,13 @@ class ExtraColumn(TensorColumn):
         self.lacks[samples] |= slots.any(axis=1)
 
     def keep(self, packed: Container[str]) -> tuple[list[Kept], np.ndarray]:
-        listed_last = sorted(self.listable(), key=lambda donor: donor.shard.tar in self.listed.tars)
-        by_rows = {digest(donor.rows["id"].tobytes()): donor for donor in listed_last}
+        listed_last = sorted(self.listable(), key=lambda each: each.shard.tar in self.listed.tars)
+        by_rows = {digest(each.rows["id"].tobytes()): each for each in listed_last}
         kept, unmatched = [], []
         for samples in self.shards:
             ids = digest_rows(b"", self.keys[samples], self.stored_ids(samples))
-            if donor := by_rows.get(digest(ids.tobytes())):
-                kept.append(Kept(donor, samples))
+            if each := by_rows.get(digest(ids.tobytes())):
+                kept.append(Kept(each, samples))
             else:
                 unmatched.append(samples)
         return kept, np.concatenate(unmatched) if unmatched else np.zeros(0, np.int64)
@@ -90,10 +89,10 @@ class ExtraColumn(TensorColumn):
         return Target(self.header.folder, self.header.recipe_id, window_bytes=_WINDOW_BYTES)
 
     def size(self, samples: np.ndarray) -> int:
-        return len(samples) * max((donor.shard.size // donor.shard.count for donor in self.donors.all[:8]), default=0)
+        return len(samples) * max((each.shard.size // each.shard.count for each in self.stored.all[:8]), default=0)
 
-    def through_model(self, makers: np.ndarray, made: np.ndarray) -> np.ndarray:
-        return makers
+    def through_model(self, rows: np.ndarray, made: np.ndarray) -> np.ndarray:
+        return rows
 
     def listing(self, column_tables: list[Shard]) -> tuple[Column, np.ndarray]:
         """What a snapshot holds of this column, given the column shard of each of its shards."""

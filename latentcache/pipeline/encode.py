@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 from latentcache.cache import Cache, Snapshot, layout
 from latentcache.cache.publishable import revealed
 from latentcache.cache.stored_options import StoredOptions
-from latentcache.cache.writing import explaining_lost_race, newest, open_for_writing, refuse_newer_format
+from latentcache.cache.writing import Commit, newest, refuse_newer_format
 from latentcache.declarations import OPTIONS, REMEMBERED, RunOptions
 from latentcache.errors import UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.executors.tasks import Job
 from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
-from latentcache.ops.merging.record import what_encode_undoes
 from latentcache.options import MODULE, is_object
 from latentcache.pipeline.features import choose_features, with_image_encoder
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
@@ -133,7 +132,7 @@ def encode(  # type: ignore[empty-body]
     checkpoint_seconds: float = 300,
     progress: bool = True,
 ) -> Summary:
-    """Make a cache of a dataset, or bring one up to date. Only what no donor has goes through the VAE.
+    """Make a cache of a dataset, or bring one up to date. Only what is not stored yet goes through the VAE.
 
     Each keyword is a flag of `latentcache encode`. The cache remembers those from `model` to `shard_megabytes`: None
     means the remembered value, or else the default. `vae` may be a loaded module, and `text_encoder` a loaded pipeline.
@@ -176,13 +175,14 @@ def _drive(
     executors: Executors,
 ) -> Summary:
     storage = open_storage(cache)
-    generation, previous = open_for_writing(storage)
-    reused = [run.reuse] if isinstance(run.reuse, Cache) else _as_list(run.reuse or ())  # an empty Cache is false
-    donors = [_open_donor(other) for other in reused]
+    commit = Commit.open(storage)
+    previous = commit.base
+    given_caches = [run.reuse] if isinstance(run.reuse, Cache) else _as_list(run.reuse or ())  # an empty Cache is false
+    reused = [_open_reused(other) for other in given_caches]
     # A new cache takes its options from the first cache that it reuses, unless it is given a model.
-    template = previous or next(filter(None, map(newest, donors)), None)
+    template = previous or next(filter(None, map(newest, reused)), None)
     template = template and revealed(template, MODULE)
-    previous = previous and template
+    previous = commit.base = previous and template
     stored = template.snapshot.options if template else StoredOptions()
     remembered = stored if previous or "model" not in given else None
     options = resolve_options(locations, given, remembered, _as_list(run.unset or ()))
@@ -192,16 +192,16 @@ def _drive(
         open_sources(locations, options.source_options, sources.namings),
         options,
         storage,
-        generation,
+        commit.generation,
         vae=given["vae"] if is_object(given.get("vae")) else options.vae,
         remote_sources=any(map(is_remote, sources.locations)),
         # A job is pickled for workers. These may be open caches, iterators, or objects whose loading imports torch.
         run=replace(run, features=None, reuse=(), unset=(), device=None, devices=None),
     )
     if run.scan_only:
-        return Driver(job, executors.serving(job), previous, sources).scan_only()
+        return Driver(job, executors.serving(job), commit, sources).scan_only()
 
-    undone = what_encode_undoes(previous.snapshot) if previous else None
+    undone = _what_encode_undoes(previous.snapshot) if previous else None
     if undone:
         job.run.consent.require("unmerge", undone)
     identities = Identities(storage, template.snapshot if template else None, run.rehash)
@@ -209,14 +209,14 @@ def _drive(
     models = with_image_encoder(run.features, options) if given.get("image_condition") else run.features
     names_model = "model" in given or "checkpoint" in given
     features = choose_features(models, previous, None if names_model else template, options, identities)
-    with explaining_lost_race(storage, generation):
-        texts = TextColumns(job, given, identities, previous, list(filter(None, map(newest, donors))), where)
+    with commit:
+        texts = TextColumns(job, given, identities, previous, list(filter(None, map(newest, reused))), where)
         job = texts.add_to(replace(job, features=features))
         if previous:
             next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
         sources.check_moved_folders(stored.sources, options, given)
-        _compare_recipes(job, previous, donors)
-        summary = Driver(job, executors.serving(job), previous, sources).run(next_snapshot, texts, donors, stored)
+        _compare_recipes(job, previous, reused)
+        summary = Driver(job, executors.serving(job), commit, sources).run(next_snapshot, texts, reused, stored)
     if not run.dry_run:
         identities.save()
     return summary
@@ -226,13 +226,27 @@ def _as_list(one_or_many: Any) -> list[Any]:
     return [one_or_many] if isinstance(one_or_many, str | os.PathLike | Source) else list(one_or_many)
 
 
-def _open_donor(other: Location | Cache) -> Storage:
+def _open_reused(other: Location | Cache) -> Storage:
     storage = other.storage if isinstance(other, Cache) else open_storage(other)
     layout.require_cache(storage)
     refuse_newer_format(storage)
     if not storage.listable:
         raise UsageError(f"{storage.root} cannot be listed. Fetch it with `latentcache copy`, and reuse the copy.")
     return storage
+
+
+def _what_encode_undoes(snapshot: Snapshot) -> str | None:
+    """Say why an `encode` of a merged cache's sources would not give its samples again."""
+    record, causes = snapshot.options.merged, []
+    if record is None:
+        return None
+    if record["filtered"]:
+        causes.append("bring back the samples that its --where left out")
+    if unlike := ", ".join(record["unlike"]):
+        causes.append(f"give all sources one set of options, though their caches differed in {unlike}")
+    if not causes:
+        return None
+    return f"A merge made this cache, and encode would {', and '.join(causes)}. Update its inputs and merge again."
 
 
 def _identify(job: Job, identities: Identities) -> tuple[Job, Snapshot]:
@@ -244,15 +258,15 @@ def _identify(job: Job, identities: Identities) -> tuple[Job, Snapshot]:
     return job, replace(snapshot, frame_factor=options.frame_factor)
 
 
-def _compare_recipes(job: Job, previous: Cache | None, donors: list[Storage]) -> None:
-    donating = {job.recipe_id, *map(digest_json, with_logvar(job.recipe))}
-    if previous and previous.snapshot.recipe_id not in donating:
+def _compare_recipes(job: Job, previous: Cache | None, reused: list[Storage]) -> None:
+    compatible = {job.recipe_id, *map(digest_json, with_logvar(job.recipe))}
+    if previous and previous.snapshot.recipe_id not in compatible:
         changed = differences(previous.snapshot.recipe, job.recipe)
         job.run.consent.require(
             "recipe", f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay."
         )
-    for other in filter(None, map(newest, donors)):
-        if other.snapshot.recipe_id not in donating:
+    for other in filter(None, map(newest, reused)):
+        if other.snapshot.recipe_id not in compatible:
             changed = differences(other.snapshot.recipe, job.recipe) or "how it is spelled"
             log.warning("The recipe of %s differs in %s, so its latents cannot be reused.", other.storage.root, changed)
     if job.options.model == "builtin":

@@ -20,10 +20,9 @@ from latentcache.models.files import places_of
 from latentcache.models.identity import without_dequantised
 from latentcache.options import MODULE, Options, absolute
 from latentcache.pipeline.columns import ColumnRow, ExtraColumn
-from latentcache.pipeline.plan.donors import Donors
-from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.samples import Failure, SampleTable
+from latentcache.pipeline.stored import Listed, StoredTensors
 from latentcache.pipeline.variants import Slot
 
 log = logging.getLogger(__name__)
@@ -41,10 +40,10 @@ class FeatureColumn(ExtraColumn):
     """A slot for each variant. Rows are numbered like the table's samples."""
 
     def __init__(
-        self, job: Job, table: SampleTable, feature: FeatureJob, listed: Listed, donors: Donors, header: Column
+        self, job: Job, table: SampleTable, feature: FeatureJob, listed: Listed, stored: StoredTensors, header: Column
     ) -> None:
         self.table, self.feature = table, feature
-        super().__init__(job, listed, donors, _feature_ids(table, feature.recipe_id), table.samples["key"], header)
+        super().__init__(job, listed, stored, _feature_ids(table, feature.recipe_id), table.samples["key"], header)
 
     @property
     def live(self) -> np.ndarray:
@@ -56,11 +55,11 @@ class FeatureColumn(ExtraColumn):
         rows = self.specs(samples[makes], made[makes]) if makes.any() else []
         return [FeatureSpec(name, recipe_id, row) for row in rows]
 
-    def fail(self, failures: dict[int, Failure], makers: np.ndarray) -> None:
-        """The samples of these files keep their latents, and do without what no donor has."""
+    def fail(self, failures: dict[int, Failure], rows: np.ndarray) -> None:
+        """The samples of these files keep their latents, and do without what is not stored."""
         contents = self.table.catalogue.rows["content"]
         samples = np.flatnonzero(IdLookup(contents[list(failures)]).find(contents[self.table.samples["item"]]) >= 0)
-        self.do_without(samples, self.donors.lack(self.tensor_ids[samples]))
+        self.do_without(samples, self.stored.lack(self.tensor_ids[samples]))
         reason = f"an image could not be used ({next(iter(failures.values())).reason})"
         self.feature = replace(self.feature, reason=reason, remedy="Run the same command again.")
 

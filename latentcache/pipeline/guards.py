@@ -10,10 +10,10 @@ from latentcache.cache.sample import sample_keys
 from latentcache.cache.tables import shard_of
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup
-from latentcache.pipeline.plan.columns import Plan
-from latentcache.pipeline.plan.donors import Donor
-from latentcache.pipeline.plan.latents import LatentColumn
+from latentcache.pipeline.latents import LatentColumn
+from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import SampleTable
+from latentcache.pipeline.stored import StoredShard
 from latentcache.skips import group_skips
 
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
@@ -41,12 +41,12 @@ class Changes(NamedTuple):
 
 def count_changes(previous: Cache, plan: Plan[LatentColumn]) -> Changes:
     table = plan.column.table
-    kept = {each.donor.shard.tar for each in plan.kept}
+    kept = {each.shard.tar for each in plan.kept}
     changed = [shard for shard in map(shard_of, previous.shards) if shard.tar not in kept]
     if not changed:
         return Changes()
-    donors = {donor.shard.tar: donor for donor in plan.donors.all if donor.own}
-    old = [_known_rows(previous, shard, donors) for shard in changed]
+    stored = {each.shard.tar: each for each in plan.stored.all if each.own}
+    old = [_known_rows(previous, shard, stored) for shard in changed]
     keys, ids, tensor_ids = (np.concatenate([rows[part] for rows in old]) for part in ("key", "id", "tensor_ids"))
     contents, starts = (np.concatenate([rows[part] for rows in old]) for part in ("content", "frame_start"))
     resolutions = {subset.resolution for subset in previous.snapshot.subsets}
@@ -79,11 +79,11 @@ def _among(ids: np.ndarray, others: np.ndarray) -> np.ndarray:
     return IdLookup(others).find(ids) >= 0
 
 
-def _known_rows(previous: Cache, shard: Shard, donors: dict[str, Donor]) -> np.ndarray:
+def _known_rows(previous: Cache, shard: Shard, stored: dict[str, StoredShard]) -> np.ndarray:
     """The sound rows of a shard's index, or those that were recovered from its tar."""
     rows, sound = salvage_rows(previous.storage, shard)
-    if sound.sum() < shard.count and shard.tar in donors:
-        recovered = donors[shard.tar].rows
+    if sound.sum() < shard.count and shard.tar in stored:
+        recovered = stored[shard.tar].rows
         return recovered[recovered["tensor_ids"][:, 0] != NO_ID][: shard.count]
     return rows[sound]
 

@@ -25,8 +25,8 @@ from latentcache.pipeline.catalogue import Catalogue, ItemText
 from latentcache.pipeline.crop_encoder import CropEncoder, Models
 from latentcache.pipeline.crops import CHANGED, GROUP_BYTES, ROLES, UNCOUNTED_PIXELS, Cropper, ReadItem, Request
 from latentcache.pipeline.features import FeatureColumn
-from latentcache.pipeline.plan.columns import Plan
-from latentcache.pipeline.plan.latents import LatentColumn
+from latentcache.pipeline.latents import LatentColumn
+from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import Failure, SampleTable
 from latentcache.pipeline.variants import Variants
 from latentcache.pipeline.worker import ModelPass, Outcome
@@ -49,7 +49,7 @@ _WantedSlots = dict[LatentColumn | FeatureColumn, np.ndarray]  # for each sample
 def _encode_tasks(plans: Sequence[_ImagePlan], workers: int) -> Iterator[EncodeTask]:
     """Return the tasks that compute what the latents and any features lack."""
     # One model under two names has one set of stored tensors. It is run once, and the other column copies.
-    plans = list({plan.donors: plan for plan in plans if len(plan.makers)}.values())
+    plans = list({plan.stored: plan for plan in plans if len(plan.rows_to_make)}.values())
     columns = [plan.column for plan in plans]
     models = Models(
         vae=any(isinstance(column, LatentColumn) for column in columns),
@@ -80,11 +80,11 @@ def _join_plans(plans: Sequence[_ImagePlan], count: int) -> tuple[np.ndarray, _W
     """Return the samples that lack a tensor in any of the plans, in the table's order, and which slots they lack."""
     lacks = np.zeros(count, bool)
     for plan in plans:
-        lacks[plan.makers] = True
+        lacks[plan.rows_to_make] = True
     samples, wanted = np.flatnonzero(lacks), _WantedSlots()
     for plan in plans:
         slots = np.zeros((len(samples), plan.made.shape[1]), bool)
-        slots[np.searchsorted(samples, plan.makers)] = plan.made
+        slots[np.searchsorted(samples, plan.rows_to_make)] = plan.made
         wanted[plan.column] = slots
     return samples, wanted
 

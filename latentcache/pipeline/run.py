@@ -2,33 +2,30 @@
 
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
 from latentcache.buckets import Buckets
-from latentcache.cache import Cache, Skip, Snapshot, layout
-from latentcache.cache.fields.store import Fields
-from latentcache.cache.history import read_tag, write_tag
+from latentcache.cache import Skip, Snapshot, tables
+from latentcache.cache.snapshot import KINDS
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.tables import count_by_bucket
-from latentcache.cache.writing import claim, publish
+from latentcache.cache.writing import Change, Commit, claim
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.tasks import Job
 from latentcache.ops.gc import superseded_bytes
 from latentcache.phrases import counted
 from latentcache.pipeline import guards, whole_dataset
-from latentcache.pipeline.build import Build
 from latentcache.pipeline.catalogue import Catalogue
 from latentcache.pipeline.column_writer import ColumnUpdate, ColumnWriter, field_gaps
 from latentcache.pipeline.image_pass import IMAGE_PASS
-from latentcache.pipeline.plan.columns import Kept, Plan
-from latentcache.pipeline.plan.latents import LatentColumn
-from latentcache.pipeline.publishing import Publication, in_order
+from latentcache.pipeline.latents import LatentColumn
+from latentcache.pipeline.loop import Build
+from latentcache.pipeline.next_fields import field_sources
+from latentcache.pipeline.plan import Kept, Plan
 from latentcache.pipeline.samples import SampleTable
 from latentcache.pipeline.scan import scan
 from latentcache.pipeline.scan_cache import ScanCache
@@ -46,7 +43,8 @@ _NAMED = 3  # of the sources that have gone, in a refusal
 class Driver:
     """Takes one run through its steps. It alone writes the run's summary."""
 
-    def __init__(self, job: Job, executors: Executors, previous: Cache | None, sources: SourceList) -> None:
+    def __init__(self, job: Job, executors: Executors, commit: Commit, sources: SourceList) -> None:
+        self._commit, previous = commit, commit.base
         self._job, self._executors, self._previous, self._sources = job, executors, previous, sources
         self._started = time.perf_counter()
         self._summary = Summary(dry_run=job.run.dry_run, snapshot=previous.snapshot.number if previous else None)
@@ -74,8 +72,8 @@ class Driver:
         table = self._sample_table(catalogue, buckets)
         writer = ColumnWriter(job, self._executors, self._previous, reuse)
         columns = ColumnUpdate(job, table, writer, texts, summary)
-        accompanied = writer.listed.accompanied(texts.own) if texts.own else ()
-        column = LatentColumn(job, table, writer.listed, reuse, accompanied)
+        with_text = writer.listed.with_column(texts.own) if texts.own else ()
+        column = LatentColumn(job, table, writer.listed, reuse, with_text)
         latents = Build(column, IMAGE_PASS, self._executors, columns.same_pass)
         self._announce(latents.plan)
         if not run.dry_run:
@@ -88,7 +86,7 @@ class Driver:
         widths, heights = table.samples["bucket"][table.live].T
         summary.samples = len(table)
         summary.buckets = count_by_bucket(widths, heights, frames=table.samples["frames"][table.live])
-        summary.reused, summary.skipped = summary.samples - summary.encoded, in_order(table.skips)
+        summary.reused, summary.skipped = summary.samples - summary.encoded, _in_order(table.skips)
         return self._finished()
 
     def _scan(self, scan_cache: ScanCache) -> Catalogue:
@@ -128,12 +126,12 @@ class Driver:
     def _announce(self, plan: Plan[LatentColumn]) -> None:
         column, table, summary = plan.column, plan.column.table, self._summary
         summary.encoded = len(plan.encoded)
-        summary.bytes_to_encode = column.size(plan.makers)
+        summary.bytes_to_encode = column.size(plan.rows_to_make)
         # A shard of new samples alone is written once, by the encoder.
         is_new = np.zeros(len(table.samples), bool)
-        is_new[plan.makers[plan.made.all(axis=1)]] = True
+        is_new[plan.rows_to_make[plan.made.all(axis=1)]] = True
         summary.bytes_to_rewrite = sum(column.size(shard) for shard in plan.pack().built if not is_new[shard].all())
-        room_to_pack = max(summary.bytes_to_rewrite, column.merging_allowance(plan.makers))
+        room_to_pack = max(summary.bytes_to_rewrite, column.merging_allowance(plan.rows_to_make))
         summary.bytes_needed = summary.bytes_to_encode + room_to_pack
         summary.vanished_sources = self._sources.vanished
         for place in summary.vanished_sources:
@@ -162,7 +160,7 @@ class Driver:
 
     def _write(self, snapshot: Snapshot, latents: Build[LatentColumn], columns: ColumnUpdate) -> None:
         """Complete each column, and publish them together."""
-        previous, table, summary = self._previous, latents.plan.column.table, self._summary
+        commit, previous, table, summary = self._commit, self._previous, latents.plan.column.table, self._summary
         if not previous:
             claim(self._job.storage)
         with stop_on_signals(self._executors.stop):
@@ -170,30 +168,24 @@ class Driver:
             shards = [shard.samples for shard in kept]
             encoded_with = summary.encoder or (previous.snapshot.encoded_with if previous else {})
             sources = [naming.labels[0] or naming.name for naming in self._sources.namings]
-            publication = Publication.of(replace(snapshot, encoded_with=encoded_with), table, kept, sources)
-            # Fields are written only for a snapshot that is sure to be published: a format 1 cache has none to keep.
-            next_fields = cache(lambda: self._next_fields(publication, table, shards))
-            fields = previous.fields if previous and publication.has_fields_of(previous) else next_fields()
-            publication = replace(publication, column_tables=columns.write(latents, shards, fields))
+            header, rows = _with_shards(replace(snapshot, encoded_with=encoded_with), table, kept, sources)
+            change = Change(header, rows, _in_order(table.skips), {}, field_sources(previous, table, shards))
+            fields, summary.fields_dropped = commit.fields_of(change)
+            change = replace(change, column_tables=columns.write(latents, shards, fields))
             if previous and fields is not previous.fields:
                 summary.gaps += field_gaps(self._job.storage.root, previous.fields, fields, summary.gaps)
-            self._publish(publication, lambda: next_fields().snapshot)
+            self._executors.check_stop()
+            summary.snapshot, summary.published = commit.publish(change, self._job.run.tag, self._job.run.consent)
             if summary.published:
                 with suppress(LatentCacheError):  # gc removes what is left
                     latents.retire()
                     columns.writer.retire()
 
-    def _next_fields(self, publication: Publication, table: SampleTable, shards: list[np.ndarray]) -> Fields:
-        from latentcache.pipeline.next_fields import write_fields  # it imports pyarrow
-
-        fields, self._summary.fields_dropped = write_fields(self._job, self._previous, publication, table, shards)
-        return fields
-
     def _complete_latents(self, build: Build[LatentColumn]) -> list[Kept]:
         """Their shards, in the snapshot's order."""
         column, table, summary = build.plan.column, build.plan.column.table, self._summary
         skips_known = len(table.skips)
-        shards = sorted(build.complete(), key=lambda shard: shard.donor.shard.tar)
+        shards = sorted(build.complete(), key=lambda shard: shard.shard.tar)
         summary.encoded = len(column.through_model(*build.made(column)))
         summary.encode_seconds = build.making_seconds
         summary.stage_seconds = dict(build.outcome.seconds)
@@ -203,24 +195,29 @@ class Driver:
             self._guard_removal(build.plan)
         return shards
 
-    def _publish(self, publication: Publication, with_fields: Callable[[], Snapshot]) -> None:
-        job, previous, tag = self._job, self._previous, self._job.run.tag
-        lost = not job.storage.exists(layout.snapshot_file(job.generation))  # readers warn until there is a newer one
-        changed = previous is None or lost or publication.differs_from(previous)
-        number = previous.snapshot.number if previous and not changed else job.generation + 1
-        tagged = read_tag(job.storage, tag) if tag else None
-        if tagged not in (None, number):
-            job.run.consent.require("tag", f"The tag {tag!r} already names snapshot {tagged}. The work is kept.")
-        if changed:
-            pending = with_fields()
-            self._executors.check_stop()
-            publish(
-                job.storage, job.generation, pending, publication.shards, publication.skips, publication.column_tables
-            )
-        if tag and tagged != number:
-            write_tag(job.storage, tag, number)
-        self._summary.snapshot, self._summary.published = number, changed
-
     def _finished(self) -> Summary:
         self._summary.seconds = time.perf_counter() - self._started
         return self._summary
+
+
+def _with_shards(
+    header: Snapshot, table: SampleTable, shards: list[Kept], sources: list[str]
+) -> tuple[Snapshot, np.ndarray]:
+    """Return the header with its tensors and the subsets that have a shard, and the shard table."""
+    firsts = table.samples[[shard.samples[0] for shard in shards]]
+    origins = zip(firsts["subset"].tolist(), table.catalogue.row_sources[firsts["item"]].tolist(), strict=True)
+    subsets = [replace(table.subsets[subset], source=sources[source]) for subset, source in origins]
+    by_name = sorted(set(subsets), key=lambda subset: subset.name)
+    numbers = {subset: number for number, subset in enumerate(by_name)}
+    rows = [
+        tables.shard_row(shard.shard, numbers[subset], table.bucket(shard.samples[0]))
+        for shard, subset in zip(shards, subsets, strict=True)
+    ]
+    names = {slot.name for slot in table.variants.slots}
+    kinds = tuple(kind for kind in KINDS if kind in names)
+    header = replace(header, subsets=tuple(by_name), kinds=kinds, variants=table.variants.count)
+    return header, np.array(rows, tables.SHARDS)
+
+
+def _in_order(skips: list[Skip]) -> list[Skip]:
+    return sorted(skips, key=lambda skip: (skip.path, skip.reason))

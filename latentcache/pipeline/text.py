@@ -25,10 +25,9 @@ from latentcache.models.text import TextSetup
 from latentcache.options import MODULE, object_needed
 from latentcache.pipeline.catalogue import ItemText
 from latentcache.pipeline.columns import ColumnRow, ExtraColumn
-from latentcache.pipeline.plan.columns import Plan
-from latentcache.pipeline.plan.donors import Donors
-from latentcache.pipeline.plan.listed import Listed
+from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import SampleTable
+from latentcache.pipeline.stored import Listed, StoredTensors
 from latentcache.pipeline.worker import ModelPass, ModelRunner, Outcome, ShardRow
 
 if TYPE_CHECKING:
@@ -147,7 +146,7 @@ class TextColumn(ExtraColumn):
     """After the samples' rows comes one for the empty caption, alone in the last column shard."""
 
     def __init__(
-        self, job: Job, listed: Listed, donors: Donors, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]
+        self, job: Job, listed: Listed, stored: StoredTensors, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]
     ) -> None:
         self._texts, self._empty_row = texts, len(keys)
         found = {position: texts.ids(position) for position in sorted(range(len(shards)), key=texts.group)}
@@ -158,7 +157,7 @@ class TextColumn(ExtraColumn):
         tensor_ids = np.zeros((len(keys) + 1, max(self._widths)), ID)
         for samples, ids in zip(shards, by_shard, strict=True):
             tensor_ids[samples, : ids.shape[1]] = ids
-        super().__init__(job, listed, donors, tensor_ids, np.append(keys, np.zeros(1, ID)), texts.header)
+        super().__init__(job, listed, stored, tensor_ids, np.append(keys, np.zeros(1, ID)), texts.header)
         self.lacks[:] = False  # a sample without a text has nothing to lack
         self.cut(shards)
 
@@ -181,9 +180,9 @@ class TextColumn(ExtraColumn):
             for sample, spec in zip(samples.tolist(), specs, strict=True)
         ]
 
-    def count_made(self, makers: np.ndarray, made: np.ndarray) -> int:
+    def count_made(self, rows: np.ndarray, made: np.ndarray) -> int:
         """How many texts these are, besides the empty caption."""
-        return int(made[makers != self._empty_row].sum())
+        return int(made[rows != self._empty_row].sum())
 
     def listing(self, column_tables: list[Shard]) -> tuple[Column, np.ndarray]:
         header, table = super().listing(column_tables)
@@ -260,7 +259,7 @@ def embedding_pass(find: Callable[[], Embedder | None]) -> ModelPass:
         """Yield one for each column shard. Where no caption repeats, what it writes needs no packing."""
         [plan], embedder = plans, find()
         assert embedder is not None
-        for chosen in plan.column.by_shard(plan.makers):
-            yield EmbedTask(embedder, plan.column.specs(plan.makers[chosen], plan.made[chosen]))
+        for chosen in plan.column.by_shard(plan.rows_to_make):
+            yield EmbedTask(embedder, plan.column.specs(plan.rows_to_make[chosen], plan.made[chosen]))
 
     return ModelPass("Embedding", "captions", tasks, is_available=lambda: find() is not None)

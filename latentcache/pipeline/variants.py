@@ -1,18 +1,21 @@
 """The tensors inside a sample: each crop and flip, of the image, its pair and its mask."""
 
+import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, tensor_name
-from latentcache.hashing import ID, digest_rows
+from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, Description, tensor_name
+from latentcache.hashing import ID, digest, digest_rows
 from latentcache.media.video import VIDEO_VERSION
 from latentcache.options import Options
 from latentcache.sizes import Bucket
 
 LAST_REVISION = 1  # the highest that a still's header or a video's probe gives
+_KINDS_OF_THE_IMAGE = {LATENT: b"mean", LOGVAR: b"logvar", MASK: b"alpha", CONDITION: b"condition"}
 _GOLDEN_RATIO = 0.6180339887498949
 _TIMING = np.dtype([("version", "<i4"), ("frames", "<i4"), ("start", "<i4"), ("fps", "<f8")])
 
@@ -121,6 +124,28 @@ class Variants:
         if slot.kind in ("grey", "alpha"):
             return ids
         return revised(ids, rows[f"{slot.image}_revision"][items])
+
+
+def id_under_recipe(
+    recipe: bytes, old_recipe: bytes, old_id: bytes, name: str, described: Description, frames: int
+) -> bytes:
+    """Return the id that `Variants.tensor_ids` gives a stored tensor under another recipe that gives the same one.
+
+    A pair or a mask file keeps its id, as its file's hash is not stored. Nor is the revision, so each is tried.
+    """
+    slot, _, variant = name.partition(".")
+    slot = LATENT if slot == CONDITION and frames == 1 else slot
+    with suppress(LookupError, ValueError, OverflowError):
+        geometry = struct.pack("<7i", *described.bucket, *described.resized, *described.crops[int(variant or 0)])
+        if described.fps:
+            geometry += timings(frames, np.array([int(described.frame_start)]), described.fps).tobytes()
+        made_of = _KINDS_OF_THE_IMAGE[slot] + bytes.fromhex(described.content) + geometry
+        for revision in np.arange(LAST_REVISION + 1, dtype=np.uint8):
+            ids = np.array([digest(old_recipe + made_of), digest(recipe + made_of)], ID)
+            old, new = revised(ids, np.full(2, revision)).tolist()
+            if old == old_id:
+                return new
+    return old_id
 
 
 def revised(ids: np.ndarray, revisions: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 from latentcache.cache import Sample, Shard, ShardWriter
 from latentcache.executors.tasks import Job, Task, Worker
 from latentcache.models.devices import choose_device
-from latentcache.pipeline.plan.columns import Plan
+from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import Failure
 
 if TYPE_CHECKING:

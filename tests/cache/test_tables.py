@@ -6,7 +6,7 @@ import pytest
 
 import latentcache as lc
 from latentcache.cache import Cache
-from latentcache.cache.writing import amend
+from latentcache.cache.writing import Change, Commit
 from tests.caches import faults
 from tests.synthetic import Part, description, publish, write_cache
 
@@ -41,7 +41,7 @@ def test_a_shard_out_of_range_is_refused(cache, tmp_path, name, value):
 @pytest.mark.parametrize(("name", "value"), [("lacking", 4), ("tensor_count", 2**31), ("version", 0), ("size", 1)])
 def test_a_column_shard_out_of_range_is_refused(cache, name, value):
     next(iter(cache.column_tables.values()))[name] = value
-    amend(cache, 1)
+    Commit(cache.storage, 1, cache).publish(Change(cache.snapshot, cache.shards, [], cache.column_tables), always=True)
     with pytest.raises(lc.LatentCacheError, match="out of range"):
         Cache(cache.storage)
 
@@ -50,6 +50,6 @@ def test_no_more_columns_are_published_than_can_be_read(cache):
     [(column, rows)] = cache.column_tables.items()
     columns = [replace(column, name=f"dino{number}") for number in range(65)]
     with pytest.raises(lc.LatentCacheError, match="at most 64 columns"):
-        amend(cache, 1, dict.fromkeys(columns, rows))
-    amend(cache, 1, dict.fromkeys(columns[:64], rows))
+        Commit.open_existing(cache).amend(dict.fromkeys(columns, rows))
+    Commit.open_existing(cache).amend(dict.fromkeys(columns[:64], rows))
     assert len(Cache(cache.storage).column_tables) == 64

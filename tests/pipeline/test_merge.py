@@ -12,9 +12,9 @@ import pyarrow as pa
 import pytest
 
 import latentcache as lc
+from latentcache.cache import writing
 from latentcache.errors import DamageError, UsageError
 from latentcache.ops.gc import collect, find_garbage
-from latentcache.ops.merging import merge as merging
 from latentcache.storage import LocalStorage, open_storage
 from tests.caches import assert_same, contents, encode, faults, files, flip_bit, fresh
 from tests.minio import minio  # noqa: F401
@@ -355,7 +355,7 @@ def test_the_second_of_two_writers_loses_cleanly(tmp_path, root, monkeypatch):
     a, b = f"{root}/a", make(tmp_path, "b", 3, first=10, named_from=0)
     encode(make_folder(tmp_path / "photos", 3, ONE_SIZE), a)
     score(a)
-    publish = merging.publish
+    publish = writing.publish
 
     def overtaken(*arguments):
         monkeypatch.undo()
@@ -364,7 +364,7 @@ def test_the_second_of_two_writers_loses_cleanly(tmp_path, root, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(lc.LatentCacheError, match="Another writer"):
         monkeypatch = patch
-        patch.setattr(merging, "publish", overtaken)
+        patch.setattr(writing, "publish", overtaken)
         lc.merge([a, b], f"{root}/merged", progress=False)
     assert by_caption(f"{root}/merged", "score") == {"picture 1": 1}
     assert merge([a, b], f"{root}/merged").snapshot == 2

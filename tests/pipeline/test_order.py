@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import latentcache as lc
-from latentcache.pipeline.plan.columns import Kept
-from latentcache.pipeline.plan.shards import LooseSamples, merge
+from latentcache.pipeline.latents import LooseSamples, merge
+from latentcache.pipeline.plan import Kept
 from tests.caches import encode, faults
 from tests.sources.datasets import encoded, tar
 from tests.support import picture

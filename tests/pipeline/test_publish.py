@@ -185,7 +185,7 @@ def test_what_an_interrupted_run_left_is_removed(private, tmp_path, monkeypatch,
     if not first:
         send(cache, public)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(writing, "commit", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(writing, "create_header", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         send(cache, public, fields=["author", "reviewer"])
     assert found(SECRETS, public) == ["Quillfeather", "Marlowe"]
     assert send(cache, public).changed

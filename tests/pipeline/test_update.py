@@ -283,10 +283,10 @@ def test_a_run_with_nothing_to_do_needs_no_right_to_write():
 
 
 def test_the_checkpoints_of_a_long_run_are_mostly_not_copied(tmp_path, monkeypatch):
+    from latentcache.pipeline.rewrite import RewriteTask
     from latentcache.pipeline.worker import OpenShards
-    from latentcache.pipeline.write.pack import PackTask
 
-    added, add, copied, pack = [], OpenShards.add, [], PackTask.run
+    added, add, copied, pack = [], OpenShards.add, [], RewriteTask.run
 
     def add_with_checkpoints(shards, *arguments):
         added.append(add(shards, *arguments))
@@ -295,7 +295,9 @@ def test_the_checkpoints_of_a_long_run_are_mostly_not_copied(tmp_path, monkeypat
             shards.tick()
 
     monkeypatch.setattr(OpenShards, "add", add_with_checkpoints)
-    monkeypatch.setattr(PackTask, "run", lambda task, worker: copied.append(len(task.specs)) or pack(task, worker))
+    monkeypatch.setattr(
+        RewriteTask, "run", lambda task, worker: copied.append(len(task.rows.specs)) or pack(task, worker)
+    )
     encode(make_folder(tmp_path / "photos", 200, sizes=[(64, 64)]), tmp_path / "cache", shard_megabytes=0.2)
     assert 0 < sum(copied) <= 50
 

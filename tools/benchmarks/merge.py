@@ -21,7 +21,7 @@ ROUNDS = 3
 # In a process of its own, for its peak memory. ru_maxrss would begin at this one's.
 MERGE = """
 import re, sys, time
-from latentcache.ops.merging.merge import merge
+from latentcache.ops.merge import merge
 *caches, destination, where = sys.argv[1:]
 started = time.perf_counter()
 merge(caches, destination, where=where or None, progress=False)

@@ -16,7 +16,7 @@ from latentcache.cache.fields.editing import with_fields
 from latentcache.cache.fields.metadata import table_of, text_warning, type_name
 from latentcache.cache.fields.record import Page
 from latentcache.cache.fields.store import Fields
-from latentcache.cache.writing import amend, explaining_lost_race, open_to_amend
+from latentcache.cache.writing import Commit
 from latentcache.errors import UsageError
 from latentcache.ops.table import choice
 from latentcache.ops.table.matching import JoinedRows, match, require_agreement, require_same_images
@@ -100,15 +100,16 @@ def join_table(
     root: str | os.PathLike[str] | None,
 ) -> TableSummary:
     """Do what `add_table` does, without logging."""
-    generation, cache = open_to_amend(location)
-    fields, given = cache.fields, UserTable(table, choice.naming_columns(on), options)
-    with explaining_lost_race(cache.storage, generation):
+    commit = Commit.open_existing(location)
+    fields, given = commit.cache.fields, UserTable(table, choice.naming_columns(on), options)
+    with commit:
         joined = _JoinedTable(fields, given, choice.choose_join(fields, given, on), columns, root)
-        return _store(cache, generation, joined, {name: joined.new_field(name, replace) for name in joined.chosen})
+        return _store(commit, joined, {name: joined.new_field(name, replace) for name in joined.chosen})
 
 
-def _store(cache: Cache, generation: int, joined: "_JoinedTable", new: dict[str, "_NewField"]) -> TableSummary:
+def _store(commit: Commit, joined: "_JoinedTable", new: dict[str, "_NewField"]) -> TableSummary:
     """Publish the fields that differ from the stored ones."""
+    cache, generation = commit.cache, commit.generation
     fields, summary = cache.fields, joined.summary(new)
 
     def is_stored(name: str) -> bool:
@@ -124,7 +125,7 @@ def _store(cache: Cache, generation: int, joined: "_JoinedTable", new: dict[str,
         file = with_fields(fields, generation, changed, values)
         added = Fields(cache.storage, dataclasses.replace(cache.snapshot, fields=file), cache.shards)
         column_tables, gaps = without_stale_embeddings(cache, generation, added, summary.replaced)
-        summary.snapshot, summary.published = amend(cache, generation, column_tables, fields=file).number, True
+        summary.snapshot, summary.published = commit.amend(column_tables, fields=file)
         summary.notes += map(str, gaps)
     return summary
 

@@ -13,7 +13,7 @@ import torch
 import latentcache as lc
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.tensors import take_slot
-from latentcache.cache.writing import amend
+from latentcache.cache.writing import Commit
 from latentcache.ops.describe import describe
 from latentcache.ops.gc import superseded_bytes
 from tests import synthetic
@@ -78,7 +78,8 @@ def test_a_lost_column_shard_costs_no_latent_and_holds_gc_back(cache, name):
     with pytest.raises(lc.LatentCacheError, match="snapshot 1 needs"):
         gc(cache)
     repaired = mend(cache)
-    assert (repaired.lost, repaired.lost_text) == (0, name == "text")
+    assert repaired.lost == 0
+    assert any(loss.what.endswith(" column text") for loss in repaired.losses) == (name == "text")
     assert [loss.what for loss in repaired.losses] == [f"3 values of the column {name}"]
     assert lc.open(cache).shards_of() == before.shards_of()
     assert {column["name"]: column["lacking"] for column in describe(lc.open(cache))["columns"]}[name] == 3
@@ -169,12 +170,14 @@ def test_a_found_sample_pickles(cache):
 
 
 def test_a_drop_that_is_overtaken_publishes_nothing(cache, monkeypatch):
+    amend = Commit.amend
+
     def after_another(*arguments, **header):
         monkeypatch.undo()
         lc.drop(cache, "depth")
         return amend(*arguments, **header)
 
-    monkeypatch.setattr("latentcache.ops.drop.amend", after_another)
+    monkeypatch.setattr(Commit, "amend", after_another)
     with pytest.raises(lc.LatentCacheError, match="Another writer"):
         lc.drop(cache, "dino")
     assert [column.name for column in lc.open(cache).snapshot.columns] == ["dino", "text"]

@@ -9,7 +9,7 @@ import pytest
 import latentcache as lc
 from latentcache.cache.fields.record import FieldsFile
 from latentcache.cache.reader import read_rows
-from latentcache.cache.writing import amend
+from latentcache.cache.writing import Commit
 from tests.caches import encode, faults, files, flip_bit, gc, mend
 from tests.minio import minio  # noqa: F401
 from tests.support import make_folder, run
@@ -93,7 +93,7 @@ def test_the_field_of_a_sample_that_a_repair_took_out_returns_with_it(cache, sco
 
 def test_a_manifest_that_is_nonsense_under_a_right_checksum_is_damage(cache):
     opened = lc.open(cache)
-    amend(opened, 2, fields=FieldsFile.write(opened.storage, 2, "{}.json", b'{"pages": 7}'))
+    Commit.open_existing(opened).amend(fields=FieldsFile.write(opened.storage, 2, "{}.json", b'{"pages": 7}'))
     assert [fault.cause for fault in faults(cache)] == ["it is not a manifest of these shards' fields"]
     with pytest.raises(lc.LatentCacheError, match="snapshot 3 needs fields/"):
         gc(cache)

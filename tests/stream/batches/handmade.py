@@ -9,7 +9,6 @@ from latentcache.cache import Cache, Column, Sample, ShardWriter, history, index
 from latentcache.cache.column import text_id, texts_to_embed
 from latentcache.cache.reader import read_header, read_rows, read_samples
 from latentcache.cache.tensors import join_slots
-from latentcache.cache.writing import amend
 from latentcache.hashing import digest, digest_json
 from latentcache.storage import LocalStorage
 
@@ -85,8 +84,7 @@ def _add(cache, column, slots_of):
         rows = [(sample.key, slots_of(int(sample.described().path.removesuffix(".png")))) for sample in samples]
         column_shard = _write(cache, column.folder, column.recipe, rows)
         table.append(tables.column_shard_row(column_shard, shard.count, sum(slots is None for _, slots in rows)))
-    generation = history.current_generation(cache.storage)
-    amend(cache, generation, cache.column_tables | {column: np.array(table, tables.COLUMN_SHARDS)})
+    writing.Commit.open_existing(cache).amend(cache.column_tables | {column: np.array(table, tables.COLUMN_SHARDS)})
     return Cache(cache.storage)
 
 

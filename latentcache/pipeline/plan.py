@@ -11,12 +11,11 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from latentcache.cache import Sample, layout
+from latentcache.cache import Sample, Shard, layout
 from latentcache.executors.tasks import Job
 from latentcache.hashing import first_occurrences
-from latentcache.pipeline.plan.donors import Donor, Donors
-from latentcache.pipeline.plan.listed import Listed
 from latentcache.pipeline.samples import Failure
+from latentcache.pipeline.stored import Listed, StoredShard, StoredTensors
 
 
 class RowSpec(Protocol):
@@ -38,9 +37,13 @@ class RowSpec(Protocol):
 class Kept:
     """A stored shard that holds only rows which are called for."""
 
-    donor: Donor
+    stored: StoredShard
     samples: np.ndarray
     settled: bool = True  # it is listed, or this run has packed already; otherwise it is a piece that a worker left
+
+    @property
+    def shard(self) -> Shard:
+        return self.stored.shard
 
 
 class Packing(NamedTuple):
@@ -58,19 +61,20 @@ class Target:
     recipe_id: bytes
     # Zeros of each slot's shape and type, by name. None for a column shard, whose slots may hold any tensors.
     blanks: dict[str, np.ndarray] | None = None
-    window_bytes: int = 256 << 20  # fetched together, so that neighbours in a donor share a read
+    window_bytes: int = 256 << 20  # fetched together, so that neighbours in a stored shard share a read
+    name: str | None = None  # a random one by default
 
 
 @dataclass(eq=False)
 class TensorColumn(ABC):
     job: Job
     listed: Listed
-    donors: Donors
+    stored: StoredTensors
     tensor_ids: np.ndarray  # for each row and slot
 
     @abstractmethod
     def keep(self, packed: Container[str]) -> tuple[list[Kept], np.ndarray]:
-        """The stored shards that can stay, and the rows that are in none of them.
+        """Return the stored shards that can stay, and the rows that are in none of them.
 
         `packed` names the shards that this run has settled on. They come before the pieces that went into them.
         """
@@ -84,19 +88,19 @@ class TensorColumn(ABC):
 
     @abstractmethod
     def target(self, samples: np.ndarray) -> Target:
-        """That of the shard which holds these rows."""
+        """Return the target of the shard that holds these rows."""
 
     @abstractmethod
     def size(self, samples: np.ndarray) -> int:
-        """About how many bytes these rows take in shards."""
+        """Estimate the bytes that these rows take in shards."""
 
     @abstractmethod
-    def through_model(self, makers: np.ndarray, made: np.ndarray) -> np.ndarray:
-        """Those of a plan's makers that count as encoded samples."""
+    def through_model(self, rows: np.ndarray, made: np.ndarray) -> np.ndarray:
+        """Return those of a plan's rows to make that count as encoded samples."""
 
     @property
     def recipe_id(self) -> bytes:
-        return self.donors.recipe_id
+        return self.stored.recipe_id
 
     @property
     def live(self) -> np.ndarray:
@@ -104,52 +108,52 @@ class TensorColumn(ABC):
         return np.ones(len(self.tensor_ids), bool)
 
     def stored_ids(self, samples: np.ndarray) -> np.ndarray:
-        """Those of rows in one shard, for as many slots as that has."""
+        """Return the tensor ids of rows in one shard, for as many slots as that has."""
         return self.tensor_ids[samples]
 
-    def fail(self, failures: dict[int, Failure], makers: np.ndarray) -> None:
-        """Give up those of these rows whose items failed. Only a column whose maker reports failures needs this."""
+    def fail(self, failures: dict[int, Failure], rows: np.ndarray) -> None:
+        """Give up those of these rows whose items failed. Only a column whose model reports failures needs this."""
         raise NotImplementedError
 
     def do_without(self, samples: np.ndarray, slots: np.ndarray) -> None:
         """Leave these slots of these rows without a value. Only column shards can."""
         raise NotImplementedError
 
-    def is_current(self, donor: Donor) -> bool:
-        """Whether a shard has been written to this cache since its newest snapshot."""
-        return donor.own and layout.generation_of(donor.shard.name) == self.job.generation
+    def is_current(self, each: StoredShard) -> bool:
+        """Tell whether a shard has been written to this cache since its newest snapshot."""
+        return each.own and layout.generation_of(each.shard.name) == self.job.generation
 
-    def listable(self) -> list[Donor]:
-        """The donors that are safe to list. An unlisted one from before the newest snapshot may go at any time."""
-        own = [donor for donor in self.donors.all if donor.own and donor.whole]
-        return [donor for donor in own if donor.shard.tar in self.listed.tars or self.is_current(donor)]
+    def listable(self) -> list[StoredShard]:
+        """Return the shards that are safe to list. An unlisted one from before the newest snapshot may go any time."""
+        own = [each for each in self.stored.all if each.own and each.whole]
+        return [each for each in own if each.shard.tar in self.listed.tars or self.is_current(each)]
 
 
 C = TypeVar("C", bound=TensorColumn)
 
 
 class Plan(Generic[C]):
-    """What remains to be done for a column, given the donors that exist now."""
+    """What remains to be done for a column, given what is stored now."""
 
     def __init__(self, column: C, kept: list[Kept], loose: np.ndarray) -> None:
-        self.column, self.donors, self.kept, self.loose = column, column.donors, kept, loose
-        made = _first_to_lack(column.tensor_ids[self.loose], column.donors)
+        self.column, self.stored, self.kept, self.loose = column, column.stored, kept, loose
+        made = _first_to_lack(column.tensor_ids[self.loose], column.stored)
         makes = made.any(axis=1)
-        self.makers = self.loose[makes]  # the rows that have a tensor to make
+        self.rows_to_make = self.loose[makes]  # the rows that have a tensor to make
         self.made = made[makes]  # for each of those, which slots
 
     @property
     def encoded(self) -> np.ndarray:
         """The samples that go through the column's model."""
-        return self.column.through_model(self.makers, self.made)
+        return self.column.through_model(self.rows_to_make, self.made)
 
     def pack(self) -> Packing:
         return self.column.pack(self.kept, self.loose)
 
 
-def _first_to_lack(tensor_ids: np.ndarray, donors: Donors) -> np.ndarray:
-    """Which slots of which rows to make. Of the rows that lack a tensor, the first makes it and the others copy it."""
-    rows, slots = np.nonzero(donors.lack(tensor_ids))
+def _first_to_lack(tensor_ids: np.ndarray, stored: StoredTensors) -> np.ndarray:
+    """Return which slots of which rows to make. The first row that lacks a tensor makes it, and the others copy it."""
+    rows, slots = np.nonzero(stored.lack(tensor_ids))
     first_rows = rows[first_occurrences(tensor_ids[rows, slots])]
     made = np.zeros(tensor_ids.shape, bool)
     made[rows, slots] = first_rows == rows

@@ -1,4 +1,4 @@
-"""`publish`: a merge of one cache that takes only what strangers need to train, and keeps no history."""
+"""`publish`: a merge of one cache that takes only what others need to train, and keeps no history."""
 
 import os
 import re
@@ -7,26 +7,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from latentcache.cache import Cache, Snapshot, Subset, history, layout, writing
+from latentcache.cache import Cache, Subset, history, layout
 from latentcache.cache.column import CAPTION
 from latentcache.cache.fields.naming import LABELS
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.publishable import NameShortener, anonymous
 from latentcache.cache.sealed import read_sealed, seal
 from latentcache.cache.stored_options import PublishRecord, StoredOptions
-from latentcache.cache.writing import open_for_writing
+from latentcache.cache.writing import Commit
 from latentcache.checks import Consent
 from latentcache.declarations import REMEMBERED
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.ops.card import write_card
-from latentcache.ops.merging.agreement import joined_columns, shared_header
-from latentcache.ops.merging.inputs import JsonEdit, OneCache, open_inputs
-from latentcache.ops.merging.merge import with_fields, write_shards
-from latentcache.ops.merging.naming import merged_names
-from latentcache.ops.merging.plan import plan_merge
-from latentcache.ops.merging.writing import MergeWriter
-from latentcache.options import same_json
+from latentcache.ops.merge import OneCache, open_inputs
+from latentcache.ops.merge_header import joined_columns, merged_names, shared_header
+from latentcache.pipeline.cache_rows import RowWriter, plan_rows
+from latentcache.pipeline.rewrite import JsonEdit
 from latentcache.storage import Location, Storage, open_storage
 
 _RECORD = "published"  # in the marker, until there is a snapshot
@@ -81,7 +78,7 @@ def publish(
     kept, left_out = _choose_fields(stored, asked)
     source.edit = _public_json(source.cache, kept)
     lineage = digest_json([_RECORD, source.snapshot.lineage]).hex()  # not the original's, or `copy` would add to it
-    generation, previous = _open_destination(storage, lineage, Consent(("replace", "changes"), allow, force))
+    commit = _open_destination(storage, lineage, Consent(("replace", "changes"), allow, force))
 
     without = [column.of for column in source.snapshot.columns if column.of not in (None, CAPTION, *kept, *asked)]
     columns = [
@@ -90,9 +87,9 @@ def publish(
         if column.header.of not in without
     ]
     header = shared_header(inputs, columns, None)
-    plan = plan_merge(inputs, header)
+    plan = plan_rows(commit, inputs, header)
     names = merged_names(plan, by_label=False)
-    record = PublishRecord(snapshot=generation + 1, of=source.snapshot.checksum, fields=kept)
+    record = PublishRecord(snapshot=0, of=source.snapshot.checksum, fields=kept)
     options = anonymous(header.options.only(*_OPTIONS).to_json(), lineage)
     if (origins := header.options.origins) is not None:  # so that a cache which reuses this one follows its own file
         options["origins"] = {name: origin for name, origin in origins.items() if name in _OPTIONS}
@@ -100,24 +97,19 @@ def publish(
         options["classes"] = _present_classes(header.classes, stored)
     subsets = tuple(map(_public_subset, names.subsets))
     header = replace(header, lineage=lineage, subsets=subsets, options=StoredOptions(options).updated(published=record))
-    written = write_shards(MergeWriter(storage, generation, previous, header), plan, names.numbers, columns, progress)
+    with RowWriter(commit, progress) as writer:
+        change = writer.write(plan, header, columns, names.numbers, without=left_out)
 
     # Files are deleted only after a commit, and only if they were there before it: no other writer can then list them.
     own = [file.name for file in storage.entries() if _is_ours(storage, file.name)]
-    if previous is not None and _holds(previous.snapshot, header) and written.are_those_of(previous):
-        changed = not previous.file_names().issuperset(own)
-    else:
-        changed = True
-    if changed:
-        writing.require_generation(storage, generation)
-        header = with_fields(storage, generation, header, written.shards, plan, left_out)
-        generation = writing.publish(storage, generation, header, written.shards, [], written.column_tables).number
-    public = Cache(storage, generation)
+    has_leftovers = commit.base is not None and not commit.base.file_names().issuperset(own)
+    number, changed = commit.publish(replace(change, record="published"), always=has_leftovers)
+    public = Cache(storage, number)
     card, gone = write_card(public), set(own) - public.file_names()
     for name in sorted(gone, key=lambda name: not name.startswith("snapshots/")):  # as readers expect of `gc`
         storage.delete(name)
     dropped = [column.label for column in source.snapshot.columns if column.of in without]
-    return PublishSummary(generation, changed, len(public), kept, left_out, dropped, len(gone), card)
+    return PublishSummary(number, changed, len(public), kept, left_out, dropped, len(gone), card)
 
 
 def _choose_fields(stored: Fields, asked: list[str]) -> tuple[list[str], list[str]]:
@@ -161,7 +153,7 @@ def _public_subset(subset: Subset) -> Subset:
     return replace(subset, name=name, group=group, source=source, labels=tuple(label))
 
 
-def _open_destination(storage: Storage, lineage: str, consent: Consent) -> tuple[int, Cache | None]:
+def _open_destination(storage: Storage, lineage: str, consent: Consent) -> Commit:
     """Open a folder whose samples may be replaced: an empty one, a new repository, or an earlier publication."""
     is_folder = storage.listable and (storage.remote or not os.path.isfile(storage.root))
     if is_folder and not layout.is_cache(storage):
@@ -169,7 +161,8 @@ def _open_destination(storage: Storage, lineage: str, consent: Consent) -> tuple
         if other := next((name for name in names if not _REPOSITORY_FILE.fullmatch(name)), None):
             raise LatentCacheError(f"{storage.root} holds other files, such as {other!r}. Publish to a new folder.")
         storage.write(layout.MARKER, seal({"latest": 0, _RECORD: True}))
-    generation, previous = open_for_writing(storage)
+    commit = Commit.open(storage)
+    previous = commit.base
     options = previous.snapshot.options if previous is not None else StoredOptions()
     record = None if options.merged else options.published  # a merge inherits options
     if not (record or (previous is None and _unfinished(storage))):
@@ -177,11 +170,11 @@ def _open_destination(storage: Storage, lineage: str, consent: Consent) -> tuple
     if previous is not None and record:
         if previous.snapshot.lineage != lineage:
             consent.require("replace", f"{storage.root} was published from another cache, whose samples would go.")
-        if record["snapshot"] != generation:
+        if record["snapshot"] != commit.generation:
             consent.require(
                 "changes", f"{storage.root} has been changed or repaired since it was published, which would be undone."
             )
-    return generation, previous
+    return commit
 
 
 def _unfinished(storage: Storage) -> bool:
@@ -189,12 +182,6 @@ def _unfinished(storage: Storage) -> bool:
     with suppress(MissingError, DamageError):
         return _RECORD in read_sealed(storage, layout.MARKER)
     return False
-
-
-def _holds(previous: Snapshot, header: Snapshot) -> bool:
-    """Tell whether the last publication was of the same snapshot, with the same fields."""
-    record = {**(header.options.published or {}), "snapshot": previous.number}
-    return same_json(previous.options.to_json(), header.options.updated(published=record).to_json())
 
 
 def _is_ours(storage: Storage, name: str) -> bool:

@@ -1,1 +1,0 @@
-"""Joining and filtering caches, with no source and no model."""

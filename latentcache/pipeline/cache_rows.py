@@ -1,0 +1,482 @@
+"""Wanted rows that come from caches, for `merge`, `publish` and a repair: which shards they go into, and their tasks.
+
+A whole shard stays if it is in the cache already, and is copied otherwise. All others are rewritten. The driver holds
+no index: a task names its rows by their positions, and its shard is named after all that decides it, so that a later
+run finds it again.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import ceil
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import numpy as np
+
+from latentcache.cache import Cache, Column, Shard, Snapshot, layout, tables
+from latentcache.cache.column import CAPTION
+from latentcache.cache.layout import explaining_removal
+from latentcache.cache.reader import find_damaged, read_rows, salvage_rows
+from latentcache.cache.writing import Change, Commit, FieldSources
+from latentcache.declarations import RunOptions
+from latentcache.executors import ExecutorOptions, Executors
+from latentcache.executors.tasks import Job
+from latentcache.hashing import NO_ID, digest, digest_blocks, digest_rows, first_words
+from latentcache.options import Options
+from latentcache.pipeline.latents import UNDERSIZED
+from latentcache.pipeline.loop import ShardWork, Wanted, complete
+from latentcache.pipeline.plan import Target
+from latentcache.pipeline.rewrite import (
+    NO_ROW,
+    CheckTask,
+    CopiedLatents,
+    CopiedValues,
+    CopyTask,
+    JsonEdit,
+    RewriteTask,
+    RowRun,
+    ShardResult,
+    is_there,
+)
+from latentcache.storage import Storage
+
+if TYPE_CHECKING:
+    from latentcache.cache.fields.base import ShardRows
+
+_READERS = 8
+_WRITERS = 4  # each holds up to 32 MB of a shard
+_GENERATION_DIGITS, _NAME_DIGITS = 8, 32
+
+
+@dataclass(eq=False)
+class CacheRows:
+    """The samples that are wanted of one cache."""
+
+    cache: Cache
+    label: str = ""
+    selection: np.ndarray | None = None  # a bit for each sample, in stored order. None selects all
+    edit: JsonEdit | None = None
+    # The valid rows of its damaged tars. Another row costs its sample if it is a latent, or else only that value.
+    valid: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.cache.snapshot
+
+    @property
+    def root(self) -> str:
+        return self.cache.storage.root
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The number of samples before each shard, and then that of all."""
+        return np.cumsum(np.r_[0, self.cache.shards["count"]], dtype=np.int64)
+
+    def selected(self, position: int) -> range | np.ndarray:
+        """Return the wanted rows of one shard."""
+        start, stop = self.starts[position : position + 2].tolist()
+        rows: range | np.ndarray = range(stop - start)
+        if self.selection is not None:
+            bits = np.unpackbits(self.selection[start // 8 : (stop + 7) // 8], bitorder="little")
+            rows = np.flatnonzero(bits[start % 8 :][: stop - start]).astype(np.uint32)
+        valid = self.valid.get(self.cache.shard(position).tar)
+        return rows if valid is None else np.intersect1d(rows, valid)
+
+    def run(self, shard: Shard | None, rows: range | np.ndarray, keys: np.ndarray | None = None) -> RowRun:
+        """Return these rows of one of its shards, with the damaged ones marked as lost."""
+        if shard and shard.tar in self.valid:
+            rows = np.where(np.isin(rows, self.valid[shard.tar]), rows, NO_ROW)
+        return RowRun(shard, rows, keys)
+
+
+def valid_rows(storage: Storage, shard: Shard) -> np.ndarray:
+    """Read a damaged shard, and return the positions of the rows that are still valid."""
+    rows, valid = salvage_rows(storage, shard)
+    return np.delete(np.flatnonzero(valid), find_damaged(storage, shard, rows[valid]))
+
+
+@dataclass(frozen=True)
+class WantedColumn:
+    """A column of the next snapshot, and where its values are stored."""
+
+    header: Column  # its `empty` is still that of `first`
+    first: CacheRows
+    held: dict[CacheRows, Column]  # by the inputs that have it
+
+
+def own_columns(rows: CacheRows) -> list[WantedColumn]:
+    return [WantedColumn(column, rows, {rows: column}) for column in rows.snapshot.columns]
+
+
+# Which rows go into each shard
+
+
+class ShardPart(NamedTuple):
+    """Some rows of one of an input's shards."""
+
+    position: int
+    rows: range | np.ndarray
+    keys: np.ndarray | None = None  # of those rows, if any is new
+
+    def cut(self, start: int, stop: int) -> "ShardPart":
+        return ShardPart(self.position, self.rows[start:stop], None if self.keys is None else self.keys[start:stop])
+
+
+@dataclass(eq=False)
+class PlannedShard:
+    """A latent shard of the next snapshot. Its parts have one subset and one bucket."""
+
+    input: CacheRows
+    parts: list[ShardPart]
+
+    @property
+    def count(self) -> int:
+        return sum(len(part.rows) for part in self.parts)
+
+    @property
+    def first(self) -> np.void:
+        """The row of its first part in the input's shard table."""
+        return self.input.cache.shards[self.parts[0].position]
+
+    @property
+    def bucket(self) -> list[int]:
+        return [int(self.first[side]) for side in ("width", "height", "frames")]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has just the samples and the keys of one of the input's shards."""
+        return len(self.parts) == 1 and self.parts[0].keys is None and self.count == self.first["count"]
+
+    def origins(self) -> np.ndarray:
+        """Return each sample's position among the input's."""
+        return np.concatenate([self.input.starts[part.position] + np.asarray(part.rows) for part in self.parts])
+
+
+class RowPlan(NamedTuple):
+    inputs: Sequence[CacheRows]
+    shards: list[PlannedShard]
+    rekeyed: dict[CacheRows, int]  # how many samples get a new key, for the inputs that have any
+
+
+def plan_rows(commit: Commit, inputs: Sequence[CacheRows], header: Snapshot) -> RowPlan:
+    """Share the wanted rows among shards, under distinct keys. It reads only indexes, and none for a lone input."""
+    shards, keys = list[PlannedShard](), _KeyRegister()
+    for number, each in enumerate(inputs):
+        parts = [ShardPart(position, each.selected(position)) for position in range(len(each.cache.shards))]
+        parts = [part for part in parts if len(part.rows)]
+        if len(inputs) > 1:
+            with explaining_removal(each.cache.storage, each.snapshot.number):
+                parts = keys.with_distinct_keys(each, parts, number, is_last=each is inputs[-1])
+        if each.root == commit.storage.root:  # a shard that loses no row must not be copied
+            shards += [PlannedShard(each, [part]) for part in parts]
+        else:
+            shards += _pack(each, parts, Options.from_stored(header.options.only("shard_megabytes")).fullness)
+    return RowPlan(inputs, shards, keys.changed)
+
+
+class _KeyRegister:
+    """Hands out keys that no earlier input has. It holds half of each key: a false match only renames a sample."""
+
+    def __init__(self) -> None:
+        self._taken = np.zeros(0, "<u8")
+        self.changed: dict[CacheRows, int] = {}
+
+    def with_distinct_keys(
+        self, each: CacheRows, parts: list[ShardPart], number: int, is_last: bool
+    ) -> list[ShardPart]:
+        salt, taken = f"{each.snapshot.lineage}/{number}".encode(), [self._taken]
+
+        def with_keys(part: ShardPart) -> tuple[ShardPart, int]:
+            keys = read_rows(each.cache.storage, each.cache.shard(part.position))["key"][np.asarray(part.rows)]
+            changed = self._make_distinct(keys, salt)
+            if not is_last:
+                taken.append(first_words(keys))
+            return part._replace(keys=keys) if changed else part, changed
+
+        with ThreadPoolExecutor(_READERS) as pool:
+            keyed = list(pool.map(with_keys, parts))
+        if changed := sum(count for _, count in keyed):
+            self.changed[each] = changed
+        self._taken = np.concatenate(taken)
+        self._taken.sort()
+        return [part for part, _ in keyed]
+
+    def _make_distinct(self, keys: np.ndarray, salt: bytes) -> int:
+        """Change the keys that are taken, and count them."""
+        clashing = np.flatnonzero(self._are_taken(keys))
+        changed = len(clashing)
+        while len(clashing):
+            keys[clashing] = digest_rows(salt, keys[clashing])
+            clashing = clashing[self._are_taken(keys[clashing])]
+        return changed
+
+    def _are_taken(self, keys: np.ndarray) -> np.ndarray:
+        words = first_words(keys)
+        return self._taken.searchsorted(words, "right") > self._taken.searchsorted(words, "left")
+
+
+def _pack(
+    each: CacheRows, parts: Sequence[ShardPart], fullness: Callable[[float, int], float]
+) -> Iterator[PlannedShard]:
+    """Keep as a shard each part that is at least half full. Pack the rest of each subset and bucket evenly."""
+    cache = each.cache
+    sizes = cache.shards["size"] + sum(table["size"] for table in cache.column_tables.values())
+    sample_bytes = (sizes / cache.shards["count"]).tolist()
+    groups = cache.shards[["subset", "width", "height", "frames"]].tolist()
+    remainders: dict[object, list[ShardPart]] = defaultdict(list)
+
+    def fill(part: ShardPart) -> float:
+        return fullness(sample_bytes[part.position] * len(part.rows), len(part.rows))
+
+    for part in parts:
+        if fill(part) >= UNDERSIZED:
+            yield PlannedShard(each, [part])
+        else:
+            remainders[groups[part.position]].append(part)
+    for small in remainders.values():
+        yield from (PlannedShard(each, run) for run in _even_runs(small, ceil(sum(map(fill, small)))))
+
+
+def _even_runs(parts: list[ShardPart], count: int) -> Iterator[list[ShardPart]]:
+    """Yield the same rows in `count` runs whose lengths differ by one at most."""
+    total = sum(len(part.rows) for part in parts)
+    lengths = iter(np.diff(np.arange(count + 1) * total // count).tolist())
+    run, room = list[ShardPart](), next(lengths)
+    for part in parts:
+        while len(part.rows):
+            taken = min(room, len(part.rows))
+            run.append(part.cut(0, taken))
+            part, room = part.cut(taken, len(part.rows)), room - taken
+            if not room:
+                yield run
+                run, room = [], next(lengths, 0)
+
+
+# Their tasks
+
+
+class WantedShard(NamedTuple):
+    """A shard that a task would write, unless the cache has it."""
+
+    task: CopyTask | RewriteTask
+    size: int  # about
+
+    @property
+    def content(self) -> str:
+        return _content(str(self.task.target.name))
+
+
+class RowWriter(Wanted):
+    """Takes a commit's rows from caches through the loop, one column after another.
+
+    `outcomes` has "copied", "packed" or "present" for each shard that was not the cache's own.
+    """
+
+    def __init__(self, commit: Commit, progress: bool = False) -> None:
+        self._storage = commit.storage
+        self._job = Job((), Options(), commit.storage, commit.generation, RunOptions(progress=progress))
+        self._executors = Executors(ExecutorOptions(devices=("cpu",))).serving(self._job)
+        listed = [] if commit.base is None else commit.base.listed()
+        self._valid = {_content(shard.name): shard for shard in listed}  # and those that this run writes or checks
+        self._checked: set[str] = set()
+        self._unfinished: dict[str, WantedShard] = {}
+        self._sizes: dict[str, int] = {}
+        self._written: dict[str, str] = {}  # how, by content
+        self.outcomes: dict[Shard, str] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._executors.__exit__(*error)
+
+    def write(
+        self,
+        plan: RowPlan,
+        header: Snapshot,
+        columns: Sequence[WantedColumn],
+        subsets: Sequence[int] | None = None,
+        without: Collection[str] = (),
+    ) -> Change:
+        """Write the planned shards and their columns, and return the change that lists them and skips nothing.
+
+        `subsets` has the number of each shard's subset, if that is not the one that it had. `without` names the added
+        fields to leave behind.
+        """
+        with ExitStack() as explanations:
+            for each in plan.inputs:
+                explanations.enter_context(explaining_removal(each.cache.storage, each.snapshot.number))
+            latents = self._complete([self._latents(planned, header) for planned in plan.shards])
+            column_tables = dict(self._write_column(column, plan, latents) for column in columns)
+        subsets = subsets or [int(planned.first["subset"]) for planned in plan.shards]
+        buckets = [planned.bucket for planned in plan.shards]
+        shards = np.array(list(map(tables.shard_row, latents, subsets, buckets)), tables.SHARDS)
+        return Change(header, shards, [], column_tables, self._field_sources(plan, latents, without))
+
+    def write_valid(self, storage: Storage, shard: Shard, recipe: bytes, rows: np.ndarray) -> Shard | None:
+        """Write these rows of a damaged shard as they are, and return the new shard, if there are any."""
+        if not len(rows):
+            return None
+        runs = [RowRun(shard, rows)]
+        copied = CopiedLatents(storage, runs, recipe, recipe, means_only=False, frames=1, edit=None)
+        return self._complete([self._rewritten(storage, shard.folder, recipe, runs, copied)])[0]
+
+    def _latents(self, planned: PlannedShard, header: Snapshot) -> Shard | WantedShard:
+        each, storage = planned.input, planned.input.cache.storage
+        old_recipe, recipe = each.snapshot.recipe_id, header.recipe_id
+        first = each.cache.shard(planned.parts[0].position)
+        if planned.is_whole and first.tar not in each.valid and old_recipe == recipe and not each.edit:
+            return self._whole(storage, first, recipe)
+        runs = [RowRun(each.cache.shard(part.position), part.rows, part.keys) for part in planned.parts]
+        *_, frames = planned.bucket
+        rows = CopiedLatents(storage, runs, old_recipe, recipe, not header.recipe.get("logvar"), frames, each.edit)
+        return self._rewritten(storage, first.folder, recipe, runs, rows, after=each.edit.id if each.edit else b"")
+
+    def _write_column(self, column: WantedColumn, plan: RowPlan, latents: list[Shard]) -> tuple[Column, np.ndarray]:
+        """Write a column's shards, and return its header and its table."""
+        wanted = [self._values(column, *pair) for pair in zip(plan.shards, latents, strict=True)]
+        written = iter(self._complete(list(filter(None, wanted))))
+        rows = []
+        for planned, has_values in zip(plan.shards, wanted, strict=True):
+            shard = next(written) if has_values else None
+            rows.append(tables.column_shard_row(shard, planned.count, self._lacking(column, planned, shard)))
+        return replace(column.header, empty=self._write_empty(column)), np.array(rows, tables.COLUMN_SHARDS)
+
+    def _values(self, wanted: WantedColumn, planned: PlannedShard, latents: Shard) -> Shard | WantedShard | None:
+        each, cache, column = planned.input, planned.input.cache, wanted.held.get(planned.input)
+        if column is None:
+            return None
+        runs = [each.run(cache.column_shard(part.position, column), part.rows, part.keys) for part in planned.parts]
+        shards = [run.shard for run in runs if run.shard]
+        if not shards:
+            return None
+        recipe = wanted.header.recipe_id
+        if planned.is_whole and shards[0].tar not in each.valid and column.recipe_id == recipe:
+            return self._whole(cache.storage, shards[0], recipe)
+        slots, text_recipe = max(shard.tensor_count for shard in shards), None if column.recipe_id == recipe else recipe
+        rows = CopiedValues(cache.storage, runs, self._storage, latents, slots, text_recipe)
+        keys = b"".join(cache.shard(part.position).hash for part in planned.parts)  # of the rows without a shard
+        return self._rewritten(cache.storage, column.folder, recipe, runs, rows, before=keys)
+
+    def _write_empty(self, column: WantedColumn) -> Shard | None:
+        """Write a text column's embedding of the empty caption."""
+        empty, recipe, storage = column.header.empty, column.header.recipe_id, column.first.cache.storage
+        if empty is None:
+            return None
+        if empty.tar in column.first.valid:
+            return self.write_valid(storage, empty, recipe, column.first.valid[empty.tar])
+        return self._complete([self._whole(storage, empty, recipe)])[0]
+
+    def _lacking(self, wanted: WantedColumn, planned: PlannedShard, written: Shard | None) -> int:
+        """Count the samples of a shard that are owed a value. One with nothing to embed is not."""
+        each, column = planned.input, wanted.held.get(planned.input)
+        if column is None:
+            is_owed = wanted.header.of in (None, CAPTION) or wanted.header.of in each.cache.fields.names
+            return planned.count if is_owed else 0
+        counts = [len(part.rows) for part in planned.parts]
+        lacked = each.cache.column_tables[column]["lacking"][[part.position for part in planned.parts]]
+        lost = [_lost_values(each, each.cache.column_shard(part.position, column), part) for part in planned.parts]
+        lacking = np.minimum(lacked.astype(int) + lost, counts)
+        if written and lacking.any() and (any(lost) or not planned.is_whole):  # those that lacked one may have gone
+            incomplete = (read_rows(self._storage, written)["tensor_ids"] == NO_ID).any(axis=1)
+            lacking = np.minimum(lacking, np.add.reduceat(incomplete.astype(int), np.cumsum(counts) - counts))
+        return int(lacking.sum())
+
+    def _field_sources(self, plan: RowPlan, latents: list[Shard], without: Collection[str]) -> FieldSources:
+        counts = [len(each.cache) for each in plan.inputs]
+        first_rows = dict(zip(plan.inputs, np.cumsum([0, *counts[:-1]]).tolist(), strict=True))
+
+        def rows(position: int) -> "ShardRows":
+            from latentcache.cache.fields.base import rows_in_shard  # it imports pyarrow
+
+            planned = plan.shards[position]
+            origins = first_rows[planned.input] + planned.origins()
+            return rows_in_shard(self._storage, latents[position])._replace(origins=origins)
+
+        return FieldSources(rows, [each.cache.fields for each in plan.inputs], without=without)
+
+    def _whole(self, source: Storage, shard: Shard, recipe: bytes) -> Shard | WantedShard:
+        if source.root == self._storage.root:
+            return shard
+        target = Target(shard.folder, recipe, name=self._name(shard.hash + bytes([shard.version])))
+        return WantedShard(CopyTask(target, source, shard), shard.size)
+
+    def _rewritten(
+        self,
+        source: Storage,
+        folder: str,
+        recipe: bytes,
+        runs: list[RowRun],
+        rows: CopiedLatents | CopiedValues,
+        before: bytes = b"",
+        after: bytes = b"",
+    ) -> WantedShard:
+        """`before` and `after` stand for what else decides the shard."""
+        description = recipe + before + b"".join(map(_describe, runs)) + after
+        if source.root == self._storage.root:  # or it could be named like the damaged shard that it replaces
+            description += "".join(run.shard.name for run in runs if run.shard).encode()
+        size = sum(run.shard.size * len(run.rows) // run.shard.count for run in runs if run.shard)
+        return WantedShard(RewriteTask(Target(folder, recipe, name=self._name(description)), rows), size)
+
+    def _name(self, description: bytes) -> str:
+        return f"{self._job.generation:0{_GENERATION_DIGITS}x}{digest(description).hex()}"[:_NAME_DIGITS]
+
+    # The loop's steps
+
+    def _complete(self, wanted: Sequence[Shard | WantedShard]) -> list[Shard]:
+        """Return these shards as they are stored, once they all are."""
+        self._unfinished = {each.content: each for each in wanted if isinstance(each, WantedShard)}
+        contents = list(self._unfinished)
+        if contents:
+            self.replan()
+            complete(self, self._job, self._executors)
+        self.outcomes |= {self._valid[content]: self._written.get(content, "present") for content in contents}
+        return [self._valid[each.content] if isinstance(each, WantedShard) else each for each in wanted]
+
+    def replan(self) -> object:
+        folders = {each.task.target.folder.partition("/")[0] for each in self._unfinished.values()}
+        self._sizes = {file.name: file.size for folder in folders for file in self._storage.entries(folder)}
+        self._sizes |= dict.fromkeys(layout.quarantine_files(self._storage), 0)
+        for content in self._unfinished.keys() & self._valid.keys():
+            if is_there(self._valid[content], self._sizes):
+                del self._unfinished[content]
+        return len(self._unfinished), len(self._checked)
+
+    def shard_work(self) -> ShardWork:
+        tasks, rewritten = list[CheckTask | CopyTask | RewriteTask](), []
+        for content, (task, size) in self._unfinished.items():
+            folder, name = task.target.folder, str(task.target.name)
+            if f"{folder}/{name}.idx" in self._sizes and content not in self._checked:  # an interrupted run's
+                self._checked.add(content)
+                tasks.append(CheckTask(folder, name))
+                continue
+            tasks.append(task)
+            self._written[content] = "copied" if isinstance(task, CopyTask) else "packed"
+            if isinstance(task, RewriteTask):
+                rewritten.append(size)
+        return ShardWork(tasks, len(tasks), len(rewritten), sum(rewritten), _WRITERS)
+
+    def record(self, results: list[ShardResult]) -> None:
+        self._valid |= {_content(result.shard.name): result.shard for result in results if result.shard}
+
+
+def _content(name: str) -> str:
+    """Return the part of a shard's name that is the same in every generation."""
+    return name[_GENERATION_DIGITS:]
+
+
+def _describe(run: RowRun) -> bytes:
+    rows = digest(np.asarray(run.rows).astype("<u4").tobytes())
+    return digest_blocks([run.shard.hash if run.shard else b"", rows, b"" if run.keys is None else run.keys.tobytes()])
+
+
+def _lost_values(each: CacheRows, shard: Shard | None, part: ShardPart) -> int:
+    """Count the damaged rows of a column shard, but for those that are known to have had no value."""
+    if shard is None or shard.tar not in each.valid:
+        return 0
+    rows, valid = salvage_rows(each.cache.storage, shard)
+    had_none = np.flatnonzero(valid & (rows["tensor_ids"] == NO_ID).all(axis=1))
+    return len(np.setdiff1d(part.rows, np.union1d(each.valid[shard.tar], had_none)))

@@ -1,1 +1,0 @@
-"""Steps 3 and 4: encode what no donor has, and pack it into shards."""
