@@ -1,7 +1,7 @@
 """A shard's index: a header, then one fixed-width, self-checking row for each sample.
 
-A row gives its sample's location in the tar, and then its contents: the sizes and crops, and the offset of each piece.
-So a stream need parse no sample, and reads only the pieces that it wants. A row of version 1 ends before the contents.
+A row gives its sample's location in the tar, and then its contents: the sizes and crops, and the byte range of each
+part, such as the caption or one tensor. So a stream need parse no sample, and reads only the parts that it wants.
 """
 
 import re
@@ -33,17 +33,17 @@ LOCATION = np.dtype(
         ("key", "V16"),
         ("id", "V16"),  # of everything in the sample; zero if some tensors are only placeholders
         ("offset", "<u8"),
-        ("length", "<u4"),  # of the sample's span: its three members with their tar headers and padding
+        ("length", "<u4"),  # of the three members with their tar headers and padding
         ("tensors_length", "<u4"),
         ("json_length", "<u4"),
         ("caption_length", "<u4"),
-        ("checksum", "<u8"),  # xxh3-64 of the span
+        ("checksum", "<u8"),  # xxh3-64 of those bytes
     ]
 )
 _LOCATION = struct.Struct("<16s16sQIIIIQ")
 
-# A piece is a range of a span that can be read and checked alone. A row has these four, and then one for each slot.
-PIECE = np.dtype([("offset", "<u4"), ("length", "<u4"), ("checksum", "<u8")])
+# A part is a range of a sample's bytes that can be read and checked alone. A row has these four, and one for each slot.
+PART = np.dtype([("offset", "<u4"), ("length", "<u4"), ("checksum", "<u8")])
 TENSORS_HEADER, JSON, PATH, CAPTION, FIRST_SLOT = range(5)
 
 _PATH = re.compile(rb'\{\s*"path":\s*("[^"\\]*+(?:\\.[^"\\]*+)*+")')
@@ -90,6 +90,7 @@ class Shard:
 
 @cache
 def row_dtype(version: int, tensor_count: int, variants: int) -> np.dtype:
+    """Return the type of an index's rows. One of version 1 ends before the contents."""
     contents = contents_dtype(tensor_count, variants).descr if version > 1 else []
     return np.dtype([*LOCATION.descr, ("tensor_ids", "V16", (tensor_count,)), *contents, ("row_checksum", "<u8")])
 
@@ -105,7 +106,7 @@ def contents_dtype(tensor_count: int, variants: int) -> np.dtype:
             ("frame_start", "<f8"),
             ("crops", "<u4", (variants, 3)),  # top, left, flipped
             ("forms", "<u4", (tensor_count,)),  # of each slot's name, type and shape
-            ("pieces", PIECE, (FIRST_SLOT + tensor_count,)),
+            ("parts", PART, (FIRST_SLOT + tensor_count,)),
         ]
     )
 
@@ -128,6 +129,7 @@ def reseal(rows: np.ndarray, shard: Shard) -> bytes:
 
 
 def header_seed(name: str) -> int:
+    """Return the seed of a header's checksum. It depends on the shard, so another shard's index fails."""
     return int(name[-15:], 16)
 
 
@@ -141,7 +143,7 @@ def with_checksum(data: bytes, seed: int) -> bytes:
 
 
 def pack_contents(sample: Sample, variants: int, tensors_offset: int, json_offset: int, caption_offset: int) -> bytes:
-    """Return the bytes of `contents_dtype`, given the members' offsets in the span. This runs for every sample."""
+    """Return the bytes of `contents_dtype`, given the members' offsets in the sample. This runs for every sample."""
     tensors, text, caption = sample.tensors, sample.json, sample.caption
     packer = _contents_struct(sample.tensor_count, variants)
     header = tensors[: header_size(tensors)]
@@ -150,7 +152,7 @@ def pack_contents(sample: Sample, variants: int, tensors_offset: int, json_offse
     if slots is None or image is None:
         return bytes(packer.size)
     facts, (path_start, path_stop) = image
-    pieces = [
+    parts = [
         *(tensors_offset, len(header), xxh3_64_intdigest(header)),
         *(json_offset, len(text), xxh3_64_intdigest(text)),
         *(json_offset + path_start, path_stop - path_start, xxh3_64_intdigest(text[path_start:path_stop])),
@@ -158,8 +160,8 @@ def pack_contents(sample: Sample, variants: int, tensors_offset: int, json_offse
     ]
     view = memoryview(tensors)
     for start, stop in slots.ranges:
-        pieces += tensors_offset + start, stop - start, xxh3_64_intdigest(view[start:stop])
-    return packer.pack(*facts, *slots.forms, *pieces)
+        parts += tensors_offset + start, stop - start, xxh3_64_intdigest(view[start:stop])
+    return packer.pack(*facts, *slots.forms, *parts)
 
 
 def count_variants(sample: Sample) -> int:
@@ -170,7 +172,7 @@ def count_variants(sample: Sample) -> int:
 
 @lru_cache(maxsize=1 << 16)
 def tensor_form(name: str, dtype: str, shape: tuple[int, ...]) -> int:
-    """Hash a tensor's name, type and shape to the 32 bits that a row holds in their place."""
+    """Hash a tensor's name, type and shape to the 32 bits that a row holds instead."""
     text = f"{name} {dtype} {','.join(map(str, shape))}"
     return xxh3_64_intdigest(text.encode(errors="replace")) & 0xFFFFFFFF
 
@@ -188,13 +190,13 @@ def _describe_image(text: bytes, variants: int) -> tuple[list[object], tuple[int
     return facts, path.span(1)
 
 
-class _SlotPieces(NamedTuple):
+class _SlotParts(NamedTuple):
     forms: list[int]
     ranges: list[tuple[int, int]]  # in the safetensors member
 
 
 @lru_cache(maxsize=1024)
-def _describe_slots(header: bytes, length: int, count: int, of_image: bool) -> _SlotPieces | None:
+def _describe_slots(header: bytes, length: int, count: int, of_image: bool) -> _SlotParts | None:
     """Return each slot's form and byte range, or None if the header is invalid.
 
     An image's slots are its tensors, by name. A column shard's are the groups of tensors with one suffix.
@@ -209,7 +211,7 @@ def _describe_slots(header: bytes, length: int, count: int, of_image: bool) -> _
         groups, forms = [list(slot_layout(layout, slot).values()) for slot in range(count)], [0] * count
     starts = [min((tensor.offset for tensor in group), default=0) for group in groups]
     stops = [max((tensor.offset + tensor.length for tensor in group), default=0) for group in groups]
-    return _SlotPieces(forms, list(zip(starts, stops, strict=True)))
+    return _SlotParts(forms, list(zip(starts, stops, strict=True)))
 
 
 @cache

@@ -128,7 +128,7 @@ def upgraded_table(arrays: dict[str, np.ndarray], version: int) -> dict[str, np.
 def upgraded_rows(rows: np.ndarray) -> np.ndarray:
     """Return an index's rows in the current version. Those of version 1 get contents of zeros, which mean unknown."""
     names = rows.dtype.names or ()
-    if "pieces" in names:
+    if "parts" in names:
         return rows
     upgraded = np.zeros(len(rows), index.row_dtype(index.VERSION, rows["tensor_ids"].shape[1], 0))
     for name in names:

@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.alignment import CACHE_LINE, aligned
+from latentcache.alignment import aligned
 from latentcache.errors import MissingError
 from latentcache.storage import Storage
 
 NO_LIMIT = 1 << 62
+
+_SHORT_BYTES = 255
+_LEADING_BYTES = np.tri(_SHORT_BYTES + 1, _SHORT_BYTES, -1, np.uint8) * np.uint8(0xFF)  # row n keeps n bytes
 
 Map = Callable[[Callable[[int], None], Iterable[int]], Iterable[None]]  # `map`, or that of a pool of threads
 
@@ -99,8 +102,8 @@ def _first_ranges(files: Sequence[RangedFile], file: np.ndarray, offsets: np.nda
         return np.flatnonzero(begins)
     # A long run of neighbours is cut again at each multiple of the request's size.
     run_offset = offsets[begins][np.cumsum(begins) - 1]
-    piece = (offsets - run_offset) // request_bytes
-    begins[1:] |= piece[1:] != piece[:-1]
+    request = (offsets - run_offset) // request_bytes
+    begins[1:] |= request[1:] != request[:-1]
     return np.flatnonzero(begins)
 
 
@@ -116,7 +119,7 @@ class Buffers:
         except IndexError:
             buffer = np.empty(0, np.uint8)
         # Pages are not committed until they are written, so a size that an index merely claims costs nothing.
-        room = size + CACHE_LINE  # for `joined`
+        room = size + _SHORT_BYTES  # for `copies`
         return buffer if len(buffer) >= room else aligned(room + size // 8)
 
     def give_back(self, buffer: np.ndarray) -> None:
@@ -129,13 +132,17 @@ def gather(buffer: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
     return window_at_each_byte[starts]
 
 
-def joined(buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray, separator: bytes) -> bytes:
-    """Return `separator.join` of ranges of a buffer from `Buffers`, without a Python object for each."""
-    # Copy each range as whole cache lines, put the separator behind it, and then drop the rest of its last line.
-    lines = lengths // CACHE_LINE + 1
-    first_lines = np.cumsum(lines) - lines
-    offsets = (np.arange(lines.sum()) - np.repeat(first_lines, lines)) * CACHE_LINE
-    copied = gather(buffer, np.repeat(starts, lines) + offsets, CACHE_LINE)
-    copied.reshape(-1)[first_lines * CACHE_LINE + lengths] = ord(separator)
-    last_kept = (np.repeat(lengths, lines) - offsets).clip(max=CACHE_LINE).astype(np.uint8)
-    return copied[np.arange(CACHE_LINE, dtype=np.uint8) <= last_kept[:, None]][:-1].tobytes()
+def copies(buffer: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:
+    """Copy ranges of a buffer from `Buffers`. An empty range may start anywhere."""
+    # Short ranges become the rows of a table, padded with zeros, which numpy drops again as it makes the list.
+    is_short = lengths <= _SHORT_BYTES
+    short_lengths = (lengths * is_short).astype(np.uint8)
+    width = int(short_lengths.max(initial=1))
+    table = gather(buffer, starts * (short_lengths > 0), width)
+    table &= _LEADING_BYTES[:, :width][short_lengths]
+    found = table.view(f"S{width}")[:, 0].tolist()
+    ends_in_zero = (table[np.arange(len(table)), short_lengths.clip(1) - 1] == 0) & (lengths > 0)
+    others, view = np.flatnonzero(ends_in_zero), buffer.data  # which includes the long ones
+    for number, start, length in zip(others.tolist(), starts[others].tolist(), lengths[others].tolist(), strict=True):
+        found[number] = view[start : start + length].tobytes()
+    return found

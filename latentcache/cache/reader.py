@@ -1,10 +1,10 @@
-"""Reading shards: the rows of their indexes, and their samples, whole or piece by piece.
+"""Reading shards: the rows of their indexes, and their samples, whole or in parts.
 
 Every byte that is handed on has been checked, and only this module decides what is valid. The functions read one shard.
-`ScatteredSpans` reads samples of many shards at once, for a stream.
+`ScatteredSamples` reads samples of many shards at once, for a stream.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self
 
@@ -14,9 +14,10 @@ from xxhash import xxh3_64_intdigest
 from latentcache.cache import index, legacy
 from latentcache.cache.index import CAPTION, CHECKSUM_BYTES, JSON, PATH, TENSORS_HEADER, Shard
 from latentcache.cache.layout import damage
-from latentcache.cache.ranges import NO_LIMIT, Buffers, Map, RangedFile, Requests, gather, joined
+from latentcache.cache.ranges import NO_LIMIT, Buffers, Map, RangedFile, Requests, copies, gather
 from latentcache.cache.sample import Sample
-from latentcache.cache.shard import BLOCK, LEAST_SPAN_BYTES, MEMBERS, member_offset, padded
+from latentcache.cache.shard import BLOCK, MEMBERS, MIN_SAMPLE_BYTES, member_offset, padded
+from latentcache.cache.tensors import MAX_HEADER_BYTES, SIZE_BYTES, header_size
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_blocks
 from latentcache.storage import Storage
@@ -28,8 +29,8 @@ _GAP_SHARE = 0.04  # of a slot's size may be spent on rows that are not wanted, 
 
 _REMOTE_REQUEST_BYTES = 4 << 20  # longer runs are split, so that they download side by side
 _DISK_REQUEST_BYTES = 512 << 10  # so that what was just read is still in the processor's cache when it is hashed
-_REMOTE_GAP_BYTES = LEAST_SPAN_BYTES - 1  # joins a path to its caption, and never crosses a sample that is not wanted
-# A sample is read in pieces, which takes more requests, if that leaves out this much:
+_REMOTE_GAP_BYTES = MIN_SAMPLE_BYTES - 1  # joins a path to its caption, and never crosses a sample that is not wanted
+# A sample is read in parts, which takes more requests, if that leaves out this much:
 _REMOTE_SAVING_BYTES = 64 << 10
 _DISK_SAVING_BYTES = 16 << 10
 
@@ -58,8 +59,8 @@ def salvage_samples(storage: Storage, shard: Shard) -> Iterator[Sample]:
 
 def read_members(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Members | None]:
     """Yield the members of each valid row's sample, or None where it is damaged."""
-    for spans in _read_in_passes(storage, shard, rows):
-        yield from _members(spans)
+    for stored in _read_in_passes(storage, shard, rows):
+        yield from _members(stored)
 
 
 def read_tails(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[tuple[bytes, bytes]]:
@@ -70,23 +71,23 @@ def read_tails(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[tup
     buffers = Buffers()
     with ThreadPoolExecutor(_TAIL_THREADS) as pool:  # which starts none for a disk
         for part in filter(len, _split_into_passes(rows)):
-            spans = ScatteredSpans([(storage, shard)], np.zeros(len(part), int), part, {})
-            wanted = np.zeros(spans.lengths.shape, bool)
+            stored = ScatteredSamples([(storage, shard)], np.zeros(len(part), int), part, {})
+            wanted = np.zeros(stored.lengths.shape, bool)
             wanted[:, [JSON, CAPTION]] = True
-            spans.read(wanted, buffers, pool.map)
-            if spans.problems:
-                raise spans.problems[min(spans.problems)]
+            stored.read(wanted, buffers, pool.map)
+            if stored.problems:
+                raise stored.problems[min(stored.problems)]
             samples = np.arange(len(part))
-            yield from zip(spans.copies(JSON, samples), spans.copies(CAPTION, samples), strict=True)
-            buffers.give_back(spans.buffer)
+            yield from zip(stored.copies(JSON, samples), stored.copies(CAPTION, samples), strict=True)
+            buffers.give_back(stored.buffer)
 
 
 def find_damaged(storage: Storage, shard: Shard, rows: np.ndarray) -> list[int]:
     """Return the positions, among these valid rows, of those whose samples are damaged."""
     damaged, done = list[int](), 0
-    for spans in _read_in_passes(storage, shard, rows):
-        damaged += [done + sample for sample in spans.problems]
-        done += len(spans.rows)
+    for stored in _read_in_passes(storage, shard, rows):
+        damaged += [done + sample for sample in stored.problems]
+        done += len(stored.rows)
     return damaged
 
 
@@ -142,7 +143,7 @@ def salvage_rows(storage: Storage, shard: Shard) -> tuple[np.ndarray, np.ndarray
     return _parse_rows(shard, 0, data)
 
 
-class Spans:
+class SampleBuffer:
     """The samples of some rows, in one buffer. Those in `problems` must not be used."""
 
     def __init__(
@@ -151,7 +152,7 @@ class Spans:
         """Take the rows of some samples. `tar` says which of `tars` each is from."""
         self._tars, self._tar, self.rows, self.problems = tars, tar, rows, problems
         self.buffer = np.empty(0, np.uint8)
-        self.starts = np.zeros(len(rows), np.int64)  # in the buffer, of the spans that were read whole
+        self.starts = np.zeros(len(rows), np.int64)  # in the buffer, of the samples that were read whole
 
     def valid(self) -> np.ndarray:
         """Tell for each sample whether it has passed every check so far."""
@@ -159,10 +160,11 @@ class Spans:
         valid[list(self.problems)] = False
         return valid
 
-    def mark_corrupt(self, sample: int, cause: str) -> None:
-        """Record why a sample must not be used. Its first cause stays."""
-        tar, key = self._tars[self._tar[sample]], self.rows["key"][sample].tobytes().hex()
-        self.problems.setdefault(sample, damage(tar.storage, tar.name, f"sample {key} {cause}"))
+    def mark_corrupt(self, samples: Iterable[int], cause: str) -> None:
+        """Record why these samples must not be used. A sample's first cause stays."""
+        for sample in map(int, samples):
+            tar, key = self._tars[self._tar[sample]], self.rows["key"][sample].tobytes().hex()
+            self.problems.setdefault(sample, damage(tar.storage, tar.name, f"sample {key} {cause}"))
 
     def read_whole(self, buffers: Buffers, run: Map = map) -> None:
         samples = np.flatnonzero(self.valid())
@@ -178,7 +180,7 @@ class Spans:
         buffers: Buffers,
         run: Map,
     ) -> np.ndarray:
-        """Read and check ranges of these samples' spans, given in stored order. Return their starts in the buffer."""
+        """Read and check ranges of these samples, given in stored order. Return their starts in the buffer."""
         if not len(samples):
             self.buffer = buffers.take(0)
             return samples
@@ -202,14 +204,14 @@ class Spans:
         if found != stated:
             for sample, checksum, expected in zip(samples.tolist(), found, stated, strict=True):
                 if checksum != expected:
-                    self.mark_corrupt(sample, "is missing" if checksum is None else "has the wrong checksum")
+                    self.mark_corrupt([sample], "is missing" if checksum is None else "has the wrong checksum")
         return requests.starts
 
 
-class ScatteredSpans(Spans):
-    """Samples of many shards. Their rows are read first, so that the caller can say which pieces it wants.
+class ScatteredSamples(SampleBuffer):
+    """Samples of many shards. Their rows are read first, so that the caller can say which parts it wants.
 
-    A sample whose row lists no pieces is read whole. Its JSON and its caption then serve as pieces, and its whole
+    A sample whose row lists no parts is read whole. Its JSON and its caption then serve as parts, and its whole
     safetensors member as the header and as every slot.
     """
 
@@ -227,11 +229,11 @@ class ScatteredSpans(Spans):
         savings = [_REMOTE_SAVING_BYTES if storage.remote else _DISK_SAVING_BYTES for storage, _ in shards]
         self._least_saving = np.array(savings)[shard]
         self.variants = np.array([each.variants for _, each in shards])[shard]
-        # By sample and piece:
-        self.offsets, self.lengths = (self.rows["pieces"][name].astype(np.int64) for name in ("offset", "length"))
+        # By sample and part:
+        self.offsets, self.lengths = (self.rows["parts"][name].astype(np.int64) for name in ("offset", "length"))
         self.locations = np.zeros_like(self.offsets)  # in the buffer, once it has been read
-        self._has_pieces = self.lengths[:, TENSORS_HEADER] > 0
-        self._assume_pieces(np.flatnonzero(~self._has_pieces))
+        self._has_parts = self.lengths[:, TENSORS_HEADER] > 0
+        self._assume_parts(np.flatnonzero(~self._has_parts))
 
     @classmethod
     def locate(cls, shards: Sequence[LocatedShard], shard: np.ndarray, row: np.ndarray, run: Map = map) -> Self:
@@ -242,53 +244,62 @@ class ScatteredSpans(Spans):
         return cls(shards, shard, *_fetch_rows(shards, shard, row, run))
 
     def read(self, wanted: np.ndarray, buffers: Buffers, run: Map = map, whole: np.ndarray | bool = False) -> None:
-        """Read the pieces that are `wanted`, by sample and piece, and all of the samples that are marked `whole`."""
-        # Choose between one range for a whole sample, and one for each piece. A path comes free with its JSON.
+        """Read the parts that are `wanted`, by sample and part, and all of the samples that are marked `whole`."""
+        # Choose between one range for a whole sample, and one for each part. A path comes free with its JSON.
         wanted_bytes = (self.lengths * wanted).sum(axis=1)
         saving = self.rows["length"] - wanted_bytes
         valid = self.valid()
-        in_pieces = self._has_pieces & (saving >= self._least_saving) & np.logical_not(whole)
-        complete = np.flatnonzero(valid & ~in_pieces & (wanted.any(axis=1) | whole))
-        separate = wanted & (valid & in_pieces)[:, None] & (self.lengths > 0)
+        in_parts = self._has_parts & (saving >= self._least_saving) & np.logical_not(whole)
+        complete = np.flatnonzero(valid & ~in_parts & (wanted.any(axis=1) | whole))
+        separate = wanted & (valid & in_parts)[:, None] & (self.lengths > 0)
         path_in_json = np.flatnonzero(separate[:, PATH] & separate[:, JSON])
         separate[path_in_json, PATH] = False
-        partial, piece = np.nonzero(separate)
+        partial, part = np.nonzero(separate)
 
         # Read both kinds of range together, in stored order.
         samples = np.append(complete, partial)
-        offsets = np.append(np.zeros_like(complete), self.offsets[partial, piece])
-        lengths = np.append(self.rows["length"][complete], self.lengths[partial, piece])
-        checksums = np.append(self.rows["checksum"][complete], self.rows["pieces"]["checksum"][partial, piece])
+        offsets = np.append(np.zeros_like(complete), self.offsets[partial, part])
+        lengths = np.append(self.rows["length"][complete], self.lengths[partial, part])
+        checksums = np.append(self.rows["checksum"][complete], self.rows["parts"]["checksum"][partial, part])
         order = np.lexsort((offsets, samples)) if len(partial) else slice(None)
         starts = np.empty_like(samples)
         starts[order] = self._read(samples[order], offsets[order], lengths[order], checksums[order], buffers, run)
 
-        # Note where each piece is in the buffer.
+        # Note where each part is in the buffer.
         self.starts[complete] = starts[: len(complete)]
         self.locations = self.starts[:, None] + self.offsets
-        self.locations[partial, piece] = starts[len(complete) :]
+        self.locations[partial, part] = starts[len(complete) :]
         into_json = self.offsets[path_in_json, PATH] - self.offsets[path_in_json, JSON]
         self.locations[path_in_json, PATH] = self.locations[path_in_json, JSON] + into_json
 
-    def copies(self, piece: int, samples: np.ndarray) -> list[bytes]:
-        """Return one piece of each of these samples. A damaged sample's is empty."""
-        starts = self.locations[samples, piece]
-        stops = starts + self.lengths[samples, piece] * self.valid()[samples]
-        view = self.buffer.data  # thousands of live views would set off the garbage collector; bytes do not
-        return [view[start:stop].tobytes() for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+    def copies(self, part: int, samples: np.ndarray) -> list[bytes]:
+        """Return one part of each of these samples. A damaged sample's is empty."""
+        lengths = self.lengths[samples, part] * self.valid()[samples]
+        return copies(self.buffer, self.locations[samples, part], lengths)
 
-    def joined(self, piece: int, samples: np.ndarray, separator: bytes) -> bytes:
-        """Return `separator.join(self.copies(piece, samples))`, but more quickly."""
-        lengths = self.lengths[samples, piece] * self.valid()[samples]
-        starts = self.locations[samples, piece] * (lengths > 0)  # an empty piece is not read, so it has no location
-        return joined(self.buffer, starts, lengths, separator)
+    def header(self, sample: int) -> bytes:
+        """Return a sample's safetensors header."""
+        start = self.locations[sample, TENSORS_HEADER]
+        part = self.buffer.data[start : start + self.lengths[sample, TENSORS_HEADER]]
+        return part[: header_size(part)].tobytes()
+
+    def header_checksums(self, samples: np.ndarray) -> np.ndarray:
+        """Return the checksums of these samples' safetensors headers, which tell equal ones without parsing any."""
+        checksums = self.rows["parts"]["checksum"][samples, TENSORS_HEADER]
+        unlisted = ~self._has_parts[samples]
+        if unlisted.any():
+            starts = self.locations[samples[unlisted], TENSORS_HEADER]
+            stated = gather(self.buffer, starts, SIZE_BYTES).view("<u8")[:, 0].clip(max=MAX_HEADER_BYTES)
+            sizes = np.minimum(SIZE_BYTES + stated.astype(np.int64), self.lengths[samples[unlisted], TENSORS_HEADER])
+            checksums[unlisted] = np.fromiter(map(xxh3_64_intdigest, copies(self.buffer, starts, sizes)), np.uint64)
+        return checksums
 
     def member_starts(self, samples: np.ndarray) -> np.ndarray:
         """Return where the safetensors members of samples that were read whole begin in the buffer."""
         return self.starts[samples] + BLOCK
 
-    def _assume_pieces(self, samples: np.ndarray) -> None:
-        """Fill in pieces for the samples whose rows list none."""
+    def _assume_parts(self, samples: np.ndarray) -> None:
+        """Fill in parts for the samples whose rows list none."""
         if not len(samples):
             return
         rows, offsets, lengths = self.rows[samples], self.offsets, self.lengths
@@ -299,21 +310,21 @@ class ScatteredSpans(Spans):
 
 
 def _samples(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Sample | DamageError]:
-    for spans in _read_in_passes(storage, shard, rows):
-        keys, ids, tensor_ids = spans.rows["key"].tolist(), spans.rows["id"].tolist(), spans.rows["tensor_ids"]
-        for sample, members in enumerate(_members(spans)):
+    for stored in _read_in_passes(storage, shard, rows):
+        keys, ids, tensor_ids = stored.rows["key"].tolist(), stored.rows["id"].tolist(), stored.rows["tensor_ids"]
+        for sample, members in enumerate(_members(stored)):
             if members is None:
-                yield spans.problems[sample]
+                yield stored.problems[sample]
             else:
                 yield Sample(keys[sample], ids[sample], tensor_ids[sample].tobytes(), *members)
 
 
-def _members(spans: Spans) -> Iterator[Members | None]:
+def _members(stored: SampleBuffer) -> Iterator[Members | None]:
     """Yield each sample's members. It uses plain numbers: for a small shard, numpy takes longer than the reading."""
-    view = spans.buffer.data
-    lengths = [spans.rows[f"{member}_length"].tolist() for member in MEMBERS]
-    for sample, (start, tensors, json, caption) in enumerate(zip(spans.starts.tolist(), *lengths, strict=True)):
-        if sample in spans.problems:
+    view = stored.buffer.data
+    lengths = [stored.rows[f"{member}_length"].tolist() for member in MEMBERS]
+    for sample, (start, tensors, json, caption) in enumerate(zip(stored.starts.tolist(), *lengths, strict=True)):
+        if sample in stored.problems:
             yield None
             continue
         tensors_start = start + BLOCK
@@ -326,18 +337,18 @@ def _members(spans: Spans) -> Iterator[Members | None]:
         )
 
 
-def _read_in_passes(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Spans]:
-    """Yield the spans of these valid rows, a bounded number of bytes at a time. Each overwrites the last."""
+def _read_in_passes(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[SampleBuffer]:
+    """Yield the samples of these valid rows, a bounded number of bytes at a time. Each overwrites the last."""
     tars, buffers = [RangedFile(storage, shard.tar, _PASS_GAP_BYTES, NO_LIMIT)], Buffers()
     for part in _split_into_passes(rows):
-        spans = Spans(tars, np.zeros(len(part), int), part, {})
-        spans.read_whole(buffers)
-        yield spans
-        buffers.give_back(spans.buffer)
+        stored = SampleBuffer(tars, np.zeros(len(part), int), part, {})
+        stored.read_whole(buffers)
+        yield stored
+        buffers.give_back(stored.buffer)
 
 
 def _split_into_passes(rows: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield runs of rows whose spans, with the small gaps between them, come to about `_PASS_BYTES`."""
+    """Yield runs of rows whose samples, with the small gaps between them, come to about `_PASS_BYTES`."""
     first = held = end = 0
     for position, (offset, length) in enumerate(zip(rows["offset"].tolist(), rows["length"].tolist(), strict=True)):
         if held >= _PASS_BYTES:
@@ -353,10 +364,8 @@ def _parse_rows(shard: Shard, first: int, data: bytes) -> tuple[np.ndarray, np.n
     """Return the whole rows in these bytes of an index, and which of them are valid."""
     width = shard.row_bytes
     rows = legacy.upgraded_rows(np.frombuffer(data, shard.row_dtype, len(data) // width))
-    positions = np.arange(len(rows))
-    starts = positions * width
-    seeds = index.row_seed(shard.name, first) + positions
-    checksums = _row_checksums(data, starts, starts + (width - CHECKSUM_BYTES), seeds)
+    stored = np.frombuffer(data, np.uint8, len(rows) * width).reshape(-1, width)
+    checksums = _row_checksums(stored, index.row_seed(shard.name, first) + np.arange(len(rows)))
     return rows, _are_valid(rows, checksums, min(shard.size, NO_LIMIT))
 
 
@@ -371,28 +380,34 @@ def _fetch_rows(
     buffer = np.zeros(requests.size, np.uint8)  # a row that never arrives stays zero, which is not valid
     requests.read(buffer.data, run)
 
-    rows = _as_widest_rows([each for _, each in shards], shard, buffer, requests.starts)
-    checksums = _row_checksums(buffer.tobytes(), requests.starts, requests.ends - CHECKSUM_BYTES, first_seeds + row)
+    rows, checksums = _as_widest_rows([each for _, each in shards], shard, buffer, requests.starts, first_seeds + row)
     invalid = np.flatnonzero(~_are_valid(rows, checksums, tar_sizes))
     rows[invalid] = np.zeros((), rows.dtype)
     return rows, {sample: _row_damage(*shards[int(shard[sample])], row[sample]) for sample in invalid.tolist()}
 
 
-def _as_widest_rows(shards: Sequence[Shard], shard: np.ndarray, buffer: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Copy rows of several indexes into one array of the widest type, with zeros for what their own lacks."""
-    forms = [(each.version, each.tensor_count, each.variants) for each in shards]
-    distinct = sorted(set(forms))
-    widest = index.row_dtype(index.VERSION, max(form[1] for form in distinct), max(form[2] for form in distinct))
-    if len(distinct) == 1 and shards[0].version == index.VERSION:
-        return gather(buffer, starts, widest.itemsize).view(widest)[:, 0]
-    rows, form_of = np.zeros(len(shard), widest), np.array([distinct.index(form) for form in forms])[shard]
-    for number, form in enumerate(distinct):
-        dtype, alike = index.row_dtype(*form), np.flatnonzero(form_of == number)
-        narrow = gather(buffer, starts[alike], dtype.itemsize).view(dtype)[:, 0]
+def _as_widest_rows(
+    shards: Sequence[Shard], shard: np.ndarray, buffer: np.ndarray, starts: np.ndarray, seeds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Copy rows of several indexes into one array of the widest type, with zeros for what their own lacks.
+
+    Return it with the checksums of the rows as they are stored.
+    """
+    dtypes = [each.row_dtype for each in shards]
+    most_tensors, most_variants = max(each.tensor_count for each in shards), max(each.variants for each in shards)
+    widest = index.row_dtype(index.VERSION, most_tensors, most_variants)
+    if all(dtype is widest for dtype in dtypes):
+        stored = gather(buffer, starts, widest.itemsize)
+        return stored.view(widest)[:, 0], _row_checksums(stored, seeds)
+    rows, checksums = np.zeros(len(shard), widest), np.zeros(len(shard), np.uint64)
+    for dtype in {id(dtype): dtype for dtype in dtypes}.values():
+        alike = np.flatnonzero(np.array([each is dtype for each in dtypes])[shard])
+        stored = gather(buffer, starts[alike], dtype.itemsize)
+        checksums[alike] = _row_checksums(stored, seeds[alike])
         for name in dtype.names or ():
-            leading = [slice(length) for length in dtype[name].shape]  # of the slots, crops or pieces
-            rows[name][:, *leading][alike] = narrow[name]
-    return rows
+            leading = [slice(length) for length in dtype[name].shape]  # of the slots, crops or parts
+            rows[name][:, *leading][alike] = stored.view(dtype)[:, 0][name]
+    return rows, checksums
 
 
 def _index_gap(shard: Shard) -> int:
@@ -400,8 +415,10 @@ def _index_gap(shard: Shard) -> int:
     return int(min(shard.size, NO_LIMIT) / shard.count / shard.tensor_count * _GAP_SHARE)
 
 
-def _row_checksums(data: bytes, starts: np.ndarray, stops: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    rows = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+def _row_checksums(stored: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """Compute the checksums of index rows, given as a table of bytes."""
+    covered = stored[:, :-CHECKSUM_BYTES]
+    rows = covered.view(f"V{covered.shape[1]}")[:, 0].tolist()
     return np.fromiter(map(xxh3_64_intdigest, rows, seeds.tolist()), np.uint64, len(rows))
 
 
@@ -409,14 +426,14 @@ def _are_valid(rows: np.ndarray, checksums: np.ndarray, tar_size: np.ndarray | i
     """Tell for each row whether it has this checksum, and whether all that it locates fits together."""
     offsets, lengths = rows["offset"].astype(np.int64), rows["length"].astype(np.int64)
     member_lengths = np.array([rows[f"{member}_length"] for member in MEMBERS], np.int64)
-    members_fill_span = (padded(member_lengths).sum(axis=0) == lengths) & (lengths <= index.MAX_SAMPLE_BYTES)
-    span_in_tar = (offsets >= 0) & (offsets <= tar_size - lengths)
+    members_fill_sample = (padded(member_lengths).sum(axis=0) == lengths) & (lengths <= index.MAX_SAMPLE_BYTES)
+    sample_in_tar = (offsets >= 0) & (offsets <= tar_size - lengths)
 
-    starts = rows["pieces"]["offset"].astype(np.int64)
-    stops = starts + rows["pieces"]["length"]
-    pieces_in_span = (stops <= lengths[:, None]).all(axis=1)
+    starts = rows["parts"]["offset"].astype(np.int64)
+    stops = starts + rows["parts"]["length"]
+    parts_in_sample = (stops <= lengths[:, None]).all(axis=1)
     path_in_json = (starts[:, JSON] <= starts[:, PATH]) & (stops[:, PATH] <= stops[:, JSON])
-    return (rows["row_checksum"] == checksums) & members_fill_span & span_in_tar & pieces_in_span & path_in_json
+    return (rows["row_checksum"] == checksums) & members_fill_sample & sample_in_tar & parts_in_sample & path_in_json
 
 
 def _row_damage(storage: Storage, shard: Shard, row: int) -> DamageError:

@@ -18,11 +18,11 @@ from latentcache.storage.base import disk_errors
 
 BLOCK = 512
 TAR_END = bytes(2 * BLOCK)
-LEAST_SPAN_BYTES = 5 * BLOCK  # three tar headers, the tensors and the JSON
+MIN_SAMPLE_BYTES = 5 * BLOCK  # three tar headers, the tensors and the JSON
 _BUFFER_BYTES = 256 << 10
 
 MemberName = Literal["tensors", "json", "caption"]
-MEMBERS: tuple[MemberName, ...] = get_args(MemberName)  # in the order of a span
+MEMBERS: tuple[MemberName, ...] = get_args(MemberName)  # in the order in which a sample has them
 Length = TypeVar("Length", int, np.ndarray)
 
 # The parts of a tar header that are the same for every member:
@@ -89,10 +89,10 @@ class ShardWriter:
             with disk_errors("read", unsorted), unsorted.open("rb", buffering=0) as file:
                 for offset, length, checksum in rows[["offset", "length", "checksum"]].tolist():
                     file.seek(offset)
-                    span = file.read(length)
-                    if xxh3_64_intdigest(span) != checksum:
+                    data = file.read(length)
+                    if xxh3_64_intdigest(data) != checksum:
                         raise DamageError(f"{unsorted} changed while it was written. Check the disk, and run again.")
-                    self._append(span)
+                    self._append(data)
         finally:
             unsorted.unlink(missing_ok=True)
         rows["offset"] = np.cumsum(rows["length"], dtype=np.uint64) - rows["length"]
@@ -122,25 +122,25 @@ class _IndexBuilder:
         self.count = self.tensor_count = self._variants = 0
 
     def add(self, sample: Sample, offset: int) -> bytes:
-        """Add the row of a sample at this offset of the tar, and return the sample's span."""
+        """Add the row of a sample at this offset of the tar, and return the sample's bytes."""
         if not self.count:
             self.tensor_count, self._variants = sample.tensor_count, count_variants(sample)
         if sample.tensor_count != self.tensor_count:
             raise ValueError(f"A sample with {sample.tensor_count} slots cannot join those with {self.tensor_count}.")
         key = sample.key.hex()
-        parts = (
+        members = (
             *_tar_member(f"{key}.safetensors", sample.tensors),
             *_tar_member(f"{key}.json", sample.json),
             *_tar_member(f"{key}.txt", sample.caption),
         )
-        span = b"".join(parts)
+        data = b"".join(members)
         lengths = len(sample.tensors), len(sample.json), len(sample.caption)
-        location = (sample.key, sample.id, offset, len(span), *lengths, xxh3_64_intdigest(span))
+        location = (sample.key, sample.id, offset, len(data), *lengths, xxh3_64_intdigest(data))
         json_offset = BLOCK + padded(lengths[0])
         contents = pack_contents(sample, self._variants, BLOCK, json_offset, json_offset + padded(lengths[1]))
         self.rows += index.pack_row(self._name, self.count, location, sample.tensor_ids + contents)
         self.count += 1
-        return span
+        return data
 
     def shard(self, folder: str, size: int, tar_hash: bytes) -> Shard:
         return Shard(folder, self._name, self.count, self.tensor_count, size, tar_hash, index.VERSION, self._variants)
@@ -158,7 +158,7 @@ def padded(length: Length) -> Length:
 
 
 def member_offset(rows: np.ndarray, member: MemberName) -> np.ndarray | int:
-    """Return the offset of a member's data in the span of each row."""
+    """Return the offset of a member's data from the start of each row's sample."""
     earlier = MEMBERS[: MEMBERS.index(member)]
     return BLOCK + sum(padded(rows[f"{each}_length"]) for each in earlier)
 

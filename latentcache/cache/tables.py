@@ -13,7 +13,7 @@ from latentcache.cache import index, layout, legacy
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import damage
 from latentcache.cache.reader import is_whole
-from latentcache.cache.shard import LEAST_SPAN_BYTES
+from latentcache.cache.shard import MIN_SAMPLE_BYTES
 from latentcache.errors import MissingError
 from latentcache.hashing import ID, digest
 from latentcache.sizes import Bucket
@@ -203,7 +203,7 @@ def _column_in_range(table: np.ndarray) -> bool:
 
 def _describes_tars(table: np.ndarray) -> bool:
     within_limits = _within(table, count=index.MAX_SAMPLES, tensor_count=index.MAX_TENSORS, version=index.VERSION)
-    least_size = table["count"].astype(np.uint64) * LEAST_SPAN_BYTES
+    least_size = table["count"].astype(np.uint64) * MIN_SAMPLE_BYTES
     return within_limits and bool((table["size"] >= least_size).all())
 
 

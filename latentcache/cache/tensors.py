@@ -19,7 +19,7 @@ ITEM_BYTES = {
     **dict.fromkeys(("F64", "U64", "I64"), 8),
 }
 MAX_HEADER_BYTES = 256 << 10
-_SIZE_BYTES = 8  # a safetensors file begins with the length of its JSON
+SIZE_BYTES = 8  # a safetensors file begins with the length of its JSON
 _MAX_AXES = 8
 
 _MASK_CHANNELS = 4  # of Wan's image condition
@@ -39,14 +39,14 @@ Layout = Mapping[str, TensorEntry]
 
 def header_size(tensors: bytes | memoryview) -> int:
     """Return the size of a safetensors file's header, including the 8 bytes that state it."""
-    return min(_SIZE_BYTES + int.from_bytes(tensors[:_SIZE_BYTES], "little"), MAX_HEADER_BYTES)
+    return min(SIZE_BYTES + int.from_bytes(tensors[:SIZE_BYTES], "little"), MAX_HEADER_BYTES)
 
 
 @lru_cache(maxsize=1024)
 def parse_layout(header: bytes, length: int) -> Layout | None:
     """Parse the header of a safetensors file of this length. Return None unless its tensors fill it exactly."""
     try:
-        entries = json.loads(header[_SIZE_BYTES:])
+        entries = json.loads(header[SIZE_BYTES:])
         layout = {name: _parse_entry(entry, len(header)) for name, entry in entries.items() if name != "__metadata__"}
     except JSON_ERRORS:
         return None
@@ -115,8 +115,8 @@ def _save(tensors: Mapping[str, tuple[TensorEntry, bytes]]) -> bytes:
         data.append(memoryview(file)[offset : offset + length])
         end += length
     header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % _SIZE_BYTES)
-    return b"".join([len(header).to_bytes(_SIZE_BYTES, "little"), header, *data])
+    header += b" " * (-len(header) % SIZE_BYTES)
+    return b"".join([len(header).to_bytes(SIZE_BYTES, "little"), header, *data])
 
 
 def with_mask(latents: "Tensor") -> "Tensor":

@@ -4,7 +4,7 @@ The state is plain JSON. Its keys never vary, because distributed checkpoints lo
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from operator import le
 from typing import Any, NamedTuple
 
@@ -175,18 +175,6 @@ def _invalid() -> UsageError:
     return UsageError("This is not a stream's state. Pass what its state_dict() returned, unchanged.")
 
 
-def shards_checksum(cache: Cache, text_hashes: np.ndarray | None = None) -> str:
-    """Hash a snapshot's shards and their repeats, leaving out its fields and columns.
-
-    Saved states hold it, so what goes into it must never change.
-    """
-    shards = cache.shards
-    roles = np.array([(subset.repeats, subset.validation) for subset in cache.snapshot.subsets], "<i8")
-    text_hashes = np.zeros(len(shards), ID) if text_hashes is None else text_hashes
-    columns = (shards["hash"], text_hashes, shards["subset"].astype("<i8"), roles)
-    return digest(b"".join(column.tobytes() for column in columns)).hex()
-
-
 def pin_of(cache: Cache) -> Pin:
     return Pin(cache.snapshot.number, shards_checksum(cache), cache.snapshot.lineage)
 
@@ -252,11 +240,35 @@ def _cache_for(cache: Cache, pin: Pin, *, may_move: bool, mid_epoch: bool) -> Ca
 
 
 def _is_named_by(checksum: str, cache: Cache) -> bool:
-    """Return whether a saved checksum is this snapshot's.
+    """Tell whether a saved checksum is this snapshot's."""
+    return checksum == shards_checksum(cache) or checksum in _older_checksums(cache)
 
-    Earlier releases saved the checksum of the snapshot's header, and then one that took in the column `text`.
+
+def shards_checksum(cache: Cache, reserved: np.ndarray | None = None) -> str:
+    """Hash a snapshot's shards and their repeats, leaving out its fields and columns.
+
+    Saved states hold it, so what goes into it must never change. That includes an id of zeros for each shard.
     """
-    if checksum in (cache.snapshot.checksum, shards_checksum(cache)):
-        return True
+    shards = cache.shards
+    roles = np.array([(subset.repeats, subset.validation) for subset in cache.snapshot.subsets], "<i8")
+    reserved = np.zeros(len(shards), ID) if reserved is None else reserved
+    columns = (shards["hash"], reserved, shards["subset"].astype("<i8"), roles)
+    return digest(b"".join(column.tobytes() for column in columns)).hex()
+
+
+# The stream knows of earlier releases' states only through the two functions below.
+
+
+def _older_checksums(cache: Cache) -> list[str]:
+    """Return what earlier releases saved for a snapshot: its header's checksum, then one with the column `text`."""
     text = cache.snapshot.column("text")
-    return text is not None and checksum == shards_checksum(cache, cache.column_tables[text]["hash"])
+    with_text = [shards_checksum(cache, cache.column_tables[text]["hash"])] if text else []
+    return [cache.snapshot.checksum, *with_text]
+
+
+def mix_as_begun(saved: State, mix: Mix, with_held_out: Callable[[], Mix]) -> Mix:
+    """Return the samples that a saved epoch began with. Release 0.1 kept the files that another cache holds out."""
+    if len(mix.caches) == 1 or not saved.has_other_matches(mix):
+        return mix
+    older = with_held_out()
+    return mix if saved.has_other_matches(older) else older

@@ -45,7 +45,7 @@ from latentcache.stream.options import (
 from latentcache.stream.order import schedule_kind
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule
-from latentcache.stream.state import Pin, State, caches_for, pin_of, pinned_caches
+from latentcache.stream.state import Pin, State, caches_for, mix_as_begun, pin_of, pinned_caches
 
 _NOT_A_DATASET = (
     "LatentStream is the loader itself: it already batches, shards by rank and reads ahead, and a DataLoader "
@@ -449,10 +449,7 @@ class LatentStream:
     def _saved_mix(self, saved: State, caches: dict[str, Cache]) -> Mix | None:
         """Return what the options select in the snapshots of a state's epoch, or None if one is gone."""
         mix = self._opened.mix if caches == self._caches else self._mix_of(caches)
-        # An epoch that version 0.1 began has the files that another cache holds out, and ends as it was laid out.
-        if len(caches) > 1 and saved.has_other_matches(mix):
-            begun = self._mix_of(caches, with_held_out=True)
-            mix = mix if saved.has_other_matches(begun) else begun
+        mix = mix_as_begun(saved, mix, lambda: self._mix_of(caches, with_held_out=True))
         if not (self._may_move and self._selection.where and saved.has_other_matches(mix)):
             return mix
         older = pinned_caches(saved, caches)  # the shards are the same, but the filter's fields may have changed

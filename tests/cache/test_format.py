@@ -75,7 +75,7 @@ def test_a_text_column_of_format_1_is_read_in_the_current_form_even_from_a_later
 def test_rows_of_an_old_index_come_with_unknown_contents():
     cache = lc.open(FORMAT_1 / "cache")
     rows = read_rows(cache.storage, cache.shard(0))
-    assert cache.shard(0).version == 1 and not rows["sizes"].any() and not rows["pieces"]["length"].any()
+    assert cache.shard(0).version == 1 and not rows["sizes"].any() and not rows["parts"]["length"].any()
     assert rows["key"][0].tobytes().hex() == next(iter(Reader(FORMAT_1 / "cache").samples()))["key"]
 
 

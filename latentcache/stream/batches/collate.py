@@ -5,6 +5,8 @@ A pack holds the latents of several shapes as one sequence of tokens, and `unpac
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
@@ -18,34 +20,50 @@ from latentcache.cache.ranges import gather
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.cache.tensors import with_mask
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.sizes import Bucket
 from latentcache.stream.batches.columns import FEATURE_TENSOR
-from latentcache.stream.batches.latents import ABSENT
-from latentcache.stream.batches.load import Load
-from latentcache.stream.batches.schema import BatchSchema
-from latentcache.stream.batches.slots import TORCH_DTYPES, SlotValue
+from latentcache.stream.batches.load import Feature, Load
+from latentcache.stream.batches.schema import BatchSchema, StoredTensor
+from latentcache.stream.batches.slots import TensorBytes
 from latentcache.stream.options import Batch, BatchOptions
 from latentcache.stream.order.permutations import draw
 from latentcache.stream.order.schedule import Step, divide_up
 
+_TORCH_DTYPES = {
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+_NUMPY_DTYPES = {
+    name: np.dtype("u2") if name == "BF16" else torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+    for name, dtype in _TORCH_DTYPES.items()
+}
+_CACHED_SHAPES = 64
 _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
-# Views are taken in numpy where they can be: each call to torch gives up the interpreter lock.
-_NUMPY = {"F16": "<f2", "F32": "<f4", "U8": "u1"}
 _PACKED = {"latents": "tokens", "pair_latents": "pair_tokens", "image_condition": "image_condition", "masks": "masks"}
 _VALUES_AT_ONCE = 256 << 10  # which stay in a core's own cache from the gathering to the scaling
-_LARGE = 32 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
+_LARGE = 96 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
+_OPAQUE = 255  # a mask's value where a sample has none
+_FRAMES_AXIS = 2
 
 InPlace = Callable[[Tensor], Tensor]
 Picked = slice | np.ndarray
 
-_FRAMES_AXIS = 2
-
 
 class _SegmentSamples(NamedTuple):
-    """Where a segment's samples are in its load."""
+    """A segment's positions in its load, and its bucket's number."""
 
     samples: slice
-    bucket: Bucket
+    bucket: int
 
 
 class Collator:
@@ -61,95 +79,104 @@ class Collator:
             self._constant(schema.normalisation.scale),
         )
         self._shifted = any(schema.normalisation.shift)
+        self._form = cache(lambda kind, bucket: schema.stacked(kind, schema.buckets[bucket]))
 
     def collate(self, load: Load, steps: Sequence[Step]) -> Iterator[tuple[slice, Batch]]:
         """Yield the batches of a load in order, each with the positions of its samples."""
-        waiting: dict[Bucket, deque[slice]] = defaultdict(deque)
-        made: dict[Bucket, deque[Tensor]] = defaultdict(deque)
-        by_step, start = [list[_SegmentSamples]() for _ in steps], 0
+        waiting: dict[int, deque[slice]] = defaultdict(deque)
+        made: dict[int, deque[Tensor]] = defaultdict(deque)
+        by_step, positions, start = [list[_SegmentSamples]() for _ in steps], list[slice](), 0
         for step, segments in zip(steps, by_step, strict=True):
             for segment in step.segments:
-                part = _SegmentSamples(slice(start, start + segment.size), self._schema.buckets[segment.bucket])
-                segments.append(part)
-                waiting[part.bucket].append(part.samples)
+                samples = slice(start, start + segment.size)
+                segments.append(_SegmentSamples(samples, segment.bucket))
+                waiting[segment.bucket].append(samples)
                 start += segment.size
-        for segments in by_step:
+            positions.append(slice(segments[0].samples.start, start))
+        # All at once: each batch's tensors push the interpreter out of the processor's cache.
+        batches = deque(self._small_values(load, samples) for samples in positions)
+        for segments, samples in zip(by_step, positions, strict=True):
             parts = []
-            for samples, bucket in segments:
+            for own, bucket in segments:
                 if not made[bucket]:
                     made[bucket].extend(self._next_latents(load, waiting[bucket], bucket))
-                parts.append(self._bucket_tensors(load, samples, bucket, made[bucket].popleft()))
-            samples = slice(segments[0].samples.start, segments[-1].samples.stop)
-            shaped = self._pack(parts, self._patch) if self._patch else parts[0]
-            yield samples, self._other_values(load, samples) | shaped
+                parts.append(self._bucket_tensors(load, own, bucket, made[bucket].popleft()))
+            batch = batches.popleft()
+            if not self._on_cpu:
+                # A denoiser takes the rate as a Python number, and reading it from a GPU would wait for the last step.
+                batch |= {name: self._send(batch[name]) for name in load.numbers if name != "fps"}
+            if load.embeddings:
+                batch = {name: self._text(data.of(samples), name) for name, data in load.embeddings.items()} | batch
+            batch |= self._pack(parts, self._patch) if self._patch else parts[0]
+            yield samples, batch
 
-    def _next_latents(self, load: Load, waiting: deque[slice], bucket: Bucket) -> Sequence[Tensor]:
+    def _small_values(self, load: Load, samples: slice) -> Batch:
+        """Return a batch's strings, metadata and numbers, still on the CPU."""
+        batch: Batch = {name: values[samples] for name, values in load.strings.items()}
+        for name, values in load.numbers.items():
+            batch[name] = torch.from_numpy(values[samples])
+        batch["model"] = self._schema.model
+        if load.metadata:
+            batch["metadata"] = {name: values[samples] for name, values in load.metadata.items()}
+        return batch
+
+    def _next_latents(self, load: Load, waiting: deque[slice], bucket: int) -> Sequence[Tensor]:
         """Return the latents of a bucket's next batch, and on the CPU of several if they are small.
 
         Each call into torch passes the interpreter lock to the reading thread and back, which costs more than the
         arithmetic of one small batch.
         """
-        values_in_batch = (waiting[0].stop - waiting[0].start) * prod(self._schema.shape(bucket))
-        count = min(max(_VALUES_AT_ONCE // values_in_batch, 1), len(waiting)) if self._on_cpu else 1
+        values_in_batch = (waiting[0].stop - waiting[0].start) * prod(self._form(LATENT, bucket).shape)
+        count = min(_VALUES_AT_ONCE // values_in_batch, len(waiting)) if self._on_cpu else 1
+        if count <= 1:
+            return [self._latents(load, waiting.popleft(), bucket, LATENT, LOGVAR)]
         taken = [waiting.popleft() for _ in range(count)]
         batches = [np.arange(samples.start, samples.stop) for samples in taken]
         latents = self._latents(load, np.concatenate(batches), bucket, LATENT, LOGVAR)
         # "Unsafe" parts are tensors of their own to autograd, so changing one batch in place leaves the others valid.
-        return latents.unsafe_split_with_sizes([len(batch) for batch in batches]) if count > 1 else [latents]
+        return latents.unsafe_split_with_sizes([len(batch) for batch in batches])
 
-    def _bucket_tensors(self, load: Load, samples: slice, bucket: Bucket, latents: Tensor) -> Batch:
+    def _bucket_tensors(self, load: Load, samples: slice, bucket: int, latents: Tensor) -> Batch:
         """Return the tensors of a batch whose shapes depend on the bucket."""
         batch: Batch = {"latents": latents}
-        if PAIR in load.starts:
+        if PAIR in load.tensors:
             batch["pair_latents"] = self._latents(load, samples, bucket, PAIR, PAIR_LOGVAR)
-        if CONDITION in load.starts:
+        if CONDITION in load.tensors:
             batch["image_condition"] = with_mask(self._latents(load, samples, bucket, CONDITION, None))
-        if MASK in load.starts:
-            masks = self._stack(load, samples, bucket, MASK).div_(255)
-            batch["masks"] = (avg_pool2d(masks, self._fold) if self._fold > 1 else masks).to(self._dtype)
+        if MASK in load.tensors:
+            masks = self._stack(load.tensors[MASK].of(samples), self._form(MASK, bucket), blank=_OPAQUE).div_(255)
+            batch["masks"] = self._cast(avg_pool2d(masks, self._fold) if self._fold > 1 else masks)
         if load.features:
-            batch["features"] = {name: self._feature(values[samples], name) for name, values in load.features.items()}
+            batch["features"] = {name: self._feature(each, samples, name) for name, each in load.features.items()}
         return batch
 
     def _pack(self, parts: list[Batch], patch: int) -> Batch:
         latents = [part["latents"] for part in parts]
         shapes = [(1, *each.shape[2:])[-3:] for each in latents]  # (F, h, w), with one frame for a still
-        counts = [len(each) for each in latents]
+        counts = [each.shape[0] for each in latents]
         described = _describe_tokens(shapes, counts, patch)
         batch: Batch = {name: self._send(torch.from_numpy(values)) for name, values in described.items()}
-        batch["max_seqlen"], batch["patch"] = int(np.diff(described["cu_seqlens"]).max()), patch
-        batch["shapes"] = torch.from_numpy(np.repeat(shapes, counts, axis=0))
+        batch["max_seqlen"], batch["patch"] = max(prod(_grid(shape, patch)) for shape in shapes), patch
+        batch["shapes"] = torch.from_numpy(np.array(shapes).repeat(counts, axis=0))
         for name in parts[0].keys() & _PACKED.keys():
-            # A clip has one mask for all its frames.
-            whole = [part[name].expand(-1, -1, *part["latents"].shape[2:]) for part in parts]
-            batch[_PACKED[name]] = torch.cat([_to_tokens(each, patch) for each in whole])
+            whole = [part[name] for part in parts]
+            if name == "masks":  # a clip has one mask for all its frames
+                whole = [mask.expand(-1, -1, *each.shape[2:]) for mask, each in zip(whole, latents, strict=True)]
+            tokens = [_to_tokens(each, patch) for each in whole]
+            batch[_PACKED[name]] = torch.cat(tokens) if len(tokens) > 1 else tokens[0]
         if names := parts[0].get("features"):
             batch["features"] = {name: [row for part in parts for row in part["features"][name]] for name in names}
         return batch
 
-    def _other_values(self, load: Load, samples: slice) -> Batch:
-        """Return the rest of a batch: strings, numbers, metadata and text embeddings."""
-        batch: Batch = {name: values[samples] for name, values in load.strings.items()}
-        for name, values in load.numbers.items():
-            numbers = torch.from_numpy(values[samples])
-            # A denoiser takes the rate as a Python number, and reading it from a GPU would wait for the last step.
-            batch[name] = numbers if name == "fps" else self._send(numbers)
-        batch["model"] = self._schema.model
-        if load.metadata:
-            batch["metadata"] = {name: values[samples] for name, values in load.metadata.items()}
-        if load.embeddings:
-            names = self._schema.empty_text.layout
-            batch = {name: self._text(load.embeddings[samples], name) for name in names} | batch
-        return batch
-
-    def _latents(self, load: Load, samples: Picked, bucket: Bucket, mean: str, logvar: str | None) -> Tensor:
-        if logvar not in load.starts and self._fold == 1:
-            return self._stack(load, samples, bucket, mean, then=self._normalise).to(self._dtype)
-        latents = self._stack(load, samples, bucket, mean)
-        if logvar and logvar in load.starts:
+    def _latents(self, load: Load, samples: Picked, bucket: int, mean: str, logvar: str | None) -> Tensor:
+        means, form = load.tensors[mean].of(samples), self._form(mean, bucket)
+        if logvar not in load.tensors and self._fold == 1:
+            return self._cast(self._stack(means, form, then=self._normalise))
+        latents = self._stack(means, form)
+        if logvar and logvar in load.tensors:
             seeds = draw(load.noise[samples], int(mean == PAIR)).tolist()
-            self._add_noise(latents, self._stack(load, samples, bucket, logvar), seeds)
-        return self._normalise(pixel_unshuffle(latents, self._fold) if self._fold > 1 else latents).to(self._dtype)
+            self._add_noise(latents, self._stack(load.tensors[logvar].of(samples), form), seeds)
+        return self._cast(self._normalise(pixel_unshuffle(latents, self._fold) if self._fold > 1 else latents))
 
     def _add_noise(self, means: Tensor, logvars: Tensor, seeds: list[int]) -> None:
         generator = torch.Generator(self._device)
@@ -162,51 +189,58 @@ class Collator:
         """Do what `Normalisation.apply` does after its fold, in place and with constants that stay on the device."""
         return (folded.sub_(self._shift) if self._shifted else folded).mul_(self._scale)
 
-    def _stack(
-        self, load: Load, samples: Picked, bucket: Bucket, name: str, then: InPlace = lambda tensor: tensor
-    ) -> Tensor:
-        """Stack one kind of tensor for a batch, as float32 on the device."""
-        dtype, shape = expected = self._schema.stacked(name, bucket)
-        starts, length = load.starts[name][samples], expected.length
-        start_list = starts.tolist()
-        if length < _LARGE and ABSENT not in start_list:
-            small = gather(load.buffer, starts, length).view(_NUMPY[dtype]).reshape(-1, *shape)
-            return then(self._send(torch.from_numpy(small)).float())
-        # A device is sent the stored dtype, which is half the bytes.
-        stacked = self._empty((len(start_list), *shape), torch.float32 if self._on_cpu else TORCH_DTYPES[dtype])
-        for row, start in zip(stacked.unbind(), start_list, strict=True):
-            if start != ABSENT:
-                stored = np.ndarray(shape, _NUMPY[dtype], load.buffer, start)
-                row.copy_(torch.from_numpy(stored if stored.flags.aligned else stored.copy()))
-            else:
-                row.fill_(255 if name == MASK else 0)
-            if self._on_cpu:
-                then(row)  # while it is still in the processor's cache
-        return stacked if self._on_cpu else then(self._send(stacked).float())
-
-    def _text(self, embeddings: list[SlotValue], name: str) -> Tensor:
+    def _text(self, data: TensorBytes, name: str) -> Tensor:
         """Stack one tensor of the embeddings, padded with zeros to the longest in the batch."""
-        tensors = [embedding.tensor(name) for embedding in embeddings]
-        stacked = self._empty((len(tensors), max(map(len, tensors)), *tensors[0].shape[1:]), tensors[0].dtype)
-        for row, tensor in zip(stacked, tensors, strict=True):
-            row[: len(tensor)] = tensor
-            row[len(tensor) :] = 0
-        return self._send_and_cast(stacked)
+        dtype, (tokens, *token_shape), _, length = self._schema.empty_text.layouts[0][name]
+        longest = int(data.lengths.max()) * tokens // length
+        return self._stack(data, StoredTensor(dtype, (longest, *token_shape)), self._delivered_dtype(dtype))
 
-    def _feature(self, values: list[SlotValue], name: str) -> Tensor:
-        tensors = [value.tensor(FEATURE_TENSOR) for value in values]
-        kinds = sorted({f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in tensors})
-        if len(kinds) > 1:
+    def _feature(self, feature: Feature, samples: slice, name: str) -> Tensor:
+        layouts = [feature.slots.layouts[number] for number in set(feature.slots.layout_of[samples].tolist())]
+        form, *others = {StoredTensor(each[FEATURE_TENSOR].dtype, each[FEATURE_TENSOR].shape) for each in layouts}
+        if others:
+            kinds = sorted(f"{shape} {_TORCH_DTYPES[dtype]}" for dtype, shape in (form, *others))
             raise LatentCacheError(
                 f"The feature {name!r} is both {kinds[0]} and {kinds[1]} in one bucket, so it cannot be stacked. "
                 "Encode it again under another version, with one shape and type for each size of crop."
             )
-        stacked = self._empty((len(tensors), *tensors[0].shape), tensors[0].dtype)
-        return self._send_and_cast(torch.stack(tensors, out=stacked))
+        return self._stack(feature.data.of(samples), form, self._delivered_dtype(form.dtype))
 
-    def _send_and_cast(self, stacked: Tensor) -> Tensor:
-        stacked = self._send(stacked)
-        return stacked.to(self._dtype) if stacked.is_floating_point() else stacked
+    def _delivered_dtype(self, stored: str) -> torch.dtype:
+        return self._dtype if _TORCH_DTYPES[stored].is_floating_point else _TORCH_DTYPES[stored]
+
+    def _stack(
+        self,
+        data: TensorBytes,
+        form: StoredTensor,
+        dtype: torch.dtype = torch.float32,
+        then: InPlace = lambda tensor: tensor,
+        blank: int = 0,
+    ) -> Tensor:
+        """Stack one tensor of some samples on the device, and apply `then`. `blank` fills what a sample lacks."""
+        count, size, stored_dtype = len(data.starts), form.length, _TORCH_DTYPES[form.dtype]
+        at_once = max(_VALUES_AT_ONCE // prod(form.shape), 1) if self._on_cpu else count
+        if size < _LARGE and count <= at_once:
+            return then(self._send(_gather_small(data, form, blank)).to(dtype))
+        # A device is sent the stored dtype, which is half the bytes.
+        stacked = self._empty((count, *form.shape), dtype if self._on_cpu else stored_dtype)
+        if size < _LARGE:
+            for first in range(0, count, at_once):
+                samples = slice(first, first + at_once)
+                then(stacked[samples].copy_(_gather_small(data.of(samples), form, blank)))
+            return stacked
+        for row, buffer, start, length in zip(stacked.unbind(), *_as_lists(data), strict=True):
+            if length < size:
+                row.view(-1)[length // stored_dtype.itemsize :] = blank
+            if length:
+                values = _view(data.buffers[buffer], start, length, stored_dtype)
+                row.view(-1)[: len(values)].copy_(values)
+            if self._on_cpu:
+                then(row)  # while it is still in the processor's cache
+        return stacked if self._on_cpu else then(self._send(stacked).to(dtype))
+
+    def _cast(self, values: Tensor) -> Tensor:
+        return values if values.dtype == self._dtype else values.to(self._dtype)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._pinned:
@@ -224,25 +258,76 @@ class Collator:
         return tensor.view(-1, 1, 1, 1) if self._schema.frame_factor else tensor.view(-1, 1, 1)
 
 
+def _gather_small(data: TensorBytes, form: StoredTensor, blank: int) -> Tensor:
+    """Copy small tensors into a new one on the CPU, without a call into torch for each."""
+    count, size = len(data.starts), form.length
+    buffer_of, lengths = data.buffer_of.tolist(), data.lengths.tolist()
+    if lengths.count(size) == buffer_of.count(buffer_of[0]) == count:
+        rows = gather(data.buffers[buffer_of[0]], data.starts, size)
+    else:
+        rows = np.full(count * size, blank, np.uint8)
+        target, sources = rows.data, [buffer.data for buffer in data.buffers]
+        for row, buffer, start, length in zip(range(0, len(rows), size), *_as_lists(data), strict=True):
+            if length:
+                target[row : row + length] = sources[buffer][start : start + length]
+    # The view is taken in numpy, since each one in torch gives up the interpreter lock.
+    values = torch.from_numpy(rows.view(_NUMPY_DTYPES[form.dtype]).reshape(count, *form.shape))
+    return values.view(torch.bfloat16) if form.dtype == "BF16" else values
+
+
+def _as_lists(data: TensorBytes) -> tuple[list[int], list[int], list[int]]:
+    return data.buffer_of.tolist(), data.starts.tolist(), data.lengths.tolist()
+
+
+def _view(buffer: np.ndarray, start: int, length: int, dtype: torch.dtype) -> Tensor:
+    """Return a range of a buffer as a flat tensor, copied only if it is not aligned."""
+    data = buffer[start : start + length]
+    return torch.frombuffer(data.copy() if start % dtype.itemsize else data, dtype=dtype)
+
+
+def _grid(shape: Sequence[int], patch: int) -> tuple[int, int, int]:
+    """Return the frames, rows and columns of tokens that cover a latent of (F, h, w)."""
+    frames, height, width = shape
+    return frames, divide_up(height, patch), divide_up(width, patch)
+
+
 def _to_tokens(latents: Tensor, patch: int) -> Tensor:
     """Turn (B, C, h, w) or (B, C, F, h, w) into (N, C * patch * patch), padding each side with zeros to fit."""
-    clips = latents if latents.ndim == 5 else latents.unsqueeze(_FRAMES_AXIS)
-    count, channels, frames, height, width = clips.shape
+    count, channels, *frames, height, width = latents.shape
     if height % patch or width % patch:
-        clips = pad(clips, (0, -width % patch, 0, -height % patch))
-    patches = clips.reshape(count, channels, frames, divide_up(height, patch), patch, divide_up(width, patch), patch)
-    return patches.permute(0, 2, 3, 5, 1, 4, 6).reshape(-1, channels * patch * patch)
+        latents = pad(latents, (0, -width % patch, 0, -height % patch))
+    planes, rows, columns = _grid((prod(frames), height, width), patch)
+    if latents.is_cpu:
+        # Moving each row of a patch as one item is over ten times as fast as torch's `permute`.
+        items = latents.contiguous().view(torch.uint8).numpy().reshape(count, -1, patch * latents.itemsize)
+        tokens = items.take(_token_order(channels, planes * rows, patch, columns), axis=1, mode="wrap")
+        return torch.from_numpy(tokens.reshape(count * planes * rows * columns, -1)).view(latents.dtype)
+    patches = latents.reshape(count, channels, planes * rows, patch, columns, patch)
+    return patches.permute(0, 2, 4, 1, 3, 5).reshape(-1, channels * patch * patch)
+
+
+@lru_cache(maxsize=_CACHED_SHAPES)
+def _token_order(channels: int, rows: int, patch: int, columns: int) -> np.ndarray:
+    """Return the order in which a latent's rows of patches come in its tokens."""
+    stored = np.arange(channels * rows * patch * columns).reshape(channels, rows, patch, columns)
+    return stored.transpose(1, 3, 0, 2).ravel()
+
+
+@lru_cache(maxsize=_CACHED_SHAPES)
+def _token_positions(grid: tuple[int, int, int]) -> np.ndarray:
+    return np.indices(grid).reshape(3, -1).T.copy()
 
 
 def _describe_tokens(shapes: Sequence[Sequence[int]], counts: Sequence[int], patch: int) -> dict[str, np.ndarray]:
     """Return each token's position and sample, given each (F, h, w) in a pack and how many samples have it."""
-    grids = [(frames, divide_up(height, patch), divide_up(width, patch)) for frames, height, width in shapes]
-    positions = [np.indices(grid).reshape(3, -1).T for grid in grids]
-    lengths = np.repeat([len(each) for each in positions], counts)
+    positions: list[np.ndarray] = []  # for each sample
+    for shape, count in zip(shapes, counts, strict=True):
+        positions += [_token_positions(_grid(shape, patch))] * count
+    lengths = list(map(len, positions))
     return {
-        "cu_seqlens": np.append(0, np.cumsum(lengths)).astype(np.int32),
-        "positions": np.concatenate([np.tile(each, (count, 1)) for each, count in zip(positions, counts, strict=True)]),
-        "sample_index": np.repeat(np.arange(len(lengths)), lengths),
+        "cu_seqlens": np.array([0, *accumulate(lengths)], np.int32),
+        "positions": np.concatenate(positions),
+        "sample_index": np.arange(len(lengths)).repeat(lengths),
     }
 
 
@@ -259,10 +344,8 @@ def unpack(batch: Mapping[str, Any], tokens: Tensor | None = None) -> list[Tenso
             f"unpack needs tokens of shape ({len(batch['positions'])}, C * {patch**2}), not {tuple(values.shape)}."
         )
     shapes = batch["shapes"].tolist()
-    grids = [
-        torch.Size((frames, divide_up(height, patch), divide_up(width, patch))) for frames, height, width in shapes
-    ]
-    by_sample = values.split([grid.numel() for grid in grids])
+    grids = [_grid(shape, patch) for shape in shapes]
+    by_sample = values.split([prod(grid) for grid in grids])
     for own, grid, (_, height, width) in zip(by_sample, grids, shapes, strict=True):
         frames, rows, columns = grid
         patches = own.reshape(frames, rows, columns, -1, patch, patch).permute(3, 0, 1, 4, 2, 5)

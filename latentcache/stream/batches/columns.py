@@ -1,6 +1,6 @@
 """Text embeddings and features: which columns a stream serves, and the reading of their values.
 
-A column keeps its tensors in sidecar shards, one beside each latent shard.
+A column keeps its tensors in column shards, one beside each latent shard.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,13 +11,13 @@ import numpy as np
 from latentcache.cache import Cache, Column, tables
 from latentcache.cache.column import CAPTION, FEATURE, IMAGE_EMBEDS, TEXT, text_id
 from latentcache.cache.ranges import Buffers, Map
-from latentcache.cache.reader import LocatedShard, ScatteredSpans
+from latentcache.cache.reader import LocatedShard, ScatteredSamples
 from latentcache.cache.sample import CONDITION
 from latentcache.cache.tensors import Layout, TensorEntry
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import shell_words
 from latentcache.stream.batches.fields import CaptionFields
-from latentcache.stream.batches.slots import SlotValue, find_slots, locate, read_first_slots, read_slots
+from latentcache.stream.batches.slots import ABSENT, Slots, find_slots, locate, read_first_slots, read_slots
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Locations, Mix
 
@@ -26,7 +26,7 @@ _DEFAULT_TEXT = "text"
 FEATURE_TENSOR = "feature"
 _PROBED_SHARDS, _PROBED_ROWS = 8, 4
 
-FindSlots = Callable[[ScatteredSpans, np.ndarray], np.ndarray]  # from sidecars' rows, and which of them each sample has
+FindSlots = Callable[[ScatteredSamples, np.ndarray], np.ndarray]  # given the rows, and which of them each sample has
 
 
 class ServedColumn:
@@ -52,23 +52,30 @@ class ServedColumn:
         assert column is not None
         return column
 
-    def sidecar(self, shard: int) -> LocatedShard:
-        sidecar = tables.column_shard_of(self.table[shard], self.column(shard).folder)
-        assert sidecar is not None
-        return self._mix.caches[self._mix.cache_of[shard]].storage, sidecar
+    def beside(self, shard: int) -> LocatedShard:
+        """Return the column shard of a latent shard that has one."""
+        found = tables.column_shard_of(self.table[shard], self.column(shard).folder)
+        assert found is not None
+        return self._mix.caches[self._mix.cache_of[shard]].storage, found
 
     def missing_value(self, shard: int, key: str) -> LatentCacheError:
         return missing_value(self._mix.caches[self._mix.cache_of[shard]], self.column(shard), f"sample {key}")
 
 
-class SidecarReader:
-    """Reads one load's embeddings and features. Damage to a sidecar counts against its sample, in `latents`."""
+class ColumnReader:
+    """Reads one load's embeddings and features. Damage to a column shard counts against its sample, in `latents`."""
 
     def __init__(
-        self, mix: Mix, locations: Locations, latents: ScatteredSpans, span: np.ndarray, buffers: Buffers, run: Map
+        self,
+        mix: Mix,
+        locations: Locations,
+        latents: ScatteredSamples,
+        sample_of: np.ndarray,
+        buffers: Buffers,
+        run: Map,
     ) -> None:
-        """Take the load's samples as read from their latent shards. `span` holds each position's row in `latents`."""
-        self._mix, self._latents, self._span, self._buffers, self._run = mix, latents, span, buffers, run
+        """Take the load's samples as read from their latent shards, and each position's sample among them."""
+        self._mix, self._latents, self._sample_of, self._buffers, self._run = mix, latents, sample_of, buffers, run
         self._shard, self._row = locations.shard, locations.row
         self.buffers: list[np.ndarray] = []  # that the values are in
         self.missing: dict[int, LatentCacheError] = {}  # by position
@@ -76,71 +83,76 @@ class SidecarReader:
     def embeddings(
         self,
         columns: dict[str, ServedColumn],
-        empty: SlotValue,
+        empty: Slots,
         captions: list[str],
         fields: list[str | None],
-        are_parts: bool,
-    ) -> list[SlotValue]:
+        is_picked: bool,
+    ) -> Slots:
         """Return each sample's embedding, found by the id of its text. A whole source caption has the first slot.
 
-        With `are_parts`, a source's caption may be shown by one of its lines or alternatives.
+        With `is_picked`, a source's caption may be shown by one of its lines or alternatives.
         """
-        found, caches = dict[int, SlotValue](), self._mix.cache_of[self._shard].tolist()
+        slots, field_of = Slots(len(fields)), np.array(fields, object)
         for name, served in columns.items():
-            positions = self._with_sidecars(served, np.array([field == name for field in fields]))
-            ids: list[bytes | None] = [None] * len(positions)
-            if name != CAPTION or are_parts:
-                ids = [text_id(served.recipe_ids[caches[at]], captions[at]) for at in positions.tolist()]
-            found |= self._values(served, positions, partial(find_slots, ids=ids), partial(_stacks_with, empty.layout))
-        return [found.get(position, empty) for position in range(len(fields))]
+            positions = self._readable(served, field_of == name)
+            find: FindSlots = _first_slots
+            if name != CAPTION or is_picked:
+                caches = zip(positions.tolist(), self._mix.cache_of[self._shard[positions]].tolist(), strict=True)
+                ids = [text_id(served.recipe_ids[cache], captions[position]) for position, cache in caches]
+                find = partial(find_slots, ids=ids)
+            slots.update(positions, self._read(served, positions, find, partial(_stacks_with, empty.layouts[0])))
+        slots.update(np.flatnonzero(slots.layout_of == ABSENT), empty)
+        return slots
 
-    def features(self, served: ServedColumn, variant: np.ndarray, buckets: list[int]) -> list[SlotValue]:
+    def features(self, served: ServedColumn, variant: np.ndarray, bucket: np.ndarray) -> Slots:
         """Return each sample's feature for the variant that it shows, or zeros if the sample is damaged."""
-        positions = self._with_sidecars(served, np.ones(len(variant), bool))
-        found = self._values(served, positions, lambda *_: variant[positions], _is_feature)
-        blanks = {buckets[position]: SlotValue(value.layout) for position, value in found.items()}
-        for bucket in set(buckets) - blanks.keys():
-            blanks[bucket] = self._blank_feature(served, bucket)
-        return [found.get(position) or blanks[bucket] for position, bucket in enumerate(buckets)]
+        slots, positions = Slots(len(variant)), self._readable(served, np.ones(len(variant), bool))
+        slots.update(positions, self._read(served, positions, lambda *_: variant[positions], _is_feature))
+        is_absent = slots.layout_of == ABSENT
+        for own_bucket in set(bucket[is_absent].tolist()):
+            others = slots.layout_of[(bucket == own_bucket) & ~is_absent]
+            layout = slots.layouts[others[-1]] if len(others) else self._probe_layout(served, own_bucket)
+            slots.add(np.flatnonzero((bucket == own_bucket) & is_absent), layout)
+        return slots
 
-    def _with_sidecars(self, served: ServedColumn, wanted: np.ndarray) -> np.ndarray:
-        """Return the positions of the wanted samples that are valid so far, and whose shards have a sidecar."""
-        wanted = wanted & self._latents.valid()[self._span]
-        has_sidecar = served.table["size"][self._shard] > 0
-        self._note_missing(served, np.flatnonzero(wanted & ~has_sidecar).tolist())
-        return np.flatnonzero(wanted & has_sidecar)
+    def _readable(self, served: ServedColumn, wanted: np.ndarray) -> np.ndarray:
+        """Return the positions of the wanted samples that are valid so far, and have a column shard."""
+        wanted = wanted & self._latents.valid()[self._sample_of]
+        has_shard = served.table["size"][self._shard] > 0
+        self._note_missing(served, np.flatnonzero(wanted & ~has_shard))
+        return np.flatnonzero(wanted & has_shard)
 
-    def _values(
+    def _read(
         self, served: ServedColumn, positions: np.ndarray, find: FindSlots, fits: Callable[[Layout], bool]
-    ) -> dict[int, SlotValue]:
-        """Read the values at these positions, leaving out those that turn out to be damaged or missing."""
+    ) -> Slots:
+        """Read the values at these positions, and record those that turn out to be damaged or missing."""
         if not len(positions):
-            return {}
-        spans, span = locate(self._shard[positions], self._row[positions], served.sidecar, self._run)
-        latent = self._span[positions]
-        for mismatched in span[spans.rows["key"][span] != self._latents.rows["key"][latent]].tolist():
-            spans.mark_corrupt(mismatched, f"does not hold its image's {served.what}")
-        values = read_slots(spans, span, find(spans, span), fits, self._buffers, self._run)
-        self.buffers.append(spans.buffer)
-        is_valid = spans.valid()[span]
-        for own, its_latent in zip(span[~is_valid].tolist(), latent[~is_valid].tolist(), strict=True):
-            self._latents.problems.setdefault(its_latent, spans.problems[own])
-        found = {position: value for position, value in zip(positions.tolist(), values, strict=True) if value}
-        self._note_missing(served, [position for position in positions[is_valid].tolist() if position not in found])
-        return found
+            return Slots(0)
+        stored, sample_of = locate(self._shard[positions], self._row[positions], served.beside, self._run)
+        latent_of = self._sample_of[positions]
+        is_foreign = stored.rows["key"][sample_of].view("S16") != self._latents.rows["key"][latent_of].view("S16")
+        stored.mark_corrupt(sample_of[is_foreign], f"does not hold its image's {served.what}")
+        slots = read_slots(stored, sample_of, find(stored, sample_of), fits, self._buffers, self._run)
+        self.buffers.append(stored.buffer)
+        is_valid = stored.valid()[sample_of]
+        for sample, latent in zip(sample_of[~is_valid].tolist(), latent_of[~is_valid].tolist(), strict=True):
+            self._latents.problems.setdefault(latent, stored.problems[sample])
+        self._note_missing(served, positions[is_valid & (slots.layout_of == ABSENT)])
+        return slots
 
-    def _note_missing(self, served: ServedColumn, positions: list[int]) -> None:
-        for position in positions:
-            key = self._latents.rows["key"][self._span[position]].tobytes()
+    def _note_missing(self, served: ServedColumn, positions: np.ndarray) -> None:
+        for position in positions.tolist():
+            key = self._latents.rows["key"][self._sample_of[position]].tobytes()
             self.missing[position] = served.missing_value(self._shard[position], key.hex())
 
-    def _blank_feature(self, served: ServedColumn, bucket: int) -> SlotValue:
-        """Return zeros for a damaged sample, shaped like the feature of another in its bucket, or else in any."""
+    def _probe_layout(self, served: ServedColumn, bucket: int) -> Layout:
+        """Return the layout of some valid feature in a bucket, or else in any, to shape a damaged sample's zeros."""
         shards = np.argsort(self._mix.bucket_of != bucket, kind="stable")
         for shard in shards[served.table["size"][shards] > 0][:_PROBED_SHARDS].tolist():
-            if values := read_first_slots(served.sidecar(shard), _PROBED_ROWS, _is_feature)[1]:
-                return SlotValue(values[0].layout)
-        return SlotValue({FEATURE_TENSOR: TensorEntry("F32", (), 0, 4)})
+            _, slots = read_first_slots(served.beside(shard), _PROBED_ROWS, _is_feature)
+            if slots.layouts:
+                return slots.layouts[0]
+        return {FEATURE_TENSOR: TensorEntry("F32", (), 0, 4)}
 
 
 def choose_features(mix: Mix, options: BatchOptions) -> dict[str, ServedColumn]:
@@ -261,6 +273,10 @@ def _add_text_command(cache: Cache, name: str, field: str, lines: bool) -> str:
     if lines:
         flags.append("--lines")
     return shell_words("latentcache", "add-text", cache.storage.root, name, *flags)
+
+
+def _first_slots(_: ScatteredSamples, sample_of: np.ndarray) -> np.ndarray:
+    return np.zeros_like(sample_of)
 
 
 def _stacks_with(first: Layout, second: Layout) -> bool:

@@ -11,11 +11,11 @@ from latentcache.cache.column import ALTERNATIVES, CAPTION, source_caption
 from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import LocatedShard
 from latentcache.errors import DamageError, LatentCacheError
-from latentcache.stream.batches.columns import SidecarReader
+from latentcache.stream.batches.columns import FEATURE_TENSOR, ColumnReader
 from latentcache.stream.batches.fields import choose_caption, pick_caption, shuffle_tags
-from latentcache.stream.batches.latents import ABSENT, LatentReader, hexadecimal, pick
+from latentcache.stream.batches.latents import LatentReader, hexadecimal, pick
 from latentcache.stream.batches.schema import BatchSchema
-from latentcache.stream.batches.slots import SlotValue, locate
+from latentcache.stream.batches.slots import Slots, TensorBytes, locate
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.permutations import below, draw
@@ -31,20 +31,26 @@ class DamagedSample(NamedTuple):
     error: DamageError
 
 
+class Feature(NamedTuple):
+    """A feature of a load's samples. Its shape is known only from what is stored."""
+
+    slots: Slots
+    data: TensorBytes
+
+
 @dataclass
 class Load:
     """The values of a load. Every column has an entry for each sample, in the order of the steps."""
 
-    buffer: np.ndarray
+    buffers: list[np.ndarray]  # in the order in which they were taken
     strings: dict[str, list[str]]  # captions, keys, ids, paths, subsets, sources
     numbers: dict[str, np.ndarray]  # as a batch has them: weights, sizes and so on
     noise: np.ndarray  # seeds for the posterior
-    starts: dict[str, np.ndarray]  # of each kind of tensor in the buffer
+    tensors: dict[str, TensorBytes]  # latents, masks and so on, by kind
     metadata: dict[str, list[object]]
     columns: set[str]  # of metadata that any of the samples has
-    embeddings: list[SlotValue]
-    features: dict[str, list[SlotValue]]
-    sidecar_buffers: list[np.ndarray]
+    embeddings: dict[str, TensorBytes]
+    features: dict[str, Feature]
     # By position in the load:
     damaged: dict[int, DamagedSample]
     missing: dict[int, LatentCacheError]
@@ -69,33 +75,31 @@ class Loader:
 
     def load(self, samples: RankSamples) -> Load:
         schema, (shard, row, _) = self._schema, samples.locations
-        spans, span = locate(shard, row, self._latent_shard, self._run)
-        keys, cache = spans.rows["key"][span], self._mix.cache_of[shard]
+        stored, sample_of = locate(shard, row, self._latent_shard, self._run)
+        keys, cache = stored.rows["key"][sample_of], self._mix.cache_of[shard]
         bits = draw(samples.salt, *keys.view("<u8").reshape(-1, 2).T)
 
-        with_json = np.zeros(len(spans.rows), bool)
-        with_json[span] = schema.fields.needs_json[cache] | self._has_lists[cache]
-        latents = LatentReader(spans, span, schema, samples.bucket, schema.has_masks[cache])
+        with_json = np.zeros(len(stored.rows), bool)
+        with_json[sample_of] = (schema.fields.needs_json | self._has_lists)[cache]
+        latents = LatentReader(stored, sample_of, schema, samples.bucket, schema.has_masks[cache])
         latents.read(draw(bits, _VARIANT), with_json, self._buffers, self._run)
-        metadata = pick(latents.metadata(with_json), span)
+        metadata = latents.metadata(with_json)
         values, columns = schema.fields.read(shard, row, metadata, self._run)
         own: list = latents.captions()
         if self._has_lists.any():
             own = [source_caption(text, each.get(ALTERNATIVES)) for text, each in zip(own, metadata, strict=True)]
         captions, fields = self._captions(values | {CAPTION: own}, cache, bits)
 
-        sidecars = SidecarReader(self._mix, samples.locations, spans, span, self._buffers, self._run)
-        embeddings = []
+        reader = ColumnReader(self._mix, samples.locations, stored, sample_of, self._buffers, self._run)
+        embeddings, features = {}, {}
         if schema.text:
-            embeddings = sidecars.embeddings(schema.text, schema.empty_text, captions, fields, self._is_picked)
-        features = {
-            name: sidecars.features(served, latents.variant, samples.bucket.tolist())
-            for name, served in schema.features.items()
-        }
+            slots = reader.embeddings(schema.text, schema.empty_text, captions, fields, self._is_picked)
+            embeddings = {name: slots.tensor(name) for name in schema.empty_text.layouts[0]}
+        for name, served in schema.features.items():
+            slots = reader.features(served, latents.variant, samples.bucket)
+            features[name] = Feature(slots, slots.tensor(FEATURE_TENSOR))
 
-        is_damaged = ~spans.valid()[span]  # only now has everything been checked
-        for column in latents.starts.values():
-            column[is_damaged] = ABSENT
+        is_damaged = ~stored.valid()[sample_of]  # only now has everything been checked
         subset = self._mix.subset_of[shard]
         strings = {
             "captions": captions,
@@ -107,26 +111,25 @@ class Loader:
         }
         numbers = {"weights": np.where(is_damaged, 0, samples.real).astype(np.float32)} | latents.numbers()
         return Load(
-            buffer=spans.buffer,
+            buffers=[stored.buffer, *reader.buffers],
             strings=strings,
             numbers=numbers,
             noise=draw(bits, _NOISE),
-            starts=latents.starts,
+            tensors=latents.tensors(),
             metadata={name: values[name] for name in self._options.metadata},
             columns=columns,
             embeddings=embeddings,
             features=features,
-            sidecar_buffers=sidecars.buffers,
             damaged={
-                position: DamagedSample(int(shard[position]), int(row[position]), spans.problems[int(span[position])])
+                position: DamagedSample(int(shard[position]), int(row[position]), stored.problems[sample_of[position]])
                 for position in np.flatnonzero(is_damaged).tolist()
             },
-            missing=sidecars.missing,
+            missing=reader.missing,
         )
 
     def release(self, load: Load) -> None:
         """Hand a load's buffers back, once its batches have been made."""
-        for buffer in (*reversed(load.sidecar_buffers), load.buffer):  # so that each is taken for the same use again
+        for buffer in reversed(load.buffers):  # so that each is taken for the same use again
             self._buffers.give_back(buffer)
 
     def _latent_shard(self, shard: int) -> LocatedShard:
@@ -153,7 +156,8 @@ class Loader:
             fields = [CAPTION if caption else None for caption in captions]
         if options.shuffle_tags:
             captions = list(map(partial(shuffle_tags, keep=options.keep_tags), captions, own_bits))
-        dropped = below(draw(bits, _DROPOUT), _FLOAT_STEPS) < options.caption_dropout * _FLOAT_STEPS
-        for position in np.flatnonzero(dropped).tolist():
-            captions[position], fields[position] = "", None
+        if options.caption_dropout:
+            dropped = below(draw(bits, _DROPOUT), _FLOAT_STEPS) < options.caption_dropout * _FLOAT_STEPS
+            for position in np.flatnonzero(dropped).tolist():
+                captions[position], fields[position] = "", None
         return captions, fields

@@ -69,8 +69,8 @@ def prefetch(
         def load(steps: list[Step]) -> tuple[list[Step], Load]:
             return steps, loader.load(schedule.samples(steps))
 
-        sample_bytes = (schedule.mix.sample_bytes + schema.sidecar_bytes).tolist()
-        groups = _groups(schedule.steps(position, rank), load_bytes, sample_bytes)
+        sample_bytes = (schedule.mix.sample_bytes + schema.column_bytes).tolist()
+        groups = _groups(schedule, schedule.steps(position, rank), load_bytes, sample_bytes)
         loads = _ahead(threads(loading_threads), load, groups, loads_ahead)
         ready = _batches(loads, schedule, loader, schema, batch_options)
         # Any other device is left to the loop's own thread: on Apple's GPU a second one can kill the process.
@@ -88,7 +88,9 @@ def _shut_down(pool: ThreadPoolExecutor) -> None:
     pool.shutdown(wait=not inside, cancel_futures=True)
 
 
-def _groups(steps: Iterable[Step], load_bytes: int, sample_bytes: list[float]) -> Iterator[list[Step]]:
+def _groups(
+    schedule: Schedule, steps: Iterable[Step], load_bytes: int, sample_bytes: list[float]
+) -> Iterator[list[Step]]:
     """Yield the steps to load together. The more there are, the more of a block is read in one request."""
     group: list[Step] = []
     group_bytes, most_steps = 0.0, 1
@@ -96,7 +98,9 @@ def _groups(steps: Iterable[Step], load_bytes: int, sample_bytes: list[float]) -
         group.append(step)
         for segment in step.segments:
             group_bytes += segment.size * sample_bytes[segment.bucket]
-        if group_bytes >= load_bytes or len(group) == most_steps or step.last:
+        # A load ends early rather than cut blocks in two, which would double its requests.
+        next_bytes = schedule.upcoming_blocks(step.after) * sample_bytes[0]
+        if group_bytes + next_bytes >= load_bytes or len(group) == most_steps or step.last:
             yield group
             most_steps = len(group) * _GROWTH
             group, group_bytes = [], 0.0

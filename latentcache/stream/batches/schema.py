@@ -16,7 +16,7 @@ from latentcache.errors import UsageError
 from latentcache.sizes import Bucket
 from latentcache.stream.batches.columns import ServedColumn, choose_features, choose_text, missing_value
 from latentcache.stream.batches.fields import FieldReader
-from latentcache.stream.batches.slots import SlotValue, read_first_slots
+from latentcache.stream.batches.slots import Slots, read_first_slots
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 
@@ -65,9 +65,9 @@ class BatchSchema:
         self.fields = FieldReader(mix, options)
         self.text = choose_text(mix, options, self.fields.caption_fields)
         self.features = choose_features(mix, options)
-        self.empty_text = _read_empty_text(mix.caches, [*self.text.values()]) if self.text else SlotValue({})
+        self.empty_text = _read_empty_text(mix.caches, [*self.text.values()]) if self.text else Slots(0)
         served = [*self.text.values(), *self.features.values()]
-        self.sidecar_bytes = sum(mix.mean_by_bucket(column.table["size"]) for column in served)  # for each bucket
+        self.column_bytes = sum(mix.mean_by_bucket(column.table["size"]) for column in served)  # for each bucket
 
     def _read_recipe(self, cache: Cache, mix: Mix) -> None:
         recipe = cache.snapshot.recipe
@@ -150,16 +150,16 @@ def _name_sources(mix: Mix) -> list[str]:
     ]
 
 
-def _read_empty_text(caches: Sequence[Cache], served: list[ServedColumn]) -> SlotValue:
+def _read_empty_text(caches: Sequence[Cache], served: list[ServedColumn]) -> Slots:
     held = [pair for each in served for pair in zip(caches, each.columns, strict=True)]
     columns = [(cache, column) for cache, column in held if column]
     for cache, column in columns:
         if column.empty:
-            spans, values = read_first_slots((cache.storage, column.empty), 1, _has_first_axes)
-            if not values:
-                spans.mark_corrupt(0, "is not a text embedding")
-                raise spans.problems[0]
-            return values[0]
+            stored, slots = read_first_slots((cache.storage, column.empty), 1, _has_first_axes)
+            if not slots.layouts:
+                stored.mark_corrupt([0], "is not a text embedding")
+                raise stored.problems[0]
+            return slots
     raise missing_value(*columns[0], "the empty caption")
 
 

@@ -1,136 +1,148 @@
-"""Reading single tensors of scattered samples into a buffer of checked bytes."""
+"""Reading single tensors of scattered samples into a buffer of checked bytes, and finding them there."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 
 from latentcache.cache.index import FIRST_SLOT, TENSORS_HEADER
-from latentcache.cache.ranges import Buffers, Map, gather
-from latentcache.cache.reader import LocatedShard, ScatteredSpans
+from latentcache.cache.ranges import Buffers, Map
+from latentcache.cache.reader import LocatedShard, ScatteredSamples
 from latentcache.cache.shard import BLOCK
-from latentcache.cache.tensors import Layout, header_size, parse_layout, slot_layout
+from latentcache.cache.tensors import Layout, parse_layout, slot_layout
 
-TORCH_DTYPES = {
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
+ABSENT = -1  # instead of a slot's or a value's number
 
 _ROW_BITS = 32  # a shard and a row are packed into one number, which sorts in stored order
-_NO_SLOT = -1
 
 
-class SlotValue(NamedTuple):
-    """The tensors of one slot of a sidecar shard."""
+class TensorBytes(NamedTuple):
+    """The byte range of one tensor for each of some samples. A sample without the tensor has the length 0."""
 
-    layout: Layout
-    buffer: np.ndarray | None = None  # None gives zeros, for a damaged sample
-    origin: int = 0  # what the layout's offsets count from
+    buffers: list[np.ndarray]
+    buffer_of: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
 
-    def tensor(self, name: str) -> torch.Tensor:
-        """Return one of the tensors, as a view of the buffer if that is aligned."""
-        stored_dtype, shape, offset, length = self.layout[name]
-        dtype, start = TORCH_DTYPES[stored_dtype], self.origin + offset
-        if self.buffer is None:
-            return torch.zeros(shape, dtype=dtype)
-        data = self.buffer[start : start + length]
-        return torch.from_numpy(data.copy() if start % dtype.itemsize else data).view(dtype).view(shape)
+    def of(self, samples: slice | np.ndarray) -> "TensorBytes":
+        return TensorBytes(self.buffers, self.buffer_of[samples], self.starts[samples], self.lengths[samples])
+
+
+class Slots:
+    """One slot of a column for each of some samples. Few of them differ in layout, so each layout is kept once."""
+
+    def __init__(self, count: int) -> None:
+        """Begin without any values."""
+        self.layouts: list[Layout] = []
+        self._buffers: list[np.ndarray | None] = []  # for each layout. None stands for zeros, as a damaged sample has
+        self.layout_of = np.full(count, ABSENT)
+        self._origins = np.zeros(count, np.int64)  # in the buffer; a layout's offsets count from there
+
+    def add(
+        self, samples: np.ndarray, layout: Layout, buffer: np.ndarray | None = None, origins: np.ndarray | int = 0
+    ) -> None:
+        """Give these samples values of one layout."""
+        self.layout_of[samples], self._origins[samples] = len(self.layouts), origins
+        self.layouts.append(layout)
+        self._buffers.append(buffer)
+
+    def update(self, samples: np.ndarray, other: Self) -> None:
+        """Give these samples the values of `other`, which has one for each of them or a single one for all."""
+        self.layout_of[samples] = np.where(other.layout_of == ABSENT, ABSENT, other.layout_of + len(self.layouts))
+        self._origins[samples] = other._origins
+        self.layouts += other.layouts
+        self._buffers += other._buffers
+
+    def tensor(self, name: str) -> TensorBytes:
+        """Return the byte ranges of a tensor that every layout has."""
+        buffers = {id(buffer): buffer for buffer in self._buffers if buffer is not None}
+        numbers = {identity: number for number, identity in enumerate(buffers)}
+        by_layout = [
+            (0, 0, 0) if buffer is None else (numbers[id(buffer)], layout[name].offset, layout[name].length)
+            for layout, buffer in zip(self.layouts, self._buffers, strict=True)
+        ]
+        buffer_of, offsets, lengths = np.array(by_layout, np.int64).T[:, self.layout_of]
+        return TensorBytes([*buffers.values()], buffer_of, self._origins + offsets, lengths)
 
 
 def locate(
     shard: np.ndarray, row: np.ndarray, shard_of: Callable[[int], LocatedShard], run: Map
-) -> tuple[ScatteredSpans, np.ndarray]:
-    """Return the index rows of these samples, each once, and every sample's position among them."""
-    stored, span = np.unique(shard << _ROW_BITS | row, return_inverse=True)
+) -> tuple[ScatteredSamples, np.ndarray]:
+    """Fetch the index rows of these samples, each once. Return them, and every sample's number among them."""
+    stored, sample_of = np.unique(shard << _ROW_BITS | row, return_inverse=True)
     shards, numbers = np.unique(stored >> _ROW_BITS, return_inverse=True)
-    return ScatteredSpans.locate([*map(shard_of, shards.tolist())], numbers, stored & ((1 << _ROW_BITS) - 1), run), span
+    rows = stored & ((1 << _ROW_BITS) - 1)
+    return ScatteredSamples.locate([*map(shard_of, shards.tolist())], numbers, rows, run), sample_of
 
 
-def find_slots(spans: ScatteredSpans, span: np.ndarray, ids: Sequence[bytes | None]) -> np.ndarray:
-    """Return the slot that has each id. None asks for the first."""
-    slots = []
-    for held, sought in zip(spans.rows["tensor_ids"][span].tolist(), ids, strict=True):
-        slots.append(0 if sought is None else held.index(sought) if sought in held else _NO_SLOT)
-    return np.array(slots, np.int64)
+def find_slots(stored: ScatteredSamples, sample_of: np.ndarray, ids: list[bytes]) -> np.ndarray:
+    """Return the slot that has each id, or `ABSENT`."""
+    held = stored.rows["tensor_ids"][sample_of]
+    matches = held == np.array(ids, held.dtype)[:, None]
+    return np.where(matches.any(axis=1), matches.argmax(axis=1), ABSENT)
 
 
 def read_slots(
-    spans: ScatteredSpans,
-    span: np.ndarray,
+    stored: ScatteredSamples,
+    sample_of: np.ndarray,
     slot: np.ndarray,
     fits: Callable[[Layout], bool],
     buffers: Buffers,
     run: Map,
-) -> list[SlotValue | None]:
-    """Read one slot of each sample. Give None for a sample that lacks the value, or is damaged."""
-    asked = np.flatnonzero((slot != _NO_SLOT) & (FIRST_SLOT + slot < spans.lengths.shape[1]))
-    span_asked, piece = span[asked], FIRST_SLOT + slot[asked]
-    wanted = np.zeros(spans.lengths.shape, bool)
-    wanted[span_asked, TENSORS_HEADER] = wanted[span_asked, piece] = True
-    spans.read(wanted, buffers, run)
-    found, layout_of = layouts(spans, np.flatnonzero(wanted[:, TENSORS_HEADER] & spans.valid()))
+) -> Slots:
+    """Read one slot of each sample. A sample that lacks the value, or is damaged, gets none."""
+    asked = np.flatnonzero((slot != ABSENT) & (FIRST_SLOT + slot < stored.lengths.shape[1]))
+    wanted = np.zeros(stored.lengths.shape, bool)
+    wanted[sample_of[asked], TENSORS_HEADER] = True
+    wanted[sample_of[asked], FIRST_SLOT + slot[asked]] = True
+    stored.read(wanted, buffers, run)
+    headers, header_of = parse_headers(stored, np.flatnonzero(wanted[:, TENSORS_HEADER] & stored.valid()))
 
-    @cache
-    def look_up(layout: int, slot: int, start: int, stop: int) -> Layout | None:
-        """Return a slot's tensors, or None if they do not fit or are outside the bytes that were checked."""
-        tensors = slot_layout(found[layout], slot)
-        checked = all(start <= tensor.offset <= stop - tensor.length for tensor in tensors.values())
-        return tensors if not tensors or (checked and fits(tensors)) else None
-
-    offsets = spans.offsets[span_asked, piece] - BLOCK  # in the safetensors member
-    origins, stops = spans.locations[span_asked, piece] - offsets, offsets + spans.lengths[span_asked, piece]
-    columns = asked, span_asked, layout_of[span_asked], slot[asked], offsets, stops, origins
-    values: list[SlotValue | None] = [None] * len(span)
-    for position, sample, layout, own_slot, offset, stop, origin in np.stack(columns, axis=1).tolist():
-        if sample in spans.problems:
+    asked = asked[stored.valid()[sample_of[asked]]]
+    samples, part = sample_of[asked], FIRST_SLOT + slot[asked]
+    starts = stored.offsets[samples, part] - BLOCK  # in the safetensors member
+    origins, stops = stored.locations[samples, part] - starts, starts + stored.lengths[samples, part]
+    slots = Slots(len(sample_of))
+    for alike, header, own_slot, start, stop in groups(header_of[samples], slot[asked], starts, stops):
+        layout = slot_layout(headers[header], own_slot)
+        if not layout:
             continue
-        tensors = look_up(layout, own_slot, offset, stop)
-        if tensors is None:
-            spans.mark_corrupt(sample, "has other tensors than its column")
-        elif tensors:
-            values[position] = SlotValue(tensors, spans.buffer, origin)
-    return values
+        was_checked = all(start <= tensor.offset <= stop - tensor.length for tensor in layout.values())
+        if was_checked and fits(layout):
+            slots.add(asked[alike], layout, stored.buffer, origins[alike])
+        else:
+            stored.mark_corrupt(samples[alike], "has other tensors than its column")
+    return slots
 
 
-def read_first_slots(
-    shard: LocatedShard, count: int, fits: Callable[[Layout], bool]
-) -> tuple[ScatteredSpans, list[SlotValue]]:
-    """Read the first slots of a sidecar's first samples, where they have valid values."""
+def read_first_slots(shard: LocatedShard, count: int, fits: Callable[[Layout], bool]) -> tuple[ScatteredSamples, Slots]:
+    """Read the first slots of a column shard's first samples."""
     rows = np.arange(min(count, shard[1].count))
-    spans = ScatteredSpans.locate([shard], np.zeros_like(rows), rows)
-    return spans, [*filter(None, read_slots(spans, rows, np.zeros_like(rows), fits, Buffers(), map))]
+    stored = ScatteredSamples.locate([shard], np.zeros_like(rows), rows)
+    return stored, read_slots(stored, rows, np.zeros_like(rows), fits, Buffers(), map)
 
 
-def layouts(spans: ScatteredSpans, samples: np.ndarray) -> tuple[list[Layout], np.ndarray]:
-    """Return the different safetensors headers of these samples, and which each span has. An invalid one is empty."""
-    found: list[Layout] = []
-    which = np.zeros(len(spans.rows), np.int64)
-    starts, room = spans.locations[:, TENSORS_HEADER], spans.lengths[:, TENSORS_HEADER]
-    lengths = spans.rows["tensors_length"].astype(np.int64)
-    while len(samples):  # parse the first one's header, for all that have the same bytes
-        start, length = int(starts[samples[0]]), int(lengths[samples[0]])
-        size = min(header_size(spans.buffer.data[start:]), int(room[samples[0]]))
-        header = spans.buffer[start : start + size]
-        alike = (lengths[samples] == length) & (room[samples] >= size)
-        alike[alike] = (gather(spans.buffer, starts[samples[alike]], size) == header).all(axis=1)
-        layout = parse_layout(header.tobytes(), length)
+def parse_headers(stored: ScatteredSamples, samples: np.ndarray) -> tuple[list[Layout], np.ndarray]:
+    """Return the different safetensors headers of these samples, and which each sample has. An invalid one is empty."""
+    headers: list[Layout] = []
+    header_of = np.zeros(len(stored.rows), np.int64)
+    for alike, _, length in groups(stored.header_checksums(samples), stored.rows["tensors_length"][samples]):
+        layout = parse_layout(stored.header(samples[alike[0]]), length)
         if layout is None:
-            for sample in samples[alike].tolist():
-                spans.mark_corrupt(sample, "has no valid tensors")
-        which[samples[alike]] = len(found)
-        found.append(layout or {})
-        samples = samples[~alike]
-    return found, which
+            stored.mark_corrupt(samples[alike], "has no valid tensors")
+        header_of[samples[alike]] = len(headers)
+        headers.append(layout or {})
+    return headers, header_of
+
+
+def groups(*columns: np.ndarray) -> Iterator[tuple]:
+    """Yield, for each combination of values in the columns, the entries that have it and then the values."""
+    order = np.lexsort(columns)
+    begins = np.zeros(len(order), bool)
+    begins[:1] = True
+    for column in columns:
+        in_order = column[order]
+        begins[1:] |= in_order[1:] != in_order[:-1]
+    firsts = np.flatnonzero(begins)
+    values = [column[order[firsts]].tolist() for column in columns]
+    return zip(np.split(order, firsts[1:]), *values, strict=False)  # an empty array splits into one

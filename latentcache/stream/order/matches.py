@@ -14,12 +14,12 @@ _ONES = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 class Bitmap:
     """A set of rows that can be counted, and read at any position, in two bits for each row.
 
-    Row `i` is bit `i % 8` of byte `i // 8`, counted from the lowest. The pieces are laid end to end.
+    Row `i` is bit `i % 8` of byte `i // 8`, counted from the lowest. The arrays are laid end to end.
     """
 
-    def __init__(self, pieces: Sequence[np.ndarray]) -> None:
-        padding = _WORD_BYTES - sum(map(len, pieces)) % _WORD_BYTES  # never none, so that the end is in a word
-        self.bytes = np.concatenate([*pieces, np.zeros(padding, np.uint8)])
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        padding = _WORD_BYTES - sum(map(len, arrays)) % _WORD_BYTES  # never none, so that the end is in a word
+        self.bytes = np.concatenate([*arrays, np.zeros(padding, np.uint8)])
         self._before = np.zeros(len(self._words), np.int64)  # the members in earlier words
         for column in self._words[:-1].T:
             self._before[1:] += _ONES[column]

@@ -20,6 +20,7 @@ from latentcache.stream.order.schedule import PackPosition, Position, Schedule, 
 
 _VARIETY = 256  # about the patterns that an epoch has, if it has that many packs
 _TRIES = 6
+_SHUFFLED_AT_ONCE = 1024  # packs; that takes little longer than one
 _FULL_ENOUGH = 100  # a pattern that wastes less than one part in so many is taken at once
 
 
@@ -57,11 +58,15 @@ class PackSchedule(Schedule):
         epoch, lanes, length = position.epoch, self._lanes(position), self.length(position)
         at, cursors = self._pack_position(position), np.array(self._cursors(position))
         patterns = self._patterns(at)
+        upcoming = np.zeros(0, np.int64)  # the next packs, shuffled many at a time
         for step in range(position.step + 1, length + 1):
             # The epoch's last run shares what is left evenly among its steps.
             sharing = min(length - step + 1, self.options.run_length)
             count = min(self.world_size, divide_up(patterns.packs - at.taken, sharing))
-            packs = patterns.of(self._shuffled(at.taken + np.arange(count), patterns.packs, epoch))
+            if len(upcoming) < count:
+                stop = min(at.taken + max(count, _SHUFFLED_AT_ONCE), patterns.packs)
+                upcoming = self._shuffled(np.arange(at.taken, stop), patterns.packs, epoch)
+            packs, upcoming = patterns.of(upcoming[:count]), upcoming[count:]
             segments = _segments(packs, cursors, rank) or [Segment(int(np.argmin(self.tokens)), 0, 0, 1)]
             cursors += packs.sum(axis=0)
             at = at._replace(taken=at.taken + count)

@@ -151,6 +151,14 @@ class Schedule(ABC):
         salt = draw(draw(self._key, _SAMPLES, epoch), locations.repeat)
         return RankSamples(bucket, locations, real, salt)
 
+    def upcoming_blocks(self, position: Position) -> int:
+        """Return one rank's samples in the blocks of neighbours that begin here, or 0 if any block is under way."""
+        if len(self.totals) > 1 or not self.options.shuffle:  # the blocks of several buckets hardly ever end together
+            return 0
+        (cursor,), (lanes,) = position.cursors, position.lanes
+        block = min(int(self.mix.blocks[0]), self.totals[0] // lanes)
+        return lanes * block // self.world_size if block > 1 and cursor % (lanes * block) == 0 else 0
+
     def _cursors(self, position: Position) -> list[int]:
         return list(position.cursors or [0] * len(self.totals))
 

@@ -62,7 +62,7 @@ def test_every_piece_that_is_used_is_checked(tmp_path, piece):
     expected = list(LatentStream(cache, **options))
     shown = int(expected[0]["crop_top_left"][0, 0])
     number = {"shown": FIRST_SLOT + shown, "hidden": FIRST_SLOT + 1 - shown}.get(piece, piece)
-    offset, length, _ = read_rows(cache.storage, cache.shard(0))["pieces"][0, number].tolist()
+    offset, length, _ = read_rows(cache.storage, cache.shard(0))["parts"][0, number].tolist()
     flip_bit(tmp_path / cache.shard(0).tar, offset + length - 2)
     if piece == "hidden":
         assert_same(LatentStream(cache, **options), expected)
