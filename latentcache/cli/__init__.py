@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from latentcache import __version__
-from latentcache.cli import bench, columns, demo, encode, export, info, merge, models, plan, report, table, upkeep
+from latentcache.cli import encode, info, maintenance, report, sharing, standalone, table
 from latentcache.cli.options import GroupedHelp
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import plain
@@ -19,24 +19,24 @@ from latentcache.signals import interrupt_on_signals
 # The help is plain text, because importing rich would take most of its time.
 app = typer.Typer(rich_markup_mode=None, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
-    demo.demo,
-    plan.plan,
+    standalone.demo,
+    report.plan,
     encode.encode,
     table.add_table,
-    columns.add_text,
+    encode.add_text,
     table.query,
     info.info,
     report.report,
     report.preview,
-    upkeep.verify,
-    upkeep.gc,
-    upkeep.drop,
-    upkeep.copy,
-    merge.publish,
-    merge.merge,
-    export.export,
-    models.models,
-    bench.bench,
+    maintenance.verify,
+    maintenance.gc,
+    maintenance.drop,
+    sharing.copy,
+    sharing.publish,
+    sharing.merge,
+    sharing.export,
+    standalone.models,
+    standalone.bench,
 ):
     app.command(cls=GroupedHelp)(command)
 

@@ -1,11 +1,15 @@
-"""`latentcache encode`."""
+"""`latentcache encode` and `add-text`: the commands that run a model."""
 
-from typing import TYPE_CHECKING, Any
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
-from latentcache.cli.columns import run_job, say_columns
+import typer
+
 from latentcache.cli.options import CachePath, Json, Sources, with_flags
-from latentcache.cli.printing import say, say_buckets, say_json, say_skips
-from latentcache.declarations import OPTIONS
+from latentcache.cli.printing import say, say_buckets, say_json, say_notes, say_skips
+from latentcache.declarations import OPTIONS, parse_files
 from latentcache.phrases import byte_size, counted
 from latentcache.skips import group_skips
 
@@ -24,7 +28,6 @@ _MAIN_OPTIONS = (
     "dry_run",
     "devices",
 )
-_MOST_NOTES = 10
 _ADVICE = {
     "decoding": "More cores or smaller source images would help, or with CUDA, --resize-on device.",
     "device": "A faster device, or more of them, would help.",
@@ -32,6 +35,16 @@ _ADVICE = {
     "cache storage": "A faster disk for the cache, or more workers, would help.",
 }
 _ADVICE_FOR_CLIPS = {"decoding": "Smaller source videos would help, or more cores: each decodes one video."}
+_OF_ENCODE = (
+    "max_tokens",
+    "rehash",
+    "device",
+    "devices",
+    "executor",
+    "threads",
+    "worker_timeout",
+    "checkpoint_seconds",
+)
 
 
 @with_flags(OPTIONS, _MAIN_OPTIONS)
@@ -58,7 +71,7 @@ def encode(sources: Sources, cache: CachePath, as_json: Json = False, **options:
 
         return run(sources, cache, **keywords)
 
-    summary = run_job(update, cache, options)
+    summary = _run_job(update, cache, options)
     if summary is None:
         return
     if as_json:
@@ -88,7 +101,7 @@ def _say_summary(summary: "Summary", cache: str) -> None:
             byte_size, (summary.bytes_to_encode, summary.bytes_to_rewrite, summary.bytes_needed)
         )
         say(f"It would write about {new} of new latents and rewrite {rewritten}, so it needs {needed} of disk space.")
-    say_columns(summary)
+    _say_columns(summary)
     if summary.encode_seconds and summary.encoded:
         rate, how = summary.encoded / summary.encode_seconds, ", ".join(summary.encoder.values())
         decimals = 0 if rate >= 100 else 2
@@ -107,9 +120,81 @@ def _say_inputs(summary: "Summary") -> None:
         say(f"Left out by --where: {counted(summary.left_out, 'input')}.")
     if summary.missing_captions:
         say(f"No caption: {counted(summary.missing_captions, 'image')}. --default-caption gives them one.")
-    for warning, count in list(summary.warnings.items())[:_MOST_NOTES]:
-        say(f"Note on {counted(count, 'input')}: {warning}")
+    say_notes(summary.warnings)
     if summary.skipped:
         lister = "--json" if summary.dry_run else "`latentcache info --skipped`"
         say(f"Skipped {counted(len(summary.skipped), 'input')} ({lister} lists them):")
         say_skips(group_skips(summary.skipped))
+
+
+@with_flags({name: OPTIONS[name] for name in _OF_ENCODE})
+def add_text(
+    cache: CachePath,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The column's name, for the stream's text=.")],
+    text_encoder: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER|REPO|FILE[,FILE]", help="A text encoder on its own, a pipeline, or a family's files."
+        ),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="FAMILY", help="Run the encoders as this family's pipeline does.")
+    ] = None,
+    of: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD", help="The field to embed. Default: the caption.")
+    ] = None,
+    lines: Annotated[
+        bool | None, typer.Option(help="Embed each line too, for pick_line. Default: for the caption only.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Allow other encoders for a column that exists.")] = False,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Embed the captions or another field, with no source and no VAE. Options left out come from the column."""
+
+    def add(**running: Any) -> "Summary":
+        from latentcache.ops.add_text import add_text as run
+
+        locations = None if text_encoder is None else parse_files(text_encoder)
+        return run(cache, name, locations, model=model, of=of, lines=lines, force=force, **running)
+
+    summary = _run_job(add, cache, options)
+    if summary is None:
+        return
+    if as_json:
+        say_json(summary.to_json())
+        return
+    samples = counted(summary.samples, "sample")
+    if summary.published:
+        say(f"Snapshot {summary.snapshot} of {cache} has the column {name}, for {samples}, in {summary.seconds:.1f} s.")
+    else:
+        say(f"Nothing to do: the column {name} of snapshot {summary.snapshot} of {cache} is up to date.")
+    _say_columns(summary)
+
+
+def _run_job(run: Callable[..., "Summary"], cache: str, options: dict[str, Any]) -> "Summary | None":
+    """Run a job, and return its summary. A launcher's processes work together, and all but the first get None."""
+    try:
+        from latentcache.executors.torchrun import find_launch, is_launched
+
+        if "executor" not in options and is_launched(cache, options["worker_timeout"]):
+            options["executor"] = "torchrun"
+        summary = run(**options)
+    except KeyboardInterrupt:
+        with suppress(OSError):  # the terminal may have gone
+            print("\nStopped. What was encoded is kept: run the same command to carry on.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    return None if options.get("executor") == "torchrun" and find_launch().rank != 0 else summary
+
+
+def _say_columns(summary: "Summary") -> None:
+    for name, count in summary.features_encoded.items():
+        if count:
+            say(f"Feature {name}: {counted(count, 'new sample')}.")
+    if summary.captions_encoded:
+        truncated = "" if summary.dry_run else f", {summary.captions_truncated:,} of them truncated"
+        say(f"Text embeddings: {counted(summary.captions_encoded, 'new caption')}{truncated}.")
+    if summary.fields_dropped:
+        say(f"Dropped the added fields of {counted(summary.fields_dropped, 'sample')} whose image has changed.")
+    for gap in summary.gaps:
+        say(str(gap))

@@ -1,12 +1,18 @@
-"""`latentcache info`."""
+"""`latentcache info`: a cache in plain values, and those as text."""
 
-from typing import Annotated, Any
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from latentcache.cli.options import CachePath, Json, SnapshotName
 from latentcache.cli.printing import say, say_buckets, say_json, say_table
+from latentcache.errors import DamageError, MissingError
 from latentcache.phrases import byte_size, counted, plain
+
+if TYPE_CHECKING:
+    from latentcache.cache import Cache, Column
 
 
 def info(
@@ -17,17 +23,78 @@ def info(
 ) -> None:
     """Describe a cache and list its snapshots."""
     from latentcache.cache import Cache
-    from latentcache.ops.describe import describe
 
     opened = Cache(cache, snapshot)
     if as_json:
         listed = {"skipped": [{"path": s.path, "reason": s.reason} for s in opened.skipped()]} if skipped else {}
-        say_json(describe(opened) | listed)
+        say_json(_describe(opened) | listed)
     elif skipped:
         for skip in opened.skipped():
             print(plain(skip.path), plain(skip.reason), sep="\t")
     else:
-        _say(describe(opened))
+        _say(_describe(opened))
+
+
+def _describe(cache: "Cache") -> dict[str, Any]:
+    """Return what --json prints."""
+    import numpy as np
+
+    from latentcache.cache.history import read_tags, usable_numbers
+
+    snapshot, shards = cache.snapshot, cache.shards
+    counts = np.bincount(shards["subset"], shards["count"], len(snapshot.subsets))
+    tags = read_tags(cache.storage)
+    return {
+        "location": cache.storage.root,
+        "snapshot": snapshot.number,
+        "format": snapshot.format,
+        "model": snapshot.model,
+        "samples": len(cache),
+        "shards": len(shards),
+        "bytes": cache.size,
+        "skipped_count": snapshot.skipped.rows,
+        "buckets": cache.buckets,
+        "subsets": [asdict(s) | {"samples": int(n)} for s, n in zip(snapshot.subsets, counts, strict=True)],
+        "recipe": snapshot.recipe,
+        "text_recipe": text.recipe if (text := snapshot.column("text")) else None,
+        "tensors": snapshot.tensors,
+        "columns": [_describe_column(cache, column) for column in cache.column_tables],
+        "fields": cache.fields.describe() if snapshot.fields else [],
+        "normalisation": snapshot.normalisation.to_json(),
+        "options": snapshot.options.without("bucket_lists").to_json(),
+        "encoded_with": snapshot.encoded_with,
+        "snapshots": [
+            {
+                "number": number,
+                "tags": [tag for tag in tags if tags[tag] == number],
+                **_describe_snapshot(cache, number),
+            }
+            for number in usable_numbers(cache.storage)
+        ],
+    }
+
+
+def _describe_column(cache: "Cache", column: "Column") -> dict[str, Any]:
+    from latentcache.cache.column import TEXT
+
+    lacking, lacks_empty = cache.lacking(column), column.kind == TEXT and column.empty is None
+    return {
+        **{name: getattr(column, name) for name in ("name", "kind", "of", "recipe", "options", "lines")},
+        "bytes": int(cache.column_tables[column]["size"].sum()),
+        "lacking": lacking,
+        "lacks_empty_caption": lacks_empty,
+    }
+
+
+def _describe_snapshot(cache: "Cache", number: int) -> dict[str, Any]:
+    from latentcache.cache import Cache
+
+    try:
+        other = cache if number == cache.snapshot.number else Cache(cache.storage, number)
+    except (DamageError, MissingError):
+        return {"created": None, "samples": None}
+    created = datetime.fromtimestamp(other.snapshot.created, UTC)
+    return {"created": created.isoformat(timespec="seconds"), "samples": len(other)}
 
 
 def _say(facts: dict[str, Any]) -> None:

@@ -1,8 +1,8 @@
 """Text for a terminal."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from latentcache.phrases import counted, plain, table
 from latentcache.skips import SkipGroup
@@ -10,6 +10,7 @@ from latentcache.skips import SkipGroup
 _BAR = 30  # characters for the fullest bucket
 _EXAMPLES = 3
 _REASONS = 12
+_NOTES = 10
 
 
 def say(text: str = "") -> None:
@@ -33,21 +34,24 @@ def say_buckets(buckets: dict[str, int]) -> None:
 
 def say_skips(groups: Sequence[SkipGroup]) -> None:
     for group in groups[:_REASONS]:
-        more = f" and {group.count - _EXAMPLES:,} more" if group.count > _EXAMPLES else ""
         say(f"  {group.count:,}: {group.reason}")
-        say(f"     {', '.join(group.examples[:_EXAMPLES])}{more}")
-    if len(groups) > _REASONS:
-        say(f"  and {counted(len(groups) - _REASONS, 'more reason')}")
+        say(f"     {first_few(group.examples, _EXAMPLES, group.count)}")
+    say_rest(len(groups), _REASONS, "reason")
 
 
-@contextmanager
-def byte_progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    from tqdm import tqdm
+def say_notes(counts: Mapping[str, int]) -> None:
+    """Print the first warnings about inputs, each with the number that it concerns."""
+    for warning, count in islice(counts.items(), _NOTES):
+        say(f"Note on {counted(count, 'input')}: {warning}")
 
-    with tqdm(desc=title, unit="B", unit_scale=True, delay=1, disable=None) as bar:
 
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
+def say_rest(count: int, shown: int, noun: str) -> None:
+    """End a list of which only the first `shown` lines were printed."""
+    if count > shown:
+        say(f"  and {counted(count - shown, f'more {noun}')}")
 
-        yield show
+
+def first_few(names: Sequence[str], shown: int, count: int | None = None) -> str:
+    """Return the first names, and how many more there are. Give `count` if `names` are only some of them."""
+    rest = (len(names) if count is None else count) - shown
+    return ", ".join(names[:shown]) + (f" and {rest:,} more" if rest > 0 else "")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from latentcache.cache import layout, tables
-from latentcache.cache.cache import Cache, superseded_bytes  # noqa: F401
+from latentcache.cache.cache import Cache
 from latentcache.cache.history import lost_number, read_tags, usable_numbers
 from latentcache.cache.reader import has_size, is_whole
 from latentcache.cache.writing import refuse_newer_format

@@ -9,6 +9,7 @@ import numpy as np
 
 from latentcache.buckets import Buckets
 from latentcache.cache import Skip, Snapshot, tables
+from latentcache.cache.cache import superseded_bytes
 from latentcache.cache.snapshot import KINDS
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.tables import count_by_bucket
@@ -16,7 +17,6 @@ from latentcache.cache.writing import Change, Commit, claim
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.tasks import Job
-from latentcache.ops.gc import superseded_bytes
 from latentcache.phrases import counted
 from latentcache.pipeline import guards, whole_dataset
 from latentcache.pipeline.catalogue import Catalogue

@@ -6,13 +6,11 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 
 from latentcache import limits
-from latentcache.api import cache_vae
 from latentcache.buckets.geometry import tally_buckets
 from latentcache.buckets.stats import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout
@@ -24,8 +22,6 @@ from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.grouping import split_by
 from latentcache.hashing import digest_blocks
 from latentcache.models import get_family
-from latentcache.models.devices import choose_device
-from latentcache.models.vae.decoding import decode_clips
 from latentcache.options import MODULE, Options
 from latentcache.phrases import plain
 from latentcache.progress import progress_bar
@@ -37,6 +33,9 @@ from latentcache.skips import group_skips
 from latentcache.sources import Item, Source, SourceOptions, open_sources
 from latentcache.storage import Location, is_remote, needs_plug_in, open_storage
 from latentcache.storage.inputs import File, blocks
+
+if TYPE_CHECKING:  # a source's report does without it
+    from torch import Tensor
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +93,10 @@ class CachedDataset(Dataset):
 
     def decode(self, rows: list[int], vae: Location | None, device: str | None) -> dict[int, Reel]:
         """Return the pictures of these rows' latents, in the same order."""
+        from latentcache.api import cache_vae
+        from latentcache.models.devices import choose_device
+        from latentcache.models.vae.decoding import decode_clips
+
         if not rows:
             return {}
         module = cache_vae(self.cache, vae, choose_device(device))
@@ -175,7 +178,9 @@ def _bucket_sizes(cache: Cache) -> np.ndarray:
     return np.column_stack([cache.shards["width"], cache.shards["height"]])
 
 
-def _batch_of_one(latent: np.ndarray) -> torch.Tensor:
+def _batch_of_one(latent: np.ndarray) -> "Tensor":
+    import torch
+
     return torch.tensor(latent)[None].float()
 
 

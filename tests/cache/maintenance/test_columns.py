@@ -11,11 +11,10 @@ import pytest
 import torch
 
 import latentcache as lc
+from latentcache.cache.cache import superseded_bytes
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.tensors import take_slot
 from latentcache.cache.writing import Commit
-from latentcache.ops.describe import describe
-from latentcache.ops.gc import superseded_bytes
 from tests import synthetic
 from tests.caches import faults, files, flip_bit, gc, mend
 from tests.support import run
@@ -82,7 +81,8 @@ def test_a_lost_column_shard_costs_no_latent_and_holds_gc_back(cache, name):
     assert any(loss.what.endswith(" column text") for loss in repaired.losses) == (name == "text")
     assert [loss.what for loss in repaired.losses] == [f"3 values of the column {name}"]
     assert lc.open(cache).shards_of() == before.shards_of()
-    assert {column["name"]: column["lacking"] for column in describe(lc.open(cache))["columns"]}[name] == 3
+    columns = json.loads(run("info", cache, "--json").stdout)["columns"]
+    assert {column["name"]: column["lacking"] for column in columns}[name] == 3
     with pytest.raises(lc.LatentCacheError, match=f"lacks 3 values of the column {name}, which a repair took out"):
         gc(cache)
     lc.drop(cache, name)

@@ -1,13 +1,14 @@
-"""`latentcache verify`, `gc`, `drop` and `copy`."""
+"""`latentcache verify`, `gc` and `drop`: the commands that check a cache and free its space."""
 
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from latentcache.cli.options import CachePath, Force, Json, SnapshotName, allow_flag
-from latentcache.cli.printing import byte_progress, say, say_json
+from latentcache.cli.options import CachePath, Force, Json, allow_flag
+from latentcache.cli.printing import say, say_json
 from latentcache.phrases import byte_size, counted
+from latentcache.progress import byte_progress
 
 if TYPE_CHECKING:
     from latentcache.ops.repair import Repair
@@ -22,14 +23,14 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every byte of a cache, and name what is damaged."""
-    from latentcache.ops.repair import repair as set_aside
+    from latentcache.ops.repair import repair as mend
     from latentcache.ops.verify import verify as check
     from latentcache.storage import open_storage
 
     storage = open_storage(cache)
     with byte_progress("Checking") as show:
         verdict = check(storage, show)
-    repaired = set_aside(storage, verdict) if repair and (verdict.faults or verdict.restored) else None
+    repaired = mend(storage, verdict) if repair and (verdict.faults or verdict.restored) else None
     if as_json:
         counts = {"snapshots": verdict.snapshots, "shards": verdict.shards, "bytes": verdict.size}
         faults = [asdict(fault) for fault in verdict.faults]
@@ -86,45 +87,18 @@ def drop(
     say(f"Snapshot {dropped.snapshot} is without {', '.join(gone)}. `latentcache gc` frees the space.")
 
 
-def copy(
-    cache: CachePath,
-    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new folder or URL, or an earlier copy.")],
-    snapshot: SnapshotName = None,
-    keep_paths: Annotated[
-        bool, typer.Option("--keep-paths", help="Keep this machine's paths, as for a backup.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
-    """Copy a snapshot to a store of your own. It keeps all its metadata, and only missing files are sent."""
-    from latentcache.cache import Cache
-    from latentcache.ops.copy import copy as send
-    from latentcache.storage import open_storage
-
-    with byte_progress("Copying") as show:
-        copied = send(Cache(cache, snapshot), open_storage(destination), show, keep_paths)
-    if as_json:
-        say_json(asdict(copied))
-    else:
-        sent = f"{counted(copied.shards_sent, 'shard')} sent ({byte_size(copied.bytes_sent)})"
-        say(f"Snapshot {copied.snapshot} is in {destination}: {sent}, {copied.shards_present:,} already there.")
-        if copied.newest != copied.snapshot:
-            say(f"Its newest snapshot is {copied.newest}, so readers must ask for snapshot {copied.snapshot}.")
-
-
 def _say_verdict(verdict: "Verdict", repaired: "Repair | None") -> None:
     for fault in verdict.faults:
         path = f" ({fault.path})" if fault.path else ""
         sample = f": {fault.key}{path}" if fault.key else ""
         say(f"{fault.file}: {fault.cause}{sample}")
     checked = f"{counted(verdict.snapshots, 'snapshot')} and {counted(verdict.shards, 'shard')}"
-    found = counted(len(verdict.faults), "fault") if verdict.faults else "all sound"
+    found = counted(len(verdict.faults), "fault") if verdict.faults else "all valid"
     say(f"Checked {checked} ({byte_size(verdict.size)}): {found}.")
     for name in verdict.incomplete:
-        say(f"Snapshot {name} is incomplete: it needs a file that an earlier repair set aside.")
+        say(f"Snapshot {name} is incomplete: it needs a file that an earlier repair quarantined.")
     if verdict.restored and not repaired:
-        say(
-            f"Sound again: {counted(len(verdict.restored), 'shard')} that had been set aside. --repair takes them back."
-        )
+        say(f"Valid again: {counted(len(verdict.restored), 'quarantined shard')}. --repair takes them back.")
     if repaired:
         _say_repair(repaired)
     elif verdict.faults:
@@ -133,7 +107,7 @@ def _say_verdict(verdict: "Verdict", repaired: "Repair | None") -> None:
 
 def _say_repair(repaired: "Repair") -> None:
     if repaired.snapshot is None:
-        say("No sound snapshot is left, but the shards are. Encode again with the first run's options.")
+        say("No valid snapshot is left, but the shards are. Encode again with the first run's options.")
     elif repaired.fell_back:
         say(f"Readers now get snapshot {repaired.snapshot}, which is out of date. Encode again to catch up.")
         say("Repeat any add-table, add-text or drop since. Until gc, fields/added has the added values.")

@@ -1,16 +1,46 @@
-"""`latentcache merge` and `publish`."""
+"""`latentcache copy`, `merge`, `publish` and `export`: the commands that write a cache's samples elsewhere."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from latentcache.cli.options import CachePath, Force, Json, SnapshotName, allow_flag
-from latentcache.cli.printing import say, say_json, say_table
-from latentcache.errors import UsageError
-from latentcache.phrases import byte_size, counted, plain
+from latentcache.cli.printing import first_few, say, say_json, say_rest, say_skips, say_table
+from latentcache.errors import LatentCacheError, UsageError
+from latentcache.phrases import byte_size, counted, plain, shell_words
+from latentcache.progress import byte_progress
+from latentcache.skips import group_skips
+
+if TYPE_CHECKING:
+    from latentcache.cache import Cache
 
 _LISTED = 20
+
+
+def copy(
+    cache: CachePath,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new folder or URL, or an earlier copy.")],
+    snapshot: SnapshotName = None,
+    keep_paths: Annotated[
+        bool, typer.Option("--keep-paths", help="Keep this machine's paths, as for a backup.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Copy a snapshot to a store of your own. It keeps all its metadata, and only missing files are sent."""
+    from latentcache.cache import Cache
+    from latentcache.ops.copy import copy as send
+    from latentcache.storage import open_storage
+
+    with byte_progress("Copying") as show:
+        copied = send(Cache(cache, snapshot), open_storage(destination), show, keep_paths)
+    if as_json:
+        say_json(asdict(copied))
+    else:
+        sent = f"{counted(copied.shards_sent, 'shard')} sent ({byte_size(copied.bytes_sent)})"
+        say(f"Snapshot {copied.snapshot} is in {destination}: {sent}, {copied.shards_present:,} already there.")
+        if copied.newest != copied.snapshot:
+            say(f"Its newest snapshot is {copied.newest}, so readers must ask for snapshot {copied.snapshot}.")
 
 
 def merge(
@@ -43,8 +73,7 @@ def merge(
     state = "has" if merged.published else "already has"
     say(f"Snapshot {merged.snapshot} of {destination} {state} {counted(merged.samples, 'sample')}{left_out}.")
     say_table([(plain(name), f"{count:,}") for name, count in merged.subsets.items()][:_LISTED], "<>", indent="  ")
-    if len(merged.subsets) > _LISTED:
-        say(f"  and {counted(len(merged.subsets) - _LISTED, 'more subset')}")
+    say_rest(len(merged.subsets), _LISTED, "subset")
     written = f"{merged.shards_copied:,} copied whole, {merged.shards_packed:,} packed"
     say(f"Shards: {written} ({byte_size(merged.bytes_written)}), {merged.shards_present:,} already there.")
     if merged.held_out:
@@ -82,11 +111,11 @@ def publish(
     state = "now has" if done.changed else "already has"
     say(f"{folder} {state} {counted(done.samples, 'sample')}, with their file names, captions and sizes.")
     if done.fields:
-        say(f"Fields: {_some(done.fields)}.")
+        say(f"Fields: {first_few(done.fields, _LISTED)}.")
     if done.fields_left_out:
-        say(f"Left out, unless --fields names them: {_some(done.fields_left_out)}.")
+        say(f"Left out, unless --fields names them: {first_few(done.fields_left_out, _LISTED)}.")
     if done.columns_left_out:
-        say(f"So are their embeddings: {_some(done.columns_left_out)}.")
+        say(f"So are their embeddings: {first_few(done.columns_left_out, _LISTED)}.")
     if done.files_removed:
         say(f"Removed {counted(done.files_removed, 'earlier file')}. Delete them from any upload too.")
     if done.card != "README.md":
@@ -95,5 +124,48 @@ def publish(
         say(f"README.md is your own, so it stays. {configs}")
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else "")
+def export(
+    cache: CachePath,
+    folder: Annotated[
+        str, typer.Argument(metavar="FOLDER", help="For kohya, the images' folder or one to copy over it.")
+    ],
+    format: Annotated[
+        str, typer.Option(metavar="kohya|musubi", help="For kohya's sd-scripts, or for musubi-tuner.")
+    ] = "kohya",
+    resolution: Annotated[
+        int | None, typer.Option(metavar="N", help="Export only this one of the cache's resolutions.")
+    ] = None,
+    snapshot: SnapshotName = None,
+) -> None:
+    """Write a cache's latents as the files of another trainer."""
+    writers = {"kohya": _kohya, "musubi": _musubi}
+    if format not in writers:
+        raise UsageError(f"There is no export format {format!r}. Use --format kohya or musubi.")
+
+    from latentcache.cache import Cache
+
+    writers[format](Cache(cache, snapshot), folder, resolution)
+
+
+def _musubi(cache: "Cache", folder: str, resolution: int | None) -> None:
+    from latentcache.export.musubi import export_musubi
+
+    result = export_musubi(cache, folder, resolution)
+    say(f"Wrote {counted(result.samples, 'sample')} under {folder}. Skip musubi-tuner's caching steps, and train with:")
+    say(f"  --dataset_config {shell_words(str(result.dataset_file))}")
+    if result.held_out:
+        say(f"Left out {counted(result.held_out, 'sample')} held out for validation.")
+
+
+def _kohya(cache: "Cache", folder: str, resolution: int | None) -> None:
+    from latentcache.export import export_kohya
+
+    result = export_kohya(cache, folder, resolution)
+    say(f"Wrote {counted(result.files, 'file')} under {folder}. sd-scripts finds them beside the images, with:")
+    for flags in result.flags:
+        say(f"  {flags}")
+    if result.skipped:
+        say(f"Left out {counted(len(result.skipped), 'image')}:")
+        say_skips(group_skips(result.skipped))
+    if not result.files:
+        raise LatentCacheError(f"No sample of {cache.storage.root} could be exported, for the reasons above.")
