@@ -9,6 +9,9 @@ os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, on any system
 
+# These files have few tests and take long. They go first, so that no core idles while the last of them ends.
+LONG = ["triton", "distributed", "executors", "bench", "launchers", "table_story", "training", "wan", "crashes", "demo"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache_home(tmp_path_factory):
@@ -17,6 +20,14 @@ def own_cache_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or os.path.join(home, "huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut would show a sync, which takes a third of a small encode. Other processes still make theirs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
         yield
 
 
@@ -49,6 +60,8 @@ def through_vae(monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
+    order = {f"test_{name}.py": position for position, name in enumerate(LONG)}
+    items.sort(key=lambda item: order.get(item.path.name, len(order)))
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"))

@@ -22,11 +22,15 @@ from latentcache.models.vae_encoder import autotuning, triton_operators
 from latentcache.models.vae_encoder.kernels import attention as attention_kernels
 from latentcache.models.vae_encoder.kernels import convolutions, norms, tiles
 from latentcache.models.vae_encoder.triton_operators import TritonOperators
+from tests.models.vae_encoder import interpreter
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 LIMITS = {torch.float32: 1e-5, torch.float16: 2e-3}
+
+if INTERPRETED:
+    interpreter.speed_up()
 
 
 def operators(chooser=None):

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 import latentcache as lc
 from latentcache.models import get_family
 from tests.models.vae_encoder.oracle import error, stock_latents
-from tests.support import ROOT, run, shared
+from tests.support import ROOT, shared
 from tests.tiny import seeded
 
 pytest.importorskip("triton", "3.7")  # earlier interpreters fail on a loop whose bound is an argument
@@ -47,8 +47,9 @@ def test_a_photograph_from_file_to_batch_in_the_interpreter(tmp_path):
     (tmp_path / "photos").mkdir()
     shutil.copy(photo, tmp_path / "photos")
     options = ["--vae", tmp_path / "vae", "--buckets", "96x64", "--device", "cpu", "--precision", "float16", "--json"]
-    result = run("encode", tmp_path / "photos", tmp_path / "cache", "--model", "sdxl", *options, env=INTERPRETER)
-    summary = json.loads(result.stdout)
+    command = [sys.executable, "-m", "tests.models.vae_encoder.interpreter", "encode", "--model", "sdxl", *options]
+    command += [tmp_path / "photos", tmp_path / "cache"]
+    summary = json.loads(subprocess.check_output(command, cwd=ROOT, env=INTERPRETER))
     assert summary["encoder"] == {"device": "cpu", "precision": "float16", "path": "triton"}
     winners = {race["winner"] for race in summary["races"].values()}
     assert winners == {"runs", "runs capped", "runs flushed", "patches", "patches flushed", "tiles flushed"}
