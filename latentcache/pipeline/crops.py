@@ -62,6 +62,11 @@ class Request(NamedTuple):
     def is_video(self) -> bool:
         return self.specs[0].fps > 0
 
+    @property
+    def video_roles(self) -> tuple[str, ...]:
+        """The item's files that are videos. A video's mask is one picture, for every frame."""
+        return ("content", "pair") if self.is_video else ()
+
 
 ReadItem = tuple[Request, Item, float]  # and the seconds that reading it took
 
@@ -93,6 +98,7 @@ class _File:
 
     request: Request
     role: str
+    is_video: bool
     data: File  # a still's bytes; a video stays where it is
     clips: list[_Clip]
     masks: list[tuple[PendingSample, Slot]]
@@ -109,7 +115,9 @@ class _File:
 
     def largest_size(self) -> Size:
         """Return the largest size that it is resized to."""
-        sizes = [clip.resized for clip in self.clips] + [Size(*sample.spec.resized) for sample, _ in self.masks]
+        sizes = [clip.resized for clip in self.clips]
+        for sample, _ in self.masks:
+            sizes.append(Size(*sample.spec.resized))
         return max(sizes, key=sum)
 
     def failure(self, error: BadInputError) -> Failure:
@@ -175,7 +183,7 @@ class Cropper:
             for spec in request.specs:
                 group.samples.append(self._start_sample(request, spec, files))
             for file in files.values():
-                if _is_video(request, file.role):
+                if file.is_video:
                     group.videos[request.item].append(file)
                 else:
                     size += len(cast(bytes, file.data))
@@ -188,22 +196,19 @@ class Cropper:
         if item.problem:
             raise BadInputError(item.problem)
         # All are taken before any is judged, since the next item's follow.
-        given: list[File | BadInputError | None] = [
-            file if file is None or _is_video(request, role) else next(data) for role, file in _files_of(item)
-        ]
+        videos = request.video_roles
+        given = [file if file is None or role in videos else next(data) for role, file in _files_of(item)]
         files = {}
         for role, file, expected in zip(ROLES, given, request.hashes, strict=True):
             if isinstance(file, BadInputError):
                 raise file
-            if self._hash(file) != expected:
+            if (_NO_ID if file is None else self._hash(file)) != expected:
                 raise BadInputError(CHANGED)
             if file is not None:
-                files[role] = _File(request, role, file, [], [])
+                files[role] = _File(request, role, role in videos, file, [], [])
         return files
 
-    def _hash(self, file: File | None) -> bytes:
-        if file is None:
-            return _NO_ID
+    def _hash(self, file: File) -> bytes:
         return digest(file) if isinstance(file, bytes) else digest_blocks(self._blocks(file))
 
     def _blocks(self, file: File) -> Iterator[bytes]:
@@ -308,15 +313,11 @@ def _files_of(item: Item) -> Iterator[tuple[str, File | None]]:
     return zip(ROLES, (item.image, item.mask, item.pair), strict=True)
 
 
-def _is_video(request: Request, role: str) -> bool:
-    """Tell whether one of an item's files is a video. A video's mask is one picture, for every frame."""
-    return request.is_video and role != "mask"
-
-
 def _stills_of(request: Request, item: Item) -> list[File]:
     if item.problem:
         return []
-    return [file for role, file in _files_of(item) if file is not None and not _is_video(request, role)]
+    videos = request.video_roles
+    return [file for role, file in _files_of(item) if file is not None and role not in videos]
 
 
 def _with_ids(tensor_ids: bytes) -> list[int]:
