@@ -41,7 +41,10 @@ class FieldSources:
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """What a command wants the next snapshot to list. Its shards are written already."""
+    """What a command wants the next snapshot to list. Its shards are written already.
+
+    It is all data, and the commit has the base that it was made from. So the commit alone can tell what it alters.
+    """
 
     header: Snapshot
     shards: np.ndarray
@@ -182,7 +185,7 @@ class Commit:
             and redacted(stored) == stored  # an earlier release may have stored a password
             and self._keeps_fields(change)
             and same_columns(change.column_tables, base.column_tables)
-            and (change.skips == old.skipped or change.skips == list(base.skipped()))
+            and _has_skips(base, change.skips)
         )
 
     def _keeps_fields(self, change: Change) -> bool:
@@ -204,6 +207,12 @@ def same_columns(new: Mapping[Column, np.ndarray], old: Mapping[Column, np.ndarr
         return {(each.name, each.of): (replace(each, encoders={}), table.tobytes()) for each, table in columns.items()}
 
     return by_name(new) == by_name(old)
+
+
+def _has_skips(cache: Cache, skips: list[Skip] | TableFile) -> bool:
+    with suppress(DamageError):  # the next snapshot replaces a damaged list
+        return skips == cache.snapshot.skipped or skips == list(cache.skipped())
+    return False
 
 
 def _options_of(change: Change, number: int) -> StoredOptions:

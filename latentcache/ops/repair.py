@@ -16,7 +16,7 @@ from latentcache.cache.writing import Commit, mark_latest
 from latentcache.errors import DamageError, MissingError
 from latentcache.ops.losses import Loss, column_losses, field_losses
 from latentcache.ops.verify import Verdict
-from latentcache.pipeline.cache_rows import CacheRows, RowWriter, own_columns, plan_rows, valid_rows
+from latentcache.pipeline.cache_rows import CacheRows, RowWriter, valid_rows
 from latentcache.storage import Storage
 
 _NOTHING_LOST = b"Nothing was lost.\n"  # `gc` goes by whether a note is empty
@@ -82,23 +82,22 @@ def _save_unlisted(commit: Commit, shards: list[Shard]) -> None:
         for shard in shards:
             with suppress(DamageError, MissingError):  # without its header, nothing says what recipe it had
                 _, recipe = read_header(commit.storage, shard.folder, shard.name)
-                writer.write_valid(commit.storage, shard, recipe, valid_rows(commit.storage, shard))
+                writer.write_valid(shard, recipe, valid_rows(commit.storage, shard))
 
 
 def _republish(commit: Commit, damaged: set[str], verdict: Verdict) -> Cache:
     """Publish the valid rows. A damaged latent takes its sample out; any other damage costs only the value it hit."""
     cache, storage = commit.cache, commit.storage
     valid = {shard.tar: valid_rows(storage, shard) for shard in cache.listed() if shard.tar in damaged}
-    rows = CacheRows(cache, valid=valid)
     with RowWriter(commit) as writer:
-        change = writer.write(plan_rows(commit, [rows], cache.snapshot), cache.snapshot, own_columns(rows))
+        change = writer.keep(CacheRows(cache, valid=valid))
 
     skips = [] if cache.snapshot.number in verdict.damaged_skip_lists else list(cache.skipped())
     paths = {fault.key: fault.path for fault in verdict.faults if fault.path}
     for shard in cache.shards_of():
         if shard.tar in valid:
             skips += [Skip(name, tables.LOST) for name in _name_lost(storage, shard, valid[shard.tar], paths)]
-    carry = replace(change.carry, damaged=damaged) if change.carry and cache.snapshot.fields else None
+    carry = change.carry and replace(change.carry, damaged=damaged)
     return Cache(storage, commit.publish(replace(change, skips=skips, carry=carry), always=True).snapshot)
 
 

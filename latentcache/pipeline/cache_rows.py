@@ -32,10 +32,11 @@ from latentcache.pipeline.plan import Target
 from latentcache.pipeline.rewrite import (
     NO_ROW,
     CheckTask,
-    CopiedLatents,
+    CopiedRows,
     CopiedValues,
     CopyTask,
     JsonEdit,
+    RecipeChange,
     RewriteTask,
     RowRun,
     ShardResult,
@@ -105,10 +106,6 @@ class WantedColumn:
     header: Column  # its `empty` is still that of `first`
     first: CacheRows
     held: dict[CacheRows, Column]  # by the inputs that have it
-
-
-def own_columns(rows: CacheRows) -> list[WantedColumn]:
-    return [WantedColumn(column, rows, {rows: column}) for column in rows.snapshot.columns]
 
 
 # Which rows go into each shard
@@ -255,43 +252,35 @@ def _even_runs(parts: list[ShardPart], count: int) -> Iterator[list[ShardPart]]:
                 run, room = [], next(lengths, 0)
 
 
-# Their tasks
+# Writing them
 
 
-class WantedShard(NamedTuple):
-    """A shard that a task would write, unless the cache has it."""
-
-    task: CopyTask | RewriteTask
-    size: int  # about
-
-    @property
-    def content(self) -> str:
-        return _content(str(self.task.target.name))
-
-
-class RowWriter(Wanted):
-    """Takes a commit's rows from caches through the loop, one column after another.
-
-    `outcomes` has "copied", "packed" or "present" for each shard that was not the cache's own.
-    """
+class RowWriter:
+    """Takes a commit's rows from caches through the loop, one column after another."""
 
     def __init__(self, commit: Commit, progress: bool = False) -> None:
-        self._storage = commit.storage
-        self._job = Job((), Options(), commit.storage, commit.generation, RunOptions(progress=progress))
-        self._executors = Executors(ExecutorOptions(devices=("cpu",))).serving(self._job)
-        listed = [] if commit.base is None else commit.base.listed()
-        self._valid = {_content(shard.name): shard for shard in listed}  # and those that this run writes or checks
-        self._checked: set[str] = set()
-        self._unfinished: dict[str, WantedShard] = {}
-        self._sizes: dict[str, int] = {}
-        self._written: dict[str, str] = {}  # how, by content
-        self.outcomes: dict[Shard, str] = {}
+        self._commit, self._storage = commit, commit.storage
+        job = Job((), Options(), commit.storage, commit.generation, RunOptions(progress=progress))
+        self._executors = Executors(ExecutorOptions(devices=("cpu",))).serving(job)
+        self._named = _NamedShards(job, self._executors, [] if commit.base is None else commit.base.listed())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self._executors.__exit__(*error)
+
+    @property
+    def outcomes(self) -> dict[Shard, str]:
+        """For each shard that was not the cache's own: "copied", "packed" or "present"."""
+        return self._named.outcomes
+
+    def keep(self, rows: CacheRows) -> Change:
+        """Return the change that leaves the cache with only these of its own rows."""
+        header = rows.snapshot
+        columns = [WantedColumn(column, rows, {rows: column}) for column in header.columns]
+        change = self.write(plan_rows(self._commit, [rows], header), header, columns)
+        return replace(change, skips=header.skipped, carry=change.carry if header.fields else None)
 
     def write(
         self,
@@ -309,43 +298,44 @@ class RowWriter(Wanted):
         with ExitStack() as explanations:
             for each in plan.inputs:
                 explanations.enter_context(explaining_removal(each.cache.storage, each.snapshot.number))
-            latents = self._complete([self._latents(planned, header) for planned in plan.shards])
+            latents = self._named.complete([self._latents(planned, header) for planned in plan.shards])
             column_tables = dict(self._write_column(column, plan, latents) for column in columns)
         subsets = subsets or [int(planned.first["subset"]) for planned in plan.shards]
         buckets = [planned.bucket for planned in plan.shards]
         shards = np.array(list(map(tables.shard_row, latents, subsets, buckets)), tables.SHARDS)
         return Change(header, shards, [], column_tables, self._field_sources(plan, latents, without))
 
-    def write_valid(self, storage: Storage, shard: Shard, recipe: bytes, rows: np.ndarray) -> Shard | None:
-        """Write these rows of a damaged shard as they are, and return the new shard, if there are any."""
+    def write_valid(self, shard: Shard, recipe: bytes, rows: np.ndarray) -> Shard | None:
+        """Write these rows of one of the cache's damaged shards, and return the new shard, if there are any."""
         if not len(rows):
             return None
         runs = [RowRun(shard, rows)]
-        copied = CopiedLatents(storage, runs, recipe, recipe, means_only=False, frames=1, edit=None)
-        return self._complete([self._rewritten(storage, shard.folder, recipe, runs, copied)])[0]
+        wanted = self._rewritten(shard.folder, recipe, CopiedRows(self._storage, runs), _describe(runs))
+        return self._named.complete([wanted])[0]
 
-    def _latents(self, planned: PlannedShard, header: Snapshot) -> Shard | WantedShard:
-        each, storage = planned.input, planned.input.cache.storage
-        old_recipe, recipe = each.snapshot.recipe_id, header.recipe_id
-        first = each.cache.shard(planned.parts[0].position)
-        if planned.is_whole and first.tar not in each.valid and old_recipe == recipe and not each.edit:
-            return self._whole(storage, first, recipe)
-        runs = [RowRun(each.cache.shard(part.position), part.rows, part.keys) for part in planned.parts]
-        *_, frames = planned.bucket
-        rows = CopiedLatents(storage, runs, old_recipe, recipe, not header.recipe.get("logvar"), frames, each.edit)
-        return self._rewritten(storage, first.folder, recipe, runs, rows, after=each.edit.id if each.edit else b"")
+    def _latents(self, planned: PlannedShard, header: Snapshot) -> "Shard | _NamedShard":
+        each, cache, recipe = planned.input, planned.input.cache, header.recipe_id
+        first, change = cache.shard(planned.parts[0].position), None
+        if each.snapshot.recipe_id != recipe:
+            *_, frames = planned.bucket
+            change = RecipeChange(each.snapshot.recipe_id, recipe, not header.recipe.get("logvar"), frames)
+        if planned.is_whole and first.tar not in each.valid and not (change or each.edit):
+            return self._whole(cache.storage, first, recipe)
+        runs = [RowRun(cache.shard(part.position), part.rows, part.keys) for part in planned.parts]
+        description = _describe(runs) + (each.edit.id if each.edit else b"")
+        return self._rewritten(first.folder, recipe, CopiedRows(cache.storage, runs, change, each.edit), description)
 
     def _write_column(self, column: WantedColumn, plan: RowPlan, latents: list[Shard]) -> tuple[Column, np.ndarray]:
         """Write a column's shards, and return its header and its table."""
         wanted = [self._values(column, *pair) for pair in zip(plan.shards, latents, strict=True)]
-        written = iter(self._complete(list(filter(None, wanted))))
+        written = iter(self._named.complete(list(filter(None, wanted))))
         rows = []
         for planned, has_values in zip(plan.shards, wanted, strict=True):
             shard = next(written) if has_values else None
             rows.append(tables.column_shard_row(shard, planned.count, self._lacking(column, planned, shard)))
         return replace(column.header, empty=self._write_empty(column)), np.array(rows, tables.COLUMN_SHARDS)
 
-    def _values(self, wanted: WantedColumn, planned: PlannedShard, latents: Shard) -> Shard | WantedShard | None:
+    def _values(self, wanted: WantedColumn, planned: PlannedShard, latents: Shard) -> "Shard | _NamedShard | None":
         each, cache, column = planned.input, planned.input.cache, wanted.held.get(planned.input)
         if column is None:
             return None
@@ -359,7 +349,7 @@ class RowWriter(Wanted):
         slots, text_recipe = max(shard.tensor_count for shard in shards), None if column.recipe_id == recipe else recipe
         rows = CopiedValues(cache.storage, runs, self._storage, latents, slots, text_recipe)
         keys = b"".join(cache.shard(part.position).hash for part in planned.parts)  # of the rows without a shard
-        return self._rewritten(cache.storage, column.folder, recipe, runs, rows, before=keys)
+        return self._rewritten(column.folder, recipe, rows, keys + _describe(runs))
 
     def _write_empty(self, column: WantedColumn) -> Shard | None:
         """Write a text column's embedding of the empty caption."""
@@ -367,8 +357,8 @@ class RowWriter(Wanted):
         if empty is None:
             return None
         if empty.tar in column.first.valid:
-            return self.write_valid(storage, empty, recipe, column.first.valid[empty.tar])
-        return self._complete([self._whole(storage, empty, recipe)])[0]
+            return self.write_valid(empty, recipe, column.first.valid[empty.tar])
+        return self._named.complete([self._whole(storage, empty, recipe)])[0]
 
     def _lacking(self, wanted: WantedColumn, planned: PlannedShard, written: Shard | None) -> int:
         """Count the samples of a shard that are owed a value. One with nothing to embed is not."""
@@ -398,43 +388,80 @@ class RowWriter(Wanted):
 
         return FieldSources(rows, [each.cache.fields for each in plan.inputs], without=without)
 
-    def _whole(self, source: Storage, shard: Shard, recipe: bytes) -> Shard | WantedShard:
+    def _whole(self, source: Storage, shard: Shard, recipe: bytes) -> "Shard | _NamedShard":
         if source.root == self._storage.root:
             return shard
         target = Target(shard.folder, recipe, name=self._name(shard.hash + bytes([shard.version])))
-        return WantedShard(CopyTask(target, source, shard), shard.size)
+        return _NamedShard(CopyTask(target, source, shard), shard.size)
 
     def _rewritten(
-        self,
-        source: Storage,
-        folder: str,
-        recipe: bytes,
-        runs: list[RowRun],
-        rows: CopiedLatents | CopiedValues,
-        before: bytes = b"",
-        after: bytes = b"",
-    ) -> WantedShard:
-        """`before` and `after` stand for what else decides the shard."""
-        description = recipe + before + b"".join(map(_describe, runs)) + after
-        if source.root == self._storage.root:  # or it could be named like the damaged shard that it replaces
-            description += "".join(run.shard.name for run in runs if run.shard).encode()
-        size = sum(run.shard.size * len(run.rows) // run.shard.count for run in runs if run.shard)
-        return WantedShard(RewriteTask(Target(folder, recipe, name=self._name(description)), rows), size)
+        self, folder: str, recipe: bytes, rows: CopiedRows | CopiedValues, description: bytes
+    ) -> "_NamedShard":
+        """Return the shard of these rows. `description` stands for all that decides it, besides its recipe."""
+        sources = [(run.shard, len(run.rows)) for run in rows.runs if run.shard]
+        if rows.storage.root == self._storage.root:  # or it could be named like the damaged shard that it replaces
+            description += "".join(shard.name for shard, _ in sources).encode()
+        target = Target(folder, recipe, name=self._name(recipe + description))
+        size = sum(shard.size * count // shard.count for shard, count in sources)
+        return _NamedShard(RewriteTask(target, rows), size)
 
     def _name(self, description: bytes) -> str:
-        return f"{self._job.generation:0{_GENERATION_DIGITS}x}{digest(description).hex()}"[:_NAME_DIGITS]
+        return f"{self._commit.generation:0{_GENERATION_DIGITS}x}{digest(description).hex()}"[:_NAME_DIGITS]
 
-    # The loop's steps
 
-    def _complete(self, wanted: Sequence[Shard | WantedShard]) -> list[Shard]:
+def _describe(runs: Sequence[RowRun]) -> bytes:
+    """Hash each run's shard, rows and new keys."""
+    hashes = []
+    for shard, rows, keys in runs:
+        positions = digest(np.asarray(rows).astype("<u4").tobytes())
+        hashes.append(digest_blocks([shard.hash if shard else b"", positions, b"" if keys is None else keys.tobytes()]))
+    return b"".join(hashes)
+
+
+def _lost_values(each: CacheRows, shard: Shard | None, part: ShardPart) -> int:
+    """Count the damaged rows of a column shard, but for those that are known to have had no value."""
+    if shard is None or shard.tar not in each.valid:
+        return 0
+    rows, valid = salvage_rows(each.cache.storage, shard)
+    had_none = np.flatnonzero(valid & (rows["tensor_ids"] == NO_ID).all(axis=1))
+    return len(np.setdiff1d(part.rows, np.union1d(each.valid[shard.tar], had_none)))
+
+
+# The loop's steps
+
+
+class _NamedShard(NamedTuple):
+    """A shard that a task would write, unless the cache has it."""
+
+    task: CopyTask | RewriteTask
+    size: int  # about
+
+    @property
+    def content(self) -> str:
+        return _content(str(self.task.target.name))
+
+
+class _NamedShards(Wanted):
+    """Plans shards by their names. Each is listed already, or was left by an interrupted run, or is to be written."""
+
+    def __init__(self, job: Job, executors: Executors, listed: Sequence[Shard]) -> None:
+        self._job, self._executors, self._storage = job, executors, job.storage
+        self._sizes: dict[str, int] = {}  # of the cache's files
+        # These go by content:
+        self._valid = {_content(shard.name): shard for shard in listed}  # and those that this run writes or checks
+        self._unfinished: dict[str, _NamedShard] = {}
+        self._checked: set[str] = set()
+        self._written: dict[str, str] = {}  # how
+        self.outcomes: dict[Shard, str] = {}
+
+    def complete(self, wanted: Sequence[Shard | _NamedShard]) -> list[Shard]:
         """Return these shards as they are stored, once they all are."""
-        self._unfinished = {each.content: each for each in wanted if isinstance(each, WantedShard)}
-        contents = list(self._unfinished)
-        if contents:
+        self._unfinished = {each.content: each for each in wanted if isinstance(each, _NamedShard)}
+        if contents := list(self._unfinished):
             self.replan()
             complete(self, self._job, self._executors)
         self.outcomes |= {self._valid[content]: self._written.get(content, "present") for content in contents}
-        return [self._valid[each.content] if isinstance(each, WantedShard) else each for each in wanted]
+        return [self._valid[each.content] if isinstance(each, _NamedShard) else each for each in wanted]
 
     def replan(self) -> object:
         folders = {each.task.target.folder.partition("/")[0] for each in self._unfinished.values()}
@@ -466,17 +493,3 @@ class RowWriter(Wanted):
 def _content(name: str) -> str:
     """Return the part of a shard's name that is the same in every generation."""
     return name[_GENERATION_DIGITS:]
-
-
-def _describe(run: RowRun) -> bytes:
-    rows = digest(np.asarray(run.rows).astype("<u4").tobytes())
-    return digest_blocks([run.shard.hash if run.shard else b"", rows, b"" if run.keys is None else run.keys.tobytes()])
-
-
-def _lost_values(each: CacheRows, shard: Shard | None, part: ShardPart) -> int:
-    """Count the damaged rows of a column shard, but for those that are known to have had no value."""
-    if shard is None or shard.tar not in each.valid:
-        return 0
-    rows, valid = salvage_rows(each.cache.storage, shard)
-    had_none = np.flatnonzero(valid & (rows["tensor_ids"] == NO_ID).all(axis=1))
-    return len(np.setdiff1d(part.rows, np.union1d(each.valid[shard.tar], had_none)))

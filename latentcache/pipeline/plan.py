@@ -1,7 +1,7 @@
 """Tensor columns, and the one way to plan them.
 
 A column is one kind of stored tensors, with a recipe and a folder of its own: latents, embeddings or features.
-It says which rows it calls for and how they are cut into shards. Finding, making and copying them is common to all.
+It says which rows it wants and how they are cut into shards. Finding, making and copying them is common to all.
 """
 
 from abc import ABC, abstractmethod
@@ -35,7 +35,7 @@ class RowSpec(Protocol):
 
 @dataclass(eq=False)
 class Kept:
-    """A stored shard that holds only rows which are called for."""
+    """A stored shard that holds only wanted rows."""
 
     stored: StoredShard
     samples: np.ndarray
@@ -104,7 +104,7 @@ class TensorColumn(ABC):
 
     @property
     def live(self) -> np.ndarray:
-        """Whether each row is still called for."""
+        """Whether each row is still wanted."""
         return np.ones(len(self.tensor_ids), bool)
 
     def stored_ids(self, samples: np.ndarray) -> np.ndarray:
@@ -116,12 +116,12 @@ class TensorColumn(ABC):
         raise NotImplementedError
 
     def do_without(self, samples: np.ndarray, slots: np.ndarray) -> None:
-        """Leave these slots of these rows without a value. Only column shards can."""
+        """Leave these slots of these rows without a value. The latents cannot."""
         raise NotImplementedError
 
-    def is_current(self, each: StoredShard) -> bool:
+    def is_current(self, stored: StoredShard) -> bool:
         """Tell whether a shard has been written to this cache since its newest snapshot."""
-        return each.own and layout.generation_of(each.shard.name) == self.job.generation
+        return stored.own and layout.generation_of(stored.shard.name) == self.job.generation
 
     def listable(self) -> list[StoredShard]:
         """Return the shards that are safe to list. An unlisted one from before the newest snapshot may go any time."""

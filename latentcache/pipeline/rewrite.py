@@ -1,7 +1,7 @@
 """The tasks that give a cache a shard without a model: check one, copy one whole, or write one from stored rows.
 
 Every byte is checked on the way. Stored rows are found by their tensors' ids (`JoinedRows`), or are named by their
-positions and edited as they pass (`CopiedRows`).
+positions and edited as they pass (`CopiedRows`, and `CopiedValues` for a column).
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -216,45 +216,47 @@ class RowRun(NamedTuple):
         return (next(found) if has else None for has in has_value.tolist())
 
 
-@dataclass
-class CopiedLatents:
-    """Rows of one cache's latent shards, with any new keys, recipe or JSON."""
+class RecipeChange(NamedTuple):
+    """A move to a recipe that gives the same latents: without the log-variance, or in another spelling."""
 
-    storage: Storage
-    runs: Sequence[RowRun]
-    old_recipe: bytes
-    recipe: bytes
+    old: bytes
+    new: bytes
     means_only: bool
-    frames: int
-    edit: JsonEdit | None
+    frames: int  # of the samples
 
-    def __iter__(self) -> Iterator[Sample]:
-        for run in self.runs:
-            for position, sample in enumerate(run.samples(self.storage)):
-                assert sample, "every sample has a latent"
-                key = sample.key if run.keys is None else run.keys[position].tobytes()
-                if key != sample.key or self.old_recipe != self.recipe:
-                    sample = self._with_key_and_recipe(sample, key)
-                yield _with_json(sample, self.edit) if self.edit else sample
-
-    def _with_key_and_recipe(self, sample: Sample, key: bytes) -> Sample:
-        tensors, tensor_ids = sample.tensors, sample.tensor_ids
-        if self.old_recipe != self.recipe:
-            tensors, tensor_ids = self._under_recipe(sample)
-        sample_id = digest(key + tensor_ids + sample.id)
-        return _rebuilt(sample, key, sample_id, tensor_ids, tensors, _without_ids(sample))
-
-    def _under_recipe(self, sample: Sample) -> tuple[bytes, bytes]:
+    def apply(self, sample: Sample) -> tuple[bytes, bytes]:
         """Return the tensors that the new recipe has too, and the ids by which `encode` would look for them."""
         arrays, described = sample.arrays(), sample.described()
         if len(arrays) != sample.tensor_count:
             raise sample.invalid("tensors")
         old_ids = dict(zip(sorted(arrays), np.frombuffer(sample.tensor_ids, ID).tolist(), strict=True))
         kept = [name for name in old_ids if not (self.means_only and name.partition(".")[0] in LOGVAR_KINDS)]
-        ids = [
-            id_under_recipe(self.recipe, self.old_recipe, old_ids[name], name, described, self.frames) for name in kept
-        ]
+        ids = [id_under_recipe(self.new, self.old, old_ids[name], name, described, self.frames) for name in kept]
         return save({name: arrays[name] for name in kept}), b"".join(ids)
+
+
+@dataclass
+class CopiedRows:
+    """Rows of one cache's shards, with any new keys, recipe or JSON."""
+
+    storage: Storage
+    runs: Sequence[RowRun]
+    recipe: RecipeChange | None = None
+    edit: JsonEdit | None = None
+
+    def __iter__(self) -> Iterator[Sample]:
+        for run in self.runs:
+            for position, sample in enumerate(run.samples(self.storage)):
+                assert sample, "only a column's rows may be without a value"
+                key = sample.key if run.keys is None else run.keys[position].tobytes()
+                if key != sample.key or self.recipe:
+                    sample = self._with_key_and_recipe(sample, key)
+                yield _with_json(sample, self.edit) if self.edit else sample
+
+    def _with_key_and_recipe(self, sample: Sample, key: bytes) -> Sample:
+        tensors, tensor_ids = self.recipe.apply(sample) if self.recipe else (sample.tensors, sample.tensor_ids)
+        sample_id = digest(key + tensor_ids + sample.id)
+        return _rebuilt(sample, key, sample_id, tensor_ids, tensors, _without_ids(sample))
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The one driver: scan, plan, encode, pack, publish."""
+"""The steps of an `encode`: scan the sources, take each column through the loop, and commit."""
 
 import logging
 import time
@@ -44,8 +44,8 @@ class Driver:
     """Takes one run through its steps. It alone writes the run's summary."""
 
     def __init__(self, job: Job, executors: Executors, commit: Commit, sources: SourceList) -> None:
-        self._commit, previous = commit, commit.base
-        self._job, self._executors, self._previous, self._sources = job, executors, previous, sources
+        self._job, self._executors, self._commit, self._sources = job, executors, commit, sources
+        self._previous = previous = commit.base
         self._started = time.perf_counter()
         self._summary = Summary(dry_run=job.run.dry_run, snapshot=previous.snapshot.number if previous else None)
 
@@ -57,9 +57,10 @@ class Driver:
         return self._finished()
 
     def run(self, snapshot: Snapshot, texts: TextColumns, reuse: list[Storage], stored: StoredOptions) -> Summary:
-        """`snapshot` is what is known so far of the next one.
+        """Bring the cache up to date, or in a dry run count what that would take.
 
-        `stored` holds the options of this cache, or for a new one those of the first cache to reuse.
+        `snapshot` is what is known so far of the next one. `stored` holds the options of this cache, or for a new one
+        those of the first cache to reuse.
         """
         run, summary = self._job.run, self._summary
         # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
@@ -100,7 +101,7 @@ class Driver:
         return catalogue
 
     def _buckets(self, catalogue: Catalogue, stored: StoredOptions) -> dict[int, Buckets]:
-        """A fitted list stays as it is, or else each added image could move all the others."""
+        """Return each resolution's buckets. A fitted list stays, or each added image could move all the others."""
         options = self._job.options
         stays = options.fitted and options.keeps_buckets_of(stored) and not self._job.run.refit
         return whole_dataset.bucket_lists(options, catalogue, stored.bucket_lists if stays else {})
@@ -134,8 +135,8 @@ class Driver:
         room_to_pack = max(summary.bytes_to_rewrite, column.merging_allowance(plan.rows_to_make))
         summary.bytes_needed = summary.bytes_to_encode + room_to_pack
         summary.vanished_sources = self._sources.vanished
-        for place in summary.vanished_sources:
-            log.warning("The source %s is not among those given, so its samples are left out.", place)
+        for location in summary.vanished_sources:
+            log.warning("The source %s is not among those given, so its samples are left out.", location)
         self._guard_removal(plan)
         log.info(
             f"{counted(len(table), 'sample')}: {summary.encoded:,} to encode, "
@@ -149,7 +150,7 @@ class Driver:
         self._summary.removed, self._summary.changed = changes.removed, changes.changed
         removed = changes.removed - changes.passed_over  # those files are still there, so the path is right
         if 2 * removed > len(self._previous):
-            left_out = "".join(f" The source {place} is not given." for place in self._sources.vanished[:_NAMED])
+            left_out = "".join(f" The source {name} is not given." for name in self._sources.vanished[:_NAMED])
             suspect = "--where" if self._job.options.where else "the source's path, and that its disk is mounted"
             self._job.run.consent.require(
                 "removal",
@@ -182,10 +183,10 @@ class Driver:
                     columns.writer.retire()
 
     def _complete_latents(self, build: Build[LatentColumn]) -> list[Kept]:
-        """Their shards, in the snapshot's order."""
+        """Write the latents, and return their shards in the snapshot's order."""
         column, table, summary = build.plan.column, build.plan.column.table, self._summary
         skips_known = len(table.skips)
-        shards = sorted(build.complete(), key=lambda shard: shard.shard.tar)
+        shards = sorted(build.complete(), key=lambda kept: kept.shard.tar)
         summary.encoded = len(column.through_model(*build.made(column)))
         summary.encode_seconds = build.making_seconds
         summary.stage_seconds = dict(build.outcome.seconds)
@@ -210,8 +211,8 @@ def _with_shards(
     by_name = sorted(set(subsets), key=lambda subset: subset.name)
     numbers = {subset: number for number, subset in enumerate(by_name)}
     rows = [
-        tables.shard_row(shard.shard, numbers[subset], table.bucket(shard.samples[0]))
-        for shard, subset in zip(shards, subsets, strict=True)
+        tables.shard_row(kept.shard, numbers[subset], table.bucket(kept.samples[0]))
+        for kept, subset in zip(shards, subsets, strict=True)
     ]
     names = {slot.name for slot in table.variants.slots}
     kinds = tuple(kind for kind in KINDS if kind in names)

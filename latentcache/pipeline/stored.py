@@ -1,5 +1,7 @@
-"""The tensors that are stored already: those of every complete shard of the right recipe, listed or not, in this
-cache or another."""
+"""The tensors that are stored already.
+
+Every complete shard of the right recipe can be reused, listed or not, in this cache or another.
+"""
 
 import logging
 from collections import defaultdict
@@ -232,9 +234,9 @@ class Listed:
         shards = [previous.shard(position) for position in range(len(previous.shards))]
         self.by_recipe[previous.snapshot.recipe_id].update(shards)
         for column in previous.column_tables:
-            column_tables = [previous.column_shard(position, column) for position in range(len(shards))]
-            self.by_recipe[column.recipe_id].update(filter(None, [*column_tables, column.empty]))
-            beside = zip(shards, column_tables, strict=True)
+            column_shards = [previous.column_shard(position, column) for position in range(len(shards))]
+            self.by_recipe[column.recipe_id].update(filter(None, [*column_shards, column.empty]))
+            beside = zip(shards, column_shards, strict=True)
             self._with_column[column.name, column.of, column.recipe_id] = {shard.tar for shard, has in beside if has}
         self.tars = {shard.tar for of_recipe in self.by_recipe.values() for shard in of_recipe}
 

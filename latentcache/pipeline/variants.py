@@ -1,6 +1,6 @@
 """The tensors inside a sample: each crop and flip, of the image, its pair and its mask."""
 
-import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, Description, tensor_name
-from latentcache.hashing import ID, digest, digest_rows
+from latentcache.hashing import ID, digest_rows
 from latentcache.media.video import VIDEO_VERSION
 from latentcache.options import Options
 from latentcache.sizes import Bucket
@@ -111,19 +111,12 @@ class Variants:
     ) -> np.ndarray:
         """Those of a slot's pixels. A clip's take in its timing too, with so many `frames`; None leaves that out."""
         items, bucket, resized = samples["item"], samples["bucket"], samples["resized"]
-        columns = (
-            rows[slot.image][items],
-            bucket,
-            resized,
-            self.crop(slot.variant, rows["content"][items], bucket, resized),
-        )
-        ids, clips = digest_rows(salt, *columns), samples["fps"] > 0
-        if frames is not None and clips.any():
-            timing = timings(frames, samples["start"], samples["fps"])
-            ids[clips] = digest_rows(salt, *(column[clips] for column in (*columns, timing)))
-        if slot.kind in ("grey", "alpha"):
-            return ids
-        return revised(ids, rows[f"{slot.image}_revision"][items])
+        crops = self.crop(slot.variant, rows["content"][items], bucket, resized)
+        timing = None
+        if frames is not None and samples["fps"].any():
+            timing = _timings(frames, samples["start"], samples["fps"])
+        revisions = None if slot.kind in ("grey", "alpha") else rows[f"{slot.image}_revision"][items]
+        return _pixel_ids(salt, (rows[slot.image][items], bucket, resized, crops), timing, revisions)
 
 
 def id_under_recipe(
@@ -135,29 +128,39 @@ def id_under_recipe(
     """
     slot, _, variant = name.partition(".")
     slot = LATENT if slot == CONDITION and frames == 1 else slot
+    revisions = np.arange(LAST_REVISION + 1, dtype=np.uint8)
     with suppress(LookupError, ValueError, OverflowError):
-        geometry = struct.pack("<7i", *described.bucket, *described.resized, *described.crops[int(variant or 0)])
-        if described.fps:
-            geometry += timings(frames, np.array([int(described.frame_start)]), described.fps).tobytes()
-        made_of = _KINDS_OF_THE_IMAGE[slot] + bytes.fromhex(described.content) + geometry
-        for revision in np.arange(LAST_REVISION + 1, dtype=np.uint8):
-            ids = np.array([digest(old_recipe + made_of), digest(recipe + made_of)], ID)
-            old, new = revised(ids, np.full(2, revision)).tolist()
-            if old == old_id:
-                return new
+        kind, count = _KINDS_OF_THE_IMAGE[slot], len(revisions)
+        files = np.frombuffer(bytes.fromhex(described.content) * count, ID)
+        geometry = np.array(
+            [[*described.bucket, *described.resized, *described.crops[int(variant or 0)]]] * count, "<i4"
+        )
+        timing = None
+        if described.fps and slot != MASK:
+            timing = _timings(frames, np.full(count, int(described.frame_start)), described.fps)
+        revision = _pixel_ids(old_recipe + kind, (files, geometry), timing, revisions).tolist().index(old_id)
+        return _pixel_ids(recipe + kind, (files, geometry), timing, revisions)[revision].tobytes()
     return old_id
 
 
-def revised(ids: np.ndarray, revisions: np.ndarray) -> np.ndarray:
-    """Change the ids of tensors whose files an earlier release decoded otherwise, so that only those are made again."""
-    changed = revisions > 0
-    if changed.any():
+def _pixel_ids(
+    salt: bytes, columns: Sequence[np.ndarray], timing: np.ndarray | None, revisions: np.ndarray | None
+) -> np.ndarray:
+    """Return the ids of tensors, given each one's file, bucket, resized size and crop. This is their one formula.
+
+    A revision changes the ids of files that an earlier release decoded otherwise, so that only those are made again.
+    """
+    ids = digest_rows(salt, *columns)
+    if timing is not None:
+        clips = timing["fps"] > 0
+        ids[clips] = digest_rows(salt, *(column[clips] for column in (*columns, timing)))
+    if revisions is not None and (changed := revisions > 0).any():
         ids[changed] = digest_rows(b"", ids[changed], revisions[changed])
     return ids
 
 
-def timings(frames: np.ndarray | int, starts: np.ndarray, fps: np.ndarray | float) -> np.ndarray:
-    """All that decides which frames these clips have, and how they are decoded."""
+def _timings(frames: np.ndarray | int, starts: np.ndarray, fps: np.ndarray | float) -> np.ndarray:
+    """Return all that decides which frames these clips have, and how they are decoded."""
     timing = np.empty(len(starts), _TIMING)
     timing["version"], timing["frames"], timing["start"], timing["fps"] = VIDEO_VERSION, frames, starts, fps
     return timing
