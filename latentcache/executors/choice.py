@@ -17,7 +17,6 @@ from latentcache.executors.tasks import Job, Worker, usable_cores
 from latentcache.models.devices import choose_device, visible_devices
 from latentcache.options import Options, is_object
 from latentcache.signals import Interrupted, stop_on_signals
-from latentcache.sources.complete import is_custom
 
 if TYPE_CHECKING:
     from latentcache.executors.torchrun import Rank
@@ -156,7 +155,7 @@ class Executors:
     def _may_use_processes(self, sources: bool = False, models: bool = False) -> bool:
         """Return whether work may leave this process. Unasked, it does not if it needs what the caller set up here."""
         job = self._job
-        own_sources = (sources or models) and any(map(is_custom, job.sources))
+        own_sources = (sources or models) and any(source.is_custom for source in job.sources)
         given = [job.vae, *job.loaded_encoders.values(), *(feature.model for feature in job.features)]
         own_models = models and any(map(is_object, given))
         own_settings = getattr(sys.modules.get("fsspec.config"), "conf", None)

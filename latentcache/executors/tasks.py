@@ -20,7 +20,7 @@ from latentcache.models.devices import choose_device
 from latentcache.models.features import FeatureJob
 from latentcache.options import Options
 from latentcache.signals import Interrupted
-from latentcache.sources import Source
+from latentcache.sources import CompletedSource
 from latentcache.storage import Storage, open_storage
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ R = TypeVar("R", covariant=True)
 class Job:
     """What the driver of a run tells every worker."""
 
-    sources: Sequence[Source]
+    sources: Sequence[CompletedSource]
     options: Options
     storage: Storage = field(default_factory=lambda: open_storage(os.devnull))
     generation: int = 0

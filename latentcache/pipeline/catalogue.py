@@ -17,7 +17,7 @@ from latentcache.cache.snapshot import regrouped
 from latentcache.errors import LatentCacheError
 from latentcache.grouping import split_by
 from latentcache.hashing import ID, digest, digest_json, digest_rows
-from latentcache.sources import Source, Unit
+from latentcache.sources import CompletedSource, Unit
 from latentcache.sources.names import NO_FRAMES
 from latentcache.storage.base import disk_errors
 from latentcache.storage.inputs import File
@@ -134,7 +134,7 @@ class UnitList:
     A unit's id changes with its fingerprint, and with `salt`, which stands for all else that decides how it is read.
     """
 
-    def __init__(self, sources: Sequence[Source], units: Iterable[tuple[int, Unit]], salt: bytes) -> None:
+    def __init__(self, sources: Sequence[CompletedSource], units: Iterable[tuple[int, Unit]], salt: bytes) -> None:
         """Keep some units, each given after the number of its source."""
         self._file = _RecordFile()  # each unit as JSON
         prefixes = [salt + digest(as_json(source.label).encode()) for source in sources]
@@ -176,7 +176,7 @@ class UnitList:
 class Catalogue:
     """One row for each item of some units, in their order. An item is known by the position of its row."""
 
-    def __init__(self, sources: Sequence[Source], unit_list: UnitList) -> None:
+    def __init__(self, sources: Sequence[CompletedSource], unit_list: UnitList) -> None:
         self.sources, self.unit_list = sources, unit_list
         # Each source's labels, today's first. Rows go by `Source.label`, which is the one in its samples' keys.
         self.labels: list[tuple[str, ...]] = [(source.label,) for source in sources]
@@ -350,7 +350,7 @@ class Catalogue:
 
     # Files
 
-    def unit(self, position: int) -> tuple[Source, Unit]:
+    def unit(self, position: int) -> tuple[CompletedSource, Unit]:
         """Return the unit at a position in the list, after its source."""
         positions = np.array([position])
         return self.sources[self.unit_list.sources(positions)[0]], self.unit_list.units(positions)[0]

@@ -31,7 +31,6 @@ from latentcache.pipeline.samples import Failure, SampleTable
 from latentcache.pipeline.variants import Variants
 from latentcache.pipeline.worker import ModelPass, Outcome
 from latentcache.sources import Item, Unit
-from latentcache.sources.complete import is_custom, without_text
 from latentcache.storage.inputs import content, lasting
 
 _SAMPLES_PER_TASK = 512
@@ -148,7 +147,7 @@ def _units(catalogue: Catalogue, items: np.ndarray) -> tuple[list[int], list[Uni
     positions, unit_of_item = np.unique(catalogue.units[items], return_inverse=True)
     sources = catalogue.unit_list.sources(positions)
     units = catalogue.unit_list.units(positions)
-    bare = [without_text(catalogue.sources[source], unit) for source, unit in zip(sources.tolist(), units, strict=True)]
+    bare = [catalogue.sources[source].without_text(unit) for source, unit in zip(sources.tolist(), units, strict=True)]
     return sources[unit_of_item].tolist(), [bare[unit] for unit in unit_of_item.tolist()]
 
 
@@ -223,7 +222,7 @@ def _read_unit(job: Job, requests: list[Request]) -> Iterator[ReadItem]:
     source, started = job.sources[requests[0].source], time.perf_counter()
     for item in source.read(requests[0].unit, set(unread)):
         if request := unread.pop(item.name, None):
-            held = _hold_files(item, request) if is_custom(source) else item
+            held = _hold_files(item, request) if source.is_custom else item
             yield request, held, time.perf_counter() - started
             if not unread:
                 return

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self
 
@@ -238,12 +237,12 @@ class ChosenSamples:
         used = np.flatnonzero(np.bincount(halves))
         subset_of_half = np.zeros(2 * len(self._groups), np.uint32)
         subset_of_half[used] = len(self.subsets) + np.arange(len(used))
-        groups_named = Counter(group.name for group, _ in self._groups)
+        shared_names = whole_dataset.group_name_clashes(group for group, _ in self._groups)
         for half in used.tolist():
             number, is_drawn_half = divmod(half, 2)
             group, labels = self._groups[number]
             name = group.name
-            if groups_named[group.name] > 1:
+            if group.name in shared_names:
                 name += f"*{group.repeats}"
             if self._several_resolutions:
                 name += f"@{resolution}"

@@ -49,7 +49,6 @@ from latentcache.redaction import redacted_metadata
 from latentcache.signals import stop_on_signals
 from latentcache.sizes import Size
 from latentcache.sources import Item, SourceOptions, Unit
-from latentcache.sources.complete import sidecar_excess, unmatched_rows, without_image
 from latentcache.sources.names import is_video
 from latentcache.sources.tables.columns import stated_size
 from latentcache.storage.inputs import File, blocks, content, failure, open_content, read_if_short
@@ -91,7 +90,7 @@ def _add_unmatched_rows(catalogue: Catalogue, job: Job) -> None:
     They follow the source's last unit, but not under its id: the scan cache must never give them back.
     """
     for number, source in enumerate(job.sources):
-        items = unmatched_rows(source, partial(catalogue.names, number))
+        items = source.unmatched_rows(partial(catalogue.names, number))
         chunk = _chunk(_row(item, NO_ID.tobytes(), source.label, job) for item in items)
         if len(chunk.rows):
             catalogue.add(chunk, np.full(len(chunk.rows), catalogue.unit_list.last_of(number)))
@@ -171,7 +170,7 @@ def _refuse_huge_sidecars(catalogue: Catalogue, positions: np.ndarray) -> None:
     room = catalogue.room_for_text
     for position in positions.tolist():
         source, unit = catalogue.unit(position)
-        excess = sidecar_excess(source, unit)
+        excess = source.sidecar_excess(unit)
         if excess is None:  # its items may add any amount of room
             return
         room += limits.room_for_text(1, excess)
@@ -251,7 +250,7 @@ class ScanTask(Task[tuple[Chunk, int]]):
 
     def _rows(self, worker: Worker, source_number: int, unit_id: bytes, unit: Unit) -> list[_Row]:
         job, source = worker.job, worker.job.sources[source_number]
-        text_only = without_image(source, unit) if self.text_first else None
+        text_only = source.without_image(unit) if self.text_first else None
         rows, room_for_text = [], limits.EXCESS_TEXT_BYTES
         for item in source.read(text_only or unit):
             worker.check_stop()

@@ -1,14 +1,15 @@
 """The steps that must see every item at once. All else in scanning and in making samples works on any list of units.
 
 They number the classes, type the fields that --where names, fit the buckets, find equal names and copies of held-out
-files, and check that no source is empty or has lost its captions. Two more jobs only seem to belong here. A duplicate
-gets the ids of its original's tensors, so planning finds it. And --validation goes by each file's own hash.
+files, and check that no source is empty or has lost its captions. Duplicates need no step here: they get the same
+tensor ids, so planning finds them among the stored ones. Nor does --validation, which goes by each file's own hash.
 """
 
 import logging
 import re
 from array import array
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -19,10 +20,9 @@ from latentcache.buckets import Buckets, choose_buckets
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup, digest_blocks, digest_json, first_occurrences
 from latentcache.options import Options, RecordedSql
-from latentcache.pipeline.catalogue import Catalogue, ItemText
+from latentcache.pipeline.catalogue import Catalogue, ItemGroup, ItemText
 from latentcache.pipeline.scan_cache import ScanCache
 from latentcache.sources import FROM_ITEMS
-from latentcache.sources.complete import is_custom, subfolders
 from latentcache.sources.entries import missing_captions
 from latentcache.sources.names import container_of
 from latentcache.sources.subsets import TRAIN, splits_among
@@ -57,7 +57,7 @@ def require_captions(catalogue: Catalogue, options: Options) -> None:
     sources, usable = catalogue.row_sources, catalogue.usable
     for number in np.setdiff1d(sources[usable], sources[catalogue.rows["captioned"]]).tolist():
         source = catalogue.sources[number]
-        if is_custom(source):
+        if source.is_custom:
             continue
         probed = np.flatnonzero(usable & (sources == number))[:_PROBED_ROWS]
         if columns := prose_columns([catalogue.text(item).metadata for item in probed]):
@@ -91,7 +91,7 @@ def bucket_lists(options: Options, catalogue: Catalogue, stored: Mapping[str, ob
     return lists
 
 
-# Items that rule out others
+# Items that clash with others
 
 
 def copies_of_held_out(catalogue: Catalogue) -> np.ndarray:
@@ -111,6 +111,11 @@ def name_clashes(catalogue: Catalogue, is_wanted: np.ndarray) -> np.ndarray:
     return clashes
 
 
+def group_name_clashes(groups: Iterable[ItemGroup]) -> set[str]:
+    """Return the names that several groups share. Their subsets are told apart by their repeats."""
+    return {name for name, count in Counter(group.name for group in groups).items() if count > 1}
+
+
 # --labels folders
 
 
@@ -122,7 +127,7 @@ def number_classes(catalogue: Catalogue, earlier: Sequence[str]) -> None:
     trained: set[str] = set()
     for number, paths in folders.items():
         source = catalogue.sources[number]
-        top = 0 if subfolders(source, "") else _wrapper_depth([path for path in paths.values() if path])
+        top = 0 if source.subfolders("") else _wrapper_depth([path for path in paths.values() if path])
         splits = _splits_at_top([path[top:] for path in paths.values()])
         depth = top + 1 if splits else top
         in_classes = {folder: path for folder, path in paths.items() if len(path) > depth}
@@ -136,7 +141,7 @@ def number_classes(catalogue: Catalogue, earlier: Sequence[str]) -> None:
             trained_paths = [path for path in in_classes.values() if not splits or splits[path[top]] == TRAIN]
             trained.update(path[depth] for path in trained_paths)
             for parent in {path[:depth] for path in trained_paths}:  # a folder without images is a class too
-                trained.update(subfolders(source, "/".join(parent)))
+                trained.update(source.subfolders("/".join(parent)))
     # A class that only a held-out split has comes last, so that it cannot move those that are trained on.
     catalogue.classes = list(dict.fromkeys([*earlier, *sorted(trained), *sorted(set(class_of_folder.values()))]))
     numbers = {name: number for number, name in enumerate(catalogue.classes)}

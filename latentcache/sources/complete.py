@@ -39,7 +39,7 @@ _FILE_REMEDY = "Give an image file's bytes or its pathlib.Path; save an array or
 
 
 class CompletedSource(Source):
-    """A source under its label, with the options applied that mean the same for every layout."""
+    """A source as the pipeline sees it: under its label, and with the options that mean the same for every layout."""
 
     def __init__(
         self, source: Source, label: str, options: SourceOptions, labels: Sequence[str] = (), held_out: bool = False
@@ -50,6 +50,7 @@ class CompletedSource(Source):
         """
         self.label, self._source, self._options, self._held_out = label, source, options, held_out
         self._labels = tuple(labels) or (label,)
+        # Whether the user's own code reads it.
         self.is_custom = not type(source).__module__.startswith(f"{__package__}.")
         self._names = {} if self.is_custom else options.conditioning_names
         folders = options.conditioning if self.is_custom else options.conditioning_folders
@@ -60,17 +61,6 @@ class CompletedSource(Source):
         if self._held_out:  # the same files give other items
             units = (unit._replace(stamp=unit.stamp and f"{unit.stamp}|held out") for unit in units)
         return self._with_conditioning(units) if self._folders else units
-
-    def subfolders(self, folder: str) -> list[str]:
-        return self._source.subfolders(folder) if isinstance(self._source, FolderSource) else []
-
-    def unmatched_rows(self, names: Callable[[], Iterable[str]]) -> Iterable[Item]:
-        return self._source.unmatched_rows(names) if isinstance(self._source, TreeSource | DatasetFileSource) else ()
-
-    def sidecar_excess(self, unit: Unit) -> int | None:
-        if not isinstance(self._source, TreeSource) or "container" in unit.detail:
-            return None
-        return json_excess(self._source.tree, unit.detail, read=True)
 
     def _units(self) -> Iterator[Unit]:
         units = self._source.units()
@@ -133,6 +123,32 @@ class CompletedSource(Source):
             elif names is None or item.name in names:
                 yield self._complete(item, {} if self.is_custom else unit.detail)
 
+    def subfolders(self, folder: str) -> list[str]:
+        """List the folders in one of its own, where it can do so without regard to their images."""
+        return self._source.subfolders(folder) if isinstance(self._source, FolderSource) else []
+
+    def unmatched_rows(self, names: Callable[[], Iterable[str]]) -> Iterable[Item]:
+        """Return the skips that show only once its archives are read. `names` gives those of all its items."""
+        return self._source.unmatched_rows(names) if isinstance(self._source, TreeSource | DatasetFileSource) else ()
+
+    def sidecar_excess(self, unit: Unit) -> int | None:
+        """Return the excess text in the JSON file beside a loose image, without parsing it. None for any other unit."""
+        if not isinstance(self._source, TreeSource) or "container" in unit.detail:
+            return None
+        return json_excess(self._source.tree, unit.detail, read=True)
+
+    def without_image(self, unit: Unit) -> Unit | None:
+        """Return a unit that gives the same text and leaves the image unread, if the image is a file of its own."""
+        if self.is_custom or "container" in unit.detail or "problem" in unit.detail:
+            return None
+        return unit._replace(detail=unit.detail | {"text_only": True})
+
+    def without_text(self, unit: Unit) -> Unit:
+        """Return a unit that gives the same images, without reading again the text that the scan has read."""
+        if self.is_custom:
+            return unit
+        return Unit(unit.name, unit.stamp, {key: value for key, value in unit.detail.items() if key not in _TEXT_KEYS})
+
     def _complete(self, item: Item, detail: dict[str, Any]) -> Item:
         changes = self._split_changes(item)
         if not item.caption and self._options.default_caption is not None:
@@ -185,40 +201,6 @@ def _is_plain(caption: Caption) -> bool:
 def _may_have(unit: Unit, role: str) -> bool:
     """Tell whether the source itself may give a unit its mask or pair."""
     return "container" in unit.detail or CONDITIONING_FILES[role] in unit.detail or f"own_{role}" in unit.detail
-
-
-def is_custom(source: Source) -> bool:
-    """Tell whether the user's own code reads a source."""
-    return not isinstance(source, CompletedSource) or source.is_custom
-
-
-def subfolders(source: Source, folder: str) -> list[str]:
-    """List the folders in one of a source's own, where it can do so without regard to their images."""
-    return source.subfolders(folder) if isinstance(source, CompletedSource) else []
-
-
-def unmatched_rows(source: Source, names: Callable[[], Iterable[str]]) -> Iterable[Item]:
-    """Return the skips that show only once a source's archives are read. `names` gives those of all its items."""
-    return source.unmatched_rows(names) if isinstance(source, CompletedSource) else ()
-
-
-def sidecar_excess(source: Source, unit: Unit) -> int | None:
-    """Return the excess text in the JSON file beside a loose image, without parsing it. None for any other unit."""
-    return source.sidecar_excess(unit) if isinstance(source, CompletedSource) else None
-
-
-def without_image(source: Source, unit: Unit) -> Unit | None:
-    """Return a unit that gives the same text and leaves the image unread, if the image is a file of its own."""
-    if is_custom(source) or "container" in unit.detail or "problem" in unit.detail:
-        return None
-    return unit._replace(detail=unit.detail | {"text_only": True})
-
-
-def without_text(source: Source, unit: Unit) -> Unit:
-    """Return a unit that gives the same images, without reading again the text that the scan has read."""
-    if is_custom(source):
-        return unit
-    return Unit(unit.name, unit.stamp, {key: value for key, value in unit.detail.items() if key not in _TEXT_KEYS})
 
 
 def _checked_unit(unit: object, source: Source) -> Unit:

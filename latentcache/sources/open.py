@@ -38,13 +38,13 @@ class Naming:
 
 def open_sources(
     locations: Sequence[Location | Source], options: SourceOptions | None = None, namings: Sequence[Naming] = ()
-) -> list[Source]:
+) -> list[CompletedSource]:
     """Return one source for each path, URL, pattern or `Source`. Its layout is recognised from its files."""
     options = options or SourceOptions()
     full_locations = [full_location(given) for given in locations if not isinstance(given, Source)]
     _refuse_masks_as_sources(full_locations, options)
     held_out = held_out_sources(full_locations)
-    sources: list[Source] = []
+    sources = []
     for given, naming in zip(locations, namings or name_sources(locations), strict=True):
         if isinstance(given, Source):
             sources.append(CompletedSource(given, naming.key_label, options, naming.labels))
