@@ -13,8 +13,9 @@ from PIL import Image, ImageDraw
 
 from latentcache.errors import BadInputError
 from latentcache.media import video
-from latentcache.media.images import Window, decode, resize
+from latentcache.media.images import Window, decode
 from latentcache.media.images.headers import OWN_MARK
+from latentcache.media.images.resizing import scaled, upright_crop
 from latentcache.options import Options
 from latentcache.report.data.dataset import Dataset, ShownSample
 from latentcache.sizes import Size
@@ -168,7 +169,8 @@ def _shrink(image: Image.Image, size: Size) -> Image.Image:
 
 def _read_still(file: File, size: Size, options: Options) -> Reel:
     picture = decode(content(file), at_least=size, background=options.background, max_pixels=options.max_pixels)
-    return Reel(Image.fromarray(resize(picture, size).contiguous().numpy()))
+    pixels = upright_crop(scaled(picture, size), picture.orientation, Window())  # `resize` would import torch
+    return Reel(Image.fromarray(pixels[..., :3]))
 
 
 def _read_clip(file: File, sample: ShownSample, size: Size, options: Options) -> Reel:
