@@ -10,8 +10,7 @@ import typer
 from latentcache.cli.options import CachePath, Json, Sources, with_flags
 from latentcache.cli.printing import say, say_buckets, say_json, say_notes, say_skips
 from latentcache.declarations import OPTIONS, parse_files
-from latentcache.phrases import byte_size, counted
-from latentcache.skips import group_skips
+from latentcache.phrases import byte_size, counted, group_skips
 
 if TYPE_CHECKING:
     from latentcache.pipeline import Summary

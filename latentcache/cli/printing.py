@@ -4,8 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from latentcache.phrases import counted, plain, table
-from latentcache.skips import SkipGroup
+from latentcache.phrases import SkipGroup, counted, plain, table
 
 _BAR = 30  # characters for the fullest bucket
 _EXAMPLES = 3

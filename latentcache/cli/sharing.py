@@ -8,9 +8,8 @@ import typer
 from latentcache.cli.options import CachePath, Force, Json, SnapshotName, allow_flag
 from latentcache.cli.printing import first_few, say, say_json, say_rest, say_skips, say_table
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.phrases import byte_size, counted, plain, shell_words
+from latentcache.phrases import byte_size, counted, group_skips, plain, shell_words
 from latentcache.progress import byte_progress
-from latentcache.skips import group_skips
 
 if TYPE_CHECKING:
     from latentcache.cache import Cache

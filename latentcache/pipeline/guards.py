@@ -10,11 +10,11 @@ from latentcache.cache.sample import sample_keys
 from latentcache.cache.tables import shard_of
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup
+from latentcache.phrases import group_skips
 from latentcache.pipeline.latents import LatentColumn
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import SampleTable
 from latentcache.pipeline.stored import StoredShard
-from latentcache.skips import group_skips
 
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
 

@@ -14,6 +14,7 @@ from latentcache.cache import Skip
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import get_family
 from latentcache.options import Options
+from latentcache.phrases import group_skips
 from latentcache.report import page
 from latentcache.report.data.cached import CachedDataset
 from latentcache.report.data.dataset import Dataset, ShownSample
@@ -22,7 +23,6 @@ from latentcache.report.data.statistics import Channels
 from latentcache.report.documents import BOX, CLIPS, CROPS, MOST_DECODED, OUTLIERS
 from latentcache.report.pictures import FRAME_BOX, Filmstrip, Reel, Tile
 from latentcache.sizes import Corner
-from latentcache.skips import group_skips
 from latentcache.storage import open_storage
 from tests.support import allowed_name, make_folder, picture, psnr
 

@@ -23,13 +23,12 @@ from latentcache.grouping import split_by
 from latentcache.hashing import digest_blocks
 from latentcache.models import get_family
 from latentcache.options import MODULE, Options
-from latentcache.phrases import plain
+from latentcache.phrases import group_skips, plain
 from latentcache.progress import progress_bar
 from latentcache.report.data.dataset import Dataset, ShownSample, last_part
 from latentcache.report.data.statistics import moments
 from latentcache.report.pictures import Reel
 from latentcache.sizes import Bucket
-from latentcache.skips import group_skips
 from latentcache.sources import Item, Source, SourceOptions, open_sources
 from latentcache.storage import Location, is_remote, needs_plug_in, open_storage
 from latentcache.storage.inputs import File, blocks

@@ -13,10 +13,9 @@ from latentcache.buckets.stats import Advice, BucketUsage, advise
 from latentcache.cache.sample import Description
 from latentcache.models import Family
 from latentcache.options import Options
-from latentcache.phrases import counted
+from latentcache.phrases import SkipGroup, counted
 from latentcache.redaction import without_secrets
 from latentcache.sizes import Bucket, Corner, Size
-from latentcache.skips import SkipGroup
 from latentcache.storage.inputs import File
 
 

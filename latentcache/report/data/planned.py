@@ -12,10 +12,9 @@ from latentcache.checks import whole_number
 from latentcache.errors import UsageError
 from latentcache.hashing import first_occurrences
 from latentcache.models import family_declared_by
-from latentcache.phrases import counted
+from latentcache.phrases import counted, group_skips
 from latentcache.pipeline import ChosenSamples, plan_from_headers, resolve_options
 from latentcache.report.data.dataset import Dataset, ShownSample, last_part
-from latentcache.skips import group_skips
 from latentcache.sources import Source
 from latentcache.storage import Location
 from latentcache.storage.inputs import File
