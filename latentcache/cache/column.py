@@ -1,16 +1,21 @@
 """Columns of tensors beside the latents: their entries in a snapshot's header, and what a text column embeds."""
 
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypedDict, cast
+
+import msgspec
 
 from latentcache.cache import index, layout
 from latentcache.cache.index import Shard
 from latentcache.errors import UsageError
 from latentcache.hashing import digest, digest_json
 
-TEXT, FEATURE = "text", "feature"
+TEXT, FEATURE = "text", "feature"  # the kinds of column
+DEFAULT_TEXT = "text"  # the name of the column that --text-embeddings writes, and that a stream reads unasked
 CAPTION = "caption"  # the field that holds the source's own captions
 ALTERNATIVES = "caption_alternatives"  # in a sample's metadata: the list of captions whose lines make up its caption
 IMAGE_EMBEDS = "image_embeds"  # the feature that Wan 2.1's image-to-video models read
@@ -20,6 +25,17 @@ _COLUMN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _LONGEST_FIELD_NAME = 128
 
 _TEXT_SETTINGS = ("method", "version", "max_tokens", "dtype")
+
+
+class ColumnOptions(TypedDict, total=False):
+    """Where a column's model is, so that a later run can fill in new samples. A location may be `<module>`."""
+
+    # Text embeddings
+    model: str | None  # the family whose method runs the encoders; None for an encoder on its own
+    text_encoder: str | list[str] | None  # None for the family's own
+    max_tokens: int | None
+    # Features
+    location: str
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,7 @@ class Column:
     of: str | None = None  # the field that a text column embeds
     empty: Shard | None = None  # a text column's embedding of the empty caption, unless a repair has lost it
     encoders: dict[str, Any] | None = field(default=None, hash=False)  # the rest of a text column's identity
-    options: dict[str, Any] = field(default_factory=dict, hash=False)  # what a later run needs to keep it in step
+    options: ColumnOptions = field(default_factory=lambda: ColumnOptions(), hash=False)
     lines: bool = False  # whether each line of a text has a slot too
 
     @property
@@ -48,6 +64,11 @@ class Column:
         return TextIdentity.from_json(self.recipe, self.encoders)
 
     @property
+    def is_default(self) -> bool:
+        """Whether it is what --text-embeddings stands for."""
+        return (self.name, self.of) == (DEFAULT_TEXT, CAPTION)
+
+    @property
     def label(self) -> str:
         """Return what a message calls it."""
         return self.name if self.of in (None, CAPTION) else f"{self.name} of {self.of}"
@@ -61,7 +82,8 @@ class Column:
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Column":
         """Parse an untrusted header's entry. Raise one of `JSON_ERRORS` if it is not valid."""
-        name, kind, recipe, options = value["name"], value["kind"], dict(value["recipe"]), dict(value["options"])
+        name, kind, recipe = value["name"], value["kind"], dict(value["recipe"])
+        options = _parse_options(dict(value["options"]))
         if not (_COLUMN_NAME.fullmatch(name) and kind in _FOLDERS):
             raise ValueError("a column's name or kind")
         if kind == FEATURE:
@@ -71,6 +93,15 @@ class Column:
         TextIdentity.from_json(recipe, value.get("encoders"))  # only to check it
         empty = _parse_empty(value["empty"]) if value["empty"] else None
         return cls(name, kind, recipe, value["of"], empty, value.get("encoders"), options, bool(value.get("lines")))
+
+
+def _parse_options(stored: dict[str, Any]) -> ColumnOptions:
+    """Keep the values of the right type. The tensors can be read without them, so a wrong one is no damage."""
+    options = {}
+    for name, kind in ColumnOptions.__annotations__.items():
+        with suppress(KeyError, msgspec.ValidationError):
+            options[name] = msgspec.convert(stored[name], kind)
+    return cast(ColumnOptions, options)
 
 
 def _empty_json(shard: Shard) -> dict[str, Any]:
@@ -83,6 +114,11 @@ def _parse_empty(value: dict[str, Any]) -> Shard:
     if not (layout.SHARD.fullmatch(shard.tar) and 0 < size <= index.MAX_SAMPLE_BYTES and version in index.VERSIONS):
         raise ValueError("the empty caption's shard")
     return shard
+
+
+def default_text(columns: Iterable[Column]) -> Column | None:
+    """Return the column that --text-embeddings stands for, if it is among these."""
+    return next((column for column in columns if column.is_default), None)
 
 
 def check_name(name: object, what: str) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 
 from latentcache.cache import legacy
+from latentcache.cache.column import Column
 from latentcache.declarations import REMEMBERED
 
 
@@ -86,7 +87,15 @@ class StoredOptions(Mapping[str, object]):
             values["origins"] = origins | dict.fromkeys(changed, Origin.FLAG)
         return StoredOptions(values)
 
-    def without_text_embeddings(self) -> "StoredOptions":
+    def following(self, text: Column | None) -> "StoredOptions":
+        """Return a copy that agrees with the column of --text-embeddings, once a command has changed or dropped it.
+
+        Otherwise the next `encode` would make the column again as it was.
+        """
+        if text and not self.text_embeddings:
+            return self
+        if text and text.options.get("model") == self.model:
+            return self.updated(**text.options)
         return self.updated(text_embeddings=False, text_encoder=None, max_tokens=None)
 
     def only(self, *names: str) -> "StoredOptions":

@@ -12,7 +12,7 @@ import numpy as np
 
 from latentcache.cache import layout, tables
 from latentcache.cache.cache import Cache
-from latentcache.cache.column import Column
+from latentcache.cache.column import Column, default_text
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import current_generation, read_tag, usable_numbers, write_tag
 from latentcache.cache.sealed import FORMAT, MAX_BYTES, read_sealed, seal
@@ -120,7 +120,11 @@ class Commit:
         base = self.cache
         if column_tables is None:
             column_tables = base.column_tables
-        return self.publish(Change(replace(base.snapshot, **header), base.shards, base.snapshot.skipped, column_tables))
+        snapshot = replace(base.snapshot, **header)
+        before, after = default_text(base.column_tables), default_text(column_tables)
+        if (before and before.options) != (after and after.options):
+            snapshot = replace(snapshot, options=snapshot.options.following(after))
+        return self.publish(Change(snapshot, base.shards, base.snapshot.skipped, column_tables))
 
     def publish(
         self, change: Change, tag: str | None = None, consent: Consent | None = None, always: bool = False

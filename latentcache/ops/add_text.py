@@ -9,7 +9,6 @@ from typing import Any
 from latentcache.cache import Cache, Column
 from latentcache.cache.column import CAPTION, MAX_COLUMNS, TEXT, check_name
 from latentcache.cache.publishable import revealed
-from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.writing import Commit, same_columns
 from latentcache.declarations import OPTIONS, RunOptions
 from latentcache.errors import LatentCacheError, UsageError
@@ -20,12 +19,12 @@ from latentcache.models.text import ALONE, TextSetup
 from latentcache.models.text.loading import is_alone
 from latentcache.models.text.setup import TextFamily
 from latentcache.options import MODULE, Options, absolute_places, is_object
-from latentcache.pipeline.column_writer import ColumnWriter, read_keys, textless_gaps
+from latentcache.pipeline.column_writer import ColumnWriter, read_keys
 from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.resolve import default_text_encoders
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.text import FieldTexts, embedding_pass
-from latentcache.pipeline.text_encoders import TextRecipe, held_in, recipe_for
+from latentcache.pipeline.text import FieldTexts
+from latentcache.pipeline.text_encoders import TextColumns
 from latentcache.signals import interrupt_on_signals, stop_on_signals
 from latentcache.storage import Location
 
@@ -49,7 +48,7 @@ def add_text(
     checkpoint_seconds: float = 300,
     progress: bool = True,
 ) -> Summary:
-    """Embed the captions, or the fields named by `of`, as the column `name`. Only texts that no donor has are embedded.
+    """Embed the captions, or the fields named by `of`, as the column `name`. Stored embeddings are reused.
 
     `text_encoder` is any of transformers' text encoders on its own, or a pipeline whose encoders are run as those of
     the family `model`: a folder, a repository, single files, a loaded pipeline or `(tokenizer, model)`. With `lines`,
@@ -77,6 +76,8 @@ def add_text(
 
 @dataclass(frozen=True)
 class _ColumnRequest:
+    """What a call says of the column. None means that it does not say."""
+
     name: str
     fields: list[Any]
     text_encoder: Any
@@ -85,40 +86,45 @@ class _ColumnRequest:
     lines: bool | None
 
     def setup(self, cache: Cache, existing: Sequence[Column], force: bool) -> TextSetup:
-        """What is not given comes from the column, or for a new one from the cache."""
+        """Return the encoders to run. What is not given comes from the column, or for a new one from the cache."""
         given = self.text_encoder
         location = given if given is None or is_object(given) else absolute_places(given)
         known = TextSetup.from_json(existing[0].options) if existing else None
         own_family = FAMILIES.get(cache.snapshot.model)
-        family: TextFamily
-        if self.model is not None:
-            family = get_family(self.model)
-            if not family.has_text:
-                raise UsageError(f"The {family.name} model has no text encoder. Give --text-encoder without --model.")
-        elif known and (location is None or not force):
-            family = known.family
-        elif own_family and own_family.has_text and not is_alone(location):
-            family = own_family
-        elif location is None:
-            raise UsageError(
-                f"The {cache.snapshot.model} model has no text encoder. "
-                "Give --text-encoder, such as google-t5/t5-small, or a family as --model."
-            )
-        else:
-            family = ALONE
+        family = self._family(cache, known, location, force)
         if known is None and own_family and family == own_family:
             options = cache.snapshot.options
             if not location:
                 options = options.updated(text_encoder=default_text_encoders(options, own_family))
-            known = TextSetup.from_json(options.to_json())
-        if known and known.family == family:
-            return TextSetup(
-                family, known.location if location is None else location, self.max_tokens or known.max_tokens
+            known = TextSetup.from_json(options)
+        if not known or known.family != family:
+            return TextSetup(family, location, self.max_tokens)
+        return TextSetup(family, known.location if location is None else location, self.max_tokens or known.max_tokens)
+
+    def _family(self, cache: Cache, known: TextSetup | None, location: object, force: bool) -> TextFamily:
+        """Choose whose method runs the encoders: --model's, the column's, the cache's family's, or nobody's."""
+        if self.model is not None:
+            family = get_family(self.model)
+            if not family.has_text:
+                raise UsageError(f"The {family.name} model has no text encoder. Give --text-encoder without --model.")
+            return family
+        if known and (location is None or not force):
+            return known.family
+        own_family = FAMILIES.get(cache.snapshot.model)
+        if own_family and own_family.has_text and not is_alone(location):
+            return own_family
+        if location is None:
+            raise UsageError(
+                f"The {cache.snapshot.model} model has no text encoder. "
+                "Give --text-encoder, such as google-t5/t5-small, or a family as --model."
             )
-        return TextSetup(family, location, self.max_tokens)
+        return ALONE
 
     def lines_by_field(self, existing: Sequence[Column]) -> dict[str, bool]:
-        """Every field that the column will have. A source's lists are stored as lines, which others' lists are not."""
+        """Return each field that the column will have, and whether its lines are embedded too.
+
+        By default only the caption's are, since a source's list of captions is stored as lines.
+        """
         chosen = {str(column.of): column.lines for column in existing}
         for field in self.fields or list(chosen) or [CAPTION]:
             chosen[field] = chosen.get(field, field == CAPTION) if self.lines is None else bool(self.lines)
@@ -134,32 +140,28 @@ def _drive(
     cache = revealed(stored, MODULE)
     existing = [column for column in cache.snapshot.columns if column.name == name]
     lines_by_field = request.lines_by_field(existing)
+    identities = Identities(cache.storage, cache.snapshot, run.rehash)
+    columns = TextColumns(cache, (), identities, where.driver_device)
     with commit:
         _check_request(cache, request, existing, len(lines_by_field))
-        identities = Identities(cache.storage, cache.snapshot, run.rehash)
-        setup = request.setup(cache, existing, run.force)
-        recipe = recipe_for(setup, name, existing, held_in(cache, name), identities, where.driver_device)
-    if any(column.recipe != recipe.identity.recipe for column in existing) and not run.force:
+        is_replaced = columns.define(name, request.setup(cache, existing, run.force), lines_by_field)
+    if is_replaced and not run.force:
         raise LatentCacheError(
             f"The column {name} was made by other encoders or options, so none of its embeddings can stay. "
             "If this is what you want, add --force."
         )
 
-    job = Job((), Options(), cache.storage, commit.generation, run, loaded_encoders=recipe.loaded)
+    job = columns.add_to(Job((), Options(), cache.storage, commit.generation, run))
     summary = Summary(samples=len(cache), buckets=cache.buckets, snapshot=cache.snapshot.number)
     with stop_on_signals(executors.stop), commit:
         writer = ColumnWriter(job, executors.serving(job), cache)
         keys, shards = read_keys(cache)
-        headers = [recipe.header(name, field, lines) for field, lines in lines_by_field.items()]
-        all_texts = [FieldTexts(header, cache.fields, strict=header.of in request.fields) for header in headers]
-        for texts in all_texts:
-            column = writer.text_column(texts, keys, shards)
-            writer.embed(column, embedding_pass(lambda: recipe.embedder), summary)
-            summary.gaps += textless_gaps(column, cache.fields)
+        for header in columns.requested:
+            texts = FieldTexts(header, cache.fields, strict=header.of in request.fields)
+            writer.embed(writer.text_column(texts, keys, shards), columns, cache.fields, summary)
         if not same_columns(writer.with_columns_of(cache), cache.column_tables):
             executors.check_stop()
-            options = _options_after(stored, name, recipe)
-            summary.snapshot, summary.published = commit.amend(writer.with_columns_of(stored), options=options)
+            summary.snapshot, summary.published = commit.amend(writer.with_columns_of(stored))
             with suppress(LatentCacheError):  # gc removes what is left
                 writer.retire()
     identities.save()
@@ -175,13 +177,3 @@ def _check_request(cache: Cache, request: _ColumnRequest, existing: Sequence[Col
     for field in request.fields:
         if field != CAPTION:
             cache.fields.require(field)
-
-
-def _options_after(cache: Cache, name: str, recipe: TextRecipe) -> StoredOptions:
-    """The options of `encode` must not go on naming other encoders for the column of --text-embeddings."""
-    options, setup = cache.snapshot.options, recipe.embedder.setup.to_json()
-    if name != TEXT or not options.text_embeddings:
-        return options
-    if setup["model"] == options.model:
-        return options.updated(**setup)
-    return options.without_text_embeddings()

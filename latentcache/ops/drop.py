@@ -30,17 +30,14 @@ def drop(cache: Location | Cache, *names: str | list[str] | tuple[str, ...]) -> 
         for column in opened.column_tables
         if column.name in wanted or column.of in fields or (column.of and f"{column.name}:{column.of}" in wanted)
     ]
-    snapshot, record = opened.snapshot, opened.snapshot.fields
+    record = opened.snapshot.fields
     if fields:
         from latentcache.cache.fields.editing import without
 
         with commit:
             record = without(opened.fields, commit.generation, fields)
-    options = snapshot.options
-    if snapshot.column("text") in going:  # or the next encode would make it again
-        options = options.without_text_embeddings()
     staying = {column: table for column, table in opened.column_tables.items() if column not in going}
-    number = commit.amend(staying, fields=record, options=options).snapshot
+    number = commit.amend(staying, fields=record).snapshot
     return Dropped(number, [column.label for column in going], fields)
 
 

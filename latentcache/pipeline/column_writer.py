@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
 from latentcache.cache import Cache, Column
-from latentcache.cache.column import CAPTION, FEATURE
+from latentcache.cache.column import CAPTION, FEATURE, ColumnOptions
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.reader import read_rows
 from latentcache.declarations import RunOptions
@@ -58,19 +58,23 @@ class ColumnWriter:
     def text_column(self, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]) -> TextColumn:
         return TextColumn(self._job, self.listed, self.stored(texts.header), texts, keys, shards)
 
-    def write(self, column: C, maker: ModelPass | None) -> Build[C]:
-        """Write all of a column's shards. Without a maker, a value that cannot be reused is left out."""
-        build = Build(column, maker, self._executors)
+    def write(self, column: C, model: ModelPass | None) -> Build[C]:
+        """Write all of a column's shards. Without a model, a value that cannot be reused is left out."""
+        build = Build(column, model, self._executors)
         header, table = column.listing([kept.shard for kept in build.complete()])
         self.tables[header] = table
         self._builds.append(build)
         return build
 
-    def embed(self, column: TextColumn, maker: ModelPass | None, summary: Summary) -> None:
-        """Write a text column, and count in the summary the texts that went through the encoders."""
-        build = self.write(column, maker)
+    def embed(self, column: TextColumn, encoders: TextColumns, fields: Fields, summary: Summary) -> None:
+        """Write a text column. Add to the summary the texts that were embedded, and the samples left without one."""
+        header = column.header
+        build = self.write(column, encoders.embedding_pass(header))
         summary.captions_encoded += column.count_made(*build.made(column))
         summary.captions_truncated += build.outcome.truncated
+        if column.lacks.any():
+            summary.gaps += _unembedded_gaps(column, fields, encoders.why_unavailable(header), needs_encoder=True)
+        summary.gaps += _textless_gaps(column, fields)
 
     def with_columns_of(self, cache: Cache) -> dict[Column, np.ndarray]:
         """Return a cache's columns, with those that were written here in place of their namesakes."""
@@ -94,7 +98,7 @@ class ColumnUpdate:
         self._table, self.writer, self._texts, self._summary = table, writer, texts, summary
         self._features = []
         for feature in job.features:
-            header = Column(feature.name, FEATURE, feature.recipe, options=feature.options)
+            header = Column(feature.name, FEATURE, feature.recipe, options=cast(ColumnOptions, feature.options))
             self._features.append(FeatureColumn(job, table, feature, writer.listed, writer.stored(header), header))
         # These are computed from the same decoded images as the latents.
         self.same_pass = [column for column in self._features if column.feature.model is not None]
@@ -128,16 +132,13 @@ class ColumnUpdate:
         build = self.writer.write(column, None if column.feature.model is None else IMAGE_PASS)
         made = np.union1d(latents.made(column)[0], build.made(column)[0])
         self._summary.features_encoded[column.header.name] = len(made)
-        self._summary.gaps += column_gaps(column, fields, column.feature.reason, column.feature.remedy)
+        self._summary.gaps += _gaps(column, column.lacks, fields, column.feature.reason, column.feature.remedy)
 
     def _write_text(self, header: Column, shards: list[np.ndarray], fields: Fields) -> None:
-        table, summary = self._table, self._summary
+        table = self._table
         texts = SourceTexts(header, table, shards) if header.of == CAPTION else FieldTexts(header, fields)
         column = self.writer.text_column(texts, table.samples["key"], shards)
-        self.writer.embed(column, self._texts.maker(header), summary)
-        if column.lacks.any():
-            summary.gaps += embedding_gaps(column, fields, self._texts.why_unavailable(header), needs_encoder=True)
-        summary.gaps += textless_gaps(column, fields)
+        self.writer.embed(column, self._texts, fields, self._summary)
 
 
 def without_stale_embeddings(
@@ -160,7 +161,7 @@ def without_stale_embeddings(
             column = writer.text_column(FieldTexts(header, fields, strict=True), keys, shards)
             writer.write(column, None)
             was_object = header.options.get("text_encoder") == MODULE
-            gaps += embedding_gaps(column, fields, "the text is new", needs_encoder=was_object)
+            gaps += _unembedded_gaps(column, fields, "the text is new", needs_encoder=was_object)
     return writer.with_columns_of(cache), gaps
 
 
@@ -176,31 +177,14 @@ def read_keys(cache: Cache) -> tuple[np.ndarray, list[np.ndarray]]:
     return keys, np.split(np.arange(len(keys)), ends[:-1])
 
 
-def column_gaps(column: ExtraColumn, fields: Fields, reason: str, remedy: str) -> list[Gap]:
-    """Values that could not be made."""
-    header, (count, examples) = column.header, _named(column, column.lacks, fields)
-    return [Gap(header.name, header.of, count, examples, reason, remedy)] if count else []
-
-
-def embedding_gaps(column: TextColumn, fields: Fields, reason: str, needs_encoder: bool) -> list[Gap]:
-    """Texts that could not be embedded."""
-    encoder = ["--text-encoder", "FOLDER"] if needs_encoder else []
-    return column_gaps(column, fields, reason, f"Run {_add_text(column, *encoder)}.")
-
-
-def textless_gaps(column: TextColumn, fields: Fields) -> list[Gap]:
-    """Samples whose field has no text to embed."""
-    header = column.header
-    count, examples = _named(column, (column.tensor_ids == NO_ID).all(axis=1) & ~column.lacks, fields)
-    remedy = f"Give them one with {_add_table(column.job.storage.root)}, then run {_add_text(column)}."
-    return [Gap(header.name, header.of, count, examples, f"there is no {header.of} to embed", remedy)] if count else []
+# Samples that are left without a value, and the command that fills it
 
 
 def field_gaps(root: str, before: Fields, after: Fields, told: Sequence[Gap]) -> list[Gap]:
-    """The added fields that more samples lack than did, besides those that a gap has `told` of."""
-    gaps = []
+    """Report the added fields that more samples lack than before, unless a gap has `told` of them already."""
+    gaps, known = [], {gap.of for gap in told}
     for name, field in after.added.items():
-        if name in before.added and field.lacking > before.added[name].lacking and name not in {g.of for g in told}:
+        if name in before.added and field.lacking > before.added[name].lacking and name not in known:
             quoted = name if name.isidentifier() else '"{}"'.format(name.replace('"', '""'))
             query = _command("query", root, f"SELECT path FROM samples WHERE {quoted} IS NULL")
             remedy = f"{query} lists them; give them rows with {_add_table(root)}."
@@ -208,17 +192,31 @@ def field_gaps(root: str, before: Fields, after: Fields, told: Sequence[Gap]) ->
     return gaps
 
 
-def _named(column: ExtraColumn, chosen: np.ndarray, fields: Fields) -> tuple[int, list[str]]:
-    """How many samples are chosen, and the paths of the first."""
-    shards = column.shards[:-1] if isinstance(column, TextColumn) else column.shards
+def _unembedded_gaps(column: TextColumn, fields: Fields, reason: str, needs_encoder: bool) -> list[Gap]:
+    """Report the samples whose text could not be embedded."""
+    encoder = ["--text-encoder", "FOLDER"] if needs_encoder else []
+    return _gaps(column, column.lacks, fields, reason, f"Run {_add_text(column, *encoder)}.")
+
+
+def _textless_gaps(column: TextColumn, fields: Fields) -> list[Gap]:
+    """Report the samples whose field has no text to embed."""
+    has_no_text = (column.tensor_ids == NO_ID).all(axis=1) & ~column.lacks
+    remedy = f"Give them one with {_add_table(column.job.storage.root)}, then run {_add_text(column)}."
+    return _gaps(column, has_no_text, fields, f"there is no {column.header.of} to embed", remedy)
+
+
+def _gaps(column: ExtraColumn, chosen: np.ndarray, fields: Fields, reason: str, remedy: str) -> list[Gap]:
+    """Return one gap that counts the chosen samples and names the first few, or none if there are none."""
+    shards = column.shards[:-1] if isinstance(column, TextColumn) else column.shards  # less the empty caption
     rows = [np.flatnonzero(chosen[samples]) for samples in shards]
-    first = next((position for position, found in enumerate(rows) if len(found)), None)
-    if first is None:
-        return 0, []
+    count = sum(map(len, rows))
+    if not count:
+        return []
     from latentcache.cache.fields.scattered import fetch_values
 
-    places = [(position, row) for position, found in enumerate(rows) for row in found[:_EXAMPLES]][:_EXAMPLES]
-    return sum(map(len, rows)), fetch_values(fields, ["path"], *np.array(places).T)["path"]
+    first = [(position, row) for position, found in enumerate(rows) for row in found[:_EXAMPLES]][:_EXAMPLES]
+    examples = fetch_values(fields, ["path"], *np.array(first).T)["path"]
+    return [Gap(column.header.name, column.header.of, count, examples, reason, remedy)]
 
 
 def _add_text(column: TextColumn, *more: str) -> str:

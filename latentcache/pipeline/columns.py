@@ -1,4 +1,4 @@
-"""Columns that lie beside the latents: each latent shard has a column shard with the same keys in the same order.
+"""Columns beside the latents: each latent shard has a column shard with the same keys in the same order.
 
 Such a column needs only its rows' keys and ids, so it is planned alike from a source and from a cache alone.
 """
@@ -19,6 +19,8 @@ _WINDOW_BYTES = 32 << 20  # a column shard's row is worth a read of its own
 
 
 class ColumnRow(NamedTuple):
+    """All that a worker needs to write one row of such a column, besides its tensors."""
+
     key: bytes
     id: bytes
     tensor_ids: bytes
@@ -30,7 +32,7 @@ class ColumnRow(NamedTuple):
 
 
 class ExtraColumn(TensorColumn):
-    """A slot without a value has a zero id."""
+    """The wanted rows of a text or feature column. A slot without a value has a zero id."""
 
     def __init__(
         self, job: Job, listed: Listed, stored: StoredTensors, tensor_ids: np.ndarray, keys: np.ndarray, header: Column
@@ -42,13 +44,13 @@ class ExtraColumn(TensorColumn):
         self._shard_of = np.zeros(len(keys), np.int64)
 
     def cut(self, shards: list[np.ndarray]) -> None:
-        """Give the rows of each latent shard, in its order."""
+        """Take the rows of each latent shard, in its order."""
         self.shards = shards
         for position, samples in enumerate(shards):
             self._shard_of[samples] = position
 
     def slots_in(self, position: int) -> int:
-        """How many each row of this column shard has."""
+        """Return how many slots each row has in the column shard at this position."""
         return self.tensor_ids.shape[1]
 
     def do_without(self, samples: np.ndarray, slots: np.ndarray) -> None:
@@ -61,8 +63,8 @@ class ExtraColumn(TensorColumn):
         kept, unmatched = [], []
         for samples in self.shards:
             ids = digest_rows(b"", self.keys[samples], self.stored_ids(samples))
-            if each := by_rows.get(digest(ids.tobytes())):
-                kept.append(Kept(each, samples))
+            if match := by_rows.get(digest(ids.tobytes())):
+                kept.append(Kept(match, samples))
             else:
                 unmatched.append(samples)
         return kept, np.concatenate(unmatched) if unmatched else np.zeros(0, np.int64)
@@ -71,14 +73,14 @@ class ExtraColumn(TensorColumn):
         return Packing(kept, [loose[chosen] for chosen in self.by_shard(loose)])
 
     def by_shard(self, samples: np.ndarray) -> list[np.ndarray]:
-        """For each column shard that has some of these rows, their positions among them."""
+        """Group these rows by their column shard, and return their positions in `samples`."""
         return [chosen for _, chosen in split_by(self._shard_of[samples], np.arange(len(samples)))]
 
     def stored_ids(self, samples: np.ndarray) -> np.ndarray:
         return self.tensor_ids[samples, : self.slots_in(self._shard_of[samples[0]])]
 
     def specs(self, samples: np.ndarray, made: np.ndarray | None = None) -> list[ColumnRow]:
-        """Those of rows in one column shard. Slots that are not `made` lose their ids."""
+        """Describe rows of one column shard for a worker. Slots that are not `made` lose their ids."""
         keys, tensor_ids = self.keys[samples], self.stored_ids(samples)
         if made is not None:
             tensor_ids[~made[:, : tensor_ids.shape[1]]] = NO_ID
@@ -94,10 +96,10 @@ class ExtraColumn(TensorColumn):
     def through_model(self, rows: np.ndarray, made: np.ndarray) -> np.ndarray:
         return rows
 
-    def listing(self, column_tables: list[Shard]) -> tuple[Column, np.ndarray]:
-        """What a snapshot holds of this column, given the column shard of each of its shards."""
+    def listing(self, written: list[Shard]) -> tuple[Column, np.ndarray]:
+        """Return this column's header and table for a snapshot, given its shard for each latent shard."""
         rows = [
-            tables.column_shard_row(column_shard, len(samples), int(self.lacks[samples].sum()))
-            for samples, column_shard in zip(self.shards, column_tables, strict=True)
+            tables.column_shard_row(shard, len(samples), int(self.lacks[samples].sum()))
+            for samples, shard in zip(self.shards, written, strict=True)
         ]
         return self.header, np.array(rows, tables.COLUMN_SHARDS)

@@ -25,7 +25,7 @@ from latentcache.pipeline.resolve import resolve_options
 from latentcache.pipeline.run import Driver
 from latentcache.pipeline.source_list import SourceList
 from latentcache.pipeline.summary import Summary
-from latentcache.pipeline.text_encoders import TextColumns
+from latentcache.pipeline.text_encoders import TextColumns, apply_text_options
 from latentcache.signals import interrupt_on_signals
 from latentcache.sources import Source, open_sources
 from latentcache.storage import Location, Storage, is_remote, open_storage
@@ -210,7 +210,8 @@ def _drive(
     names_model = "model" in given or "checkpoint" in given
     features = choose_features(models, previous, None if names_model else template, options, identities)
     with commit:
-        texts = TextColumns(job, given, identities, previous, list(filter(None, map(newest, reused))), where)
+        texts = TextColumns(previous, list(filter(None, map(newest, reused))), identities, where.driver_device)
+        apply_text_options(texts, job, given)
         job = texts.add_to(replace(job, features=features))
         if previous:
             next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentcache.cache import Cache, Column
-from latentcache.cache.column import FEATURE, IMAGE_EMBEDS, MAX_COLUMNS, TEXT, check_name
+from latentcache.cache.column import DEFAULT_TEXT, FEATURE, IMAGE_EMBEDS, MAX_COLUMNS, TEXT, check_name
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, IdLookup
@@ -50,22 +50,23 @@ class FeatureColumn(ExtraColumn):
         return self.table.live
 
     def specs_to_compute(self, samples: np.ndarray, made: np.ndarray) -> list[FeatureSpec]:
-        """For those of these samples that have a slot to make. They may lie in any shards."""
+        """Describe those of these samples that have a slot to make. They may be in any shards."""
         makes, name, recipe_id = made.any(axis=1), self.feature.name, self.feature.recipe_id
         rows = self.specs(samples[makes], made[makes]) if makes.any() else []
         return [FeatureSpec(name, recipe_id, row) for row in rows]
 
     def fail(self, failures: dict[int, Failure], rows: np.ndarray) -> None:
-        """The samples of these files keep their latents, and do without what is not stored."""
+        """Leave the samples of these files without the values that are not stored. They keep their latents."""
         contents = self.table.catalogue.rows["content"]
-        samples = np.flatnonzero(IdLookup(contents[list(failures)]).find(contents[self.table.samples["item"]]) >= 0)
+        failed = IdLookup(contents[list(failures)])
+        samples = np.flatnonzero(failed.find(contents[self.table.samples["item"]]) >= 0)
         self.do_without(samples, self.stored.lack(self.tensor_ids[samples]))
         reason = f"an image could not be used ({next(iter(failures.values())).reason})"
         self.feature = replace(self.feature, reason=reason, remedy="Run the same command again.")
 
 
 def _feature_ids(table: SampleTable, recipe_id: bytes) -> np.ndarray:
-    """For each sample and variant, the hash of the recipe, the file's bytes, the placement and the variant.
+    """Return, for each sample and variant, the hash of the recipe, the file's bytes, the placement and the variant.
 
     A clip's features are those of its first frame.
     """
@@ -81,7 +82,7 @@ def _feature_ids(table: SampleTable, recipe_id: bytes) -> np.ndarray:
 def choose_features(
     given: object, previous: Cache | None, template: Cache | None, options: Options, identities: Identities
 ) -> tuple[FeatureJob, ...]:
-    """Those that are given, and those that the cache remembers. A new cache takes the ones of its `template`."""
+    """Return the features that are given or that the cache remembers. A new cache takes those of its `template`."""
     models, pixels = _checked(given), {"preprocessing": PREPROCESSING_VERSION, "background": list(options.background)}
     _refuse_taken_names(models, previous)
     remembering = previous if previous is not None else template
@@ -96,12 +97,12 @@ def choose_features(
 
 
 def with_image_encoder(given: object, options: Options) -> dict[str, str | Feature]:
-    """The features that are given, and CLIP's where the models come from a pipeline whose denoiser reads them."""
+    """Return the given features, with CLIP's if the models come from a pipeline whose denoiser reads them."""
     models = _checked(given)
-    for place in places_of(options.vae) + places_of(options.text_encoder):
+    for location in places_of(options.vae) + places_of(options.text_encoder):
         with suppress(LatentCacheError):  # whoever needs these files says what is wrong with them
-            if place != MODULE and has_image_encoder(place):
-                return {IMAGE_EMBEDS: place} | models
+            if location != MODULE and has_image_encoder(location):
+                return {IMAGE_EMBEDS: location} | models
     if IMAGE_EMBEDS not in models and options.model == "wan21":
         log.info(f"Wan 2.1's image-to-video models, unlike 2.2's, also need --features {IMAGE_EMBEDS}=THEIR_PIPELINE.")
     return models
@@ -125,11 +126,11 @@ def _checked(given: object) -> dict[str, str | Feature]:
 
 
 def _refuse_taken_names(models: Mapping[str, object], previous: Cache | None) -> None:
-    """`drop` knows columns and fields by their names alone."""
+    """Refuse a name that is in use, since `drop` knows columns and fields by their names alone."""
     if not models:
         return
     columns = previous.snapshot.columns if previous is not None else ()
-    taken = {TEXT: "the embeddings of --text-embeddings"}
+    taken = {DEFAULT_TEXT: "the embeddings of --text-embeddings"}
     taken |= {column.name: "text embeddings" for column in columns if column.kind == TEXT}
     taken |= dict.fromkeys(previous.fields.added if previous is not None else (), "a field")
     if clashes := sorted(models.keys() & taken.keys()):
@@ -148,13 +149,13 @@ def _given(name: str, model: str | Feature, pixels: dict[str, Any], identities: 
 
 
 def _remembered(column: Column, pixels: dict[str, Any], identities: Identities) -> FeatureJob:
-    """Keep its values, unless they were wrong. New ones are made only by the very files that made those."""
+    """Continue a stored feature, unless it was wrong. New values come only from the files that made the others."""
     name, recipe, location = column.name, column.recipe | pixels, column.options.get("location")
     remedy = f"Run encode again with --features {name}=MODEL."
     if "function" in recipe:
         reason = "its function was not given"
         remedy = f"Run encode again with features={{{name!r}: lc.Feature(function, {recipe.get('version')!r})}}."
-    elif not isinstance(location, str):
+    elif location is None:
         reason = "the cache does not say where its model is"
     else:
         try:
@@ -163,8 +164,8 @@ def _remembered(column: Column, pixels: dict[str, Any], identities: Identities) 
             if found != recipe == without_dequantised(found):
                 log.warning(f"The feature {name!r} is made again: version 0.1 read some quantised weights wrongly.")
             if recipe in (found, without_dequantised(found)):
-                return FeatureJob(name, found, location, column.options)
+                return FeatureJob(name, found, location, dict(column.options))
             reason = f"the files of {location} have changed"
         except LatentCacheError as error:
             reason = f"its model is unavailable ({str(error).rstrip('.')})"
-    return FeatureJob(name, recipe, None, column.options, reason, remedy)
+    return FeatureJob(name, recipe, None, dict(column.options), reason, remedy)

@@ -73,7 +73,7 @@ class Driver:
         table = self._sample_table(catalogue, buckets)
         writer = ColumnWriter(job, self._executors, self._previous, reuse)
         columns = ColumnUpdate(job, table, writer, texts, summary)
-        with_text = writer.listed.with_column(texts.own) if texts.own else ()
+        with_text = writer.listed.with_column(texts.requested[0]) if texts.requested else ()
         column = LatentColumn(job, table, writer.listed, reuse, with_text)
         latents = Build(column, IMAGE_PASS, self._executors, columns.same_pass)
         self._announce(latents.plan)

@@ -36,33 +36,36 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 32
-MOST_LINES = 32  # every row has room for the longest
+_MOST_LINES = 32  # every row has room for the longest
 _TOO_MANY_LINES = (
     "Captions of more than %d lines, such as %r, are embedded only whole, so pick_line cannot serve them. "
     "A list field from add-table may be longer."
 )
 
 
+# What is embedded
+
+
 class Texts(ABC):
-    """What a text column embeds. Latent shards go by their position."""
+    """What a text column embeds, one latent shard at a time. A shard goes by its position."""
 
     def __init__(self, header: Column) -> None:
         self.header, self._has_warned = header, False
 
     @abstractmethod
     def values(self, position: int) -> Sequence[object]:
-        """The field's value for each sample."""
+        """Return the field's value for each sample."""
 
     def group(self, position: int) -> int:
-        """The shards of one group are cheapest to read one after another."""
+        """Return a number that is equal for shards which are cheapest to read one after another."""
         return 0
 
     def slots(self, position: int) -> list[list[str]]:
-        """Each sample's texts."""
+        """Return each sample's texts."""
         return list(map(self._slots_of, self.values(position)))
 
     def ids(self, position: int) -> np.ndarray:
-        """By sample and slot."""
+        """Return the ids of the embeddings, by sample and slot. Each is a hash of all that the encoders are given."""
         slots, recipe_id = self.slots(position), self.header.recipe_id
         width = max(1, *map(len, slots))
         if width > MAX_TENSORS:
@@ -76,12 +79,14 @@ class Texts(ABC):
     def _slots_of(self, value: object) -> list[str]:
         texts = texts_to_embed(value, False)
         with_lines = texts_to_embed(value, True) if self.header.lines else texts
-        if len(with_lines) <= len(texts) + MOST_LINES:
+        if len(with_lines) <= len(texts) + _MOST_LINES:
             texts = with_lines
         elif not self._has_warned:
-            log.warning(_TOO_MANY_LINES, MOST_LINES, texts[0][:40])
+            log.warning(_TOO_MANY_LINES, _MOST_LINES, texts[0][:40])
             self._has_warned = True
-        return texts or ([str(value or "")] if self.header.of == CAPTION else [])
+        if not texts and self.header.of == CAPTION:  # a blank caption is embedded, unlike any other blank field
+            return [str(value or "")]
+        return texts
 
 
 class SourceTexts(Texts):
@@ -142,8 +147,11 @@ def _is_text(value: object) -> bool:
     return all(isinstance(each, str | None) for each in (value if isinstance(value, list) else [value]))
 
 
+# The column
+
+
 class TextColumn(ExtraColumn):
-    """After the samples' rows comes one for the empty caption, alone in the last column shard."""
+    """A slot for each text of a sample. One more row holds the empty caption, alone in the last column shard."""
 
     def __init__(
         self, job: Job, listed: Listed, stored: StoredTensors, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]
@@ -181,17 +189,21 @@ class TextColumn(ExtraColumn):
         ]
 
     def count_made(self, rows: np.ndarray, made: np.ndarray) -> int:
-        """How many texts these are, besides the empty caption."""
+        """Count the texts in the `made` slots of these rows, besides the empty caption."""
         return int(made[rows != self._empty_row].sum())
 
-    def listing(self, column_tables: list[Shard]) -> tuple[Column, np.ndarray]:
-        header, table = super().listing(column_tables)
-        return replace(header, empty=None if self.lacks[self._empty_row] else column_tables[-1]), table[:-1]
+    def listing(self, written: list[Shard]) -> tuple[Column, np.ndarray]:
+        header, table = super().listing(written)
+        return replace(header, empty=None if self.lacks[self._empty_row] else written[-1]), table[:-1]
 
 
 def _where_stored(texts: list[str], tensor_ids: bytes) -> list[str | None]:
+    """Return the text of each slot that has an id, and None for the others."""
     is_stored = (np.frombuffer(tensor_ids, ID) != NO_ID).tolist()
     return [texts[slot] if stored else None for slot, stored in enumerate(is_stored)]
+
+
+# The pass
 
 
 @dataclass(frozen=True)
@@ -203,7 +215,35 @@ class Embedder:
     files: dict[str, Any] | None = None  # the recipe that their files give; a cache may know them by an older one
 
 
+def embedding_pass(find: Callable[[], Embedder | None]) -> ModelPass:
+    """Return the pass for one text column. `find` is called only once there is something to embed."""
+
+    def tasks(plans: Sequence[Plan[TextColumn]], workers: int) -> Iterator[EmbedTask]:
+        """Yield a task for each column shard. Where no caption repeats, what it writes needs no packing."""
+        [plan], embedder = plans, find()
+        assert embedder is not None
+        for chosen in plan.column.by_shard(plan.rows_to_make):
+            yield EmbedTask(embedder, plan.column.specs(plan.rows_to_make[chosen], plan.made[chosen]))
+
+    return ModelPass("Embedding", "captions", tasks, is_available=lambda: find() is not None)
+
+
+@dataclass
+class EmbedTask(Task[Outcome]):
+    """Embeds what one column shard lacks."""
+
+    embedder: Embedder
+    specs: list[ColumnRow]
+
+    def run(self, worker: Worker) -> Outcome:
+        runner = worker.model(TextRunner, self.embedder)
+        runner.write_shard(self.specs)
+        return runner.outcome()
+
+
 class TextRunner(ModelRunner["TextEncoder"]):
+    """A column's encoders, loaded on a worker."""
+
     def __init__(self, worker: Worker, embedder: Embedder) -> None:
         self._embedder = embedder
         super().__init__(worker, close_when_full=False)
@@ -239,27 +279,3 @@ class TextRunner(ModelRunner["TextEncoder"]):
         if expected and identify_text(setup.family, location, setup.max_tokens) != expected:
             raise LatentCacheError("A worker's text encoders are not the driver's. Give every machine the same files.")
         return TextEncoder(setup.family, location, device=self._device, max_tokens=setup.max_tokens)
-
-
-@dataclass
-class EmbedTask(Task[Outcome]):
-    embedder: Embedder
-    specs: list[ColumnRow]
-
-    def run(self, worker: Worker) -> Outcome:
-        runner = worker.model(TextRunner, self.embedder)
-        runner.write_shard(self.specs)
-        return runner.outcome()
-
-
-def embedding_pass(find: Callable[[], Embedder | None]) -> ModelPass:
-    """`find` is called only once there is something to embed."""
-
-    def tasks(plans: Sequence[Plan[TextColumn]], workers: int) -> Iterator[EmbedTask]:
-        """Yield one for each column shard. Where no caption repeats, what it writes needs no packing."""
-        [plan], embedder = plans, find()
-        assert embedder is not None
-        for chosen in plan.column.by_shard(plan.rows_to_make):
-            yield EmbedTask(embedder, plan.column.specs(plan.rows_to_make[chosen], plan.made[chosen]))
-
-    return ModelPass("Embedding", "captions", tasks, is_available=lambda: find() is not None)

@@ -1,20 +1,23 @@
-"""Choose each text column's encoders and recipe. A column keeps its recipe while its encoders are the same."""
+"""Which text columns the next snapshot has, and the encoders and recipe of each.
+
+`add-text` defines a column, and `encode --text-embeddings` is a shorthand that defines the one named "text". A column
+keeps its recipe for as long as its encoders are the same, in whatever form they are given.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice, starmap
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, cast
 
 from latentcache.cache import Cache, Column, Snapshot
-from latentcache.cache.column import CAPTION, TEXT, Likeness, TextIdentity
+from latentcache.cache.column import CAPTION, DEFAULT_TEXT, TEXT, ColumnOptions, Likeness, TextIdentity
 from latentcache.cache.history import usable_numbers
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.snapshot import read_snapshot
 from latentcache.cache.tensors import take_slot
 from latentcache.errors import DamageError, LatentCacheError, MissingError
-from latentcache.executors import ExecutorOptions
 from latentcache.executors.tasks import Job
 from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
@@ -33,106 +36,238 @@ _OVERHEAD = 4096  # of a column shard's sample, besides its tensors and its capt
 _MISREAD = "Version 0.1 read some quantised weights wrongly."
 
 
-class TextColumns:
-    """The text columns of an `encode`: that of `--text-embeddings`, and those that `add-text` made.
+class Held(NamedTuple):
+    """A text column that a cache has, or had."""
 
-    `given` holds the flags of this run, and `reused` the newest snapshots of the caches to reuse.
+    cache: Cache
+    column: Column
+
+
+class TextColumns:
+    """The text columns of the next snapshot: those of `previous`, unless a command defines or removes one."""
+
+    def __init__(
+        self, previous: Cache | None, reused: Sequence[Cache], identities: Identities, device: str | None
+    ) -> None:
+        self.previous, self.identities, self._device = previous, identities, device
+        self._caches = [previous, *reused] if previous else list(reused)
+        self.headers = [column for column in previous.snapshot.columns if column.kind == TEXT] if previous else []
+        self.requested: list[Column] = []  # those that the command named, for which a missing encoder is an error
+        self._defined: dict[bytes, TextRecipe] = {}  # these two go by the recipe's id
+        self._remembered: dict[bytes, _RememberedEncoders] = {}
+        self._held: dict[str, list[Held]] = {}
+
+    def named(self, name: str) -> list[Column]:
+        """Return a column's header for each field that it embeds."""
+        return [header for header in self.headers if header.name == name]
+
+    def held(self, name: str) -> list[Held]:
+        """Return the stored columns whose embeddings a column of this name might reuse, the likeliest first."""
+        if name not in self._held:
+            self._held[name] = [each for cache in self._caches for each in _held_in(cache, name)]
+        return self._held[name]
+
+    def define(self, name: str, setup: TextSetup, lines_by_field: Mapping[str, bool]) -> bool:
+        """Give a column these encoders, and request its embeddings of these fields, each with or without its lines.
+
+        Its other fields stay. Return whether it had embeddings that must now be replaced, which needs consent.
+        """
+        existing = self.named(name)
+        recipe = self._choose_recipe(name, setup, existing)
+        self._defined.setdefault(recipe.id, recipe)
+        requested = [recipe.header(name, field, lines) for field, lines in lines_by_field.items()]
+        others = [
+            recipe.header(name, str(header.of), header.lines) if header.name == name else header
+            for header in self.headers
+            if header.name != name or header.of not in lines_by_field
+        ]
+        self.requested += requested
+        self.headers = requested + others
+        return any(header.recipe != recipe.identity.recipe for header in existing)
+
+    def remove(self, name: str, field: str) -> None:
+        self.headers = [header for header in self.headers if (header.name, header.of) != (name, field)]
+
+    def add_to(self, job: Job) -> Job:
+        """Return the job with the encoders that were passed as objects, and the size of the requested embeddings."""
+        loaded = {recipe.id: recipe.loaded for recipe in self._defined.values() if recipe.loaded is not None}
+        size = sum(self._defined[header.recipe_id].embedding_bytes for header in self.requested)
+        return replace(job, loaded_encoders=loaded, embedding_bytes=size)
+
+    def embedding_pass(self, header: Column) -> ModelPass:
+        """Return the pass that embeds the texts which a column lacks."""
+        recipe = self._defined.get(header.recipe_id)
+        if recipe and (recipe.is_available or header in self.requested):
+            return embedding_pass(lambda: recipe.embedder)
+        return embedding_pass(lambda: self._remembered_encoders(header).embedder)
+
+    def why_unavailable(self, header: Column) -> str:
+        return self._remembered_encoders(header).problem
+
+    def _choose_recipe(self, name: str, setup: TextSetup, existing: list[Column]) -> "TextRecipe":
+        """Identify a column's encoders. While its embeddings can stay, it keeps the method that made them too."""
+        held = self.held(name)
+        if existing and (former := setup.as_in(existing[0].recipe)) is not setup:
+            recipe = TextRecipe(former, name, held, self.identities, self._device)
+            if recipe.identity.recipe == existing[0].recipe:
+                return recipe
+        return TextRecipe(setup, name, held, self.identities, self._device)
+
+    def _remembered_encoders(self, header: Column) -> "_RememberedEncoders":
+        assert self.previous is not None
+        encoders = _RememberedEncoders(self.previous, header, self.identities, self._device)
+        return self._remembered.setdefault(header.recipe_id, encoders)
+
+
+# What `encode` asks of them
+
+
+def apply_text_options(columns: TextColumns, job: Job, given: Mapping[str, Any]) -> None:
+    """Define or remove the column of --text-embeddings, and correct the others. `given` holds this run's flags."""
+    was_on = columns.previous is not None and columns.previous.snapshot.options.text_embeddings
+    if job.options.text_embeddings:
+        _define_default(columns, job, given.get("text_encoder"))
+    elif was_on or "text_embeddings" in given:
+        columns.remove(DEFAULT_TEXT, CAPTION)
+    defined = {header.name for header in columns.requested}
+    for name in dict.fromkeys(header.name for header in columns.headers if header.name not in defined):
+        _correct_if_misread(columns, job, name)
+
+
+def _define_default(columns: TextColumns, job: Job, given: object) -> None:
+    """Do what `add-text CACHE text` does, with the family and the encoders of the run's options."""
+    options, existing = job.options, columns.named(DEFAULT_TEXT)
+    setup = TextSetup(options.family, given if is_object(given) else options.text_encoder, options.max_tokens)
+    # `encode` has no flag for the lines, so the column remembers them even while the option is off.
+    lines = next((each.column.lines for each in columns.held(DEFAULT_TEXT) if each.column.is_default), True)
+    if not columns.define(DEFAULT_TEXT, setup, {CAPTION: lines}):
+        return
+
+    assert columns.previous is not None
+    stored = columns.previous.snapshot.options
+    # Another model or checkpoint is one change, whichever of its parts differ.
+    is_other_model = (stored.model, stored.checkpoint) != (options.model, options.checkpoint)
+    before, now = _locations(existing[0]), _locations(columns.requested[0])
+    message = f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay."
+    if before != now and MODULE not in before + now and not is_other_model:
+        message += f" They were made by --text-encoder {before}, and would be made again by {now}."
+    elif before == now and _may_be_misread(existing[0], columns.identities):
+        message += f" {_MISREAD}"
+    job.run.consent.require("recipe" if is_other_model else "text", message)
+
+
+def _locations(column: Column) -> str:
+    setup = TextSetup.from_json(column.options)
+    return ",".join(places_of(setup.location or setup.family.repo))
+
+
+def _correct_if_misread(columns: TextColumns, job: Job, name: str) -> None:
+    """Define a column again, from its own files, if its encoders may have been read without their scales.
+
+    One that was right gets today's record of its files, and is not suspected again.
+    """
+    column = columns.named(name)[0]
+    if not _may_be_misread(column, columns.identities):
+        return
+    try:
+        is_replaced = columns.define(name, TextSetup.from_json(column.options), {})
+    except LatentCacheError as error:
+        raise LatentCacheError(
+            f"The column {name} may be wrong. {_MISREAD} {error} Do that in `add-text --force`, or `drop` {name}."
+        ) from error
+    if is_replaced:
+        job.run.consent.require("text", f"None of the embeddings in the column {name} can stay. {_MISREAD}")
+
+
+def _may_be_misread(column: Column, identities: Identities) -> bool:
+    """Tell whether version 0.1 made a column from quantised files, which are still on this machine."""
+    setup = TextSetup.from_json(column.options).as_in(column.recipe)
+    if column.recipe != _as_first_released(column.recipe) or MODULE in places_of(setup.location):
+        return False
+    with suppress(LatentCacheError):  # without its files there is no telling
+        if holds_quantised(setup.location):
+            _, now = _identify_files(setup, identities)
+            then = _as_first_released(now)
+            return now != then and digest_json(then).hex() == column.identity.files
+    return False
+
+
+def _as_first_released(recipe: dict[str, Any]) -> dict[str, Any]:
+    return recipe | {"encoders": list(map(without_dequantised, recipe.get("encoders", ())))}
+
+
+# Recognising encoders
+
+
+class TextRecipe:
+    """Identifies some encoders, under a stored column's recipe if they are the ones that made it.
+
+    `identity` goes into the snapshot, `embedder` to the workers, and `loaded` into their job.
     """
 
     def __init__(
-        self,
-        job: Job,
-        given: Mapping[str, Any],
-        identities: Identities,
-        previous: Cache | None,
-        reused: Sequence[Cache],
-        where: ExecutorOptions,
+        self, setup: TextSetup, name: str, held: list[Held], identities: Identities, device: str | None
     ) -> None:
-        self._previous, self._identities, self._device = previous, identities, where.driver_device
-        self._given: TextRecipe | None = None
-        self._remembered: dict[bytes, _RememberedEncoders] = {}
-        self._corrected: dict[bytes, TextRecipe] = {}
-        self.own: Column | None = None  # that of --text-embeddings
-        stored = previous.snapshot if previous else None
-        self.headers = [column for column in stored.columns if column.kind == TEXT] if stored else []
-        if job.options.text_embeddings:
-            self._choose_own(job, given.get("text_encoder"), [previous, *reused] if previous else reused)
-        elif stored and (stored.options.text_embeddings or given.get("text_embeddings") is not None):
-            self.headers = [header for header in self.headers if (header.name, header.of) != (TEXT, CAPTION)]
-        for name in dict.fromkeys(header.name for header in self.headers):
-            if previous and not (self.own and name == TEXT):
-                self._correct(job, previous, name)
+        self._setup, self._identities, self._device = setup, identities, device
+        self._kind = ["text", setup.family.name, setup.max_tokens]  # under which `identities` knows these encoders
+        self._fingerprint: str | None = None  # these three are known only of files
+        self._files_recipe: dict[str, Any] | None = None
+        self._files_id: str | None = None
+        self.loaded = setup.location if is_object(setup.location) else None
+        self.is_available = MODULE not in places_of(setup.location)  # a copy may know only some of several files
+        if self.is_available:
+            self.identity = self._identify(held)
+            self.embedding_bytes = embedding_bytes(setup.family, setup.location, setup.max_tokens) + _OVERHEAD
+        else:
+            cache, column = self._namesake(name, held)
+            table = cache.column_tables[column]
+            self.identity = column.identity
+            self.embedding_bytes = int((table["size"] // table["count"]).max(initial=0))
+        self.id = digest_json(self.identity.recipe)
+        has_files = self.is_available and self.loaded is None
+        self.embedder = Embedder(self.id, setup if has_files else replace(setup, location=MODULE), self._files_recipe)
 
-    def add_to(self, job: Job) -> Job:
-        """Return the job with the size of an embedding, and with the encoders that were passed as objects."""
-        recipe = self._given
-        return replace(job, embedding_bytes=recipe.embedding_bytes, loaded_encoders=recipe.loaded) if recipe else job
+    def header(self, name: str, of: str, lines: bool) -> Column:
+        encoders, options = self.identity.record(), cast(ColumnOptions, self.embedder.setup.to_json())
+        return Column(name, TEXT, self.identity.recipe, of, encoders=encoders, options=options, lines=lines)
 
-    def maker(self, header: Column) -> ModelPass:
-        """Return what embeds the texts that a column lacks."""
-        if self._given and header.recipe == self._given.identity.recipe:
-            embedder = self._given.embedder
-            # The option promises embeddings, so for its column a missing encoder is an error.
-            if header == self.own or self._given.loaded or embedder.setup.location != MODULE:
-                return embedding_pass(lambda: embedder)
-        return embedding_pass(lambda: (self._corrected.get(header.recipe_id) or self._encoders(header)).embedder)
+    def _namesake(self, name: str, held: list[Held]) -> Held:
+        """Return the stored column that stands for encoders which are not here."""
+        named = next((each for each in held if each.column.name == name), None)
+        if named is None or named.column.options.get("max_tokens") != self._setup.max_tokens:
+            raise object_needed("text_encoder")
+        return named
 
-    def why_unavailable(self, header: Column) -> str:
-        return self._encoders(header).problem
+    def _identify(self, held: list[Held]) -> TextIdentity:
+        if self.loaded is None:
+            self._fingerprint, self._files_recipe = _identify_files(self._setup, self._identities)
+            self._files_id = digest_json(self._files_recipe).hex()
+        for each in held:
+            if identity := self._recognise(each):
+                return identity
+        return self._own_identity
 
-    def _encoders(self, header: Column) -> "_RememberedEncoders":
-        assert self._previous is not None
-        found = _RememberedEncoders(self._previous, header, self._identities, self._device)
-        return self._remembered.setdefault(header.recipe_id, found)
+    @cached_property
+    def _own_identity(self) -> TextIdentity:
+        """The identity that no stored column has a say in. The encoders are loaded to find it."""
+        setup = self._setup
+        loaded = identify_loaded(setup.family, setup.location, setup.max_tokens)
+        return TextIdentity(self._files_recipe or loaded.recipe, self._files_id, loaded.transformers, loaded.encoders)
 
-    def _correct(self, job: Job, cache: Cache, name: str) -> None:
-        """Give a column of `add-text` a new recipe if its encoders were read without their scales."""
-        existing = [header for header in self.headers if header.name == name]
-        if not _may_be_misread(cache, existing[0], self._identities):
-            return
-        setup, held = TextSetup.from_json(existing[0].options), [Held(cache, existing[0])]
-        try:
-            recipe = recipe_for(setup, name, existing, held, self._identities, self._device)
-        except LatentCacheError as error:
-            raise LatentCacheError(
-                f"The column {name} may be wrong. {_MISREAD} {error} Do that in `add-text --force`, or `drop` {name}."
-            ) from error
-        if recipe.identity.recipe != existing[0].recipe:
-            job.run.consent.require("text", f"None of the embeddings in the column {name} can stay. {_MISREAD}")
-            self._corrected[digest_json(recipe.identity.recipe)] = recipe
-        # A column that was right gets today's record of its files, and is not suspected again.
-        self.headers = [recipe.header(name, str(h.of), h.lines) if h.name == name else h for h in self.headers]
-
-    def _choose_own(self, job: Job, given: object, caches: Sequence[Cache]) -> None:
-        options, held = job.options, [each for cache in caches for each in held_in(cache, TEXT)]
-        setup = TextSetup(options.family, given if is_object(given) else options.text_encoder, options.max_tokens)
-        named = {header.of: header for header in self.headers if header.name == TEXT}
-        existing = list(named.values())
-        recipe = self._given = recipe_for(setup, TEXT, existing, held, self._identities, self._device)
-        if any(header.recipe != recipe.identity.recipe for header in existing):
-            stored = caches[0].snapshot.options
-            # Another model or checkpoint is one change, whichever of its parts differ.
-            is_other_model = (stored.model, stored.checkpoint) != (options.model, options.checkpoint)
-            message = f"The text encoders of {job.storage.root} differ, so none of its embeddings can stay."
-            before, now = (_places(each) for each in (TextSetup.from_json(existing[0].options), recipe.embedder.setup))
-            if before != now and MODULE not in before + now and not is_other_model:
-                message += f" They were made by --text-encoder {before}, and would be made again by {now}."
-            elif before == now and _may_be_misread(caches[0], existing[0], self._identities):
-                message += f" {_MISREAD}"
-            job.run.consent.require("recipe" if is_other_model else "text", message)
-        # A column remembers whether its lines are embedded.
-        earlier = [each.column for each in held if (each.column.name, each.column.of) == (TEXT, CAPTION)]
-        self.own = recipe.header(TEXT, CAPTION, lines=earlier[0].lines if earlier else True)
-        self.headers = [
-            recipe.header(TEXT, str(header.of), header.lines) if header.name == TEXT else header
-            for header in self.headers
-            if header is not named.get(CAPTION)
-        ]
-        self.headers.insert(0, self.own)
-
-
-def _places(setup: TextSetup) -> str:
-    return ",".join(places_of(setup.location or setup.family.repo))
+    def _recognise(self, held: Held) -> TextIdentity | None:
+        """Return a column's identity, brought up to date, if these are its encoders."""
+        stored, files_id = held.column.identity, self._files_id
+        if files_id and (
+            files_id == stored.files or self._identities.remembered(self._kind, self._fingerprint) == stored.recipe
+        ):
+            return replace(stored, files=files_id)
+        likeness = stored.likeness(self._own_identity)
+        if likeness is Likeness.DIFFERENT:
+            return None
+        if likeness is Likeness.SAME_WEIGHTS and not reproduces(self._setup, held, self._device):
+            return None
+        self._identities.remember(self._kind, self._fingerprint, stored.recipe)
+        return replace(self._own_identity, recipe=stored.recipe, files=files_id or stored.files)
 
 
 class _RememberedEncoders:
@@ -164,119 +299,32 @@ class _RememberedEncoders:
         return None
 
 
-class Held(NamedTuple):
-    """A text column that a cache has, or had."""
-
-    cache: Cache
-    column: Column
-
-
-def held_in(cache: Cache, name: str) -> list[Held]:
+def _held_in(cache: Cache, name: str) -> list[Held]:
     """Return a cache's text columns, with those of this name first.
 
     Embeddings that a repair or an option has unlisted can still be reused, but only under the recipe that they had.
     """
     holders = [cache]
-    for number in [] if _has_column(cache.snapshot, name) else reversed(usable_numbers(cache.storage)):
-        with suppress(DamageError, MissingError):
-            if _has_column(read_snapshot(cache.storage, number), name):
-                holders.append(Cache(cache.storage, number))
-                break
+    if not _has_column(cache.snapshot, name):
+        for number in reversed(usable_numbers(cache.storage)):
+            with suppress(DamageError, MissingError):
+                if _has_column(read_snapshot(cache.storage, number), name):
+                    holders.append(Cache(cache.storage, number))
+                    break
     held = [Held(each, column) for each in holders for column in each.snapshot.columns if column.kind == TEXT]
     return sorted(held, key=lambda each: each.column.name != name)
 
 
-class TextRecipe:
-    """Identifies some encoders, under a stored column's recipe if they are the ones that made it.
-
-    `identity` goes into the snapshot, `embedder` to the workers, and `loaded` into their job.
-    """
-
-    def __init__(self, setup: TextSetup, name: str, held: list[Held], memo: Identities, device: str | None) -> None:
-        """`held` are the columns of the cache that is being written, and of those to reuse."""
-        family, location, tokens = self._encoders = setup.family, setup.location, setup.max_tokens
-        self._memo, self._device = memo, device
-        self._memo_kind = ["text", family.name, tokens]
-        self._stamp = self._files = given = None
-        if MODULE in places_of(location):  # a copy may know where only some of several files are
-            setup = replace(setup, location=MODULE)
-            named = next((each for each in held if each.column.name == name), None)
-            if named is None or TextSetup.from_json(named.column.options).max_tokens != tokens:
-                raise object_needed("text_encoder")
-            self.identity, table = named.column.identity, named.cache.column_tables[named.column]
-            self.embedding_bytes = int((table["size"] // table["count"]).max(initial=0))
-        else:
-            if not is_object(location):
-                self._stamp, given = _identify_files(setup, memo)
-                self._files = digest_json(given).hex()
-            self._given = given
-            self.identity = next(filter(None, starmap(self._recognise, held)), None) or self._found
-            self.embedding_bytes = embedding_bytes(*self._encoders) + _OVERHEAD
-        recipe_id = digest_json(self.identity.recipe)
-        self.loaded = {recipe_id: location} if is_object(location) else {}
-        self.embedder = Embedder(recipe_id, replace(setup, location=MODULE) if self.loaded else setup, given)
-
-    def header(self, name: str, of: str, lines: bool) -> Column:
-        encoders, options = self.identity.record(), self.embedder.setup.to_json()
-        return Column(name, TEXT, self.identity.recipe, of, encoders=encoders, options=options, lines=lines)
-
-    @cached_property
-    def _found(self) -> TextIdentity:
-        """The encoders' own identity, for which they must be loaded."""
-        loaded = identify_loaded(*self._encoders)
-        return TextIdentity(self._given or loaded.recipe, self._files, loaded.transformers, loaded.encoders)
-
-    def _recognise(self, cache: Cache, column: Column) -> TextIdentity | None:
-        """Return a column's identity, brought up to date, if these are its encoders."""
-        held = column.identity
-        if self._files and (self._files == held.files or self._remembered_recipe() == held.recipe):
-            return replace(held, files=self._files)
-        likeness = held.likeness(self._found)
-        if likeness is Likeness.DIFFERENT or (
-            likeness is Likeness.SAME_WEIGHTS
-            and not reproduces(TextSetup(*self._encoders), Held(cache, column), self._device)
-        ):
-            return None
-        self._memo.remember(self._memo_kind, self._stamp, held.recipe)
-        return replace(self._found, recipe=held.recipe, files=self._files or held.files)
-
-    def _remembered_recipe(self) -> dict[str, Any] | None:
-        return self._memo.remembered(self._memo_kind, self._stamp)
+def _has_column(snapshot: Snapshot, name: str) -> bool:
+    return any(column.name == name for column in snapshot.columns)
 
 
-def recipe_for(
-    setup: TextSetup, name: str, existing: Sequence[Column], held: list[Held], memo: Identities, device: str | None
-) -> TextRecipe:
-    """Choose the recipe of a column. While its `existing` embeddings can stay, it keeps their method too."""
-    if existing and (former := setup.as_in(existing[0].recipe)) is not setup:
-        recipe = TextRecipe(former, name, held, memo, device)
-        if recipe.identity.recipe == existing[0].recipe:
-            return recipe
-    return TextRecipe(setup, name, held, memo, device)
-
-
-def _may_be_misread(cache: Cache, column: Column, memo: Identities) -> bool:
-    """Return whether version 0.1 made a column from quantised files, which are still on this machine."""
-    setup = TextSetup.from_json(column.options).as_in(column.recipe)
-    if column.recipe != _without_forms(column.recipe) or MODULE in places_of(setup.location):
-        return False
-    with suppress(LatentCacheError):  # without its files there is no telling
-        if holds_quantised(setup.location):
-            _, now = _identify_files(setup, memo)
-            return now != (then := _without_forms(now)) and digest_json(then).hex() == column.identity.files
-    return False
-
-
-def _without_forms(recipe: dict[str, Any]) -> dict[str, Any]:
-    return recipe | {"encoders": list(map(without_dequantised, recipe.get("encoders", ())))}
-
-
-def _identify_files(setup: TextSetup, memo: Identities) -> tuple[str | None, dict[str, Any]]:
-    """Return the stamp of the encoders' files, and the recipe that they give."""
+def _identify_files(setup: TextSetup, identities: Identities) -> tuple[str | None, dict[str, Any]]:
+    """Return the fingerprint of the encoders' files, and the recipe that they give."""
     family, location, tokens = setup.family, setup.location, setup.max_tokens
-    stamp = text_stamp(family, location)
+    fingerprint = text_stamp(family, location)
     kind = ["text", family.name, tokens, "files"]
-    return stamp, memo.recall(kind, stamp, lambda: identify_text(family, location, tokens))
+    return fingerprint, identities.recall(kind, fingerprint, lambda: identify_text(family, location, tokens))
 
 
 def reproduces(setup: TextSetup, held: Held, device_name: str | None) -> bool:
@@ -290,15 +338,11 @@ def reproduces(setup: TextSetup, held: Held, device_name: str | None) -> bool:
     return same
 
 
-def _has_column(snapshot: Snapshot, name: str) -> bool:
-    return any(column.name == name for column in snapshot.columns)
-
-
 def _probes(cache: Cache, column: Column) -> Iterator[tuple[str, bytes]]:
     """Yield plain captions with their embeddings. Versions of transformers tokenise unusual characters differently."""
     last = range(len(cache.shards))[::-1][:_PROBES]
-    column_tables = list(filter(None, [column.empty, *(cache.column_shard(position, column) for position in last)]))
-    for shard in column_tables[:_PROBES]:
+    shards = list(filter(None, [column.empty, *(cache.column_shard(position, column) for position in last)]))
+    for shard in shards[:_PROBES]:
         with suppress(DamageError, MissingError):
             rows = read_rows(cache.storage, shard, 0, min(shard.count, _ROWS_SEARCHED))
             for sample in read_samples(cache.storage, shard, rows):

@@ -38,7 +38,7 @@ class TextSetup:
     max_tokens: int | None = None
 
     @classmethod
-    def from_json(cls, options: dict[str, Any]) -> Self:
+    def from_json(cls, options: Mapping[str, Any]) -> Self:
         """Read the setup from a column's options, or from those of `encode`."""
         model, location, tokens = (options.get(name) for name in ("model", "text_encoder", "max_tokens"))
         if location is not None:
