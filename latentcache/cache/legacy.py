@@ -18,6 +18,7 @@ from latentcache.cache.index import Shard
 from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, Descriptions
 
 OLDEST_FORMAT = 1  # a file that states this one can be read by any release
+_REASON_OF_A_REPAIR = "its stored copy was damaged; encode again to restore it"  # in formats 1 and 2
 _TEXT_OPTIONS = ("model", "text_encoder", "max_tokens")
 
 # How `Sample.of_image` begins, after a zero byte, and how it ends.
@@ -123,6 +124,15 @@ def upgraded_table(arrays: dict[str, np.ndarray], version: int) -> dict[str, np.
     column_tables |= {"tensor_count": np.ones_like(count), "version": versions, "lacking": count * (size == 0)}
     added = {"frames": np.ones_like(count), "version": versions, "variants": np.zeros_like(versions)}
     return arrays | added | {f"columns.0.{name}": array for name, array in column_tables.items()}
+
+
+def skip_row_length(version: int) -> int:
+    return 3 if version <= 2 else 4
+
+
+def upgraded_skip_row(row: list[Any]) -> list[Any]:
+    """Add whether a repair took the sample out. A later snapshot may list the same file, so this goes by content."""
+    return [*row, row[1] == _REASON_OF_A_REPAIR] if len(row) == 3 else row
 
 
 def upgraded_rows(rows: np.ndarray) -> np.ndarray:

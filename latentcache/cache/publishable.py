@@ -58,7 +58,7 @@ def concealed_files(cache: Cache) -> tuple[bytes, dict[str, bytes]]:
     skips = list(cache.skipped())
     concealed = [_concealed_skip(skip, stand_ins) for skip in skips]
     if concealed != skips:
-        data = tables.skipped_bytes(concealed)
+        data = tables.skipped_bytes(concealed, snapshot.format)
         checksum, generation = digest(data).hex(), layout.generation_of(snapshot.skipped.name.removeprefix("tables/"))
         file = tables.TableFile(f"tables/{generation:08x}{checksum[:24]}.skipped", len(skips), checksum)
         header["skipped"], changed_tables = asdict(file), {file.name: data}

@@ -13,6 +13,7 @@ from latentcache.cache import index, layout, legacy
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import damage
 from latentcache.cache.reader import is_whole
+from latentcache.cache.sealed import FORMAT
 from latentcache.cache.shard import MIN_SAMPLE_BYTES
 from latentcache.errors import MissingError
 from latentcache.hashing import ID, digest
@@ -21,7 +22,6 @@ from latentcache.storage import Storage
 
 MAX_TABLE_BYTES = 512 << 20  # eight million shards without a column
 MAX_SIDE = MAX_FRAMES = 65_536
-LOST = "its stored copy was damaged; encode again to restore it"  # the reason that a repair gives
 _MAX_HEADER_BYTES = 64 << 10
 _MAX_ROW_BYTES = 100  # of a shard without its columns, in any format
 _MAX_LINE_BYTES = 1 << 20
@@ -62,6 +62,7 @@ class Skip:
     path: str
     reason: str
     content: str | None = None  # the hash of bytes that failed to decode, so that they are not tried again
+    lost: bool = False  # a repair took its sample out, so old files may hold the only copy
 
 
 @dataclass(frozen=True)
@@ -162,8 +163,10 @@ def read_shards(
     return shards, column_tables
 
 
-def skipped_bytes(skips: Iterable[Skip]) -> bytes:
-    return "".join(json.dumps([skip.path, skip.reason, skip.content]) + "\n" for skip in skips).encode()
+def skipped_bytes(skips: Iterable[Skip], version: int = FORMAT) -> bytes:
+    """Return the skip list of a snapshot of this format."""
+    rows = ([skip.path, skip.reason, skip.content, skip.lost][: legacy.skip_row_length(version)] for skip in skips)
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
 def read_skipped(storage: Storage, file: TableFile) -> Iterator[Skip]:
@@ -175,8 +178,10 @@ def read_skipped(storage: Storage, file: TableFile) -> Iterator[Skip]:
         try:
             if len(rest) > _MAX_LINE_BYTES:
                 raise ValueError
-            yield from (Skip(str(path), str(reason), content) for path, reason, content in map(json.loads, lines))
-        except (ValueError, TypeError, RecursionError):
+            for line in lines:
+                path, reason, content, lost = legacy.upgraded_skip_row(json.loads(line))
+                yield Skip(str(path), str(reason), content, bool(lost))
+        except (ValueError, LookupError, TypeError, RecursionError):
             raise damage(storage, file.name, "it is not a skip list") from None
 
 

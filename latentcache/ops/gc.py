@@ -8,7 +8,7 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from latentcache.cache import layout, tables
+from latentcache.cache import layout
 from latentcache.cache.cache import Cache
 from latentcache.cache.history import lost_number, read_tags, usable_numbers
 from latentcache.cache.reader import has_size, is_whole
@@ -175,7 +175,7 @@ def _may_restore_samples(name: str, listing: Listing) -> bool:
 def _lacks_samples(cache: Cache) -> bool:
     """Tell whether a repair took samples out of this snapshot, or one before it, and no `encode` has followed."""
     with suppress(DamageError):  # a damaged skip list is a fault of its own
-        return any(skip.reason == tables.LOST for skip in cache.skipped())
+        return any(skip.lost for skip in cache.skipped())
     return False
 
 

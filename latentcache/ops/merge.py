@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from latentcache.cache import Cache, Column, Shard, Skip, layout, tables
+from latentcache.cache import Cache, Column, Shard, Skip, layout
 from latentcache.cache.cache import holds_out, leaks
 from latentcache.cache.column import CAPTION, FEATURE
 from latentcache.cache.stored_options import MergeRecord
@@ -188,7 +188,7 @@ def _leave_out_held_out(inputs: Sequence[CacheRows]) -> int:
 def _skips(inputs: Sequence[CacheRows]) -> list[Skip]:
     """List the inputs' skips. A loss in one is none of the destination's, whose `gc` would wait for its repair."""
     skips = (skip for each in inputs for skip in each.cache.skipped())
-    reworded = (replace(skip, reason=_LOST_BEFORE) if skip.reason == tables.LOST else skip for skip in skips)
+    reworded = (replace(skip, reason=_LOST_BEFORE, lost=False) if skip.lost else skip for skip in skips)
     return sorted(reworded, key=lambda skip: (skip.path, skip.reason))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from latentcache.cache import layout, legacy, tables
+from latentcache.cache import layout, legacy
 from latentcache.cache.cache import Cache
 from latentcache.cache.history import current_generation, lost_number, usable_numbers
 from latentcache.cache.index import Shard
@@ -19,6 +19,7 @@ from latentcache.ops.verify import Verdict
 from latentcache.pipeline.cache_rows import CacheRows, RowWriter, valid_rows
 from latentcache.storage import Storage
 
+_LOST = "its stored copy was damaged; encode again to restore it"
 _NOTHING_LOST = b"Nothing was lost.\n"  # `gc` goes by whether a note is empty
 
 
@@ -96,7 +97,7 @@ def _republish(commit: Commit, damaged: set[str], verdict: Verdict) -> Cache:
     paths = {fault.key: fault.path for fault in verdict.faults if fault.path}
     for shard in cache.shards_of():
         if shard.tar in valid:
-            skips += [Skip(name, tables.LOST) for name in _name_lost(storage, shard, valid[shard.tar], paths)]
+            skips += [Skip(name, _LOST, lost=True) for name in _name_lost(storage, shard, valid[shard.tar], paths)]
     carry = change.carry and replace(change.carry, damaged=damaged)
     return Cache(storage, commit.publish(replace(change, skips=skips, carry=carry), always=True).snapshot)
 
