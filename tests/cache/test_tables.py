@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import latentcache as lc
-from latentcache.cache import Cache
+from latentcache.cache import Cache, tables
 from latentcache.cache.writing import Change, Commit
 from tests.caches import faults
 from tests.synthetic import Part, description, publish, write_cache
@@ -53,3 +53,16 @@ def test_no_more_columns_are_published_than_can_be_read(cache):
         Commit.open_existing(cache).amend(dict.fromkeys(columns, rows))
     Commit.open_existing(cache).amend(dict.fromkeys(columns[:64], rows))
     assert len(Cache(cache.storage).column_tables) == 64
+
+
+def test_a_lost_sample_is_known_by_its_flag_and_in_an_older_list_by_its_reason(cache):
+    def read(data):
+        file = tables.write_table(cache.storage, 0, "skipped", data, data.count(b"\n"))
+        return list(tables.read_skipped(cache.storage, file))
+
+    old = b'["a", "its stored copy was damaged; encode again to restore it", null]\n["b", "empty", "00"]\n'
+    lost, empty = read(old)
+    assert lost.lost and not empty.lost
+    assert tables.skipped_bytes([lost, empty], version=2) == old  # as in a copy, which keeps its format
+    changed = [replace(lost, lost=False), replace(empty, lost=True)]
+    assert read(tables.skipped_bytes(changed)) == changed

@@ -108,3 +108,14 @@ main()
     result = subprocess.run(call, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 130 and "Traceback" not in result.stderr
     assert not list(copy.rglob("*.part"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "library"), [(["--help"], "numpy"), (["report", "photos"], "torch"), (["preview", "photos"], "torch")]
+)
+def test_a_command_does_without_a_slow_library(source, arguments, library):
+    program = f"import sys; sys.modules[{library!r}] = None; from latentcache.cli import main; main()"
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    call = [sys.executable, "-c", program, *arguments]
+    result = subprocess.run(call, cwd=source.parent, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
