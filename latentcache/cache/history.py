@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from latentcache.cache import layout, legacy
-from latentcache.cache.sealed import NewerFormatError, read_sealed, seal
+from latentcache.cache.layout import NewerFormatError, read_sealed, seal
 from latentcache.errors import DamageError, MissingError
 from latentcache.storage import Storage
 

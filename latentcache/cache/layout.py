@@ -1,13 +1,24 @@
-"""A cache's folder: the names of its files, whether a folder is a cache, and the errors for a damaged or lost file."""
+"""A cache's folder: the names of its files, the errors for a damaged or lost one, and the seal on its headers.
 
+The marker, a tag and a snapshot's header are sealed: JSON with a format version and a checksum of every byte.
+"""
+
+import json
 import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
+from latentcache.hashing import digest
 from latentcache.sizes import Bucket
 from latentcache.storage import Storage
+
+FORMAT = 3
+MAX_BYTES = 16 << 20  # of a sealed file
+_END = b'"\n}\n'
+_SEAL_BYTES = 32 + len(_END)
 
 MARKER = "latentcache.json"
 TEXT_FOLDER, FEATURES_FOLDER, FIELDS_FOLDER = "text", "features", "fields"
@@ -141,3 +152,40 @@ def require_not_removed(storage: Storage, number: int) -> None:
             "Open the cache again; a stream with new_snapshot='next_epoch' takes the saved state. "
             "To keep a snapshot from gc, tag it."
         ) from None
+
+
+class NewerFormatError(LatentCacheError):
+    """The cache was written by a later release."""
+
+
+def seal(value: dict[str, Any], version: int = FORMAT) -> bytes:
+    """Return a value as JSON that begins with its format version and ends with its checksum."""
+    text = json.dumps({"format": version, **value, "checksum": "0" * 32}, indent=1) + "\n"
+    return _with_checksum(text.encode())
+
+
+def read_sealed(storage: Storage, name: str) -> dict[str, Any]:
+    return unseal(storage, name, storage.read(name, 0, MAX_BYTES))
+
+
+def unseal(storage: Storage, name: str, data: bytes) -> dict[str, Any]:
+    """Parse the bytes of the file `name`. Raise if they are damaged, or of a newer format."""
+    try:
+        value = json.loads(data)
+        version = int(value["format"])
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        raise damage(storage, name, "it is not a latentcache header") from None
+    if version > FORMAT:
+        raise NewerFormatError(
+            f"{storage.url(name)} has format version {version}, which is newer than this release reads ({FORMAT}). "
+            "Upgrade latentcache."
+        )
+    if data != _with_checksum(data):
+        raise damage(storage, name, "its checksum differs")
+    return value
+
+
+def _with_checksum(data: bytes) -> bytes:
+    """Replace the checksum at the end of a file by that of the bytes before it."""
+    body = data[:-_SEAL_BYTES]
+    return body + digest(body).hex().encode() + _END

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 
 from latentcache.cache import layout, legacy, tables
 from latentcache.cache.cache import Cache
-from latentcache.cache.sealed import seal
+from latentcache.cache.layout import seal
 from latentcache.cache.snapshot import Snapshot
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.errors import LatentCacheError

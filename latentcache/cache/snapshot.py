@@ -11,9 +11,8 @@ import numpy as np
 from latentcache.cache import index, layout, legacy
 from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, Column
 from latentcache.cache.fields.record import FieldsFile
-from latentcache.cache.layout import damage
+from latentcache.cache.layout import FORMAT, MAX_BYTES, damage, seal, unseal
 from latentcache.cache.sample import CONDITION, JSON_ERRORS, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
-from latentcache.cache.sealed import FORMAT, MAX_BYTES, seal, unseal
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.tables import MAX_FRAMES, TableFile
 from latentcache.hashing import digest_json

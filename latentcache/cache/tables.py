@@ -11,9 +11,8 @@ from safetensors.numpy import load, save
 
 from latentcache.cache import index, layout, legacy
 from latentcache.cache.index import Shard
-from latentcache.cache.layout import damage
+from latentcache.cache.layout import FORMAT, damage
 from latentcache.cache.reader import is_whole
-from latentcache.cache.sealed import FORMAT
 from latentcache.cache.shard import MIN_SAMPLE_BYTES
 from latentcache.errors import MissingError
 from latentcache.hashing import ID, digest

@@ -15,7 +15,7 @@ from latentcache.cache.cache import Cache
 from latentcache.cache.column import Column, default_text
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import current_generation, read_tag, usable_numbers, write_tag
-from latentcache.cache.sealed import FORMAT, MAX_BYTES, read_sealed, seal
+from latentcache.cache.layout import FORMAT, MAX_BYTES, read_sealed, seal
 from latentcache.cache.snapshot import Snapshot, check_columns
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.tables import Skip, TableFile

@@ -11,8 +11,8 @@ from latentcache.cache import Cache, Subset, history, layout
 from latentcache.cache.column import CAPTION
 from latentcache.cache.fields.naming import LABELS
 from latentcache.cache.fields.store import Fields
+from latentcache.cache.layout import read_sealed, seal
 from latentcache.cache.publishable import NameShortener, anonymous
-from latentcache.cache.sealed import read_sealed, seal
 from latentcache.cache.stored_options import PublishRecord, StoredOptions
 from latentcache.cache.writing import Commit
 from latentcache.checks import Consent

@@ -13,10 +13,9 @@ from latentcache.cache.cache import Cache
 from latentcache.cache.fields.record import CheckedFile
 from latentcache.cache.history import lost_number, read_tag, snapshot_numbers, tag_names, usable_numbers
 from latentcache.cache.index import Shard
-from latentcache.cache.layout import DamagedFileError
+from latentcache.cache.layout import DamagedFileError, NewerFormatError, read_sealed
 from latentcache.cache.reader import find_damaged, has_size, is_whole, read_header, read_unchecked_json, salvage_rows
 from latentcache.cache.sample import parse_description
-from latentcache.cache.sealed import NewerFormatError, read_sealed
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.storage import Storage
 

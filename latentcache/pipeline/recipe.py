@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from latentcache.cache import Snapshot, legacy
-from latentcache.cache.sealed import read_sealed, seal
+from latentcache.cache.layout import read_sealed, seal
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import code_id, digest_json
 from latentcache.media.images import PREPROCESSING_VERSION

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import latentcache as lc
+from latentcache.cache.layout import seal
 from latentcache.cache.reader import read_rows
-from latentcache.cache.sealed import seal
 from tests.cache.format2 import record
 from tests.cache.specification import Reader, slot_of
 from tests.caches import assert_fresh, encode, faults

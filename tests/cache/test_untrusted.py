@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import latentcache as lc
-from latentcache.cache.sealed import seal
+from latentcache.cache.layout import seal
 from latentcache.cache.writing import publish
 from latentcache.ops.gc import collect, find_garbage
 from latentcache.storage import open_storage

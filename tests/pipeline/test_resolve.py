@@ -7,7 +7,7 @@ import random
 import pytest
 
 import latentcache as lc
-from latentcache.cache.sealed import seal
+from latentcache.cache.layout import seal
 from latentcache.pipeline import resolve_options
 from tests.caches import assert_same, contents
 from tests.support import make_folder

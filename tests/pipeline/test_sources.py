@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import latentcache as lc
-from latentcache.cache.sealed import seal
+from latentcache.cache.layout import seal
 from latentcache.export import export_kohya
 from tests.awkward import Awkward
 from tests.caches import by_path, contents, encode, faults

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import latentcache as lc
-from latentcache.cache.sealed import seal
+from latentcache.cache.layout import seal
 from latentcache.pipeline import recipe, resolve_options
 from tests.caches import assert_fresh, assert_same, by_path, contents, encode, faults, files, settle
 from tests.sources.datasets import IMAGES, write, zipped
