@@ -6,9 +6,9 @@ Nothing stored is rewritten: headers, shard tables and index rows are upgraded a
 import json
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from latentcache.cache import index
 from latentcache.cache.column import CAPTION, TEXT
 from latentcache.cache.index import Shard
 from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, Descriptions
+from latentcache.errors import UsageError
 
 OLDEST_FORMAT = 1  # a file that states this one can be read by any release
 _REASON_OF_A_REPAIR = "its stored copy was damaged; encode again to restore it"  # in formats 1 and 2
@@ -71,6 +72,42 @@ def _source_of(group: str, options: dict[str, Any]) -> str:
         return namings[0]["name"] if namings else posixpath.basename(locations[0].rstrip("/"))
     labels = [naming["labels"][0] for naming in namings if f"{group}/".startswith(f"{naming['labels'][0]}/")]
     return max(labels, key=len, default=group.partition("/")[0])
+
+
+class _Naming(Protocol):
+    """What a source is called, as in `sources.open.Naming`."""
+
+    @property
+    def location(self) -> str: ...
+
+    @property
+    def key_label(self) -> str: ...
+
+
+N = TypeVar("N", bound=_Naming)
+
+
+def source_namings(
+    stored: list[str], groups: list[str], given: list[str], fresh: list[N], name: Callable[[list[str]], list[N]]
+) -> list[N]:
+    """Return what the sources of a first-release snapshot were called. It has only their locations, `stored`.
+
+    `given` are this run's locations and `fresh` its namings; `name` names any locations. The label of a user's own
+    `Source` does not follow from its location, so a naming that none of the subsets' `groups` bears out is dropped.
+    """
+    if not stored or stored == given:
+        return fresh
+    try:
+        namings = name(stored)
+    except UsageError:
+        return []
+    if len(namings) == 1:
+        return namings
+    return [
+        naming
+        for naming in namings
+        if naming.location not in given or any(f"{group}/".startswith(f"{naming.key_label}/") for group in groups)
+    ]
 
 
 def _upgraded_column(column: dict[str, Any], encode_options: dict[str, Any]) -> dict[str, Any]:

@@ -20,10 +20,10 @@ from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import MODULE, is_object
 from latentcache.pipeline.features import choose_features, with_image_encoder
+from latentcache.pipeline.guards import SourceList
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
 from latentcache.pipeline.resolve import resolve_options
 from latentcache.pipeline.run import Driver
-from latentcache.pipeline.source_list import SourceList
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_encoders import TextColumns, apply_text_options
 from latentcache.signals import interrupt_on_signals

@@ -21,6 +21,7 @@ from latentcache.phrases import counted
 from latentcache.pipeline import guards, whole_dataset
 from latentcache.pipeline.catalogue import Catalogue
 from latentcache.pipeline.column_writer import ColumnUpdate, ColumnWriter, field_gaps
+from latentcache.pipeline.guards import SourceList
 from latentcache.pipeline.image_pass import IMAGE_PASS
 from latentcache.pipeline.latents import LatentColumn
 from latentcache.pipeline.loop import Build
@@ -29,7 +30,6 @@ from latentcache.pipeline.plan import Kept, Plan
 from latentcache.pipeline.samples import SampleTable
 from latentcache.pipeline.scan import scan
 from latentcache.pipeline.scan_cache import ScanCache
-from latentcache.pipeline.source_list import SourceList
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_encoders import TextColumns
 from latentcache.signals import stop_on_signals
