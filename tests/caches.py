@@ -11,6 +11,7 @@ import numpy as np
 from safetensors.numpy import load
 
 import latentcache as lc
+from latentcache.ops.copy import copy
 from latentcache.ops.gc import collect, find_garbage
 from latentcache.ops.repair import repair
 from latentcache.ops.verify import verify
@@ -80,6 +81,10 @@ def mend(cache):
 
 def gc(cache, **options):
     collect(storage := open_storage(cache), find_garbage(storage, grace_days=0, **options))
+
+
+def copy_cache(cache, destination):
+    return copy(lc.open(cache), open_storage(destination))
 
 
 def files(folder):

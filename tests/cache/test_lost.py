@@ -9,7 +9,7 @@ import pytest
 import latentcache as lc
 from latentcache.ops.copy import copy
 from latentcache.storage import open_storage
-from tests.caches import assert_fresh, by_path, encode, faults, files, gc, mend
+from tests.caches import assert_fresh, by_path, copy_cache, encode, faults, files, gc, mend
 from tests.support import make_folder, run
 
 
@@ -102,7 +102,7 @@ def test_a_copy_restores_a_deleted_snapshot(edited, tmp_path):
     _, cache, _ = edited
     backup = shutil.copytree(cache, tmp_path / "backup")
     (cache / "snapshots/000002.json").unlink()
-    assert copy(lc.open(backup), open_storage(cache)).shards_sent == 0
+    assert copy_cache(backup, cache).shards_sent == 0
     assert faults(cache) == [] and by_path(cache)["000.png"]["caption"] == "edited"
 
 

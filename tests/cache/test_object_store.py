@@ -8,12 +8,11 @@ import pytest
 import latentcache as lc
 import latentcache.pipeline  # before a test replaces a function that it imports by name
 from latentcache.cache import writing
-from latentcache.ops.copy import copy
 from latentcache.ops.gc import collect, find_garbage
 from latentcache.ops.repair import repair
 from latentcache.ops.verify import verify
 from latentcache.storage import open_storage
-from tests.caches import assert_same, by_path, contents, encode, faults, flip_bit
+from tests.caches import assert_same, by_path, contents, copy_cache, encode, faults, flip_bit
 from tests.minio import minio  # noqa: F401
 from tests.support import make_folder
 
@@ -81,20 +80,20 @@ def test_repair_and_gc(place, tmp_path):
 def test_copy_sends_only_what_is_missing_and_publishes_last(place, tmp_path):
     source, cache = make_folder(tmp_path / "photos", 6), tmp_path / "cache"
     encode(source, cache, tag="first")
-    assert copy(lc.open(cache), open_storage(place)).shards_sent == 3
+    assert copy_cache(cache, place).shards_sent == 3
     (source / "000.txt").write_text("edited")
     encode(source, cache)
     [new] = set(lc.open(cache).listed()) - set(lc.open(cache, 1).listed())
     flip_bit(cache / new.tar, 900)
     with pytest.raises(lc.LatentCacheError, match="damaged"):
-        copy(lc.open(cache), open_storage(place))
+        copy_cache(cache, place)
     assert lc.open(place).snapshot.number == 1
     flip_bit(cache / new.tar, 900)
-    assert [copy(lc.open(cache), open_storage(place)).shards_sent for _ in range(2)] == [1, 0]
+    assert [copy_cache(cache, place).shards_sent for _ in range(2)] == [1, 0]
     assert lc.open(place).snapshot.checksum == lc.open(cache).snapshot.checksum
     assert_same(contents(place, "first"), contents(cache, 1))
     assert_same(contents(place), contents(cache))
     assert faults(place) == []
     encode(make_folder(tmp_path / "other", 2), tmp_path / "unrelated")
     with pytest.raises(lc.LatentCacheError, match="holds another cache"):
-        copy(lc.open(tmp_path / "unrelated"), open_storage(place))
+        copy_cache(tmp_path / "unrelated", place)

@@ -12,9 +12,9 @@ import pytest
 import latentcache as lc
 from latentcache.cache.layout import seal
 from latentcache.cache.writing import publish
-from latentcache.ops.gc import collect, find_garbage
+from latentcache.ops.gc import find_garbage
 from latentcache.storage import open_storage
-from tests.caches import encode, faults, files
+from tests.caches import encode, faults, files, gc
 from tests.support import make_folder, need_links, not_on_windows
 
 TEXT = {"name": "t5", "kind": "text", "of": "caption", "recipe": {}, "options": {}, "empty": None}
@@ -111,7 +111,7 @@ def test_links_lead_no_write_or_delete_outside(cache, tmp_path):
         encode(make_folder(tmp_path / "photos", 3, first=3), cache)
     opened = lc.open(cache)
     publish(opened.storage, 1, replace(opened.snapshot, fields=None), np.zeros(0, opened.shards.dtype), [], {})
-    collect(opened.storage, find_garbage(opened.storage, grace_days=0))
+    gc(opened.storage.root)
     assert files(outside) == before
 
 

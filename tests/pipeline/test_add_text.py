@@ -13,11 +13,7 @@ from typer.testing import CliRunner
 import latentcache as lc
 from latentcache.cache import writing
 from latentcache.cli import app
-from latentcache.ops.gc import collect, find_garbage
-from latentcache.ops.repair import repair
-from latentcache.ops.verify import verify
-from latentcache.storage import open_storage
-from tests.caches import encode, faults, files, flip_bit
+from tests.caches import encode, faults, files, flip_bit, gc, mend
 from tests.minio import minio  # noqa: F401
 from tests.pipeline.embeddings import KINDS, Encoder, shown
 from tests.support import KILL, KILLED, ROOT, as_the_shell_reads, make_folder, picture
@@ -50,10 +46,6 @@ def add_text(cache, name="t5", encoder=None, **options):
 
 def recaption(cache, values):
     return lc.add_table(cache, pa.table({"path": list(values), "recaption": list(values.values())}), on="path")
-
-
-def collect_all(cache):
-    collect(storage := open_storage(cache), find_garbage(storage, grace_days=0))
 
 
 def command_line(*words):
@@ -93,7 +85,7 @@ def test_one_name_embeds_several_fields_and_shares_their_texts(cache, t5, embedd
     assert add_text(cache, of="recaption").captions_encoded == 5 == len(embedded())
     add_text(cache, "again", t5, of=["caption", "recaption"])
     assert embedded() == []
-    collect_all(cache)
+    gc(cache)
     assert shown(t5, cache, captions="recaption") == values == shown(t5, cache, "again", captions="recaption")
     mixed = shown(t5, cache, captions={"caption": 0.5, "recaption": 0.5}, seed=1)
     assert mixed not in (values, CAPTIONS)
@@ -123,7 +115,7 @@ def test_a_replaced_field_serves_nothing_stale_and_embeds_only_what_changed(cach
     recaption(cache, values := RECAPTIONS | {"001.png": "new", "002.png": RECAPTIONS["003.png"]})
     with pytest.raises(lc.LatentCacheError, match="add-text"):
         shown(t5, cache, captions="recaption")
-    collect(storage := open_storage(cache), find_garbage(storage, grace_days=0))
+    gc(cache)
     embedded()
     add_text(cache)
     assert embedded() == ["new"] and shown(t5, cache, captions="recaption") == values
@@ -179,7 +171,7 @@ def test_add_text_fills_what_a_repair_took_out(cache, t5, embedded, part):
     opened = lc.open(cache)
     column = opened.snapshot.column("t5")
     flip_bit(cache / (opened.column_shard(0, column) if part == "column shard" else column.empty).tar, 700)
-    repair(storage := open_storage(cache), verify(storage))
+    mend(cache)
     embedded()
     assert add_text(cache).published and len(embedded()) == 1 and shown(t5, cache) == CAPTIONS
 

@@ -18,15 +18,14 @@ from latentcache.cli import app
 from latentcache.errors import BadInputError
 from latentcache.media import video
 from latentcache.models.vae_encoder import Encoder
-from latentcache.ops.copy import copy
 from latentcache.pipeline import crop_encoder
-from latentcache.storage import open_storage
 from tests.caches import (
     SMALL_FLAGS,
     assert_fresh,
     assert_same,
     by_path,
     contents,
+    copy_cache,
     encode,
     faults,
     flip_bit,
@@ -452,7 +451,7 @@ def test_clips_survive_merge_copy_and_repair(source, cache, tmp_path):
     encode(source, tmp_path / "means", image_condition=False)
     assert lc.merge([tmp_path / "stills", tmp_path / "means"], tmp_path / "both").buckets == {"64x64": 2, "64x64x5": 7}
     copied = tmp_path / "copy"
-    copy(lc.open(tmp_path / "both"), open_storage(copied))
+    copy_cache(tmp_path / "both", copied)
     assert (lc.open(copied).snapshot.frame_factor, lc.open(copied).snapshot.options["frames"]) == (1, [1, 5])
     shapes = {tuple(sample["latents"].shape) for sample in lc.open(copied).webdataset()}
     assert shapes == {(16, 1, 8, 8), (16, 5, 8, 8)}

@@ -10,11 +10,10 @@ import time
 import pytest
 
 import latentcache as lc
-from latentcache.ops.gc import collect, find_garbage
-from latentcache.storage import LocalStorage, open_storage
+from latentcache.storage import LocalStorage
 from latentcache.storage.base import disk_errors
 from tests.awkward import Awkward
-from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, by_path, contents, encode, faults, fresh
+from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, by_path, contents, encode, faults, fresh, gc
 from tests.support import ROOT, make_folder, not_on_windows, picture, run
 
 STORAGE_CALLS = ["read", "exists", "entries", "write", "create", "staging_path", "commit", "delete"]
@@ -78,7 +77,7 @@ lc.encode(source, {str(tmp_path / "cache")!r}, threads=1, batch_size=1, **{SMALL
 def assert_work_is_kept(source, cache, through_vae, in_flight):
     with pytest.raises(lc.LatentCacheError, match="no finished snapshot"):
         lc.open(cache)
-    collect(storage := open_storage(cache), find_garbage(storage, grace_days=0))
+    gc(cache)
     encode(source.folder, cache)
     assert 0 < through_vae() <= 60 - source.reads() + in_flight
     assert_fresh(source.folder, cache)

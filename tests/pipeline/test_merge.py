@@ -14,9 +14,8 @@ import pytest
 import latentcache as lc
 from latentcache.cache import writing
 from latentcache.errors import DamageError, UsageError
-from latentcache.ops.gc import collect, find_garbage
-from latentcache.storage import LocalStorage, open_storage
-from tests.caches import assert_same, contents, encode, faults, files, flip_bit, fresh
+from latentcache.storage import LocalStorage
+from tests.caches import assert_same, contents, encode, faults, files, flip_bit, fresh, gc
 from tests.minio import minio  # noqa: F401
 from tests.support import KILL, KILLED, ROOT, make_folder, picture, run
 
@@ -342,7 +341,7 @@ lc.merge({str(cache)!r}, {str(merged)!r})
     complete = list(merged.rglob("*.idx"))
     flip_bit(complete[0].with_suffix(".tar"), 700)
     assert merge(cache, merged).shards_present == len(complete) - 1 > 0
-    collect(open_storage(merged), find_garbage(open_storage(merged), grace_days=0))
+    gc(merged)
     assert stored(merged) == stored(cache)
 
 

@@ -8,10 +8,7 @@ import torch
 import latentcache as lc
 from latentcache.models.text import TextEncoder
 from latentcache.models.vae_encoder import Encoder
-from latentcache.ops.repair import repair
-from latentcache.ops.verify import verify
-from latentcache.storage import open_storage
-from tests.caches import encode, faults, flip_bit
+from tests.caches import encode, faults, flip_bit, mend
 from tests.support import make_folder
 from tests.tiny_pipelines import tiny_pipeline
 
@@ -106,7 +103,7 @@ def test_a_repair_redoes_only_the_damaged_side(pipe, tmp_path, through_vae, embe
     column = opened.snapshot.column("text")
     shard = {"column shard": opened.column_shard(0, column), "empty caption": column.empty, "shard": opened.shard(0)}
     flip_bit(cache / shard[part].tar, 700)
-    repair(storage := open_storage(cache), verify(storage))
+    mend(cache)
     through_vae(), embedded()
     with_text(pipe, source, cache)
     assert (through_vae(), len(embedded())) == ((1, 0) if part == "shard" else (0, 1))

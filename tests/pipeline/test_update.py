@@ -15,7 +15,7 @@ import latentcache as lc
 from latentcache.ops.gc import collect, find_garbage
 from latentcache.pipeline import scan
 from latentcache.storage import open_storage
-from tests.caches import assert_fresh, assert_same, by_path, contents, encode, files, settle
+from tests.caches import assert_fresh, assert_same, by_path, contents, encode, files, gc, settle
 from tests.support import make_folder, not_on_windows, picture
 from tests.tiny import tiny_vae
 
@@ -372,7 +372,7 @@ def test_after_any_edits_the_cache_equals_a_fresh_encode(tmp_path, through_vae, 
         encode(source, cache, **options)
         assert through_vae() == len(latent_ids(cache) - stored)
         if chance.random() < 0.4:
-            collect(storage := open_storage(cache), find_garbage(storage, chance.randint(1, 2), grace_days=0))
+            gc(cache, keep=chance.randint(1, 2))
         assert_fresh(source, cache, **options)
 
 

@@ -8,10 +8,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 import latentcache as lc
 from latentcache.errors import LatentCacheError
-from latentcache.ops.copy import copy
 from latentcache.ops.gc import collect, find_garbage
 from latentcache.storage import open_storage
-from tests.caches import assert_same, by_path, contents, encode, faults
+from tests.caches import assert_same, by_path, contents, copy_cache, encode, faults
 from tests.support import make_folder
 
 
@@ -33,7 +32,7 @@ def test_a_cache_is_encoded_streamed_updated_collected_and_copied(tmp_path, sche
     assert not find_garbage(cache).files
     collect(cache, find_garbage(cache, grace_days=0))
     assert [entry.name for entry in cache.entries("snapshots")] == ["snapshots/000002.json"] and not faults(cache.root)
-    copy(lc.open(cache.root), open_storage(tmp_path / "copy"))
+    copy_cache(cache.root, tmp_path / "copy")
     assert "edited" in [sample["caption"] for sample in contents(tmp_path / "copy").values()]
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from latentcache import LatentCacheError, LatentStream
 from latentcache.cache import layout
 from latentcache.errors import UsageError
-from latentcache.ops.gc import collect, find_garbage
+from tests.caches import gc
 from tests.support import not_on_windows
 from tests.synthetic import Part, assert_same, assert_true_latents, numbers, publish, real, write_cache
 
@@ -131,7 +131,7 @@ def test_a_state_fits_any_snapshot_with_the_same_shards(tmp_path):
     _, state = saved_after(running, 2)
     rest = list(running)
     publish(tmp_path, replace(first.snapshot, options=first.snapshot.options.updated(another="option")), first.shards)
-    collect(first.storage, find_garbage(first.storage, grace_days=0))
+    gc(first.storage.root)
     assert not (tmp_path / layout.snapshot_file(1)).exists()
     stream = LatentStream(tmp_path, 2)
     stream.load_state_dict(state)

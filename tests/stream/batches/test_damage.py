@@ -15,7 +15,7 @@ from latentcache import LatentCacheError, LatentStream
 from latentcache.cache import index
 from latentcache.cache.reader import read_rows
 from latentcache.errors import DamageError
-from latentcache.ops.gc import collect, find_garbage
+from tests.caches import gc
 from tests.stream.batches.handmade import with_old_indexes
 from tests.synthetic import Part, assert_same, assert_true_latents, description, key, publish, real, write_cache
 
@@ -157,7 +157,7 @@ def test_a_snapshot_that_gc_removed_is_not_called_damaged(tmp_path, max_damaged)
     stream = LatentStream(old, 2, max_damaged=max_damaged)
     next(iter(stream))
     write_cache(tmp_path, [Part(3)], first=100)
-    collect(old.storage, find_garbage(old.storage, grace_days=0))
+    gc(old.storage.root)
     for reader in (stream, old.samples(), old.skipped()):
         with pytest.raises(LatentCacheError, match=r"^Snapshot 1 of .* was removed .* `latentcache gc`"):
             list(reader)
