@@ -6,10 +6,10 @@ import latentcache as lc
 from latentcache.media.images import headers
 from latentcache.media.video import animations
 from tests.caches import assert_fresh, by_path, encode, settle
-from tests.images.test_tones import BT709, LINEAR, SCENE, gamma, png, signal
+from tests.media.images.test_tones import BT709, LINEAR, SCENE, gamma, png, signal
+from tests.media.video.test_timing import animation
 from tests.support import make_folder
 from tests.tiny import tiny_vae
-from tests.video.test_timing import animation
 
 
 def colour_of_first(cache):

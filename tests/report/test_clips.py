@@ -10,8 +10,8 @@ from PIL import Image, ImageSequence
 
 import latentcache as lc
 from latentcache.report import sheet
+from tests.media.video.films import film, numbered, numbers
 from tests.support import allowed_name, picture
-from tests.video.films import film, numbered, numbers
 
 NAME = allowed_name("<img src=x onerror=alert(1)>.mp4")
 FLAGS = ["--model", "builtin", "--buckets", "192x128", "--frames", "1,17", "--fps", "10", "--clips", "chunk"]

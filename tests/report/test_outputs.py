@@ -10,8 +10,8 @@ from latentcache.demo import run_demo
 from latentcache.report.data.cached import CachedDataset
 from latentcache.report.words import recommended_flags
 from tests.caches import SMALL_FLAGS, by_path, encode, files
+from tests.media.video.test_timing import animation
 from tests.support import make_folder, picture
-from tests.video.test_timing import animation
 
 
 def cli(*arguments):

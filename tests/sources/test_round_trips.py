@@ -13,7 +13,7 @@ from PIL import Image
 import latentcache as lc
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.sources.names import printable
-from tests.images.references import managed, png_by_hand
+from tests.media.images.references import managed, png_by_hand
 from tests.minio import minio  # noqa: F401
 from tests.sources.datasets import CAPTIONS, IMAGES, PNG, ROWS, encoded, layouts, lines, upload, write
 from tests.support import ROOT, need, picture, psnr, shared

@@ -11,7 +11,7 @@ from PIL import Image
 from latentcache.errors import BadInputError
 from latentcache.media.images import decode, resize
 from tests.caches import encode
-from tests.images.references import ADAM7, chunk, png_by_hand
+from tests.media.images.references import ADAM7, chunk, png_by_hand
 from tests.sources.datasets import encoded
 from tests.support import make_folder, picture
 

@@ -14,8 +14,8 @@ from latentcache.media import video
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.sizes import Size
 from tests.clips import latent_of
+from tests.media.video.films import ffmpeg, played
 from tests.support import psnr, shared
-from tests.video.films import ffmpeg, played
 
 FPS = 16
 TONES = (

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image, ImageCms
 
 from latentcache.media.images import decode, header_of
+from tests.media.video.films import film, played
 from tests.support import need, picture, psnr, shared
-from tests.video.films import film, played
 
 LINEAR, SRGB, PQ, HLG = 8, 13, 16, 18
 BT709, BT2020 = 1, 9

@@ -12,8 +12,8 @@ from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.media import video
 from latentcache.media.video import Clip
 from latentcache.sizes import Size
+from tests.media.video.films import SIZE, ffmpeg, film, numbers, played
 from tests.support import picture
-from tests.video.films import SIZE, ffmpeg, film, numbers, played
 
 NOISE = list(np.random.default_rng(0).integers(0, 256, (30, 64, 96, 3), dtype=np.uint8))
 

@@ -14,7 +14,7 @@ from latentcache.media.images import Window
 from latentcache.media.video import Clip, decoding
 from latentcache.media.video.timing import Ticks
 from latentcache.sizes import Size
-from tests.video.films import SIZE, ffmpeg, film, numbered, numbers, played
+from tests.media.video.films import SIZE, ffmpeg, film, numbered, numbers, played
 
 B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:scenecut=0:keyint=30"}
 LAYOUTS = {

@@ -14,7 +14,7 @@ from latentcache.errors import BadInputError
 from latentcache.media.images import Cutting, Window, decode, headers, probe, resize, resize_mask, resizing
 from latentcache.media.images.device_resizing import DeviceResizer
 from latentcache.models.devices import is_out_of_memory
-from tests.images.references import chunk, managed, png_by_hand
+from tests.media.images.references import chunk, managed, png_by_hand
 from tests.sources.datasets import encoded
 from tests.support import picture, psnr, shared
 

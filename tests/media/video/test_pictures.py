@@ -9,8 +9,8 @@ from PIL import Image
 from latentcache.errors import BadInputError
 from latentcache.media import video
 from latentcache.sizes import Size
+from tests.media.video.films import ffmpeg, film, played
 from tests.support import picture, psnr
-from tests.video.films import ffmpeg, film, played
 
 COLOURS = np.array([(40, 200, 60), (200, 40, 40), (30, 60, 220), (0, 0, 0), (255, 255, 255), (128, 128, 128)])
 WEIGHTS = {601: (0.299, 0.114), 709: (0.2126, 0.0722), 2020: (0.2627, 0.0593)}  # of red and blue in luma
