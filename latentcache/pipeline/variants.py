@@ -39,6 +39,8 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Variants:
+    """The crops and flips that are stored of each sample. The unflipped ones come first."""
+
     options: Options
     flip: bool
 
@@ -48,7 +50,7 @@ class Variants:
 
     @cached_property
     def slots(self) -> list[Slot]:
-        """In the order of their names, which is the order of a sample's tensor ids."""
+        """A sample's tensors in the order of their names, which is the order of a sample's tensor ids."""
         options = self.options
         firsts = [Slot(LATENT, "content", "mean")]
         if options.logvar:
@@ -68,20 +70,22 @@ class Variants:
         )
 
     def blanks(self, bucket: Bucket) -> dict[str, np.ndarray]:
-        """Zeros of each slot's shape and type, by its name."""
+        """Return zeros of each slot's shape and type, by its name."""
         family = self.options.family
         shape = bucket.latent_shape(family.channels, family.factor, family.frame_factor)
         latent, mask = np.zeros(shape, self.options.dtype), np.zeros((1, *shape[-2:]), np.uint8)
         return {slot.name: (latent if slot.needs_vae else mask).copy() for slot in self.slots}
 
     def bytes_per_cell(self, frames: np.ndarray) -> np.ndarray:
-        """What all slots take for one cell of the latent's height and width, in samples of so many frames."""
+        """Return what all slots take for one cell of the latent's height and width, in samples of so many frames."""
         family, latents = self.options.family, sum(slot.needs_vae for slot in self.slots)
+        masks = len(self.slots) - latents
+        latent_frames = 1 + (frames.astype(np.int64) - 1) // family.frame_factor
         per_frame = latents * family.channels * np.dtype(self.options.dtype).itemsize
-        return (1 + (frames.astype(np.int64) - 1) // family.frame_factor) * per_frame + len(self.slots) - latents
+        return latent_frames * per_frame + masks
 
     def crop(self, variant: int, contents: np.ndarray, bucket: np.ndarray, resized: np.ndarray) -> np.ndarray:
-        """Top, left and flipped for each image. The offset is measured in the resized and flipped image."""
+        """Return top, left and flipped for each image. The offset is measured in the resized and flipped image."""
         flipped, crop = divmod(variant, self.options.crops)
         excess = resized - bucket
         if crop == 0:
@@ -96,7 +100,7 @@ class Variants:
         return np.stack([top, left, np.full(len(left), flipped)], axis=1).astype("<i4")
 
     def tensor_ids(self, recipe: bytes, rows: np.ndarray, samples: np.ndarray) -> np.ndarray:
-        """For each sample and slot, the hash of the recipe, the file's bytes, the placement and the variant."""
+        """Return, for each sample and slot, a hash of the recipe, the file's bytes, the placement and the variant."""
         ids = np.empty((len(samples), len(self.slots)), ID)
         for position, slot in enumerate(self.slots):
             frames = samples["frames"] if slot.needs_vae else None
@@ -109,7 +113,7 @@ class Variants:
     def crop_ids(
         self, salt: bytes, rows: np.ndarray, samples: np.ndarray, slot: Slot, frames: np.ndarray | int | None
     ) -> np.ndarray:
-        """Those of a slot's pixels. A clip's take in its timing too, with so many `frames`; None leaves that out."""
+        """Return the ids of one slot. A clip's cover its timing too, with so many `frames`; None leaves that out."""
         items, bucket, resized = samples["item"], samples["bucket"], samples["resized"]
         crops = self.crop(slot.variant, rows["content"][items], bucket, resized)
         timing = None
@@ -167,6 +171,6 @@ def _timings(frames: np.ndarray | int, starts: np.ndarray, fps: np.ndarray | flo
 
 
 def unit_interval(ids: np.ndarray, word: int) -> np.ndarray:
-    """Numbers in [0, 1) from one of the four independent words of each id."""
+    """Return numbers in [0, 1) from one of the four independent words of each id."""
     words = np.ascontiguousarray(ids).view("<u4").reshape(-1, 4)
     return words[:, word] / 2**32
