@@ -9,7 +9,7 @@ import numpy as np
 
 from latentcache.cache import layout, tables
 from latentcache.cache.column import CAPTION, Column
-from latentcache.cache.fields.record import CheckedFile
+from latentcache.cache.fields.manifest import CheckedFile
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import describe_loss, lost_number, read_tag, read_tags, usable_numbers
 from latentcache.cache.index import Shard
@@ -247,11 +247,9 @@ class FoundSample(Sample):
     @cached_property
     def fields(self) -> dict[str, Any]:
         """Its row of `Cache.table`."""
-        from latentcache.cache.fields.scattered import fetch_values
-
         fields = self._cache.fields
         with explaining_removal(self._cache.storage, self._cache.snapshot.number):
-            values = fetch_values(fields, fields.names, np.array([self._position]), np.array([self._row]))
+            values = fields.fetch(fields.names, np.array([self._position]), np.array([self._row]))
         return {name: values[name][0] for name in fields.names}
 
     def column(self, name: str, of: str = CAPTION) -> dict[str, "Tensor"]:
@@ -318,7 +316,7 @@ def held_out_shards(cache: Cache) -> np.ndarray:
 
 def _file_ids(cache: Cache, held_out: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the rows and ids of one side's samples, by page. The fields have them even where an old index does not."""
-    from latentcache.cache.fields.base import from_hex  # it imports pyarrow
+    from latentcache.cache.fields.metadata import from_hex  # it imports pyarrow
 
     fields, wanted = cache.fields, held_out_shards(cache) == held_out
     for page in fields.pages if wanted.any() else ():

@@ -6,21 +6,33 @@ Nothing stored is rewritten: headers, shard tables and index rows are upgraded a
 import json
 import posixpath
 import re
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from latentcache.cache import index
 from latentcache.cache.column import CAPTION, TEXT
 from latentcache.cache.index import Shard
+from latentcache.cache.layout import damage
 from latentcache.cache.sample import LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, Descriptions
 from latentcache.errors import UsageError
+from latentcache.storage import Storage
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from latentcache.cache.fields.manifest import Page, Part
 
 OLDEST_FORMAT = 1  # a file that states this one can be read by any release
 _REASON_OF_A_REPAIR = "its stored copy was damaged; encode again to restore it"  # in formats 1 and 2
 _TEXT_OPTIONS = ("model", "text_encoder", "max_tokens")
+_BLOCK_ENTRY = struct.Struct("<QQQ")  # offset, length, checksum
+_KEY_BLOCK_ROWS = 512
+_MAX_BLOCK_BYTES = 1 << 30
 
 # How `Sample.of_image` begins, after a zero byte, and how it ends.
 _NUMBER = "[0-9]{1,9}+"
@@ -216,3 +228,66 @@ def scan_descriptions(texts: Sequence[bytes]) -> Descriptions | None:
     original_and_bucket = numbers[3 * first_rows[:, None] + [0, 1, 4, 5]]
     crops = np.delete(rows, [first_rows, first_rows + 1], axis=0)
     return Descriptions(paths, contents, original_and_bucket, crops, variants)
+
+
+def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Return a manifest of fields in the current form. Raise one of `JSON_ERRORS` if it is not valid.
+
+    A parquet file of format 2 has one row group and no checksums of its own. Single rows are in a file of blocks.
+    """
+    if "absent" in manifest:
+        return manifest
+
+    def upgraded(part: dict[str, Any], group_rows: int) -> dict[str, Any]:
+        checksums = part["parquet"]["checksums"]
+        old = {"old_blocks": dict(part["blocks"]), "checksums": checksums[16:]}
+        return part | part["parquet"] | old | {"footer_checksum": checksums[:16], "group_rows": group_rows}
+
+    pages = []
+    for page in manifest["pages"]:
+        added = [upgraded(part, part["block_rows"]) for part in page["added"]]
+        pages.append(page | {"base": upgraded(page["base"], page["rows"]), "added": added})
+    return manifest | {"pages": pages, "absent": []}
+
+
+def read_added_block(storage: Storage, page: "Page", part: "Part", number: int) -> "pa.Table":
+    """Read what stands for a row group of added fields in format 2. Raise `ValueError` if it makes no sense."""
+    import pyarrow as pa
+
+    block = _read_block(storage, part, number)
+    length = min(int.from_bytes(block[:4], "little"), _MAX_BLOCK_BYTES)
+    table = pa.ipc.open_stream(pa.decompress(block[4:], length, "zstd")).read_all()
+    table.validate(full=True)  # nothing else checks its offsets before they are followed
+    if len(table) != min(part.group_rows, page.rows - number * part.group_rows):
+        raise ValueError
+    return table
+
+
+def rows_with_prefix(storage: Storage, page: "Page", key: bytes) -> list[int]:
+    """List the rows of a page of format 2 that may have this key."""
+    first, second = struct.unpack_from("<II", key)
+    block = _read_block(storage, page.base, first % -(-page.rows // _KEY_BLOCK_ROWS))
+    words, rows = np.frombuffer(block, "<u4", len(block) // 8 * 2).reshape(-1, 2).T
+    return rows[(words == second) & (rows < page.rows)].tolist()
+
+
+def _read_block(storage: Storage, part: "Part", number: int) -> bytes:
+    blocks = part.old_blocks or part.file
+    entry = blocks.read_unchecked(storage, number * _BLOCK_ENTRY.size, (number + 1) * _BLOCK_ENTRY.size)
+    if len(entry) == _BLOCK_ENTRY.size:
+        offset, length, checksum = _BLOCK_ENTRY.unpack(entry)
+        block = blocks.read_unchecked(storage, offset, offset + length)
+        if xxh3_64_intdigest(block, int(part.file.hash[-15:], 16) + number) == checksum:
+            return block
+    raise damage(storage, blocks.name, f"block {number} has the wrong checksum")
+
+
+def belong_to_pictures(values: "pa.ChunkedArray", pictures: np.ndarray, are_clips: np.ndarray) -> np.ndarray:
+    """Tell which values of an added field of format 2, which did not record its joins, may go to other samples.
+
+    None may if any picture's samples differ in it, nor that of a video's only clip, which may describe just the clip.
+    """
+    _, firsts, numbers, counts = np.unique(pictures, return_index=True, return_inverse=True, return_counts=True)
+    shared = np.flatnonzero(counts[numbers] > 1)
+    is_uniform = values.take(shared).equals(values.take(firsts[numbers[shared]]))
+    return is_uniform & ~(are_clips & (counts[numbers] == 1))

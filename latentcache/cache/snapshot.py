@@ -10,7 +10,7 @@ import numpy as np
 
 from latentcache.cache import index, layout, legacy
 from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, Column
-from latentcache.cache.fields.record import FieldsFile
+from latentcache.cache.fields.manifest import FieldsFile
 from latentcache.cache.layout import FORMAT, MAX_BYTES, damage, seal, unseal
 from latentcache.cache.sample import CONDITION, JSON_ERRORS, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.cache.stored_options import StoredOptions
@@ -159,7 +159,6 @@ def _parse(header: dict[str, Any]) -> Snapshot:
     values = header["tensors"] | {key: header[key] for key in _HEADER_KEYS}
     values["created"] = min(max(0.0, header["created"]), _LATEST_DATE)
     values["columns"] = list(map(Column.from_json, header["columns"]))
-    values["fields"] = header["fields"] and FieldsFile.from_json(header["fields"])
     values["options"] = StoredOptions(header["options"])
     snapshot = msgspec.convert(values, Snapshot)
 

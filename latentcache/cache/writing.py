@@ -13,7 +13,7 @@ import numpy as np
 from latentcache.cache import layout, tables
 from latentcache.cache.cache import Cache
 from latentcache.cache.column import Column, default_text
-from latentcache.cache.fields.store import Fields
+from latentcache.cache.fields.store import Fields, stranded_fields
 from latentcache.cache.history import current_generation, read_tag, usable_numbers, write_tag
 from latentcache.cache.layout import FORMAT, MAX_BYTES, read_sealed, seal
 from latentcache.cache.snapshot import Snapshot, check_columns
@@ -25,7 +25,7 @@ from latentcache.redaction import redacted
 from latentcache.storage import Location, Storage, open_storage
 
 if TYPE_CHECKING:
-    from latentcache.cache.fields.base import ShardRows
+    from latentcache.cache.fields.writing import ShardRows
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,8 @@ class FieldSources:
     earlier: Sequence[Fields] | None = None  # those whose added values follow their samples; by default, the base's
     damaged: Collection[str] = ()  # files of those to do without
     without: Collection[str] = ()  # added fields to leave behind
-    renew: bool = False  # also write again the fields that an earlier release's rules made
+    renew: bool = False  # the source has been read again, so its metadata is brought up to date
+    keep_absent: bool = True  # False leaves behind the added values of every sample that the change lacks
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +62,7 @@ class Committed(NamedTuple):
 
 class CarriedFields(NamedTuple):
     fields: Fields
-    dropped: int  # samples that lost their added values, because their files' bytes changed
+    dropped: int  # samples that lost their added values, because their pixels changed or their rename was ambiguous
 
 
 class Commit:
@@ -154,24 +155,28 @@ class Commit:
 
     def carry_fields(self, change: Change) -> CarriedFields:
         """Write the fields of a change's samples, once."""
-        from latentcache.cache.fields.following import next_fields  # it imports pyarrow
+        from latentcache.cache.fields.writing import carry_fields  # it imports pyarrow
 
         carry, header = change.carry, change.header
         assert carry is not None
         if carry not in self._carried:
-            earlier = carry.earlier
-            if earlier is None:
-                earlier = [] if self.base is None else [self.base.fields]
-            file, dropped = next_fields(
+            earlier, damaged = carry.earlier, carry.damaged
+            if earlier is None and self.base is not None:
+                earlier = [self.base.fields]
+            elif earlier is None:  # a repair may have found no valid snapshot to keep the added values in
+                stranded = stranded_fields(self.storage, layout.quarantined_snapshots(self.storage))
+                earlier, damaged = ([stranded[0]], stranded[1]) if stranded else ([], ())
+            file, dropped = carry_fields(
                 self.storage,
                 self.generation,
                 header,
                 change.shards,
                 earlier,
                 carry.rows,
-                carry.damaged,
+                damaged,
                 carry.without,
                 carry.renew,
+                carry.keep_absent,
             )
             fields = Fields(self.storage, replace(header, fields=file), change.shards)
             self._carried[carry] = CarriedFields(fields, dropped)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from latentcache.cache import layout
 from latentcache.cache.cache import Cache
-from latentcache.cache.fields.record import CheckedFile
+from latentcache.cache.fields.manifest import CheckedFile
 from latentcache.cache.history import current_generation, lost_number, read_tag, read_tags, snapshot_numbers, write_tag
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import explaining_removal

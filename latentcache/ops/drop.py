@@ -32,10 +32,10 @@ def drop(cache: Location | Cache, *names: str | list[str] | tuple[str, ...]) -> 
     ]
     record = opened.snapshot.fields
     if fields:
-        from latentcache.cache.fields.editing import without
+        from latentcache.cache.fields.writing import without_fields
 
         with commit:
-            record = without(opened.fields, commit.generation, fields)
+            record = without_fields(opened.fields, commit.generation, fields)
     staying = {column: table for column, table in opened.column_tables.items() if column not in going}
     number = commit.amend(staying, fields=record).snapshot
     return Dropped(number, [column.label for column in going], fields)

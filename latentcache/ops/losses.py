@@ -4,11 +4,9 @@ from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from latentcache.cache import layout
 from latentcache.cache.cache import Cache
 from latentcache.cache.column import CAPTION, FEATURE, Column
-from latentcache.cache.history import usable_numbers
-from latentcache.errors import DamageError, MissingError
+from latentcache.errors import DamageError
 from latentcache.phrases import counted, shell_words
 
 
@@ -45,26 +43,6 @@ def field_losses(before: Cache, after: Cache, damaged: Container[str]) -> Iterat
                 more = now[name].lacking - old.lacking - max(0, len(after) - len(before)) if name in now else 0
                 if more > 0:
                     yield Loss(f"{counted(more, 'value')} of the field {name}", remedy)
-
-
-def before_repair(cache: Cache) -> tuple[Cache, set[str]] | None:
-    """If a repair published this snapshot without some samples: the one before, and its files that were set aside.
-
-    That one still has the added fields of those samples, for the encode that brings them back.
-    """
-    earlier, asides = (
-        [n for n in usable_numbers(cache.storage) if n < cache.snapshot.number],
-        layout.quarantine_files(cache.storage),
-    )
-    if not (earlier and asides and cache.snapshot.fields and cache.snapshot.fields.added):
-        return None
-    with suppress(DamageError, MissingError):
-        before = Cache(cache.storage, earlier[-1])
-        damaged = {name for name in _holders_of_fields(before) if layout.quarantine_file(name) in asides}
-        lost_shards = damaged.intersection(shard.tar for shard in before.shards_of())
-        if lost_shards and lost_shards.isdisjoint(shard.tar for shard in cache.shards_of()):
-            return before, damaged
-    return None
 
 
 def _holders_of_fields(cache: Cache) -> list[str]:

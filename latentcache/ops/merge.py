@@ -108,7 +108,7 @@ def merge(
     header = replace(header, subsets=names.subsets, options=options, lineage=(earlier or header).lineage)
     claim(storage)
     with RowWriter(commit, progress) as writer:
-        change = writer.write(plan, header, columns, names.numbers, without=without)
+        change = writer.write(plan, header, columns, names.numbers, without=without, keep_absent=where is None)
     committed = commit.publish(replace(change, skips=skips, record="merged"), tag, consent)
     return _summarise(storage, committed, plan, writer.outcomes, held_out)
 

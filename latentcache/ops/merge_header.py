@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from latentcache.cache import Column, Snapshot, Subset
 from latentcache.cache.column import CAPTION, TEXT, Likeness
-from latentcache.cache.fields.inheritance import added_schema
+from latentcache.cache.fields.following import added_schema
 from latentcache.cache.publishable import revealed
 from latentcache.cache.sample import CONDITION, MASK, PAIR
 from latentcache.cache.snapshot import check_columns, regrouped

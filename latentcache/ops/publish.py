@@ -9,7 +9,7 @@ from typing import Any
 
 from latentcache.cache import Cache, Subset, history, layout
 from latentcache.cache.column import CAPTION
-from latentcache.cache.fields.naming import LABELS
+from latentcache.cache.fields.manifest import LABELS
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.layout import read_sealed, seal
 from latentcache.cache.publishable import NameShortener, anonymous
@@ -98,7 +98,7 @@ def publish(
     subsets = tuple(map(_public_subset, names.subsets))
     header = replace(header, lineage=lineage, subsets=subsets, options=StoredOptions(options).updated(published=record))
     with RowWriter(commit, progress) as writer:
-        change = writer.write(plan, header, columns, names.numbers, without=left_out)
+        change = writer.write(plan, header, columns, names.numbers, without=left_out, keep_absent=False)
 
     # Files are deleted only after a commit, and only if they were there before it: no other writer can then list them.
     own = [file.name for file in storage.entries() if _is_ours(storage, file.name)]

@@ -7,12 +7,13 @@ import numpy as np
 
 from latentcache.cache import layout, legacy
 from latentcache.cache.cache import Cache
+from latentcache.cache.fields.store import Fields, stranded_fields
 from latentcache.cache.history import current_generation, lost_number, usable_numbers
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import read_header, salvage_rows
 from latentcache.cache.shard import recover
 from latentcache.cache.tables import Skip
-from latentcache.cache.writing import Commit, mark_latest
+from latentcache.cache.writing import Commit, FieldSources, mark_latest
 from latentcache.errors import DamageError, MissingError
 from latentcache.ops.losses import Loss, column_losses, field_losses
 from latentcache.ops.verify import Verdict
@@ -50,8 +51,10 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
     listed = set() if cache is None else {part.tar for part in cache.listed()} | {file.name for file in cache.files()}
     commit = Commit(storage, generation, cache)
     _save_unlisted(commit, [shard for tar, shard in shards.items() if shard and tar not in listed])
-    if cache is not None and (listed & damaged or cache.snapshot.number in verdict.damaged_skip_lists):
-        after = _republish(commit, damaged, verdict)
+    # A later snapshot may have lost only its shard table. No source can restore its added values, so they are kept.
+    stranded = stranded_fields(storage, [n for n in verdict.damaged_snapshots if valid and n > valid[-1]])
+    if cache is not None and (stranded or listed & damaged or cache.snapshot.number in verdict.damaged_skip_lists):
+        after = _republish(commit, damaged, verdict, stranded)
         result.snapshot, result.lost = after.snapshot.number, len(cache) - len(after)
         result.losses = [*column_losses(cache, after, damaged), *field_losses(cache, after, damaged)]
     skip_lists = [Cache(storage, number).snapshot.skipped.name for number in verdict.damaged_skip_lists]
@@ -86,7 +89,7 @@ def _save_unlisted(commit: Commit, shards: list[Shard]) -> None:
                 writer.write_valid(shard, recipe, valid_rows(commit.storage, shard))
 
 
-def _republish(commit: Commit, damaged: set[str], verdict: Verdict) -> Cache:
+def _republish(commit: Commit, damaged: set[str], verdict: Verdict, stranded: tuple[Fields, set[str]] | None) -> Cache:
     """Publish the valid rows. A damaged latent takes its sample out; any other damage costs only the value it hit."""
     cache, storage = commit.cache, commit.storage
     valid = {shard.tar: valid_rows(storage, shard) for shard in cache.listed() if shard.tar in damaged}
@@ -99,6 +102,8 @@ def _republish(commit: Commit, damaged: set[str], verdict: Verdict) -> Cache:
         if shard.tar in valid:
             skips += [Skip(name, _LOST, lost=True) for name in _name_lost(storage, shard, valid[shard.tar], paths)]
     carry = change.carry and replace(change.carry, damaged=damaged)
+    if stranded:
+        carry = FieldSources(earlier=[stranded[0]], damaged=stranded[1])
     return Cache(storage, commit.publish(replace(change, skips=skips, carry=carry), always=True).snapshot)
 
 

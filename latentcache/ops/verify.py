@@ -10,7 +10,7 @@ import numpy as np
 
 from latentcache.cache import layout
 from latentcache.cache.cache import Cache
-from latentcache.cache.fields.record import CheckedFile
+from latentcache.cache.fields.manifest import CheckedFile
 from latentcache.cache.history import lost_number, read_tag, snapshot_numbers, tag_names, usable_numbers
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import DamagedFileError, NewerFormatError, read_sealed

@@ -45,7 +45,7 @@ from latentcache.pipeline.rewrite import (
 from latentcache.storage import Storage
 
 if TYPE_CHECKING:
-    from latentcache.cache.fields.base import ShardRows
+    from latentcache.cache.fields.writing import ShardRows
 
 _READERS = 8
 _WRITERS = 4  # each holds up to 32 MB of a shard
@@ -289,6 +289,7 @@ class RowWriter:
         columns: Sequence[WantedColumn],
         subsets: Sequence[int] | None = None,
         without: Collection[str] = (),
+        keep_absent: bool = True,
     ) -> Change:
         """Write the planned shards and their columns, and return the change that lists them and skips nothing.
 
@@ -303,7 +304,8 @@ class RowWriter:
         subsets = subsets or [int(planned.first["subset"]) for planned in plan.shards]
         buckets = [planned.bucket for planned in plan.shards]
         shards = np.array(list(map(tables.shard_row, latents, subsets, buckets)), tables.SHARDS)
-        return Change(header, shards, [], column_tables, self._field_sources(plan, latents, without))
+        carry = replace(self._field_sources(plan, latents), without=without, keep_absent=keep_absent)
+        return Change(header, shards, [], column_tables, carry)
 
     def write_valid(self, shard: Shard, recipe: bytes, rows: np.ndarray) -> Shard | None:
         """Write these rows of one of the cache's damaged shards, and return the new shard, if there are any."""
@@ -375,18 +377,18 @@ class RowWriter:
             lacking = np.minimum(lacking, np.add.reduceat(incomplete.astype(int), np.cumsum(counts) - counts))
         return int(lacking.sum())
 
-    def _field_sources(self, plan: RowPlan, latents: list[Shard], without: Collection[str]) -> FieldSources:
+    def _field_sources(self, plan: RowPlan, latents: list[Shard]) -> FieldSources:
         counts = [len(each.cache) for each in plan.inputs]
         first_rows = dict(zip(plan.inputs, np.cumsum([0, *counts[:-1]]).tolist(), strict=True))
 
         def rows(position: int) -> "ShardRows":
-            from latentcache.cache.fields.base import rows_in_shard  # it imports pyarrow
+            from latentcache.cache.fields.writing import rows_in_shard  # it imports pyarrow
 
             planned = plan.shards[position]
             origins = first_rows[planned.input] + planned.origins()
             return rows_in_shard(self._storage, latents[position])._replace(origins=origins)
 
-        return FieldSources(rows, [each.cache.fields for each in plan.inputs], without=without)
+        return FieldSources(rows, [each.cache.fields for each in plan.inputs])
 
     def _whole(self, source: Storage, shard: Shard, recipe: bytes) -> "Shard | _NamedShard":
         if source.root == self._storage.root:

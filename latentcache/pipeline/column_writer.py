@@ -212,10 +212,8 @@ def _gaps(column: ExtraColumn, chosen: np.ndarray, fields: Fields, reason: str, 
     count = sum(map(len, rows))
     if not count:
         return []
-    from latentcache.cache.fields.scattered import fetch_values
-
     first = [(position, row) for position, found in enumerate(rows) for row in found[:_EXAMPLES]][:_EXAMPLES]
-    examples = fetch_values(fields, ["path"], *np.array(first).T)["path"]
+    examples = fields.fetch(["path"], *np.array(first).T)["path"]
     return [Gap(column.header.name, column.header.of, count, examples, reason, remedy)]
 
 

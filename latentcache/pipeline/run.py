@@ -170,7 +170,7 @@ class Driver:
             encoded_with = summary.encoder or (previous.snapshot.encoded_with if previous else {})
             sources = [naming.labels[0] or naming.name for naming in self._sources.namings]
             header, rows = _with_shards(replace(snapshot, encoded_with=encoded_with), table, kept, sources)
-            change = Change(header, rows, _in_order(table.skips), {}, field_sources(previous, table, shards))
+            change = Change(header, rows, _in_order(table.skips), {}, field_sources(table, shards))
             fields, summary.fields_dropped = commit.fields_of(change)
             change = replace(change, column_tables=columns.write(latents, shards, fields))
             if previous and fields is not previous.fields:

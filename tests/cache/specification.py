@@ -3,6 +3,7 @@
 import io
 import json
 import struct
+from itertools import count
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -96,34 +97,29 @@ class Reader:
         return slot_of(sample[name, of], sample[name, of]["slot_ids"].index(text_id))
 
     def fields(self):
-        """In stored order, from the parquet files. The blocks must agree with them."""
+        """In stored order, from the parquet files. The sorted keys must agree with them."""
         manifest, by_shard = json.loads(self.checked(self.header["fields"])), {}
         assert manifest["shards"] == xxh3_128_hexdigest(bytes.fromhex("".join(row["name"] for row in self.table)))
         for page in manifest["pages"]:
-            rows, blocks = self.part(page["base"], page["rows"])
-            assert tuple(rows[0])[:9] == BASE
-            for number, row in enumerate(rows):
-                first, second = struct.unpack_from("<II", bytes.fromhex(row["key"]))
-                assert (second, number) in struct.iter_unpack("<II", blocks[first % len(blocks)])
+            rows = self.part(page["base"])
+            assert tuple(rows[0])[:9] == BASE and len(rows) == page["rows"]
+            if "absent" in manifest:
+                prefixes = [struct.unpack_from("<i", bytes.fromhex(row["key"]))[0] for row in rows]
+                assert [tuple(row.values()) for row in self.part(page["keys"])] == sorted(zip(prefixes, count()))
             for part in page["added"]:
-                added, blocks = self.part(part, page["rows"])
-                streams = (pa.decompress(each[4:], int.from_bytes(each[:4], "little"), "zstd") for each in blocks)
-                singly = [row for stream in streams for row in pa.ipc.open_stream(stream).read_all().to_pylist()]
-                assert [{"key": row["key"]} | values for row, values in zip(rows, singly, strict=True)] == added
-                rows = [row | values for row, values in zip(rows, added, strict=True)]
+                for row, added in zip(rows, self.part(part), strict=True):
+                    assert added["key"] == row["key"]
+                    row |= {name: added[name] for name in part["fields"]}
             for position in page["shards"]:
-                count = self.table[position]["count"]
-                by_shard[position], rows = rows[:count], rows[count:]
+                length = self.table[position]["count"]
+                by_shard[position], rows = rows[:length], rows[length:]
         return [row for position in range(len(self.table)) for row in by_shard[position]]
 
-    def part(self, part, rows):
-        parquet, data, blocks = self.checked(part["parquet"]["file"]), self.checked(part["blocks"]), []
-        assert part["parquet"]["checksums"][:16] == xxh3_64_hexdigest(parquet[-part["parquet"]["footer_size"] :])
-        for number in range(-(-rows // part["block_rows"])):
-            offset, length, checksum = struct.unpack_from("<QQQ", data, 24 * number)
-            blocks.append(data[offset : offset + length])
-            assert checksum == xxh3_64_intdigest(blocks[-1], number + int(part["parquet"]["file"]["hash"][-15:], 16))
-        return pq.read_table(pa.BufferReader(parquet)).to_pylist(), blocks
+    def part(self, part):
+        stated = part.get("parquet", part)
+        data, checksum = self.checked(stated["file"]), part.get("footer_checksum") or stated["checksums"][:16]
+        assert checksum == xxh3_64_hexdigest(data[-stated["footer_size"] :])
+        return pq.read_table(pa.BufferReader(data), page_checksum_verification=True).to_pylist()
 
 
 def id_of(recipe):

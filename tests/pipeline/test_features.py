@@ -12,6 +12,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from latentcache.pipeline.write import pack
 from PIL import Image
 from safetensors.numpy import load
 from typer.testing import CliRunner
@@ -19,7 +20,6 @@ from typer.testing import CliRunner
 import latentcache as lc
 from latentcache.cli import app
 from latentcache.pipeline import crop_encoder, crops
-from latentcache.pipeline.write import pack
 from tests.caches import SMALL, SMALL_FLAGS, contents, encode, faults, files, flip_bit
 from tests.models.features.tiny import Reference, save_vision_model
 from tests.models.oracle import downloaded

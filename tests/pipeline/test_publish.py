@@ -48,17 +48,12 @@ def send(cache, folder, **options):
 
 
 def everything_in(folder):
-    """Every file's name and bytes, with what parquet and the blocks of added fields hold under their compression."""
+    """Every file's name and bytes, with what parquet holds under its compression."""
     for name, data in files(folder).items():
         yield name.encode() + data
         if name.endswith(".parquet"):
             table = pq.read_table(folder / name)
             yield f"{table.schema.metadata} {table.to_pylist()}".encode()
-        elif name.startswith("fields/added/"):
-            first = int.from_bytes(data[:8], "little")
-            for offset, length, _ in np.frombuffer(data[:first], "<u8").reshape(-1, 3).tolist():
-                size = int.from_bytes(data[offset : offset + 4], "little")
-                yield pa.decompress(data[offset + 4 : offset + length], size, "zstd", asbytes=True)
 
 
 def found(secrets, folder):

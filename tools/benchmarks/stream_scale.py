@@ -54,7 +54,7 @@ def build_with_fields(folder, samples):
     import pyarrow as pa
 
     from latentcache.cache import tables
-    from latentcache.cache.fields import base, editing, following, store
+    from latentcache.cache.fields import manifest, parquet, store, writing
 
     cache, shards = repeated_shards(folder, samples)
     from tests.synthetic import publish
@@ -73,15 +73,16 @@ def build_with_fields(folder, samples):
         pairs = rng.integers(len(phrases), size=(SHARD_SAMPLES, 2)).tolist()
         paths = [f"{position}/{row}.jpg" for row in range(SHARD_SAMPLES)]
         metadata = [{"similarity": value} for value in rng.random(SHARD_SAMPLES).tolist()]
-        return base.ShardRows(keys, ids, paths, [f"{phrases[a]} {phrases[b]}" for a, b in pairs], metadata)
+        return writing.ShardRows(keys, ids, paths, [f"{phrases[a]} {phrases[b]}" for a, b in pairs], metadata)
 
-    def scores(_, positions):
-        count = len(positions) * SHARD_SAMPLES
-        return pa.table({"aesthetic": rng.normal(5.5, 1, count), "watermark": rng.random(count)})
+    def scores(number):
+        count = fields.pages[number].rows
+        table = pa.table({"aesthetic": rng.normal(5.5, 1, count), "watermark": rng.random(count)})
+        return {name: parquet.AddedValues(table[name], np.full(count, manifest.BY_PATH)) for name in table.column_names}
 
-    followed = following.next_fields(cache.storage, 1, cache.snapshot, shards, [], rows)
+    followed = writing.carry_fields(cache.storage, 1, cache.snapshot, shards, [], rows)
     fields = store.Fields(cache.storage, replace(cache.snapshot, fields=followed.file), shards)
-    scored = editing.with_fields(fields, 1, ["aesthetic", "watermark"], scores)
+    scored = writing.with_fields(fields, 1, pa.schema({"aesthetic": pa.float64(), "watermark": pa.float64()}), scores)
     return publish(folder, replace(cache.snapshot, fields=scored), shards)
 
 

@@ -23,8 +23,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from latentcache.cache import Cache, Sample, Shard, ShardWriter, Snapshot, Subset, layout, tables, writing
-from latentcache.cache.fields.base import ShardRows
-from latentcache.cache.fields.following import next_fields
+from latentcache.cache.fields.writing import ShardRows, carry_fields
 from latentcache.normalisation import Normalisation
 from latentcache.ops.table.adding import add_table
 from latentcache.phrases import byte_size, table
@@ -65,7 +64,7 @@ def write_cache(folder, count, with_latents):
         rows.append(tables.shard_row(shard, 0, (1024, 1024)))
     subsets, shards = (Subset("default", "default", 1, 1024, source="tars"),), np.array(rows, tables.SHARDS)
     pending = Snapshot("sdxl", {}, Normalisation((0.0,), (1.0,)), subsets, kinds=("latent",), variants=1)
-    file = next_fields(storage, 0, pending, shards, [], described.__getitem__).file
+    file = carry_fields(storage, 0, pending, shards, [], described.__getitem__).file
     writing.publish(storage, 0, replace(pending, fields=file), shards, [], {})
 
 

@@ -1,18 +1,28 @@
-"""A source's metadata, which is any JSON, as typed columns."""
+"""What shards say of their samples, as Arrow columns: the base ones, and a source's metadata, which is any JSON."""
 
+import binascii
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from latentcache.cache.column import is_field_name
-from latentcache.cache.fields.naming import NUMBER_TYPES, PLACEHOLDER, TEXTS, common_type, commonest
+from latentcache.cache.fields.manifest import NUMBER_TYPES, PLACEHOLDER, TEXTS, common_type, commonest
+from latentcache.cache.fields.parquet import type_name
 from latentcache.cells import NUMBER, PLACEHOLDERS, is_placeholder
+from latentcache.hashing import ID
 
+BASE_SCHEMA = pa.schema(
+    [(name, pa.string()) for name in ("key", "id", "source", "path", "subset")]
+    + [(name, pa.int64()) for name in ("width", "height", "frames")]
+    + [("caption", pa.string())]
+)
+_HEX_DIGITS = 2 * ID.itemsize
 _TYPE_NAMES = {type(None): "null", bool: "bool", int: "int64", float: "double"}
 _WRITTEN_NUMBER = (
     r"^[-+−($€£]?\s?(\p{Nd}+([.,'’\s\x{a0}\x{202f}]\p{Nd}{3})*([.．,]\p{Nd}*)?|[.,]\p{Nd}+)([eE][-+]?\d+)?\s?[-)%€]?$"
@@ -23,14 +33,14 @@ _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def metadata_table(rows: Sequence[Mapping[str, Any]], names: Iterable[str] | None = None) -> pa.Table:
-    """A column for each of `names`, or for each name in the rows. A row that lacks one has a null."""
+    """Make a column for each of `names`, or for each name in the rows. A row that lacks one has a null."""
     if names is None:
         names = _commonest(Counter(chain.from_iterable(rows)))
     return table_of({name: typed_array([row.get(name) for row in rows]) for name in names}, len(rows))
 
 
 def join_pieces(pieces: Sequence[pa.Table]) -> pa.Table:
-    """Several of those tables, one below another. Each column gets a type that holds all its values."""
+    """Put several of those tables one below another. Each column gets a type that holds all its values."""
     counts: Counter[str] = Counter()
     for piece in pieces:
         counts.update(dict.fromkeys(piece.column_names, len(piece)))
@@ -49,7 +59,7 @@ def join_columns(pieces: Sequence[pa.Table], names: Iterable[str]) -> dict[str, 
 
 
 def conform(column: pa.ChunkedArray | None, kind: str, rows: int) -> pa.ChunkedArray:
-    """A column, if there is one, in a type that is at least as wide."""
+    """Convert a column to a type that is at least as wide. None gives nulls."""
     wanted = arrow_type(kind)
     if column is None or column.null_count == rows:
         return pa.chunked_array([pa.nulls(rows, wanted)])
@@ -92,7 +102,7 @@ def text_warning(name: str, column: pa.ChunkedArray, may_be_codes: bool = False)
 
 
 def table_of(columns: Mapping[str, Any], rows: int) -> pa.Table:
-    """`pa.table`, except that a table without columns keeps its length."""
+    """Make a table that keeps its length even without columns."""
     return pa.table(dict(columns)) if columns else pa.table({"": pa.nulls(rows)}).select([])
 
 
@@ -107,8 +117,18 @@ def arrow_type(kind: str) -> pa.DataType:
     return pa.list_(arrow_type(kind[len("list<") : -1])) if kind.startswith("list<") else pa.type_for_alias(kind)
 
 
-def type_name(kind: pa.DataType) -> str:
-    return f"list<{type_name(kind.value_type)}>" if pa.types.is_list(kind) else str(kind)
+def to_hex(ids: np.ndarray) -> pa.Array:
+    offsets = np.arange(len(ids) + 1, dtype=np.int32) * _HEX_DIGITS
+    return pa.StringArray.from_buffers(len(ids), pa.py_buffer(offsets), pa.py_buffer(binascii.hexlify(ids.tobytes())))
+
+
+def from_hex(column: pa.ChunkedArray) -> np.ndarray:
+    """Parse ids. Raise `ValueError` unless every value is 32 hexadecimal digits."""
+    if not len(column):
+        return np.zeros(0, ID)
+    digits = column.cast(pa.binary(_HEX_DIGITS)).combine_chunks()
+    start = digits.offset * _HEX_DIGITS
+    return np.frombuffer(binascii.unhexlify(digits.buffers()[1][start : start + len(digits) * _HEX_DIGITS]), ID)
 
 
 def _without_placeholders(texts: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -4,22 +4,35 @@ import difflib
 import logging
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from latentcache.cache import tables
-from latentcache.cache.fields.key_index import candidate_rows
-from latentcache.cache.fields.naming import MAX_METADATA, SourceField, column_names, is_outdated, source_fields
-from latentcache.cache.fields.paging import in_threads
-from latentcache.cache.fields.record import BASE_COLUMNS, CheckedFile, FieldFacts, Page, read_manifest
+from latentcache.cache.fields.manifest import (
+    BASE_COLUMNS,
+    MAX_METADATA,
+    CheckedFile,
+    FieldFacts,
+    Manifest,
+    Page,
+    Part,
+    SourceField,
+    column_names,
+    is_outdated,
+    read_manifest,
+    source_fields,
+    split_by_width,
+)
 from latentcache.cache.layout import explaining_removal
-from latentcache.cache.reader import read_rows
-from latentcache.cache.snapshot import Snapshot
-from latentcache.errors import DamageError, LatentCacheError, UsageError
+from latentcache.cache.reader import is_whole, read_rows
+from latentcache.cache.snapshot import Snapshot, read_snapshot
+from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
+from latentcache.grouping import split_by
 from latentcache.storage import LocalStorage, Storage
 
 if TYPE_CHECKING:
@@ -27,31 +40,48 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+_HELD_GROUPS = 16  # row groups of base columns
+_THREADS = 4
 _LISTED = 40  # names in a message
 _LOOKUP_THREADS = 16
 _SLOW_SCAN_BYTES = 10 << 30
 
 
 class Fields:
-    """Nothing is read until it is needed. A snapshot that stores no fields gets them from its shards' JSON."""
+    """A snapshot's fields. Nothing is read until it is needed, and one that stores none gets them from its shards."""
 
-    def __init__(self, storage: Storage, snapshot: Snapshot, shards: np.ndarray) -> None:
-        self.storage, self.snapshot, self.shards = storage, snapshot, shards
+    def __init__(
+        self, storage: Storage, snapshot: Snapshot, shards: np.ndarray, manifest: Manifest | None = None
+    ) -> None:
+        """`manifest` stands in for the snapshot's own, and lists files in `storage`."""
+        self.storage, self.snapshot, self.shards, self._given = storage, snapshot, shards, manifest
+        self._is_stored = bool(snapshot.fields or manifest)
 
-    def __reduce__(self) -> tuple[type, tuple[Storage, Snapshot, np.ndarray]]:
-        return Fields, (self.storage, self.snapshot, self.shards)
+    def __reduce__(self) -> tuple[type, tuple[Storage, Snapshot, np.ndarray, Manifest | None]]:
+        return Fields, (self.storage, self.snapshot, self.shards, self._given)
 
     def __len__(self) -> int:
         return int(self.shards["count"].sum(dtype=np.int64))
 
     @cached_property
-    def pages(self) -> list[Page]:
+    def manifest(self) -> Manifest:
+        if self._given:
+            return self._given
         with self.reading():
             if self.snapshot.fields:
                 return read_manifest(self.storage, self.snapshot.fields, self.shards)
+            from latentcache.cache.fields.writing import scratch_pages
+
             if self.shards["size"].sum() > _SLOW_SCAN_BYTES:
                 log.warning("%s stores no fields, so its shards are read. `add-table` stores them.", self.storage.root)
-            return self._pages_from_shards()
+            return Manifest(scratch_pages(self), [])
+
+    @property
+    def pages(self) -> list[Page]:
+        return self.manifest.pages
 
     @property
     def are_outdated(self) -> bool:
@@ -62,18 +92,21 @@ class Fields:
 
     @cached_property
     def home(self) -> Storage:
-        """Where the pages' files lie."""
-        if self.snapshot.fields:
+        """Where the pages' files are."""
+        if self._is_stored:
             return self.storage
         self._scratch = tempfile.TemporaryDirectory()
         return LocalStorage(self._scratch.name)
 
     @cached_property
     def added(self) -> dict[str, FieldFacts]:
+        """The added fields. Where some pages hold one in whole numbers and others in floats, it is of floats."""
         totals: dict[str, FieldFacts] = {}
-        for part in (part for page in self._stored_pages for part in page.added):
-            for name, facts in part.fields.items():
-                totals[name] = FieldFacts(facts.type, facts.lacking + (totals[name].lacking if name in totals else 0))
+        for page in self._stored_pages:
+            for name, facts in (each for part in page.added for each in part.fields.items()):
+                kind, lacking = totals.get(name, FieldFacts(facts.type, 0))
+                lacking += facts.lacking if page.shards else 0
+                totals[name] = FieldFacts(kind if kind == facts.type else "double", lacking)
         return totals
 
     @cached_property
@@ -84,8 +117,13 @@ class Fields:
 
     @property
     def groups(self) -> list[list[str]]:
-        """The added fields that share their files."""
-        return [list(part.fields) for page in self._stored_pages[:1] for part in page.added]
+        """The added fields that share their files, or that will once an old page is written again."""
+        groups = []
+        for page in self._stored_pages[:1]:
+            for part in page.added:
+                types = {name: facts.type for name, facts in part.fields.items()}
+                groups += split_by_width(types) if page.is_old else [list(types)]
+        return groups
 
     @property
     def names(self) -> list[str]:
@@ -109,7 +147,7 @@ class Fields:
         return manifest + [file for page in self._stored_pages for file in page.files]
 
     def parquet_urls(self, field: str | None = None) -> list[str]:
-        """The files that hold a field, or the base columns. They have one row for each sample, with its `key`."""
+        """List the files that hold a field, or the base columns. They have one row for each sample, with its `key`."""
         if not self.snapshot.fields:
             raise LatentCacheError(
                 f"{self.storage.root} stores no parquet files yet. `latentcache add-table` stores them, and "
@@ -117,13 +155,13 @@ class Fields:
             )
         self.require(field or "key")
         holding = ([part for part in page.added if field in part.fields] or [page.base] for page in self.pages)
-        return [self.storage.url(parts[0].parquet.file.name) for parts in holding]
+        return [self.storage.url(parts[0].file.name) for parts in holding]
 
     def table(self, columns: Sequence[str] | str | None = None) -> "pa.Table":
-        """A row for each sample, in stored order."""
+        """Return a row for each sample, in stored order."""
         import pyarrow as pa
 
-        from latentcache.cache.fields.base import BASE_SCHEMA
+        from latentcache.cache.fields.metadata import BASE_SCHEMA
 
         names = self.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
         if not names:
@@ -134,13 +172,13 @@ class Fields:
         return pa.concat_tables(pieces[position] for position in range(len(pieces)))
 
     def by_page(self, names: Sequence[str]) -> Iterator[tuple[list[int], "pa.Table"]]:
-        """The positions of each page's shards, and their rows in that order."""
+        """Yield the positions of each page's shards, and their rows in that order."""
         for name in names:
             self.require(name)
         return in_threads(lambda page: (page.shards, self.read(page, names)), self.pages)
 
     def by_shard(self, names: Sequence[str]) -> Iterator[tuple[int, "pa.Table"]]:
-        """Each shard's position and rows, in no particular order."""
+        """Yield each shard's position and rows, in no particular order."""
         for positions, table in self.by_page(names):
             start = 0
             for position, count in zip(positions, self.shards["count"][positions].tolist(), strict=True):
@@ -148,50 +186,98 @@ class Fields:
                 start += count
 
     def read(self, page: Page, names: Sequence[str]) -> "pa.Table":
-        from latentcache.cache.fields.metadata import conform, table_of
-        from latentcache.cache.fields.parquet import parsing, read_parquet
+        """Read these fields of one page."""
+        from latentcache.cache.fields.metadata import table_of
 
-        from_source = {name: self.from_source[name] for name in names if name in self.from_source}
-        own_names = column_names(page.base.fields)
-        in_base = {name: name for name in names if name in BASE_COLUMNS}
-        in_base |= {name: own_names[field.name] for name, field in from_source.items() if field.name in own_names}
-        in_parts = [{name: name for name in names if name in part.fields} for part in page.added]
         found: dict[str, pa.ChunkedArray] = {}
         with self.reading():
-            for part, wanted in zip((page.base, *page.added), (in_base, *in_parts), strict=True):
-                if wanted:
-                    table = read_parquet(self.home, part.parquet, list(wanted.values()), page.rows)
-                    found.update(zip(wanted, table.columns, strict=True))
-        with parsing(self.home, page.base.parquet.file):
-            found |= {name: conform(found.get(name), field.type, page.rows) for name, field in from_source.items()}
+            for part, own in self._parts_with(page, names):
+                found.update(zip(own, self.read_part(page, part, own).columns, strict=True))
         return table_of({name: found[name] for name in names}, page.rows)
 
+    def fetch(
+        self,
+        names: Sequence[str],
+        position: np.ndarray,
+        row: np.ndarray,
+        run: Callable[[Callable[[int], None], Iterable[int]], Iterable[None]] = map,
+    ) -> dict[str, list[Any]]:
+        """Return each field's values for these rows of these shards, reading only the row groups that hold them.
+
+        `run` maps over the requests to a remote store.
+        """
+        for name in names:
+            self.require(name)
+        values: dict[str, list[Any]] = {name: [None] * len(row) for name in names}
+        page_number, first_row = self.places[position].T
+        page_row, reads = first_row + row, []
+        for number, samples in split_by(page_number, np.arange(len(row))):
+            for part, own in self._parts_with(self.pages[number], list(values)):
+                reads += [
+                    (number, part, own, *each) for each in split_by(page_row[samples] // part.group_rows, samples)
+                ]
+
+        def read(request: int) -> None:
+            number, part, own, group, samples = reads[request]
+            page = self.pages[number]
+            table = (
+                _base_group(self, number, tuple(own), group)
+                if part is page.base
+                else self.read_part(page, part, own, group)
+            )
+            in_group = (page_row[samples] % part.group_rows).tolist()
+            for name, column in zip(own, table.columns, strict=True):
+                for sample, at in zip(samples.tolist(), in_group, strict=True):
+                    values[name][sample] = column[at].as_py()
+
+        with self.reading():
+            list((run if self.storage.remote else map)(read, range(len(reads))))
+        return values
+
+    def read_part(self, page: Page, part: Part, names: Sequence[str], group: int | None = None) -> "pa.Table":
+        """Read fields that one file holds, or one row group of them, in the types that they have in the whole table."""
+        from latentcache.cache.fields.parquet import parsing, read_added_group, read_parquet
+
+        if part is page.base:
+            return self._read_base(page, names, group)
+        if group is None:
+            table = read_parquet(self.home, part, names, page.rows)
+        else:
+            table = read_added_group(self.home, page, part, names, group)
+        with parsing(self.home, part.file):
+            for number, name in enumerate(names):
+                if name in part.fields and part.fields[name].type != self.added[name].type:
+                    table = table.set_column(number, name, table[name].cast(self.type_of(name), safe=False))
+        return table
+
     def type_of(self, name: str) -> "pa.DataType":
-        """It reads none of the pages' files, so it answers when they are damaged."""
-        from latentcache.cache.fields.added import added_types
-        from latentcache.cache.fields.base import BASE_SCHEMA
-        from latentcache.cache.fields.metadata import arrow_type
+        """Return a field's type. It reads none of the pages' files, so it answers when they are damaged."""
+        from latentcache.cache.fields.metadata import BASE_SCHEMA, arrow_type
+        from latentcache.cache.fields.parquet import added_schema_of
 
         if name in BASE_COLUMNS:
             return BASE_SCHEMA.field(name).type
         if name in self.from_source:
             return arrow_type(self.from_source[name].type)
-        return added_types(self.storage, next(part for part in self.pages[0].added if name in part.fields))[name]
+        if self.added[name].type == "double":
+            return arrow_type("double")
+        part = next(part for part in self._stored_pages[0].added if name in part.fields)
+        return added_schema_of(self.storage, part).field(name).type
 
     def rows_of(self, page: Page) -> np.ndarray:
-        """The place of each of a page's rows in stored order."""
+        """Return the position of each of a page's rows in stored order."""
         counts = self.shards["count"][page.shards].astype(np.int64)
         return np.arange(page.rows) + np.repeat(self.starts[page.shards] - (np.cumsum(counts) - counts), counts)
 
     def page_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The reverse: each one's page, by number, and its row there."""
+        """Do the reverse: return each one's page, by number, and its row there."""
         position = np.searchsorted(self.starts, rows, "right") - 1
         page, first_row = self.places[position].T
         return page, first_row + rows - self.starts[position]
 
     @cached_property
     def starts(self) -> np.ndarray:
-        """The place of each shard's first sample in stored order."""
+        """The position of each shard's first sample in stored order."""
         return np.cumsum(self.shards["count"], dtype=np.int64) - self.shards["count"]
 
     @cached_property
@@ -204,7 +290,7 @@ class Fields:
         return places
 
     def locate(self, key: str | bytes) -> tuple[int, int] | None:
-        """The position of a sample's shard, and its row."""
+        """Return the position of a sample's shard, and its row."""
         if isinstance(key, str) and re.fullmatch("[0-9a-fA-F]{32}", key):
             key = bytes.fromhex(key)
         if not (isinstance(key, bytes) and len(key) == 16):
@@ -217,36 +303,84 @@ class Fields:
         return None
 
     def reading(self) -> AbstractContextManager[None]:
-        """A snapshot that is yet to be published cannot have been removed."""
+        """Blame `gc` for missing files, if it has removed the snapshot. One that is yet to be published it cannot."""
         return explaining_removal(self.storage, self.snapshot.number) if self.snapshot.number else nullcontext()
 
-    def _pages_from_shards(self, chosen: list[str] | None = None) -> list[Page]:
-        from latentcache.cache.fields.base import BaseWriter, reading_shards
+    def shard_row(self, page: Page, row: int) -> tuple[int, int]:
+        """Return the position of the shard that holds a row of a page, and its row there."""
+        position = page.shards[np.searchsorted(self.places[page.shards, 1], row, "right") - 1]
+        return position, int(row - self.places[position, 1])
 
-        described = enumerate(in_threads(reading_shards(self.storage, self.shards), range(len(self.shards))))
-        writer = BaseWriter(self.home, 0, self.snapshot, self.shards, chosen)
-        names = writer.names_to_complete(pages := list(writer.pages(described)))
-        return self._pages_from_shards(names) if names else pages
+    def _parts_with(self, page: Page, names: Sequence[str]) -> list[tuple[Part, list[str]]]:
+        """List the files of a page that hold some of these fields, each with its own."""
+        parts = [(part, [name for name in names if name in part.fields]) for part in page.added]
+        parts.append((page.base, [name for name in names if name not in self.added]))
+        return [(part, list(dict.fromkeys(own))) for part, own in parts if own]
+
+    def _read_base(self, page: Page, names: Sequence[str], group: int | None) -> "pa.Table":
+        from latentcache.cache.fields.metadata import conform, table_of
+        from latentcache.cache.fields.parquet import parsing, read_parquet
+
+        metadata = {name: self.from_source[name] for name in names if name not in BASE_COLUMNS}
+        in_page = column_names(page.base.fields)
+        stored = {name: name for name in names if name in BASE_COLUMNS}
+        stored |= {name: in_page[field.name] for name, field in metadata.items() if field.name in in_page}
+        found, rows = (
+            {},
+            page.rows if group is None else min(page.base.group_rows, page.rows - group * page.base.group_rows),
+        )
+        if stored:
+            table = read_parquet(self.home, page.base, list(stored.values()), page.rows, group)
+            found = dict(zip(stored, table.columns, strict=True))
+        with parsing(self.home, page.base.file):
+            found |= {name: conform(found.get(name), field.type, rows) for name, field in metadata.items()}
+        return table_of({name: found[name] for name in names}, rows)
 
     def _may_hold(self, key: bytes) -> Iterator[tuple[int, int, int]]:
-        """Shards' positions, each with a range of its rows."""
+        """Yield the positions of the shards that may hold a key, each with a range of its rows."""
         if not self.snapshot.fields:
             yield from ((position, 0, count) for position, count in enumerate(self.shards["count"].tolist()))
             return
 
+        from latentcache.cache.fields.parquet import rows_with_prefix
+
         def search(page: Page) -> list[int]:
-            return candidate_rows(self.storage, page, key)
+            return rows_with_prefix(self.storage, page, key)
 
         found = in_threads(search, self.pages, _LOOKUP_THREADS) if self.storage.remote else map(search, self.pages)
         for page, rows in zip(self.pages, found, strict=True):
             for row in rows:
-                position = page.shards[np.searchsorted(self.places[page.shards, 1], row, "right") - 1]
-                start = row - int(self.places[position, 1])
+                position, start = self.shard_row(page, row)
                 yield position, start, start + 1
 
     @property
     def _stored_pages(self) -> list[Page]:
-        return self.pages if self.snapshot.fields else []
+        return self.manifest.all_pages if self._is_stored else []
+
+
+@lru_cache(_HELD_GROUPS)
+def _base_group(fields: Fields, number: int, names: tuple[str, ...], group: int) -> "pa.Table":
+    page = fields.pages[number]
+    return fields.read_part(page, page.base, names, group)
+
+
+def stranded_fields(storage: Storage, numbers: Iterable[int]) -> tuple[Fields, set[str]] | None:
+    """Return the added fields of the newest of these damaged snapshots whose header and manifest can still be read.
+
+    They have no shards, so all their samples count as absent. The names of their damaged files come with them.
+    """
+    for number in sorted(numbers, reverse=True):
+        with suppress(DamageError, MissingError):
+            snapshot = read_snapshot(storage, number)
+            if not (snapshot.fields and snapshot.fields.added):
+                return None
+            fields = Fields(
+                storage, snapshot, np.zeros(0, tables.SHARDS), read_manifest(storage, snapshot.fields, None)
+            )
+            return fields, {
+                file.name for file in fields.files() if not is_whole(storage, file.name, bytes.fromhex(file.hash))
+            }
+    return None
 
 
 def suggest_fields(name: object, names: Sequence[str]) -> str:
@@ -257,3 +391,15 @@ def suggest_fields(name: object, names: Sequence[str]) -> str:
     if len(names) >= len(BASE_COLUMNS) + MAX_METADATA:
         guess += f"Only the {MAX_METADATA} commonest columns of a source are fields; add-table --columns adds others. "
     return f"{guess}Its fields are: {listed or 'none'}."
+
+
+def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int = _THREADS) -> Iterator[R]:
+    """Do what `map` does, a few items ahead. A pool's own `map` would hold every result at once."""
+    with ThreadPoolExecutor(threads) as pool:
+        running: list[Future[R]] = []
+        for item in items:
+            running.append(pool.submit(work, item))
+            if len(running) >= threads:
+                yield running.pop(0).result()
+        while running:
+            yield running.pop(0).result()

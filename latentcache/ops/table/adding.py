@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,14 +13,16 @@ import pyarrow.compute as pc
 
 from latentcache.cache import Cache
 from latentcache.cache.column import CAPTION
-from latentcache.cache.fields.editing import with_fields
-from latentcache.cache.fields.metadata import table_of, text_warning, type_name
-from latentcache.cache.fields.record import Page
+from latentcache.cache.fields.following import PICTURE, StoredValues, identities
+from latentcache.cache.fields.manifest import BY_ID, BY_KEY, BY_PATH
+from latentcache.cache.fields.metadata import text_warning
+from latentcache.cache.fields.parquet import AddedValues, type_name
 from latentcache.cache.fields.store import Fields
+from latentcache.cache.fields.writing import with_fields
 from latentcache.cache.writing import Commit
 from latentcache.errors import UsageError
 from latentcache.ops.table import choice
-from latentcache.ops.table.matching import JoinedRows, match, require_agreement, require_same_images
+from latentcache.ops.table.matching import NO_ROW, JoinedRows, match, require_agreement, require_same_images
 from latentcache.ops.table.reading import UserTable, as_field, in_one_type
 from latentcache.ops.table.spellings import Texts, below_root, foreign_folder, spellings
 from latentcache.phrases import counted, shell_words
@@ -31,6 +34,7 @@ from latentcache.storage import Location
 log = logging.getLogger(__name__)
 
 _EXAMPLES = 3
+_OF_ONE_SAMPLE = ("subset", "width", "height", "frames")  # these differ among a picture's resolutions and clips
 
 
 @dataclass
@@ -112,17 +116,10 @@ def _store(commit: Commit, joined: "_JoinedTable", new: dict[str, "_NewField"]) 
     cache, generation = commit.cache, commit.generation
     fields, summary = cache.fields, joined.summary(new)
 
-    def is_stored(name: str) -> bool:
-        # A copy of the source's own values would hide later changes to them, such as a merge's new labels.
-        return name in fields.names and all(fields.read(p, [name])[name].equals(new[name].on(p)) for p in fields.pages)
-
-    def values(number: int, _: list[int]) -> pa.Table:
-        page = fields.pages[number]
-        return table_of({name: new[name].on(page) for name in changed}, page.rows)
-
-    if changed := [name for name in new if not is_stored(name)]:
+    if changed := [name for name in new if not new[name].is_stored()]:
         summary.replaced = [name for name in changed if _namesake(fields, name)]
-        file = with_fields(fields, generation, changed, values)
+        schema = pa.schema([(name, new[name].type) for name in changed])
+        file = with_fields(fields, generation, schema, lambda page: {name: new[name].on(page) for name in changed})
         added = Fields(cache.storage, dataclasses.replace(cache.snapshot, fields=file), cache.shards)
         column_tables, gaps = without_stale_embeddings(cache, generation, added, summary.replaced)
         summary.snapshot, summary.published = commit.amend(column_tables, fields=file)
@@ -135,19 +132,46 @@ class _NewField:
     """A table's column, with the cache's own values for the samples that have no row."""
 
     fields: Fields
+    name: str
     values: pa.Array
     type: pa.DataType
+    join: int
     row_of_sample: np.ndarray
-    kept: pa.ChunkedArray | None  # in stored order, the value that each sample keeps, or null
+    kept: AddedValues | None  # page after page, with the absent ones: what each sample keeps, or null
 
-    def on(self, page: Page) -> pa.ChunkedArray:
-        rows = self.row_of_sample[self.fields.rows_of(page)]
+    def on(self, number: int) -> AddedValues:
+        """Return the field for the page of this number."""
+        pages = self.fields.manifest.all_pages
+        page, start = pages[number], sum(page.rows for page in pages[:number])
+        rows = self.row_of_sample[self.fields.rows_of(page)] if page.shards else np.full(page.rows, NO_ROW)
         taken = pa.chunked_array([self.values.take(pa.array(rows, mask=rows < 0)).cast(self.type)])
+        joins = np.full(page.rows, self.join, np.int8)
         if self.kept is None:
-            return taken
-        shards = zip(self.fields.starts[page.shards], self.fields.shards["count"][page.shards], strict=True)
-        kept = (chunk for start, count in shards for chunk in self.kept.slice(start, count).cast(self.type).chunks)
-        return pa.chunked_array([*taken.chunks, *kept]).take(np.arange(page.rows) + page.rows * (rows < 0))
+            return AddedValues(taken, joins)
+        kept = self.kept.values.slice(start, page.rows)
+        if kept.null_count < page.rows:
+            both = pa.chunked_array([*taken.chunks, *kept.cast(self.type).chunks])
+            taken = both.take(np.arange(page.rows) + page.rows * (rows < 0))
+        return AddedValues(taken, np.where(rows < 0, self.kept.joins[start : start + page.rows], joins))
+
+    def is_stored(self) -> bool:
+        """Tell whether the cache has these very values. A copy of the source's own would hide later edits to them."""
+        if self.name not in self.fields.names:
+            return False
+        for number, (values, joins) in enumerate(_stored_values(self.fields, self.name)):
+            new = self.on(number)
+            has_same_joins = (joins == new.joins)[values.is_valid().to_numpy()].all()
+            if not (values.equals(new.values) and (has_same_joins or self.name not in self.fields.added)):
+                return False
+        return True
+
+    def is_kept(self) -> np.ndarray:
+        """Tell for each sample, in stored order, whether it has no row and keeps a value."""
+        found = np.zeros(len(self.fields), bool)
+        if self.kept is not None:
+            in_page_order = np.concatenate([self.fields.rows_of(page) for page in self.fields.pages])
+            found[in_page_order] = self.kept.values[: len(found)].is_valid().to_numpy()
+        return found
 
 
 class _JoinedTable:
@@ -188,28 +212,29 @@ class _JoinedTable:
 
     def new_field(self, name: str, replace: bool) -> _NewField:
         column, fields = self.chosen[name], self._fields
-        matches, old_name, old = self._match(column), _namesake(fields, name), None
-        if old_name and not replace and (without := matches.row_of_sample < 0).any():
-            old = _kept_values(fields, old_name, without)
+        matches, old_name, kept = self._match(column), _namesake(fields, name), None
+        join, has_row = self._join_of(matches), matches.row_of_sample >= 0
+        if old_name and not replace and (fields.manifest.absent or not has_row.all()):
+            kept = _kept_values(fields, old_name, has_row, join)
+        old = kept.values if kept and kept.values.null_count < len(kept.values) else None
         values = self._column(column, as_text=old is not None and old.type == pa.string())
-        if old is not None:
+        if kept and old is not None:
             remedy = "Write it in the cache's type, or add --replace to erase the values of the samples without a row."
             values, old = in_one_type(name, {f"in {self._table.label}": values, "in the cache": old}, remedy)
+            kept = kept._replace(values=old)
         array, kind = as_field(values, column)
         require_agreement(matches.twins, self._names, name, array, self._table.label)
         if warning := text_warning(name, pa.chunked_array([array])):
             self._notes.append(warning)
         if list(self.chosen.values()).count(column) == 1:
             del self._pieces[column]
-        return _NewField(fields, array, kind, matches.row_of_sample, old)
+        return _NewField(fields, name, array, kind, join, matches.row_of_sample, kept)
 
     def summary(self, new: dict[str, _NewField]) -> TableSummary:
         fields, names, matches = self._fields, self._names, self._matches.values()
         unused = np.flatnonzero(~np.any([each.used for each in matches], axis=0))
         without = np.all([each.row_of_sample < 0 for each in matches], axis=0)
-        empty = without.copy()
-        for kept in (each.kept for each in new.values() if each.kept is not None):
-            empty &= kept.is_null().to_numpy()
+        empty = without & ~np.any([each.is_kept() for each in new.values()], axis=0)
         places = zip(*fields.page_rows(np.flatnonzero(empty)[:_EXAMPLES]), strict=True)
         guesses = dict.fromkeys(each.guess for each in matches if each.guess and each.used.any())
         return TableSummary(
@@ -227,6 +252,14 @@ class _JoinedTable:
             notes=[*self._notes, *(f"No {self._join.on} matched as it is, so {g} were compared." for g in guesses)],
             kept_samples=int((without & ~empty).sum()),
         )
+
+    def _join_of(self, matches: JoinedRows) -> int:
+        """Say what the values belong to. A guess at keys or ids has compared names from the source, as paths are."""
+        on, fields = self._join.on, self._fields
+        if on in ("key", "id") and not matches.guess:
+            return BY_KEY if on == "key" else BY_ID
+        is_by_key = on in fields.added and any((each.joins == BY_KEY).any() for each in _stored_values(fields, on))
+        return BY_KEY if is_by_key or on in _OF_ONE_SAMPLE else BY_PATH
 
     def _witnesses(self) -> list[choice.Join]:
         """Return the columns that can show a row to be of another image."""
@@ -304,14 +337,34 @@ def _namesake(fields: Fields, name: str) -> str | None:
     return next((each for each in (*fields.added, *fields.from_source) if each.lower() == name.lower()), None)
 
 
-def _kept_values(fields: Fields, name: str, keeps: np.ndarray) -> pa.ChunkedArray | None:
-    """Return a field with null for the samples that do not keep it, unless none is left with a value."""
-    shards = {}
-    for position, table in fields.by_shard([name]):
-        rows = np.arange(len(table))
-        shards[position] = table.take(pa.array(rows, mask=~keeps[fields.starts[position] + rows]))
-    kept = pa.concat_tables(shards[position] for position in range(len(shards)))[name]
-    return kept if kept.null_count < len(kept) else None
+def _stored_values(fields: Fields, name: str) -> Iterator[AddedValues]:
+    """Yield an added field or some metadata for each page, with the absent ones."""
+    stored = StoredValues([fields], pa.schema([(name, fields.type_of(name))]))
+    return (stored.read(number)[name] for number in range(len(stored.pages)))
+
+
+def _kept_values(fields: Fields, name: str, has_row: np.ndarray, join: int) -> AddedValues:
+    """Return a field, page after page, with null for the samples that take a row's value."""
+    chunks, all_joins = [], []
+    is_new = [has_row[fields.rows_of(page)] for page in fields.pages] + _superseded(fields, has_row, join)
+    for (values, joins), goes in zip(_stored_values(fields, name), is_new, strict=True):
+        chunks += values.take(pa.array(np.arange(len(goes)), mask=goes)).chunks
+        all_joins.append(np.where(goes, join, joins).astype(np.int8))
+    return AddedValues(pa.chunked_array(chunks, fields.type_of(name)), np.concatenate(all_joins))
+
+
+def _superseded(fields: Fields, has_row: np.ndarray, join: int) -> list[np.ndarray]:
+    """Mark, in each page of absent samples, those whose picture has a row. They take its value when they return."""
+    absent = fields.manifest.absent
+    if join == BY_KEY or not absent:
+        return [np.zeros(page.rows, bool) for page in absent]
+    names = ["id"] if join == BY_ID else list(PICTURE)
+
+    def pictures(table: pa.Table) -> Texts:
+        return pc.binary_join_element_wise(*table.select(names).columns, "\0")
+
+    with_rows = pictures(fields.table(names).filter(has_row))
+    return [pc.is_in(pictures(identities(fields, page)), with_rows).to_numpy() for page in absent]
 
 
 def _as_text(column: pa.ChunkedArray) -> Texts | None:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from latentcache.cache.column import ALTERNATIVES, CAPTION, check_name
-from latentcache.cache.fields.editing import require_room
-from latentcache.cache.fields.record import BASE_COLUMNS
+from latentcache.cache.fields.manifest import BASE_COLUMNS
 from latentcache.cache.fields.store import Fields, suggest_fields
+from latentcache.cache.fields.writing import require_room
 from latentcache.errors import UsageError
 from latentcache.ops.table.reading import UserTable
 from latentcache.phrases import shell_words

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from latentcache.cache.column import is_field_name
+from latentcache.cache.fields.manifest import PLACEHOLDER, TEXTS
 from latentcache.cache.fields.metadata import (
     conform,
     join_columns,
@@ -20,10 +21,9 @@ from latentcache.cache.fields.metadata import (
     metadata_table,
     text_array,
     text_warning,
-    type_name,
     typed_array,
 )
-from latentcache.cache.fields.naming import PLACEHOLDER, TEXTS
+from latentcache.cache.fields.parquet import type_name
 from latentcache.cells import CellTypes
 from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError, cause_of
 from latentcache.phrases import counted

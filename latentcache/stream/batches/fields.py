@@ -14,8 +14,8 @@ import numpy as np
 
 from latentcache.cache import Cache, tables
 from latentcache.cache.column import CAPTION, entries, lines
-from latentcache.cache.fields.naming import NUMBER_TYPES
-from latentcache.cache.fields.paging import in_threads
+from latentcache.cache.fields.manifest import NUMBER_TYPES
+from latentcache.cache.fields.store import in_threads
 from latentcache.cache.ranges import Map
 from latentcache.cache.reader import read_rows, read_tails
 from latentcache.cache.sample import parse_description
@@ -77,9 +77,7 @@ class FieldReader:
                     if isinstance(values[name][position], str):
                         values[name][position] = None
             if added and len(here):
-                from latentcache.cache.fields.scattered import fetch_values
-
-                fetched = fetch_values(cache.fields, added, self._mix.position_of[shard[here]], row[here], run)
+                fetched = cache.fields.fetch(added, self._mix.position_of[shard[here]], row[here], run)
                 for name in added:
                     for position, value in zip(here.tolist(), fetched[name], strict=True):
                         values[name][position] = value

@@ -3,7 +3,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from latentcache.cache.fields import base, sql
+from latentcache.cache.fields import sql, writing
 from latentcache.errors import UsageError
 from tests import synthetic
 
@@ -12,7 +12,7 @@ from tests import synthetic
 def fields(tmp_path_factory):
     """Odd samples have a score: half their number."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(base, "PAGE_ROWS", 20)
+        patch.setattr(writing, "PAGE_ROWS", 20)
         parts = [synthetic.Part(30), synthetic.Part(11, (16, 32))]
         fields = synthetic.write_cache(tmp_path_factory.mktemp("cache"), parts).fields
         assert len(fields.pages) > 1

@@ -6,16 +6,16 @@ from dataclasses import replace
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import latentcache as lc
 from latentcache.cache import Shard, Subset, layout, tables
-from latentcache.cache.fields import added, base, editing, paging, parquet
-from latentcache.cache.fields.base import ShardRows
-from latentcache.cache.fields.following import next_fields
+from latentcache.cache.fields import parquet, writing
+from latentcache.cache.fields.manifest import BY_PATH
 from latentcache.cache.fields.metadata import join_pieces, metadata_table
-from latentcache.cache.fields.scattered import fetch_values
 from latentcache.cache.fields.store import Fields
+from latentcache.cache.fields.writing import ShardRows, carry_fields
 from latentcache.errors import DamageError
 from latentcache.hashing import ID, digest
 from latentcache.storage import LocalStorage
@@ -52,19 +52,21 @@ class Paper:
 
         table = np.array(list(map(row, shards)), tables.SHARDS)
         earlier = [self.fields] if self.fields else []
-        followed = next_fields(self.storage, 0, self.snapshot, table, earlier, rows, **options)
+        followed = carry_fields(self.storage, 0, self.snapshot, table, earlier, rows, **options)
         self.fields = Fields(self.storage, replace(self.snapshot, fields=followed.file), table)
         return followed.dropped
 
-    def add(self, **functions):
-        def values(page, _):
-            paths = self.fields.read(self.fields.pages[page], ["path"])["path"].to_pylist()
-            return pa.table({name: list(map(function, paths)) for name, function in functions.items()})
+    def add(self, join=BY_PATH, **functions):
+        def values(number):
+            paths = self.fields.read(self.fields.manifest.all_pages[number], ["path"])["path"].to_pylist()
+            table, joins = pa.table({n: list(map(f, paths)) for n, f in functions.items()}), np.full(len(paths), join)
+            return {name: parquet.AddedValues(table[name], joins) for name in functions}
 
-        self._use(editing.with_fields(self.fields, 0, list(functions), values))
+        schema = pa.schema([(name, each.values.type) for name, each in values(0).items()])
+        self._use(writing.with_fields(self.fields, 0, schema, values))
 
     def drop(self, *names):
-        self._use(editing.without(self.fields, 0, names))
+        self._use(writing.without_fields(self.fields, 0, names))
 
     def values(self, name):
         return dict(zip(*self.fields.table(["path", name]).to_pydict().values(), strict=True))
@@ -79,9 +81,8 @@ def numbered(count, each):
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    monkeypatch.setattr(paging, "PAGE_ROWS", 12)
-    monkeypatch.setattr(base, "PAGE_ROWS", 12)
-    monkeypatch.setattr(added, "_BLOCK_BYTES", 64)
+    monkeypatch.setattr(writing, "PAGE_ROWS", 12)
+    monkeypatch.setattr(parquet, "_MOST_ADDED_ROWS", 4)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -104,7 +105,7 @@ def test_values_follow_their_samples_through_random_updates(tmp_path, small_page
         assert paper.fields.added["note"].lacking == sum(content not in scores for _, content in samples)
         places = [(position, row) for position, shard in enumerate(shards) for row in range(len(shard))]
         chosen = rng.choices(range(len(places)), k=20)
-        fetched = fetch_values(paper.fields, ["score", "path"], *np.array(places)[chosen].T)
+        fetched = paper.fields.fetch(["score", "path"], *np.array(places)[chosen].T)
         assert fetched == {
             "score": [scores.get(samples[n][1]) for n in chosen],
             "path": [samples[n][0] for n in chosen],
@@ -155,8 +156,7 @@ def test_a_dropped_field_is_in_none_of_the_files(tmp_path):
     paper.drop("secret")
     assert paper.values("score") == {str(n): n for n in range(10)}
     assert not any(b"secret" in file.read(paper.storage) for file in paper.fields.files())
-    page = paper.fields.pages[0]
-    assert added.read_added_blocks(paper.storage, page, page.added[0]).column_names == ["score"]
+    assert pq.read_table(paper.fields.parquet_urls("score")[0]).column_names == ["key", "score"]
     with pytest.raises(lc.LatentCacheError, match="a part of every cache"):
         paper.drop("caption")
 
@@ -182,7 +182,7 @@ def test_metadata_has_one_type_however_it_is_split(tmp_path, monkeypatch, values
     rows = [{"a.b": value} for value in values]
     assert metadata_table(rows)["a.b"].to_pylist() == expected
     assert join_pieces([metadata_table([row]) for row in [*rows, {}]])["a.b"].to_pylist() == [*expected, None]
-    monkeypatch.setattr(base, "PAGE_ROWS", 1)
+    monkeypatch.setattr(writing, "PAGE_ROWS", 1)
     paper = Paper(tmp_path, lambda path: rows[int(path)])
     paper.update(numbered(len(rows), 1))
     assert list(paper.values("a.b").values()) == expected
@@ -211,28 +211,32 @@ def test_a_column_or_a_row_is_fetched_alone(tmp_path):
     fields = pickle.loads(pickle.dumps(paper.fields))
     storage = fields.storage
     assert len(fields.pages) == 1
+    size = sum(part.file.size for part in fields.pages[0].added)
     storage.requests = storage.received = 0
-    assert fetch_values(fields, ["label", "text"], np.array([3, 7]), np.array([5, 9]))["label"] == [6005, 14009]
-    assert storage.requests == 4
-    assert storage.received < 10_000
+    assert fields.fetch(["text"], np.array([3, 7]), np.array([5, 9]))["text"][1] == digest(b"14009").hex() * 4
+    assert storage.requests == 3  # the footer, and a row group for each
+    storage.requests = storage.received = 0
+    fields.fetch(["text"], np.array([4, 8]), np.array([5, 9]))
+    assert storage.requests == 2 and storage.received < 12_000
     storage.received = 0
     assert fields.table("label")["label"].to_pylist() == list(range(20_000))
-    assert storage.received < fields.pages[0].added[0].parquet.file.size / 10
+    assert storage.received < size / 10
 
 
 @pytest.mark.parametrize("whole", [True, False])
 def test_no_flipped_bit_gives_a_wrong_value(tmp_path, monkeypatch, whole):
-    monkeypatch.setattr(parquet, "_SMALL_BYTES", 1 << 20 if whole else 0)
+    monkeypatch.setattr(parquet, "_LOCAL_REQUEST_BYTES", 1 << 20 if whole else 0)
     paper = Paper(tmp_path)
     paper.update(numbered(6, 3))
     paper.add(score=int)
 
     def read():
+        parquet._read_footer.cache_clear()
         fields = Fields(paper.storage, paper.fields.snapshot, paper.fields.shards)
-        return fields.table(), fetch_values(fields, ["score"], np.array([0, 1]), np.array([1, 2]))
+        return fields.table(), fields.fetch(["score"], np.array([0, 1]), np.array([1, 2]))
 
     expected, manifest, page = read(), paper.fields.snapshot.fields, paper.fields.pages[0]
-    for file in (manifest, page.base.parquet.file, *page.added[0].files):
+    for file in (manifest, page.base.file, page.added[0].file):
         noticed = 0
         for position in range(0, file.size, file.size // 25):
             flip_bit(tmp_path / file.name, position)
@@ -244,17 +248,35 @@ def test_no_flipped_bit_gives_a_wrong_value(tmp_path, monkeypatch, whole):
         assert noticed > 10
 
 
-@pytest.mark.parametrize("lost", [[0], [1], [0, 1]])
-def test_parquet_and_blocks_restore_each_other(tmp_path, small_pages, lost):
+@pytest.mark.parametrize(
+    "values", [[0.5, None, 2.5] * 9, [7], ["a", "b", None] * 9, [[1], [], None, [2, 3]], [True, False]]
+)
+def test_no_flipped_bit_in_the_headers_that_parquet_does_not_check_gives_a_wrong_value(tmp_path, values):
+    storage = LocalStorage(str(tmp_path))
+    part = parquet.write_parquet(storage, 0, "added", pa.table({"x": values}), 100)
+    data, noticed = part.file.read(storage), 0
+    for bit in range(8 * 4, 8 * (len(data) - part.footer_size)):
+        flipped = bytearray(data)
+        flipped[bit // 8] ^= 1 << bit % 8
+        (tmp_path / part.file.name).write_bytes(flipped)
+        try:
+            assert parquet.read_parquet(storage, part, ["x"], len(values), 0)["x"].to_pylist() == values
+        except DamageError:
+            noticed += 1
+    assert noticed > bit / 2
+
+
+def test_a_damaged_file_loses_only_the_row_groups_that_were_hit(tmp_path, small_pages):
     paper, shards = Paper(tmp_path), numbered(20, 5)
     paper.update(shards)
     paper.add(score=int)
     page = paper.fields.pages[0]
-    damaged = {page.base.parquet.file.name, *(page.added[0].files[each].name for each in lost)}
-    for name in damaged:
-        (tmp_path / name).unlink()
+    damaged = {page.base.file.name, page.added[0].file.name}
+    (tmp_path / page.base.file.name).unlink()
+    chunk = pq.read_metadata(tmp_path / page.added[0].file.name).row_group(1).column(1)
+    flip_bit(tmp_path / page.added[0].file.name, chunk.data_page_offset + chunk.total_compressed_size - 2)
     paper.update(shards, damaged=damaged)
-    assert paper.values("score") == {str(n): None if len(lost) == 2 and n < 10 else n for n in range(20)}
+    assert paper.values("score") == {str(n): None if 4 <= n < 8 else n for n in range(20)}
     assert damaged.isdisjoint(file.name for file in paper.fields.files())
 
 
@@ -264,10 +286,12 @@ def test_parquet_and_blocks_restore_each_other(tmp_path, small_pages, lost):
         lambda manifest, page: manifest.update(shards="0" * 32),
         lambda manifest, page: page.update(shards=[0, 0]),
         lambda manifest, page: page.update(rows=10**30),
-        lambda manifest, page: page["base"]["parquet"]["file"].update(name="../elsewhere.parquet"),
+        lambda manifest, page: page["added"][0].update(joins={}),
+        lambda manifest, page: manifest.update(absent=[page]),
+        lambda manifest, page: page["base"]["file"].update(name="../elsewhere.parquet"),
         lambda manifest, page: page["base"]["fields"].update(score=["no type", 0]),
-        lambda manifest, page: page["base"].update(parquet=page["added"][0]["parquet"]),
-        lambda manifest, page: page["added"][0].update(block_rows=0),
+        lambda manifest, page: page["base"].update(file=page["added"][0]["file"]),
+        lambda manifest, page: page["added"][0].update(group_rows=0),
         lambda manifest, page: page["added"][0].update(fields={"path": ["string", 0]}),
     ],
 )
@@ -284,9 +308,9 @@ def test_a_manifest_that_makes_no_sense_is_damage(tmp_path, spoil):
 
 
 def test_a_key_is_found_without_reading_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(base, "PAGE_ROWS", 1100)
+    monkeypatch.setattr(writing, "PAGE_ROWS", 1100)
     cache = synthetic.write_cache(tmp_path, [synthetic.Part(1500)], shard_samples=100)
-    file = next_fields(cache.storage, 1, cache.snapshot, cache.shards, []).file
+    file = carry_fields(cache.storage, 1, cache.snapshot, cache.shards, []).file
     storage = CountingStorage(str(tmp_path))
     stored = Fields(storage, replace(cache.snapshot, fields=file), cache.shards)
     for fields in (cache.fields, stored):

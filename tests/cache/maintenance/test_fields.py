@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import latentcache as lc
-from latentcache.cache.fields.record import FieldsFile
+from latentcache.cache.fields.manifest import FieldsFile
 from latentcache.cache.reader import read_rows
 from latentcache.cache.writing import Commit
 from tests.caches import encode, faults, files, flip_bit, gc, mend
@@ -40,8 +40,8 @@ def cache(scored, tmp_path):
 
 
 @pytest.mark.parametrize("harm", [lambda path: flip_bit(path, 9), lambda path: path.unlink()], ids=["flipped", "gone"])
-@pytest.mark.parametrize("pattern", ["base/*.parquet", "base/*.blocks", "added/*.parquet", "added/*.blocks"])
-def test_any_one_file_of_the_table_is_restored(cache, pattern, harm):
+@pytest.mark.parametrize("pattern", ["base/*.parquet", "keys/*.parquet"])
+def test_a_file_that_describes_the_shards_is_restored(cache, pattern, harm):
     before = lc.open(cache).table()
     [path] = cache.glob(f"fields/{pattern}")
     harm(path)
@@ -58,7 +58,7 @@ def test_any_one_file_of_the_table_is_restored(cache, pattern, harm):
 def test_a_lost_field_costs_no_latent_and_holds_gc_back(cache, pattern, lost):
     shards = lc.open(cache).shards
     for path in cache.glob(f"fields/{pattern}"):
-        flip_bit(path, 9)
+        flip_bit(path, path.stat().st_size - 20)
     assert [loss.what for loss in mend(cache).losses] == [lost] and faults(cache) == []
     assert lc.open(cache).shards.tobytes() == shards.tobytes() and len(lc.open(cache).table()) == 6
     before = files(cache)
@@ -115,7 +115,7 @@ def test_upkeep_on_an_object_store(scored, minio):  # noqa: F811
 
     store = open_storage(minio.bucket())
     copy(lc.open(scored), store)
-    store.delete(next(entry.name for entry in store.entries("fields/added") if entry.name.endswith(".parquet")))
+    store.delete(next(entry.name for entry in store.entries("fields/base")))
     assert mend(store.root).losses == [] and scores(store.root) == SCORES
     lc.drop(store.root, "score")
     gc(store.root)

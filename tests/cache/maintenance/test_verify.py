@@ -40,7 +40,7 @@ def test_verify_reports_every_flip_and_truncation_and_the_stream_is_never_wrong(
     right = {key: rest for key, *rest in streamed(cache)}
     chance = random.Random(0)
     targets = sorted(p for p in cache.rglob("*") if p.is_file() and p.stat().st_size and p.parent.name != "memo")
-    assert {path.suffix for path in targets} == {".tar", ".idx", ".json", ".shards", ".parquet", ".blocks"}
+    assert {path.suffix for path in targets} == {".tar", ".idx", ".json", ".shards", ".parquet"}
     stopped = 0
     for _ in range(300):
         path = chance.choice(targets)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import latentcache as lc
-from latentcache.cache.fields import base, metadata, paging
+from latentcache.cache.fields import metadata, writing
 from tests.caches import by_path, encode, faults, files
 from tests.support import picture
 
@@ -138,8 +138,7 @@ def test_metadata_that_the_table_leaves_out_is_named_and_can_be_added(tmp_path, 
 
 @pytest.mark.parametrize("page_rows", [1, 100])
 def test_a_field_of_very_wide_metadata_has_every_value_of_its_samples(tmp_path, monkeypatch, page_rows):
-    for module in (base, paging):
-        monkeypatch.setattr(module, "PAGE_ROWS", page_rows)
+    monkeypatch.setattr(writing, "PAGE_ROWS", page_rows)
     wide = {f"a{number:03}": number for number in range(300)} | {"label": 7}
     records = [wide | {"score": 0, "weight": 0}, {"score": 1}, {"weight": 2}, {"weight": 3}]
     for count in (2, 3, 4):
@@ -153,7 +152,7 @@ def test_a_field_of_very_wide_metadata_has_every_value_of_its_samples(tmp_path, 
 
 def test_a_label_that_the_table_had_no_room_for_is_published(tmp_path, monkeypatch):
     with monkeypatch.context() as first_release:
-        first_release.setattr("latentcache.cache.fields.naming.LABELS", ())
+        first_release.setattr("latentcache.cache.fields.manifest.LABELS", ())
         record = {f"a{number:03}": number for number in range(300)} | {"label": 7}
         encode(download(tmp_path / "data", [record]), tmp_path / "cache")
     assert "label" not in lc.open(tmp_path / "cache").fields.names
@@ -165,7 +164,7 @@ def test_an_update_gives_todays_types_to_fields_that_an_earlier_release_left_as_
     records = [{"score": 6.5, "long": ["a", "b"]}, {"score": "n/a", "long": "c"}]
     source, cache = download(tmp_path / "data", records), tmp_path / "cache"
     with monkeypatch.context() as first_release:
-        first_release.setattr(base, "REVISION", 0)
+        first_release.setattr(writing, "REVISION", 0)
         first_release.setattr(metadata, "typed_array", metadata._as_text)
         encode(source, cache)
     lc.add_table(cache, pa.table({"path": PATHS[:2], "rank": [1, 2]}))
