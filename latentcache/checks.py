@@ -23,7 +23,7 @@ def number(name: str, value: object, least: float = 0, most: float = inf) -> flo
 
 
 def boolean(name: str, value: object) -> bool:
-    """Text is refused, since "false" would count as true. Any other value goes by its truth."""
+    """Return a value's truth. Refuse text, since "false" would count as true."""
     if isinstance(value, str):
         raise UsageError(f"{name}={value!r} is neither true nor false. Write {name}=True or {name}=False.")
     return bool(value)

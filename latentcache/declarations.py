@@ -58,7 +58,7 @@ class Option:
         return f"{self.help} Default: {self.default}." if tells_default else self.help
 
     def checked(self, value: object) -> object:
-        """The value in plain Python types, if it lies within what was declared."""
+        """Return the value in plain Python types, or raise if the declaration does not allow it."""
         value = _without_numpy(value)
         if value is None and self.default is None:
             return None
@@ -80,7 +80,7 @@ def _without_numpy(value: object) -> object:
 
 
 def option(default: T, group: str, help: str, **details: Any) -> T:
-    """A field that is an option. `details` are the further attributes of `Option`."""
+    """Declare a field as an option. `details` are the further attributes of `Option`."""
     return field(default=default, metadata={"group": group, "help": help, **details})
 
 
@@ -92,7 +92,7 @@ def _parse_numbers(flag: str, examples: str, text: str) -> list[int]:
 
 
 def parse_files(text: str) -> list[str]:
-    """Only a comma that follows a file's extension parts two, since a folder's name may hold one."""
+    """Split a list of files at each comma that follows an extension, since a folder's name may hold a comma too."""
     return [part for part in re.split(r"(?<=\.safetensors),\s*", text) if part] or [text]
 
 
@@ -308,7 +308,7 @@ class RunOptions(Checked):
 
 
 def _declared_in(*classes: type[Checked]) -> dict[str, Option]:
-    """By name, in the order of the help."""
+    """Return the declared options by name, in the order of the help."""
     options = [Option.of(declared) for each in classes for declared in fields(each)]
     return {each.name: each for each in sorted(options, key=lambda each: GROUPS.index(each.group))}
 

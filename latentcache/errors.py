@@ -38,13 +38,13 @@ class BadInputError(LatentCacheError):
 
 
 def cause_of(error: BaseException) -> str:
-    """Another library's message, on one line. A long one keeps both ends, since Triton's end with the cause."""
+    """Return a library's message on one line. A long one keeps both ends, since Triton's end with the cause."""
     text = " ".join(str(error).split()).rstrip(".:") or type(error).__name__
     return text if len(text) <= 300 else f"{text[:140]} ... {text[-155:]}"
 
 
 def named_cause(error: BaseException) -> str:
-    """The same with its class, for an error that nobody expected."""
+    """Return the class and the message of an error that nobody expected."""
     return f"{type(error).__name__}: {cause_of(error)}"
 
 

@@ -20,7 +20,7 @@ def digest(data: bytes | bytearray | memoryview) -> bytes:
 
 
 def digest_blocks(blocks: Iterable[bytes]) -> bytes:
-    """The digest of the blocks joined."""
+    """Return the digest of the blocks joined."""
     state = xxh3_128()
     for block in blocks:
         state.update(block)
@@ -40,7 +40,7 @@ def digest_json(value: object) -> bytes:
 
 
 def digest_rows(salt: bytes, *columns: np.ndarray) -> np.ndarray:
-    """For each row, hash the salt followed by that row's bytes in every column."""
+    """Hash, for each row, the salt followed by that row's bytes in every column."""
     ids = np.empty(len(columns[0]), ID)
     for start in range(0, len(ids), _CHUNK):
         chunk = slice(start, start + _CHUNK)
@@ -50,12 +50,12 @@ def digest_rows(salt: bytes, *columns: np.ndarray) -> np.ndarray:
 
 
 def first_words(ids: np.ndarray) -> np.ndarray:
-    """The first half of each id, as a number."""
+    """Return the first half of each id, as a number."""
     return _as_strings(ids).view("<u8")[::2].copy()
 
 
 def first_occurrences(ids: np.ndarray) -> np.ndarray:
-    """For each id, the position at which it first occurs."""
+    """Return the position at which each id first occurs."""
     return IdLookup(ids).find(ids)
 
 
@@ -70,7 +70,7 @@ class IdLookup:
             self._sort(ids, _as_strings)
 
     def find(self, ids: np.ndarray) -> np.ndarray:
-        """The first position of each id, or -1."""
+        """Return the first position of each id, or -1."""
         found = np.full(ids.size, -1)
         if len(self._sorted):
             order = np.argsort(first_words(ids))  # searching in order stays within the processor's caches

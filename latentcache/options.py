@@ -14,7 +14,7 @@ from latentcache.declarations import OPTIONS, CacheFields
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.media.images import parse_colour
 from latentcache.models.families import CUSTOM, FAMILIES, Family, custom_family, get_family
-from latentcache.models.files import places_of
+from latentcache.models.files import locations_of
 from latentcache.models.vae.identity import VaeIdentity
 from latentcache.sources import FROM_ITEMS, SourceOptions
 
@@ -32,7 +32,7 @@ _ALWAYS_STORED = {
 
 
 class RecordedSql(str):
-    """An expression that was read from a cache, which may be a stranger's. It is shown and compared, but never run."""
+    """An untrusted expression that was read from a cache. It is shown and compared, but never run."""
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ def same_json(a: object, b: object) -> bool:
 
 def is_object(model: object) -> bool:
     """Tell whether a model was passed as a loaded object, rather than by its location."""
-    return model is not None and not places_of(model)
+    return model is not None and not locations_of(model)
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
@@ -197,7 +197,7 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 def absolute_places(location: object) -> str | tuple[str, ...]:
     """Apply `absolute` to an option that takes one location or several."""
-    first, *others = map(absolute, places_of(location))
+    first, *others = map(absolute, locations_of(location))
     return (first, *others) if others else first
 
 

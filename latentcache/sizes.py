@@ -1,4 +1,4 @@
-"""Sizes and places in a picture. Only a sample's JSON and a batch put the height first, as SDXL does."""
+"""Sizes and positions in a picture. Only a sample's JSON and a batch put the height first, as SDXL does."""
 
 from typing import NamedTuple
 
@@ -24,11 +24,11 @@ class Bucket(NamedTuple):
         return f"{self.width}x{self.height}" + (f"x{self.frames}" if self.frames != 1 else "")
 
     def latent_frames(self, frame_factor: int) -> int:
-        """The first frame has a latent frame to itself."""
+        """Count the frames of its latent, where the first frame has one to itself."""
         return 1 + (self.frames - 1) // max(frame_factor, 1)
 
     def latent_shape(self, channels: int, factor: int, frame_factor: int) -> tuple[int, ...]:
-        """As stored: only a bucket of several frames has an axis of time."""
+        """Return its latent's shape as stored: only a bucket of several frames has an axis of time."""
         time = (self.latent_frames(frame_factor),) if self.frames > 1 else ()
         return channels, *time, self.height // factor, self.width // factor
 

@@ -142,7 +142,7 @@ class Limits:
             raise UsageError(f"The step, {self.step}, exceeds the resolution, {self.resolution}.", "Lower --step.")
         if not self.generate():
             raise UsageError(
-                f"No bucket at resolution {self.resolution} lies within --min-side and --max-side.", "Widen them."
+                f"No bucket at resolution {self.resolution} is within --min-side and --max-side.", "Widen them."
             )
 
     def generate(self, eighths: int = 8) -> tuple[Size, ...]:

@@ -79,7 +79,7 @@ def preset_sizes(name: str, resolution: int, step: int, min_side: int | None, ma
     shortest, longest = max(min_side // step, 1) * step, ceil(max_side / step) * step
     sides = range(shortest, longest + 1, step)
     if not sides or not sides[0] <= resolution <= sides[-1]:
-        raise UsageError(f"The resolution, {resolution}, must lie between --min-side and --max-side.", "Widen them.")
+        raise UsageError(f"The resolution, {resolution}, must be between --min-side and --max-side.", "Widen them.")
     square = Size(resolution // step * step, resolution // step * step)
     if name == "kohya":
         return tuple(sorted(_fill(resolution**2, sides) | {square}))

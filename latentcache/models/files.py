@@ -165,7 +165,7 @@ def locate(location: str | os.PathLike[str], option: str) -> Folder:
     return Repository(text, option, match[1], match[2])
 
 
-def places_of(location: object) -> list[str]:
+def locations_of(location: object) -> list[str]:
     """List the paths or repositories in an option that takes one or several. None, or a loaded model, has none."""
     several = location if isinstance(location, list | tuple) else [location]
     return [os.fspath(each) for each in several if isinstance(each, str | os.PathLike)]

@@ -32,9 +32,9 @@ class _HeaderEntry(NamedTuple):
 class SingleFile:
     """A safetensors file's header. `family` is the one that the file is expected to be of, if any."""
 
-    def __init__(self, place: Folder, family: str | None = None) -> None:
-        refuse_pickle(place, family)
-        self.location, self.option, self.path = place.location, place.option, place.need("")
+    def __init__(self, root: Folder, family: str | None = None) -> None:
+        refuse_pickle(root, family)
+        self.location, self.option, self.path = root.location, root.option, root.need("")
         with self.reading():
             self.metadata, self.tensors = _read_header(self.path)
 
@@ -101,18 +101,18 @@ def _read_header(path: Path) -> tuple[dict[str, str], dict[str, _HeaderEntry]]:
     return {name: str(value) for name, value in metadata.items()}, tensors
 
 
-def is_single_file(place: Folder) -> bool:
-    return place.location.endswith((".safetensors", *_PICKLES)) or Path(place.location).expanduser().is_file()
+def is_single_file(root: Folder) -> bool:
+    return root.location.endswith((".safetensors", *_PICKLES)) or Path(root.location).expanduser().is_file()
 
 
-def refuse_pickle(place: Folder, family: str | None) -> None:
-    if place.location.endswith(_PICKLES):
-        remedy = safetensors_instead(place, family)
-        raise LatentCacheError(f"{place.location} is a pickle, which can run code. {remedy}")
+def refuse_pickle(root: Folder, family: str | None) -> None:
+    if root.location.endswith(_PICKLES):
+        remedy = safetensors_instead(root, family)
+        raise LatentCacheError(f"{root.location} is a pickle, which can run code. {remedy}")
 
 
-def safetensors_instead(place: Folder, family: str | None) -> str:
+def safetensors_instead(root: Folder, family: str | None) -> str:
     """Return the remedy for weights that exist only as a pickle."""
-    if family in FAMILIES and (copy := FAMILIES[family].safetensors_copies.get(place.option)):
-        return f"Leave out {place.option}, or give it the same weights as safetensors: {copy}"
-    return f"Give {place.option} a .safetensors file."
+    if family in FAMILIES and (copy := FAMILIES[family].safetensors_copies.get(root.option)):
+        return f"Leave out {root.option}, or give it the same weights as safetensors: {copy}"
+    return f"Give {root.option} a .safetensors file."

@@ -16,7 +16,7 @@ from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, IdLookup
 from latentcache.media.images import PREPROCESSING_VERSION
 from latentcache.models.features import Feature, FeatureJob, VisionFiles, has_image_encoder
-from latentcache.models.files import places_of
+from latentcache.models.files import locations_of
 from latentcache.models.identity import without_dequantised
 from latentcache.options import MODULE, Options, absolute
 from latentcache.pipeline.columns import ColumnRow, ExtraColumn
@@ -99,7 +99,7 @@ def choose_features(
 def with_image_encoder(given: object, options: Options) -> dict[str, str | Feature]:
     """Return the given features, with CLIP's if the models come from a pipeline whose denoiser reads them."""
     models = _checked(given)
-    for location in places_of(options.vae) + places_of(options.text_encoder):
+    for location in locations_of(options.vae) + locations_of(options.text_encoder):
         with suppress(LatentCacheError):  # whoever needs these files says what is wrong with them
             if location != MODULE and has_image_encoder(location):
                 return {IMAGE_EMBEDS: location} | models

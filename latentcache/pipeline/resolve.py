@@ -21,7 +21,7 @@ from latentcache.cache.stored_options import Origin, StoredOptions
 from latentcache.declarations import REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import Family, get_family
-from latentcache.models.files import HubUnreachableError, locate, places_of
+from latentcache.models.files import HubUnreachableError, locate, locations_of
 from latentcache.models.single_file import SingleFile, is_single_file
 from latentcache.models.text.loading import holds_encoders
 from latentcache.models.vae.loading import holds_vae
@@ -306,19 +306,19 @@ def _from_checkpoint_header(given: _Choices, stored: StoredOptions) -> _Choices:
     checkpoint = _value(given, "checkpoint")
     if checkpoint is None:
         return {}
-    place = locate(checkpoint, "--checkpoint")
-    file = SingleFile(place) if is_single_file(place) else None
+    root = locate(checkpoint, "--checkpoint")
+    file = SingleFile(root) if is_single_file(root) else None
     if file and file.tensors and all("lora" in name or name.endswith(".alpha") for name in file.tensors):
-        raise UsageError(f"{place.location} is a LoRA. Give --checkpoint the whole model that it was trained on.")
+        raise UsageError(f"{root.location} is a LoRA. Give --checkpoint the whole model that it was trained on.")
 
     implied: _Choices = {}
     model, found = _value(given, "model") or stored.model, file.family if file else None
     if found and not (model and _is_compatible(get_family(model), get_family(found))):
         if "model" in given:
-            raise UsageError(f"{place.location} is a checkpoint of {found}, not of {model}. Leave out --model.")
+            raise UsageError(f"{root.location} is a checkpoint of {found}, not of {model}. Leave out --model.")
         model = found
     if model is None:
-        raise UsageError(f"{place.location} does not show which family it is of. Name that with --model.")
+        raise UsageError(f"{root.location} does not show which family it is of. Name that with --model.")
     if "model" not in given:
         origin = (stored.origins or {}).get("model") if model == stored.model else None
         implied["model"] = _Chosen(model, origin or Origin.CHECKPOINT)
@@ -355,15 +355,15 @@ def _without_earlier_checkpoint(choices: _Choices, given: _Choices, earlier: str
     choices = dict(choices)
     for name in ("vae", "text_encoder"):
         if name in choices and name not in given:
-            places, origin = choices.pop(name)
-            if earlier and (others := [place for place in places_of(places) if place != earlier]):
+            locations, origin = choices.pop(name)
+            if earlier and (others := [each for each in locations_of(locations) if each != earlier]):
                 choices[name] = _Chosen(_one_or_several(others), origin)
     return choices
 
 
 def _from_checkpoint(options: Options, checkpoint: str, is_new: bool) -> _Choices:
     parts: _Choices = {}
-    encoders = places_of(options.text_encoder)
+    encoders = locations_of(options.text_encoder)
     if checkpoint in (options.vae, *encoders):
         locate(checkpoint, "--checkpoint")  # if it has moved, that is the option to give
     if options.vae is None and holds_vae(locate(checkpoint, "--checkpoint")):
@@ -378,8 +378,8 @@ def _from_checkpoint(options: Options, checkpoint: str, is_new: bool) -> _Choice
 
 
 def _require_some_model(family: Family, checkpoint: str) -> None:
-    place = locate(checkpoint, "--checkpoint")
-    if not (is_single_file(place) and SingleFile(place).family) and not _has_encoders(family, checkpoint):
+    root = locate(checkpoint, "--checkpoint")
+    if not (is_single_file(root) and SingleFile(root).family) and not _has_encoders(family, checkpoint):
         raise LatentCacheError(
             f"{checkpoint} holds no denoiser, VAE or text encoder of {family.name}. Give --checkpoint a whole model."
         )
@@ -408,9 +408,9 @@ def _has_encoders(family: Family, location: str | None) -> bool:
         return False
 
 
-def _is_single_file(place: str) -> bool:
-    return place != MODULE and is_single_file(locate(place, "--text-encoder"))
+def _is_single_file(location: str) -> bool:
+    return location != MODULE and is_single_file(locate(location, "--text-encoder"))
 
 
-def _one_or_several(places: list[str]) -> str | tuple[str, ...]:
-    return tuple(places) if len(places) > 1 else places[0]
+def _one_or_several(locations: list[str]) -> str | tuple[str, ...]:
+    return tuple(locations) if len(locations) > 1 else locations[0]

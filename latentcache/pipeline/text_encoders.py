@@ -21,7 +21,7 @@ from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.executors.tasks import Job
 from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
-from latentcache.models.files import places_of
+from latentcache.models.files import locations_of
 from latentcache.models.identity import without_dequantised
 from latentcache.models.text import TextEncoder, TextSetup, embedding_bytes, identify_loaded, identify_text, text_stamp
 from latentcache.models.text.loading import holds_quantised
@@ -158,7 +158,7 @@ def _define_default(columns: TextColumns, job: Job, given: object) -> None:
 
 def _locations(column: Column) -> str:
     setup = TextSetup.from_json(column.options)
-    return ",".join(places_of(setup.location or setup.family.repo))
+    return ",".join(locations_of(setup.location or setup.family.repo))
 
 
 def _correct_if_misread(columns: TextColumns, job: Job, name: str) -> None:
@@ -182,7 +182,7 @@ def _correct_if_misread(columns: TextColumns, job: Job, name: str) -> None:
 def _may_be_misread(column: Column, identities: Identities) -> bool:
     """Tell whether version 0.1 made a column from quantised files, which are still on this machine."""
     setup = TextSetup.from_json(column.options).as_in(column.recipe)
-    if column.recipe != _as_first_released(column.recipe) or MODULE in places_of(setup.location):
+    if column.recipe != _as_first_released(column.recipe) or MODULE in locations_of(setup.location):
         return False
     with suppress(LatentCacheError):  # without its files there is no telling
         if holds_quantised(setup.location):
@@ -214,7 +214,7 @@ class TextRecipe:
         self._files_recipe: dict[str, Any] | None = None
         self._files_id: str | None = None
         self.loaded = setup.location if is_object(setup.location) else None
-        self.is_available = MODULE not in places_of(setup.location)  # a copy may know only some of several files
+        self.is_available = MODULE not in locations_of(setup.location)  # a copy may know only some of several files
         if self.is_available:
             self.identity = self._identify(held)
             self.embedding_bytes = embedding_bytes(setup.family, setup.location, setup.max_tokens) + _OVERHEAD

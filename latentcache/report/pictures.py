@@ -192,7 +192,7 @@ def _shade(image: Image.Image, sample: ShownSample) -> Image.Image:
     left, top, right, bottom = np.rint(np.multiply(sample.box, [x_scale, y_scale, x_scale, y_scale])).tolist()
     overlay = Image.new("RGBA", image.size, _SHADE)
     draw = ImageDraw.Draw(overlay)
-    # The white edge lies just outside what is kept, and shows the cut on a picture that is red itself.
+    # The white edge is just outside what is kept, and shows the cut on a picture that is red itself.
     draw.rectangle((left - 1, top - 1, right, bottom), fill=(0, 0, 0, 0), outline=(255, 255, 255, 255))
     image.paste(overlay, mask=overlay)
     return image

@@ -77,7 +77,7 @@ def test_kohyas_side_limits():
     assert len(buckets.sizes) == 25
     assert buckets.place(1920, 1080).bucket == (1024, 576)
     assert Buckets.preset("kohya", 1024, min_side=300, max_side=2000) == Buckets.preset("kohya", 1024)
-    with pytest.raises(UsageError, match="must lie between"):
+    with pytest.raises(UsageError, match="must be between"):
         Buckets.preset("kohya", 1024, max_side=512)
 
 

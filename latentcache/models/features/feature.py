@@ -116,36 +116,36 @@ class VisionFiles(ModelFiles):
 
     @classmethod
     def find(cls, location: str) -> VisionFiles:
-        place = locate(location, OPTION)
-        if not place.find("config.json") and (config := place.find(f"{_IMAGE_ENCODER}config.json")):
-            return cls._of_pipeline(place, config)
-        config = place.need("config.json")
+        root = locate(location, OPTION)
+        if not root.find("config.json") and (config := root.find(f"{_IMAGE_ENCODER}config.json")):
+            return cls._of_pipeline(root, config)
+        config = root.need("config.json")
         model_type = str(read_json(config).get("model_type"))
         if model_type not in ARCHITECTURES:
             raise LatentCacheError(
                 f"{location} is a {model_type} model. {OPTION} takes {', '.join(ARCHITECTURES)}. "
                 "For any other, call it from an lc.Feature."
             )
-        processor = [path for name in _PROCESSOR_FILES if (path := place.find(name))]
+        processor = [path for name in _PROCESSOR_FILES if (path := root.find(name))]
         return cls(
             architecture=ARCHITECTURES[model_type],
             config=config,
-            weights=place.weights("", "model"),
+            weights=root.weights("", "model"),
             preprocessor=processor,
         )
 
     @classmethod
-    def _of_pipeline(cls, place: Folder, config: Path) -> VisionFiles:
+    def _of_pipeline(cls, root: Folder, config: Path) -> VisionFiles:
         if (model_type := read_json(config).get("model_type")) != "clip_vision_model":
             raise LatentCacheError(
-                f"The image encoder of {place.location} is a {model_type} model. "
+                f"The image encoder of {root.location} is a {model_type} model. "
                 f"Of pipelines, {OPTION} takes only those of Wan 2.1 for image-to-video."
             )
-        processor = place.need("image_processor/preprocessor_config.json")
+        processor = root.need("image_processor/preprocessor_config.json")
         return cls(
             architecture=ARCHITECTURES[model_type],
             config=config,
-            weights=place.weights(_IMAGE_ENCODER, "model"),
+            weights=root.weights(_IMAGE_ENCODER, "model"),
             preprocessor=[processor],
             is_of_pipeline=True,
         )

@@ -7,7 +7,7 @@ from itertools import islice
 
 from latentcache.errors import require
 from latentcache.models.families.text_method import MOST_CHARACTERS, Tokenizer
-from latentcache.models.files import Folder, locate, places_of
+from latentcache.models.files import Folder, locate, locations_of
 from latentcache.models.single_file import SingleFile, is_single_file
 from latentcache.models.text.loading import find_tokenizer
 from latentcache.models.text.setup import OPTION, TextSetup, method_of
@@ -86,6 +86,6 @@ def token_limits(setup: TextSetup) -> list[TokenLimit]:
 
 def _pipeline(setup: TextSetup) -> Folder:
     """Return the pipeline that has the tokenizers, since a single file holds none."""
-    places = [locate(place, OPTION) for place in places_of(setup.location)]
-    own = (SingleFile(place, setup.family.name).pipeline if is_single_file(place) else place for place in places)
+    roots = [locate(each, OPTION) for each in locations_of(setup.location)]
+    own = (SingleFile(root, setup.family.name).pipeline if is_single_file(root) else root for root in roots)
     return next(filter(None, own), None) or locate(str(setup.family.repo), OPTION)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from latentcache.errors import LatentCacheError, UsageError, require
 from latentcache.models.families import FAMILIES
 from latentcache.models.families.text_method import TextModel, Tower
-from latentcache.models.files import Folder, HubRefusalError, HubUnreachableError, locate, places_of, read_json
+from latentcache.models.files import Folder, HubRefusalError, HubUnreachableError, locate, locations_of, read_json
 from latentcache.models.identity import ModelFiles
 from latentcache.models.single_file import DENOISER_PREFIX, SingleFile, is_single_file
 from latentcache.models.text.setup import ALONE, OPTION, TextEncoders, TextFamily, method_of
@@ -68,26 +68,26 @@ class TowerFiles(ModelFiles):
 
 def is_on_disk(location: TextEncoders) -> bool:
     """Return whether the encoders are given as files, and not loaded. None stands for the family's own files."""
-    return location is None or bool(places_of(location))
+    return location is None or bool(locations_of(location))
 
 
 def is_alone(location: TextEncoders) -> bool:
     """Return whether this is one encoder, and not a pipeline."""
     if location is not None and is_on_disk(location):
-        places = [locate(place, OPTION) for place in places_of(location)]
-        return not any(map(is_single_file, places)) and _holds_one_model(places[0])
+        roots = [locate(each, OPTION) for each in locations_of(location)]
+        return not any(map(is_single_file, roots)) and _holds_one_model(roots[0])
     return isinstance(location, tuple)
 
 
 def holds_encoders(family: TextFamily, location: str) -> bool:
     """Return whether a checkpoint or a pipeline has text encoders of this family's kind. No weights are fetched."""
-    place, towers = locate(location, OPTION), method_of(family).towers if family.text else ()
-    if towers and is_single_file(place):
-        file = SingleFile(place, family.name)
+    root, towers = locate(location, OPTION), method_of(family).towers if family.text else ()
+    if towers and is_single_file(root):
+        file = SingleFile(root, family.name)
         is_compatible = file.family is None or file.family in _families_sharing_text(family)
         return is_compatible and any(_token_tables(file, kind) for classes in towers for kind in classes)
     for suffix, classes in zip(_SUFFIXES, towers, strict=False):
-        path = place.find(f"text_encoder{suffix}/config.json")
+        path = root.find(f"text_encoder{suffix}/config.json")
         config = read_json(path) if path else {}
         if config.get("model_type") not in classes or config.get("hidden_size") == _FOREIGN_WIDTH.get(family.name, 0):
             return False
@@ -97,10 +97,10 @@ def holds_encoders(family: TextFamily, location: str) -> bool:
 def holds_quantised(location: TextEncoders) -> bool:
     """Return whether any weights that these locations have on this machine are quantised."""
     folders = ["", *(f"text_encoder{suffix}/" for suffix in _SUFFIXES)]
-    for place in (locate(each, OPTION) for each in places_of(location)):
-        configs = filter(None, (place.on_disk(f"{folder}config.json") for folder in folders))
+    for root in (locate(each, OPTION) for each in locations_of(location)):
+        configs = filter(None, (root.on_disk(f"{folder}config.json") for folder in folders))
         in_folders = [path for config in configs for path in config.parent.glob("model*.safetensors")]
-        file = place.on_disk("")
+        file = root.on_disk("")
         if is_quantised([file] if file else in_folders, OPTION):
             return True
     return False
@@ -112,14 +112,14 @@ def _families_sharing_text(family: TextFamily) -> set[str]:
     return {family.name} if family.name in _FOREIGN_WIDTH else same_method | {family.name}
 
 
-def _holds_one_model(place: Folder) -> bool:
-    return not place.find("text_encoder/config.json") and bool(place.find("config.json"))
+def _holds_one_model(root: Folder) -> bool:
+    return not root.find("text_encoder/config.json") and bool(root.find("config.json"))
 
 
 def find_towers(family: TextFamily, location: TextEncoders) -> list[TowerFiles]:
     """Find each encoder's weights in the first single file that holds it, and all else in one pipeline."""
     towers = method_of(family).towers
-    given = [locate(each, OPTION) for each in places_of(location)]
+    given = [locate(each, OPTION) for each in locations_of(location)]
     files = [SingleFile(each, family.name) for each in given if is_single_file(each)]
     folders = [each for each in given if not is_single_file(each)]
     if len(folders) > 1:
@@ -171,11 +171,11 @@ def _find_tower(
     )
 
 
-def find_tokenizer(place: Folder, folder: str) -> list[Path]:
+def find_tokenizer(root: Folder, folder: str) -> list[Path]:
     """List the tokenizer's files in a folder of a pipeline."""
-    files = [path for name in _TOKENIZER_FILES if (path := place.find(folder + name))]
+    files = [path for name in _TOKENIZER_FILES if (path := root.find(folder + name))]
     if not any(path.name in _VOCABULARIES for path in files):  # transformers would make up an empty one
-        raise place.lacks(f"{folder}tokenizer.json or other vocabulary")
+        raise root.lacks(f"{folder}tokenizer.json or other vocabulary")
     return files
 
 
@@ -242,12 +242,12 @@ def _check_single_file(family: TextFamily, file: SingleFile, pipeline: Folder, t
         )
 
 
-def _require_width(file: SingleFile, place: Folder, width: int) -> None:
+def _require_width(file: SingleFile, root: Folder, width: int) -> None:
     """Refuse the encoder of another size of FLUX.2, such as dev's for klein."""
     entry = file.tensors.get(f"{DENOISER_PREFIX}txt_in.weight") or file.tensors.get("txt_in.weight")
     if entry and entry.dtype != "U8" and entry.shape[-1:] != (width,):  # 4-bit weights are packed in pairs
         raise LatentCacheError(
-            f"The denoiser in {file.location} does not take the text of {place.location}, which is {width} wide. "
+            f"The denoiser in {file.location} does not take the text of {root.location}, which is {width} wide. "
             f"Give {OPTION} its own pipeline, such as black-forest-labs/FLUX.2-klein-4B."
         )
 

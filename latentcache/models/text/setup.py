@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, TypeAlias
 from latentcache.errors import UsageError
 from latentcache.models.families import Family, get_family
 from latentcache.models.families.text_method import CLIP, T5, Embeddings, TextMethod, Tower, unpadded
-from latentcache.models.files import places_of
+from latentcache.models.files import locations_of
 
 OPTION = "--text-encoder"
 
@@ -58,7 +58,7 @@ class TextSetup:
 
     def to_json(self) -> dict[str, Any]:
         model = None if self.family == ALONE else self.family.name
-        location = places_of(self.location)
+        location = locations_of(self.location)
         return {
             "model": model,
             "text_encoder": location if len(location) > 1 else self.location,

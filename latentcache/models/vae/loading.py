@@ -115,11 +115,11 @@ def vae_stamp(family: Family, vae: Vae) -> str | None:
 
 def family_declared_by(vae: str | os.PathLike[str] | None) -> Family:
     """Return a VAE's custom family from its config.json alone: no weights are fetched, and torch is not imported."""
-    place, _, path = _find_config(CUSTOM, vae)
+    root, _, path = _find_config(CUSTOM, vae)
     if path is None:
-        raise _needs_config(place.location)
+        raise _needs_config(root.location)
     config = read_json(path)
-    kind = kind_named(_class_name(CUSTOM, place.location, config))
+    kind = kind_named(_class_name(CUSTOM, root.location, config))
     try:
         channels, factor = kind.latent_form(config)
     except (LookupError, TypeError) as error:
@@ -127,12 +127,12 @@ def family_declared_by(vae: str | os.PathLike[str] | None) -> Family:
     return custom_family(channels, factor, factor * kind.fold)
 
 
-def holds_vae(place: Folder) -> bool:
+def holds_vae(root: Folder) -> bool:
     """Return whether a checkpoint or a pipeline has a VAE."""
-    if not is_single_file(place):
-        return bool(place.find("vae/config.json"))
+    if not is_single_file(root):
+        return bool(root.find("vae/config.json"))
     # A text encoder's names begin with "encoder." too, but its file has no decoder.
-    return bool(SingleFile(place).under(tuple(f"{prefix}decoder." for prefix in (*_PREFIXES, ""))))
+    return bool(SingleFile(root).under(tuple(f"{prefix}decoder." for prefix in (*_PREFIXES, ""))))
 
 
 def _is_builtin(family: Family, vae: Vae) -> bool:
@@ -156,27 +156,27 @@ class _Files:
 
 
 def _find_files(family: Family, vae: str | os.PathLike[str] | None) -> _Files:
-    place, folder, config = _find_config(family, vae)
+    root, folder, config = _find_config(family, vae)
     if config is None and family.is_custom:
-        raise _needs_config(place.location)
+        raise _needs_config(root.location)
     if config:
-        return _Files(place.location, place.weights(folder, "diffusion_pytorch_model"), config)
-    file = SingleFile(place)
-    return _Files(place.location, [file.path], file.pipeline.find("vae/config.json") if file.pipeline else None, file)
+        return _Files(root.location, root.weights(folder, "diffusion_pytorch_model"), config)
+    file = SingleFile(root)
+    return _Files(root.location, [file.path], file.pipeline.find("vae/config.json") if file.pipeline else None, file)
 
 
 def _find_config(family: Family, vae: str | os.PathLike[str] | None) -> tuple[Folder, str, Path | None]:
     """Return the location, the VAE's folder in it, and its config.json unless it is a single file."""
     if vae is None and family.is_custom:
         raise UsageError("--model custom needs --vae: a VAE's folder or repository, or in Python a module.")
-    place = locate(str(family.default_vae) if vae is None else vae, "--vae")
-    refuse_pickle(place, family.name)
-    if is_single_file(place):
-        return place, "", None
+    root = locate(str(family.default_vae) if vae is None else vae, "--vae")
+    refuse_pickle(root, family.name)
+    if is_single_file(root):
+        return root, "", None
     for folder in ("vae/", ""):
-        if config := place.find(f"{folder}config.json"):
-            return place, folder, config
-    raise place.lacks("config.json or vae/config.json (for a single file, name the file itself)")
+        if config := root.find(f"{folder}config.json"):
+            return root, folder, config
+    raise root.lacks("config.json or vae/config.json (for a single file, name the file itself)")
 
 
 def _needs_config(location: str) -> LatentCacheError:

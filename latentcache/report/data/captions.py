@@ -18,7 +18,7 @@ from latentcache.cache.column import ALTERNATIVES, CAPTION, TEXT, source_caption
 from latentcache.cache.publishable import is_stand_in
 from latentcache.declarations import parse_files
 from latentcache.errors import LatentCacheError
-from latentcache.models.files import places_of
+from latentcache.models.files import locations_of
 from latentcache.models.text import TextSetup
 from latentcache.models.text.lengths import CutCaption, TokenLimit, token_limits
 from latentcache.options import MODULE
@@ -140,7 +140,7 @@ def _text_setup(dataset: Dataset, given: str | None) -> TextSetup | None:
         setup = TextSetup(dataset.family, options.text_encoder, options.max_tokens)
     if given is not None:
         return TextSetup(setup.family, tuple(parse_files(given)), setup.max_tokens)
-    is_lost = any(place == MODULE or is_stand_in(place) for place in places_of(setup.location))
+    is_lost = any(each == MODULE or is_stand_in(each) for each in locations_of(setup.location))
     return TextSetup(setup.family, None, setup.max_tokens) if is_lost else setup
 
 

@@ -57,7 +57,7 @@ class PlannedDataset(Dataset):
         self._kept, self.warnings = np.unique(kept), self._catalogue.warnings()
 
     def captions(self, most: int) -> tuple[list[tuple[str, str | list[str]]], bool]:
-        """The names and captions of up to `most` images, and whether there are more."""
+        """Return the names and captions of up to `most` images, and whether there are more."""
         items = np.sort(np.random.default_rng(0).permutation(self._kept)[:most]).tolist()
         texts = map(self._catalogue.text, items)
         captions = (source_caption(text.caption, (text.metadata or {}).get(ALTERNATIVES)) for text in texts)
