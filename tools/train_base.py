@@ -9,7 +9,7 @@ import torch
 from diffusers.loaders.single_file_utils import fetch_diffusers_config
 
 import latentcache as lc
-from latentcache.cache.column import TEXT
+from latentcache.cache.column import DEFAULT_TEXT, TEXT
 from latentcache.hashing import digest_json
 from latentcache.models import VaeIdentity, get_family, identify_vae
 from latentcache.models.files import locate, read_json
@@ -86,7 +86,7 @@ class Base:
         return not (ours.matches(theirs) and torch.allclose(*normalised, rtol=0.01, atol=0.01))
 
     def _other_text(self, cache: lc.Cache, device: str) -> bool:
-        columns = sorted((c for c in cache.snapshot.columns if c.kind == TEXT), key=lambda c: c.name != TEXT)
+        columns = sorted((c for c in cache.snapshot.columns if c.kind == TEXT), key=lambda c: c.name != DEFAULT_TEXT)
         setup = TextSetup.from_json(columns[0].options)
         if self._is_repository(setup.location) or not holds_encoders(self.family, self.location):
             return False

@@ -8,11 +8,11 @@ import copy
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from hashlib import sha256
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from latentcache.cache import layout, legacy, tables
 from latentcache.cache.cache import Cache
@@ -70,7 +70,7 @@ def concealed_files(cache: Cache) -> tuple[bytes, dict[str, bytes]]:
     return seal(header | {"copy_of": snapshot.checksum}, snapshot.format), changed_tables
 
 
-def anonymous(options: dict[str, Any], lineage: str) -> dict[str, Any]:
+def anonymous(options: _Options, lineage: str) -> _Options:
     """Replace each location in some options by a stand-in that keeps no part of it, and note the way back."""
 
     def conceal(text: str, option: str) -> str:
@@ -111,6 +111,9 @@ def revealed(cache: Cache, unknown: str) -> Cache:
     return known
 
 
+_Options = TypeVar("_Options", bound=Mapping[str, Any])  # a snapshot's as JSON, or a column's
+
+
 class NameShortener(NamedTuple):
     """Cuts a sample's name to that of its file, if it holds a location or leads upwards."""
 
@@ -132,7 +135,7 @@ def _locations_in(snapshot: Snapshot) -> set[str]:
     return set(filter(is_location, found))
 
 
-def _map_options(options: dict[str, Any], change: Callable[[str, str], object]) -> dict[str, Any]:
+def _map_options(options: _Options, change: Callable[[str, str], object]) -> _Options:
     """Put each string, at any depth, through `change` along with the name of its option."""
 
     def visit(value: Any, option: str) -> Any:

@@ -18,7 +18,7 @@ from safetensors.torch import load, save
 
 from latentcache.cache import Cache, Column, Sample, Subset
 from latentcache.cache.cache import held_out_shards
-from latentcache.cache.column import ALTERNATIVES, CAPTION, FEATURE, IMAGE_EMBEDS, TEXT, source_caption
+from latentcache.cache.column import ALTERNATIVES, CAPTION, FEATURE, IMAGE_EMBEDS, source_caption
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import read_samples
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, Description
@@ -152,7 +152,7 @@ def _text_column(cache: Cache) -> Column | None:
     """Return the captions' embeddings by the family's own method, under any name."""
     method = method_of(get_family(cache.snapshot.model)).name
     columns = (each for each in cache.snapshot.columns if each.of == CAPTION and each.recipe.get("method") == method)
-    return min(columns, key=lambda column: column.name != TEXT, default=None)
+    return min(columns, key=lambda column: not column.is_default, default=None)
 
 
 def _chosen(cache: Cache, resolution: int | None) -> list[int]:

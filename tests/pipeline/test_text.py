@@ -60,8 +60,8 @@ def test_no_shard_or_column_shard_outgrows_the_limit(pipe, tmp_path, through_vae
         encode(source, cache, model="sd15", vae=pipe.vae, shard_megabytes=0.1)
     for more in (0, 7):
         with_text(pipe, make_folder(source, more, sizes=[(64, 64)], first=40), cache, shard_megabytes=0.1)
-        table, [column_tables] = lc.open(cache).shards, lc.open(cache).column_tables.values()
-        assert limit / 2 < (table["size"] + column_tables["size"]).max() < limit + one_sample
+        table, [embeddings] = lc.open(cache).shards, lc.open(cache).column_tables.values()
+        assert limit / 2 < (table["size"] + embeddings["size"]).max() < limit + one_sample
     assert through_vae() == 47
     assert not with_text(pipe, source, cache).published
     assert_embeddings_fit_captions(pipe, cache)

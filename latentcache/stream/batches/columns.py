@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from latentcache.cache import Cache, Column, tables
-from latentcache.cache.column import CAPTION, FEATURE, IMAGE_EMBEDS, TEXT, text_id
+from latentcache.cache.column import CAPTION, DEFAULT_TEXT, FEATURE, IMAGE_EMBEDS, TEXT, text_id
 from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import LocatedShard, ScatteredSamples
 from latentcache.cache.sample import CONDITION
@@ -20,8 +20,6 @@ from latentcache.stream.batches.fields import CaptionFields
 from latentcache.stream.batches.slots import ABSENT, Slots, find_slots, locate, read_first_slots, read_slots
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Locations, Mix
-
-_DEFAULT_TEXT = "text"
 
 FEATURE_TENSOR = "feature"
 _PROBED_SHARDS, _PROBED_ROWS = 8, 4
@@ -224,7 +222,7 @@ def _text_name(caches: Sequence[Cache], options: BatchOptions) -> str | None:
     names = {column.name for cache in caches for column in cache.snapshot.columns if column.kind == TEXT}
     if options.text_embeddings and len(names) == 1:
         return names.pop()
-    return _DEFAULT_TEXT if options.text_embeddings or _DEFAULT_TEXT in names else None
+    return DEFAULT_TEXT if options.text_embeddings or DEFAULT_TEXT in names else None
 
 
 def _named_text(cache: Cache, name: str) -> Column:
@@ -232,7 +230,7 @@ def _named_text(cache: Cache, name: str) -> Column:
         if (column.kind, column.name) == (TEXT, name):
             return column
     root, others = cache.storage.root, _other_columns(cache, TEXT)
-    if name == _DEFAULT_TEXT and not others:
+    if name == DEFAULT_TEXT and not others:
         raise UsageError(
             f"{root} has no text embeddings.", "Encode it with --text-embeddings, or pass text_embeddings=False."
         )
