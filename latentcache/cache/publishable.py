@@ -33,6 +33,8 @@ _SOURCES, _FOLDERS = ("sources", "source_names"), ("masks", "pairs")
 _NOTES = "places"  # the folder in the user's cache
 _LONGEST_NOTE = 32 << 10
 
+_Options = TypeVar("_Options", bound=Mapping[str, Any])  # a snapshot's as JSON, or a column's
+
 
 def is_location(text: str) -> bool:
     """Tell whether this is a full path or an address. A repository's name is neither."""
@@ -109,9 +111,6 @@ def revealed(cache: Cache, unknown: str) -> Cache:
     known.snapshot, known.column_tables = copy.copy(cache.snapshot), column_tables
     vars(known.snapshot).update(options=options, columns=tuple(column_tables))  # `replace` would forget its format
     return known
-
-
-_Options = TypeVar("_Options", bound=Mapping[str, Any])  # a snapshot's as JSON, or a column's
 
 
 class NameShortener(NamedTuple):
