@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import latentcache as lc
+from latentcache.cache import Column
 from latentcache.cache.layout import seal
 from latentcache.cache.writing import publish
 from latentcache.ops.gc import find_garbage
@@ -121,3 +122,8 @@ def test_a_pipe_in_place_of_a_shard_does_not_hang(cache):
     tar.unlink()
     os.mkfifo(tar)
     assert [fault.file for fault in faults(cache)] == [str(tar.relative_to(cache))]
+
+
+def test_a_columns_options_of_the_wrong_type_read_as_absent():
+    options = {"model": "sd15", "text_encoder": [{"a": 1}], "max_tokens": "77", "location": 5}
+    assert Column.from_json(TEXT | {"options": options}).options == {"model": "sd15"}

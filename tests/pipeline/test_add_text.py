@@ -194,6 +194,24 @@ def test_a_captions_alternatives_or_lines_are_picked_with_their_embeddings(sourc
     assert not lc.encode(source, cache).published and not lc.open(cache).snapshot.column("text").lines
 
 
+def test_text_embeddings_is_a_shorthand_and_follows_what_add_text_and_drop_do(source, tmp_path):
+    tiny_pipeline("sd15").save_pretrained(model := tmp_path / "sd15")
+    short, long = tmp_path / "short", tmp_path / "long"
+    encode(source, short, model="sd15", vae=model, text_embeddings=True)
+    encode(source, long, model="sd15", vae=model)
+    add_text(long, "text")
+    ours, theirs = (lc.open(cache).snapshot.column("text") for cache in (short, long))
+    assert (ours.recipe, ours.options, ours.lines) == (theirs.recipe, theirs.options, theirs.lines)
+    assert encode(source, long, model="sd15", text_embeddings=True).captions_encoded == 0
+
+    moved = shutil.copytree(model, tmp_path / "moved")
+    assert add_text(short, "text", moved).captions_encoded == 0
+    assert lc.open(short).snapshot.options.text_encoder == str(moved)
+    assert not lc.encode(source, short, progress=False).published
+    lc.drop(short, "text")
+    assert not lc.encode(source, short, progress=False).published and not lc.open(short).snapshot.columns
+
+
 def test_a_format_1_cache_takes_lines_and_a_column_in_place(tmp_path, monkeypatch, t5):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/cache/format1-full", tmp_path / "frozen"))
     shards = files("cache/shards")
