@@ -91,6 +91,11 @@ class Expected:
         stayed = {name: by_name[name, file.seed] for name, file in files.items() if (name, file.seed) in by_name}
         gone = [picture for picture in self.pictures if picture not in stayed.values()]
         new = {name: file for name, file in files.items() if name not in stayed}
+        for name, picture in stayed.items():
+            held = {sample.part for sample, its in self.rows.items() if its is picture}
+            # Only an equal latent can show that new bytes are the same picture.
+            if picture.file.content != files[name].content and held.isdisjoint(files[name].parts(resolution, clips)):
+                picture.values = perhaps([picture])
         earlier, self.rows = list(self.pictures), {}
         present = stayed | {name: self._arrival(file, new.values(), gone, earlier) for name, file in new.items()}
         for name, picture in present.items():
@@ -118,6 +123,9 @@ class Expected:
             if not by_part:
                 picture.forget(name)
             picture.values[name, sample.part if by_part else None] = {value}
+        for picture in {self.rows[sample] for sample in values} if by_part else ():
+            if all((name, sample.part) in picture.values for sample, its in self.rows.items() if its is picture):
+                picture.values[name, None] = picture.answers(name, None) | {None}  # no sample shows it any more
         self.fields.add(name)
         self.columns |= {column: False for column in self.columns if column[1] == name}
 
@@ -137,6 +145,14 @@ class Expected:
         for name in self.fields - picture.file.metadata.keys():
             [row[name]] = picture.answers(name, sample.part)
         return row
+
+    def shown(self):
+        """The added fields that have a value, by the true identity of the file and the part."""
+        return {
+            (picture.file.history, sample.part): {name for name in self.fields if self.row(sample)[name] is not None}
+            - picture.file.metadata.keys()
+            for sample, picture in self.rows.items()
+        }
 
     def tensors(self):
         """The distinct latents."""

@@ -23,9 +23,7 @@ from xxhash import xxh3_128_hexdigest
 
 import latentcache as lc
 from latentcache.declarations import GUARDS
-from latentcache.ops.copy import copy
-from latentcache.storage import open_storage
-from tests.caches import contents, faults, flip_bit, gc, mend
+from tests.caches import contents, copy_cache, faults, flip_bit, gc, mend
 from tests.clips import SAME_BYTES
 from tests.life import CLIP_FRAMES, SIZES, VIDEO_FRAMES, Expected, File, Part, Sample, copy_of
 from tests.pipeline.embeddings import Encoder, shown
@@ -199,13 +197,20 @@ class World:
         roots = [source.root for source in sources]
         summary = lc.encode(roots, self.folder / name, "builtin", features=features, **self.options[name], **ENCODE)
 
-        stored = expected.tensors()
+        stored, having = expected.tensors(), expected.shown()
+        known = {(picture.name, picture.file.content) for picture in expected.rows.values()}
         files = {(source.root.name, path): file for source in sources for path, file in source.files.items()}
         expected.scan(files, **self.options[name])
         # What only an earlier snapshot holds is reused if `gc` has not yet removed it.
         wanted = expected.tensors()
         assert len(wanted - self.ever[name]) <= summary.encoded <= len(wanted - stored)
         expected.columns = dict.fromkeys([*expected.columns, *([("colour", None)] if features else [])], True)
+
+        for sample, row in self.table(name).items():
+            self.check_sample(expected, sample, row)
+        lost = sum(bool(having.get(sample, set()) - names) for sample, names in expected.shown().items())
+        assert summary.fields_dropped >= lost
+        assert not summary.fields_dropped or not {(name, file.content) for name, file in files.items()} <= known
         return name
 
     # Each of the following steps changes the model and the real cache alike, and gives the name of the cache.
@@ -270,7 +275,7 @@ class World:
         """The cache lives on as its copy."""
         name, _ = self.any_cache()
         original = (self.folder / name).rename(self.folder / f"original-{next(self.numbers)}")
-        copy(lc.open(original), open_storage(self.folder / name))
+        copy_cache(original, self.folder / name)
         return name
 
     def repair_latent(self):
