@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import signal
@@ -8,6 +9,9 @@ import torch
 os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, on any system
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for a busy core make a test up to 30 times slower
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 # These files have few tests and take long. They go first, so that no core idles while the last of them ends.
 LONG = ["triton", "distributed", "executors", "bench", "launchers", "table_story", "training", "wan", "crashes", "demo"]
@@ -69,3 +73,4 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk the objects of torch and diffusers again
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaks

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import latentcache as lc
+from tests import warm
 from tests.support import KILL, ROOT
 
 
@@ -17,7 +18,7 @@ def two_agents(job, folder):
     from tests.minio import free_port
 
     meeting = ["--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    launch = [sys.executable, "-m", "torch.distributed.run", *meeting, "--local-addr=127.0.0.1"]
+    launch = [warm.python(), "-m", "torch.distributed.run", *meeting, "--local-addr=127.0.0.1"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     with open(folder / "log", "w") as log:
         agents = [

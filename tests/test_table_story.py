@@ -20,6 +20,7 @@ import torch.distributed as dist
 from PIL import Image
 
 import latentcache as lc
+from tests import warm
 from tests.minio import free_port
 from tests.support import ROOT, needs_gloo, picture, run
 
@@ -97,7 +98,7 @@ def train_on_ranks(world, cache, folder, checkpoint, steps):
     torch.save((checkpoint, steps), folder / "start.pt")
     settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(world)}
     settings |= {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.test_table_story", cache, folder]
+    command = [warm.python(), "-m", "tests.test_table_story", cache, folder]
     ranks = [subprocess.Popen(command, cwd=ROOT, env=os.environ | settings | {"RANK": str(n)}) for n in range(world)]
     try:
         assert [rank.wait(400) for rank in ranks] == [0] * world

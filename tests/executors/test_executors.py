@@ -18,6 +18,7 @@ from latentcache.executors.tasks import Worker
 from latentcache.options import Options
 from latentcache.pipeline import scan, worker
 from latentcache.pipeline.crop_encoder import CropEncoder
+from tests import warm
 from tests.awkward import Awkward
 from tests.caches import SMALL, SMALL_FLAGS, assert_fresh, assert_same, contents, encode, faults, fresh
 from tests.minio import free_port
@@ -82,7 +83,7 @@ def test_a_workers_standard_input_is_not_its_pipe(tmp_path):
 
 def torchrun(port, node, *program):
     """One of two nodes on loopback, with one rank."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
+    launcher = [warm.python(), "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
     rendezvous = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     return subprocess.Popen([*launcher, *rendezvous, *program], env=environment, stdout=subprocess.PIPE, text=True)

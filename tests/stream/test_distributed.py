@@ -4,13 +4,13 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import latentcache as lc
+from tests import warm
 from tests.minio import free_port
 from tests.restarts import two_agents
 from tests.stream import jobs
@@ -29,7 +29,7 @@ def torchrun(job, cache, folder):
     with open(folder / f"{job}.log", "w+") as log:
         nodes = [
             subprocess.Popen(
-                [sys.executable, "-m", "torch.distributed.run", *meeting, f"--node-rank={node}", *script],
+                [warm.python(), "-m", "torch.distributed.run", *meeting, f"--node-rank={node}", *script],
                 cwd=folder,  # Lightning writes its logs there
                 env={**os.environ, **settings, "ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(ROOT)},
                 stdout=log,

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from argparse import Namespace
 from importlib import import_module
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ import torch
 from safetensors.torch import load, load_file
 
 import latentcache as lc
+from tests import warm
 from tests.support import ROOT, make_folder, needs_torchrun, run
 from tests.tiny_pipelines import tiny_pipeline
 
@@ -61,7 +61,7 @@ def assert_loaded_as_trained(denoiser, out):
 
 
 def launch_two(script, arguments):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launch = [warm.python(), "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script, *map(str, arguments)]
     done = subprocess.run(
         launch, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True, timeout=300
