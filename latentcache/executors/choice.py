@@ -159,7 +159,7 @@ class Executors:
         given = [job.vae, *job.loaded_encoders.values(), *(feature.model for feature in job.features)]
         own_models = models and any(map(is_object, given))
         own_settings = getattr(sys.modules.get("fsspec.config"), "conf", None)
-        return self._is_spread or not (own_sources or own_models or own_settings)
+        return self._is_spread or not (own_sources or own_models or own_settings or job.storage.in_memory)
 
     def _running(self, name: str, start: Callable[[], Executor]) -> Executor:
         """Return a pool, which is started if need be.

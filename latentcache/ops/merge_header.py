@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from latentcache.cache import Column, Snapshot, Subset
+from latentcache.cache import Column, Snapshot, Subset, legacy
 from latentcache.cache.column import CAPTION, TEXT, Likeness
 from latentcache.cache.fields.following import added_schema
 from latentcache.cache.publishable import revealed
@@ -233,6 +232,5 @@ def _has_several_sources(each: CacheRows, namings: list[Naming]) -> bool:
 def _namings(each: CacheRows) -> list[Naming]:
     if (names := each.snapshot.options.source_names) is not None:
         return [Naming(**name) for name in names]
-    with suppress(UsageError):  # the first release recorded only where its sources were
-        return name_locations(revealed(each.cache, MODULE).snapshot.options.sources)
-    return []
+    locations = revealed(each.cache, MODULE).snapshot.options.sources
+    return legacy.source_namings(locations, groups=[], given=[], fresh=[], name=name_locations)

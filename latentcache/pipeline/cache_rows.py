@@ -294,7 +294,7 @@ class RowWriter:
         """Write the planned shards and their columns, and return the change that lists them and skips nothing.
 
         `subsets` has the number of each shard's subset, if that is not the one that it had. `without` names the added
-        fields to leave behind.
+        fields to leave behind, and `keep_absent` is as in `FieldSources`.
         """
         with ExitStack() as explanations:
             for each in plan.inputs:
@@ -394,7 +394,7 @@ class RowWriter:
         if source.root == self._storage.root:
             return shard
         target = Target(shard.folder, recipe, name=self._name(shard.hash + bytes([shard.version])))
-        return _NamedShard(CopyTask(target, source, shard), shard.size)
+        return _NamedShard(CopyTask(target, source, shard), source, shard.size)
 
     def _rewritten(
         self, folder: str, recipe: bytes, rows: CopiedRows | CopiedValues, description: bytes
@@ -405,7 +405,7 @@ class RowWriter:
             description += "".join(shard.name for shard, _ in sources).encode()
         target = Target(folder, recipe, name=self._name(recipe + description))
         size = sum(shard.size * count // shard.count for shard, count in sources)
-        return _NamedShard(RewriteTask(target, rows), size)
+        return _NamedShard(RewriteTask(target, rows), rows.storage, size)
 
     def _name(self, description: bytes) -> str:
         return f"{self._commit.generation:0{_GENERATION_DIGITS}x}{digest(description).hex()}"[:_NAME_DIGITS]
@@ -436,6 +436,7 @@ class _NamedShard(NamedTuple):
     """A shard that a task would write, unless the cache has it."""
 
     task: CopyTask | RewriteTask
+    source: Storage
     size: int  # about
 
     @property
@@ -476,7 +477,7 @@ class _NamedShards(Wanted):
 
     def shard_work(self) -> ShardWork:
         tasks, rewritten = list[CheckTask | CopyTask | RewriteTask](), []
-        for content, (task, size) in self._unfinished.items():
+        for content, (task, _, size) in self._unfinished.items():
             folder, name = task.target.folder, str(task.target.name)
             if f"{folder}/{name}.idx" in self._sizes and content not in self._checked:  # an interrupted run's
                 self._checked.add(content)
@@ -486,6 +487,8 @@ class _NamedShards(Wanted):
             self._written[content] = "copied" if isinstance(task, CopyTask) else "packed"
             if isinstance(task, RewriteTask):
                 rewritten.append(size)
+        if any(each.source.in_memory for each in self._unfinished.values()):
+            rewritten = []  # no other process could read them
         return ShardWork(tasks, len(tasks), len(rewritten), sum(rewritten), _WRITERS)
 
     def record(self, results: list[ShardResult]) -> None:

@@ -37,6 +37,11 @@ class Storage(ABC):
     def url(self, name: str) -> str:
         return f"{self.root}/{name}"
 
+    @property
+    def in_memory(self) -> bool:
+        """Whether its files are in this process, where no other can see them."""
+        return self.root.startswith("memory://")
+
     @abstractmethod
     def read(self, name: str, start: int, stop: int) -> bytes:
         """Return the bytes in [start, stop), or fewer if the file ends sooner. `stop` also bounds the memory used."""

@@ -63,6 +63,14 @@ def test_worker_processes_write_the_same_shards(cache, tmp_path, monkeypatch):
     assert len(calls) == len(expected) and faults(tmp_path / "elsewhere") == []
 
 
+def test_a_large_merge_into_memory_or_out_of_it_stays_in_this_process(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_SHARDS_WORTH_WORKERS", 0)
+    monkeypatch.setattr(choice, "usable_cores", lambda: 2)
+    lc.merge(cache, in_memory := f"memory://{tmp_path.name}/merged", where="score % 3 > 0", progress=False)
+    assert lc.merge(in_memory, tmp_path / "back", where="score % 3 > 1", progress=False).shards_packed
+    assert values(tmp_path / "back") == {key: value for key, value in values(cache).items() if value[0] % 3 > 1}
+
+
 def test_a_merge_replaces_its_damaged_skip_list(cache, tmp_path):
     (tmp_path / "photos/broken.png").write_bytes(b"no picture")
     encode(tmp_path / "photos", other := tmp_path / "other")
