@@ -73,22 +73,26 @@ ReadItem = tuple[Request, Item, float]  # and the seconds that reading it took
 
 @dataclass(slots=True)
 class _Clip:
-    """The first `frames` of a sample in one file, and the crops to cut from them once they are `resized`."""
+    """The first `frames` of a sample in one file, and the crops to cut from them.
+
+    It has a geometry of its own, so a sample's files need not agree in size.
+    """
 
     sample: PendingSample
     frames: int
     resized: Size
-    crops: dict[tuple[int, ...], Crop]  # by top, left and flip; variants coincide when a picture fits exactly
+    size: Size  # of each crop
+    positions: Sequence[Sequence[int]]  # each variant's top, left and flip
+    crops: dict[tuple[int, ...], Crop]  # by position; variants coincide when a picture fits exactly
     windows: list[Window]  # one for each crop
 
     def crop(self, variant: int) -> Crop:
         """Return a variant's crop, and add it if it is new."""
-        sample = self.sample
-        position = tuple(sample.spec.crops[variant])
+        position = tuple(self.positions[variant])
         if position not in self.crops:
-            self.crops[position] = Crop(sample, Size(*sample.spec.bucket), [], [])
-            self.windows.append(_window(sample.spec, variant))
-            sample.outstanding += 1
+            self.crops[position] = Crop(self.sample, self.size, [], [])
+            self.windows.append(_window(self.resized, self.size, position))
+            self.sample.outstanding += 1
         return self.crops[position]
 
 
@@ -110,7 +114,8 @@ class _File:
                 break
             if clip.frames == frames:
                 return clip.crop(variant)
-        self.clips.append(_Clip(sample, frames, Size(*sample.spec.resized), {}, []))
+        spec = sample.spec
+        self.clips.append(_Clip(sample, frames, Size(*spec.resized), Size(*spec.bucket), spec.crops, {}, []))
         return self.clips[-1].crop(variant)
 
     def largest_size(self) -> Size:
@@ -195,8 +200,8 @@ class Cropper:
         """Return an item's files by role, if they are the very bytes that the scan hashed. `data` gives the stills."""
         if item.problem:
             raise BadInputError(item.problem)
-        # All are taken before any is judged, since the next item's follow.
         videos = request.video_roles
+        # All are taken before any is judged, since the next item's follow.
         given = [file if file is None or role in videos else next(data) for role, file in _files_of(item)]
         files = {}
         for role, file, expected in zip(ROLES, given, request.hashes, strict=True):
@@ -358,7 +363,7 @@ def _fill_masks(masks: list[tuple[PendingSample, Slot]], picture: Picture) -> No
     for resized, alike in groupby(masks, key=lambda mask: Size(*mask[0].spec.resized)):
         levels = resize_mask(picture, resized, from_alpha=masks[0][1].kind == "alpha")
         for sample, slot in alike:
-            window = _window(sample.spec, slot.variant)
+            window = _window(resized, Size(*sample.spec.bucket), sample.spec.crops[slot.variant])
             area = levels[window.rows, window.columns]
             if window.flipped:
                 area = area[:, ::-1]
@@ -367,10 +372,9 @@ def _fill_masks(masks: list[tuple[PendingSample, Slot]], picture: Picture) -> No
             sample.tensors[slot.name] = cells.round().astype(np.uint8)[None]
 
 
-def _window(spec: SampleSpec, variant: int) -> Window:
-    """Return a variant's rows and columns in the resized image, before it is flipped."""
-    top, left, flipped = spec.crops[variant]
-    width, height = spec.bucket
+def _window(resized: Size, size: Size, position: Sequence[int]) -> Window:
+    """Return a crop's rows and columns in the resized image, before it is flipped."""
+    top, left, flipped = position
     if flipped:
-        left = spec.resized[0] - width - left
-    return Window(slice(top, top + height), slice(left, left + width), bool(flipped))
+        left = resized.width - size.width - left
+    return Window(slice(top, top + size.height), slice(left, left + size.width), bool(flipped))

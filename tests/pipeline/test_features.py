@@ -12,14 +12,13 @@ import time
 import numpy as np
 import pytest
 import torch
-from latentcache.pipeline.write import pack
 from PIL import Image
 from safetensors.numpy import load
 from typer.testing import CliRunner
 
 import latentcache as lc
 from latentcache.cli import app
-from latentcache.pipeline import crop_encoder, crops
+from latentcache.pipeline import crop_encoder, crops, rewrite
 from tests.caches import SMALL, SMALL_FLAGS, contents, encode, faults, files, flip_bit
 from tests.models.features.tiny import Reference, save_vision_model
 from tests.models.oracle import downloaded
@@ -105,7 +104,7 @@ def test_a_feature_holds_each_crop_and_flip_from_one_decode(source, cache, seen,
 
 
 def test_values_made_beside_their_latents_are_written_once(source, cache, seen, monkeypatch):
-    monkeypatch.delattr(pack.PackTask, "_fetch")
+    monkeypatch.delattr(rewrite.RewriteTask, "run")
     encode(source, cache, features=seen.named(), shard_megabytes=0.001)
     assert_true_pixels(source, cache)
 
