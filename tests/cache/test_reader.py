@@ -1,14 +1,15 @@
-"""Every command has the same idea of what is sound."""
+"""Every command has the same idea of what is valid."""
 
 import pickle
 import struct
 import tarfile
 
+import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
 import latentcache as lc
-from latentcache.cache import reader
+from latentcache.cache import ranges, reader
 from latentcache.errors import DamageError
 from latentcache.ops.copy import copy
 from latentcache.storage import open_storage
@@ -73,3 +74,13 @@ def test_verify_gives_a_finding_without_its_remedy_whatever_the_path(tmp_path):
     with pytest.raises(DamageError, match="verify --repair") as raised:
         lc.open(root)
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_copied_ranges_are_slices_whatever_their_lengths_and_zeros(seed):
+    rng, buffer = np.random.default_rng(seed), ranges.Buffers().take(2000)
+    buffer[:] = rng.integers(0, 3, len(buffer))
+    lengths = rng.choice([0, 1, 2, 7, 254, 255, 256, 700], 200)
+    starts = rng.integers(0, 2001 - lengths)
+    expected = [buffer.tobytes()[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+    assert ranges.copies(buffer, np.where(lengths > 0, starts, 1 << 40), lengths) == expected

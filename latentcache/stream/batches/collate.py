@@ -47,11 +47,12 @@ _NUMPY_DTYPES = {
     name: np.dtype("u2") if name == "BF16" else torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
     for name, dtype in _TORCH_DTYPES.items()
 }
-_CACHED_SHAPES = 64
 _LOGVAR_RANGE = (-30.0, 20.0)  # as diffusers clamps it
 _PACKED = {"latents": "tokens", "pair_latents": "pair_tokens", "image_condition": "image_condition", "masks": "masks"}
 _VALUES_AT_ONCE = 256 << 10  # which stay in a core's own cache from the gathering to the scaling
+_BATCHES_AT_ONCE = 16  # many more would set off the garbage collector
 _LARGE = 96 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
+_CACHED_SHAPES = 64
 _OPAQUE = 255  # a mask's value where a sample has none
 _FRAMES_AXIS = 2
 
@@ -93,32 +94,37 @@ class Collator:
                 waiting[segment.bucket].append(samples)
                 start += segment.size
             positions.append(slice(segments[0].samples.start, start))
-        # All at once: each batch's tensors push the interpreter out of the processor's cache.
-        batches = deque(self._small_values(load, samples) for samples in positions)
-        for segments, samples in zip(by_step, positions, strict=True):
+        batches = self._small_values(load, positions)
+        for segments, samples, batch in zip(by_step, positions, batches, strict=True):
             parts = []
             for own, bucket in segments:
                 if not made[bucket]:
                     made[bucket].extend(self._next_latents(load, waiting[bucket], bucket))
                 parts.append(self._bucket_tensors(load, own, bucket, made[bucket].popleft()))
-            batch = batches.popleft()
             if not self._on_cpu:
                 # A denoiser takes the rate as a Python number, and reading it from a GPU would wait for the last step.
                 batch |= {name: self._send(batch[name]) for name in load.numbers if name != "fps"}
-            if load.embeddings:
-                batch = {name: self._text(data.of(samples), name) for name, data in load.embeddings.items()} | batch
+            for name, data in load.embeddings.items():
+                batch[name] = self._text(data.of(samples), name)
             batch |= self._pack(parts, self._patch) if self._patch else parts[0]
             yield samples, batch
 
-    def _small_values(self, load: Load, samples: slice) -> Batch:
-        """Return a batch's strings, metadata and numbers, still on the CPU."""
-        batch: Batch = {name: values[samples] for name, values in load.strings.items()}
-        for name, values in load.numbers.items():
-            batch[name] = torch.from_numpy(values[samples])
-        batch["model"] = self._schema.model
-        if load.metadata:
-            batch["metadata"] = {name: values[samples] for name, values in load.metadata.items()}
-        return batch
+    def _small_values(self, load: Load, positions: list[slice]) -> Iterator[Batch]:
+        """Yield each batch's strings, metadata and numbers, still on the CPU.
+
+        Several are made in a row, since each batch's tensors push the interpreter out of the processor's cache.
+        """
+        for first in range(0, len(positions), _BATCHES_AT_ONCE):
+            batches = []
+            for samples in positions[first : first + _BATCHES_AT_ONCE]:
+                batch: Batch = {name: values[samples] for name, values in load.strings.items()}
+                for name, values in load.numbers.items():
+                    batch[name] = torch.from_numpy(values[samples])
+                batch["model"] = self._schema.model
+                if load.metadata:
+                    batch["metadata"] = {name: values[samples] for name, values in load.metadata.items()}
+                batches.append(batch)
+            yield from batches
 
     def _next_latents(self, load: Load, waiting: deque[slice], bucket: int) -> Sequence[Tensor]:
         """Return the latents of a bucket's next batch, and on the CPU of several if they are small.
@@ -131,10 +137,10 @@ class Collator:
         if count <= 1:
             return [self._latents(load, waiting.popleft(), bucket, LATENT, LOGVAR)]
         taken = [waiting.popleft() for _ in range(count)]
-        batches = [np.arange(samples.start, samples.stop) for samples in taken]
-        latents = self._latents(load, np.concatenate(batches), bucket, LATENT, LOGVAR)
+        positions = np.array([position for samples in taken for position in range(samples.start, samples.stop)])
+        latents = self._latents(load, positions, bucket, LATENT, LOGVAR)
         # "Unsafe" parts are tensors of their own to autograd, so changing one batch in place leaves the others valid.
-        return latents.unsafe_split_with_sizes([len(batch) for batch in batches])
+        return latents.unsafe_split_with_sizes([samples.stop - samples.start for samples in taken])
 
     def _bucket_tensors(self, load: Load, samples: slice, bucket: int, latents: Tensor) -> Batch:
         """Return the tensors of a batch whose shapes depend on the bucket."""
@@ -230,11 +236,13 @@ class Collator:
                 then(stacked[samples].copy_(_gather_small(data.of(samples), form, blank)))
             return stacked
         for row, buffer, start, length in zip(stacked.unbind(), *_as_lists(data), strict=True):
-            if length < size:
-                row.view(-1)[length // stored_dtype.itemsize :] = blank
-            if length:
-                values = _view(data.buffers[buffer], start, length, stored_dtype)
-                row.view(-1)[: len(values)].copy_(values)
+            if length == size:
+                row.copy_(_as_tensor(data.buffers[buffer][start : start + size], form.dtype, form.shape))
+            else:
+                filled = length // stored_dtype.itemsize
+                row.view(-1)[filled:] = blank
+                if filled:
+                    row.view(-1)[:filled] = _as_tensor(data.buffers[buffer][start : start + length], form.dtype, [-1])
             if self._on_cpu:
                 then(row)  # while it is still in the processor's cache
         return stacked if self._on_cpu else then(self._send(stacked).to(dtype))
@@ -270,19 +278,19 @@ def _gather_small(data: TensorBytes, form: StoredTensor, blank: int) -> Tensor:
         for row, buffer, start, length in zip(range(0, len(rows), size), *_as_lists(data), strict=True):
             if length:
                 target[row : row + length] = sources[buffer][start : start + length]
-    # The view is taken in numpy, since each one in torch gives up the interpreter lock.
-    values = torch.from_numpy(rows.view(_NUMPY_DTYPES[form.dtype]).reshape(count, *form.shape))
-    return values.view(torch.bfloat16) if form.dtype == "BF16" else values
+    return _as_tensor(rows, form.dtype, (count, *form.shape))
 
 
 def _as_lists(data: TensorBytes) -> tuple[list[int], list[int], list[int]]:
     return data.buffer_of.tolist(), data.starts.tolist(), data.lengths.tolist()
 
 
-def _view(buffer: np.ndarray, start: int, length: int, dtype: torch.dtype) -> Tensor:
-    """Return a range of a buffer as a flat tensor, copied only if it is not aligned."""
-    data = buffer[start : start + length]
-    return torch.frombuffer(data.copy() if start % dtype.itemsize else data, dtype=dtype)
+def _as_tensor(data: np.ndarray, dtype: str, shape: Sequence[int]) -> Tensor:
+    """View bytes as a tensor, or copy them if they are not aligned."""
+    # The view is taken in numpy, since each one in torch gives up the interpreter lock.
+    values = data.view(_NUMPY_DTYPES[dtype]).reshape(shape)
+    tensor = torch.from_numpy(values if values.flags.aligned else values.copy())
+    return tensor.view(torch.bfloat16) if dtype == "BF16" else tensor
 
 
 def _grid(shape: Sequence[int], patch: int) -> tuple[int, int, int]:
@@ -297,18 +305,19 @@ def _to_tokens(latents: Tensor, patch: int) -> Tensor:
     if height % patch or width % patch:
         latents = pad(latents, (0, -width % patch, 0, -height % patch))
     planes, rows, columns = _grid((prod(frames), height, width), patch)
-    if latents.is_cpu:
-        # Moving each row of a patch as one item is over ten times as fast as torch's `permute`.
-        items = latents.contiguous().view(torch.uint8).numpy().reshape(count, -1, patch * latents.itemsize)
-        tokens = items.take(_token_order(channels, planes * rows, patch, columns), axis=1, mode="wrap")
-        return torch.from_numpy(tokens.reshape(count * planes * rows * columns, -1)).view(latents.dtype)
-    patches = latents.reshape(count, channels, planes * rows, patch, columns, patch)
-    return patches.permute(0, 2, 4, 1, 3, 5).reshape(-1, channels * patch * patch)
+    if not latents.is_cpu:
+        patches = latents.reshape(count, channels, planes * rows, patch, columns, patch)
+        return patches.permute(0, 2, 4, 1, 3, 5).reshape(-1, channels * patch * patch)
+    # Moving each line of a patch as one item is over ten times as fast as torch's `permute`.
+    by_frame = latents.contiguous().view(torch.uint8).numpy().reshape(count, channels, planes, -1).swapaxes(1, 2)
+    lines = by_frame.reshape(count * planes, -1, patch * latents.itemsize)
+    tokens = lines.take(_token_order(channels, rows, patch, columns), axis=1)
+    return torch.from_numpy(tokens.reshape(count * planes * rows * columns, -1)).view(latents.dtype)
 
 
 @lru_cache(maxsize=_CACHED_SHAPES)
 def _token_order(channels: int, rows: int, patch: int, columns: int) -> np.ndarray:
-    """Return the order in which a latent's rows of patches come in its tokens."""
+    """Return the order in which the lines of a frame's patches come in its tokens."""
     stored = np.arange(channels * rows * patch * columns).reshape(channels, rows, patch, columns)
     return stored.transpose(1, 3, 0, 2).ravel()
 

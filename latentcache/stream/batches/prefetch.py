@@ -24,6 +24,8 @@ from latentcache.stream.order.schedule import Position, Schedule, Step
 _REMOTE_THREADS = 16
 _REMOTE_LOADS_AHEAD = 2
 _DISK_LOADS_AHEAD = 3  # requests are cheap there, and smaller loads leave less to wait for as an epoch begins
+_LOADS_IN_EPOCH = 4  # at least, on a disk, so that even a short epoch is read while its batches are made
+_LEAST_LOAD_BYTES = 8 << 20  # for which a load's fixed costs are worth paying
 _BATCHES_AHEAD = 2
 _GROWTH = 8  # loads start at one step and grow by this factor, so that the first batch comes at once
 
@@ -54,7 +56,11 @@ def prefetch(
     remote = any(cache.storage.remote for cache in schedule.mix.caches)
     loading_threads = _REMOTE_LOADS_AHEAD if remote else options.threads or 1
     loads_ahead = loading_threads if remote else max(loading_threads, _DISK_LOADS_AHEAD)
+    sample_bytes = schedule.mix.sample_bytes + schema.column_bytes  # for each bucket
     load_bytes = (options.read_ahead_mb << 20) // (loads_ahead + 1)  # one more is being used
+    if not remote:
+        epoch_bytes = int(schedule.mix.totals @ sample_bytes) // schedule.world_size
+        load_bytes = min(load_bytes, max(epoch_bytes // _LOADS_IN_EPOCH, _LEAST_LOAD_BYTES))
     stop = threading.Event()
     with ExitStack() as stack:
 
@@ -69,8 +75,7 @@ def prefetch(
         def load(steps: list[Step]) -> tuple[list[Step], Load]:
             return steps, loader.load(schedule.samples(steps))
 
-        sample_bytes = (schedule.mix.sample_bytes + schema.column_bytes).tolist()
-        groups = _groups(schedule, schedule.steps(position, rank), load_bytes, sample_bytes)
+        groups = _groups(schedule, schedule.steps(position, rank), load_bytes, sample_bytes.tolist())
         loads = _ahead(threads(loading_threads), load, groups, loads_ahead)
         ready = _batches(loads, schedule, loader, schema, batch_options)
         # Any other device is left to the loop's own thread: on Apple's GPU a second one can kill the process.
@@ -102,7 +107,7 @@ def _groups(
         next_bytes = schedule.upcoming_blocks(step.after) * sample_bytes[0]
         if group_bytes + next_bytes >= load_bytes or len(group) == most_steps or step.last:
             yield group
-            most_steps = len(group) * _GROWTH
+            most_steps = max(most_steps, len(group) * _GROWTH)
             group, group_bytes = [], 0.0
 
 
@@ -116,13 +121,19 @@ def _batches(
     collator = Collator(schema, options)  # here, so that its constants belong to the CUDA stream that reads them
     for steps, load in loads:
         for step, (samples, batch) in zip(steps, collator.collate(load, steps), strict=True):
-            missing = [position for position in load.missing if samples.start <= position < samples.stop]
-            if missing:
-                raise load.missing[min(missing)]
+            damaged = _damaged_in(load, samples) if load.damaged or load.missing else []
             batch["loss_divisor"] = max(step.real, 1) / schedule.world_size
-            damaged = [sample for position, sample in load.damaged.items() if samples.start <= position < samples.stop]
             yield Ready(step, options.transform(batch) if options.transform else batch, damaged, load.columns)
         loader.release(load)
+
+
+def _damaged_in(load: Load, samples: slice) -> list[DamagedSample]:
+    """Return a batch's damaged samples. Raise if one of its samples has no value in a column."""
+    positions = range(samples.start, samples.stop)
+    for position in positions:
+        if position in load.missing:
+            raise load.missing[position]
+    return [load.damaged[position] for position in positions if position in load.damaged]
 
 
 def _ahead(pool: ThreadPoolExecutor, function: Callable[[T], R], items: Iterator[T], depth: int) -> Iterator[R]:

@@ -99,3 +99,13 @@ def test_a_saved_state_resumes_bit_for_bit_and_on_other_ranks(tmp_path, options)
 def test_a_wrong_call_says_what_to_do(plain, call, message):
     with pytest.raises(lc.LatentCacheError, match=message):
         call(plain)
+
+
+def test_packs_that_are_shuffled_many_at_a_time_come_as_they_would_singly(tmp_path, monkeypatch):
+    cache = write_cache(tmp_path, STILLS)
+
+    def order(at_once):
+        monkeypatch.setattr("latentcache.stream.order.packs._SHUFFLED_AT_ONCE", at_once)
+        return [real(lc.LatentStream(cache, token_budget=8, pack=True, rank=rank, world_size=2)) for rank in (0, 1)]
+
+    assert order(1) == order(3) == order(1024)

@@ -1,4 +1,4 @@
-"""Reading a sample in pieces gives what reading it whole does, from fewer bytes."""
+"""Reading a sample in parts gives what reading it whole does, from fewer bytes."""
 
 import random
 
@@ -13,7 +13,7 @@ from latentcache.cache.reader import read_rows
 from latentcache.errors import DamageError
 from tests.caches import flip_bit
 from tests.minio import minio  # noqa: F401
-from tests.stream.batches.handmade import CountingStorage, add_feature, add_text, with_old_indexes
+from tests.stream.batches.handmade import CountingStorage, add_feature, add_text, embed, with_old_indexes
 from tests.synthetic import Part, assert_same, real, write_cache
 
 KINDS = ("latent", "logvar", "mask", "pair", "pair_logvar")
@@ -55,16 +55,16 @@ def test_only_the_shown_variants_feature_and_entrys_embedding_are_read(tmp_path)
     assert 1 < storage.received / used < 1.15  # with the empty caption's
 
 
-@pytest.mark.parametrize("piece", [PATH, CAPTION, JSON, "shown", "hidden"])
-def test_every_piece_that_is_used_is_checked(tmp_path, piece):
+@pytest.mark.parametrize("part", [PATH, CAPTION, JSON, "shown", "hidden"])
+def test_every_part_that_is_used_is_checked(tmp_path, part):
     cache = write_cache(tmp_path, [Part(1, LARGE)], variants=2)
-    options = {"metadata": "score" if piece == JSON else ()}
+    options = {"metadata": "score" if part == JSON else ()}
     expected = list(LatentStream(cache, **options))
     shown = int(expected[0]["crop_top_left"][0, 0])
-    number = {"shown": FIRST_SLOT + shown, "hidden": FIRST_SLOT + 1 - shown}.get(piece, piece)
+    number = {"shown": FIRST_SLOT + shown, "hidden": FIRST_SLOT + 1 - shown}.get(part, part)
     offset, length, _ = read_rows(cache.storage, cache.shard(0))["parts"][0, number].tolist()
     flip_bit(tmp_path / cache.shard(0).tar, offset + length - 2)
-    if piece == "hidden":
+    if part == "hidden":
         assert_same(LatentStream(cache, **options), expected)
     else:
         with pytest.raises(DamageError, match="has the wrong checksum"):
@@ -104,3 +104,23 @@ def test_an_object_store_gives_the_batches_of_the_disk(tmp_path, minio):  # noqa
     caches = [write_cache(root, [Part(7, LARGE), Part(3)], **options) for root in (tmp_path, f"{minio.bucket()}/c")]
     for options in ({}, {"posterior": "sample", "metadata": "score"}):
         assert_same(*(LatentStream(cache, 2, **options) for cache in caches))
+
+
+@pytest.mark.parametrize("width", [6, 3000, 30_000], ids=["one gather", "several", "a copy for each sample"])
+def test_embeddings_of_any_size_are_padded_with_zeros(tmp_path, width):
+    cache = add_text(write_cache(tmp_path, [Part(24)]), "text", "caption", "caption {}".format, width=width)
+    (batch,) = LatentStream(cache, 24, caption_dropout=0.2, dtype=torch.float64)
+    assert "" in batch["captions"]
+    for caption, embeds in zip(batch["captions"], batch["prompt_embeds"], strict=True):
+        expected = embed(caption, width=width)["prompt_embeds"]
+        assert np.array_equal(embeds[: len(expected)], expected) and not embeds[len(expected) :].any()
+
+
+def test_loads_end_where_blocks_do(tmp_path, monkeypatch):
+    write_cache(tmp_path, [Part(2048)], shard_samples=2048)  # 256 blocks of 8, in 64 strips that each wrap around once
+    storage, requests = CountingStorage(str(tmp_path)), []
+    cache, read = Cache(storage), storage.read
+    monkeypatch.setattr(storage, "remote", True)
+    monkeypatch.setattr(storage, "read", lambda name, *ends: (requests.append(name), read(name, *ends))[1])
+    assert len(real(LatentStream(cache, 64, read_ahead_mb=6))) == 2048
+    assert requests.count(cache.shard(0).tar) <= 256 + 64 + 64  # the first load is a single step
