@@ -269,6 +269,9 @@ class Following:
         old_versions = old_ids * len(self._both) + of_near(self._old_version)
         versions = ids * len(self._both) + self._new_version[samples]
         is_settled = of_near(self._is_present, False)[own]
+        # A copy that lacked this resolution or clip cannot agree on its value.
+        gone_ids = old_ids[is_gone][np.unique(old_pictures[is_gone], return_index=True)[1]]
+        all_had_version = _counts(versions, old_versions[is_gone]) == _counts(ids, gone_ids)
         found, has_lost = {}, np.zeros(len(samples), bool)
         for name, (values, joins) in self._stored.take(of_near(self._rows)).items():
             has_value = values.is_valid().to_numpy() & (joins != FROM_SOURCE)
@@ -276,9 +279,10 @@ class Following:
             of_picture = _agreed(values, old_pictures, has_value & (joins != BY_KEY), np.where(keeps_own, NO_ROW, was))
             chosen = np.where(keeps_own, own, of_picture)
             if is_doubtful.any():
-                in_version = _agreed(values, old_versions, is_gone, versions) != NO_ROW
+                in_version = all_had_version & (_agreed(values, old_versions, is_gone, versions) != NO_ROW)
                 in_all = _agreed(values, old_ids, is_gone, ids) != NO_ROW
-                chosen[is_doubtful & ~np.where(keeps_own, in_version, in_all)] = NO_ROW
+                in_all &= ~_among(ids, old_ids[is_gone & (joins == BY_KEY)])
+                chosen[is_doubtful & ~(in_all | keeps_own & in_version)] = NO_ROW
             of_id = _agreed(values, old_ids, has_value & (joins == BY_ID), np.where(chosen == NO_ROW, ids, NO_ROW))
             chosen = np.where(chosen == NO_ROW, of_id, chosen)
             found[name] = AddedValues(values.take(chosen % len(near)), joins[chosen])
@@ -359,8 +363,8 @@ class Following:
         unchanged = new[(was[new] == NO_ROW) & _among(new, old) & ~_among(new, was)]
         was[unchanged] = unchanged
         self._match_single(*self._numbered("path", "id"))
+        self._match_same_pixels()  # before renames, or a copy with the file's old bytes would pass for it
         gone, arrived, first_gone = self._match_single(self._old_id, self._new_id)
-        self._match_same_pixels()
 
         # Of several copies, nothing says which became which. Their values follow where they are all the same.
         self._is_gone = ~_among(old, was)
@@ -392,6 +396,7 @@ class Following:
         samples = np.flatnonzero((was[new] == NO_ROW) & (self._same_key[: self._count] != NO_ROW))
         rows = self._same_key[samples]
         is_candidate = ~_among(old[rows], was) & (self._old_version[rows] == self._new_version[samples])
+        is_candidate &= ~_among(self._new_id[samples], self._old_id[~_among(old, was)])  # those are renames
         samples, rows = samples[is_candidate], rows[is_candidate]
 
         def is_same(pair: tuple[int, int]) -> bool:
@@ -483,6 +488,12 @@ def _positions(sought: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Return where each number first occurs, or `NO_ROW`, which itself is never found."""
     found = pc.index_in(pa.array(sought, pa.int64()), pa.array(among, pa.int64())).fill_null(NO_ROW).to_numpy()
     return np.where(sought == NO_ROW, NO_ROW, found).astype(np.int64)
+
+
+def _counts(sought: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Return how often each number occurs."""
+    ordered = np.sort(among)
+    return np.searchsorted(ordered, sought, "right") - np.searchsorted(ordered, sought, "left")
 
 
 def _among(numbers: np.ndarray, others: np.ndarray) -> np.ndarray:
