@@ -8,6 +8,7 @@ import json
 import math
 import os
 import random
+import shutil
 import tarfile
 from dataclasses import replace
 from functools import lru_cache
@@ -187,7 +188,7 @@ class World:
             self.caches[name] = Expected()
             self.check(self.encode(name))
 
-    def encode(self, name, add_feature=False):
+    def encode(self, name, add_feature=False, went_back=False):
         expected, sources = self.caches[name], [self.sources[each] for each in ("ab" if name == "merged" else name)]
         if name not in self.options or self.random.random() < 0.3:
             resolution = self.random.choice([[32], [64], [32, 64], [32, 64]])
@@ -210,7 +211,8 @@ class World:
             self.check_sample(expected, sample, row)
         lost = sum(bool(having.get(sample, set()) - names) for sample, names in expected.shown().items())
         assert summary.fields_dropped >= lost
-        assert not summary.fields_dropped or not {(name, file.content) for name, file in files.items()} <= known
+        if not went_back and {(path, file.content) for path, file in files.items()} <= known:
+            assert summary.fields_dropped == 0
         return name
 
     # Each of the following steps changes the model and the real cache alike, and gives the name of the cache.
@@ -254,6 +256,9 @@ class World:
         inputs = [self.caches[name] for name in names]
         where = self.any_filter(*inputs)
         print(f"  {names} where {where}")
+        if self.options.pop("merged", None):  # since `unmerge` it is an ordinary cache, which no merge overwrites
+            shutil.rmtree(self.folder / "merged")
+            self.ever["merged"].clear()
         caches = [self.folder / name for name in names]
         lc.merge(caches, self.folder / "merged", where=where, allow="replace,changes", progress=False)
         self.caches["merged"] = Expected.merged(inputs, FILTERS[where])
@@ -305,8 +310,7 @@ class World:
         """The list of shards is damaged, and the files of the added values are whole."""
         name = self.random.choice("ab")
         flip_bit(self.folder / name / lc.open(self.folder / name).snapshot.shards.name, 0)
-        mend(self.folder / name)
-        return self.encode(name)
+        return self.encode(name, went_back=mend(self.folder / name).fell_back)
 
     def any_cache(self):
         return self.random.choice(sorted(self.caches.items()))
@@ -393,21 +397,17 @@ def encoder(tmp_path_factory):
     return Encoder(tmp_path_factory.mktemp("t5"))
 
 
-UNMET = pytest.mark.xfail(reason="added values do not yet follow the model's rule")
-
-
 def seeds(usual):
     """LIVES=200 makes a long search of it."""
     return range(int(os.environ.get("LIVES", usual)))
 
 
-@pytest.mark.parametrize("seed", [0, 2, 3, pytest.param(1, marks=UNMET)])
+@pytest.mark.parametrize("seed", seeds(4))
 def test_any_sequence_of_steps_leaves_what_a_dictionary_says(tmp_path, encoder, seed):
     steps = {"update": 4, "add_table": 4, "add_text": 2, "merge": 4, "drop": 1, "gc": 2, "move": 1, "repair_index": 1}
     World(tmp_path, seed, encoder).live(steps, 30)
 
 
-@UNMET
 @pytest.mark.parametrize("seed", seeds(6))
 def test_a_value_stays_with_what_it_was_joined_on(tmp_path, seed):
     steps = {"update": 12, "add_table": 8, "merge": 2, "unmerge": 2, "drop": 1, "gc": 2, "move": 1}
