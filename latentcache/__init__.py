@@ -17,9 +17,9 @@ _HOMES = {
     "PublishSummary": "ops.publish",
     "Source": "sources",
     "Summary": "pipeline",
-    "TableSummary": "ops.table.adding",
+    "TableSummary": "ops.table.add_table",
     "Unit": "sources",
-    "add_table": "ops.table.adding",
+    "add_table": "ops.table.add_table",
     "add_text": "ops.add_text",
     "decode": "api",
     "denoiser_inputs": "models.denoisers",
@@ -69,7 +69,7 @@ if TYPE_CHECKING:
     from latentcache.ops.drop import drop
     from latentcache.ops.merge import MergeSummary, merge
     from latentcache.ops.publish import PublishSummary, publish
-    from latentcache.ops.table.adding import TableSummary, add_table
+    from latentcache.ops.table.add_table import TableSummary, add_table
     from latentcache.pipeline import Summary
     from latentcache.pipeline.encode import encode
     from latentcache.sources import Item, Source, Unit

@@ -194,6 +194,7 @@ def _say_columns(summary: "Summary") -> None:
         truncated = "" if summary.dry_run else f", {summary.captions_truncated:,} of them truncated"
         say(f"Text embeddings: {counted(summary.captions_encoded, 'new caption')}{truncated}.")
     if summary.fields_dropped:
-        say(f"Dropped the added fields of {counted(summary.fields_dropped, 'sample')} whose image has changed.")
+        lost = counted(summary.fields_dropped, "sample")
+        say(f"Dropped the added fields of {lost} whose image has changed, or is one of several renamed copies.")
     for gap in summary.gaps:
         say(str(gap))

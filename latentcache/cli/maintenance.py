@@ -110,7 +110,7 @@ def _say_repair(repaired: "Repair") -> None:
         say("No valid snapshot is left, but the shards are. Encode again with the first run's options.")
     elif repaired.fell_back:
         say(f"Readers now get snapshot {repaired.snapshot}, which is out of date. Encode again to catch up.")
-        say("Repeat any add-table, add-text or drop since. Until gc, fields/added has the added values.")
+        say("Repeat any add-text or drop since, and any add-table whose values `latentcache info` no longer shows.")
     elif repaired.lost:
         say(
             f"Snapshot {repaired.snapshot} lacks {counted(repaired.lost, 'damaged sample')}. Encode again to redo them."

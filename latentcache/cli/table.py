@@ -36,7 +36,7 @@ def add_table(
     as_json: Json = False,
 ) -> None:
     """Add scores, labels or captions as fields. No latent is rewritten."""
-    from latentcache.ops.table.adding import join_table
+    from latentcache.ops.table.add_table import join_table
     from latentcache.sources.options import SourceOptions
 
     options = SourceOptions(text_encoding=text_encoding, decimal_mark=decimal_mark)
@@ -66,7 +66,7 @@ def query(
     """Ask about a cache's samples in SQL. No latent is read."""
     from latentcache.cache import Cache
     from latentcache.cache.fields import sql
-    from latentcache.ops.table.answers import as_text, plain_rows, saver
+    from latentcache.ops.table.query import as_text, plain_rows, saver
 
     save = saver(out) if out is not None else None
     answer = sql.query(Cache(cache, snapshot).fields, statement)

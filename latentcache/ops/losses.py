@@ -17,7 +17,7 @@ class Loss:
 
 
 def column_losses(before: Cache, after: Cache, damaged: Container[str]) -> Iterator[Loss]:
-    """What `after` lacks of the columns that had a damaged file in `before`. One that was dropped since is no loss."""
+    """Yield what `after` lacks of the columns that had a damaged file in `before`, unless they were dropped since."""
     for old in before.column_tables:
         new = after.snapshot.column(old.name, old.of or CAPTION)
         if new is None or new.recipe != old.recipe or not any(each.tar in damaged for each in before.shards_of(old)):
@@ -29,7 +29,7 @@ def column_losses(before: Cache, after: Cache, damaged: Container[str]) -> Itera
 
 
 def field_losses(before: Cache, after: Cache, damaged: Container[str]) -> Iterator[Loss]:
-    """Likewise for added fields, which no source can restore."""
+    """Do the same for added fields, which no source can restore."""
     record, remedy = before.snapshot.fields, "Run `latentcache add-table` again"
     if record is None:
         return
@@ -43,10 +43,18 @@ def field_losses(before: Cache, after: Cache, damaged: Container[str]) -> Iterat
                 more = now[name].lacking - old.lacking - max(0, len(after) - len(before)) if name in now else 0
                 if more > 0:
                     yield Loss(f"{counted(more, 'value')} of the field {name}", remedy)
+            is_hit = any(file.name in damaged for page in before.fields.manifest.absent for file in page.files)
+            if is_hit and (fewer := _absent_values(before) - _absent_values(after)) > 0:
+                yield Loss(f"{counted(fewer, 'added value')} of absent samples", f"{remedy} when they are back")
+
+
+def _absent_values(cache: Cache) -> int:
+    pages = cache.fields.manifest.absent
+    return sum(page.rows - facts.lacking for page in pages for part in page.added for facts in part.fields.values())
 
 
 def _holders_of_fields(cache: Cache) -> list[str]:
-    """A sample that is taken out takes its fields with it."""
+    """List the files whose damage may have cost added values. A repair by 0.1 took a lost sample's values with it."""
     return [*(file.name for file in cache.files()), *(shard.tar for shard in cache.shards_of())]
 
 

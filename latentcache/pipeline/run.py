@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,19 +14,18 @@ from latentcache.cache.cache import superseded_bytes
 from latentcache.cache.snapshot import KINDS
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.tables import count_by_bucket
-from latentcache.cache.writing import Change, Commit, claim
+from latentcache.cache.writing import Change, Commit, FieldSources, claim
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.tasks import Job
 from latentcache.phrases import counted
 from latentcache.pipeline import guards, whole_dataset
-from latentcache.pipeline.catalogue import Catalogue
+from latentcache.pipeline.catalogue import Catalogue, ItemText
 from latentcache.pipeline.column_writer import ColumnUpdate, ColumnWriter, field_gaps
 from latentcache.pipeline.guards import SourceList
 from latentcache.pipeline.image_pass import IMAGE_PASS
 from latentcache.pipeline.latents import LatentColumn
 from latentcache.pipeline.loop import Build
-from latentcache.pipeline.next_fields import field_sources
 from latentcache.pipeline.plan import Kept, Plan
 from latentcache.pipeline.samples import SampleTable
 from latentcache.pipeline.scan import scan
@@ -34,6 +34,9 @@ from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_encoders import TextColumns
 from latentcache.signals import stop_on_signals
 from latentcache.storage import Storage
+
+if TYPE_CHECKING:
+    from latentcache.cache.fields.writing import ShardRows
 
 log = logging.getLogger(__name__)
 
@@ -170,7 +173,8 @@ class Driver:
             encoded_with = summary.encoder or (previous.snapshot.encoded_with if previous else {})
             sources = [naming.labels[0] or naming.name for naming in self._sources.namings]
             header, rows = _with_shards(replace(snapshot, encoded_with=encoded_with), table, kept, sources)
-            change = Change(header, rows, _in_order(table.skips), {}, field_sources(table, shards))
+            carry = FieldSources(lambda position: _shard_rows(table, shards[position]), renew=True)
+            change = Change(header, rows, _in_order(table.skips), {}, carry)
             fields, summary.fields_dropped = commit.fields_of(change)
             change = replace(change, column_tables=columns.write(latents, shards, fields))
             if previous and fields is not previous.fields:
@@ -222,3 +226,13 @@ def _with_shards(
 
 def _in_order(skips: list[Skip]) -> list[Skip]:
     return sorted(skips, key=lambda skip: (skip.path, skip.reason))
+
+
+def _shard_rows(table: SampleTable, samples: np.ndarray) -> "ShardRows":
+    """Describe a shard's samples from the scan, so that no tar is read back for their fields."""
+    from latentcache.cache.fields.writing import ShardRows  # it imports pyarrow
+
+    items = table.samples["item"][samples]
+    paths, captions, metadata, _ = zip(*map(ItemText.parse, table.catalogue.records(items)), strict=True)
+    keys, ids = table.samples["key"][samples], table.catalogue.rows["content"][items]
+    return ShardRows(keys, ids, list(paths), list(captions), list(metadata))

@@ -55,7 +55,7 @@ class Summary:
     races: dict[str, dict[str, Any]] = field(default_factory=dict)  # on a GPU: each kind of layer's winning kernel
     vanished_sources: list[str] = field(default_factory=list)  # of the previous snapshot, and not given this time
     features_encoded: dict[str, int] = field(default_factory=dict)  # samples that went through each feature's model
-    fields_dropped: int = 0  # samples that lost their added fields, because their bytes changed
+    fields_dropped: int = 0  # samples that lost added values, because their pixels changed or a rename was ambiguous
     gaps: list[Gap] = field(default_factory=list)
     left_out: int = 0  # inputs that --where left out, which are not among the skipped
     changed: int = 0  # samples that kept their latents and have another caption or other metadata

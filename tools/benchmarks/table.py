@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 from latentcache.cache import Cache, Sample, Shard, ShardWriter, Snapshot, Subset, layout, tables, writing
 from latentcache.cache.fields.writing import ShardRows, carry_fields
 from latentcache.normalisation import Normalisation
-from latentcache.ops.table.adding import add_table
+from latentcache.ops.table.add_table import add_table
 from latentcache.phrases import byte_size, table
 from latentcache.storage import open_storage
 

@@ -184,7 +184,7 @@ class StoredValues:
     @cached_property
     def _guessed_joins(self) -> dict[tuple[int, str], np.ndarray]:
         """Return the joins of the values in old pages, by page and field."""
-        guessed = {}
+        guessed: dict[tuple[int, str], np.ndarray] = {}
         for fields in self.caches:
             old = {number: page for number, (owner, page) in enumerate(self.pages) if owner is fields and page.is_old}
             names = [name for name in fields.added if name in self.schema.names]

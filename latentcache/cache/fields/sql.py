@@ -78,7 +78,7 @@ class Condition:
         return name.lower() in self._words
 
     def columns(self, names: Sequence[str]) -> list[str]:
-        """Those of these fields that it uses. Raises `UsageError` if it uses another."""
+        """Return those of these fields that it uses. Raise `UsageError` if it uses another."""
         self._known = list(names)
         used = [name for name in names if self.uses(name)]
         try:
@@ -90,7 +90,7 @@ class Condition:
         return used
 
     def mask(self, table: pa.Table) -> np.ndarray:
-        """NULL counts as false."""
+        """Tell for each row whether it meets the condition. NULL counts as false."""
         with _explained(self._what, self._known or table.column_names, self._text):
             rows = self._connection.from_arrow(table if table.num_columns else pa.table({"_": pa.nulls(len(table))}))
             rows.filter(self._expression)  # which refuses an aggregate
@@ -102,7 +102,7 @@ class Condition:
 
 
 def select(fields: Fields, expression: str, beside: Sequence[Fields] = ()) -> np.ndarray:
-    """A bit for each sample in stored order, the lowest first. A field that only `beside` has is NULL."""
+    """Return a bit for each sample in stored order, the lowest first. A field that only `beside` has is NULL."""
     condition, owners = Condition(expression), dict[str, Fields]()
     for each in (fields, *beside):
         spelled = {name.lower() for name in owners}
@@ -201,7 +201,7 @@ def _with_distinct_names(schema: pa.Schema) -> pa.Schema:
 
 
 def _parse(connection: duckdb.DuckDBPyConnection, statement: str, what: str, wanted: str) -> list[dict[str, Any]]:
-    """Every node of the syntax tree of one SELECT."""
+    """Return every node of the syntax tree of one SELECT."""
     if len(statement) > MAX_LENGTH or "\0" in statement or statement.encode(errors="replace").decode() != statement:
         raise UsageError(f"{what} is not text, or is longer than 1 MiB. Add a long list as a field, with add-table.")
     answer = connection.execute("SELECT json_serialize_sql(?::VARCHAR, skip_empty := true)", [statement]).fetchall()
@@ -220,7 +220,7 @@ def _parse(connection: duckdb.DuckDBPyConnection, statement: str, what: str, wan
 
 
 def _words(nodes: list[dict[str, Any]]) -> set[str]:
-    """All that may be a field's name."""
+    """Return all that may be a field's name."""
     lists = (node.get(entry, ()) for node in nodes for entry in ("column_names", "using_columns"))
     return {name.lower() for names in lists for name in names}
 

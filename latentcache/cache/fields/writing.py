@@ -218,10 +218,14 @@ def _edit(
             page = _with_base_copied(fields, generation, page)
         return replace(page, added=tuple(added))
 
-    count = len(manifest.all_pages if groups + new_groups else manifest.pages)
-    pages = list(in_threads(edited, range(count)))
-    edited_manifest = Manifest(pages[: len(manifest.pages)], pages[len(manifest.pages) :])
+    pages = list(in_threads(edited, range(len(manifest.all_pages))))
+    absent = [page for page in pages[len(manifest.pages) :] if _has_values(page)]
+    edited_manifest = Manifest(pages[: len(manifest.pages)], absent)
     return write_manifest(storage, generation, edited_manifest, fields.shards)
+
+
+def _has_values(page: Page) -> bool:
+    return any(facts.lacking < page.rows for part in page.added for facts in part.fields.values())
 
 
 def _with_base_copied(fields: Fields, generation: int, page: Page) -> Page:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from latentcache.cache.fields.sql import Answer
 from latentcache.errors import UsageError, cause_of
 from latentcache.limits import MIB
-from latentcache.ops.table.reading import FORMULA
+from latentcache.ops.table.user_table import FORMULA
 from latentcache.sources.names import split_extension
 from latentcache.sources.tables.columns import plain
 from latentcache.storage import open_storage, split_location

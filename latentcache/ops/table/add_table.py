@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,19 +12,31 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from latentcache.cache import Cache
-from latentcache.cache.column import CAPTION
+from latentcache.cache.column import ALTERNATIVES, CAPTION, check_name
 from latentcache.cache.fields.following import PICTURE, StoredValues, identities
-from latentcache.cache.fields.manifest import BY_ID, BY_KEY, BY_PATH
+from latentcache.cache.fields.manifest import BASE_COLUMNS, BY_ID, BY_KEY, BY_PATH
 from latentcache.cache.fields.metadata import text_warning
 from latentcache.cache.fields.parquet import AddedValues, type_name
 from latentcache.cache.fields.store import Fields
-from latentcache.cache.fields.writing import with_fields
+from latentcache.cache.fields.writing import require_room, with_fields
 from latentcache.cache.writing import Commit
 from latentcache.errors import UsageError
-from latentcache.ops.table import choice
-from latentcache.ops.table.matching import NO_ROW, JoinedRows, match, require_agreement, require_same_images
-from latentcache.ops.table.reading import UserTable, as_field, in_one_type
-from latentcache.ops.table.spellings import Texts, below_root, foreign_folder, spellings
+from latentcache.ops.table.matching import (
+    IDENTIFIERS,
+    NO_ROW,
+    Join,
+    JoinedRows,
+    Texts,
+    below_root,
+    choose_join,
+    foreign_folder,
+    identifier_pairs,
+    match_rows,
+    naming_columns,
+    require_agreement,
+    require_same_images,
+)
+from latentcache.ops.table.user_table import UserTable, as_field, in_one_type
 from latentcache.phrases import counted, shell_words
 from latentcache.pipeline.column_writer import without_stale_embeddings
 from latentcache.sources.options import SourceOptions
@@ -35,6 +47,9 @@ log = logging.getLogger(__name__)
 
 _EXAMPLES = 3
 _OF_ONE_SAMPLE = ("subset", "width", "height", "frames")  # these differ among a picture's resolutions and clips
+_PANDAS_INDEX = ("__index_level_0__", "Unnamed: 0")
+
+Columns = str | Sequence[str] | Mapping[str, str] | None
 
 
 @dataclass
@@ -74,7 +89,7 @@ def add_table(
     table: Any,
     *,
     on: str | None = None,
-    columns: choice.Columns = None,
+    columns: Columns = None,
     replace: bool = False,
     root: str | os.PathLike[str] | None = None,
     text_encoding: str | None = None,
@@ -99,15 +114,15 @@ def join_table(
     options: SourceOptions,
     *,
     on: str | None,
-    columns: choice.Columns,
+    columns: Columns,
     replace: bool,
     root: str | os.PathLike[str] | None,
 ) -> TableSummary:
     """Do what `add_table` does, without logging."""
     commit = Commit.open_existing(location)
-    fields, given = commit.cache.fields, UserTable(table, choice.naming_columns(on), options)
+    fields, given = commit.cache.fields, UserTable(table, naming_columns(on), options)
     with commit:
-        joined = _JoinedTable(fields, given, choice.choose_join(fields, given, on), columns, root)
+        joined = _JoinedTable(fields, given, choose_join(fields, given, on), columns, root)
         return _store(commit, joined, {name: joined.new_field(name, replace) for name in joined.chosen})
 
 
@@ -117,7 +132,7 @@ def _store(commit: Commit, joined: "_JoinedTable", new: dict[str, "_NewField"]) 
     fields, summary = cache.fields, joined.summary(new)
 
     if changed := [name for name in new if not new[name].is_stored()]:
-        summary.replaced = [name for name in changed if _namesake(fields, name)]
+        summary.replaced = [name for name in changed if _existing_name(fields, name)]
         schema = pa.schema([(name, new[name].type) for name in changed])
         file = with_fields(fields, generation, schema, lambda page: {name: new[name].on(page) for name in changed})
         added = Fields(cache.storage, dataclasses.replace(cache.snapshot, fields=file), cache.shards)
@@ -177,15 +192,13 @@ class _NewField:
 class _JoinedTable:
     """A table whose rows have found their samples. One that describes other images is refused."""
 
-    def __init__(
-        self, fields: Fields, table: UserTable, join: choice.Join, columns: choice.Columns, root: Location | None
-    ) -> None:
+    def __init__(self, fields: Fields, table: UserTable, join: Join, columns: Columns, root: Location | None) -> None:
         self._fields, self._table, self._join, self._notes = fields, table, join, list(table.notes)
-        self.chosen = choice.choose_fields(fields, table, join, columns)
+        self.chosen = _choose_fields(fields, table, join, columns)
         caption = next((name for name in table.names if name.lower() == CAPTION and columns is None), None)
-        source, witnesses = find_column(table.names, "source"), self._witnesses()
+        source, identifiers = find_column(table.names, "source"), self._identifiers()
         used = [join.column, join.stills, source, caption]
-        wanted = [*used, *(pair.column for pair in witnesses), *self.chosen.values()]
+        wanted = [*used, *(pair.column for pair in identifiers), *self.chosen.values()]
         self._pieces = table.read(list(dict.fromkeys(filter(None, wanted))))
 
         self._rows: np.ndarray | None = None  # where a row lists several files, the row of each name
@@ -197,22 +210,22 @@ class _JoinedTable:
         if not any(matches.used.any() for matches in self._matches.values()):
             raise self._nothing_matched()
         for matches in self._matches.values():
-            # The cache's own keys and ids are hashes, and need no witness.
-            for pair in () if join.on in ("key", "id") and not matches.guess else witnesses:
+            # The cache's own keys and ids are hashes, and need no check.
+            for pair in () if join.on in ("key", "id") and not matches.guess else identifiers:
                 if (values := self._text(pair.column)) is not None:
                     require_same_images(fields, matches, join, pair, values, table.label)
         if caption and not self._has_same_captions(caption):
-            raise choice.reserved(CAPTION, caption)
+            raise _reserved(CAPTION, caption)
         if not self.chosen:
             raise UsageError(f"{table.label} has no column to add: only {list_columns(table.names)}. Add one to it.")
-        if columns is None and (left := [name for name in choice.own_columns(fields, table.names) if name not in used]):
+        if columns is None and (left := [name for name in _own_columns(fields, table.names) if name not in used]):
             self._notes.append(
                 f"Left out, as the cache has its own: {list_columns(left)}. --columns NEW=OLD renames one."
             )
 
     def new_field(self, name: str, replace: bool) -> _NewField:
         column, fields = self.chosen[name], self._fields
-        matches, old_name, kept = self._match(column), _namesake(fields, name), None
+        matches, old_name, kept = self._match(column), _existing_name(fields, name), None
         join, has_row = self._join_of(matches), matches.row_of_sample >= 0
         if old_name and not replace and (fields.manifest.absent or not has_row.all()):
             kept = _kept_values(fields, old_name, has_row, join)
@@ -223,7 +236,7 @@ class _JoinedTable:
             values, old = in_one_type(name, {f"in {self._table.label}": values, "in the cache": old}, remedy)
             kept = kept._replace(values=old)
         array, kind = as_field(values, column)
-        require_agreement(matches.twins, self._names, name, array, self._table.label)
+        require_agreement(matches.duplicates, self._names, name, array, self._table.label)
         if warning := text_warning(name, pa.chunked_array([array])):
             self._notes.append(warning)
         if list(self.chosen.values()).count(column) == 1:
@@ -261,12 +274,12 @@ class _JoinedTable:
         is_by_key = on in fields.added and any((each.joins == BY_KEY).any() for each in _stored_values(fields, on))
         return BY_KEY if is_by_key or on in _OF_ONE_SAMPLE else BY_PATH
 
-    def _witnesses(self) -> list[choice.Join]:
+    def _identifiers(self) -> list[Join]:
         """Return the columns that can show a row to be of another image."""
-        if simplified(self._join.on) in choice.IDENTIFIERS:
+        if simplified(self._join.on) in IDENTIFIERS:
             return []
-        pairs = choice.identifier_pairs(self._fields, self._table.names)
-        return pairs + [choice.Join("id", "id")] * ("id" in self._table.names and self._join.column != "id")
+        pairs = identifier_pairs(self._fields, self._table.names)
+        return pairs + [Join("id", "id")] * ("id" in self._table.names and self._join.column != "id")
 
     def _read_names(self, root: Location | None) -> Texts:
         join = self._join
@@ -296,8 +309,7 @@ class _JoinedTable:
             names = self._names
             if not has_it.all():
                 names = pc.if_else(has_it if self._rows is None else has_it[self._rows], names, None)
-            found = spellings(self._fields, self._join.on, names, self._sources)
-            self._matches[files] = match(self._fields, names, found, self._table.label)
+            self._matches[files] = match_rows(self._fields, self._join.on, names, self._sources, self._table.label)
         return self._matches[files]
 
     def _has_same_captions(self, column: str) -> bool:
@@ -324,7 +336,7 @@ class _JoinedTable:
             "key": "Keys differ from cache to cache, so try --on path or id",
             "id": "An id is the XXH3-128 hash of the image's file",
         }.get(on, "They must be equal")
-        if pairs := [pair for pair in self._witnesses() if pair.on != "id"]:
+        if pairs := [pair for pair in self._identifiers() if pair.on != "id"]:
             remedy = f"Try {pairs[0].option}"
         return UsageError(
             f"{self._table.label} matches no sample: its column {column!r} has {_listed(theirs)}, and the cache's "
@@ -332,7 +344,7 @@ class _JoinedTable:
         )
 
 
-def _namesake(fields: Fields, name: str) -> str | None:
+def _existing_name(fields: Fields, name: str) -> str | None:
     """Return the field that one of this name replaces or hides."""
     return next((each for each in (*fields.added, *fields.from_source) if each.lower() == name.lower()), None)
 
@@ -376,3 +388,65 @@ def _as_text(column: pa.ChunkedArray) -> Texts | None:
 
 def _listed(examples: list[Any]) -> str:
     return ", ".join("(empty)" if each is None else f"{each!r:.200}" for each in examples)
+
+
+def _choose_fields(fields: Fields, table: UserTable, join: Join, columns: Columns) -> dict[str, str]:
+    """Return the table's column for each new field. Unless they are named, those that the cache has are left out."""
+    names = dict.fromkeys(table.names)
+    if columns is None:
+        left = {*join[1:], *_PANDAS_INDEX, "", *_own_columns(fields, table.names)}
+        chosen = {name: name for name in names if name not in left}
+    else:
+        chosen = dict(columns) if isinstance(columns, Mapping) else _parse_columns(columns, names)
+    require_room(fields, chosen)
+    for name, column in chosen.items():
+        if column not in names:
+            raise UsageError(f"{table.label} has no column {column!r:.200}. It has {list_columns(names)}.")
+        check_name(name, "field")
+        if name.lower() in BASE_COLUMNS:
+            raise _reserved(name, column)
+    _require_distinct(list(chosen), list(fields.added))
+    return chosen
+
+
+def _own_columns(fields: Fields, names: list[str]) -> list[str]:
+    """Return those that would hide what the cache knows its samples by."""
+    own = {
+        *BASE_COLUMNS,
+        ALTERNATIVES,
+        *(name.lower() for name in fields.from_source if simplified(name) in IDENTIFIERS),
+    }
+    return [name for name in names if name.lower() in own]
+
+
+def _reserved(name: str, column: str) -> UsageError:
+    if name.lower() == CAPTION:
+        return UsageError(
+            "`caption` holds the source's captions, which lie in the shards and stay as they are. Add the new ones "
+            f"under another name, with --columns recaption={column}, and stream them with captions='recaption'."
+        )
+    return UsageError(
+        f"Every cache has a column {name!r}. Give yours another name, as in --columns my_{name}={column}."
+    )
+
+
+def _require_distinct(names: Sequence[str], existing: Sequence[str]) -> None:
+    """SQL ignores case."""
+    seen = {name.lower(): name for name in existing}
+    for name in names:
+        if (other := seen.setdefault(name.lower(), name)) != name:
+            raise UsageError(
+                f"The fields {other!r} and {name!r} differ only in case, which SQL ignores. Rename one, as in "
+                f"--columns NEW={name}."
+            )
+
+
+def _parse_columns(columns: str | Sequence[str], names: Collection[str]) -> dict[str, str]:
+    if isinstance(columns, str):
+        columns = [columns] if columns in names else [each.strip() for each in columns.split(",") if each.strip()]
+    chosen: dict[str, str] = {}
+    for each in map(str, columns):
+        name, column = (each, each) if each in names or "=" not in each else each.split("=", 1)
+        if chosen.setdefault(name, column) != column:
+            raise UsageError(f"--columns gives two columns the name {name!r:.200}. Rename one.")
+    return chosen
