@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from latentcache.cache import Cache
-from latentcache.cache.publishable import revealed
+from latentcache.cache.stand_ins import revealed
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import get_family
 from latentcache.models.vae.decoding import decode_clips, decode_latents

@@ -23,7 +23,7 @@ from train_base import Base
 from train_output import LORA, describe
 
 import latentcache as lc
-from latentcache.cache.publishable import revealed
+from latentcache.cache.stand_ins import revealed
 from latentcache.models import get_family
 
 Batch = dict[str, Any]

@@ -8,7 +8,7 @@ from typing import Any
 
 from latentcache.cache import Cache, Column
 from latentcache.cache.column import CAPTION, MAX_COLUMNS, TEXT, check_name
-from latentcache.cache.publishable import revealed
+from latentcache.cache.stand_ins import revealed
 from latentcache.cache.writing import Commit, same_columns
 from latentcache.declarations import OPTIONS, RunOptions
 from latentcache.errors import LatentCacheError, UsageError

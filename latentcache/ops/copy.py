@@ -10,8 +10,8 @@ from latentcache.cache.fields.manifest import CheckedFile
 from latentcache.cache.history import current_generation, lost_number, read_tag, read_tags, snapshot_numbers, write_tag
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import explaining_removal
-from latentcache.cache.publishable import concealed_files
 from latentcache.cache.snapshot import Snapshot, read_snapshot
+from latentcache.cache.stand_ins import concealed_files
 from latentcache.cache.writing import claim, create_header, refuse_newer_format
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.ops.card import remove_card

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from latentcache.cache import Column, Snapshot, Subset, legacy
 from latentcache.cache.column import CAPTION, TEXT, Likeness
 from latentcache.cache.fields.following import added_schema
-from latentcache.cache.publishable import revealed
 from latentcache.cache.sample import CONDITION, MASK, PAIR
 from latentcache.cache.snapshot import check_columns, regrouped
+from latentcache.cache.stand_ins import revealed
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.options import MODULE

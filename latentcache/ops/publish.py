@@ -12,7 +12,7 @@ from latentcache.cache.column import CAPTION
 from latentcache.cache.fields.manifest import LABELS
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.layout import read_sealed, seal
-from latentcache.cache.publishable import NameShortener, anonymous
+from latentcache.cache.stand_ins import NameShortener, anonymous
 from latentcache.cache.stored_options import PublishRecord, StoredOptions
 from latentcache.cache.writing import Commit
 from latentcache.checks import Consent

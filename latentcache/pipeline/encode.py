@@ -9,7 +9,7 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from latentcache.cache import Cache, Snapshot, layout
-from latentcache.cache.publishable import revealed
+from latentcache.cache.stand_ins import revealed
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.writing import Commit, newest, refuse_newer_format
 from latentcache.declarations import OPTIONS, REMEMBERED, RunOptions

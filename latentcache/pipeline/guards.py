@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from latentcache.cache import Cache, Shard, Skip, Snapshot, legacy
-from latentcache.cache.publishable import is_stand_in
 from latentcache.cache.reader import salvage_rows
 from latentcache.cache.sample import sample_keys
+from latentcache.cache.stand_ins import is_stand_in
 from latentcache.cache.tables import shard_of
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import NO_ID, IdLookup

@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from latentcache.buckets.buckets import available_buckets
-from latentcache.cache.publishable import is_location
+from latentcache.cache.stand_ins import is_location
 from latentcache.cache.stored_options import Origin, StoredOptions
 from latentcache.declarations import REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError

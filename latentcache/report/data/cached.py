@@ -14,9 +14,9 @@ from latentcache import limits
 from latentcache.buckets.geometry import tally_buckets
 from latentcache.buckets.stats import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout
-from latentcache.cache.publishable import is_stand_in, revealed
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.sample import LATENT
+from latentcache.cache.stand_ins import is_stand_in, revealed
 from latentcache.checks import whole_number
 from latentcache.errors import BadInputError, LatentCacheError
 from latentcache.grouping import split_by

@@ -15,7 +15,7 @@ import numpy as np
 
 from latentcache.cache import Cache
 from latentcache.cache.column import ALTERNATIVES, CAPTION, TEXT, source_caption
-from latentcache.cache.publishable import is_stand_in
+from latentcache.cache.stand_ins import is_stand_in
 from latentcache.declarations import parse_files
 from latentcache.errors import LatentCacheError
 from latentcache.models.files import locations_of
