@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from latentcache.arrays import split_by
 from latentcache.buckets.geometry import (
     Pair,
     area,
@@ -16,7 +17,6 @@ from latentcache.buckets.geometry import (
     mismatch,
     tally,
 )
-from latentcache.grouping import split_by
 from latentcache.sizes import Size
 
 _SIMILAR_AREA = 1.2

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.alignment import aligned
+from latentcache.arrays import aligned
 from latentcache.errors import MissingError
 from latentcache.storage import Storage
 

@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from latentcache import limits
+from latentcache.arrays import split_by
 from latentcache.cache.snapshot import regrouped
 from latentcache.errors import LatentCacheError
-from latentcache.grouping import split_by
 from latentcache.hashing import ID, digest, digest_json, digest_rows
 from latentcache.sources import CompletedSource, Unit
 from latentcache.sources.names import NO_FRAMES

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache.arrays import split_by
 from latentcache.cache import Column, Sample, Shard, tables
 from latentcache.executors.tasks import Job
-from latentcache.grouping import split_by
 from latentcache.hashing import NO_ID, digest, digest_rows
 from latentcache.pipeline.plan import Kept, Packing, Target, TensorColumn
 from latentcache.pipeline.stored import Listed, StoredTensors

@@ -17,9 +17,9 @@ from operator import attrgetter
 
 import numpy as np
 
+from latentcache.arrays import run_ends, run_starts
 from latentcache.errors import BadInputError
 from latentcache.executors.tasks import KILLED_WORKER, Job, Task, Worker, pieces
-from latentcache.grouping import run_ends, run_starts
 from latentcache.hashing import NO_ID, first_words
 from latentcache.pipeline.catalogue import Catalogue, ItemText
 from latentcache.pipeline.crop_encoder import CropEncoder, Models

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache.arrays import split_by
 from latentcache.cache.layout import bucket_folder
 from latentcache.executors.tasks import Job
-from latentcache.grouping import split_by
 from latentcache.hashing import digest_json
 from latentcache.pipeline.plan import Kept, Packing, Target, TensorColumn
 from latentcache.pipeline.recipe import with_logvar

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache.arrays import split_by
 from latentcache.cache import Cache, Column, Shard, index, layout
 from latentcache.cache.reader import Members, read_header, read_members, salvage_rows
 from latentcache.cache.shard import Recovered, recover
 from latentcache.errors import DamageError, MissingError
-from latentcache.grouping import split_by
 from latentcache.hashing import ID, NO_ID, IdLookup
 from latentcache.phrases import counted
 from latentcache.storage import Storage

@@ -33,7 +33,7 @@ from torch.utils.data import DataLoader
 from xxhash import xxh3_64_intdigest
 
 import latentcache as lc
-from latentcache.alignment import aligned
+from latentcache.arrays import aligned
 from latentcache.cache.reader import read_rows
 
 CHECKOUT = Path(__file__).resolve().parents[2]

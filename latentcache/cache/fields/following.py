@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from latentcache.arrays import split_by
 from latentcache.cache import legacy, tables
 from latentcache.cache.fields.manifest import BY_ID, BY_KEY, BY_PATH, FROM_SOURCE, Page, Part
 from latentcache.cache.fields.metadata import from_hex
@@ -22,7 +23,6 @@ from latentcache.cache.fields.store import Fields, in_threads
 from latentcache.cache.reader import read_rows, read_samples, salvage_rows
 from latentcache.cache.sample import LATENT
 from latentcache.errors import DamageError, MissingError, UsageError
-from latentcache.grouping import split_by
 from latentcache.hashing import ID, IdLookup
 from latentcache.storage import Storage
 

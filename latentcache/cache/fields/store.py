@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from latentcache.arrays import split_by
 from latentcache.cache import tables
 from latentcache.cache.fields.manifest import (
     BASE_COLUMNS,
@@ -32,7 +33,6 @@ from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import is_whole, read_rows
 from latentcache.cache.snapshot import Snapshot, read_snapshot
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
-from latentcache.grouping import split_by
 from latentcache.storage import LocalStorage, Storage
 
 if TYPE_CHECKING:

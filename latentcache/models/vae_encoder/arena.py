@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from latentcache.alignment import aligned
+from latentcache.arrays import aligned
 
 
 class Arena:

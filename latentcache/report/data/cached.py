@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from latentcache import limits
+from latentcache.arrays import split_by
 from latentcache.buckets.geometry import tally_buckets
 from latentcache.buckets.stats import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout
@@ -19,7 +20,6 @@ from latentcache.cache.sample import LATENT
 from latentcache.cache.stand_ins import is_stand_in, revealed
 from latentcache.checks import whole_number
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.grouping import split_by
 from latentcache.hashing import digest_blocks
 from latentcache.models import get_family
 from latentcache.options import MODULE, Options

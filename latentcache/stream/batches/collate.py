@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad, pixel_unshuffle
 
-from latentcache.alignment import aligned
+from latentcache.arrays import aligned
 from latentcache.cache.ranges import gather
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.cache.tensors import with_mask

@@ -1,0 +1,29 @@
+"""Helpers for numpy arrays: aligned memory, and groups and runs without a Python step for each value."""
+
+import numpy as np
+
+CACHE_LINE = 64
+
+
+def aligned(size: int) -> np.ndarray:
+    """Allocate bytes that begin on a cache line. On AMD processors a read into others takes over twice as long."""
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    first_line = -memory.ctypes.data % CACHE_LINE
+    return memory[first_line : first_line + size]
+
+
+def split_by(labels: np.ndarray, values: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Return each distinct label, in rising order, with its values."""
+    order = np.argsort(labels, kind="stable")
+    distinct, starts = np.unique(labels[order], return_index=True)
+    return list(zip(distinct.tolist(), np.split(values[order], starts[1:]), strict=False))
+
+
+def run_starts(numbers: np.ndarray) -> np.ndarray:
+    """Return where each run of equal numbers begins. None of them may be negative."""
+    return np.flatnonzero(np.diff(numbers, prepend=-1))
+
+
+def run_ends(numbers: np.ndarray) -> np.ndarray:
+    """Return the position after each such run."""
+    return np.flatnonzero(np.diff(numbers, append=-1)) + 1
