@@ -128,13 +128,14 @@ class Scanner:
         """Add the rows that the scan cache has, and return the positions of the other units."""
         is_unknown = np.ones(len(catalogue.unit_list), bool)
         if self.scan_cache and not self.job.run.rehash:
-            by_id, rate = IdLookup(catalogue.unit_list.ids), np.float32(self.job.options.rate)
+            by_id = IdLookup(catalogue.unit_list.ids)
             for chunk in self.scan_cache.chunks():
                 positions = by_id.find(chunk.rows["unit"])
                 is_wanted = positions >= 0
                 is_wanted[is_wanted] = is_unknown[positions[is_wanted]]  # it may hold a unit twice
-                measured_for_another_rate = (chunk.rows["rate"] > 0) & (chunk.rows["rate"] != rate)
-                is_wanted &= ~np.isin(positions, positions[measured_for_another_rate])
+                if (rates := chunk.rows["rate"]).any():  # else there may be no model to ask for its rate
+                    measured_for_another_rate = (rates > 0) & (rates != np.float32(self.job.options.rate))
+                    is_wanted &= ~np.isin(positions, positions[measured_for_another_rate])
                 is_unknown[positions[is_wanted]] = False
                 catalogue.add(chunk, np.where(is_wanted, positions, -1))
         return np.flatnonzero(is_unknown)
