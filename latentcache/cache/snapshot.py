@@ -112,8 +112,8 @@ class Snapshot:
             return self._stored
         header = {key: getattr(self, key) for key in _HEADER_KEYS}
         header["columns"] = [column.to_json() for column in self.columns]
-        header["options"] = self.options.to_json()
-        return seal(msgspec.to_builtins(header))
+        # The options are JSON already, and may hold a subclass of str or float, which msgspec refuses.
+        return seal(msgspec.to_builtins(header) | {"options": self.options.to_json()})
 
 
 def regrouped(group: str, label: str, new_label: str) -> str:
