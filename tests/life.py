@@ -9,6 +9,7 @@ Where that rule leaves a choice, the model holds the set of right answers, until
 
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import NamedTuple
 
 SIZES = [(64, 64), (128, 32)]  # of files. At the resolutions 64 and 32 they fill a bucket without a crop
@@ -84,6 +85,7 @@ class Expected:
     pictures: list = field(default_factory=list)  # the absent ones too
     fields: set = field(default_factory=set)  # those that were added
     columns: dict = field(default_factory=dict)  # by name and field: whether every sample must have its value
+    by_id: set = field(default_factory=set)  # each field, content and value that was joined by id
 
     def scan(self, files, resolution, clips):
         """Take in these files, which are given by source and path."""
@@ -92,15 +94,20 @@ class Expected:
         gone = [picture for picture in self.pictures if picture not in stayed.values()]
         new = {name: file for name, file in files.items() if name not in stayed}
         for name, picture in stayed.items():
-            held = {sample.part for sample, its in self.rows.items() if its is picture}
+            parts = {sample.part for sample, its in self.rows.items() if its is picture}
             # Only an equal latent can show that new bytes are the same picture.
-            if picture.file.content != files[name].content and held.isdisjoint(files[name].parts(resolution, clips)):
+            if picture.file.content != files[name].content and parts.isdisjoint(files[name].parts(resolution, clips)):
                 picture.values = perhaps([picture])
-        earlier, self.rows = list(self.pictures), {}
+        earlier, held, self.rows = list(self.pictures), {(its, s.part) for s, its in self.rows.items()}, {}
         present = stayed | {name: self._arrival(file, new.values(), gone, earlier) for name, file in new.items()}
         for name, picture in present.items():
             picture.name, picture.file = name, files[name]
             self.rows |= {Sample(*name, part): picture for part in picture.file.parts(resolution, clips)}
+        # A value that was joined by id is also right for any other sample of those bytes that comes without one.
+        for (sample, picture), (name, content, value) in product(self.rows.items(), self.by_id):
+            answers = picture.answers(name, sample.part)
+            if content == picture.file.content and None in answers and (picture, sample.part) not in held:
+                picture.values[name, sample.part] = answers | {value}
 
     def _arrival(self, file, new, gone, earlier):
         """The picture for a file under a name that is new to it."""
@@ -114,10 +121,13 @@ class Expected:
             candidate.values = perhaps([candidate])
         return picture
 
-    def add(self, name, values, by_part, replace):
+    def add(self, name, values, on, replace):
         """Give these samples, or their whole pictures, a value each."""
+        by_part = on == "key"
         if replace:
             self.forget(name)
+        if on == "id":
+            self.by_id |= {(name, self.rows[sample].file.content, value) for sample, value in values.items()}
         for sample, value in values.items():
             picture = self.rows[sample]
             if not by_part:
@@ -130,6 +140,7 @@ class Expected:
         self.columns |= {column: False for column in self.columns if column[1] == name}
 
     def forget(self, name):
+        self.by_id = {joined for joined in self.by_id if joined[0] != name}
         for picture in self.pictures:
             picture.forget(name)
 
@@ -147,12 +158,13 @@ class Expected:
         return row
 
     def shown(self):
-        """The added fields that have a value, by the true identity of the file and the part."""
-        return {
-            (picture.file.history, sample.part): {name for name in self.fields if self.row(sample)[name] is not None}
-            - picture.file.metadata.keys()
-            for sample, picture in self.rows.items()
-        }
+        """By the true identity of the file and the part: its name, its bytes, and the added fields with a value."""
+        found = {}
+        for sample, picture in self.rows.items():
+            row, added = self.row(sample), self.fields - picture.file.metadata.keys()
+            names = {name for name in added if row[name] is not None}
+            found[picture.file.history, sample.part] = picture.name, picture.file.content, names
+        return found
 
     def tensors(self):
         """The distinct latents."""
@@ -166,6 +178,7 @@ class Expected:
             merged.rows |= {sample: picture for sample, picture in each.rows.items() if keeps(each.row(sample))}
             merged.pictures += each.pictures
             merged.fields |= each.fields
+            merged.by_id |= each.by_id
             merged.columns |= {column: all(other.columns.get(column) for other in inputs) for column in each.columns}
         for picture in merged.pictures:
             kept = {sample.part for sample, its in merged.rows.items() if its is picture}
@@ -177,3 +190,9 @@ class Expected:
 
 def copy_of(file, identity):
     return replace(file, history=(identity, *file.history))
+
+
+def losses(before, after):
+    """Count the samples that lost a value between two results of `shown`, if their name or bytes could tell of it."""
+    pairs = [(before[sample], after[sample]) for sample in before.keys() & after.keys()]
+    return sum(bool(old[2] - new[2]) for old, new in pairs if old[0] == new[0] or old[1] == new[1])

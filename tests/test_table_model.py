@@ -26,7 +26,7 @@ import latentcache as lc
 from latentcache.declarations import GUARDS
 from tests.caches import contents, copy_cache, faults, flip_bit, gc, mend
 from tests.clips import SAME_BYTES
-from tests.life import CLIP_FRAMES, SIZES, VIDEO_FRAMES, Expected, File, Part, Sample, copy_of
+from tests.life import CLIP_FRAMES, SIZES, VIDEO_FRAMES, Expected, File, Part, Sample, copy_of, losses
 from tests.pipeline.embeddings import Encoder, shown
 from tests.support import picture
 
@@ -204,13 +204,14 @@ class World:
         expected.scan(files, **self.options[name])
         # What only an earlier snapshot holds is reused if `gc` has not yet removed it.
         wanted = expected.tensors()
-        assert len(wanted - self.ever[name]) <= summary.encoded <= len(wanted - stored)
+        assert len(wanted - self.ever[name]) <= summary.encoded <= len(wanted - stored), sorted(
+            wanted - self.ever[name], key=str
+        )
         expected.columns = dict.fromkeys([*expected.columns, *([("colour", None)] if features else [])], True)
 
         for sample, row in self.table(name).items():
             self.check_sample(expected, sample, row)
-        lost = sum(bool(having.get(sample, set()) - names) for sample, names in expected.shown().items())
-        assert summary.fields_dropped >= lost
+        assert summary.fields_dropped >= losses(having, expected.shown())
         if not went_back and {(path, file.content) for path, file in files.items()} <= known:
             assert summary.fields_dropped == 0
         return name
@@ -234,7 +235,7 @@ class World:
         replace = self.random.random() < 0.3
         print(f"  {added} on {on}, {replace=}: {[(*s, values[each]) for s, each in joined.items() if each in values]}")
         lc.add_table(self.folder / name, pa.table({on: chosen, added: [*values.values()]}), on=on, replace=replace)
-        expected.add(added, {s: values[each] for s, each in joined.items() if each in values}, on == "key", replace)
+        expected.add(added, {s: values[each] for s, each in joined.items() if each in values}, on, replace)
         return name
 
     def add_text(self):
