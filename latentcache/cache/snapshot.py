@@ -110,7 +110,7 @@ class Snapshot:
         """Return its header. One that was read keeps its bytes, so a copy has the same format and checksum."""
         if self._stored:
             return self._stored
-        header = {key: getattr(self, key) for key in _HEADER_KEYS}
+        header = {key: getattr(self, key) for key in _HEADER_KEYS if key != "options"}
         header["columns"] = [column.to_json() for column in self.columns]
         # The options are JSON already, and may hold a subclass of str or float, which msgspec refuses.
         return seal(msgspec.to_builtins(header) | {"options": self.options.to_json()})
@@ -156,7 +156,7 @@ def check_columns(columns: tuple[Column, ...]) -> None:
 
 def _parse(header: dict[str, Any]) -> Snapshot:
     """Build a snapshot from untrusted JSON. Raise one of `JSON_ERRORS` if it is not valid."""
-    values = header["tensors"] | {key: header[key] for key in _HEADER_KEYS}
+    values = header["tensors"] | {key: header[key] for key in _HEADER_KEYS if key != "options"}
     values["created"] = min(max(0.0, header["created"]), _LATEST_DATE)
     values["columns"] = list(map(Column.from_json, header["columns"]))
     values["options"] = StoredOptions(header["options"])
