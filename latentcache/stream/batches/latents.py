@@ -86,7 +86,7 @@ class LatentReader:
     def numbers(self) -> dict[str, np.ndarray]:
         """Return each position's sizes, crop and flip, under their names in a batch."""
         geometry = self._geometry
-        numbers = {
+        numbers: dict[str, np.ndarray] = {
             "original_size": geometry[:, _ORIGINAL].copy(),
             "crop_top_left": geometry[:, _CORNER].copy(),
             "target_size": geometry[:, _TARGET].copy(),
