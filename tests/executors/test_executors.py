@@ -200,7 +200,7 @@ def test_one_device_scans_and_packs_on_every_core(folder, tmp_path, monkeypatch,
     monkeypatch.setattr(scan, "_UNITS_WORTH_WORKERS", 1000)
     for_files = choice.Executors.for_files
     monkeypatch.setattr(
-        choice.Executors, "for_files", lambda self, large, scanning=False: for_files(self, not scan, scanning)
+        choice.Executors, "for_files", lambda self, large, scanning=False: for_files(self, not scanning, scanning)
     )
     assert encode(folder, tmp_path / "cache", device="cpu", threads=2).encoded == 0
     assert started == [("cpu", 1)] * 5
