@@ -108,7 +108,7 @@ class Sample:
         cls, key: bytes, id: bytes, tensor_ids: bytes, tensors: bytes, description: dict[str, object], caption: str
     ) -> Self:
         """Build a sample with any description. A column shard's is empty."""
-        entries = "".join(f"{json.dumps(name)}:{_compact(value)}," for name, value in description.items())
+        entries = _compact(description)[1:-1] + "," if description else ""  # without its braces
         return cls._of_entries(key, id, tensor_ids, tensors, entries, caption)
 
     @classmethod
