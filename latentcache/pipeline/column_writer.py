@@ -188,7 +188,7 @@ def field_gaps(root: str, before: Fields, after: Fields, told: Sequence[Gap]) ->
             quoted = name if name.isidentifier() else '"{}"'.format(name.replace('"', '""'))
             query = _command("query", root, f"SELECT path FROM samples WHERE {quoted} IS NULL")
             remedy = f"{query} lists them; give them rows with {_add_table(root)}."
-            gaps.append(Gap(name, None, field.lacking, [], "a new or changed image has no added fields", remedy))
+            gaps.append(Gap(name, None, field.lacking, [], "their image, resolution or clip is new", remedy))
     return gaps
 
 

@@ -435,7 +435,9 @@ def test_added_fields_follow_each_clip_and_a_new_clip_takes_only_its_videos(sour
 
     summary = encode(source, cache, clips="uniform:3")
     assert values() == {0: ([0], 7), 10: (None, 7), 21: (None, 7)}
-    assert [(gap.column, gap.count) for gap in summary.gaps] == [("own", 2)]
+    assert [(gap.column, gap.count) for gap in summary.gaps] == [("own", 4)]
+    lacking = [row["caption"] for row in lc.open(cache).table().to_pylist() if row["own"] is None]
+    assert sorted(lacking) == ["long", "long", "middle", "middle"]
     encode(source, cache, fps=12, clips="head")  # the same key, for other frames
     assert values() == {0: (None, 7)}
 

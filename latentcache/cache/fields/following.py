@@ -244,48 +244,54 @@ class Following:
         self._old_id, self._new_id = self._numbered("id")
         self._old_version, self._new_version = self._numbered(*_VERSION)
         self._same_key = self._rows_of_same_key()
+        old_files, new_files = self._numbered("key", "id")
+        self._same_file = _positions(new_files, old_files)
         self._was = np.full(len(self._both), NO_ROW)  # by the number of a new picture, that of the old one
         self._match_pictures()
         self._own = self._own_rows()
 
     def values(self, samples: np.ndarray) -> Values:
         """Return the values of the new samples with these numbers."""
-        own, same_key, ids = self._own[samples], self._same_key[samples], self._new_id[samples]
-        was, is_doubtful = self._was[self._new_picture[samples]], self._is_doubtful[self._new_picture[samples]]
-        is_near = _among(self._old_id, ids) | _among(self._old_picture, was)
-        is_near[same_key[same_key != NO_ROW]] = True
-        # The last row has no values, and is the one that `NO_ROW` then picks.
-        near = np.append(np.flatnonzero(is_near), NO_ROW)
-        own, same_key = _positions(own, near[:-1]), _positions(same_key, near[:-1])
+        was, ids = self._was[self._new_picture[samples]], self._new_id[samples]
+        is_doubtful, same_key = self._is_doubtful[self._new_picture[samples]], self._same_key[samples]
+        is_candidate = _among(self._old_id, ids) | _among(self._old_picture, was)
+        is_candidate[same_key[same_key != NO_ROW]] = True
+        candidates = np.flatnonzero(is_candidate)
 
-        def of_near(array: np.ndarray, last: int | bool = NO_ROW) -> np.ndarray:
-            return np.append(array[near[:-1]], last)
+        def of_candidates(array: np.ndarray, last: int = NO_ROW) -> np.ndarray:
+            """Take the old rows that may give a value, and then an empty one, which `NO_ROW` picks."""
+            return np.append(array[candidates], np.array(last, array.dtype))
 
-        old_pictures, old_ids, is_gone = (
-            of_near(self._old_picture),
-            of_near(self._old_id),
-            of_near(self._is_gone, False),
-        )
-        old_versions = old_ids * len(self._both) + of_near(self._old_version)
+        own, same_key = _positions(self._own[samples], candidates), _positions(same_key, candidates)
+        was_present = of_candidates(self._is_present, False)[own]
+        old_pictures, old_ids = of_candidates(self._old_picture), of_candidates(self._old_id)
+        is_gone = of_candidates(self._is_gone, False)
+        old_versions = old_ids * len(self._both) + of_candidates(self._old_version)
         versions = ids * len(self._both) + self._new_version[samples]
-        is_settled = of_near(self._is_present, False)[own]
         # A copy that lacked this resolution or clip cannot agree on its value.
         gone_ids = old_ids[is_gone][np.unique(old_pictures[is_gone], return_index=True)[1]]
         all_had_version = _counts(versions, old_versions[is_gone]) == _counts(ids, gone_ids)
+
         found, has_lost = {}, np.zeros(len(samples), bool)
-        for name, (values, joins) in self._stored.take(of_near(self._rows)).items():
+        for name, (values, joins) in self._stored.take(of_candidates(self._rows)).items():
+            # A sample takes its own value, or else its picture's.
             has_value = values.is_valid().to_numpy() & (joins != FROM_SOURCE)
-            keeps_own = is_settled | (has_value | (joins == BY_KEY))[own] & (own != NO_ROW)
+            keeps_own = (own != NO_ROW) & (was_present | has_value[own] | (joins[own] == BY_KEY))
             of_picture = _agreed(values, old_pictures, has_value & (joins != BY_KEY), np.where(keeps_own, NO_ROW, was))
             chosen = np.where(keeps_own, own, of_picture)
+
+            # If it may be any of several copies, they must all have that value.
             if is_doubtful.any():
                 in_version = all_had_version & (_agreed(values, old_versions, is_gone, versions) != NO_ROW)
                 in_all = _agreed(values, old_ids, is_gone, ids) != NO_ROW
                 in_all &= ~_among(ids, old_ids[is_gone & (joins == BY_KEY)])
-                chosen[is_doubtful & ~(in_all | keeps_own & in_version)] = NO_ROW
+                chosen[is_doubtful & ~(in_all | (keeps_own & in_version))] = NO_ROW
+
+            # Failing those, it takes a value that was joined on its bytes.
             of_id = _agreed(values, old_ids, has_value & (joins == BY_ID), np.where(chosen == NO_ROW, ids, NO_ROW))
             chosen = np.where(chosen == NO_ROW, of_id, chosen)
-            found[name] = AddedValues(values.take(chosen % len(near)), joins[chosen])
+            found[name] = AddedValues(values.take(chosen % len(values)), joins[chosen])
+
             had_value = has_value[same_key] | _among(ids, old_ids[has_value & is_gone])
             has_lost |= (chosen == NO_ROW) & ((was == NO_ROW) | is_doubtful) & had_value
         self.lost += int(has_lost.sum())
@@ -293,7 +299,7 @@ class Following:
 
     def changed_pages(self) -> set[int]:
         """Return the numbers of the stored pages that have a row which is no longer absent, or has another name."""
-        is_changed = self._is_taken | (self._successor != NO_ROW) & self._is_renamed
+        is_changed = self._is_taken | self._is_renamed
         return set((np.searchsorted(self._stored.starts, self._rows[is_changed], "right") - 1).tolist())
 
     def absent(self, kept_pages: Collection[int], page_rows: int) -> Iterator[tuple[pa.Table, Values]]:
@@ -305,7 +311,7 @@ class Following:
             found, successors = self._stored.take(self._rows[old]), self._successor[old]
             is_needed = np.zeros(len(old), bool)
             for values, joins in found.values():
-                is_own = (joins == BY_KEY) | (joins != FROM_SOURCE) & (successors == NO_ROW)
+                is_own = (joins == BY_KEY) | ((joins != FROM_SOURCE) & (successors == NO_ROW))
                 is_needed |= values.is_valid().to_numpy() & is_own
             if is_needed.any():
                 kept = {name: AddedValues(v.filter(is_needed), j[is_needed]) for name, (v, j) in found.items()}
@@ -356,7 +362,6 @@ class Following:
     def _match_pictures(self) -> None:
         """Find the old picture that each new one is, from the surest sign to the least."""
         old, new, was = self._old_picture, self._new_picture, self._was
-        self._same_file = _positions(*reversed(self._numbered("key", "id")))
         for is_wanted in (~self._is_present, self._is_present):  # the second overrides the first
             found = np.flatnonzero(np.append(is_wanted, False)[self._same_file])
             was[new[found]] = old[self._same_file[found]]
@@ -400,12 +405,13 @@ class Following:
         samples, rows = samples[is_candidate], rows[is_candidate]
 
         def is_same(pair: tuple[int, int]) -> bool:
-            number = int(np.searchsorted(self._stored.starts, self._rows[pair[1]], "right")) - 1
-            fields, page = self._stored.pages[number]
+            sample, row = self._new.rows[pair[0]], self._rows[pair[1]]
+            number = int(np.searchsorted(self._stored.starts, row, "right")) - 1
+            (fields, page), next_fields = self._stored.pages[number], self._new.fields
+            position = int(np.searchsorted(next_fields.starts, sample, "right")) - 1
             with suppress(DamageError, MissingError):
-                before = _latent(fields, *fields.shard_row(page, self._rows[pair[1]] - self._stored.starts[number]))
-                position = int(np.searchsorted(self._new.fields.starts, self._new.rows[pair[0]], "right")) - 1
-                after = _latent(self._new.fields, position, self._new.rows[pair[0]] - self._new.fields.starts[position])
+                before = _latent(fields, *fields.shard_row(page, row - self._stored.starts[number]))
+                after = _latent(next_fields, position, sample - next_fields.starts[position])
                 return before.shape == after.shape and np.abs(before - after).max() <= _LATENT_NOISE * before.std()
             return False
 
@@ -435,17 +441,19 @@ class Following:
 
     @cached_property
     def _successor(self) -> np.ndarray:
-        """For each old row, a sample of the next snapshot that surely has its picture."""
+        """Find for each old row a sample of the next snapshot that surely has its picture."""
         sure = np.where(self._is_doubtful[self._new_picture], NO_ROW, self._was[self._new_picture])
         return _positions(self._old_picture, sure)
 
     @cached_property
     def _is_renamed(self) -> np.ndarray:
-        return np.append(self._new_picture, NO_ROW)[self._successor] != self._old_picture
+        """Tell for each old row whether its picture lives on under another name, or with other bytes."""
+        next_pictures = np.append(self._new_picture, NO_ROW)[self._successor]
+        return (next_pictures != NO_ROW) & (next_pictures != self._old_picture)
 
     def _under_new_names(self, old: np.ndarray) -> pa.Table:
         """Return the identities of these old rows, with what their pictures are now called."""
-        is_renamed = (self._successor[old] != NO_ROW) & self._is_renamed[old]
+        is_renamed = self._is_renamed[old]
         names = self._both.take(np.where(is_renamed, len(self._old) + self._successor[old], old))
         own = self._both.take(old)
         keys = pc.if_else(is_renamed, "", own["key"])  # a key goes with the name

@@ -8,7 +8,6 @@ lists, the manifest also has a checksum of each column chunk.
 import io
 import secrets
 from base64 import b64decode, b64encode
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,7 +27,7 @@ from latentcache.storage import Storage
 # A row group is the least that can be read, and each adds to the footer and slows a scan.
 BASE_GROUP_ROWS = 8192
 _KEY_GROUP_ROWS = 512
-_ADDED_GROUP_BYTES, _FEWEST_ADDED_ROWS, _MOST_ADDED_ROWS = 32 << 10, 128, 4096
+_ADDED_GROUP_BYTES, _FEWEST_ADDED_ROWS, _MOST_ADDED_ROWS = 32 << 10, 256, 4096
 
 _LOCAL_REQUEST_BYTES, _REMOTE_REQUEST_BYTES = 32 << 10, 256 << 10  # reading so many takes about as long as a request
 _TRAILER_BYTES = 8  # the footer's length, and the magic number
@@ -147,25 +146,29 @@ def write_keys(storage: Storage, generation: int, keys: np.ndarray, timings: np.
 
 def rows_with_prefix(storage: Storage, page: Page, key: bytes) -> list[int]:
     """List the rows of a page that may have this key. A shard's index has the last word."""
-    if page.keys is None:
+    if (keys := page.keys) is None:
         return legacy.rows_with_prefix(storage, page, key)
     prefix, rows = int.from_bytes(key[:4], "little", signed=True), []
-    with parsing(storage, page.keys.file):
-        footer = _footer(storage, page.keys)
-        groups = range(footer.num_row_groups)
 
-        def statistics(group: int) -> pq.Statistics:
-            chunk = footer.row_group(group).column(0)
-            if not chunk.is_stats_set:
-                raise ValueError
-            return chunk.statistics
+    def read(name: str, group: int) -> np.ndarray:
+        return np.from_dlpack(read_parquet(storage, keys, [name], page.rows, group)[name].combine_chunks())
 
-        first = bisect_left(groups, prefix, key=lambda group: statistics(group).max_raw)
-        for group in groups[first : bisect_right(groups, prefix, first, key=lambda group: statistics(group).min_raw)]:
-            table = read_parquet(storage, page.keys, ["prefix", "row"], page.rows, group)
-            prefixes, numbers = (np.from_dlpack(column.combine_chunks()) for column in table.columns)
-            rows += numbers[prefixes == prefix].tolist()
+    with parsing(storage, keys.file):
+        lowest, highest = _prefix_ranges(storage, keys.file, keys.footer_size, keys.footer_checksum)
+        for group in np.flatnonzero((lowest <= prefix) & (prefix <= highest)).tolist():
+            if (matches := read("prefix", group) == prefix).any():
+                rows += read("row", group)[matches].tolist()
     return [row for row in rows if 0 <= row < page.rows]
+
+
+@lru_cache(_HELD_FOOTERS)
+def _prefix_ranges(storage: Storage, file: CheckedFile, footer_size: int, checksum: str) -> np.ndarray:
+    """Return the lowest and the highest prefix in each row group of a file of keys."""
+    footer = _read_footer(storage, file, footer_size, checksum)
+    chunks = [footer.row_group(group).column(0) for group in range(footer.num_row_groups)]
+    if not all(chunk.is_stats_set and chunk.physical_type == "INT32" for chunk in chunks):
+        raise ValueError
+    return np.array([(chunk.statistics.min_raw, chunk.statistics.max_raw) for chunk in chunks]).T
 
 
 class _RangeReader(io.RawIOBase):
