@@ -203,6 +203,12 @@ def floor_with(column, column_shape, cache, shape, batch_size, dtype):
         yield batch | {column: own["latents"]}
 
 
+def next_epoch(stream):
+    """A loop that was left early would otherwise carry on where it stopped."""
+    stream.set_epoch(stream.epoch + 1)
+    return iter(stream)
+
+
 def timed(reader, seconds=None):
     """A whole epoch. With `seconds`, at most so long from the first batch on, so that starting workers is left out."""
     batches, count = reader(), 0
@@ -231,7 +237,7 @@ def against_peers(case, folder, dtype, options):
     """Try every reader briefly, then race those that are near the best."""
     shape, count, batch_size = RACES[case]
     cache = write_ours(folder / "ours", shape, count)
-    readers = {OURS: lc.LatentStream(cache, batch_size, dtype=dtype).__iter__}
+    readers = {OURS: partial(next_epoch, lc.LatentStream(cache, batch_size, dtype=dtype))}
     readers[FLOOR] = partial(floor, cache, shape, batch_size, dtype)
     for peer in options.peer or PEERS:
         if not (folder / peer).exists():
