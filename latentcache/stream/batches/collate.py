@@ -115,7 +115,7 @@ class Collator:
         Several are made in a row, since each batch's tensors push the interpreter out of the processor's cache.
         """
         for first in range(0, len(positions), _BATCHES_AT_ONCE):
-            batches = []
+            batches = deque[Batch]()
             for samples in positions[first : first + _BATCHES_AT_ONCE]:
                 batch: Batch = {name: values[samples] for name, values in load.strings.items()}
                 for name, values in load.numbers.items():
@@ -124,7 +124,8 @@ class Collator:
                 if load.metadata:
                     batch["metadata"] = {name: values[samples] for name, values in load.metadata.items()}
                 batches.append(batch)
-            yield from batches
+            while batches:
+                yield batches.popleft()  # a batch gains its large tensors later, so none may stay here
 
     def _next_latents(self, load: Load, waiting: deque[slice], bucket: int) -> Sequence[Tensor]:
         """Return the latents of a bucket's next batch, and on the CPU of several if they are small.

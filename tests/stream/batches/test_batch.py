@@ -1,5 +1,6 @@
 """What a batch holds."""
 
+import weakref
 from collections import Counter
 from itertools import islice
 
@@ -158,3 +159,10 @@ def test_batches_arrive_on_the_device(rich, device):
                     value.dtype,
                 )
                 assert device == "meta" or torch.allclose(ours[name].cpu(), value)
+
+
+def test_the_stream_keeps_no_batch_that_the_loop_has_left_behind(tmp_path):
+    given = []
+    for batch in LatentStream(write_cache(tmp_path, [Part(30)]), 1):
+        given.append(weakref.ref(batch["latents"]))
+        assert all(latents() is None for latents in given[:-2])
