@@ -16,7 +16,7 @@ from latentcache import limits
 from latentcache.arrays import split_by
 from latentcache.cache.snapshot import regrouped
 from latentcache.errors import LatentCacheError
-from latentcache.hashing import ID, digest, digest_json, digest_rows
+from latentcache.hashing import ID, digest, digest_json, digest_rows, first_occurrences
 from latentcache.sources import CompletedSource, Unit
 from latentcache.sources.names import NO_FRAMES
 from latentcache.storage.base import disk_errors
@@ -242,6 +242,19 @@ class Catalogue:
     def row_sources(self) -> np.ndarray:
         """The number of each row's source."""
         return self.unit_list.sources(self.units)
+
+    @property
+    def key_names(self) -> np.ndarray:
+        """For each row, the hash that its samples' keys are made from. No two sources have one in common.
+
+        Merged caches may share a label in their keys, so a file whose name an earlier source has gets another hash.
+        """
+        names = self.rows["name"]
+        if len({source.label for source in self.sources}) < len(self.sources):
+            names, sources = names.copy(), self.row_sources
+            later = sources[first_occurrences(names)] != sources
+            names[later] = digest_rows(b"namesake", names[later], sources[later])
+        return names
 
     @property
     def usable(self) -> np.ndarray:

@@ -146,7 +146,7 @@ def count_changes(previous: Cache, plan: Plan[LatentColumn]) -> Changes:
         return _among(old["key"], np.concatenate([sample_keys(names, resolution) for resolution in resolutions]))
 
     items = table.live_items()
-    keeps_name = is_named(catalogue.rows["name"][items])
+    keeps_name = is_named(catalogue.key_names[items])
     keeps_file = _among(old["content"], catalogue.rows["content"][items])
     keeps_tensor = _among(old["tensor_ids"][:, 0], table.tensor_ids[table.live, 0])
     # A video's name stands for all its clips.

@@ -320,7 +320,7 @@ class SampleTable(ChosenSamples):
         super().__init__(job.options, catalogue, buckets)
         samples = self.samples
         for resolution, part in self.by_resolution.items():
-            part["key"] = sample_keys(catalogue.rows["name"][part["item"]], resolution)
+            part["key"] = sample_keys(catalogue.key_names[part["item"]], resolution)
         later = samples["start"] > 0
         samples["key"][later] = later_keys(samples["key"][later], samples["start"][later])
         self.tensor_ids = self.variants.tensor_ids(job.recipe_id, catalogue.rows, samples)

@@ -105,7 +105,7 @@ def copies_of_held_out(catalogue: Catalogue) -> np.ndarray:
 
 def name_clashes(catalogue: Catalogue, is_wanted: np.ndarray) -> np.ndarray:
     """Tell for each row whether it is wanted, and an earlier one that is wanted has the same name."""
-    names = catalogue.rows["name"][is_wanted]
+    names = catalogue.key_names[is_wanted]
     clashes = np.zeros(len(is_wanted), bool)
     clashes[is_wanted] = first_occurrences(names) != np.arange(len(names))
     return clashes

@@ -390,3 +390,15 @@ def test_what_one_input_holds_out_is_not_trained_on_from_another(tmp_path):
     captions = [f"picture {seed}" for seed in (*range(12), *range(13))]
     assert held_out and trained == sorted(caption for caption in captions if caption not in held_out)
     assert (summary.held_out, summary.left_out) == (len(held_out), 1)
+
+
+def test_encoding_a_merge_keeps_namesakes_that_came_later(tmp_path):
+    sources = [make_folder(tmp_path / name, 2, first=first) for name, first in (("a", 0), ("b", 10))]
+    for source in sources:
+        encode(source, tmp_path / f"{source.name}-cache")
+    lc.merge([tmp_path / "a-cache", tmp_path / "b-cache"], both := tmp_path / "both", progress=False)
+    keys = set(contents(both))
+    (make_folder(tmp_path / "new", 1, first=20) / "020.png").rename(tmp_path / "b/000.png")
+    summary = encode(sources, both, allow="unmerge")
+    assert (summary.samples, summary.encoded, summary.skipped) == (5, 1, [])
+    assert keys < set(contents(both)) and not encode(sources, both).published
