@@ -63,6 +63,16 @@ def through_vae(monkeypatch):
     return lambda: (sum(sizes), sizes.clear())[0]
 
 
+@pytest.fixture
+def embedded(monkeypatch):
+    """The captions that reach the real text encoder. Calling it gives them and forgets them."""
+    from latentcache.models.text import TextEncoder
+
+    captions, embed = [], TextEncoder.encode
+    monkeypatch.setattr(TextEncoder, "encode", lambda self, texts: captions.extend(texts) or embed(self, texts))
+    return lambda: (sorted(captions), captions.clear())[0]
+
+
 def pytest_collection_modifyitems(items):
     order = {f"test_{name}.py": position for position, name in enumerate(LONG)}
     items.sort(key=lambda item: order.get(item.path.name, len(order)))
