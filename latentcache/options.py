@@ -195,7 +195,7 @@ def absolute(location: str | os.PathLike[str]) -> str:
     return os.path.abspath(path) if os.path.exists(path) else os.fspath(location)
 
 
-def absolute_places(location: object) -> str | tuple[str, ...]:
+def absolute_locations(location: object) -> str | tuple[str, ...]:
     """Apply `absolute` to an option that takes one location or several."""
     first, *others = map(absolute, locations_of(location))
     return (first, *others) if others else first

@@ -34,11 +34,11 @@ TAG = re.compile(rf"tags/(?P<tag>{_TAG})\.json")
 SHARD = re.compile(rf"(?P<folder>shards/{_BUCKET}|text|features)/{_UNIQUE}\.(?P<kind>tar|idx){_STAGED}")
 FIELD_FILE = re.compile(rf"fields/(base/|keys/|added/)?{_UNIQUE}\.(json|parquet|blocks){_STAGED}")
 TABLE = re.compile(rf"tables/{_UNIQUE}\.(shards|skipped){_STAGED}")
-_MEMO = re.compile(r"memo/[0-9a-f]{32}\.\w+")
+_SCAN_CACHE_FILE = re.compile(r"memo/[0-9a-f]{32}\.\w+")
 _QUARANTINE_FILE = re.compile(r"damaged/[\w.-]+\.aside")
 _SMALL_FILES = (
     *map(re.escape, (MARKER, "README.md", ".huggingface.yaml")),
-    *(r"snapshots/\d+\.json", rf"tags/{_TAG}\.json", _MEMO.pattern),
+    *(r"snapshots/\d+\.json", rf"tags/{_TAG}\.json", _SCAN_CACHE_FILE.pattern),
 )
 STAGED_SMALL_FILE = re.compile(rf"({'|'.join(_SMALL_FILES)})\.[0-9a-f]{{8}}\.part")
 
@@ -77,7 +77,7 @@ def tag_file(tag: str) -> str:
 
 def is_generated(name: str) -> bool:
     """Tell whether only this tool would give a file this name. The marker, the card and tags do not count."""
-    patterns = (SNAPSHOT, SHARD, FIELD_FILE, TABLE, STAGED_SMALL_FILE, _MEMO, _QUARANTINE_FILE)
+    patterns = (SNAPSHOT, SHARD, FIELD_FILE, TABLE, STAGED_SMALL_FILE, _SCAN_CACHE_FILE, _QUARANTINE_FILE)
     return any(pattern.fullmatch(name) for pattern in patterns)
 
 

@@ -1,7 +1,7 @@
 """What identifies a model, be it a VAE, a text encoder or a vision model. Every recipe is made of these hashes.
 
 A model is known by its files, without being loaded, or by its tensors, however they were loaded. Stored ids depend on
-every byte that is hashed here. A stamp is no identity: it only tells cheaply that the files have not changed.
+every byte that is hashed here. A fingerprint is no identity: it only tells cheaply that files have not changed.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from latentcache.hashing import digest_json
 from latentcache.models.files import read_json
 from latentcache.models.single_file import SingleFile
 from latentcache.models.weights import is_quantised
-from latentcache.storage.inputs import file_stamp
+from latentcache.storage.inputs import file_fingerprint
 
 if TYPE_CHECKING:
     import torch
@@ -60,10 +60,10 @@ def without_dequantised(identity: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in identity.items() if key != _DEQUANTISED}
 
 
-def stamp_files(salt: str, paths: Iterable[Path]) -> str | None:
+def fingerprint_files(salt: str, paths: Iterable[Path]) -> str | None:
     """Return a value that changes whenever one of the files does, or None if one has only just changed."""
-    stamps = [file_stamp(path) for path in paths]
-    return digest_json([salt, stamps]).hex() if all(stamps) else None
+    fingerprints = [file_fingerprint(path) for path in paths]
+    return digest_json([salt, fingerprints]).hex() if all(fingerprints) else None
 
 
 def hash_config(config: dict[str, Any]) -> str:

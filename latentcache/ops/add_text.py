@@ -18,7 +18,7 @@ from latentcache.models.families import FAMILIES, get_family
 from latentcache.models.text import ALONE, TextSetup
 from latentcache.models.text.loading import is_alone
 from latentcache.models.text.setup import TextFamily
-from latentcache.options import MODULE, Options, absolute_places, is_object
+from latentcache.options import MODULE, Options, absolute_locations, is_object
 from latentcache.pipeline.column_writer import ColumnWriter, read_keys
 from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.resolve import default_text_encoders
@@ -88,7 +88,7 @@ class _ColumnRequest:
     def setup(self, cache: Cache, existing: Sequence[Column], force: bool) -> TextSetup:
         """Return the encoders to run. What is not given comes from the column, or for a new one from the cache."""
         given = self.text_encoder
-        location = given if given is None or is_object(given) else absolute_places(given)
+        location = given if given is None or is_object(given) else absolute_locations(given)
         known = TextSetup.from_json(existing[0].options) if existing else None
         own_family = FAMILIES.get(cache.snapshot.model)
         family = self._family(cache, known, location, force)

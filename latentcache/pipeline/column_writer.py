@@ -115,7 +115,7 @@ class ColumnUpdate:
             column = self.writer.text_column(texts, self._table.samples["key"], shards)
             column.stored.refresh()
             plan = Plan(column, *column.keep(()))
-            self._summary.captions_encoded += column.count_made(plan.rows_to_make, plan.made)
+            self._summary.captions_encoded += column.count_made(plan.rows_to_make, plan.slots_to_make)
 
     def write(self, latents: Build[LatentColumn], shards: list[np.ndarray], fields: Fields) -> dict[Column, np.ndarray]:
         """Write every column of the next snapshot, given the samples of its shards and its fields; return them."""

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import wraps
@@ -19,11 +19,11 @@ from latentcache.executors.tasks import Job
 from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import MODULE, is_object
+from latentcache.pipeline.driver import Driver
 from latentcache.pipeline.features import choose_features, with_image_encoder
 from latentcache.pipeline.guards import SourceList
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
 from latentcache.pipeline.resolve import resolve_options
-from latentcache.pipeline.run import Driver
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_encoders import TextColumns, apply_text_options
 from latentcache.signals import interrupt_on_signals
@@ -43,7 +43,7 @@ Keywords = ParamSpec("Keywords")
 
 
 def _calls_encode(signature: Callable[Keywords, Summary]) -> Callable[Keywords, Summary]:
-    """Editors and type checkers read the signature, and calls go to `_encode`.
+    """Return a function with this signature, for editors and type checkers, whose calls go to `_encode`.
 
     So no keyword is passed on by hand, and an unknown one is a UsageError like any other wrong call.
     """
@@ -143,9 +143,9 @@ def _encode(
     source: Location | Source | Sequence[Location | Source], cache: Location, model: str | None = None, **keywords: Any
 ) -> Summary:
     given, run = _sort_keywords({"model": model, **keywords})
-    where = ExecutorOptions.parse(run.executor, run.device, run.devices, run.threads, run.worker_timeout)
+    hardware = ExecutorOptions.parse(run.executor, run.device, run.devices, run.threads, run.worker_timeout)
     with interrupt_on_signals():
-        return launch(where, lambda executors: _drive(_as_list(source), cache, given, run, where, executors))
+        return launch(hardware, lambda executors: _drive(_as_list(source), cache, given, run, hardware, executors))
 
 
 def _sort_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], RunOptions]:
@@ -171,18 +171,21 @@ def _drive(
     cache: Location,
     given: dict[str, Any],
     run: RunOptions,
-    where: ExecutorOptions,
+    hardware: ExecutorOptions,
     executors: Executors,
 ) -> Summary:
+    """Resolve the options, open the sources and identify the models; then hand that job to a `Driver`."""
     storage = open_storage(cache)
     commit = Commit.open(storage)
-    previous = commit.base
     given_caches = [run.reuse] if isinstance(run.reuse, Cache) else _as_list(run.reuse or ())  # an empty Cache is false
     reused = [_open_reused(other) for other in given_caches]
     # A new cache takes its options from the first cache that it reuses, unless it is given a model.
-    template = previous or next(filter(None, map(newest, reused)), None)
-    template = template and revealed(template, MODULE)
-    previous = commit.base = previous and template
+    template = commit.base or next(_newest_of(reused), None)
+    if template:
+        template = revealed(template, MODULE)  # a copy stores stand-ins for local paths
+    if commit.base:
+        commit.base = template
+    previous = commit.base
     stored = template.snapshot.options if template else StoredOptions()
     remembered = stored if previous or "model" not in given else None
     options = resolve_options(locations, given, remembered, _as_list(run.unset or ()))
@@ -210,7 +213,7 @@ def _drive(
     names_model = "model" in given or "checkpoint" in given
     features = choose_features(models, previous, None if names_model else template, options, identities)
     with commit:
-        texts = TextColumns(previous, list(filter(None, map(newest, reused))), identities, where.driver_device)
+        texts = TextColumns(previous, list(_newest_of(reused)), identities, hardware.driver_device)
         apply_text_options(texts, job, given)
         job = texts.add_to(replace(job, features=features))
         if previous:
@@ -234,6 +237,11 @@ def _open_reused(other: Location | Cache) -> Storage:
     if not storage.listable:
         raise UsageError(f"{storage.root} cannot be listed. Fetch it with `latentcache copy`, and reuse the copy.")
     return storage
+
+
+def _newest_of(reused: list[Storage]) -> Iterator[Cache]:
+    """Open the newest snapshot of each cache that has samples."""
+    return filter(None, map(newest, reused))
 
 
 def _what_encode_undoes(snapshot: Snapshot) -> str | None:
@@ -266,7 +274,7 @@ def _compare_recipes(job: Job, previous: Cache | None, reused: list[Storage]) ->
         job.run.consent.require(
             "recipe", f"The recipe of {job.storage.root} differs in {changed}, so none of its latents can stay."
         )
-    for other in filter(None, map(newest, reused)):
+    for other in _newest_of(reused):
         if other.snapshot.recipe_id not in compatible:
             changed = differences(other.snapshot.recipe, job.recipe) or "how it is spelled"
             log.warning("The recipe of %s differs in %s, so its latents cannot be reused.", other.storage.root, changed)

@@ -143,7 +143,7 @@ def _given(name: str, model: str | Feature, pixels: dict[str, Any], identities: 
     if isinstance(model, Feature):
         return FeatureJob(name, {"function": name, "version": str(model.version), **pixels}, model)
     files = VisionFiles.find(model)
-    identity = identities.recall(["feature"], files.stamp(), files.identify)
+    identity = identities.recall(["feature"], files.fingerprint(), files.identify)
     files.warn_if_statistics_are_assumed()
     return FeatureJob(name, identity | pixels, model, {"location": model})
 
@@ -160,7 +160,7 @@ def _remembered(column: Column, pixels: dict[str, Any], identities: Identities) 
     else:
         try:
             files = VisionFiles.find(location)
-            found = identities.recall(["feature"], files.stamp(), files.identify) | pixels
+            found = identities.recall(["feature"], files.fingerprint(), files.identify) | pixels
             if found != recipe == without_dequantised(found):
                 log.warning(f"The feature {name!r} is made again: version 0.1 read some quantised weights wrongly.")
             if recipe in (found, without_dequantised(found)):

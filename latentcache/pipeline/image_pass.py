@@ -82,8 +82,8 @@ def _join_plans(plans: Sequence[_ImagePlan], count: int) -> tuple[np.ndarray, _W
         lacks[plan.rows_to_make] = True
     samples, wanted = np.flatnonzero(lacks), _WantedSlots()
     for plan in plans:
-        slots = np.zeros((len(samples), plan.made.shape[1]), bool)
-        slots[np.searchsorted(samples, plan.rows_to_make)] = plan.made
+        slots = np.zeros((len(samples), plan.slots_to_make.shape[1]), bool)
+        slots[np.searchsorted(samples, plan.rows_to_make)] = plan.slots_to_make
         wanted[plan.column] = slots
     return samples, wanted
 

@@ -194,7 +194,7 @@ class Build(Wanted, Generic[C]):
         count = len(reduce(np.union1d, [plan.rows_to_make for plan in plans]))
         executor = self._executors.for_models(images=count if model.reads_images else 0)
         for plan in plans:
-            self._made[plan.column][plan.rows_to_make] |= plan.made
+            self._made[plan.column][plan.rows_to_make] |= plan.slots_to_make
         failures, started = dict[int, Failure](), time.perf_counter()
         unit = "samples" if model.reads_images and self._job.options.videos else model.unit
         with progress_bar(model.title, count, unit, self._job.run.progress) as bar:

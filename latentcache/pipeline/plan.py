@@ -133,19 +133,19 @@ C = TypeVar("C", bound=TensorColumn)
 
 
 class Plan(Generic[C]):
-    """What remains to be done for a column, given what is stored now."""
+    """What remains to be done for a column, given what is stored now. `loose` rows are in no `kept` shard."""
 
     def __init__(self, column: C, kept: list[Kept], loose: np.ndarray) -> None:
         self.column, self.stored, self.kept, self.loose = column, column.stored, kept, loose
-        made = _first_to_lack(column.tensor_ids[self.loose], column.stored)
-        makes = made.any(axis=1)
-        self.rows_to_make = self.loose[makes]  # the rows that have a tensor to make
-        self.made = made[makes]  # for each of those, which slots
+        to_make = _first_to_lack(column.tensor_ids[self.loose], column.stored)
+        has_work = to_make.any(axis=1)
+        self.rows_to_make = self.loose[has_work]  # the rows that have a tensor to make
+        self.slots_to_make = to_make[has_work]  # for each of those, which slots
 
     @property
     def encoded(self) -> np.ndarray:
         """The samples that go through the column's model."""
-        return self.column.through_model(self.rows_to_make, self.made)
+        return self.column.through_model(self.rows_to_make, self.slots_to_make)
 
     def pack(self) -> Packing:
         return self.column.pack(self.kept, self.loose)

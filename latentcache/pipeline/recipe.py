@@ -10,7 +10,7 @@ from latentcache.cache.layout import read_sealed, seal
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import code_id, digest_json
 from latentcache.media.images import PREPROCESSING_VERSION
-from latentcache.models.vae.loading import VaeIdentity, identify_vae, vae_stamp
+from latentcache.models.vae.loading import VaeIdentity, identify_vae, vae_fingerprint
 from latentcache.options import MODULE, Options, object_needed, same_json
 from latentcache.storage import Storage
 
@@ -82,31 +82,31 @@ class Identities:
                 raise object_needed("vae")
             return VaeIdentity.from_json(self.previous.vae)
         family = options.family
-        stamp = vae_stamp(family, vae)
-        found = self.recall(["vae"], stamp, lambda: identify_vae(family, vae, strict=True).to_json())
+        fingerprint = vae_fingerprint(family, vae)
+        found = self.recall(["vae"], fingerprint, lambda: identify_vae(family, vae, strict=True).to_json())
         identity = VaeIdentity.from_json(found)
         if family.is_custom and self.previous and self.previous.vae:
             return identity.in_cache_of(VaeIdentity.from_json(self.previous.vae))
         return identity
 
     def recall(
-        self, kind: Sequence[object], stamp: str | None, identify: Callable[[], dict[str, Any]]
+        self, kind: Sequence[object], fingerprint: str | None, identify: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
-        identity = self.remembered(kind, stamp)
+        identity = self.remembered(kind, fingerprint)
         if identity is None:
             identity = identify()
-            self.remember(kind, stamp, identity)
+            self.remember(kind, fingerprint, identity)
         return identity
 
-    def remembered(self, kind: Sequence[object], stamp: str | None) -> dict[str, Any] | None:
+    def remembered(self, kind: Sequence[object], fingerprint: str | None) -> dict[str, Any] | None:
         with suppress(MissingError, DamageError, KeyError, TypeError, ValueError):
-            if stamp and not self.rehash:
-                return dict(read_sealed(self.storage, _memo_file(kind, stamp))["identity"])
+            if fingerprint and not self.rehash:
+                return dict(read_sealed(self.storage, _identity_file(kind, fingerprint))["identity"])
         return None
 
-    def remember(self, kind: Sequence[object], stamp: str | None, identity: dict[str, Any]) -> None:
-        if stamp:
-            self._learnt[_memo_file(kind, stamp)] = identity
+    def remember(self, kind: Sequence[object], fingerprint: str | None, identity: dict[str, Any]) -> None:
+        if fingerprint:
+            self._learnt[_identity_file(kind, fingerprint)] = identity
 
     def save(self) -> None:
         with suppress(LatentCacheError):  # a read-only cache does without
@@ -114,5 +114,5 @@ class Identities:
                 self.storage.write(name, seal({"identity": identity}))
 
 
-def _memo_file(kind: Sequence[object], stamp: str) -> str:
-    return f"memo/{digest_json([code_id().hex(), kind, stamp]).hex()}.model"
+def _identity_file(kind: Sequence[object], fingerprint: str) -> str:
+    return f"memo/{digest_json([code_id().hex(), kind, fingerprint]).hex()}.model"

@@ -30,7 +30,7 @@ from latentcache.options import (
     NEED_FRAMES,
     Options,
     absolute,
-    absolute_places,
+    absolute_locations,
     is_object,
     remembered_values,
     same_json,
@@ -119,7 +119,7 @@ def _storable(name: str, value: Any) -> Any:
     if name == "checkpoint" and not isinstance(value, str | os.PathLike):
         raise UsageError("checkpoint must be a file. A loaded pipeline's parts go in vae= and text_encoder=.")
     if name == "text_encoder" and not is_object(value):
-        return absolute_places(value)
+        return absolute_locations(value)
     if name in ("checkpoint", "vae", "text_encoder"):
         return MODULE if is_object(value) else absolute(value)
     if name in ("masks", "pairs") and value != "alpha" and not is_object(value):

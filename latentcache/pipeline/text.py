@@ -125,10 +125,10 @@ class FieldTexts(Texts):
         self._page = lru_cache(1)(lambda number: fields.read(fields.pages[number], names))
 
     def group(self, position: int) -> int:
-        return int(self._fields.places[position, 0])
+        return int(self._fields.page_starts[position, 0])
 
     def values(self, position: int) -> Sequence[object]:
-        page, first = self._fields.places[position].tolist()
+        page, first = self._fields.page_starts[position].tolist()
         count = int(self._fields.shards["count"][position])
         if self._name not in self._fields.names:
             return [None] * count
@@ -223,7 +223,7 @@ def embedding_pass(find: Callable[[], Embedder | None]) -> ModelPass:
         [plan], embedder = plans, find()
         assert embedder is not None
         for chosen in plan.column.by_shard(plan.rows_to_make):
-            yield EmbedTask(embedder, plan.column.specs(plan.rows_to_make[chosen], plan.made[chosen]))
+            yield EmbedTask(embedder, plan.column.specs(plan.rows_to_make[chosen], plan.slots_to_make[chosen]))
 
     return ModelPass("Embedding", "captions", tasks, is_available=lambda: find() is not None)
 

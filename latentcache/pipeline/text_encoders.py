@@ -23,7 +23,14 @@ from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
 from latentcache.models.files import locations_of
 from latentcache.models.identity import without_dequantised
-from latentcache.models.text import TextEncoder, TextSetup, embedding_bytes, identify_loaded, identify_text, text_stamp
+from latentcache.models.text import (
+    TextEncoder,
+    TextSetup,
+    embedding_bytes,
+    identify_loaded,
+    identify_text,
+    text_fingerprint,
+)
 from latentcache.models.text.loading import holds_quantised
 from latentcache.options import MODULE, is_object, object_needed
 from latentcache.pipeline.recipe import Identities
@@ -322,7 +329,7 @@ def _has_column(snapshot: Snapshot, name: str) -> bool:
 def _identify_files(setup: TextSetup, identities: Identities) -> tuple[str | None, dict[str, Any]]:
     """Return the fingerprint of the encoders' files, and the recipe that they give."""
     family, location, tokens = setup.family, setup.location, setup.max_tokens
-    fingerprint = text_stamp(family, location)
+    fingerprint = text_fingerprint(family, location)
     kind = ["text", family.name, tokens, "files"]
     return fingerprint, identities.recall(kind, fingerprint, lambda: identify_text(family, location, tokens))
 

@@ -30,7 +30,7 @@ from latentcache.storage.inputs import (
     FilePath,
     LazyFile,
     failure,
-    file_stamp,
+    file_fingerprint,
     open_by_ranges,
     open_file,
     read_file,
@@ -171,7 +171,7 @@ class LocalTree(Tree):
 
     def fingerprint(self, path: str) -> str | None:
         try:
-            status = file_stamp(self.url(path))
+            status = file_fingerprint(self.url(path))
         except OSError:
             return None
         return xxh3_128_hexdigest(b"%d %d %d %d" % status) if status else None

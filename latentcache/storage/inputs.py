@@ -247,7 +247,7 @@ def failure(error: OSError, path: object) -> LatentCacheError:
     return LatentCacheError(f"Cannot read {path}: {error.strerror or error}. Check the storage, then run again.")
 
 
-def file_stamp(path: str | os.PathLike[str]) -> tuple[int, int, int, int] | None:
+def file_fingerprint(path: str | os.PathLike[str]) -> tuple[int, int, int, int] | None:
     """Return a file's size, mtime, ctime and inode, or None if it is too fresh for them to be trusted."""
     status = os.stat(path)
     now, modified, changed = time.time_ns(), status.st_mtime_ns, _changed_ns(path, status)

@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import constants
 
 from latentcache.errors import MissingError
-from latentcache.models import get_family, identify_vae, vae_stamp
+from latentcache.models import get_family, identify_vae, vae_fingerprint
 from latentcache.models.files import HubRefusalError, HubUnreachableError
 from latentcache.models.text import TextEncoder, identify_text
 from tests.models.oracle import pipeline_for
@@ -112,19 +112,19 @@ def test_a_folder_or_a_file_inside_a_repository(hub):
     vae = tiny_vae("sdxl")
     vae.save_pretrained(hub.root / "owner/models/vaes/second")
     assert identify_vae(SDXL, "owner/models/vaes/second") == identify_vae(SDXL, vae)
-    assert vae_stamp(SDXL, "owner/models/vaes/second/diffusion_pytorch_model.safetensors")
+    assert vae_fingerprint(SDXL, "owner/models/vaes/second/diffusion_pytorch_model.safetensors")
     with pytest.raises(MissingError, match=r"owner/models has no config\.json"):
-        vae_stamp(SDXL, "owner/models")
+        vae_fingerprint(SDXL, "owner/models")
 
 
 def test_new_weights_under_the_same_name_change_stamp_and_identity(hub):
     tiny_vae("sdxl").save_pretrained(hub.root / SDXL.default_vae)
-    stamp = vae_stamp(SDXL, None)
-    assert vae_stamp(SDXL, None) == stamp
+    stamp = vae_fingerprint(SDXL, None)
+    assert vae_fingerprint(SDXL, None) == stamp
     newer = tiny_vae("sdxl", seed=1)
     newer.save_pretrained(hub.root / SDXL.default_vae)
     hub.commit = "b" * 40
-    assert vae_stamp(SDXL, None) != stamp
+    assert vae_fingerprint(SDXL, None) != stamp
     assert identify_vae(SDXL, None) == identify_vae(SDXL, newer)
 
 
@@ -138,9 +138,9 @@ OUTAGES = {
 @pytest.mark.parametrize("outage", OUTAGES)
 def test_without_the_hub_only_what_was_downloaded_works(hub, outage, monkeypatch, tmp_path):
     tiny_vae("sdxl").save_pretrained(hub.root / SDXL.default_vae)
-    before = vae_stamp(SDXL, None), identify_vae(SDXL, None)
+    before = vae_fingerprint(SDXL, None), identify_vae(SDXL, None)
     OUTAGES[outage](hub, monkeypatch)
-    assert (vae_stamp(SDXL, None), identify_vae(SDXL, None)) == before
+    assert (vae_fingerprint(SDXL, None), identify_vae(SDXL, None)) == before
     shutil.rmtree(tmp_path / "downloads")
     with pytest.raises(HubUnreachableError, match=r"^Cannot reach the Hugging Face Hub .* give --vae a local copy\.$"):
         identify_vae(SDXL, None)

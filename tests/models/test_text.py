@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import FAMILIES, get_family
-from latentcache.models.text import TextEncoder, embedding_bytes, identify_loaded, identify_text, text_stamp
+from latentcache.models.text import TextEncoder, embedding_bytes, identify_loaded, identify_text, text_fingerprint
 from tests.models.oracle import assert_same_embeddings, downloaded, encode_prompt, pipeline_for, stacked
 from tests.tiny_pipelines import tiny_pipeline
 
@@ -168,15 +168,15 @@ def edit_weights(folder, change):
     ids=["weights", "config", "tokenizer"],
 )
 def test_identity_and_stamp_follow_the_files_and_not_their_place(folder, edit, monkeypatch):
-    assert text_stamp(PIXART, folder) is None
+    assert text_fingerprint(PIXART, folder) is None
     monkeypatch.setattr("latentcache.storage.inputs.SETTLE_NS", 0)
-    identity, stamp = identify_text(PIXART, folder), text_stamp(PIXART, folder)
+    identity, stamp = identify_text(PIXART, folder), text_fingerprint(PIXART, folder)
     assert identify_text(PIXART, shutil.copytree(folder, folder.with_name("copy"))) == identity
     assert identify_text(PIXART, folder, 120) != identity
-    assert text_stamp(PIXART, folder) == stamp
+    assert text_fingerprint(PIXART, folder) == stamp
     edit(folder)
     assert identify_text(PIXART, folder) != identity
-    assert text_stamp(PIXART, folder) != stamp
+    assert text_fingerprint(PIXART, folder) != stamp
 
 
 def test_sharded_half_precision_files_load(folder):

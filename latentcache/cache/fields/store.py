@@ -56,7 +56,7 @@ class Fields:
     def __init__(
         self, storage: Storage, snapshot: Snapshot, shards: np.ndarray, manifest: Manifest | None = None
     ) -> None:
-        """`manifest` stands in for the snapshot's own, and lists files in `storage`."""
+        """Open a snapshot's fields. A given `manifest` replaces the snapshot's own, and lists files in `storage`."""
         self.storage, self.snapshot, self.shards, self._given = storage, snapshot, shards, manifest
         self._is_stored = bool(snapshot.fields or manifest)
 
@@ -209,7 +209,7 @@ class Fields:
         for name in names:
             self.require(name)
         values: dict[str, list[Any]] = {name: [None] * len(row) for name in names}
-        page_number, first_row = self.places[position].T
+        page_number, first_row = self.page_starts[position].T
         page_row, reads = first_row + row, []
         for number, samples in split_by(page_number, np.arange(len(row))):
             for part, own in self._parts_with(self.pages[number], list(values)):
@@ -272,7 +272,7 @@ class Fields:
     def page_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Do the reverse: return each one's page, by number, and its row there."""
         position = np.searchsorted(self.starts, rows, "right") - 1
-        page, first_row = self.places[position].T
+        page, first_row = self.page_starts[position].T
         return page, first_row + rows - self.starts[position]
 
     @cached_property
@@ -281,13 +281,14 @@ class Fields:
         return np.cumsum(self.shards["count"], dtype=np.int64) - self.shards["count"]
 
     @cached_property
-    def places(self) -> np.ndarray:
+    def page_starts(self) -> np.ndarray:
         """For each shard: the number of its page, and its first row there."""
-        places = np.zeros((len(self.shards), 2), np.int64)
+        starts = np.zeros((len(self.shards), 2), np.int64)
         for number, page in enumerate(self.pages):
             counts = self.shards["count"][page.shards].astype(np.int64)
-            places[page.shards, 0], places[page.shards, 1] = number, np.cumsum(counts) - counts
-        return places
+            starts[page.shards, 0] = number
+            starts[page.shards, 1] = np.cumsum(counts) - counts
+        return starts
 
     def locate(self, key: str | bytes) -> tuple[int, int] | None:
         """Return the position of a sample's shard, and its row."""
@@ -308,8 +309,8 @@ class Fields:
 
     def shard_row(self, page: Page, row: int) -> tuple[int, int]:
         """Return the position of the shard that holds a row of a page, and its row there."""
-        position = page.shards[np.searchsorted(self.places[page.shards, 1], row, "right") - 1]
-        return position, int(row - self.places[position, 1])
+        position = page.shards[np.searchsorted(self.page_starts[page.shards, 1], row, "right") - 1]
+        return position, int(row - self.page_starts[position, 1])
 
     def _parts_with(self, page: Page, names: Sequence[str]) -> list[tuple[Part, list[str]]]:
         """List the files of a page that hold some of these fields, each with its own."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.models.files import Folder, locate, read_json
-from latentcache.models.identity import ModelFiles, hash_config, stamp_files
+from latentcache.models.identity import ModelFiles, fingerprint_files, hash_config
 
 log = logging.getLogger(__name__)
 
@@ -150,8 +150,8 @@ class VisionFiles(ModelFiles):
             is_of_pipeline=True,
         )
 
-    def stamp(self) -> str | None:
-        return stamp_files(f"feature {_VERSION}", self.paths)
+    def fingerprint(self) -> str | None:
+        return fingerprint_files(f"feature {_VERSION}", self.paths)
 
     def identify(self) -> dict[str, Any]:
         """Return all that decides a feature besides the pixels, as JSON. It holds no paths."""

@@ -1,7 +1,7 @@
 """Embed captions with a family's text encoders, or with any other on its own. Importing this needs no torch."""
 
 from latentcache.models.text.encoder import Embedding, TextEncoder
-from latentcache.models.text.recipe import embedding_bytes, identify_loaded, identify_text, text_stamp
+from latentcache.models.text.recipe import embedding_bytes, identify_loaded, identify_text, text_fingerprint
 from latentcache.models.text.setup import ALONE, TextSetup
 
 __all__ = [
@@ -12,5 +12,5 @@ __all__ = [
     "embedding_bytes",
     "identify_loaded",
     "identify_text",
-    "text_stamp",
+    "text_fingerprint",
 ]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from latentcache.hashing import digest_json
 from latentcache.models.families.text_method import TEXT_VERSION, Tokenizer, Tower
 from latentcache.models.files import read_json
-from latentcache.models.identity import hash_config, hash_files, hash_under_spellings, stamp_files
+from latentcache.models.identity import fingerprint_files, hash_config, hash_files, hash_under_spellings
 from latentcache.models.text.loading import find_towers, is_on_disk, load_towers, width_of
 from latentcache.models.text.setup import OPTION, TextEncoders, TextFamily, method_of
 
@@ -46,12 +46,12 @@ def identify_loaded(family: TextFamily, location: TextEncoders, max_tokens: int 
     return LoadedIdentity(recipe, transformers.__version__, encoders)
 
 
-def text_stamp(family: TextFamily, location: TextEncoders) -> str | None:
+def text_fingerprint(family: TextFamily, location: TextEncoders) -> str | None:
     """Return a value that changes whenever the encoders' files do, or None if they are loaded or only just changed."""
     if not is_on_disk(location):
         return None
     paths = [path for files in find_towers(family, location) for path in files.paths]
-    return stamp_files(f"{method_of(family).name} {TEXT_VERSION}", paths)
+    return fingerprint_files(f"{method_of(family).name} {TEXT_VERSION}", paths)
 
 
 def embedding_bytes(family: TextFamily, location: TextEncoders, max_tokens: int | None = None) -> int:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from latentcache.errors import LatentCacheError, UsageError, cause_of
 from latentcache.models.families import CUSTOM, Family, custom_family
 from latentcache.models.files import Folder, locate, read_json
-from latentcache.models.identity import stamp_files
+from latentcache.models.identity import fingerprint_files
 from latentcache.models.single_file import SingleFile, is_single_file, refuse_pickle, safetensors_instead
 from latentcache.models.vae.architectures import (
     ADAPTED_KIND,
@@ -103,14 +103,14 @@ def identify_vae(family: Family, vae: Vae, strict: bool = False) -> VaeIdentity:
     return identity
 
 
-def vae_stamp(family: Family, vae: Vae) -> str | None:
+def vae_fingerprint(family: Family, vae: Vae) -> str | None:
     """Return a value that changes whenever the VAE's files do, or None for a module or files only just changed."""
     if vae is not None and not isinstance(vae, str | os.PathLike):
         return None
     if _is_builtin(family, vae):
         return BUILTIN_IDENTITY.weights
     files = _find_files(family, vae)
-    return stamp_files(family.name, [*files.weights, *filter(None, [files.config])])
+    return fingerprint_files(family.name, [*files.weights, *filter(None, [files.config])])
 
 
 def family_declared_by(vae: str | os.PathLike[str] | None) -> Family:

@@ -21,7 +21,7 @@ from latentcache.models import (
     get_family,
     identify_vae,
     load_vae,
-    vae_stamp,
+    vae_fingerprint,
 )
 from tests.support import shared
 from tests.tiny import full_vae, tiny_vae
@@ -216,19 +216,19 @@ def test_statistics_in_the_configuration_are_applied_before_the_scale():
 
 
 def test_the_stamp_changes_with_the_files_even_at_the_same_size_and_date(folder, monkeypatch):
-    assert vae_stamp(SDXL, folder) is None
-    assert vae_stamp(SDXL, tiny_vae("sdxl")) is None
+    assert vae_fingerprint(SDXL, folder) is None
+    assert vae_fingerprint(SDXL, tiny_vae("sdxl")) is None
     monkeypatch.setattr("latentcache.storage.inputs.SETTLE_NS", 0)
-    stamp, loaded = vae_stamp(SDXL, folder), load_vae(SDXL, folder)
+    stamp, loaded = vae_fingerprint(SDXL, folder), load_vae(SDXL, folder)
     identity = identify_vae(SDXL, loaded)
-    assert vae_stamp(SDXL, str(folder)) == stamp
+    assert vae_fingerprint(SDXL, str(folder)) == stamp
     path = folder / "diffusion_pytorch_model.safetensors"
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(-4, os.SEEK_END)
         file.write(np.float32(7).tobytes())
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert vae_stamp(SDXL, folder) != stamp
+    assert vae_fingerprint(SDXL, folder) != stamp
     assert identify_vae(SDXL, folder) != identity
     assert identify_vae(SDXL, loaded) == identity
 
@@ -236,7 +236,7 @@ def test_the_stamp_changes_with_the_files_even_at_the_same_size_and_date(folder,
 def test_stamps_and_the_builtin_identity_import_no_model_library(folder):
     script = (
         "import sys, latentcache.models as m, latentcache.models.text;"
-        f"m.vae_stamp(m.get_family('sdxl'), {str(folder)!r}); m.identify_vae(m.get_family('builtin'), None);"
+        f"m.vae_fingerprint(m.get_family('sdxl'), {str(folder)!r}); m.identify_vae(m.get_family('builtin'), None);"
         "print({'torch', 'diffusers', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentcache.models.vae_encoder.kernels import tiles
-from latentcache.models.vae_encoder.kernels.tiles import accumulate, own_offsets, own_place, own_tile
+from latentcache.models.vae_encoder.kernels.tiles import accumulate, own_offsets, own_position, own_tile
 from latentcache.models.vae_encoder.layers import Conv, Features
 
 _TILE = 128  # pixels in a run
@@ -120,7 +120,7 @@ def convolve_patches(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, FLUSH: tl.constexpr,
 ):  # fmt: skip
     """The same product through descriptors, which read zeros beyond an image's edges and write nothing there."""
-    image, patch, first = own_place(channels, BLOCK, FRAMES)
+    image, patch, first = own_position(channels, BLOCK, FRAMES)
     across = tl.cdiv(width, COLUMNS)
     top, left = patch // across * ROWS, patch % across * COLUMNS
     # Transposed: as the left factor, a reshaped patch would pass through registers on its way to the tensor cores.

@@ -37,7 +37,7 @@ def depth_of(channels: int) -> int:
 
 
 @triton.jit
-def own_place(channels, BLOCK: tl.constexpr, FRAMES: tl.constexpr):
+def own_position(channels, BLOCK: tl.constexpr, FRAMES: tl.constexpr):
     """This program's image, tile and first channel. Neighbouring programs share pixels, and so the cache.
 
     Where a kernel reads several FRAMES, that makes neighbours of one tile's programs in every frame.
@@ -53,7 +53,7 @@ def own_place(channels, BLOCK: tl.constexpr, FRAMES: tl.constexpr):
 @triton.jit
 def own_tile(channels, TILE: tl.constexpr, BLOCK: tl.constexpr, FRAMES: tl.constexpr = 1):
     """This program's image, tile, pixels and channels."""
-    image, tile, first = own_place(channels, BLOCK, FRAMES)
+    image, tile, first = own_position(channels, BLOCK, FRAMES)
     return image.to(tl.int64), tile, tile * TILE + tl.arange(0, TILE), first + tl.arange(0, BLOCK)
 
 

@@ -1,4 +1,4 @@
-"""The steps of an `encode`: scan the sources, take each column through the loop, and commit."""
+"""The driver of an `encode`: it scans the sources, takes each column through the loop, and commits."""
 
 import logging
 import time
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_NAMED = 3  # of the sources that have gone, in a refusal
+_NAMED = 3  # how many missing sources a refusal names
 
 
 class Driver:
@@ -69,9 +69,8 @@ class Driver:
         # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
         scan_cache = ScanCache(self._job.storage, writable=not run.dry_run, required=self._previous is None)
         catalogue = self._scan(scan_cache)
-        job = self._job = replace(
-            self._job, options=whole_dataset.with_supplied_conditioning(self._job.options, catalogue)
-        )
+        options = whole_dataset.with_supplied_conditioning(self._job.options, catalogue)
+        job = self._job = replace(self._job, options=options)
         buckets = self._buckets(catalogue, stored)
         table = self._sample_table(catalogue, buckets)
         writer = ColumnWriter(job, self._executors, self._previous, reuse)
@@ -80,13 +79,13 @@ class Driver:
         column = LatentColumn(job, table, writer.listed, reuse, with_text)
         latents = Build(column, IMAGE_PASS, self._executors, columns.same_pass)
         self._announce(latents.plan)
-        if not run.dry_run:
+        if run.dry_run:
+            columns.count(latents)
+        else:
             self._write(replace(snapshot, options=self._stored_options(catalogue, buckets)), latents, columns)
             with suppress(LatentCacheError):  # the snapshot stands without these
                 summary.reclaimable_bytes = superseded_bytes(job.storage)
                 scan_cache.tidy(catalogue, run.rehash)
-        else:
-            columns.count(latents)
         widths, heights = table.samples["bucket"][table.live].T
         summary.samples = len(table)
         summary.buckets = count_by_bucket(widths, heights, frames=table.samples["frames"][table.live])
@@ -128,12 +127,13 @@ class Driver:
         return table
 
     def _announce(self, plan: Plan[LatentColumn]) -> None:
+        """Count and log the work ahead, and refuse a suspect removal before any of it is done."""
         column, table, summary = plan.column, plan.column.table, self._summary
         summary.encoded = len(plan.encoded)
         summary.bytes_to_encode = column.size(plan.rows_to_make)
         # A shard of new samples alone is written once, by the encoder.
         is_new = np.zeros(len(table.samples), bool)
-        is_new[plan.rows_to_make[plan.made.all(axis=1)]] = True
+        is_new[plan.rows_to_make[plan.slots_to_make.all(axis=1)]] = True
         summary.bytes_to_rewrite = sum(column.size(shard) for shard in plan.pack().built if not is_new[shard].all())
         room_to_pack = max(summary.bytes_to_rewrite, column.merging_allowance(plan.rows_to_make))
         summary.bytes_needed = summary.bytes_to_encode + room_to_pack
