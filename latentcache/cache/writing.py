@@ -9,13 +9,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
+from xxhash import xxh3_128
 
-from latentcache.cache import layout, tables
+from latentcache.cache import index, layout, tables
 from latentcache.cache.cache import Cache
 from latentcache.cache.column import Column, default_text
 from latentcache.cache.fields.store import Fields, stranded_fields
 from latentcache.cache.history import current_generation, read_tag, usable_numbers, write_tag
-from latentcache.cache.layout import FORMAT, MAX_BYTES, read_sealed, seal
+from latentcache.cache.index import Shard
+from latentcache.cache.layout import FORMAT, MAX_BYTES, damage, read_sealed, seal
+from latentcache.cache.reader import read_header, read_rows
 from latentcache.cache.snapshot import Snapshot, check_columns
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.tables import Skip, TableFile
@@ -23,6 +26,7 @@ from latentcache.checks import Consent
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.redaction import redacted
 from latentcache.storage import Location, Storage, open_storage
+from latentcache.storage.base import disk_errors
 
 if TYPE_CHECKING:
     from latentcache.cache.fields.writing import ShardRows
@@ -319,3 +323,40 @@ def _overtaken(storage: Storage) -> LatentCacheError:
         f"Another writer published a snapshot of {storage.root} while this one ran, so this one published nothing. "
         "The cache is whole and the work is kept: run the same command again."
     )
+
+
+# Copying whole files from another cache
+
+
+def copy_shard(source: Storage, destination: Storage, shard: Shard, name: str | None = None) -> Shard:
+    """Copy a tar and its index, and return the copy. `name` is the copy's, if that is to differ."""
+    _, recipe = read_header(source, shard.folder, shard.name)
+    rows, copied = read_rows(source, shard), replace(shard, name=name or shard.name)
+    copy_file(source, destination, shard.tar, shard.hash, copied.tar)
+    destination.write(copied.index, index.pack_header(copied, recipe) + index.reseal(rows, copied))
+    destination.delete(layout.quarantine_file(copied.tar))
+    return copied
+
+
+def copy_file(source: Storage, destination: Storage, name: str, expected: bytes, new_name: str = "") -> None:
+    """Copy a file, unless its hash is not the expected one."""
+    staged, actual = destination.staging_path(new_name or name), xxh3_128()
+    try:
+        with disk_errors("write", staged), staged.open("wb") as file:
+            for block in source.blocks(name):
+                actual.update(block)
+                file.write(block)
+        if actual.digest() != expected:
+            raise damage(source, name, "its checksum differs")
+        destination.commit(staged, new_name or name)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def is_there(shard: Shard, sizes: dict[str, int]) -> bool:
+    """Tell from the sizes of a cache's files whether it has a shard."""
+    return has_file(shard.tar, shard.size, sizes) and sizes.get(shard.index) == shard.index_size
+
+
+def has_file(name: str, size: int, sizes: dict[str, int]) -> bool:
+    return sizes.get(name) == size and layout.quarantine_file(name) not in sizes

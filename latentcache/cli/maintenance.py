@@ -23,14 +23,17 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Check every byte of a cache, and name what is damaged."""
-    from latentcache.ops.repair import repair as mend
     from latentcache.ops.verify import verify as check
     from latentcache.storage import open_storage
 
     storage = open_storage(cache)
     with byte_progress("Checking") as show:
         verdict = check(storage, show)
-    repaired = mend(storage, verdict) if repair and (verdict.faults or verdict.restored) else None
+    repaired = None
+    if repair and (verdict.faults or verdict.restored):
+        from latentcache.ops.repair import repair as mend  # it imports the whole pipeline
+
+        repaired = mend(storage, verdict)
     if as_json:
         counts = {"snapshots": verdict.snapshots, "shards": verdict.shards, "bytes": verdict.size}
         faults = [asdict(fault) for fault in verdict.faults]

@@ -12,10 +12,17 @@ from latentcache.cache.index import Shard
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.snapshot import Snapshot, read_snapshot
 from latentcache.cache.stand_ins import concealed_files
-from latentcache.cache.writing import claim, create_header, refuse_newer_format
+from latentcache.cache.writing import (
+    claim,
+    copy_file,
+    copy_shard,
+    create_header,
+    has_file,
+    is_there,
+    refuse_newer_format,
+)
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.ops.card import remove_card
-from latentcache.pipeline.rewrite import copy_file, copy_shard, has_file, is_there
 from latentcache.storage import Storage
 
 _THREADS = 8

@@ -20,7 +20,7 @@ from latentcache.cache import Cache, Column, Shard, Snapshot, layout, tables
 from latentcache.cache.column import CAPTION
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import find_damaged, read_rows, salvage_rows
-from latentcache.cache.writing import Change, Commit, FieldSources
+from latentcache.cache.writing import Change, Commit, FieldSources, is_there
 from latentcache.declarations import RunOptions
 from latentcache.executors import ExecutorOptions, Executors
 from latentcache.executors.tasks import Job
@@ -40,7 +40,6 @@ from latentcache.pipeline.rewrite import (
     RewriteTask,
     RowRun,
     ShardResult,
-    is_there,
 )
 from latentcache.storage import Storage
 

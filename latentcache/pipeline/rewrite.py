@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
-from xxhash import xxh3_128
 
-from latentcache.cache import Sample, Shard, ShardWriter, index, layout
+from latentcache.cache import Sample, Shard, ShardWriter, layout
 from latentcache.cache.column import text_id
-from latentcache.cache.layout import damage
 from latentcache.cache.reader import Members, find_damaged, is_whole, read_header, read_rows, read_samples, salvage_rows
 from latentcache.cache.sample import LOGVAR, PAIR_LOGVAR
 from latentcache.cache.tensors import join_slots, take_slot
+from latentcache.cache.writing import copy_shard
 from latentcache.errors import DamageError, MissingError
 from latentcache.executors.tasks import Task, Worker
 from latentcache.hashing import ID, digest, digest_json
@@ -26,7 +25,6 @@ from latentcache.pipeline.plan import RowSpec, Target
 from latentcache.pipeline.stored import NO_SHARD, Parts, StoredRow
 from latentcache.pipeline.variants import id_under_recipe
 from latentcache.storage import Storage
-from latentcache.storage.base import disk_errors
 
 LOGVAR_KINDS = (LOGVAR, PAIR_LOGVAR)
 NO_ROW = -1  # of a sample whose value is lost
@@ -92,43 +90,6 @@ class RewriteTask(Task[ShardResult]):
         if target.name:  # it may replace a damaged one
             job.storage.delete(layout.quarantine_file(shard.tar))
         return ShardResult(shard)
-
-
-# Whole files
-
-
-def copy_shard(source: Storage, destination: Storage, shard: Shard, name: str | None = None) -> Shard:
-    """Copy a tar and its index, and return the copy. `name` is the copy's, if that is to differ."""
-    _, recipe = read_header(source, shard.folder, shard.name)
-    rows, copied = read_rows(source, shard), replace(shard, name=name or shard.name)
-    copy_file(source, destination, shard.tar, shard.hash, copied.tar)
-    destination.write(copied.index, index.pack_header(copied, recipe) + index.reseal(rows, copied))
-    destination.delete(layout.quarantine_file(copied.tar))
-    return copied
-
-
-def copy_file(source: Storage, destination: Storage, name: str, expected: bytes, new_name: str = "") -> None:
-    """Copy a file, unless its hash is not the expected one."""
-    staged, actual = destination.staging_path(new_name or name), xxh3_128()
-    try:
-        with disk_errors("write", staged), staged.open("wb") as file:
-            for block in source.blocks(name):
-                actual.update(block)
-                file.write(block)
-        if actual.digest() != expected:
-            raise damage(source, name, "its checksum differs")
-        destination.commit(staged, new_name or name)
-    finally:
-        staged.unlink(missing_ok=True)
-
-
-def is_there(shard: Shard, sizes: dict[str, int]) -> bool:
-    """Tell from the sizes of a cache's files whether it has a shard."""
-    return has_file(shard.tar, shard.size, sizes) and sizes.get(shard.index) == shard.index_size
-
-
-def has_file(name: str, size: int, sizes: dict[str, int]) -> bool:
-    return sizes.get(name) == size and layout.quarantine_file(name) not in sizes
 
 
 # Rows by their tensors' ids
