@@ -240,7 +240,7 @@ def upgraded_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
 
     def upgraded(part: dict[str, Any], group_rows: int) -> dict[str, Any]:
         checksums = part["parquet"]["checksums"]
-        old = {"old_blocks": dict(part["blocks"]), "checksums": checksums[16:]}
+        old = {"old_blocks": dict(part["blocks"]), "old_checksums": checksums[16:]}
         return part | part["parquet"] | old | {"footer_checksum": checksums[:16], "group_rows": group_rows}
 
     pages = []

@@ -101,7 +101,7 @@ class Part:
     """One parquet file of a page: its base columns with the source's metadata, its sorted keys, or added fields."""
 
     file: CheckedFile
-    footer_size: int
+    footer_size: int  # with the checksums before it
     footer_checksum: str
     group_rows: _Positive  # in each row group but the last
     fields: dict[str, FieldFacts] = field(default_factory=dict)  # besides the base columns; metadata by its own names
@@ -109,8 +109,9 @@ class Part:
     joins: dict[str, list[_Join]] = field(default_factory=dict)  # of added fields: those that their values have
     placeholders: tuple[str, ...] = ()  # the metadata that holds nothing here but words such as `n/a`
     revision: int = 0  # of the rules that gave the metadata its types
-    checksums: str = ""  # 16 hexadecimal digits for each column chunk, if parquet's own checksums are not enough
-    old_blocks: CheckedFile | None = None  # only `legacy.upgraded_manifest` gives this
+    # Only `legacy.upgraded_manifest` gives these.
+    old_checksums: str = ""  # of the column chunks
+    old_blocks: CheckedFile | None = None
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ class Manifest:
 
 
 def write_manifest(storage: Storage, generation: int, manifest: Manifest, shards: np.ndarray) -> FieldsFile:
-    record = asdict(manifest, dict_factory=lambda items: {k: v for k, v in items if k != "old_blocks"})
+    record = asdict(manifest, dict_factory=lambda items: {k: v for k, v in items if not k.startswith("old_")})
     data = json.dumps({"shards": _fingerprint(shards), **record}, separators=(",", ":")).encode()
     file = CheckedFile.write(storage, generation, "{}.json", data)
     added = tuple(name for page in manifest.all_pages[:1] for part in page.added for name in part.fields)

@@ -1,8 +1,7 @@
-"""A page's parquet files. Any reader takes them as they are, and pyarrow checks every value that ours uses.
+"""A page's parquet files. Any reader takes them as they are, and ours checks every byte that it uses.
 
-Parquet's own checksums cover the values, and the manifest's covers the footer. Neither covers the count of values in a
-data page's header. A wrong one gives too few rows, which is noticed, or cuts the last list short. So for a file with
-lists, the manifest also has a checksum of each column chunk.
+Parquet's own checksums leave out a data page's header, where a wrong count moves all later values to other rows. So a
+checksum of each column chunk stands just before the footer, where other readers never look. The manifest's covers both.
 """
 
 import io
@@ -42,6 +41,11 @@ class AddedValues(NamedTuple):
     joins: np.ndarray  # what each was joined on
 
 
+class _Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    checksums: bytes  # 16 hexadecimal digits for each column chunk
+
+
 def write_parquet(storage: Storage, generation: int, folder: str, table: pa.Table, group_rows: int) -> Part:
     sink = pa.BufferOutputStream()
     pq.write_table(
@@ -54,10 +58,10 @@ def write_parquet(storage: Storage, generation: int, folder: str, table: pa.Tabl
         write_page_checksum=True,
     )
     data = sink.getvalue().to_pybytes()
-    footer_size = int.from_bytes(data[-_TRAILER_BYTES:-4], "little") + _TRAILER_BYTES
-    file = CheckedFile.write(storage, generation, folder + "/{}.parquet", data)
-    checksums = "".join(_chunk_checksums(data)) if any(map(pa.types.is_nested, table.schema.types)) else ""
-    return Part(file, footer_size, xxh3_64_hexdigest(data[-footer_size:]), group_rows, checksums=checksums)
+    start = _metadata_start(data)
+    footer = "".join(_chunk_checksums(data)).encode() + data[start:]
+    file = CheckedFile.write(storage, generation, folder + "/{}.parquet", data[:start] + footer)
+    return Part(file, len(footer), xxh3_64_hexdigest(footer), group_rows)
 
 
 def read_parquet(storage: Storage, part: Part, names: Sequence[str], rows: int, group: int | None = None) -> pa.Table:
@@ -68,8 +72,9 @@ def read_parquet(storage: Storage, part: Part, names: Sequence[str], rows: int, 
         if group is None and part.file.size <= requests * request_bytes:
             parquet = pq.ParquetFile(pa.BufferReader(part.file.read(storage)), pre_buffer=False)
         else:
-            file, footer = _RangeReader(storage, part), _footer(storage, part)
-            parquet = pq.ParquetFile(file, metadata=footer, pre_buffer=False, page_checksum_verification=True)
+            footer = _read_footer(storage, part.file, part.footer_size, part.footer_checksum)
+            file = _RangeReader(storage, part.file, footer.checksums or part.old_checksums.encode())
+            parquet = pq.ParquetFile(file, metadata=footer.metadata, pre_buffer=False)
         # By number, since a name with a dot in it also stands for a member of a struct.
         wanted = set(names)
         columns = [number for number, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
@@ -164,7 +169,7 @@ def rows_with_prefix(storage: Storage, page: Page, key: bytes) -> list[int]:
 @lru_cache(_HELD_FOOTERS)
 def _prefix_ranges(storage: Storage, file: CheckedFile, footer_size: int, checksum: str) -> np.ndarray:
     """Return the lowest and the highest prefix in each row group of a file of keys."""
-    footer = _read_footer(storage, file, footer_size, checksum)
+    footer = _read_footer(storage, file, footer_size, checksum).metadata
     chunks = [footer.row_group(group).column(0) for group in range(footer.num_row_groups)]
     if not all(chunk.is_stats_set and chunk.physical_type == "INT32" for chunk in chunks):
         raise ValueError
@@ -172,37 +177,38 @@ def _prefix_ranges(storage: Storage, file: CheckedFile, footer_size: int, checks
 
 
 class _RangeReader(io.RawIOBase):
-    """A stored file that fetches just the column chunks that pyarrow asks for."""
+    """A stored file that fetches just the column chunks that pyarrow asks for, and checks each."""
 
-    def __init__(self, storage: Storage, part: Part) -> None:
-        self._storage, self._part, self._position = storage, part, 0
+    def __init__(self, storage: Storage, file: CheckedFile, checksums: bytes) -> None:
+        self._storage, self._file, self._checksums, self._position = storage, file, checksums, 0
 
     def readable(self) -> bool:
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._part.file.size)[whence]
+        self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        file, start = self._part.file, self._position
+        file, start = self._file, self._position
         self._position = file.size if size < 0 else start + size
         data = file.read_unchecked(self._storage, start, self._position)
-        if self._part.checksums and xxh3_64_hexdigest(data) not in self._part.checksums:
+        if xxh3_64_hexdigest(data).encode() not in self._checksums:
             raise damage(self._storage, file.name, "its checksum differs")
         return data
 
 
-def _footer(storage: Storage, part: Part) -> pq.FileMetaData:
-    return _read_footer(storage, part.file, part.footer_size, part.footer_checksum)
-
-
 @lru_cache(_HELD_FOOTERS)
-def _read_footer(storage: Storage, file: CheckedFile, size: int, checksum: str) -> pq.FileMetaData:
+def _read_footer(storage: Storage, file: CheckedFile, size: int, checksum: str) -> _Footer:
     footer = file.read_unchecked(storage, file.size - size, file.size)
     if xxh3_64_hexdigest(footer) != checksum:
         raise damage(storage, file.name, "its checksum differs")
-    return pq.read_metadata(pa.BufferReader(footer))
+    return _Footer(pq.read_metadata(pa.BufferReader(footer)), footer[: _metadata_start(footer)])
+
+
+def _metadata_start(data: bytes) -> int:
+    """Return where parquet's own footer begins, in a file or in the end of one."""
+    return len(data) - _TRAILER_BYTES - int.from_bytes(data[-_TRAILER_BYTES:-4], "little")
 
 
 def _chunk_checksums(data: bytes) -> Iterator[str]:

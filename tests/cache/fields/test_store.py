@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+from contextlib import suppress
 from dataclasses import replace
 
 import duckdb
@@ -264,6 +265,22 @@ def test_no_flipped_bit_in_the_headers_that_parquet_does_not_check_gives_a_wrong
         except DamageError:
             noticed += 1
     assert noticed > bit / 2
+
+
+@pytest.mark.parametrize("values", [[0.5, None, 2.5], ["a", "b", None], [True, None, False]])
+def test_a_wrong_count_in_one_row_group_moves_no_value_of_the_next(tmp_path, monkeypatch, values):
+    monkeypatch.setattr(parquet, "_LOCAL_REQUEST_BYTES", 0)
+    storage, values = LocalStorage(str(tmp_path)), values * 12
+    part = parquet.write_parquet(storage, 0, "added", pa.table({"x": values}), 12)
+    assert parquet.read_parquet(storage, part, ["x"], len(values))["x"].to_pylist() == values
+    path, data = tmp_path / part.file.name, part.file.read(storage)
+    header = pq.read_metadata(path).row_group(0).column(0).data_page_offset
+    for bit in range(8 * header, 8 * (header + 24)):
+        flipped = bytearray(data)
+        flipped[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(flipped)
+        with suppress(DamageError):
+            assert parquet.read_parquet(storage, part, ["x"], len(values))["x"].to_pylist() == values
 
 
 def test_a_damaged_file_loses_only_the_row_groups_that_were_hit(tmp_path, small_pages):
