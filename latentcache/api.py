@@ -33,7 +33,7 @@ def open(path: Location, snapshot: int | str | None = None, vae: Location | Modu
 
 
 def decode(cache: Cache | Location, latents: Tensor, vae: Location | Module | None = None) -> list[Any]:
-    """The PIL image that each of a batch of normalised latents stands for; for clips, a list of frames.
+    """Return a PIL image for each of a batch of normalised latents, or for each clip a list of frames.
 
     Pass `vae` as a module to load it only once.
     """
@@ -53,7 +53,7 @@ def decode(cache: Cache | Location, latents: Tensor, vae: Location | Module | No
 
 
 def cache_vae(cache: Cache, vae: Location | Module | None = None, device: str | Device = "cpu") -> Module:
-    """The VAE that made a cache, checked. One that is loaded here is put on `device`."""
+    """Return the VAE that made a cache, checked. One that is loaded here is put on `device`."""
     location = revealed(cache, MODULE).snapshot.options.vae if vae is None else vae
     if location == MODULE:
         raise object_needed("vae")

@@ -73,7 +73,7 @@ class Option:
 
 
 def _without_numpy(value: object) -> object:
-    """Python's own numbers, and tuples for lists and arrays."""
+    """Return a value with Python's own numbers, and with tuples for lists and arrays."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     return tuple(map(_without_numpy, value)) if isinstance(value, list | tuple) else value

@@ -40,7 +40,7 @@ class Clipping(NamedTuple):
 
     @property
     def rule(self) -> str:
-        """As --clips spells it."""
+        """The way to take clips, as --clips spells it."""
         return {None: "chunk", 1: "head"}.get(self.most, f"uniform:{self.most}")
 
     def choose(self, counts: np.ndarray) -> ChosenClips:

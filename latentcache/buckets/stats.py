@@ -93,7 +93,7 @@ class BucketUsage:
 
     @cached_property
     def buckets(self) -> list[BucketUse]:
-        """Those in use, from the tallest to the widest."""
+        """The buckets in use, from the tallest to the widest."""
         buckets, index, rows = tally_buckets(self.bucket, self.samples.frames)
         scale = self.samples.scale
 

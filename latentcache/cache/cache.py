@@ -246,7 +246,7 @@ class FoundSample(Sample):
 
     @cached_property
     def fields(self) -> dict[str, Any]:
-        """Its row of `Cache.table`."""
+        """The sample's row of `Cache.table`."""
         fields = self._cache.fields
         with explaining_removal(self._cache.storage, self._cache.snapshot.number):
             values = fields.fetch(fields.names, np.array([self._position]), np.array([self._row]))

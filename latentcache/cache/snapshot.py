@@ -45,12 +45,12 @@ class Subset:
 
     @property
     def full_names(self) -> set[str]:
-        """Its name, and those that it had before sources were added or left out."""
+        """The subset's name, and those that it had before sources were added or left out."""
         return {group + self.name.removeprefix(self.group) for group in self._groups}
 
     @property
     def names(self) -> set[str]:
-        """All that it answers to: its full names, with and without their suffixes."""
+        """Every name that selects this subset: its full names, with and without their suffixes."""
         return {*self.full_names, *self._groups, *(name.removesuffix("/validation") for name in self.full_names)}
 
     @property

@@ -182,7 +182,7 @@ class StoredOptions(Mapping[str, object]):
 
     @property
     def source_names(self) -> list[SourceName] | None:
-        """None in a snapshot of the first release, which recorded only `sources`."""
+        """The name of each source, or None in a snapshot that records only `sources`."""
         return self._typed("source_names", list[SourceName])
 
     @property

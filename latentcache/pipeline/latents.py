@@ -28,7 +28,7 @@ class LatentColumn(TensorColumn):
     def __init__(
         self, job: Job, table: SampleTable, listed: Listed, reuse: Sequence[Storage], with_text: Container[str] = ()
     ) -> None:
-        """`with_text` names the tars that need leave no room for a column shard, since they have it."""
+        """Find the stored latents. `with_text` names the tars that have their embeddings, and need no room for them."""
         compatible = {other: partial(table.own_ids, other) for other in map(digest_json, with_logvar(job.recipe))}
         stored = StoredTensors(
             [job.storage, *reuse], "shards", job.recipe_id, listed.by_recipe[job.recipe_id], compatible

@@ -1,4 +1,4 @@
-"""Step 2 begins here: which items of a catalogue become samples, with their buckets, subsets, keys and ids."""
+"""Which items of a catalogue become samples, with their buckets, subsets, keys and ids."""
 
 import json
 import threading
@@ -44,7 +44,7 @@ SAMPLES = np.dtype(
 
 _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
 _UNPAIRED = "it has no paired image, though other items have one"
-_NO_CLASS = "it lies in no class folder, so --labels folders has no label for it"
+_NO_CLASS = "it is in no class folder, so --labels folders has no label for it"
 _SAME_NAME = "an earlier input has the same name; rename one of them"
 _ALSO_HELD_OUT = "the same file is in a held-out split, so it is not trained on; remove one of the two"
 _UNWANTED_STILL = "it is a still, and 1 is not among --frames; add it to take stills too"

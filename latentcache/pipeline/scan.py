@@ -1,4 +1,4 @@
-"""Step 1: learn each item's name, caption, size and hashes.
+"""The scan of a run's sources: each item's name, caption, size and hashes.
 
 `Scanner` works on any list of units. `scan` gives it all of them, and then takes the steps of `whole_dataset`.
 """

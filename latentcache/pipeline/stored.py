@@ -53,7 +53,7 @@ class StoredTensors:
         listed: Container[Shard],
         compatible: Mapping[bytes, Callable[[np.ndarray], np.ndarray]] | None = None,
     ) -> None:
-        """`listed` are the shards of this recipe in the newest snapshot of the first storage.
+        """Find a recipe's shards. `listed` are those in the newest snapshot of the first storage.
 
         `compatible` recipes give some of the same tensors. Each comes with what turns its ids into this recipe's.
         """

@@ -80,7 +80,7 @@ class CompletedSource(Source):
             )
 
     def _with_conditioning(self, units: Iterator[Unit]) -> Iterator[Unit]:
-        """Add the fingerprints of its mask and pair to each unit's stamp, and warn of images that have none."""
+        """Add the fingerprints of each unit's mask and pair to its own, and warn of images that have none."""
         for folder in self._folders.values():
             folder.refresh()
         of_all_files = cache(lambda: [folder.fingerprint() for folder in self._folders.values()])

@@ -265,7 +265,7 @@ if sys.platform == "win32":
     _TICKS_BEFORE_1970 = 116_444_736 * 10**9  # of 100 ns, from 1601
 
     def _changed_ns(path: str | os.PathLike[str], status: os.stat_result) -> int:
-        """Python's ctime is the time of creation here, and would miss an edit that restores the mtime."""
+        """Return when a file last changed. Python's ctime is its creation here, which an edit does not move."""
         opening = os.fspath(path), _READ_ATTRIBUTES, _SHARE_ALL, None, _OPEN_EXISTING, _FOLDERS_TOO, None
         handle, info = wintypes.HANDLE(_kernel.CreateFileW(*opening)), (ctypes.c_int64 * 5)()
         try:

@@ -398,7 +398,7 @@ class _ValueCarrier:
         copies: Mapping[int, np.ndarray],
         moves: np.ndarray,
     ) -> None:
-        """`bare` is the next snapshot without added fields, and `copies` has the origins of some of its shards."""
+        """Take `bare`, the next snapshot without added fields, and `copies`, the origins of some of its shards."""
         self._bare, self._generation, self._stored = bare, generation, stored
         self._groups = _groups(stored.caches, stored.schema)
         first = stored.caches[0]

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
@@ -70,19 +70,9 @@ class _RefusingTruncation:
 refusing_truncation = _RefusingTruncation()
 
 
-def decode(
-    data: bytes,
-    *,
-    at_least: Size | None = None,
-    background: Colour = _WHITE,
-    max_pixels: int | None = None,
-    alpha: bool = False,
-    is_mask: bool = False,
-) -> Picture:
+def decode(data: bytes, **options: Any) -> Picture:
     """Decode the first frame to sRGB, laid over the background. The options are those of `Decoding`."""
-    return Decoding(
-        data, at_least=at_least, background=background, max_pixels=max_pixels, alpha=alpha, is_mask=is_mask
-    ).run()
+    return Decoding(data, **options).run()
 
 
 class Decoding:

@@ -107,7 +107,7 @@ class JpegDecoder:
 
     def run(self) -> np.ndarray:
         jpeg, data = self._jpeg, self._data
-        # A download that set its space aside and stopped. The zeros would decode without complaint.
+        # A download that reserved its space and stopped. The zeros would decode without complaint.
         if (data.endswith(_ZEROS) and data.find(_END, jpeg.data_start) < 0) or not self._finishes():
             raise EOFError("truncated")
         # libjpeg fills what a scan lacks with middle grey, or with one level of each ink.

@@ -27,7 +27,7 @@ _LONGEST_PAUSE = 10  # seconds; in a broadcast, a longer one is a jump of the cl
 _REORDERING = 32  # packets; no codec shows a frame further than this from where it is stored
 _IDR_SLICE = 5
 _HEADER_BYTES = 4096
-_NO_FRAME = "the file holds no whole frame; if its frames lie in other files, export it as one"
+_NO_FRAME = "the file holds no whole frame; if its frames are in other files, export it as one"
 _ENCRYPTED = "the video is encrypted"
 _UNPADDED = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg")  # others may fill a packet up with zeros
 # PyAV 19 always allows them, and has dropped the argument. Python 3.11 gets no later than 18.

@@ -1,4 +1,4 @@
-"""Which frame is shown at each tick. Tick `k` lies `k / fps` seconds after a video's first frame."""
+"""Which frame is shown at each tick. Tick `k` is `k / fps` seconds after a video's first frame."""
 
 import math
 from bisect import bisect_right

@@ -347,7 +347,7 @@ class FusedClips(Fused):
 
     def _halver(self, conv: Conv) -> Stage:
         def halve(x: Features) -> Features:
-            """A clip's first frame passes as it is. Each later pair, with the frame before it, gives one."""
+            """Halve the frames. A clip's first passes as it is; each later pair, with the frame before, gives one."""
             before, self._kept[conv] = self._kept[conv], [x.values[-1:].clone()]
             if not before:
                 return Features(torch.cat([x.values[:1], self.operators.convolve(x, conv).values]))

@@ -57,7 +57,7 @@ def _toom_cook(points: Sequence[float], taps: int = 3) -> Algorithm:
 
 
 def _polyphase(outer: Algorithm) -> Algorithm:
-    """At stride 2 the outer two taps see only the even inputs, and the middle one only the odd."""
+    """Return an algorithm for stride 2, where the outer two taps see the even inputs and the middle one the odd."""
     size, even = outer.points + outer.tile, slice(outer.points)
     inputs, filters = outer.inputs.new_zeros(size, size), outer.inputs.new_zeros(size, 3)
     inputs[even, ::2], filters[even, ::2] = outer.inputs, outer.filters
@@ -73,7 +73,7 @@ STRIDED = _polyphase(_toom_cook([1, -1, 0, 0.5], taps=2))
 
 
 def suits(weight: Tensor) -> bool:
-    """With few channels the transforms cost more than they save."""
+    """Tell whether Winograd's method suits a layer. With few channels the transforms cost more than they save."""
     return weight.shape[-2] == 3 and min(len(weight), weight.shape[-1]) >= 64
 
 

@@ -99,7 +99,7 @@ def add_table(
 
     `on` is "path", "key", "id" or another field; by default, the first of those three that the table has. `columns`
     chooses among the others, and "new=old" renames one. Samples without a row keep their values, unless `replace` is
-    set. `root` is where the table's paths begin, if the dataset lay elsewhere. No latent is rewritten.
+    set. `root` is where the table's paths begin, if the dataset was elsewhere. No latent is rewritten.
     """
     options = SourceOptions(text_encoding=text_encoding, decimal_mark=decimal_mark)
     summary = join_table(cache, table, options, on=on, columns=columns, replace=replace, root=root)
@@ -248,7 +248,7 @@ class _JoinedTable:
         unused = np.flatnonzero(~np.any([each.used for each in matches], axis=0))
         without = np.all([each.row_of_sample < 0 for each in matches], axis=0)
         empty = without & ~np.any([each.is_kept() for each in new.values()], axis=0)
-        places = zip(*fields.page_rows(np.flatnonzero(empty)[:_EXAMPLES]), strict=True)
+        examples = zip(*fields.page_rows(np.flatnonzero(empty)[:_EXAMPLES]), strict=True)
         guesses = dict.fromkeys(each.guess for each in matches if each.guess and each.used.any())
         return TableSummary(
             fields.snapshot.number,
@@ -260,7 +260,7 @@ class _JoinedTable:
             matched_samples=int((~without).sum()),
             unmatched_samples=int(without.sum()),
             unmatched_sample_examples=[
-                fields.read(fields.pages[p], ["path"])["path"][row].as_py() for p, row in places
+                fields.read(fields.pages[page], ["path"])["path"][row].as_py() for page, row in examples
             ],
             notes=[*self._notes, *(f"No {self._join.on} matched as it is, so {g} were compared." for g in guesses)],
             kept_samples=int((without & ~empty).sum()),
@@ -422,7 +422,7 @@ def _own_columns(fields: Fields, names: list[str]) -> list[str]:
 def _reserved(name: str, column: str) -> UsageError:
     if name.lower() == CAPTION:
         return UsageError(
-            "`caption` holds the source's captions, which lie in the shards and stay as they are. Add the new ones "
+            "`caption` holds the source's captions, which are in the shards and stay as they are. Add the new ones "
             f"under another name, with --columns recaption={column}, and stream them with captions='recaption'."
         )
     return UsageError(

@@ -293,7 +293,7 @@ def _unescaped(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
-    """Libraries spell text and lists in several ways."""
+    """Return the plain form of a type: libraries spell text and lists in several ways."""
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(kind.storage_type)
     if pa.types.is_dictionary(kind):

@@ -86,7 +86,7 @@ class PlannedDataset(Dataset):
 
 
 def _usage(chosen: ChosenSamples, batch_size: int) -> BucketUsage:
-    """Candidates without a bucket keep their rows, since another list may have one for them."""
+    """Return how the buckets are used. Images without one keep their rows, since another list may have one."""
     candidates, clips, resolutions = chosen.candidates, chosen.clips, list(chosen.by_resolution)
     bucket, resized = np.zeros((2, len(resolutions), len(candidates), 2), np.int32)
     for number, samples in enumerate(chosen.by_resolution.values()):

@@ -235,7 +235,7 @@ def _open_stream(file: IO[bytes], size: int) -> RecordBatchReader:
     from pyarrow import ipc
 
     def read(length: int) -> bytes:
-        """A damaged stream can ask for any length, and Python sets that much exclusion before it reads."""
+        """Read within a limit: a damaged stream can ask for any length, which Python allocates before it reads."""
         if length > limits.ROW_GROUP_BYTES:
             raise ValueError("a batch is too long")
         return file.read(min(length, size))

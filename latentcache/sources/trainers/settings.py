@@ -11,7 +11,7 @@ _JOINED = ("resolution", "frames")
 
 
 def agreed_settings(files: Sequence[DatasetFileSource], alone: bool) -> tuple[dict[str, Setting], dict[str, str]]:
-    """Those on which all subsets agree, by option; and for the keys of the others, what to do instead.
+    """Return the settings on which all subsets agree, by option, and for each other key what to do instead.
 
     `alone` says that there is no source of another kind.
     """
@@ -44,7 +44,7 @@ def _concerned(option: str, subsets: list[NamedSubset], filmed: list[NamedSubset
 
 
 def _wish(subset: NamedSubset, option: str) -> Setting | None:
-    """Its value is None if the subset is named twice, with two."""
+    """Return a subset's setting of an option. The value is None if the subset is named twice with different ones."""
     wishes = [each.settings.get(option) for each in subset.mentions]
     first = next(filter(None, wishes), None)
     if first is None:

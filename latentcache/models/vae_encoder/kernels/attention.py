@@ -19,7 +19,7 @@ _MOST_SCORES = 2**28  # those of one 1024² image: 0.5 GB
 
 
 def in_tiles(projected: Tensor, block: int, flush: bool = False) -> Tensor:
-    """`block` is the width of both products' tiles: keys in the first, and channels in the second."""
+    """Compute attention. `block` is the width of both products' tiles: keys in the first, channels in the second."""
     count, tokens, channels = len(projected), projected.shape[1], projected.shape[2] // 3
     out, key_tiles = projected.new_empty((count, tokens, channels)), triton.cdiv(tokens, block)
     sizes = {"CHANNELS": channels, "QUERIES": _QUERIES, "BLOCK": block, "num_warps": 8, "num_stages": 3}

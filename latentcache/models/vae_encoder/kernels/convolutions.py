@@ -32,7 +32,7 @@ def in_runs(
     x: Tensor, conv: Conv, onto: Tensor | None,
     depth: int = 64, stages: int = 3, flush: bool = False, registers: int | None = None,
 ) -> Features:  # fmt: skip
-    """3×3 at stride 1, on runs of pixels that the threads load themselves. `registers` caps those of a thread."""
+    """Convolve 3×3 at stride 1, on runs of pixels that the threads load. `registers` caps each thread's."""
     _, height, width, inputs = x.shape
     y, depth = _output(x, conv), min(depth, tiles.depth_of(inputs))
     moments = tiles.empty_moments(y, 1, _TILE) if conv.measured else None
@@ -49,7 +49,7 @@ def in_patches(
     x: Tensor, conv: Conv, onto: Tensor | None,
     pixels: int, block: int, stages: int, flush: bool = False, registers: int | None = None,
 ) -> Features:  # fmt: skip
-    """3×3 at stride 1, on patches of `pixels` pixels and `block` channels that the copy engine (TMA) moves."""
+    """Convolve 3×3 at stride 1, on patches of `pixels` pixels and `block` channels, which the GPU's TMA copies."""
     from triton.tools.tensor_descriptor import TensorDescriptor  # from Triton 3.4 on
 
     _, height, width, inputs = x.shape
@@ -93,7 +93,7 @@ def convolve_runs(
     x, weight, bias, residual, out, moments, height, width, steps, channels, FRAMES: tl.constexpr,
     INPUTS: tl.constexpr, DEPTH: tl.constexpr, FLUSH: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """An implicit matrix product, DEPTH inputs of one tap a step."""
+    """Convolve as an implicit matrix product, DEPTH inputs of one tap a step."""
     image, tile, pixel, channel = own_tile(channels, TILE, BLOCK, FRAMES)
     row, column, depth = pixel // width, pixel % width, tl.arange(0, DEPTH)
     # Few registers for the loop: one pointer to the run, 32-bit offsets, and for each pixel a bit for each tap.
@@ -119,7 +119,7 @@ def convolve_patches(
     x, weight, bias, residual, out, moments, height, width, inputs, channels, FRAMES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, FLUSH: tl.constexpr,
 ):  # fmt: skip
-    """The same product through descriptors, which read zeros beyond an image's edges and write nothing there."""
+    """Convolve likewise through descriptors, which read zeros beyond an image's edges and write nothing there."""
     image, patch, first = own_position(channels, BLOCK, FRAMES)
     across = tl.cdiv(width, COLUMNS)
     top, left = patch // across * ROWS, patch % across * COLUMNS

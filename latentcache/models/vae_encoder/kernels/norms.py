@@ -88,7 +88,7 @@ def affine_silu(x, affine, out, pixels, channels, SILU: tl.constexpr, TILE: tl.c
 
 @triton.jit(do_not_specialize=["pixels"])
 def rms_silu(x, pending, weight, out, pixels, channels, SILU: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr):
-    """Qwen-Image's and Wan's norm in one pass. BLOCK covers all channels."""
+    """Apply Qwen-Image's and Wan's norm in one pass. BLOCK covers all channels."""
     channel = tl.arange(0, BLOCK)
     offsets, inside = own_offsets(pixels, channels, TILE, BLOCK)
     values = tl.load(x + offsets, inside, other=0.0).to(tl.float32)

@@ -12,7 +12,7 @@ from latentcache.models.vae_encoder.layers import Moments
 
 
 def launch(kernel: Any, grid: tuple[int, int], *arguments: object, **constants: object) -> None:
-    """Every kernel starts here, where it can also be counted or compiled for another device."""
+    """Start a kernel. Every one starts here, where it can also be counted or compiled for another device."""
     kernel[grid](*arguments, **constants, enable_fp_fusion=True)
 
 
@@ -32,13 +32,13 @@ def empty_moments(out: Tensor, rows: int, columns: int) -> Moments:
 
 
 def depth_of(channels: int) -> int:
-    """How many channels a matrix product takes in one step. They must be a multiple of 16."""
+    """Return how many channels a matrix product takes in one step. They must be a multiple of 16."""
     return next(depth for depth in (64, 32, 16) if channels % depth == 0)
 
 
 @triton.jit
 def own_position(channels, BLOCK: tl.constexpr, FRAMES: tl.constexpr):
-    """This program's image, tile and first channel. Neighbouring programs share pixels, and so the cache.
+    """Return this program's image, tile and first channel. Neighbouring programs share pixels, and so the cache.
 
     Where a kernel reads several FRAMES, that makes neighbours of one tile's programs in every frame.
     """
@@ -52,14 +52,14 @@ def own_position(channels, BLOCK: tl.constexpr, FRAMES: tl.constexpr):
 
 @triton.jit
 def own_tile(channels, TILE: tl.constexpr, BLOCK: tl.constexpr, FRAMES: tl.constexpr = 1):
-    """This program's image, tile, pixels and channels."""
+    """Return this program's image, tile, pixels and channels."""
     image, tile, first = own_position(channels, BLOCK, FRAMES)
     return image.to(tl.int64), tile, tile * TILE + tl.arange(0, TILE), first + tl.arange(0, BLOCK)
 
 
 @triton.jit
 def own_offsets(pixels, channels, TILE: tl.constexpr, BLOCK: tl.constexpr, FRAMES: tl.constexpr = 1):
-    """Where this program's tile lies in an activation, and which of its places exist."""
+    """Return the offsets of this program's tile in an activation, and a mask of those that exist."""
     image, tile, pixel, channel = own_tile(channels, TILE, BLOCK, FRAMES)
     start = (image * pixels + tile * TILE) * channels  # the only product in 64 bits
     offsets = start + (tl.arange(0, TILE)[:, None] * channels + channel[None, :])
@@ -68,7 +68,7 @@ def own_offsets(pixels, channels, TILE: tl.constexpr, BLOCK: tl.constexpr, FRAME
 
 @triton.jit
 def accumulate(total, left, right, FLUSH: tl.constexpr):
-    """`total + left @ right`. FLUSH sums this one step in float16, which a GeForce card does twice as fast."""
+    """Return `total + left @ right`. FLUSH sums this one step in float16, which a GeForce card does twice as fast."""
     if FLUSH:
         total += tl.dot(left, right, out_dtype=tl.float16).to(tl.float32)
     else:
