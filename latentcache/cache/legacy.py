@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 OLDEST_FORMAT = 1  # a file that states this one can be read by any release
 _REASON_OF_A_REPAIR = "its stored copy was damaged; encode again to restore it"  # in formats 1 and 2
 _TEXT_OPTIONS = ("model", "text_encoder", "max_tokens")
+_SET_BY_DATASET_FILES = (
+    *("resolution", "step", "max_aspect", "max_crop", "upscale", "buckets", "min_side", "max_side"),
+    *("frames", "clips", "masks", "pairs", "flip", "validation"),
+)
 _BLOCK_ENTRY = struct.Struct("<QQQ")  # offset, length, checksum
 _KEY_BLOCK_ROWS = 512
 _MAX_BLOCK_BYTES = 1 << 30
@@ -156,6 +160,12 @@ def upgraded_option(value: Any, kind: type) -> Any:
     is_switch = kind is bool and value is not None
     is_number = kind is not str and isinstance(value, bool)
     return kind(value) if is_switch or is_number else value
+
+
+def options_that_files_could_set(sources: Iterable[str]) -> tuple[str, ...]:
+    """Return the options that a dataset file among these sources may have set. Formats 1 and 2 recorded no origins."""
+    had_dataset_file = any(source.lower().endswith((".toml", ".json")) for source in sources)
+    return _SET_BY_DATASET_FILES if had_dataset_file else ()
 
 
 def spellings_with_logvar(recipe: dict[str, Any]) -> list[dict[str, Any]]:

@@ -41,7 +41,7 @@ ROLES = ("content", "mask", "pair")  # an item's files, by their columns in the 
 CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
 # A thread may hold so many bytes of files, and decode and resize so many pixels, without asking the memory budget.
 GROUP_BYTES, UNCOUNTED_PIXELS = 16 << 20, 1 << 22
-_BLAME = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
+_REASON_PREFIXES = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
 _BLACK = (0, 0, 0)
 _NO_ID = NO_ID.tobytes()
 
@@ -75,7 +75,7 @@ ReadItem = tuple[Request, Item, float]  # and the seconds that reading it took
 class _Clip:
     """The first `frames` of a sample in one file, and the crops to cut from them.
 
-    It has a geometry of its own, so a sample's files need not agree in size.
+    A clip has a geometry of its own, so a sample's files need not agree in size.
     """
 
     sample: PendingSample
@@ -119,14 +119,14 @@ class _File:
         return self.clips[-1].crop(variant)
 
     def largest_size(self) -> Size:
-        """Return the largest size that it is resized to."""
+        """Return the largest size that the file is resized to."""
         sizes = [clip.resized for clip in self.clips]
         for sample, _ in self.masks:
             sizes.append(Size(*sample.spec.resized))
         return max(sizes, key=sum)
 
     def failure(self, error: BadInputError) -> Failure:
-        return Failure(f"{_BLAME[self.role]}{error}", self.role)
+        return Failure(f"{_REASON_PREFIXES[self.role]}{error}", self.role)
 
 
 class _Group(NamedTuple):

@@ -16,6 +16,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from latentcache.buckets.buckets import available_buckets
+from latentcache.cache import legacy
 from latentcache.cache.stand_ins import is_location
 from latentcache.cache.stored_options import Origin, StoredOptions
 from latentcache.declarations import REMEMBERED
@@ -49,10 +50,6 @@ _STEP_OF_CLIPS = 32  # which gives the sizes that Wan is trained at, 832x480 and
 _BELONG_TO_MODEL = ("checkpoint", "vae", "text_encoder", "max_tokens", "latent_form")
 _APPLIED_FIRST = ("resolution", "frames")  # a dataset file's other settings depend on these
 _IGNORED_BY_A_BUCKET_LIST = ("resolution", "step", "max_aspect", "min_side", "max_side")
-_SET_BY_FILES_IN_0_1 = (
-    *("resolution", "step", "max_aspect", "max_crop", "upscale", "buckets", "min_side", "max_side"),
-    *("frames", "clips", "masks", "pairs", "flip", "validation"),
-)
 
 
 class _Chosen(NamedTuple):
@@ -148,11 +145,11 @@ def _from_cache(stored: StoredOptions, given: _Choices, unset: set[str]) -> _Cho
 
 def _presumed_origins(stored: StoredOptions, values: Mapping[str, Any]) -> dict[str, Origin]:
     """Tell the origins in a cache that does not record them, as far as its values and its sources allow."""
-    had_dataset_file = any(source.lower().endswith((".toml", ".json")) for source in stored.sources)
+    perhaps_from_file = legacy.options_that_files_could_set(stored.sources)
     origins = {}
     for name in values.keys() & REMEMBERED.keys():
         is_folder = name in ("masks", "pairs") and is_location(str(values[name]))  # which only a flag names
-        if had_dataset_file and name in _SET_BY_FILES_IN_0_1 and not is_folder:
+        if name in perhaps_from_file and not is_folder:
             origins[name] = Origin.UNKNOWN
         elif name == "step" or not same_json(values[name], REMEMBERED[name].default):  # the default step varies
             origins[name] = Origin.FLAG
@@ -328,7 +325,7 @@ def _from_checkpoint_header(given: _Choices, stored: StoredOptions) -> _Choices:
 
 
 def _is_compatible(family: Family, found: Family) -> bool:
-    """The user's word decides between families that differ only in their denoisers, such as SD3 and SD3.5."""
+    """Tell whether two families differ at most in their denoisers, as SD3 and SD3.5 do. Then --model decides."""
     return family.is_custom or (family.vae, family.text) == (found.vae, found.text)
 
 
