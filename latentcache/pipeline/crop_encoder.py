@@ -97,7 +97,7 @@ class PendingSample:
 
 
 @dataclass(slots=True)
-class Crop:
+class PendingCrop:
     """The models' input, and the slots of its sample that their outputs fill."""
 
     sample: PendingSample
@@ -115,7 +115,7 @@ class Models(NamedTuple):
 
 
 class _QueuedBatch(NamedTuple):
-    crops: list[Crop]
+    crops: list[PendingCrop]
     held: ExitStack | None  # a clip's share of the budget. It goes on to the writer even after an error
 
 
@@ -126,7 +126,7 @@ class _QueuedWrite(NamedTuple):
 
 class _StartedFeature(NamedTuple):
     name: str
-    crops: list[Crop]
+    crops: list[PendingCrop]
     wait: Callable[[], list[np.ndarray]]
 
 
@@ -183,7 +183,7 @@ class CropEncoder(ModelRunner["_Encoders"]):
 
     # On the decoding threads
 
-    def add_stills(self, crops: Mapping[Size, list[Crop]], finished: list[PendingSample]) -> None:
+    def add_stills(self, crops: Mapping[Size, list[PendingCrop]], finished: list[PendingSample]) -> None:
         """Queue crops by their size, and the samples that need no model. Wait while the device is behind."""
         self._raise_error()
         with self._batching:
@@ -192,7 +192,7 @@ class CropEncoder(ModelRunner["_Encoders"]):
             for size, alike in crops.items():
                 self._batcher.add(size, alike)
 
-    def add_clip(self, crop: Crop) -> None:
+    def add_clip(self, crop: PendingCrop) -> None:
         """Queue a video's crop, which fills a device by itself. Wait while too many bytes of clips are ahead of it."""
         self.check_stop()
         held = ExitStack()
@@ -213,7 +213,7 @@ class CropEncoder(ModelRunner["_Encoders"]):
         self._raise_error()
         self._worker.check_stop()
 
-    def _queue(self, batch: list[Crop], held: ExitStack | None = None) -> None:
+    def _queue(self, batch: list[PendingCrop], held: ExitStack | None = None) -> None:
         self._batches.put(_QueuedBatch(batch, held))
 
     # On the device thread
@@ -232,7 +232,7 @@ class CropEncoder(ModelRunner["_Encoders"]):
             del queued, receive  # they hold pixels
         self._writes.put(None)
 
-    def _submit(self, batch: list[Crop]) -> Callable[[], None]:
+    def _submit(self, batch: list[PendingCrop]) -> Callable[[], None]:
         """Start the models on a batch. Return what the writer must call for the results."""
         started = time.perf_counter()
         self._memory_cap.renew()
@@ -245,14 +245,14 @@ class CropEncoder(ModelRunner["_Encoders"]):
             del crop.pixels  # the batch may wait long for the writer
         return partial(self._receive, batch, latents, features)
 
-    def _start_vae(self, crops: list[Crop]) -> Pending | None:
+    def _start_vae(self, crops: list[PendingCrop]) -> Pending | None:
         vae, pixels = self._encoder.vae, [crop.pixels for crop in crops]
         if not (vae and crops):
             return None
         frames, slot = crops[0].sample.spec.frames, crops[0].slots[0]
         return vae.submit_conditions(pixels, frames) if frames > 1 and slot.is_condition else vae.submit(pixels)
 
-    def _start_features(self, batch: list[Crop]) -> list[_StartedFeature]:
+    def _start_features(self, batch: list[PendingCrop]) -> list[_StartedFeature]:
         started = []
         for name, encoder in self._encoder.features.items():
             if crops := [crop for crop in batch if any(feature == name for feature, _ in crop.features)]:
@@ -275,7 +275,7 @@ class CropEncoder(ModelRunner["_Encoders"]):
                     self._guarded(write.action)
                 del write  # it holds pixels
 
-    def _receive(self, batch: list[Crop], latents: Pending | None, features: list[_StartedFeature]) -> None:
+    def _receive(self, batch: list[PendingCrop], latents: Pending | None, features: list[_StartedFeature]) -> None:
         """Wait for a batch's tensors, hand each to its sample, and store the samples that this completes."""
         started, finished = time.perf_counter(), []
         if latents:
@@ -289,7 +289,7 @@ class CropEncoder(ModelRunner["_Encoders"]):
                 finished.append(crop.sample)
         self._store(finished)
 
-    def _deliver_latents(self, crops: list[Crop], latents: np.ndarray) -> None:
+    def _deliver_latents(self, crops: list[PendingCrop], latents: np.ndarray) -> None:
         channels = self.job.recipe["channels"]
         means, logvars = latents[:, :channels], latents[:, channels:]
         for row, (crop, is_finite) in enumerate(zip(crops, _finite_rows(latents), strict=True)):
@@ -299,7 +299,7 @@ class CropEncoder(ModelRunner["_Encoders"]):
             if not is_finite:
                 sample.not_finite = crop.slots[0].image
 
-    def _deliver_features(self, name: str, crops: list[Crop], values: list[np.ndarray]) -> None:
+    def _deliver_features(self, name: str, crops: list[PendingCrop], values: list[np.ndarray]) -> None:
         for crop, value in zip(crops, values, strict=True):
             if not _finite_rows(value[None])[0]:
                 raise self._encoder.features[name].not_finite(ItemText.name_in(crop.sample.spec.record))
@@ -362,13 +362,13 @@ class _Batcher:
     """Holds crops by size until they fill a batch, or until too many are waiting. For one thread at a time."""
 
     def __init__(
-        self, batch_size: Callable[[int, int], int], most_bytes: int, send: Callable[[list[Crop]], None]
+        self, batch_size: Callable[[int, int], int], most_bytes: int, send: Callable[[list[PendingCrop]], None]
     ) -> None:
         self._batch_size, self._most_bytes, self._send = batch_size, most_bytes, send
-        self._waiting: dict[Size, list[Crop]] = defaultdict(list)
+        self._waiting: dict[Size, list[PendingCrop]] = defaultdict(list)
         self._waiting_bytes = 0
 
-    def add(self, size: Size, crops: list[Crop]) -> None:
+    def add(self, size: Size, crops: list[PendingCrop]) -> None:
         waiting = self._waiting[size]
         waiting += crops
         self._waiting_bytes += _pixel_bytes(size, len(crops))

@@ -26,7 +26,7 @@ from latentcache.media import video
 from latentcache.media.images import Cutting, Decoding, Picture, Window, resize_mask
 from latentcache.media.images.decoding import footprint
 from latentcache.options import Options
-from latentcache.pipeline.crop_encoder import Crop, CropEncoder, PendingSample, SampleLayout
+from latentcache.pipeline.crop_encoder import CropEncoder, PendingCrop, PendingSample, SampleLayout
 from latentcache.pipeline.features import FeatureSpec
 from latentcache.pipeline.samples import Failure, SampleSpec
 from latentcache.pipeline.variants import Slot, Variants
@@ -72,7 +72,7 @@ ReadItem = tuple[Request, Item, float]  # and the seconds that reading it took
 
 
 @dataclass(slots=True)
-class _Clip:
+class _WantedClip:
     """The first `frames` of a sample in one file, and the crops to cut from them.
 
     A clip has a geometry of its own, so a sample's files need not agree in size.
@@ -83,14 +83,14 @@ class _Clip:
     resized: Size
     size: Size  # of each crop
     positions: Sequence[Sequence[int]]  # each variant's top, left and flip
-    crops: dict[tuple[int, ...], Crop]  # by position; variants coincide when a picture fits exactly
+    crops: dict[tuple[int, ...], PendingCrop]  # by position; variants coincide when a picture fits exactly
     windows: list[Window]  # one for each crop
 
-    def crop(self, variant: int) -> Crop:
+    def crop(self, variant: int) -> PendingCrop:
         """Return a variant's crop, and add it if it is new."""
         position = tuple(self.positions[variant])
         if position not in self.crops:
-            self.crops[position] = Crop(self.sample, self.size, [], [])
+            self.crops[position] = PendingCrop(self.sample, self.size, [], [])
             self.windows.append(_window(self.resized, self.size, position))
             self.sample.outstanding += 1
         return self.crops[position]
@@ -104,10 +104,10 @@ class _File:
     role: str
     is_video: bool
     data: File  # a still's bytes; a video stays where it is
-    clips: list[_Clip]
+    clips: list[_WantedClip]
     masks: list[tuple[PendingSample, Slot]]
 
-    def add_crop(self, sample: PendingSample, variant: int, frames: int) -> Crop:
+    def add_crop(self, sample: PendingSample, variant: int, frames: int) -> PendingCrop:
         """Return the crop of a sample's variant and first `frames`. A sample's are asked for one after another."""
         for clip in reversed(self.clips):
             if clip.sample is not sample:
@@ -115,7 +115,7 @@ class _File:
             if clip.frames == frames:
                 return clip.crop(variant)
         spec = sample.spec
-        self.clips.append(_Clip(sample, frames, Size(*spec.resized), Size(*spec.bucket), spec.crops, {}, []))
+        self.clips.append(_WantedClip(sample, frames, Size(*spec.resized), Size(*spec.bucket), spec.crops, {}, []))
         return self.clips[-1].crop(variant)
 
     def largest_size(self) -> Size:
@@ -133,7 +133,7 @@ class _Group(NamedTuple):
     """What has come so far of the items that one thread took together."""
 
     samples: list[PendingSample]
-    crops: list[Crop]  # those of stills, which have their pixels
+    crops: list[PendingCrop]  # those of stills, which have their pixels
     videos: defaultdict[int, list[_File]]  # by item
     failures: dict[int, Failure]  # by item
 
@@ -290,7 +290,7 @@ class Cropper:
                 self._encoder.refuse(file.request.item, file.failure(error), len(unfinished))
                 return
 
-    def _decode_video(self, file: _File, unread: dict[int, _Clip]) -> None:
+    def _decode_video(self, file: _File, unread: dict[int, _WantedClip]) -> None:
         """Read a video in one pass, and move each clip from `unread` to the encoder as it ends."""
         encoder, options, spec = self._encoder, self._options, file.request.specs[0]
         wanted = [
@@ -308,7 +308,7 @@ class Cropper:
                 del windows  # or they would be held while the next clip is decoded
                 started = time.perf_counter()
 
-    def _queue_clip(self, clip: _Clip, windows: list[torch.Tensor]) -> None:
+    def _queue_clip(self, clip: _WantedClip, windows: list[torch.Tensor]) -> None:
         for crop, pixels in zip(clip.crops.values(), windows, strict=True):
             crop.pixels = pixels if clip.frames > 1 else pixels[0]
             self._encoder.add_clip(crop)

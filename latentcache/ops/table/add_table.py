@@ -25,7 +25,7 @@ from latentcache.ops.table.matching import (
     IDENTIFIERS,
     NO_ROW,
     Join,
-    JoinedRows,
+    RowMatches,
     Texts,
     below_root,
     choose_join,
@@ -204,7 +204,7 @@ class _JoinedTable:
         self._rows: np.ndarray | None = None  # where a row lists several files, the row of each name
         self._names = self._read_names(root)
         self._sources = self._text(source) if source else None
-        self._matches: dict[tuple[int, ...], JoinedRows] = {}
+        self._matches: dict[tuple[int, ...], RowMatches] = {}
         for name in self.chosen.values() or [join.column]:
             self._match(name)
         if not any(matches.used.any() for matches in self._matches.values()):
@@ -266,7 +266,7 @@ class _JoinedTable:
             kept_samples=int((without & ~empty).sum()),
         )
 
-    def _join_of(self, matches: JoinedRows) -> int:
+    def _join_of(self, matches: RowMatches) -> int:
         """Say what the values belong to. A guess at keys or ids has compared names from the source, as paths are."""
         on, fields = self._join.on, self._fields
         if on in ("key", "id") and not matches.guess:
@@ -301,7 +301,7 @@ class _JoinedTable:
     def _text(self, name: str) -> Texts | None:
         return _as_text(self._column(name, as_text=True))
 
-    def _match(self, column: str) -> JoinedRows:
+    def _match(self, column: str) -> RowMatches:
         """Match the rows of the files that have this column, since the others say nothing of it."""
         files = self._table.files_with(column)
         if files not in self._matches:

@@ -63,7 +63,7 @@ class _Spelling(NamedTuple):
 
 
 @dataclass
-class JoinedRows:
+class RowMatches:
     row_of_sample: np.ndarray
     used: np.ndarray  # for each row, whether it names a sample
     duplicates: list[np.ndarray] = field(default_factory=list)  # pairs of rows that name one sample
@@ -122,12 +122,12 @@ def _usual_paths(fields: Fields, names: list[str]) -> Join | None:
     return Join("path", stills) if stills else None
 
 
-def match_rows(fields: Fields, on: str, names: Texts, sources: Texts | None, label: str) -> JoinedRows:
+def match_rows(fields: Fields, on: str, names: Texts, sources: Texts | None, label: str) -> RowMatches:
     """Find each sample's row. `sources` is the table's column of that name, if it has one.
 
     Each spelling is tried on the rows that are still unused.
     """
-    matches = JoinedRows(np.full(len(fields), NO_ROW, np.int64), np.zeros(len(names), bool))
+    matches = RowMatches(np.full(len(fields), NO_ROW, np.int64), np.zeros(len(names), bool))
     for spelling in _spellings(fields, on, names, sources):
         if spelling.guess and matches.used.any():
             break
@@ -167,7 +167,7 @@ def require_agreement(duplicates: list[np.ndarray], names: Texts, column: str, v
     )
 
 
-def require_same_images(fields: Fields, matches: JoinedRows, join: Join, pair: Join, values: Texts, label: str) -> None:
+def require_same_images(fields: Fields, matches: RowMatches, join: Join, pair: Join, values: Texts, label: str) -> None:
     """Refuse a join by name that an identifier contradicts. `values` are those of the table's column in `pair`."""
     if pa.types.is_nested(fields.type_of(pair.on)):
         return

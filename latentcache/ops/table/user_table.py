@@ -44,7 +44,7 @@ _PIECE_ROWS = 32_768
 _SEARCHED_COLUMNS = 64  # for one that holds the names of images
 
 
-class _Part(NamedTuple):
+class _InputFile(NamedTuple):
     """One file of a table."""
 
     label: str
@@ -158,7 +158,7 @@ class UserTable:
             raise MissingError(f"{os.fspath(location)} does not exist, or holds no table. Check the path.")
         yield from ((tree, path) for path in paths)
 
-    def _open(self, tree: Tree, path: str, label: str) -> _Part:
+    def _open(self, tree: Tree, path: str, label: str) -> _InputFile:
         extension = split_extension(path)[1]
         if extension not in _PARQUET:
             with _explained(label):
@@ -175,7 +175,7 @@ class UserTable:
                 return parquet.read([f"{n}.path" if _is_image_cell(schema.field(n).type) else n for n in names])
 
         with opened() as parquet:
-            return _Part(label, schema := parquet.schema_arrow, parquet.metadata.num_rows, read)
+            return _InputFile(label, schema := parquet.schema_arrow, parquet.metadata.num_rows, read)
 
     def _from_text(self, tree: Tree, path: str, is_csv: bool) -> pa.Table:
         reader = RowReader(tree, path, self._options, self._naming_columns)
@@ -264,8 +264,8 @@ def _files_below(tree: Tree, folder: str, links: set[str]) -> Iterator[str]:
                 yield from _files_below(tree, inner, links)
 
 
-def _held(label: str, table: pa.Table, is_csv: bool = False) -> _Part:
-    return _Part(label, table.schema, len(table), table.select, is_csv)
+def _held(label: str, table: pa.Table, is_csv: bool = False) -> _InputFile:
+    return _InputFile(label, table.schema, len(table), table.select, is_csv)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR
 from latentcache.cache.tensors import with_mask
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.stream.batches.columns import FEATURE_TENSOR
-from latentcache.stream.batches.load import Feature, Load
+from latentcache.stream.batches.load import Load, LoadedFeature
 from latentcache.stream.batches.schema import BatchSchema, StoredTensor
 from latentcache.stream.batches.slots import TensorBytes
 from latentcache.stream.options import Batch, BatchOptions
@@ -202,7 +202,7 @@ class Collator:
         longest = int(data.lengths.max()) * tokens // length
         return self._stack(data, StoredTensor(dtype, (longest, *token_shape)), self._delivered_dtype(dtype))
 
-    def _feature(self, feature: Feature, samples: slice, name: str) -> Tensor:
+    def _feature(self, feature: LoadedFeature, samples: slice, name: str) -> Tensor:
         layouts = [feature.slots.layouts[number] for number in set(feature.slots.layout_of[samples].tolist())]
         form, *others = {StoredTensor(each[FEATURE_TENSOR].dtype, each[FEATURE_TENSOR].shape) for each in layouts}
         if others:

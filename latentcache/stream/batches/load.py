@@ -31,7 +31,7 @@ class DamagedSample(NamedTuple):
     error: DamageError
 
 
-class Feature(NamedTuple):
+class LoadedFeature(NamedTuple):
     """A feature of a load's samples. Its shape is known only from what is stored."""
 
     slots: Slots
@@ -50,7 +50,7 @@ class Load:
     metadata: dict[str, list[object]]
     columns: set[str]  # of metadata that any of the samples has
     embeddings: dict[str, TensorBytes]
-    features: dict[str, Feature]
+    features: dict[str, LoadedFeature]
     # By position in the load:
     damaged: dict[int, DamagedSample]
     missing: dict[int, LatentCacheError]
@@ -97,7 +97,7 @@ class Loader:
             embeddings = {name: slots.tensor(name) for name in schema.empty_text.layouts[0]}
         for name, served in schema.features.items():
             slots = reader.features(served, latents.variant, samples.bucket)
-            features[name] = Feature(slots, slots.tensor(FEATURE_TENSOR))
+            features[name] = LoadedFeature(slots, slots.tensor(FEATURE_TENSOR))
 
         is_damaged = ~stored.valid()[sample_of]  # only now has everything been checked
         subset = self._mix.subset_of[shard]
