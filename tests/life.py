@@ -98,6 +98,10 @@ class Expected:
             # Only an equal latent can show that new bytes are the same picture.
             if picture.file.content != files[name].content and parts.isdisjoint(files[name].parts(resolution, clips)):
                 picture.values = perhaps([picture])
+            # A file that returns with nothing to remember it by passes for the rename of a copy that has gone.
+            if not parts and all(None in answers for answers in picture.values.values()):
+                for copy in (other for other in gone if other.file.seed == picture.file.seed):
+                    picture.values, copy.values = perhaps([picture, copy]), perhaps([copy])
         earlier, held, self.rows = list(self.pictures), {(its, s.part) for s, its in self.rows.items()}, {}
         present = stayed | {name: self._arrival(file, new.values(), gone, earlier) for name, file in new.items()}
         for name, picture in present.items():
