@@ -8,12 +8,14 @@ import posixpath
 import re
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from latentcache.arrays import split_by
 from latentcache.cache import index
 from latentcache.cache.column import CAPTION, TEXT
 from latentcache.cache.index import Shard
@@ -301,3 +303,14 @@ def belong_to_pictures(values: "pa.ChunkedArray", pictures: np.ndarray, are_clip
     shared = np.flatnonzero(counts[numbers] > 1)
     is_uniform = values.take(shared).equals(values.take(firsts[numbers[shared]]))
     return is_uniform & ~(are_clips & (counts[numbers] == 1))
+
+
+def copy_the_metadata(values: "pa.ChunkedArray", metadata: "pa.ChunkedArray", sources: np.ndarray) -> np.ndarray:
+    """Tell which values of such a field a merge took from the metadata: those of a source whose samples all agree."""
+    is_copy = np.zeros(len(values), bool)
+    with suppress(ValueError, NotImplementedError):  # no merge joined types that do not convert
+        metadata = metadata.cast(values.type)
+        for _, rows in split_by(sources, np.arange(len(values))):
+            own = metadata.take(rows)
+            is_copy[rows] = own.null_count < len(own) and own.equals(values.take(rows))
+    return is_copy

@@ -7,6 +7,7 @@ a rename that is unambiguous, and wait in the manifest's `absent` pages while no
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ import pyarrow.compute as pc
 
 from latentcache.arrays import split_by
 from latentcache.cache import legacy, tables
-from latentcache.cache.fields.manifest import BY_ID, BY_KEY, BY_PATH, FROM_SOURCE, Page, Part
+from latentcache.cache.fields.manifest import BY_ID, BY_KEY, BY_PATH, FROM_SOURCE, Manifest, Page, Part
 from latentcache.cache.fields.metadata import from_hex
 from latentcache.cache.fields.parquet import AddedValues, join_column, parsing, read_added_group, read_parquet
 from latentcache.cache.fields.store import Fields, in_threads
@@ -179,6 +180,7 @@ class StoredValues:
         for _, page in self.pages:
             for name, joins in (each for part in page.added for each in part.joins.items()):
                 defaults[name] = FROM_SOURCE if FROM_SOURCE in joins else defaults.get(name, joins[0])
+        defaults |= {name: FROM_SOURCE for (_, name), joins in self._guessed_joins.items() if FROM_SOURCE in joins}
         return {name: defaults.get(name, BY_PATH) for name in self.schema.names}
 
     @cached_property
@@ -194,11 +196,16 @@ class StoredValues:
                 continue
             samples = pa.concat_tables(identities(fields, page) for page in old.values())
             pictures, are_clips = _numbered(samples, PICTURE), samples["fps"].to_numpy() != 0
+            bare = Manifest([replace(page, added=()) for page in old.values()], [])
+            hidden = Fields(fields.storage, fields.snapshot, fields.shards, bare)
             for name in names:
                 parts = ((page, part) for page in old.values() for part in page.added if name in part.fields)
                 columns = [self._read_columns(fields, page, part, [name])[name] for page, part in parts]
                 values = pa.chunked_array([chunk for column in columns for chunk in column.chunks])
                 joins = np.where(legacy.belong_to_pictures(values, pictures, are_clips), BY_PATH, BY_KEY)
+                if name in hidden.from_source:
+                    metadata = pa.concat_tables(hidden.read(page, [name]) for page in bare.pages)[name]
+                    joins[legacy.copy_the_metadata(values, metadata, _numbered(samples, ["source"]))] = FROM_SOURCE
                 ends = np.cumsum([page.rows for page in old.values()])
                 guessed |= zip(((n, name) for n in old), np.split(joins.astype(np.int8), ends[:-1]), strict=True)
         return guessed
@@ -290,10 +297,12 @@ class Following:
             # Failing those, it takes a value that was joined on its bytes.
             of_id = _agreed(values, old_ids, has_value & (joins == BY_ID), np.where(chosen == NO_ROW, ids, NO_ROW))
             chosen = np.where(chosen == NO_ROW, of_id, chosen)
-            found[name] = AddedValues(values.take(chosen % len(values)), joins[chosen])
-
             had_value = has_value[same_key] | _among(ids, old_ids[has_value & is_gone])
             has_lost |= (chosen == NO_ROW) & ((was == NO_ROW) | is_doubtful) & had_value
+
+            # The last resort is its copy of the source's metadata, which a repair does not read again.
+            chosen = np.where((chosen == NO_ROW) & (joins[own] == FROM_SOURCE) & ~is_doubtful, own, chosen)
+            found[name] = AddedValues(values.take(chosen % len(values)), joins[chosen])
         self.lost += int(has_lost.sum())
         return found
 

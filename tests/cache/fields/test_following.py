@@ -12,6 +12,7 @@ from PIL import ExifTags, Image
 
 import latentcache as lc
 from latentcache.cache import legacy
+from tests.cache.format2.record_merge import write_source
 from tests.cache.specification import Reader
 from tests.caches import encode, faults, flip_bit, gc, mend
 from tests.clips import write_video
@@ -163,6 +164,16 @@ def test_values_outlive_a_damaged_shard_table(source, cache, has_fallback):
     assert values(cache, "score") == scores and faults(cache) == []
 
 
+def test_the_metadata_in_the_gaps_of_an_added_field_outlives_a_damaged_shard_table(source, cache):
+    for seed in range(5):
+        (source / f"{seed}.json").write_text(json.dumps({"stars": seed}))
+    encode(source, cache)
+    add(cache, "stars", {"0.png": 9})
+    flip_bit(cache / lc.open(cache).snapshot.shards.name, 0)
+    mend(cache)
+    assert values(cache, "stars") == {"0.png": 9} | {f"{seed}.png": seed for seed in range(1, 5)}
+
+
 @pytest.mark.parametrize("hidden_by", ["merge", "add-table"])
 def test_edits_to_metadata_reach_the_samples_that_have_no_added_value(source, cache, tmp_path, hidden_by):
     save((other := tmp_path / "other") / "rated.png", 9)
@@ -233,6 +244,15 @@ def test_fields_of_format_2_are_written_anew_by_the_next_edit(cache):
     assert [dict.fromkeys(table.column_names) | row for row in Reader(cache).fields()] == table.to_pylist()
     for opened, rows in [(lc.open(cache), table), (lc.open(FORMAT_2), before)]:
         assert [opened[row["key"]].fields for row in rows.to_pylist()] == rows.to_pylist()
+
+
+def test_edits_to_metadata_reach_a_merge_of_format_2(tmp_path, cache):
+    shutil.copytree(FORMAT_2.with_name("merged"), cache)
+    assert values(cache, "stars") == {"red.bmp": 9, "blue.bmp": 2, "green.bmp": 3}
+    rated = write_source(tmp_path / "rated", {"red": 4, "blue": 5})
+    other = write_source(tmp_path / "other", {"green": 6, "white": 7})
+    assert lc.encode([rated, other], cache, progress=False).encoded == 1
+    assert values(cache, "stars") == {"red.bmp": 9, "blue.bmp": 2, "green.bmp": 6, "white.bmp": 7}
 
 
 def test_a_repair_restores_added_values_of_format_2_from_their_blocks(cache):
