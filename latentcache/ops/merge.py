@@ -95,7 +95,7 @@ def merge(
     check_fields(inputs, without)
     columns = joined_columns(inputs, without)
     header = shared_header(inputs, columns, logvar)
-    if classes := share_classes(inputs, earlier.classes if earlier else []):
+    if classes := share_classes(inputs, earlier.classes if earlier else [], without):
         header = replace(header, options=header.options.updated(classes=classes))
     if where is not None:
         _select(inputs, where)

@@ -61,7 +61,7 @@ def shared_header(inputs: Sequence[CacheRows], columns: Sequence[WantedColumn], 
     )
 
 
-def share_classes(inputs: Sequence[CacheRows], earlier: list[str]) -> list[str]:
+def share_classes(inputs: Sequence[CacheRows], earlier: list[str], without: Collection[str]) -> list[str]:
     """Return one list of classes, and relabel the inputs that number theirs otherwise. `earlier` keep their numbers."""
     names = [name for each in inputs for name in each.snapshot.classes]
     numbers = {name: number for number, name in enumerate(dict.fromkeys(earlier + names))} if names else {}
@@ -71,6 +71,12 @@ def share_classes(inputs: Sequence[CacheRows], earlier: list[str]) -> list[str]:
             each.edit = JsonEdit(
                 digest_json(labels), partial(_relabelled, dict(zip(each.snapshot.classes, labels, strict=True)))
             )
+    holders = [each.root for each in inputs if "label" in each.cache.fields.added]
+    if holders and "label" not in without and any(each.edit for each in inputs):
+        raise UsageError(
+            f"This merge numbers some classes anew, and {holders[0]} has an added field 'label', which would mix the "
+            "old numbers with the new. Merge with --without label, and add its table to the merge in the new numbers."
+        )
     return list(numbers)
 
 

@@ -104,6 +104,19 @@ def test_a_class_keeps_its_label_until_labels_are_unset(tmp_path, through_vae):
     assert lc.open(cache).snapshot.classes == []
 
 
+@pytest.mark.parametrize(("corrected", "path"), [("pets", "cat/1.png"), ("wild", "dog/2.png")])
+def test_a_merge_that_numbers_classes_anew_refuses_added_labels(tmp_path, corrected, path):
+    pets, wild, merged = (tmp_path / name for name in ("pets", "wild", "merged"))
+    encode(write(tmp_path / "a", images("cat/1.png", "dog/1.png")), pets, labels="folders")
+    encode(write(tmp_path / "b", images("dog/2.png", "fox/2.png", first=2)), wild, labels="folders")
+    lc.add_table(tmp_path / corrected, pa.table({"path": [path], "label": [1]}))
+    with pytest.raises(lc.LatentCacheError, match=f"{corrected} has an added field 'label'.*--without label"):
+        lc.merge([pets, wild], merged)
+    lc.merge([pets, wild], merged, without="label")
+    found = {row["path"]: row["label"] for row in lc.open(merged).table().to_pylist()}
+    assert found == {"cat/1.png": 0, "dog/1.png": 1, "dog/2.png": 1, "fox/2.png": 2}
+
+
 def test_one_label_means_one_class_in_a_mix_and_in_a_merge(tmp_path):
     pets, wild, merged = caches = [tmp_path / name for name in ("pets", "wild", "merged")]
     encode(write(tmp_path / "a", images("cat/1.png", "dog/1.png")), pets, labels="folders")
