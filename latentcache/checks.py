@@ -2,12 +2,23 @@
 
 import logging
 from collections.abc import Sequence
+from enum import Enum
 from math import inf
 from numbers import Integral, Real
+from typing import Any
 
 from latentcache.errors import LatentCacheError, UsageError
 
 log = logging.getLogger(__name__)
+
+
+def as_builtin(value: Any) -> Any:
+    """Return Python's own numbers for numpy's, an enum member's value, and tuples for lists and arrays."""
+    if isinstance(value, Enum):
+        value = value.value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(map(as_builtin, value)) if isinstance(value, list | tuple) else value
 
 
 def whole_number(name: str, value: object, least: float = 1, most: float = inf) -> int:
@@ -38,7 +49,7 @@ class Consent:
     """Lets a command past the guards that `allow` names. `force` lets it past one more: the first that it meets."""
 
     def __init__(self, guards: Sequence[str], allow: str | Sequence[str], force: bool, dry_run: bool = False) -> None:
-        given = allow if isinstance(allow, list | tuple) else [allow]
+        given = as_builtin(allow if isinstance(allow, list | tuple) else [allow])
         self._allowed = [name.strip() for names in given for name in str(names).split(",")]
         for name in self._allowed:
             check_choice("--allow", name, guards)

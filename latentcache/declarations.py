@@ -11,7 +11,7 @@ from dataclasses import Field, dataclass, field, fields
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from latentcache.checks import Consent, boolean, check_choice, number, whole_number
+from latentcache.checks import Consent, as_builtin, boolean, check_choice, number, whole_number
 from latentcache.errors import UsageError
 from latentcache.sizes import Size
 
@@ -59,7 +59,7 @@ class Option:
 
     def checked(self, value: object) -> object:
         """Return the value in plain Python types, or raise if the declaration does not allow it."""
-        value = _without_numpy(value)
+        value = as_builtin(value)
         if value is None and self.default is None:
             return None
         if self.simple_type is bool:
@@ -70,13 +70,6 @@ class Option:
         if self.choices:
             check_choice(self.flag, value, self.choices)
         return value
-
-
-def _without_numpy(value: object) -> object:
-    """Return a value with Python's own numbers, and with tuples for lists and arrays."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    return tuple(map(_without_numpy, value)) if isinstance(value, list | tuple) else value
 
 
 def option(default: T, group: str, help: str, **details: Any) -> T:

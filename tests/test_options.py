@@ -1,3 +1,4 @@
+import enum
 import inspect
 import json
 import re
@@ -58,6 +59,17 @@ def test_numpy_numbers_are_stored_as_plain_ones(tmp_path):
     json.dumps(encode(source, tmp_path / "numpy", **scalars).to_json())
     encode(source, tmp_path / "plain", **plain)
     assert repr(lc.open(tmp_path / "numpy").snapshot.options) == repr(lc.open(tmp_path / "plain").snapshot.options)
+
+
+def test_enums_and_subclasses_of_text_stand_for_their_values(tmp_path):
+    given = enum.Enum("Given", {"tag": "first", "dtype": "float32", "allow": "tag", "merged": "second"}, type=str)
+    source, cache, merged = make_folder(tmp_path / "photos", 2), tmp_path / "cache", tmp_path / "merged"
+    features = {np.str_("colour"): lc.Feature(lambda pixels: pixels.mean((2, 3)), 1)}
+    encode(source, cache, tag=given.tag, dtype=given.dtype, allow=given.allow, logvar=True, features=features)
+    assert lc.open(cache, "first").snapshot.options.to_json()["dtype"] == "float32"
+    summary = lc.merge({np.str_("one"): cache}, merged, tag=given.merged, logvar=np.False_, progress=False)
+    assert summary.means_only == 2 and summary.subsets == {"one": 2}
+    assert lc.open(merged, "second").snapshot.column("colour")
 
 
 def test_a_text_encoding_counts_in_an_id_only_when_it_is_given():

@@ -1,5 +1,6 @@
 """A snapshot's header: what one state of a cache holds."""
 
+import json
 import re
 import secrets
 from dataclasses import dataclass, field
@@ -112,8 +113,9 @@ class Snapshot:
             return self._stored
         header = {key: getattr(self, key) for key in _HEADER_KEYS if key != "options"}
         header["columns"] = [column.to_json() for column in self.columns]
-        # The options are JSON already, and may hold a subclass of str or float, which msgspec refuses.
-        return seal(msgspec.to_builtins(header) | {"options": self.options.to_json()})
+        # A caller's name or number may be of a subclass, such as numpy's, which only the standard encoder takes.
+        header = msgspec.to_builtins(header, enc_hook=lambda value: json.loads(json.dumps(value)))
+        return seal(header | {"options": self.options.to_json()})
 
 
 def regrouped(group: str, label: str, new_label: str) -> str:

@@ -13,7 +13,7 @@ from latentcache.cache.cache import holds_out, leaks
 from latentcache.cache.column import CAPTION, FEATURE
 from latentcache.cache.stored_options import MergeRecord
 from latentcache.cache.writing import Commit, Committed, claim
-from latentcache.checks import Consent
+from latentcache.checks import Consent, as_builtin, boolean
 from latentcache.declarations import REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.ops.merge_header import check_fields, joined_columns, merged_names, share_classes, shared_header
@@ -81,6 +81,7 @@ def merge(
     """
     if not isinstance(destination, str | os.PathLike):
         raise UsageError(f"The destination is a path or a URL, not {type(destination).__name__}.")
+    tag, logvar = as_builtin(tag), None if logvar is None else boolean("logvar", logvar)
     if tag is not None:
         layout.tag_file(tag)  # refuses a bad name before the work
     storage = open_storage(destination)

@@ -12,6 +12,7 @@ from latentcache.cache import Cache, Snapshot, layout
 from latentcache.cache.stand_ins import revealed
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.writing import Commit, newest, refuse_newer_format
+from latentcache.checks import as_builtin
 from latentcache.declarations import OPTIONS, REMEMBERED, RunOptions
 from latentcache.errors import UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
@@ -157,7 +158,7 @@ def _sort_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], RunOptions
         remedy = f"Did you mean {similar[0]!r}?" if similar else "help(latentcache.encode) lists them."
         raise UsageError(f"encode has no option {name!r}. {remedy}")
     if "precision" in keywords:
-        keywords["precision"] = str(keywords["precision"]).removeprefix("torch.")
+        keywords["precision"] = str(as_builtin(keywords["precision"])).removeprefix("torch.")
     run = RunOptions(**{name: value for name, value in keywords.items() if name not in REMEMBERED})
     check_precision(run.precision)
     _ = run.consent  # refuses an unknown guard

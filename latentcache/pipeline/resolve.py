@@ -19,6 +19,7 @@ from latentcache.buckets.buckets import available_buckets
 from latentcache.cache import legacy
 from latentcache.cache.stand_ins import is_location
 from latentcache.cache.stored_options import Origin, StoredOptions
+from latentcache.checks import as_builtin
 from latentcache.declarations import REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import Family, get_family
@@ -112,7 +113,7 @@ def _from_flags(flags: Mapping[str, object]) -> _Choices:
 def _storable(name: str, value: Any) -> Any:
     """Return a keyword's value as JSON that does not depend on the working folder."""
     if name == "dtype":
-        return str(value).removeprefix("torch.")
+        return str(as_builtin(value)).removeprefix("torch.")
     if name == "checkpoint" and not isinstance(value, str | os.PathLike):
         raise UsageError("checkpoint must be a file. A loaded pipeline's parts go in vae= and text_encoder=.")
     if name == "text_encoder" and not is_object(value):
