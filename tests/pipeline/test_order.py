@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import latentcache as lc
-from latentcache.pipeline.latents import LooseSamples, merge
+from latentcache.pipeline.latents import _LooseSamples, _merge_small
 from latentcache.pipeline.plan import Kept
 from tests.caches import encode, faults
 from tests.sources.datasets import encoded, tar
@@ -49,6 +49,6 @@ def test_two_encodes_of_a_small_dataset_stream_alike(tars, tmp_path):
 
 def test_pieces_that_fit_one_new_shard_are_joined_however_large():
     pieces = {Kept(None, np.arange(count), settled=False): count / 100 for count in (70, 20)}
-    assert merge(LooseSamples(0, 0), pieces).samples == 90
+    assert _merge_small(_LooseSamples(0, 0), pieces).samples == 90
     next(iter(pieces)).settled = True
-    assert merge(LooseSamples(0, 0), pieces).samples == 0
+    assert _merge_small(_LooseSamples(0, 0), pieces).samples == 0
