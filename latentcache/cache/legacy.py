@@ -92,7 +92,7 @@ def _source_of(group: str, options: dict[str, Any]) -> str:
     return max(labels, key=len, default=group.partition("/")[0])
 
 
-class _Naming(Protocol):
+class _NamedSource(Protocol):
     """What a source is called, as in `sources.open.Naming`."""
 
     @property
@@ -102,7 +102,7 @@ class _Naming(Protocol):
     def key_label(self) -> str: ...
 
 
-N = TypeVar("N", bound=_Naming)
+N = TypeVar("N", bound=_NamedSource)
 
 
 def source_namings(
