@@ -140,7 +140,7 @@ class StoredValues:
         """Return the values of these rows, and nulls for `NO_ROW`."""
         known = np.flatnonzero(rows != NO_ROW)
         chunks: dict[str, list[pa.Array]] = {name: [] for name in self.schema.names}
-        joins = {name: np.full(len(rows), join, np.int8) for name, join in self._default_joins.items()}
+        joins = {name: np.full(len(rows), join, np.int8) for name, join in self.default_joins.items()}
         order, count = np.zeros(len(rows), np.int64), 0
         for number, members in split_by(np.searchsorted(self.starts, rows[known], "right") - 1, known):
             in_page = rows[members] - self.starts[number]
@@ -174,7 +174,7 @@ class StoredValues:
             return dict(zip(names, fields.read_part(page, part, names).columns, strict=True)) if names else {}
 
     @cached_property
-    def _default_joins(self) -> dict[str, int]:
+    def default_joins(self) -> dict[str, int]:
         """Choose joins for samples that have no value. They show the source's metadata if any others do."""
         defaults: dict[str, int] = {}
         for _, page in self.pages:
@@ -250,7 +250,7 @@ class Following:
         self._old_picture, self._new_picture = self._numbered(*PICTURE)
         self._old_id, self._new_id = self._numbered("id")
         self._old_version, self._new_version = self._numbered(*_VERSION)
-        self._same_key = self._rows_of_same_key()
+        self._same_name = self._rows_of_same_name()
         old_files, new_files = self._numbered("key", "id")
         self._same_file = _positions(new_files, old_files)
         self._was = np.full(len(self._both), NO_ROW)  # by the number of a new picture, that of the old one
@@ -260,16 +260,16 @@ class Following:
     def values(self, samples: np.ndarray) -> Values:
         """Return the values of the new samples with these numbers."""
         was, ids = self._was[self._new_picture[samples]], self._new_id[samples]
-        is_doubtful, same_key = self._is_doubtful[self._new_picture[samples]], self._same_key[samples]
+        is_doubtful, same_name = self._is_doubtful[self._new_picture[samples]], self._same_name[samples]
         is_candidate = _among(self._old_id, ids) | _among(self._old_picture, was)
-        is_candidate[same_key[same_key != NO_ROW]] = True
+        is_candidate[same_name[same_name != NO_ROW]] = True
         candidates = np.flatnonzero(is_candidate)
 
         def of_candidates(array: np.ndarray, last: int = NO_ROW) -> np.ndarray:
             """Take the old rows that may give a value, and then an empty one, which `NO_ROW` picks."""
             return np.append(array[candidates], np.array(last, array.dtype))
 
-        own, same_key = _positions(self._own[samples], candidates), _positions(same_key, candidates)
+        own, same_name = _positions(self._own[samples], candidates), _positions(same_name, candidates)
         was_present = of_candidates(self._is_present, False)[own]
         old_pictures, old_ids = of_candidates(self._old_picture), of_candidates(self._old_id)
         is_gone = of_candidates(self._is_gone, False)
@@ -297,7 +297,7 @@ class Following:
             # Failing those, it takes a value that was joined on its bytes.
             of_id = _agreed(values, old_ids, has_value & (joins == BY_ID), np.where(chosen == NO_ROW, ids, NO_ROW))
             chosen = np.where(chosen == NO_ROW, of_id, chosen)
-            had_value = has_value[same_key] | _among(ids, old_ids[has_value & is_gone])
+            had_value = has_value[same_name] | _among(ids, old_ids[has_value & is_gone])
             has_lost |= (chosen == NO_ROW) & ((was == NO_ROW) | is_doubtful) & had_value
 
             # The last resort is its copy of the source's metadata, which a repair does not read again.
@@ -318,7 +318,8 @@ class Following:
         for start in range(0, len(left), page_rows):
             old = left[start : start + page_rows]
             found, successors = self._stored.take(self._rows[old]), self._successor[old]
-            is_needed = np.zeros(len(old), bool)
+            # A copy is remembered even without values. If it returns, it must not pass for its twin, renamed.
+            is_needed = self._has_twin[old] & (successors == NO_ROW)
             for values, joins in found.values():
                 is_own = (joins == BY_KEY) | ((joins != FROM_SOURCE) & (successors == NO_ROW))
                 is_needed |= values.is_valid().to_numpy() & is_own
@@ -329,7 +330,7 @@ class Following:
     def _related_rows(self, destinations: np.ndarray) -> tuple[pa.Table, np.ndarray, pa.Table]:
         """Return the earlier samples that matter with their row numbers, and the last of them as they will stay.
 
-        Those are all that do not live on, and the others that have the bytes of a new sample or of one that goes.
+        Those are all that do not live on, and the others that have the bytes of a new sample or of one of those.
         """
         stored, next_fields = self._stored, self._new.fields
         pieces, rows, present = [IDENTITY.empty_table()], [np.zeros(0, np.int64)], [np.zeros(0, bool)]
@@ -348,7 +349,7 @@ class Following:
         wanted = [from_hex(self._new.identities["id"])]
         for number in readable:
             if (by_page[number] < 0).any():
-                wanted.append(from_hex(add(number, by_page[number] < 0)["id"].filter(present[-1])))
+                wanted.append(from_hex(add(number, by_page[number] < 0)["id"]))
 
         lookup, staying = IdLookup(np.concatenate(wanted, dtype=ID)), [IDENTITY.empty_table()]
         sources = pa.array([subset.source for subset in next_fields.snapshot.subsets], pa.string())
@@ -363,10 +364,14 @@ class Following:
         old = pa.concat_tables(pieces).append_column("is_present", pa.array(np.concatenate(present)))
         return old, np.concatenate(rows), pa.concat_tables(staying)
 
-    def _rows_of_same_key(self) -> np.ndarray:
-        """Return each new sample's present row of the same key, whatever its bytes."""
-        old_keys, new_keys = self._numbered("key")
-        return _positions(new_keys, np.where(self._is_present, old_keys, NO_ROW))
+    def _rows_of_same_name(self) -> np.ndarray:
+        """Return each new sample's present row of the same name, whatever its bytes. A merge may have changed keys."""
+        found = []
+        for names in (("source", "path", *_VERSION), ("key",)):
+            old, new = self._numbered(*names)
+            found.append(_positions(new, np.where(self._is_present, old, NO_ROW)))
+        by_path, by_key = found
+        return np.where(by_path == NO_ROW, by_key, by_path)
 
     def _match_pictures(self) -> None:
         """Find the old picture that each new one is, from the surest sign to the least."""
@@ -407,8 +412,8 @@ class Following:
     def _match_same_pixels(self) -> None:
         """Pair the pictures that kept their names and their latents, as when only a file's EXIF was edited."""
         old, new, was = self._old_picture, self._new_picture[: self._count], self._was
-        samples = np.flatnonzero((was[new] == NO_ROW) & (self._same_key[: self._count] != NO_ROW))
-        rows = self._same_key[samples]
+        samples = np.flatnonzero((was[new] == NO_ROW) & (self._same_name[: self._count] != NO_ROW))
+        rows = self._same_name[samples]
         is_candidate = ~_among(old[rows], was) & (self._old_version[rows] == self._new_version[samples])
         is_candidate &= ~_among(self._new_id[samples], self._old_id[~_among(old, was)])  # those are renames
         samples, rows = samples[is_candidate], rows[is_candidate]
@@ -453,6 +458,12 @@ class Following:
         """Find for each old row a sample of the next snapshot that surely has its picture."""
         sure = np.where(self._is_doubtful[self._new_picture], NO_ROW, self._was[self._new_picture])
         return _positions(self._old_picture, sure)
+
+    @cached_property
+    def _has_twin(self) -> np.ndarray:
+        """Tell for each old row whether another picture had its bytes."""
+        firsts = np.unique(self._old_picture, return_index=True)[1]
+        return _counts(self._old_id, self._old_id[firsts]) > 1
 
     @cached_property
     def _is_renamed(self) -> np.ndarray:

@@ -219,7 +219,8 @@ def _edit(
         return replace(page, added=tuple(added))
 
     pages = list(in_threads(edited, range(len(manifest.all_pages))))
-    absent = [page for page in pages[len(manifest.pages) :] if _has_values(page)]
+    pairs = zip(manifest.absent, pages[len(manifest.pages) :], strict=True)
+    absent = [after for before, after in pairs if after.added and (_has_values(after) or not _has_values(before))]
     edited_manifest = Manifest(pages[: len(manifest.pages)], absent)
     return write_manifest(storage, generation, edited_manifest, fields.shards)
 
@@ -401,6 +402,7 @@ class _ValueCarrier:
         """Take `bare`, the next snapshot without added fields, and `copies`, the origins of some of its shards."""
         self._bare, self._generation, self._stored = bare, generation, stored
         self._groups = _groups(stored.caches, stored.schema)
+        stored.default_joins.update(dict.fromkeys(_newly_in_source(bare, stored), FROM_SOURCE))
         first = stored.caches[0]
         old_starts = dict(zip(moves.tolist(), first.starts.tolist(), strict=True))
         self._destinations = np.full(stored.starts[-1], -1, np.int32)
@@ -487,6 +489,16 @@ class _ValueCarrier:
             write_added(self._bare.storage, self._generation, keys, {name: values[name] for name in group})
             for group in self._groups
         )
+
+
+def _newly_in_source(bare: Fields, stored: StoredValues) -> Iterator[str]:
+    """Yield the added fields that the source's metadata now has too. Nobody hid that, so new samples show it."""
+    earlier = {name for _, page in stored.pages for name in page.base.fields}
+    for added in stored.schema:
+        if (metadata := bare.from_source.get(added.name)) and metadata.name not in earlier:
+            types = {metadata.type, type_name(added.type)}
+            if len(types) == 1 or types == NUMBER_TYPES:
+                yield added.name
 
 
 def _for_each_row(fields: Fields, page: Page, of_shards: np.ndarray) -> np.ndarray:

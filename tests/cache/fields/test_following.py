@@ -269,3 +269,26 @@ def test_a_repair_restores_added_values_of_format_2_from_their_blocks(cache):
 def test_a_value_of_format_2_is_its_pictures_unless_something_speaks_against_that(stored, expected):
     pictures, are_clips = np.array([0, 0, 1, 2, 2, 3]), np.array([0, 0, 0, 1, 1, 1]) > 0
     assert legacy.belong_to_pictures(pa.chunked_array([stored]), pictures, are_clips).tolist() == expected
+
+
+def test_a_copy_without_values_returns_without_its_twins(source, cache):
+    save(source / "twin.png", 0)
+    encode(source, cache)
+    add(cache, "label", {"0.png": "cat"})
+    for name in ("twin.png", "0.png"):
+        (source / name).unlink()
+        encode(source, cache)
+        add(cache, "score", {"1.png": len(name)})
+    save(source / "twin.png", 0)
+    encode(source, cache)
+    assert values(cache, "label")["twin.png"] is None
+
+
+@pytest.mark.parametrize(("stars", "expected"), [(3, 3), ("many", None)])
+def test_a_new_source_shows_its_metadata_in_an_added_field_that_can_hold_it(source, cache, tmp_path, stars, expected):
+    encode(source, cache)
+    add(cache, "stars", {"0.png": 5})
+    save(tmp_path / "other/rated.png", 9)
+    (tmp_path / "other/rated.json").write_text(json.dumps({"stars": stars}))
+    encode([source, tmp_path / "other"], cache)
+    assert [values(cache, "stars")[path] for path in ("0.png", "rated.png")] == [5, expected]
