@@ -36,7 +36,6 @@ def summarise(batches):
 
 def record(scratch):
     from latentcache.cache.maintenance.gc import collect, find_garbage
-
     from latentcache.cache.sealed import seal
 
     os.chdir(shutil.copytree(INPUTS, scratch, ignore=shutil.ignore_patterns("cache")))
