@@ -409,7 +409,7 @@ def test_any_sequence_of_steps_leaves_what_a_dictionary_says(tmp_path, encoder, 
     World(tmp_path, seed, encoder).live(steps, 30)
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", sorted({*seeds(6), 26, 28}))  # those two once found faults
 def test_a_value_stays_with_what_it_was_joined_on(tmp_path, seed):
     steps = {"update": 12, "add_table": 8, "merge": 2, "unmerge": 2, "drop": 1, "gc": 2, "move": 1}
     World(tmp_path, 1000 + seed, None).live(steps | {"repair_latent": 1, "repair_shard_table": 1}, 30)
