@@ -12,9 +12,11 @@ from safetensors import SafetensorError
 
 from latentcache.errors import LatentCacheError, cause_of
 from latentcache.models.families import FAMILIES
+from latentcache.models.families.family import Marker
 from latentcache.models.files import Folder
 
 DENOISER_PREFIX = "model.diffusion_model."  # in a whole checkpoint
+_COSMOS_PREFIX = "net."
 # The names of an 8-bit layer's scale. All three multiply the weight, whatever the last one's name says.
 SCALES = ("scale_weight", "weight_scale", "weight_scale_inv")
 _PLAIN_DTYPES = ("F16", "BF16", "F32", "F64")
@@ -47,7 +49,7 @@ class SingleFile:
     def family(self) -> str | None:
         """The family of the file's denoiser, if it has a known one. Of several that match, the last listed wins."""
         for family in reversed(FAMILIES.values()):
-            if family.marker and self._has_denoiser_tensor(*family.marker):
+            if family.marker and self._has_marker(family.marker):
                 return family.name
         return None
 
@@ -78,8 +80,13 @@ class SingleFile:
                 f"Cannot read {self.path} as safetensors: {cause_of(error)}. Check {self.option}, or download it again."
             ) from error
 
-    def _has_denoiser_tensor(self, name: str, first_sizes: tuple[int, ...]) -> bool:
-        entries = (self.tensors.get(prefix + name) for prefix in (DENOISER_PREFIX, ""))
+    def _has_marker(self, marker: Marker) -> bool:
+        return self._has_denoiser_tensor(marker.name, marker.first_sizes) and not self._has_denoiser_tensor(
+            marker.unless
+        )
+
+    def _has_denoiser_tensor(self, name: str, first_sizes: tuple[int, ...] = ()) -> bool:
+        entries = (self.tensors.get(prefix + name) for prefix in (DENOISER_PREFIX, _COSMOS_PREFIX, ""))
         return any(entry and entry.shape[: len(first_sizes)] == first_sizes for entry in entries)
 
 

@@ -108,6 +108,8 @@ def _page(cache: Cache) -> Iterator[str]:
     yield '    batch["latents"], batch["captions"]\n```\n'
     yield "`datasets.load_dataset` gives a row for each sample, with its latent as stored. To normalise one, apply"
     yield "`pixel_unshuffle` by `fold`, subtract `shift` and multiply by `scale`."
+    if snapshot.normalisation.channels_last:
+        yield "The folded channels go by (row, column, channel), so reorder them after `pixel_unshuffle`."
     tensors = {"tensors": snapshot.kinds, "variants": snapshot.variants}
     recipe = snapshot.recipe | tensors | snapshot.normalisation.to_json()
     yield from _table("Recipe", ["Part", "Value"], [(part, json.dumps(value)) for part, value in recipe.items()])

@@ -102,6 +102,7 @@ class Marker(NamedTuple):
 
     name: str
     first_sizes: tuple[int, ...] = ()  # how its shape begins
+    unless: str = ""  # a tensor of a related model that is not of this family
 
 
 def to_tokens(image: Tensor) -> Tensor:
@@ -127,15 +128,16 @@ def from_clips(prediction: Tensor, shape: Size) -> Tensor:
 
 
 def from_tokens(prediction: Tensor, shape: Size) -> Tensor:
-    """Undo `to_tokens`."""
-    return prediction.transpose(1, 2).unflatten(2, shape[2:])
+    """Undo `to_tokens`, and drop the references' tokens, which follow."""
+    return prediction[:, : shape[2:].numel()].transpose(1, 2).unflatten(2, shape[2:])
 
 
 def from_patches(prediction: Tensor, shape: Size) -> Tensor:
-    """Undo `to_patches`."""
+    """Undo `to_patches`, and drop the references' tokens, which follow."""
     from torch.nn.functional import pixel_shuffle
 
-    return pixel_shuffle(prediction.transpose(1, 2).unflatten(2, (shape[2] // 2, shape[3] // 2)), 2)
+    rows, columns = shape[2] // 2, shape[3] // 2
+    return pixel_shuffle(prediction[:, : rows * columns].transpose(1, 2).unflatten(2, (rows, columns)), 2)
 
 
 @dataclass(frozen=True)
@@ -146,3 +148,4 @@ class Convention:
     inputs: Callable[[DenoiserCall], Arguments]
     output: Callable[[Any, Size], Tensor] = from_image  # which is also given the latents' shape
     takes_clips: bool = False
+    takes_references: bool = False

@@ -51,8 +51,8 @@ def _normalisation_in_config(vae: VaeModule) -> Normalisation:
     return Normalisation((float(config.get("shift_factor") or 0),), (scale,))
 
 
-def _normalisation_in_batch_norm(vae: VaeModule) -> Normalisation:
-    scales = (1 / sqrt(variance + vae.config.batch_norm_eps) for variance in vae.bn.running_var.tolist())
+def _normalisation_in_batch_norm(vae: VaeModule, epsilon: float | None = None) -> Normalisation:
+    scales = (1 / sqrt(variance + (epsilon or vae.config.batch_norm_eps)) for variance in vae.bn.running_var.tolist())
     return Normalisation(tuple(vae.bn.running_mean.tolist()), tuple(scales), fold=2)
 
 
@@ -186,10 +186,19 @@ class Architecture:
     channels: int
     factor: int
     config: dict[str, object] = field(default_factory=dict, hash=False)
+    # Other families' ways to use the batch norm of FLUX.2's class, which no configuration states.
+    batch_norm_eps: float | None = None
+    folds_channels_last: bool = False
 
     @property
     def kind(self) -> VaeKind:
         return kind_named(self.class_name)
+
+    def normalisation(self, vae: VaeModule) -> Normalisation:
+        """Return how the latents of a module that fits this architecture are normalised."""
+        if self.batch_norm_eps:
+            return _normalisation_in_batch_norm(vae, self.batch_norm_eps)
+        return replace(kind_of(vae).normalisation(vae), channels_last=self.folds_channels_last)
 
     def but(self, **config: object) -> Architecture:
         """Return the same architecture with some arguments changed."""

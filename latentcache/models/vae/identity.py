@@ -42,6 +42,7 @@ PUBLISHED = {
     ),
 }  # fmt: skip
 _LEAST_COSINE = 0.7  # noise of 30% on every weight leaves more, and random weights give less
+_FOLD_CONTRAST = 4  # random statistics give about 1, and those that Ideogram publishes 26
 _STATED_FAMILIES = {"flux.1-ae": "flux1", "flux.1/vae": "flux1"}  # by a file's `modelspec.architecture`
 
 
@@ -128,6 +129,8 @@ def _are_close(a: Normalisation, b: Normalisation) -> bool:
 
 def why_foreign(family: Family, module: VaeModule, file: SingleFile | None) -> str | None:
     """Say what shows that a VAE of this family's shape is another family's. `file` is its single file, if any."""
+    if _folds_otherwise(family, module):
+        return f"its statistics are folded in another order. Those of {family.name} are in {family.default_vae}"
     ours = _scale_of(family.name)
     if owner := _family_by_fingerprint(
         family, module
@@ -143,6 +146,16 @@ def why_foreign(family: Family, module: VaeModule, file: SingleFile | None) -> s
     if owners and scale != ours:
         return f"its scaling_factor is {scale}, as for {', '.join(owners)}, and not {ours}"
     return None
+
+
+def _folds_otherwise(family: Family, module: VaeModule) -> bool:
+    """Tell FLUX.2's VAE from Ideogram's. A channel has nearly one mean at all four places of a folded block."""
+    if family.vae.kind.fold == 1:
+        return False
+    means = module.bn.running_mean.float()
+    first, last = means.view(family.channels, -1).std(1).mean(), means.view(-1, family.channels).std(0).mean()
+    ours, other = (last, first) if family.vae.folds_channels_last else (first, last)
+    return bool(ours > _FOLD_CONTRAST * other)
 
 
 def _family_by_fingerprint(family: Family, module: VaeModule) -> str | None:

@@ -93,7 +93,7 @@ def identify_vae(family: Family, vae: Vae, strict: bool = False) -> VaeIdentity:
     if _is_builtin(family, vae):
         return BUILTIN_IDENTITY
     module: VaeModule = load_vae(family, vae)
-    identity = identify_module(module)
+    identity = replace(identify_module(module), normalisation=family.vae.normalisation(module))
     if family.is_custom:
         return replace(identity, form=kind_of(module).latent_form(module.config))
     if strict and vae is not None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, pad, pixel_unshuffle
+from torch.nn.functional import avg_pool2d, pad
 
 from latentcache.arrays import aligned
 from latentcache.cache.ranges import gather
@@ -183,7 +183,7 @@ class Collator:
         if logvar and logvar in load.tensors:
             seeds = draw(load.noise[samples], int(mean == PAIR)).tolist()
             self._add_noise(latents, self._stack(load.tensors[logvar].of(samples), form), seeds)
-        return self._cast(self._normalise(pixel_unshuffle(latents, self._fold) if self._fold > 1 else latents))
+        return self._cast(self._normalise(self._schema.normalisation.folded(latents)))
 
     def _add_noise(self, means: Tensor, logvars: Tensor, seeds: list[int]) -> None:
         generator = torch.Generator(self._device)
