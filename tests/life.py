@@ -187,7 +187,8 @@ class Expected:
         for picture in merged.pictures:
             kept = {sample.part for sample, its in merged.rows.items() if its is picture}
             for (name, part), answers in picture.values.items():
-                if not kept or part not in {None, *kept}:
+                is_shown = part in kept if part else any((name, each) not in picture.values for each in kept)
+                if not is_shown:
                     picture.values[name, part] = answers | picture.answers(name, None) | {None}
         return merged
 

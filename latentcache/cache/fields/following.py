@@ -320,9 +320,14 @@ class Following:
             found, successors = self._stored.take(self._rows[old]), self._successor[old]
             # A copy is remembered even without values. If it returns, it must not pass for its twin, renamed.
             is_needed = self._has_twin[old] & (successors == NO_ROW)
-            for values, joins in found.values():
-                is_own = (joins == BY_KEY) | ((joins != FROM_SOURCE) & (successors == NO_ROW))
-                is_needed |= values.is_valid().to_numpy() & is_own
+            # A picture's other samples carry its value on, unless they have values of their own.
+            pictures = self._old_picture[old]
+            siblings = np.flatnonzero(_among(self._old_picture, pictures[successors != NO_ROW]))
+            of_siblings = self._stored.take(self._rows[siblings])
+            for name, (values, joins) in found.items():
+                has_own_values = self._old_picture[siblings][of_siblings[name].joins == BY_KEY]
+                is_carried = (successors != NO_ROW) & ~_among(pictures, has_own_values)
+                is_needed |= values.is_valid().to_numpy() & (joins != FROM_SOURCE) & ~is_carried
             if is_needed.any():
                 kept = {name: AddedValues(v.filter(is_needed), j[is_needed]) for name, (v, j) in found.items()}
                 yield self._under_new_names(old[is_needed]), kept

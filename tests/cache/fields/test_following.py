@@ -110,6 +110,16 @@ def test_each_resolution_keeps_its_own_value_through_a_rename_and_an_absence(sou
     }
 
 
+def test_a_pictures_value_waits_while_its_only_sample_has_one_of_its_own(source, cache):
+    encode(source, cache, resolution=[64, 128])
+    add(cache, "score", {"0.png": 5})
+    [key] = [row["key"] for row in lc.open(cache).table().to_pylist() if (row["path"], row["width"]) == ("0.png", 64)]
+    lc.add_table(cache, pa.table({"key": [key], "score": [7]}))
+    encode(source, cache, resolution=[64], allow="recipe,removal")
+    encode(source, cache, resolution=[32, 64, 128], allow="recipe")
+    assert sizes(cache, "score", "0.png") == {32: 5, 64: 7, 128: 5}
+
+
 def test_a_clips_caption_does_not_spread_to_the_videos_other_clips(tmp_path, cache):
     write_video(tmp_path / "videos/long.mkv", 27)
     encode(tmp_path / "videos", cache, frames=9, clips="head")
