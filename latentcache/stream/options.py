@@ -25,16 +25,18 @@ Caches = OneCache | Sequence[OneCache] | Mapping[str, OneCache]
 
 @dataclass(frozen=True, kw_only=True)
 class SelectionOptions:
-    """Which samples an epoch holds, and how often."""
+    """Which samples an epoch holds, how often, and how they are listed before the shuffle."""
 
-    subsets: Sequence[str] | None
-    repeats: Mapping[str, float] | None
-    weights: Mapping[str, float] | None
-    validation: bool
+    subsets: Sequence[str] | None = None
+    repeats: Mapping[str, float] | None = None
+    weights: Mapping[str, float] | None = None
+    validation: bool = False
     where: str | None = None
     selection: Location | None = None
+    order: str = "stored"
 
     def __post_init__(self) -> None:
+        check_choice("order", self.order, ("stored", "key"))
         if self.where is not None and not (isinstance(self.where, str) and self.where.strip()):
             raise UsageError(f"where must be an SQL condition such as 'aesthetic > 5', not {self.where!r}.")
         if self.selection is not None and not isinstance(self.selection, str | PathLike):

@@ -1,7 +1,8 @@
 """The samples of an epoch, from shard tables and a filter's bits alone: which, how often, and in what order."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest
 from latentcache.sizes import Bucket
 from latentcache.stream.options import SelectionOptions
-from latentcache.stream.order.matches import Matches
+from latentcache.stream.order.matches import Bitmap, Matches
 from latentcache.stream.order.permutations import draw, permute, permute_blocks, permute_lanes
 
 # Neighbours are read together in blocks of up to this many samples and bytes, if a bucket has enough such blocks.
@@ -52,13 +53,19 @@ class MixedSubset(NamedTuple):
 class Mix:
     """For each bucket, a list that is never built: its parts one after another, each repeated to fill its quota.
 
-    A part is the samples of one subset in one bucket. With a filter, only its matches count as samples.
+    A part is the samples of one subset in one bucket. With a filter, only its matches count as samples. The
+    samples are numbered through the parts, each of which has them in stored order, or in that of their keys.
     """
 
     def __init__(
         self, caches: Mapping[str, Cache], selection: SelectionOptions, matches: Matches | None = None
     ) -> None:
-        self.caches, self.matches = list(caches.values()), matches
+        self.labels, self.caches = list(caches), list(caches.values())
+        self.selection, self.matches = selection, matches
+        self.changes = 0  # of data in this epoch. After one, the lists hold only what is left
+        self._left: Bitmap | None = None  # of the entries of the whole lists
+        self._left_before = np.zeros(0, np.int64)  # those in earlier buckets
+        self._by_key: np.ndarray | None = None  # for each sample, its number in stored order
         self.subsets = [
             MixedSubset(label, subset) for label, cache in caches.items() for subset in cache.snapshot.subsets
         ]
@@ -74,7 +81,8 @@ class Mix:
         rates = rates_of(self.subsets, samples_in_subset, selection)
         in_read_subset = (rates * samples_in_subset > 0)[subset_of]
 
-        by_part = np.lexsort((subset_of, shards["frames"], shards["height"], shards["width"]))
+        subset_rank = subset_of if selection.order == "stored" else _ranks_by_name(self.caches)[subset_of]
+        by_part = np.lexsort((subset_rank, shards["frames"], shards["height"], shards["width"]))
         self._selected = selected = by_part[(in_read_subset & (counts > 0))[by_part]]
         if not len(selected):
             raise _nothing_selected(self.caches, selection, int(counts.sum()))
@@ -82,6 +90,7 @@ class Mix:
         self.position_of = selected - _starts(shard_counts)[self.cache_of]  # in its own cache's table
         self.counts = counts[selected]
         self._first_sample = _starts(self.counts)
+        self._first_row = _starts(shards["count"])[selected]  # in stored order, through all the caches
         self.matches_fingerprint = matches.fingerprint(np.flatnonzero(in_read_subset)) if matches else ""
 
         self._bucket_shards = _changes(*(self.shards[side] for side in Bucket._fields))  # the first of each bucket
@@ -100,6 +109,8 @@ class Mix:
         self.sample_bytes = self.mean_by_bucket(self.shards["size"])
         longest_block = np.minimum(BLOCK_BYTES // self.sample_bytes, samples // MIN_BLOCKS)
         self.blocks = np.where(samples < SMALL_BUCKET, 1, longest_block).clip(1, BLOCK_SAMPLES).astype(np.int64)
+        if self.selection.order == "key":  # such neighbours are not stored together, and their size must not count
+            self.blocks[:] = 1
 
     def _lay_out_parts(self, bucket_shards: np.ndarray, rates: np.ndarray) -> None:
         part_shards = _changes(self.bucket_of, self.subset_of)
@@ -111,13 +122,64 @@ class Mix:
 
         bucket_parts = np.searchsorted(part_shards, bucket_shards)
         self._bucket_start = self._part_start[bucket_parts]
+        self._part_block = self.blocks[self.bucket_of[part_shards]]
         self.totals = np.add.reduceat(self._part_quota, bucket_parts)
         # Saved states hold this, so what goes into it must never change.
-        self.fingerprint = digest(np.stack([part_subset, self._part_quota]).astype("<i8").tobytes()).hex()[:16]
+        parts = np.stack([part_subset, self._part_quota]).astype("<i8").tobytes()
+        self.fingerprint = digest(parts + b"key" * (self.selection.order == "key")).hex()[:16]
+
+    @property
+    def most_repeats(self) -> int:
+        """An upper bound on the times that an epoch lists one sample."""
+        return int((self._part_quota // self._part_count).max()) + 1
+
+    def stored_rows(self) -> np.ndarray:
+        """Return each sample's position in stored order, through all the caches."""
+        stored = self.shards["count"].astype(np.int64)
+        rows = np.repeat(self._first_row - _starts(stored), stored)
+        rows += np.arange(len(rows))
+        if self.matches:
+            pairs = zip(self.matches.bits(), self.caches, strict=True)
+            is_match = [np.unpackbits(bits, count=len(cache), bitorder="little") for bits, cache in pairs]
+            rows = rows[np.concatenate(is_match).view(bool)[rows]]
+        return rows if self._by_key is None else rows[self._by_key]
+
+    def key_order(self, keys: np.ndarray) -> np.ndarray:
+        """Return the numbers of each part's samples in the order of their keys, given those of all stored rows."""
+        parts = np.split(keys[self.stored_rows()], self._part_first_sample[1:])
+        return np.concatenate(
+            [first + np.argsort(part) for first, part in zip(self._part_first_sample, parts, strict=True)]
+        )
+
+    def renumber(self, key_order: np.ndarray) -> None:
+        """List the samples as `key_order` gave them."""
+        self._by_key = key_order
+
+    def unseen(self, seen: np.ndarray, epoch: int, key: int) -> np.ndarray:
+        """Return a bit for each entry of the lists: whether it is still due, given how often each sample has come."""
+        due = []
+        layout = zip(
+            self._part_first_sample.tolist(), self._part_count.tolist(), self._part_quota.tolist(), strict=True
+        )
+        for part, (first, count, quota) in enumerate(layout):
+            times, (whole_repeats, extra) = seen[first : first + count], divmod(quota, count)
+            due.append((np.arange(whole_repeats)[:, None] >= times).ravel())
+            if extra:  # the samples that have had a further turn count towards the fraction, whichever they were
+                may_come = times[self._fraction(np.full(extra, part), np.arange(extra), epoch, key)] <= whole_repeats
+                due.append(may_come & (np.cumsum(may_come) <= extra - np.count_nonzero(times > whole_repeats)))
+        return np.packbits(np.concatenate(due), bitorder="little")
+
+    def rest(self, unseen: np.ndarray, changes: int) -> Self:
+        """Return a mix whose lists have only the entries that `unseen` gave. Its buckets stay, even empty ones."""
+        rest = copy(self)
+        rest.changes, rest._left = changes, Bitmap([unseen])
+        edges = rest._left.count_before(np.append(self._bucket_start, self.totals.sum()))
+        rest._left_before, rest.totals = edges[:-1], np.diff(edges)
+        return rest
 
     def shuffle(self, bucket: np.ndarray, position: np.ndarray, lanes: np.ndarray, key: int) -> np.ndarray:
         """Return the index, in its bucket's list, of the sample that comes at each position."""
-        total, keys = self.totals[bucket], draw(key, np.arange(len(self.buckets)))[bucket]
+        total, keys = np.maximum(self.totals, 1)[bucket], draw(key, np.arange(len(self.buckets)))[bucket]
         block = np.minimum(self.blocks[bucket], total // lanes)
         laned, single = block > 1, block <= 1
         index = np.empty_like(position)
@@ -129,21 +191,36 @@ class Mix:
 
     def locate(self, bucket: np.ndarray, index: np.ndarray, epoch: int, key: int) -> Locations:
         """Return where these entries of the buckets' lists are stored."""
-        index = index + self._bucket_start[bucket]
-        part = np.searchsorted(self._part_start, index, "right") - 1
-        count = self._part_count[part]
-        repeat, sample = np.divmod(index - self._part_start[part], count)
-        whole_repeats, extra = np.divmod(self._part_quota[part], count)
-        in_fraction = repeat == whole_repeats
-        if in_fraction.any():
-            # A fraction of a repeat takes the next stretch of one fixed order each epoch, so all samples get a turn.
-            turn = (sample + epoch % count * extra)[in_fraction] % count[in_fraction]
-            block, part_key = self.blocks[bucket[in_fraction]], draw(key, part[in_fraction])
-            sample[in_fraction] = permute_blocks(turn, count[in_fraction], block, part_key)
-        sample += self._part_first_sample[part]
+        sample, repeat = self.entries(bucket, index, epoch, key)
+        if self._by_key is not None:
+            sample = self._by_key[sample].astype(np.int64)
         shard = self._first_sample.searchsorted(np.asarray(sample), "right") - 1
         number = sample - self._first_sample[shard]
         return Locations(shard, self.matches.rows(self._selected[shard], number) if self.matches else number, repeat)
+
+    def entries(self, bucket: np.ndarray, index: np.ndarray, epoch: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the sample at each of these entries of the buckets' lists, and how often it is listed before."""
+        start = self._bucket_start[bucket]
+        if self._left is None:
+            index = index + start
+        else:  # a bucket that has nothing left may still give padding
+            index = np.where(self.totals[bucket] > 0, self._left.member(self._left_before[bucket] + index), start)
+        part = np.searchsorted(self._part_start, index, "right") - 1
+        count = self._part_count[part]
+        repeat, sample = np.divmod(index - self._part_start[part], count)
+        in_fraction = repeat == self._part_quota[part] // count
+        if in_fraction.any():
+            sample[in_fraction] = self._fraction(part[in_fraction], sample[in_fraction], epoch, key)
+        return sample + self._part_first_sample[part], repeat
+
+    def _fraction(self, part: np.ndarray, number: np.ndarray, epoch: int, key: int) -> np.ndarray:
+        """Return which of its samples a part lists after its whole repeats.
+
+        Each epoch takes the next stretch of one fixed order, so all samples get a turn.
+        """
+        count = self._part_count[part]
+        turn = (number + epoch % count * (self._part_quota[part] % count)) % count
+        return permute_blocks(turn, count, self._part_block[part], draw(key, part))
 
 
 def rates_of(subsets: list[MixedSubset], counts: np.ndarray, selection: SelectionOptions) -> np.ndarray:
@@ -200,6 +277,12 @@ def _quotas(counts: np.ndarray, subset: np.ndarray, rates: np.ndarray) -> np.nda
     quotas = np.empty_like(counts)
     quotas[by_subset] = np.rint((before + counts) * rates[subset]) - np.rint(before * rates[subset])
     return np.maximum(quotas, 1)
+
+
+def _ranks_by_name(caches: list[Cache]) -> np.ndarray:
+    """Return the place of each subset if every cache listed its own by name."""
+    names = [(number, subset.name) for number, cache in enumerate(caches) for subset in cache.snapshot.subsets]
+    return np.argsort(sorted(range(len(names)), key=names.__getitem__))
 
 
 def _require_held_out(subsets: list[MixedSubset], subset_of_shard: np.ndarray) -> None:

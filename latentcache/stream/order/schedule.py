@@ -13,12 +13,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from latentcache.hashing import digest_json
+from latentcache.sizes import Bucket
 from latentcache.stream.options import ScheduleOptions
 from latentcache.stream.order.mix import Locations, Mix
 from latentcache.stream.order.permutations import draw
 
 MIN_LANES = 64  # blocks being read at a time in each bucket, by all ranks together
 _FILLERS = 32  # different samples in one step's padding. Few, so that a rank fetches one and repeats it
+_COUNTED_AT_ONCE = 16_384  # samples, whose arrays then stay in the processor's cache
 _BUCKETS, _ORDER, _FRACTIONS, _SAMPLES = range(4)  # independent uses of the seed
 
 Count = TypeVar("Count", int, np.ndarray)
@@ -83,6 +85,41 @@ class RankSamples(NamedTuple):
     salt: np.ndarray  # with a sample's key, decides every random choice for it
 
 
+class EpochOrder:
+    """The order in which an epoch takes each bucket's list, however that is cut into steps."""
+
+    def __init__(self, options: ScheduleOptions, epoch: int) -> None:
+        self._shuffle, self._epoch, self._key = options.shuffle, epoch, _seed_key(options.seed)
+        self._fractions_key = draw(self._key, _FRACTIONS)
+
+    def locate(self, mix: Mix, bucket: np.ndarray, position: np.ndarray, lanes: np.ndarray) -> Locations:
+        """Return where the samples that come at these positions of their buckets are stored."""
+        return mix.locate(bucket, self._index(mix, bucket, position, lanes), self._epoch, self._fractions_key)
+
+    def salt(self, mix: Mix, repeat: np.ndarray) -> np.ndarray:
+        """Return random bits for each repeat. A change of data numbers the repeats anew, so it gives other bits."""
+        return draw(draw(self._key, _SAMPLES, self._epoch, *[mix.changes] * bool(mix.changes)), repeat)
+
+    def taken(self, mix: Mix, cursors: Sequence[int], lanes: Sequence[int]) -> np.ndarray:
+        """Count how often each sample comes before these cursors."""
+        times = np.zeros(mix.counts.sum(), np.min_scalar_type(mix.most_repeats))
+        for number, cursor in enumerate(cursors):
+            for start in range(0, cursor, _COUNTED_AT_ONCE):
+                position = np.arange(start, min(start + _COUNTED_AT_ONCE, cursor))
+                bucket = np.full(len(position), number)
+                index = self._index(mix, bucket, position, np.full(len(position), lanes[number]))
+                sample, _ = mix.entries(bucket, index, self._epoch, self._fractions_key)
+                np.add.at(times, sample, times.dtype.type(1))
+        return times
+
+    def unseen(self, mix: Mix, seen: np.ndarray) -> np.ndarray:
+        """Return the bits for `Mix.rest`, given how often each sample has come."""
+        return mix.unseen(seen, self._epoch, self._fractions_key)
+
+    def _index(self, mix: Mix, bucket: np.ndarray, position: np.ndarray, lanes: np.ndarray) -> np.ndarray:
+        return mix.shuffle(bucket, position, lanes, draw(self._key, _ORDER, self._epoch)) if self._shuffle else position
+
+
 class Schedule(ABC):
     """Cuts the epochs of a mix into steps. Buckets go by their positions in `Mix.buckets`."""
 
@@ -99,7 +136,7 @@ class Schedule(ABC):
         self.batch_sizes = [_batch_size(tokens, options) for tokens in self.tokens]
         self.totals: list[int] = mix.totals.tolist()
         self._global_sizes = [size * world_size for size in self.batch_sizes]
-        self._key = int.from_bytes(digest_json(options.seed)[:8], "little")
+        self._key = _seed_key(options.seed)
 
     @abstractmethod
     def length(self, position: Position) -> int:
@@ -133,6 +170,17 @@ class Schedule(ABC):
         cursors = tuple(count * samples // total for count in self.totals)
         return Position(epoch, step, cursors, self._lanes(Position(epoch))) if samples < total else Position(epoch + 1)
 
+    def after_change(self, position: Position, buckets: Sequence[Bucket]) -> Position:
+        """Return the start of this mix, as the rest of an epoch that had come to `position` among other buckets.
+
+        A run that is under way keeps its steps, and its bucket if that is still there.
+        """
+        places: dict[Bucket | None, int] = {bucket: place for place, bucket in enumerate([*self.mix.buckets, None])}
+        bucket = places.get([*buckets, None][position.bucket], 0)
+        start = Position(position.epoch)
+        cursors, lanes = tuple(self._cursors(start)), self._lanes(start)
+        return self.adopt(Position(position.epoch, position.step, cursors, lanes, bucket, position.run_left))
+
     def samples(self, steps: Sequence[Step]) -> RankSamples:
         """Return the samples that these steps of one rank hold."""
         epoch, lanes = steps[0].after.epoch, np.array(steps[0].after.lanes)
@@ -143,13 +191,10 @@ class Schedule(ABC):
         real = in_segment < real_count
 
         copies_of_filler = divide_up(np.array(self._global_sizes)[bucket], _FILLERS)
-        filler = (padding_before + in_segment - real_count) // copies_of_filler % self.mix.totals[bucket]
-        index = np.where(real, start + in_segment, filler)
-        if self.options.shuffle:
-            index = self.mix.shuffle(bucket, index, lanes[bucket], draw(self._key, _ORDER, epoch))
-        locations = self.mix.locate(bucket, index, epoch, draw(self._key, _FRACTIONS))
-        salt = draw(draw(self._key, _SAMPLES, epoch), locations.repeat)
-        return RankSamples(bucket, locations, real, salt)
+        filler = (padding_before + in_segment - real_count) // copies_of_filler % np.maximum(self.mix.totals, 1)[bucket]
+        order = EpochOrder(self.options, epoch)
+        locations = order.locate(self.mix, bucket, np.where(real, start + in_segment, filler), lanes[bucket])
+        return RankSamples(bucket, locations, real, order.salt(self.mix, locations.repeat))
 
     def upcoming_blocks(self, position: Position) -> int:
         """Return one rank's samples in the blocks of neighbours that begin here, or 0 if any block is under way."""
@@ -262,6 +307,10 @@ class SameBucketSchedule(Schedule):
             real = self._take(bucket, left, run_left)
             left -= real
             yield StepSize(bucket, self._size(bucket, real))
+
+
+def _seed_key(seed: int) -> int:
+    return int.from_bytes(digest_json(seed)[:8], "little")
 
 
 def _batch_size(tokens: int, options: ScheduleOptions) -> int:
