@@ -36,12 +36,14 @@ def denoiser_inputs(
     `noisy` has the shape of `batch["latents"]`.
     `timesteps` run from 0 (clean) to 1000 (noise) for every family. `guidance` is for guidance-distilled models.
     Text comes from the batch; to use embeddings of your own, pass `batch | {"prompt_embeds": ...}`.
+    An edit model is given `batch["references"]` too.
     `keep_first_frame` is image-to-video for `wan22` and `ltx-video`: latent frame 0 is given clean, at timestep 0.
     """
     denoiser = _unwrapped(denoiser)
     convention = _convention(batch)
     if noisy.shape != batch["latents"].shape:
         raise UsageError(f"noisy has shape {tuple(noisy.shape)}, not the latents' {tuple(batch['latents'].shape)}.")
+    _check_references(batch)
     call = DenoiserCall(
         batch,
         denoiser.config,
@@ -86,13 +88,27 @@ class DenoiserCall:
     def mask(self) -> Tensor | None:
         return self.text("prompt_mask") if self.batch.get("prompt_mask") is not None else None
 
+    @property
+    def references(self) -> list[Tensor]:
+        """The batch's references, on the latents' device and in their dtype."""
+        return [reference.to(self.latents) for reference in self.batch.get("references", ())]
+
+    def refuse_pairs(self) -> None:
+        """Stop an edit model from training without the control images that its batch has."""
+        if "pair_latents" in self.batch and not self.batch.get("references"):
+            raise UsageError(
+                f"{self.batch['model']} reads references, and this batch has only pair_latents. "
+                "Encode with --references in place of --pairs."
+            )
+
     def sizes(self, *names: str) -> Tensor:
         """Join some of the batch's sizes in float32, whatever the model's dtype: bfloat16 turns 3000 into 3008."""
         return torch.cat([self.batch[name] for name in names], dim=1).to(self.latents.device, torch.float32)
 
-    def ids(self, *extents: int) -> Tensor:
-        """Return a row of coordinates for each cell of a grid, in row-major order."""
-        return torch.cartesian_prod(*(torch.arange(extent, device=self.latents.device) for extent in extents))
+    def ids(self, *extents: int, first: int = 0) -> Tensor:
+        """Return a row of coordinates for each cell of a grid, in row-major order. The first axis begins at `first`."""
+        outer, *inner = (torch.arange(extent, device=self.latents.device) for extent in extents)
+        return torch.cartesian_prod(outer + first, *inner)
 
     @property
     def patches(self) -> tuple[int, int]:
@@ -143,6 +159,19 @@ def _convention(batch: BatchView) -> Convention:
     if batch["latents"].ndim == 5 and not convention.takes_clips:
         raise UsageError(f"The denoiser of {batch['model']} takes no clips. Call yours on batch['latents'] itself.")
     return convention
+
+
+def _check_references(batch: BatchView) -> None:
+    """Refuse references that the denoiser would not read."""
+    count, rule = len(batch.get("references", ())), get_family(batch["model"]).references
+    if count and rule is None:
+        names = ", ".join(name for name, family in FAMILIES.items() if family.references)
+        raise UsageError(
+            f"The denoiser of {batch['model']} reads no references. Encode for one that does ({names}), "
+            "or pass batch | {'references': []} if you give them to it yourself."
+        )
+    if rule and count > (rule.most or count):
+        raise UsageError(f"The batch has {count} references, and {batch['model']} takes {rule.most}.")
 
 
 def _unwrapped(denoiser: Denoiser) -> Denoiser:

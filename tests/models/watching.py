@@ -17,7 +17,7 @@ def assert_equal_in_float16(found, expected, noise=1e-4):
 
 
 def as_the_pipeline_keeps_them(name, pipe, latents):
-    if name in ("flux1", "qwen-image"):
+    if get_family(name).denoiser.name in ("flux1", "qwen"):
         return pipe._pack_latents(latents, *latents.shape)
     if get_family(name).takes_clips and latents.ndim == 4:
         latents = latents.unsqueeze(2)

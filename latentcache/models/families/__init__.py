@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from latentcache.errors import UsageError
 from latentcache.models.families import (
     flux1,
+    flux1_kontext,
     flux2,
     hunyuan_dit,
     hunyuan_video,
@@ -38,13 +39,15 @@ _BUILTIN = Family(
     takes_image_condition=True,
 )
 
-# A family comes after any other whose `marker` its checkpoints have too, as Sana's have PixArt's.
+# A family comes after any other whose `marker` its checkpoints have too, as Sana's have PixArt's. An edit
+# model's file looks like its base's, so it comes before that, and --model tells them apart.
 _LISTED = (
     sd.SD15,
     sd.SD21,
     sdxl.SDXL,
     sd3.SD3,
     sd3.SD35,
+    flux1_kontext.FLUX1_KONTEXT,
     flux1.FLUX1,
     flux2.FLUX2,
     hunyuan_dit.HUNYUAN_DIT,

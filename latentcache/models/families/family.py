@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from latentcache.errors import UsageError
+from latentcache.models.families.references import ReferenceRule
 from latentcache.models.families.text_method import TextMethod
 from latentcache.models.vae.architectures import Architecture
 
@@ -36,6 +37,7 @@ class Family:
     vae_repo: str | None = None  # where the VAE is published alone
     fps: int | None = None  # the rate of the clips that it was trained on; None if it takes only stills
     marker: Marker | None = None
+    references: ReferenceRule | None = None  # if its denoiser reads reference images
     takes_image_condition: bool = False  # its image-to-video denoiser reads a stored condition
     first_frame_patch: int | None = None  # the side of a token, if image-to-video keeps the first frame clean instead
     # For each option whose weights are published only as a pickle, the same weights as safetensors.
@@ -148,4 +150,3 @@ class Convention:
     inputs: Callable[[DenoiserCall], Arguments]
     output: Callable[[Any, Size], Tensor] = from_image  # which is also given the latents' shape
     takes_clips: bool = False
-    takes_references: bool = False
