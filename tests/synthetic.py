@@ -50,7 +50,7 @@ def feature(number, variant=0):
 
 
 def description(number, bucket, variants=1):
-    width, height, frames = Bucket(*bucket)
+    width, height, frames, _ = Bucket(*bucket)
     return {
         "path": f"{number}.png",
         "original_size": [1000 + number, 2000 + number],

@@ -72,7 +72,7 @@ def run_bench(
     usual = _CLIP_RESOLUTIONS if frames > 1 else _RESOLUTIONS
     for side in [resolution] if resolution else usual:
         bucket, file_size = _sizes(side, frames)
-        if (operations := measures.operations(module, *bucket)) < 4 * peak:
+        if (operations := measures.operations(module, *bucket.size, frames)) < 4 * peak:
             break
     report: BenchReport = {
         "model": model,
@@ -91,8 +91,8 @@ def run_bench(
     say(table.heading(report))
     names = [name for name in CONTENDERS if compiled or name != "compiled loop"]
     with tempfile.TemporaryDirectory(prefix="latentcache-bench-") as folder:
-        batch_size = Encoder(module, target, precision).batch_size(*bucket)
-        work = Workload(folder, model, vae, str(target), precision, *bucket, batch_size, seconds, profile)
+        batch_size = Encoder(module, target, precision).batch_size(*bucket.size, frames)
+        work = Workload(folder, model, vae, str(target), precision, *bucket.size, frames, batch_size, seconds, profile)
         write_files(work, int(np.clip(seconds * peak / operations, 2, _MOST_FILES)), file_size)
         _write_expected(work, module, target)
         for index, name in enumerate(names, 1):

@@ -100,7 +100,7 @@ def tally_buckets(sizes: np.ndarray, frames: np.ndarray | int) -> tuple[list[Buc
     distinct, size_of_row, _ = tally(sizes)
     pairs, index, counts = tally(np.column_stack(np.broadcast_arrays(size_of_row, frames)))
     buckets = np.column_stack([distinct[pairs[:, 0]], pairs[:, 1]])
-    return list(map(Bucket._make, buckets.tolist())), index, counts
+    return [Bucket(*bucket) for bucket in buckets.tolist()], index, counts
 
 
 def as_sizes(sizes: np.ndarray) -> tuple[Size, ...]:

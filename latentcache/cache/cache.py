@@ -17,10 +17,9 @@ from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.sample import Sample
 from latentcache.cache.snapshot import Subset, read_snapshot
-from latentcache.cache.tables import Skip, count_by_bucket
+from latentcache.cache.tables import Skip
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import IdLookup
-from latentcache.sizes import Bucket
 from latentcache.storage import Location, Storage, open_storage
 
 if TYPE_CHECKING:
@@ -92,7 +91,7 @@ class Cache:
     @property
     def buckets(self) -> dict[str, int]:
         """The number of samples in each bucket, such as {"1216x832": 12}."""
-        return count_by_bucket(*(self.shards[name] for name in ("width", "height", "count", "frames")))
+        return tables.samples_by_bucket(self.shards)
 
     @property
     def size(self) -> int:
@@ -166,7 +165,7 @@ class Cache:
         return [
             _without_scheme(self.storage.url(tables.shard_of(row).tar))
             for row in self.shards
-            if chosen[row["subset"]] and bucket in (None, Bucket(row["width"], row["height"], row["frames"]).name)
+            if chosen[row["subset"]] and bucket in (None, tables.bucket_of(row).name)
         ]
 
     def webdataset(

@@ -182,7 +182,7 @@ def _describe_image(text: bytes, variants: int) -> tuple[list[object], tuple[int
     path, description = _PATH.match(text), parse_description(text)
     if not (path and description and len(description.crops) == variants):
         return None
-    _, original, resized, bucket, crops, _, content, _, fps, frame_start = description
+    _, original, resized, bucket, crops, _, content, _, fps, frame_start, *_ = description
     # A row, like the JSON, has each height before its width.
     facts = [content_bytes(content), *original[::-1], *resized[::-1], *bucket[::-1], fps, frame_start]
     for crop in crops:

@@ -18,6 +18,9 @@ from latentcache.sizes import Corner, Size
 
 LATENT, LOGVAR, PAIR, PAIR_LOGVAR, MASK = "latent", "logvar", "pair", "pair_logvar", "mask"
 CONDITION = "condition"  # the latent of a clip that is grey after its first frame
+MAX_REFERENCES = 64
+# With two digits, and after every other kind by name, a sample's further references only add to the end of its slots.
+REFERENCES = tuple(f"reference{number:02}" for number in range(MAX_REFERENCES))
 
 # What untrusted JSON can raise on its way to becoming typed values.
 JSON_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -38,6 +41,25 @@ class Crop(NamedTuple):
         return Corner(self.left, self.top)
 
 
+class Reference(NamedTuple):
+    """One of a sample's references. It is scaled to `resized`, and `size` is cut from the centre of that."""
+
+    content: str  # the hash of its file, in hexadecimal
+    original: Size
+    resized: Size
+    size: Size
+    id: str  # of its pixels, whichever model is shown them
+
+    def crop(self, flipped: int) -> Crop:
+        """Return its crop beside a target that is flipped, or is not."""
+        across, down = self.resized.width - self.size.width, self.resized.height - self.size.height
+        return Crop(down // 2, across - across // 2 if flipped else across // 2, flipped)
+
+    def to_json(self) -> dict[str, object]:
+        sizes = {"original_size": self.original, "resized_size": self.resized, "target_size": self.size}
+        return {name: size[::-1] for name, size in sizes.items()} | {"content": self.content, "id": self.id}
+
+
 class Description(NamedTuple):
     """What the JSON says of a sample's image."""
 
@@ -51,6 +73,7 @@ class Description(NamedTuple):
     file_size: Size  # `original`, unless the file is a shrunken copy
     fps: float = 0.0  # a clip's rate, and the frames at that rate that come before it in its video
     frame_start: float = 0.0
+    references: tuple[Reference, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +106,7 @@ class Sample:
         file_size: Sequence[int] | None = None,
         fps: float = 0.0,
         frame_start: int = 0,
+        references: Sequence[Reference] = (),
     ) -> Self:
         """Build the sample of an image or a clip.
 
@@ -92,12 +116,13 @@ class Sample:
         rows = ",".join([f"[{top},{left},{flipped:d}]" for top, left, flipped in crops])
         shrunken = "" if file_size is None else f'"file_size":[{file_size[1]},{file_size[0]}],'
         timing = f'"fps":{fps!r},"frame_start":{frame_start},' if fps else ""
+        shown = f'"references":{_compact([each.to_json() for each in references])},' if references else ""
         entries = (
             f'"path":{path_json},'
             f'"original_size":[{original[1]},{original[0]}],'
             f'"resized_size":[{resized[1]},{resized[0]}],'
             f'"target_size":[{bucket[1]},{bucket[0]}],'
-            f'"crops":[{rows}],{shrunken}{timing}'
+            f'"crops":[{rows}],{shrunken}{timing}{shown}'
             f'"metadata":{metadata_json},'
             f'"content":"{content.hex()}",'
         )
@@ -190,9 +215,15 @@ def parse_description(text: bytes) -> Description | None:
             _parse_size(*value["file_size"]) if "file_size" in value else original,
             float(value.get("fps", 0)),
             float(value.get("frame_start", 0)),
+            tuple(map(_parse_reference, value["references"])) if "references" in value else (),
         )
     except JSON_ERRORS:
         return None
+
+
+def _parse_reference(value: dict[str, Any]) -> Reference:
+    original, resized, size = (_parse_size(*value[f"{name}_size"]) for name in ("original", "resized", "target"))
+    return Reference(str(value["content"]), original, resized, size, str(value["id"]))
 
 
 def _parse_size(height: int, width: int) -> Size:

@@ -1,9 +1,10 @@
 """A snapshot's tables: its shards, and the inputs that it left out."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from safetensors import SafetensorError
@@ -13,10 +14,11 @@ from latentcache.cache import index, layout, legacy
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import FORMAT, damage
 from latentcache.cache.reader import is_whole
+from latentcache.cache.sample import MAX_REFERENCES
 from latentcache.cache.shard import MIN_SAMPLE_BYTES
 from latentcache.errors import MissingError
-from latentcache.hashing import ID, digest
-from latentcache.sizes import Bucket
+from latentcache.hashing import digest
+from latentcache.sizes import Bucket, parse_references, references_name
 from latentcache.storage import Storage
 
 MAX_TABLE_BYTES = 512 << 20  # eight million shards without a column
@@ -24,6 +26,8 @@ MAX_SIDE = MAX_FRAMES = 65_536
 _MAX_HEADER_BYTES = 64 << 10
 _MAX_ROW_BYTES = 100  # of a shard without its columns, in any format
 _MAX_LINE_BYTES = 1 << 20
+_REFERENCE_SIZES = re.compile(rb"(?:\+[1-9]\d{0,4}x[1-9]\d{0,4}){0,%d}" % MAX_REFERENCES)
+_MAX_REFERENCES_BYTES = MAX_REFERENCES * len("+65536x65536")
 
 SHARDS = np.dtype(
     [
@@ -38,8 +42,11 @@ SHARDS = np.dtype(
         ("hash", "V16"),
         ("version", "<u2"),  # of its index
         ("variants", "<u2"),  # in a row of its index
+        ("references", "S1"),  # what they add to its bucket's name. `shard_table` makes this as wide as it must be
     ]
 )
+BUCKET_FIELDS = list(Bucket._fields)
+_STORED_OF_SHARDS = [name for name in SHARDS.names or () if name != "references"]
 COLUMN_SHARDS = np.dtype(
     [
         ("name", "V16"),
@@ -73,15 +80,28 @@ class TableFile:
     hash: str
 
 
-def shard_row(shard: Shard, subset: int, bucket: Sequence[int]) -> tuple[bytes | int, ...]:
-    """Return a row of the shard table. `bucket` is a width, a height and, for clips, their frames."""
-    width, height, frames = (*bucket, 1)[:3]
+def shard_row(shard: Shard, subset: int, bucket: Sequence[Any]) -> tuple[bytes | int, ...]:
+    """Return a row for `shard_table`. `bucket` is a `Bucket`, or its first fields."""
+    width, height, frames, references = Bucket(*bucket)
     facts = shard.count, shard.tensor_count, shard.size, shard.hash, shard.version, shard.variants
-    return (bytes.fromhex(shard.name), subset, width, height, frames, *facts)
+    return (bytes.fromhex(shard.name), subset, width, height, frames, *facts, references_name(references).encode())
+
+
+def shard_table(rows: Sequence[tuple[Any, ...]]) -> np.ndarray:
+    """Return the table of these rows. Tables of different widths can be concatenated."""
+    return np.array(rows, _shards_dtype(max((len(row[-1]) for row in rows), default=0)))
+
+
+def _shards_dtype(references_bytes: int) -> np.dtype:
+    return np.dtype([*SHARDS.descr[:-1], ("references", f"S{max(references_bytes, 1)}")])
+
+
+def bucket_of(row: np.void) -> Bucket:
+    return Bucket(int(row["width"]), int(row["height"]), int(row["frames"]), parse_references(row["references"]))
 
 
 def shard_of(row: np.void) -> Shard:
-    name, _, width, height, frames, *facts = cast(tuple, row.item())
+    name, _, width, height, frames, *facts, _ = cast(tuple, row.item())
     return Shard(layout.bucket_folder(width, height, frames), name.hex(), *facts)
 
 
@@ -101,16 +121,33 @@ def column_shard_of(row: np.void, folder: str) -> Shard | None:
     return Shard(folder, name.hex(), count, tensor_count, size, tar_hash, version) if size else None
 
 
+def samples_by_bucket(shards: np.ndarray) -> dict[str, int]:
+    """Return `count_by_bucket` of a shard table."""
+    return count_by_bucket(*(shards[name] for name in ("width", "height", "count", "frames", "references")))
+
+
 def count_by_bucket(
-    widths: np.ndarray, heights: np.ndarray, counts: np.ndarray | None = None, frames: np.ndarray | int = 1
+    widths: np.ndarray,
+    heights: np.ndarray,
+    counts: np.ndarray | None = None,
+    frames: np.ndarray | int = 1,
+    references: np.ndarray | None = None,
 ) -> dict[str, int]:
-    """Return the totals by bucket name, from the tallest bucket to the widest."""
+    """Return the totals by bucket name, from the tallest bucket to the widest. `references` is as in a shard table."""
     # One number for each bucket, since numbers are much quicker to sort than rows.
     sides = (MAX_SIDE + 1, MAX_SIDE + 1, MAX_FRAMES + 1)
     codes = (widths.astype(np.int64) * sides[1] + heights) * sides[2] + frames
-    codes, bucket_of = np.unique(codes, return_inverse=True)
+    codes, numbers = np.unique(codes, return_inverse=True)
     buckets = [Bucket(*bucket) for bucket in np.transpose(np.unravel_index(codes, sides)).tolist()]
-    totals = dict(zip(buckets, np.bincount(bucket_of, counts), strict=True))
+    if references is not None and references.itemsize > 1:
+        names, name_numbers = np.unique(references, return_inverse=True)
+        both, numbers = np.unique(numbers * len(names) + name_numbers, return_inverse=True)
+        targets, shown = np.divmod(both, len(names))
+        buckets = [
+            buckets[n]._replace(references=parse_references(name))
+            for n, name in zip(targets, names[shown], strict=True)
+        ]
+    totals = dict(zip(buckets, np.bincount(numbers, counts), strict=True))
     buckets.sort(key=lambda bucket: bucket.width / bucket.height)
     return {bucket.name: int(totals[bucket]) for bucket in buckets}
 
@@ -123,13 +160,16 @@ def write_table(storage: Storage, generation: int, kind: str, data: bytes, rows:
 
 def shards_bytes(shards: np.ndarray, column_tables: Iterable[np.ndarray]) -> bytes:
     """Return the shard table and each column's table as one safetensors file."""
-    arrays = {name: shards[name] for name in SHARDS.names or ()}
+    arrays = {name: shards[name] for name in _STORED_OF_SHARDS}
+    if (shards["references"] != b"").any():
+        assert _references_are_valid(shards), "shard_table leaves room for the references"
+        arrays["references"] = shards["references"]
     for position, table in enumerate(column_tables):
         arrays |= {f"columns.{position}.{name}": table[name] for name in _STORED_OF_COLUMNS}
     for name, array in arrays.items():
         array = np.ascontiguousarray(array)
-        if array.dtype == ID:  # safetensors has no such type
-            array = array.view(np.uint8).reshape(-1, ID.itemsize)
+        if array.dtype.kind in "VS":  # safetensors has no such types
+            array = array.view(np.uint8).reshape(-1, array.itemsize)
         arrays[name] = array
     return save(arrays)
 
@@ -138,7 +178,8 @@ def read_shards(
     storage: Storage, file: TableFile, version: int, subset_count: int, column_count: int
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """Read and check the shard table of a snapshot of this format. Return its shards, and each column's table."""
-    longest = file.rows * (_MAX_ROW_BYTES + column_count * COLUMN_SHARDS.itemsize) + _MAX_HEADER_BYTES
+    row_bytes = _MAX_ROW_BYTES + _MAX_REFERENCES_BYTES + column_count * COLUMN_SHARDS.itemsize
+    longest = file.rows * row_bytes + _MAX_HEADER_BYTES
     try:
         data = storage.read(file.name, 0, min(longest, MAX_TABLE_BYTES))
     except MissingError:
@@ -149,7 +190,9 @@ def read_shards(
         arrays = legacy.upgraded_table(load(data), version)
         if len(arrays["count"]) != file.rows:
             raise ValueError
-        shards = _as_records(arrays, "", SHARDS, SHARDS.names or ())
+        references = arrays.setdefault("references", np.zeros((file.rows, 1), np.uint8))
+        _, references_bytes = references.shape
+        shards = _as_records(arrays, "", _shards_dtype(references_bytes), SHARDS.names or ())
         column_tables = [
             _as_records(arrays, f"columns.{n}.", COLUMN_SHARDS, _STORED_OF_COLUMNS) for n in range(column_count)
         ]
@@ -197,7 +240,14 @@ def _shards_in_range(table: np.ndarray, subset_count: int) -> bool:
         and _describes_tars(table)
         and (table["subset"] < subset_count).all()
         and (table["variants"] <= index.MAX_TENSORS).all()
+        and _references_are_valid(table)
     )
+
+
+def _references_are_valid(table: np.ndarray) -> bool:
+    names = set(table["references"][table["references"] != b""].tolist())
+    sizes = (size for name in names for size in parse_references(name))
+    return all(map(_REFERENCE_SIZES.fullmatch, names)) and all(max(size) <= MAX_SIDE for size in sizes)
 
 
 def _column_in_range(table: np.ndarray) -> bool:

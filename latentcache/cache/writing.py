@@ -284,7 +284,7 @@ def publish(
         pending,
         options=StoredOptions(redacted(pending.options.to_json())),
         columns=tuple(column_tables),
-        buckets=tables.count_by_bucket(shards["width"], shards["height"], shards["count"], shards["frames"]),
+        buckets=tables.samples_by_bucket(shards),
         number=generation + 1,
         created=round(time.time(), 3),
         shards=tables.write_table(storage, generation, "shards", table, len(shards)),

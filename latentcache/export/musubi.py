@@ -207,7 +207,7 @@ def _write(
     form: _Form,
     text: Column | None,
 ) -> None:
-    (width, height, frames), stem = stored.bucket, dataset.stem(description)
+    (width, height, frames, _), stem = stored.bucket, dataset.stem(description)
     span = f"_{int(description.frame_start):05}-{frames:03}" if dataset.has_clips else ""
     metadata = {"architecture": form.architecture, "width": str(width), "height": str(height)}
     metadata |= {"frame_count": str(frames)} if dataset.has_clips else {}

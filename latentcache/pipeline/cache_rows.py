@@ -41,6 +41,7 @@ from latentcache.pipeline.rewrite import (
     RowRun,
     ShardResult,
 )
+from latentcache.sizes import Bucket
 from latentcache.storage import Storage
 
 if TYPE_CHECKING:
@@ -138,8 +139,8 @@ class PlannedShard:
         return self.input.cache.shards[self.parts[0].position]
 
     @property
-    def bucket(self) -> list[int]:
-        return [int(self.first[side]) for side in ("width", "height", "frames")]
+    def bucket(self) -> Bucket:
+        return tables.bucket_of(self.first)
 
     @property
     def is_whole(self) -> bool:
@@ -221,7 +222,7 @@ def _pack(
     cache = each.cache
     sizes = cache.shards["size"] + sum(table["size"] for table in cache.column_tables.values())
     sample_bytes = (sizes / cache.shards["count"]).tolist()
-    groups = cache.shards[["subset", "width", "height", "frames"]].tolist()
+    groups = cache.shards[["subset", *tables.BUCKET_FIELDS]].tolist()
     remainders: dict[object, list[ShardPart]] = defaultdict(list)
 
     def fill(part: ShardPart) -> float:
@@ -302,7 +303,7 @@ class RowWriter:
             column_tables = dict(self._write_column(column, plan, latents) for column in columns)
         subsets = subsets or [int(planned.first["subset"]) for planned in plan.shards]
         buckets = [planned.bucket for planned in plan.shards]
-        shards = np.array(list(map(tables.shard_row, latents, subsets, buckets)), tables.SHARDS)
+        shards = tables.shard_table(list(map(tables.shard_row, latents, subsets, buckets)))
         carry = replace(self._field_sources(plan, latents), without=without, keep_absent=keep_absent)
         return Change(header, shards, [], column_tables, carry)
 
@@ -318,7 +319,7 @@ class RowWriter:
         each, cache, recipe = planned.input, planned.input.cache, header.recipe_id
         first, change = cache.shard(planned.parts[0].position), None
         if each.snapshot.recipe_id != recipe:
-            *_, frames = planned.bucket
+            frames = planned.bucket.frames
             change = RecipeChange(each.snapshot.recipe_id, recipe, not header.recipe.get("logvar"), frames)
         if planned.is_whole and first.tar not in each.valid and not (change or each.edit):
             return self._whole(cache.storage, first, recipe)

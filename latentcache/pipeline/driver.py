@@ -221,7 +221,7 @@ def _with_shards(
     names = {slot.name for slot in table.variants.slots}
     kinds = tuple(kind for kind in KINDS if kind in names)
     header = replace(header, subsets=tuple(by_name), kinds=kinds, variants=table.variants.count)
-    return header, np.array(rows, tables.SHARDS)
+    return header, tables.shard_table(rows)
 
 
 def _in_order(skips: list[Skip]) -> list[Skip]:

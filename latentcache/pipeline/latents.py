@@ -76,7 +76,9 @@ class LatentColumn(TensorColumn):
 
     def target(self, samples: np.ndarray) -> Target:
         bucket = self.table.bucket(samples[0])
-        return Target(bucket_folder(*bucket), self.job.recipe_id, self.table.variants.blanks(bucket))
+        return Target(
+            bucket_folder(*bucket.size, bucket.frames), self.job.recipe_id, self.table.variants.blanks(bucket)
+        )
 
     def size(self, samples: np.ndarray) -> int:
         return self.table.stored_bytes(samples)

@@ -1,7 +1,7 @@
 """The interface between a dataset and the pipeline."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class Item:
     warning: str | None = None  # what was guessed in reading it; equal warnings are counted together
     validation: bool = False  # the dataset itself holds this item's whole subset out of training
     passed_over: bool = False  # its problem only says why it is no part of the dataset, so it is a note and not a skip
+    references: Sequence[File] | None = None  # the stills that an edit model is shown, in order and of any size
 
 
 class Source(ABC):

@@ -37,6 +37,8 @@ class Entry(TypedDict, total=False):
     cls_file: str
     mask_file: str
     pair_file: str
+    reference_files: list[str]
+    named_references: int  # how many of the columns or suffixes in --references gave it any
     caption: Caption
     metadata: Row
     only_if_animated: bool  # as a still, it would be a video's thumbnail

@@ -116,7 +116,7 @@ class TreeSource(Source):
         """Return one of all the files that reading the entry takes, or None if any has none."""
         if "problem" in entry and "only_if_animated" not in entry:
             return "skipped"
-        paths = [entry[key] for key in _FILE_KEYS if key in entry]
+        paths = [entry[key] for key in _FILE_KEYS if key in entry] + entry.get("reference_files", [])
         if "spare_caption" in entry:
             paths.append(entry["spare_caption"][0])
         if "tables" in entry:

@@ -325,11 +325,20 @@ def _read_sidecar(tree: Tree, path: str, limit: int, what: str) -> bytes:
 
 
 def _add_files(item: Item, tree: Tree, entry: Entry) -> None:
-    if "mask_file" not in entry and "pair_file" not in entry:
+    if entry.keys().isdisjoint(("mask_file", "pair_file", "reference_files")):
         item.image = tree.media(entry["path"])
         return
     paths = {"image": entry["path"]} | {role: entry[key] for role, key in CONDITIONING_FILES.items() if key in entry}
-    for role in sorted(paths, key=lambda role: tree.position(paths[role])):
-        if role != "image" and not tree.is_file(paths[role]):
-            raise BadInputError(f"its {CONDITIONING_WORDS[role]} {printable(paths[role])} is missing")
-        setattr(item, role, tree.media(paths[role]))
+    references = entry.get("reference_files", [])
+    words = dict.fromkeys(references, "reference") | {
+        path: CONDITIONING_WORDS.get(role) for role, path in paths.items()
+    }
+    files = {}
+    for path in sorted(words, key=tree.position):
+        if path != entry["path"] and not tree.is_file(path):
+            raise BadInputError(f"its {words[path]} {printable(path)} is missing")
+        files[path] = tree.media(path)
+    for role, path in paths.items():
+        setattr(item, role, files[path])
+    if "reference_files" in entry:
+        item.references = [files[path] for path in references]
