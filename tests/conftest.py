@@ -69,7 +69,11 @@ def embedded(monkeypatch):
     from latentcache.models.text import TextEncoder
 
     captions, embed = [], TextEncoder.encode
-    monkeypatch.setattr(TextEncoder, "encode", lambda self, texts: captions.extend(texts) or embed(self, texts))
+    monkeypatch.setattr(
+        TextEncoder,
+        "encode",
+        lambda self, texts, *rest, **more: captions.extend(texts) or embed(self, texts, *rest, **more),
+    )
     return lambda: (sorted(captions), captions.clear())[0]
 
 

@@ -320,6 +320,8 @@ class FakeGpu(ExitStack):
             return torch.bmm(*(factor.to(keywords["out_dtype"]) for factor in arguments))
         if here != HOST and function in _PRODUCTS and self.values:  # a CPU is slow in 16 bits
             widened = [value.float() if isinstance(value, Tensor) else value for value in arguments]
+            if isinstance(mask := keywords.get("attn_mask"), Tensor) and mask.is_floating_point():
+                keywords["attn_mask"] = mask.float()
             return function(*widened, **keywords).to(first.dtype)
         is_placed = (keywords.get("device") or keywords.get("pin_memory")) and name != "_parse_to"
         with self._placing(keywords) if is_placed else nullcontext():

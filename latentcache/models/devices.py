@@ -97,6 +97,16 @@ class MemoryCap:
                 torch.cuda.set_per_process_memory_fraction(self._callers_share, self._device)
 
 
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that torch could still take on a GPU."""
+    import torch
+
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether a smaller batch might cure this error. Only CUDA's own allocator has a class for it."""
     import torch

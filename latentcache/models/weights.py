@@ -1,6 +1,7 @@
 """Read weights from safetensors files: as tensors, or as a model of transformers.
 
-8-bit weights are turned back into the values that they stand for. A quantisation that is not known here is refused.
+8-bit weights are turned back into the values that they stand for, at once or as they are used. A quantisation that is
+not known here is refused.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from math import ceil, log
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _UNUSED = ("pooler.", "lm_head.")
-_MOST_IN_FLOAT32 = 10**9  # parameters. Such a model is loaded in float32, since one file may mix precisions
+# Parameters. CLIP and BERT are below, and are held in float32; T5-XXL and the language models are above.
+LARGE = 10**9
 
 _SETTINGS_TENSOR = "comfy_quant"  # the layer's settings, as JSON
 _ACTIVATION_SCALES = ("scale_input", "input_scale", "activation_scale")
@@ -36,12 +38,17 @@ _BLOCK = 128  # the usual side of the square that shares a scale; the last of a 
 _LARGEST_GROUP = 4096
 
 
-def read_tensors(files: Sequence[SingleFile], prefix: str = "", parts: tuple[str, ...] = ("",)) -> dict[str, Tensor]:
+def read_tensors(
+    files: Sequence[SingleFile], prefix: str = "", parts: tuple[str, ...] = ("",), keep_8_bits: bool = False
+) -> dict[str, Tensor]:
     """Read a model's tensors under a prefix, and name them without it. Those of 8 bits come as bfloat16.
 
-    `parts` are the starts of the names to read, after the prefix.
+    `parts` are the starts of the names to read, after the prefix. With `keep_8_bits`, a weight is restored only when
+    it is used.
     """
     from safetensors import safe_open
+
+    from latentcache.models.quantised_weight import QuantisedWeight
 
     tensors: dict[str, Tensor] = {}
     layer_settings: dict[str, Any] = {}
@@ -52,19 +59,23 @@ def read_tensors(files: Sequence[SingleFile], prefix: str = "", parts: tuple[str
             layers = json.loads(file.metadata.get("_quantization_metadata", "{}")).get("layers", {})
             layer_settings |= {name.removeprefix(prefix): settings for name, settings in layers.items()}
     try:
-        return _dequantise(tensors, layer_settings)
+        for name, tensor in _dequantise(tensors, layer_settings).items():
+            if isinstance(tensor, QuantisedWeight):  # a trial on the meta device finds scales that do not fit
+                restored = tensor.restore(tensor.stored.to("meta") if keep_8_bits else tensor.stored)
+                tensors[name] = tensor if keep_8_bits else restored
+        return tensors
     except (ValueError, TypeError, AttributeError, RuntimeError) as error:
         raise _unknown_quantisation(files[0].location, cause_of(error), files[0].option) from error
 
 
-def load_model(class_name: str, config: Path, weights: Sequence[Path], option: str) -> Any:
+def load_model(class_name: str, config: Path, weights: Sequence[Path], option: str, keep_8_bits: bool = False) -> Any:
     """Load a model of transformers from its folder, on the CPU and in its files' dtype."""
     import transformers
 
     folder = config.parent
     if is_quantised(weights, option):  # transformers would take the stored numbers for the weights, or keep them
         _check_quantisation(config, option)
-        tensors = read_tensors([SingleFile.at(path, option) for path in weights])
+        tensors = read_tensors([SingleFile.at(path, option) for path in weights], keep_8_bits=keep_8_bits)
         with loading(folder, option):
             kind = getattr(transformers, class_name)
             settings = getattr(kind, "config_class", transformers.AutoConfig).from_pretrained(
@@ -87,7 +98,7 @@ def model_from(tensors: dict[str, Any], class_name: str, config: Any, path: Path
     sizes: Counter[torch.dtype] = Counter()
     for tensor in tensors.values():
         sizes[tensor.dtype] += tensor.numel()
-    dtype = torch.float32 if sizes.total() <= _MOST_IN_FLOAT32 else sizes.most_common(1)[0][0]
+    dtype = torch.float32 if sizes.total() <= LARGE else sizes.most_common(1)[0][0]  # one file may mix precisions
     vars(config).pop("quantization_config", None)
     with loading(path, option):
         kind = (
@@ -148,7 +159,7 @@ def _unknown_quantisation(location: str | Path, cause: str, option: str) -> Late
 
 
 def _dequantise(tensors: dict[str, Tensor], layer_settings: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Replace each 8-bit weight and its scales by a bfloat16 weight, in place. Raise ValueError for an unknown form.
+    """Replace each 8-bit weight and its scales by a `QuantisedWeight`, in place. Raise ValueError for an unknown form.
 
     `layer_settings` come from the file's header, where ComfyUI may keep them instead of in tensors.
     """
@@ -175,7 +186,9 @@ def _is_quantised_weight(name: str, tensor: Tensor) -> bool:
 
 
 def _dequantise_layer(name: str, weight: Tensor, parts: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:
-    """Return a layer's weight in bfloat16. `parts` are its other tensors, such as its scale."""
+    """Return a layer's weight. `parts` are its other tensors, such as its scale."""
+    from latentcache.models.quantised_weight import QuantisedWeight
+
     if _SETTINGS_TENSOR in parts:
         settings = json.loads(bytes(parts.pop(_SETTINGS_TENSOR).tolist()))
     stated = settings.get("format")
@@ -187,9 +200,16 @@ def _dequantise_layer(name: str, weight: Tensor, parts: dict[str, Tensor], setti
     scales = [parts[ending] for ending in SCALES if ending in parts]
     if len(scales) > 1 or not (scales or weight.is_floating_point()):
         raise ValueError(f"{name} has {len(scales)} scales")
+    return QuantisedWeight(weight, partial(_restore, name, scales, settings))
+
+
+def _restore(name: str, scales: list[Tensor], settings: dict[str, Any], weight: Tensor) -> Tensor:
+    """Return an 8-bit weight in bfloat16, on the device where it is."""
+    if not (scales or settings.get("convrot")):
+        return weight.bfloat16()
     values = weight.float().flatten(1)
     if scales:
-        values *= _expand_scale(name, scales[0], values.shape)
+        values *= _expand_scale(name, scales[0].to(weight.device), values.shape)
     if settings.get("convrot"):
         values = _undo_rotation(name, values, settings.get("convrot_groupsize", 256))
     return values.view(weight.shape).bfloat16()
@@ -217,4 +237,4 @@ def _undo_rotation(name: str, values: Tensor, group: int) -> Tensor:
     if not 4 <= group == 4**power <= _LARGEST_GROUP or values.shape[1] % group:
         raise ValueError(f"{name} is rotated in groups of {group}")
     matrix = reduce(torch.kron, [0.5 - torch.eye(4).flip(0)] * power)
-    return values.view(-1, group) @ matrix
+    return values.view(-1, group) @ matrix.to(values.device)

@@ -1,14 +1,13 @@
-"""Text columns: the texts that a field offers, the ids of their embeddings, and the pass that computes them."""
+"""Text columns: the texts that a field offers, and the ids of their embeddings."""
 
 from __future__ import annotations
 
 import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,26 +15,16 @@ from latentcache.cache import Column, Shard
 from latentcache.cache.column import ALTERNATIVES, CAPTION, source_caption, text_id, texts_to_embed
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.index import MAX_TENSORS
-from latentcache.cache.layout import TEXT_FOLDER
-from latentcache.cache.tensors import join_slots
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.executors.tasks import Job, Task, Worker
+from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, NO_ID, digest_rows
-from latentcache.models.text import TextSetup
-from latentcache.options import MODULE, object_needed
 from latentcache.pipeline.catalogue import ItemText
 from latentcache.pipeline.columns import ColumnRow, ExtraColumn
-from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import SampleTable
 from latentcache.pipeline.stored import Listed, StoredTensors
-from latentcache.pipeline.worker import ModelPass, ModelRunner, Outcome, ShardRow
-
-if TYPE_CHECKING:
-    from latentcache.models.text import TextEncoder
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 32
 _MOST_LINES = 32  # every row has room for the longest
 _TOO_MANY_LINES = (
     "Captions of more than %d lines, such as %r, are embedded only whole, so pick_line cannot serve them. "
@@ -201,81 +190,3 @@ def _where_stored(texts: list[str], tensor_ids: bytes) -> list[str | None]:
     """Return the text of each slot that has an id, and None for the others."""
     is_stored = (np.frombuffer(tensor_ids, ID) != NO_ID).tolist()
     return [texts[slot] if stored else None for slot, stored in enumerate(is_stored)]
-
-
-# The pass
-
-
-@dataclass(frozen=True)
-class Embedder:
-    """What a worker must know of a column's encoders. Loaded ones travel only once, with the job."""
-
-    recipe_id: bytes
-    setup: TextSetup
-    files: dict[str, Any] | None = None  # the recipe that their files give; a cache may know them by an older one
-
-
-def embedding_pass(find: Callable[[], Embedder | None]) -> ModelPass:
-    """Return the pass for one text column. `find` is called only once there is something to embed."""
-
-    def tasks(plans: Sequence[Plan[TextColumn]], workers: int) -> Iterator[EmbedTask]:
-        """Yield a task for each column shard. Where no caption repeats, what it writes needs no packing."""
-        [plan], embedder = plans, find()
-        assert embedder is not None
-        for chosen in plan.column.by_shard(plan.rows_to_make):
-            yield EmbedTask(embedder, plan.column.specs(plan.rows_to_make[chosen], plan.slots_to_make[chosen]))
-
-    return ModelPass("Embedding", "captions", tasks, is_available=lambda: find() is not None)
-
-
-@dataclass
-class EmbedTask(Task[Outcome]):
-    """Embeds what one column shard lacks."""
-
-    embedder: Embedder
-    specs: list[ColumnRow]
-
-    def run(self, worker: Worker) -> Outcome:
-        runner = worker.model(TextRunner, self.embedder)
-        runner.write_shard(self.specs)
-        return runner.outcome()
-
-
-class TextRunner(ModelRunner["TextEncoder"]):
-    """A column's encoders, loaded on a worker."""
-
-    def __init__(self, worker: Worker, embedder: Embedder) -> None:
-        self._embedder = embedder
-        super().__init__(worker, close_when_full=False)
-
-    def write_shard(self, specs: list[ColumnRow]) -> None:
-        for start in range(0, len(specs), _ROWS_AT_ONCE):
-            self._worker.check_stop()
-            self._shards.tick()
-            self._write_batch(specs[start : start + _ROWS_AT_ONCE])
-        self._shards.checkpoint()
-
-    def _write_batch(self, specs: list[ColumnRow]) -> None:
-        from safetensors.torch import save
-
-        texts = [text for spec in specs for text in spec.texts if text is not None]
-        files: dict[str | None, bytes] = {}
-        for text, embedding in zip(texts, self._encoder.encode(texts), strict=True):
-            files[text] = save({name: tensor.contiguous().clone() for name, tensor in embedding.tensors.items()})
-            self._outcome.truncated += embedding.truncated
-        for spec in specs:
-            sample = spec.sample(join_slots([files.get(text) for text in spec.texts]))
-            self._shards.add(ShardRow(TEXT_FOLDER, self._embedder.recipe_id, sample))
-        self._count_done(len(specs))
-
-    def _load(self) -> TextEncoder:
-        from latentcache.models.text import TextEncoder, identify_text
-
-        embedder, setup = self._embedder, self._embedder.setup
-        location = self.job.loaded_encoders.get(embedder.recipe_id, setup.location)
-        if location == MODULE:
-            raise object_needed("text_encoder")
-        expected = embedder.files if self._worker.is_apart else None
-        if expected and identify_text(setup.family, location, setup.max_tokens) != expected:
-            raise LatentCacheError("A worker's text encoders are not the driver's. Give every machine the same files.")
-        return TextEncoder(setup.family, location, device=self._device, max_tokens=setup.max_tokens)

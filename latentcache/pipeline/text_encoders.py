@@ -34,7 +34,7 @@ from latentcache.models.text import (
 from latentcache.models.text.loading import holds_quantised
 from latentcache.options import MODULE, is_object, object_needed
 from latentcache.pipeline.recipe import Identities
-from latentcache.pipeline.text import Embedder, embedding_pass
+from latentcache.pipeline.text_pass import Embedder, embedding_pass
 from latentcache.pipeline.worker import ModelPass, free_device
 
 _PROBES = 8

@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from contextlib import ExitStack
 
 import diffusers
 import pytest
@@ -102,12 +103,61 @@ def test_a_long_caption_of_few_tokens_gives_what_the_whole_does(side):
     assert embed(PIXART, pipe, ["a" + " " * 1_000_000 + "b"], max_tokens=16)[1] == [True]
 
 
+@pytest.mark.parametrize(
+    ("name", "layers", "prefix"),
+    [("qwen-image", 2, 140), ("hunyuan-video", 1, 95), ("sana", 2, 900), ("flux2-klein", 27, 0), ("flux2", 30, 0)],
+)
+def test_no_unread_layer_runs_and_a_templates_prefix_runs_once(name, layers, prefix):
+    pipe, shapes = pipeline_for(name), []
+    encoder = TextEncoder(get_family(name.removesuffix("-klein")), pipe, CPU)
+    with ExitStack() as hooks:
+        for layer in pipe.text_encoder.get_decoder().layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape[:2])))
+        for captions in (["a fox", "an owl"], ["a hen", "two cats"]):
+            found = stacked([each.tensors for each in encoder.encode(captions)])
+    assert_same_embeddings(found, encode_prompt(name, pipe, captions))
+    assert [rows for rows, _ in shapes] == [1] * layers * bool(prefix) + [2] * 2 * layers
+    if prefix:
+        assert shapes[0][1] >= prefix > 1.5 * shapes[-1][1]
+
+
+def test_batches_are_sorted_by_length_and_sized_by_tokens():
+    pipe, shapes = tiny_pipeline("pixart-sigma"), []
+    captions = [f"{number:03}" + "x" * (250 if number % 10 == 0 else 12) for number in range(100)]
+    expected = encode_prompt("pixart-sigma", pipe, captions)
+    pipe.text_encoder.shared.register_forward_pre_hook(lambda _, given: shapes.append(tuple(given[0].shape)))
+    pipe.text_encoder.encoder.embed_tokens = pipe.text_encoder.shared
+    assert_same_embeddings(embed(PIXART, pipe, captions)[0], expected)
+    assert shapes == [(7, 254), (3, 254), (85, 16), (5, 16)]
+
+
+@pytest.mark.parametrize("tokens", [150, 225])
+@pytest.mark.parametrize("name", ["sd15", "sdxl"])
+def test_a_long_clip_caption_is_read_in_runs_of_75(name, tokens):
+    """As sd-scripts does: only the first start and the last end are kept, and the first run's pooled state."""
+    pipe, text = pipeline_for(name), "".join(map(str, range(200)))  # a token for each character
+    captions = [text[:length] for length in (0, 5, 74, 75, 76, 150, tokens, tokens + 1)]
+    found, truncated = embed(get_family(name), pipe, captions, max_tokens=tokens)
+    runs = [encode_prompt(name, pipe, [each[at : at + 75] for each in captions]) for at in range(0, tokens, 75)]
+    states = [run["prompt_embeds"] for run in runs]
+    joined = torch.cat([states[0][:, :1], *(each[:, 1:76] for each in states), states[-1][:, 76:]], dim=1)
+    assert_same_embeddings(found, runs[0] | {"prompt_embeds": joined})
+    assert truncated == [False] * 7 + [True]
+    assert sum(tensor[0].nbytes for tensor in found.values()) <= embedding_bytes(get_family(name), pipe, tokens)
+
+
 def test_a_caption_that_just_fits_is_not_truncated():
     assert embed(PIXART, pipeline_for("pixart-sigma"), ["x" * 9, "x" * 10], max_tokens=10)[1] == [False, True]
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens", "message"), [("sdxl", 150, "77"), ("flux1", 0, "at least"), ("builtin", None, "no text")]
+    ("name", "tokens", "message"),
+    [
+        ("sdxl", 100, "77 tokens, or else 150 or 225"),
+        ("hunyuan-dit", 150, "always reads 256"),
+        ("flux1", 0, "at least"),
+        ("builtin", None, "no text"),
+    ],
 )
 def test_impossible_requests_are_refused_before_anything_is_loaded(name, tokens, message):
     with pytest.raises(UsageError, match=message):

@@ -18,14 +18,13 @@ def _embed(captions: list[str], length: int, tower: Tower) -> Embeddings:
 
     if tower.model.config.model_type == "qwen3":  # klein
         texts = [tower.chat(("user", text), add_generation_prompt=True, enable_thinking=False) for text in captions]
-        reading, layers = tower.read(texts, length, layers=True), (9, 18, 27)
+        reading = tower.read(texts, length, layers=(9, 18, 27))
     else:
         system = ("system", [{"type": "text", "text": SYSTEM_MESSAGE}])
-        users = [("user", [{"type": "text", "text": text.replace("[IMG]", "")}]) for text in captions]
-        texts = [tower.chat(system, user) for user in users]
-        reading, layers = tower.read(texts, length, layers=True, special_tokens=False), (10, 20, 30)
-    states = torch.cat([reading.output.hidden_states[layer] for layer in layers], dim=-1)
-    return Embeddings({"prompt_embeds": states}, reading.truncated)
+        users = [("user", [{"type": "text", "text": text.replace("[IMG]", "")}]) for text in ("", *captions)]
+        template, *texts = (tower.chat(system, user) for user in users)
+        reading = tower.read(texts, length, layers=(10, 20, 30), template=template, special_tokens=False)
+    return Embeddings({"prompt_embeds": torch.cat(reading.states, dim=-1)}, reading.truncated)
 
 
 def _inputs(call: DenoiserCall) -> Arguments:

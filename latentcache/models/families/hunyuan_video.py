@@ -16,8 +16,9 @@ def _embed(captions: list[str], length: int, llama: Tower, clip: Tower) -> Embed
     from diffusers.pipelines.hunyuan_video.pipeline_hunyuan_video import DEFAULT_PROMPT_TEMPLATE
 
     template, start = str(DEFAULT_PROMPT_TEMPLATE["template"]), int(DEFAULT_PROMPT_TEMPLATE["crop_start"])
-    reading = llama.read([template.format(text) for text in captions], start + length, fill=False, layers=True)
-    embeddings = unpadded(reading.output.hidden_states[-3][:, start:], reading.mask[:, start:], reading.truncated)
+    texts = [template.format(text) for text in captions]
+    reading = llama.read(texts, start + length, fill=False, layers=(-3,), template=template.format(""))
+    embeddings = unpadded(reading.states[0][:, start:], reading.mask[:, start:], reading.truncated)
     embeddings.rows["pooled_prompt_embeds"] = clip.read(captions, 77, masked=False).output.pooler_output
     return embeddings
 
@@ -40,7 +41,7 @@ HUNYUAN_VIDEO = Family(
     multiple=16,
     resolution=960,
     denoiser=Convention("hunyuan-video", _inputs, from_clips, takes_clips=True),
-    text=TextMethod("hunyuan-video", _embed, ({"llama": "LlamaModel"}, CLIP), 256, dtype="bfloat16"),
+    text=TextMethod("hunyuan-video", _embed, ({"llama": "LlamaModel"}, CLIP), 256, padded=False, dtype="bfloat16"),
     repo="hunyuanvideo-community/HunyuanVideo",
     fps=24,
     marker=Marker("txt_in.individual_token_refiner.blocks.0.norm1.weight"),

@@ -48,7 +48,7 @@ LTX_VIDEO = Family(
     multiple=32,
     resolution=608,
     denoiser=Convention("ltx", _inputs, from_tokens, takes_clips=True),
-    text=TextMethod("ltx-masked", _embed, (T5,), 256),
+    text=TextMethod("ltx-masked", _embed, (T5,), 256, padded=False),
     former_text=TextMethod("ltx", _embed_unmasked, (T5,), 128),
     repo="Lightricks/LTX-Video",
     fps=25,

@@ -29,7 +29,7 @@ PIXART_SIGMA = Family(
     multiple=16,
     resolution=1024,
     denoiser=Convention("pixart", _inputs),
-    text=TextMethod("pixart", _embed, (T5,), 300),
+    text=TextMethod("pixart", _embed, (T5,), 300, padded=False),
     repo="PixArt-alpha/PixArt-Sigma-XL-2-1024-MS",
     marker=Marker("t_block.1.weight"),
 )

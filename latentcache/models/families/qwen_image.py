@@ -20,8 +20,8 @@ _PREFIX_TOKENS = 34
 
 
 def _embed(captions: list[str], length: int, tower: Tower) -> Embeddings:
-    start = _PREFIX_TOKENS
-    reading = tower.read([_TEMPLATE.format(text) for text in captions], start + length, fill=False)
+    start, texts = _PREFIX_TOKENS, [_TEMPLATE.format(text) for text in captions]
+    reading = tower.read(texts, start + length, fill=False, template=_TEMPLATE.format(""))
     return unpadded(reading.output[0][:, start:], reading.mask[:, start:], reading.truncated)
 
 
@@ -40,7 +40,9 @@ QWEN_IMAGE = Family(
     multiple=16,
     resolution=1328,
     denoiser=Convention("qwen", _inputs, from_patches),
-    text=TextMethod("qwen", _embed, ({"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"},), 512, dtype="bfloat16"),
+    text=TextMethod(
+        "qwen", _embed, ({"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"},), 512, padded=False, dtype="bfloat16"
+    ),
     repo="Qwen/Qwen-Image",
     marker=Marker("transformer_blocks.0.img_mod.1.weight"),
 )

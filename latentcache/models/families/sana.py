@@ -29,7 +29,7 @@ def _embed(captions: list[str], length: int, gemma: Tower) -> Embeddings:
     dropped = len(gemma.tokenizer.encode(instruction)) - 2
     # The empty caption stands for the negative prompt, which the pipeline encodes without the instruction.
     texts = [instruction + text.lower().strip() if text else "" for text in captions]
-    reading = gemma.read(texts, dropped + length, fill=False)
+    reading = gemma.read(texts, dropped + length, fill=False, template=instruction)
     kept = reading.mask.clone()
     kept[:, 1 : 1 + dropped] = False
     return unpadded(reading.output[0], kept, reading.truncated)
@@ -48,7 +48,7 @@ SANA = Family(
     multiple=32,
     resolution=1024,
     denoiser=Convention("sana", _inputs),
-    text=TextMethod("sana", _embed, ({"gemma2": "Gemma2Model"},), 300, dtype="bfloat16"),
+    text=TextMethod("sana", _embed, ({"gemma2": "Gemma2Model"},), 300, padded=False, dtype="bfloat16"),
     repo="Efficient-Large-Model/Sana_1600M_1024px_diffusers",
     marker=Marker("blocks.0.mlp.inverted_conv.conv.weight"),
 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from latentcache.models.families import sdxl
 from latentcache.models.families.family import Arguments, Convention, Family, Marker
 from latentcache.models.families.text_method import PROJECTED_CLIP, T5, Embeddings, TextMethod, Tower
 from latentcache.models.vae.architectures import autoencoder_kl
@@ -17,7 +16,8 @@ if TYPE_CHECKING:
 def _embed(captions: list[str], length: int, clip_l: Tower, clip_g: Tower, t5: Tower) -> Embeddings:
     import torch
 
-    states, short = sdxl.side_by_side(captions, (clip_l, clip_g))
+    short = [clip.read(captions, masked=False, layers=(-2,), whole=True) for clip in (clip_l, clip_g)]
+    states = torch.cat([reading.states[0] for reading in short], dim=-1)
     long = t5.read(captions, length, masked=False)
     widened = torch.nn.functional.pad(states, (0, long.output[0].shape[-1] - states.shape[-1]))
     pooled = torch.cat([reading.output.text_embeds for reading in short], dim=-1)

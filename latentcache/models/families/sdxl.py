@@ -6,26 +6,21 @@ from typing import TYPE_CHECKING
 
 from latentcache.models.families import sd
 from latentcache.models.families.family import Arguments, Convention, Family, Marker
-from latentcache.models.families.text_method import CLIP, PROJECTED_CLIP, Embeddings, TextMethod, Tower, TowerOutput
+from latentcache.models.families.text_method import CLIP, PROJECTED_CLIP, Embeddings, TextMethod, Tower
 from latentcache.models.vae.architectures import autoencoder_kl
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from latentcache.models.denoisers import DenoiserCall
 
 
-def _embed(captions: list[str], _: int, *clips: Tower) -> Embeddings:
-    states, (_first, second) = side_by_side(captions, clips)
-    return Embeddings({"prompt_embeds": states, "pooled_prompt_embeds": second.output.text_embeds}, second.truncated)
-
-
-def side_by_side(captions: list[str], clips: tuple[Tower, ...]) -> tuple[Tensor, list[TowerOutput]]:
-    """Return the next-to-last states of several CLIPs, joined along their width, and each one's whole output."""
+def _embed(captions: list[str], length: int, clip_l: Tower, clip_g: Tower) -> Embeddings:
     import torch
 
-    readings = [clip.read(captions, masked=False, layers=True) for clip in clips]
-    return torch.cat([reading.output.hidden_states[-2] for reading in readings], dim=-1), readings
+    first = sd.read_clip(clip_l, captions, length, layers=(-2,))
+    second = sd.read_clip(clip_g, captions, length, layers=(-2,), whole=True)
+    states = sd.join_runs(torch.cat([*first.states, *second.states], dim=-1), length)
+    pooled = second.output.text_embeds.unflatten(0, (len(captions), -1))[:, 0]  # of each caption's first run
+    return Embeddings({"prompt_embeds": states, "pooled_prompt_embeds": pooled}, second.truncated)
 
 
 def _inputs(call: DenoiserCall) -> Arguments:
@@ -40,7 +35,7 @@ SDXL = Family(
     multiple=8,
     resolution=1024,
     denoiser=Convention("sdxl", _inputs),
-    text=TextMethod("sdxl", _embed, (CLIP, PROJECTED_CLIP), 77, adjustable=False),
+    text=TextMethod("sdxl", _embed, (CLIP, PROJECTED_CLIP), sd.CLIP_TOKENS, longer=sd.LONG_CAPTIONS),
     repo="stabilityai/stable-diffusion-xl-base-1.0",
     vae_repo="stabilityai/sdxl-vae",
     marker=Marker("label_emb.0.0.weight"),

@@ -6,7 +6,7 @@ Each family's `embed` function agrees with its pipeline's `encode_prompt`.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from torch import device as Device
     from torch import dtype as Dtype
 
+    from latentcache.models.forward import Forward, Prefix
+
 # transformers' objects, which share no useful base class.
 Tokenizer: TypeAlias = Any
 TextModel: TypeAlias = Any
@@ -26,6 +28,7 @@ TEXT_VERSION = 1  # part of every recipe: raise it when a change to a method cha
 # A tokenizer takes some 150 bytes for each character, and reads a whole text before it truncates.
 MOST_CHARACTERS = 1_000_000
 _FIRST_CHARACTERS = 62_500
+_LEAST_PREFIX = 8  # tokens that are worth a run of their own
 
 # Encoders that several families use: transformers' class for each `model_type` that is accepted.
 CLIP = {"clip_text_model": "CLIPTextModel"}
@@ -43,6 +46,8 @@ class TextMethod:
     towers: tuple[dict[str, str], ...] = field(hash=False)  # the classes for text_encoder, text_encoder_2, ...
     tokens: int
     adjustable: bool = True  # by --max-tokens
+    longer: tuple[int, ...] = ()  # the only other values that --max-tokens may have, if there are so few
+    padded: bool = True  # the encoders run on all those tokens, however short the caption
     dtype: str = "float16"  # bfloat16 for language models, whose hidden states come close to float16's limit
     extra_tokens: int = 0  # CLIP's, where they are stored before the others
     layers: int = 1  # whose states are stored side by side
@@ -50,13 +55,18 @@ class TextMethod:
 
     def most_bytes(self, max_tokens: int | None, width: int) -> int:
         """Return a bound on one caption's tensors and masks, for encoders this wide together."""
-        rows = self.length(max_tokens) + self.extra_tokens + 1  # one more for a pooled embedding
+        rows = self.length(max_tokens) + self.extra_tokens + 3  # more for a start, an end and a pooled embedding
         return 2 * rows * (self.layers * width + 1)
 
     def length(self, max_tokens: int | None) -> int:
         """Return the number of tokens to read, given --max-tokens."""
         if max_tokens is None or max_tokens == self.tokens:
             return self.tokens
+        if self.longer and max_tokens not in self.longer:
+            choices = " or ".join(map(str, self.longer))
+            raise UsageError(
+                f"--max-tokens is {max_tokens}. This family reads {self.tokens} tokens, or else {choices}."
+            )
         if not self.adjustable:
             raise UsageError(f"This family always reads {self.tokens} tokens. Leave out --max-tokens.")
         if max_tokens < 2:
@@ -74,13 +84,15 @@ class Embeddings:
 
 def unpadded(states: Tensor, mask: Tensor, truncated: list[bool]) -> Embeddings:
     """Return each caption's states without its padding, and a mask of that length."""
-    embeds = [row[kept] for row, kept in zip(states, mask, strict=True)]
-    return Embeddings({"prompt_embeds": embeds, "prompt_mask": [kept[kept] for kept in mask]}, truncated)
+    lengths = mask.sum(1).tolist()  # for the whole batch at once, since the host must wait for it
+    embeds, masks = states[mask].split(lengths), mask.new_ones(sum(lengths)).split(lengths)
+    return Embeddings({"prompt_embeds": list(embeds), "prompt_mask": list(masks)}, truncated)
 
 
 @dataclass(frozen=True)
 class TowerOutput:
-    output: Any  # the model's
+    output: Any  # the model's, or None if it was stopped after the last of `states`
+    states: list[Tensor]  # of the layers that were asked for
     mask: Tensor  # true for the tokens that are not padding
     truncated: list[bool]
 
@@ -92,6 +104,7 @@ class Tower:
     tokenizer: Tokenizer
     model: TextModel
     chat_template: str | None
+    _prefixes: dict[object, Prefix] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     # In transformers 5.0, CLIP's text half is a plain module, without these three.
     @property
@@ -119,31 +132,63 @@ class Tower:
         *,
         masked: bool = True,
         fill: bool = True,
-        layers: bool = False,
+        layers: tuple[int, ...] = (),
+        whole: bool = False,
+        template: str = "",
         special_tokens: bool = True,
     ) -> TowerOutput:
         """Run the model on at most `length` tokens of each text (by default, the tokenizer's limit).
 
         `masked` hides the padding from the model. `fill` pads to `length`; without it, only to the longest text,
-        which is much less work where the denoiser never sees the padding. `layers` keeps the hidden states.
+        which is much less work where the denoiser never sees the padding. The others are those of `run`.
         """
+        ids, mask, truncated = self.tokenise(texts, length, fill=fill, special_tokens=special_tokens)
+        start = self.tokenizer.encode(template, add_special_tokens=special_tokens, verbose=False) if template else []
+        output, states = self.run(ids, mask if masked else None, layers=layers, whole=whole, template=start)
+        return TowerOutput(output, states, mask.to(self.device).bool(), truncated)
+
+    def tokenise(
+        self, texts: list[str], length: int | None = None, *, fill: bool = True, special_tokens: bool = True
+    ) -> tuple[Tensor, Tensor, list[bool]]:
+        """Return the texts' ids and their mask, on the CPU, and whether each text was cut."""
         length = length or self.tokenizer.model_max_length
         padding = {"padding": "max_length"} if fill else {"padding": "longest", "padding_side": "right"}
         common = {"truncation": True, "add_special_tokens": special_tokens}
-        are_cut = [len(text) > MOST_CHARACTERS for text in texts]
+        truncated = [len(text) > MOST_CHARACTERS for text in texts]
         texts = [self._shortened(text, length) for text in texts]
-        one_more = self.tokenizer(texts, max_length=length + 1, **common).input_ids
         tokens = self.tokenizer(
             texts, max_length=length, return_attention_mask=True, return_tensors="pt", **common, **padding
-        ).to(self.device)
-        output = self.model(
-            input_ids=tokens.input_ids,
-            attention_mask=tokens.attention_mask if masked else None,
-            output_hidden_states=layers,
-            **({"use_cache": False} if getattr(self.model.config, "use_cache", False) else {}),
         )
-        truncated = [is_cut or len(ids) > length for is_cut, ids in zip(are_cut, one_more, strict=True)]
-        return TowerOutput(output, tokens.attention_mask.bool(), truncated)
+        for full in (tokens.attention_mask.sum(1) == length).nonzero().flatten().tolist():
+            truncated[full] |= len(self.tokenizer(texts[full], max_length=length + 1, **common).input_ids) > length
+        return tokens.input_ids, tokens.attention_mask, truncated
+
+    def run(
+        self,
+        ids: Tensor | None,
+        mask: Tensor | None,
+        *,
+        layers: tuple[int, ...] = (),
+        whole: bool = False,
+        template: Sequence[int] = (),
+        **inputs: Any,
+    ) -> Forward:
+        """Run the model on these tokens, or on other `inputs` of its own. Return its output and the states of `layers`.
+
+        Those are numbered as in `hidden_states`, but come before any final norm. No later layer runs, unless the
+        `whole` output is needed too. For a causal model, `template` is what the empty caption would give: the first
+        tokens, which every row shares with it, are computed once and kept.
+        """
+        from latentcache.models.forward import Prefix, forward
+
+        shared = _shared_tokens(ids, mask, template) if template and ids is not None and not inputs else 0
+        ids, mask = (None if each is None else each.to(self.device) for each in (ids, mask))
+        if ids is None or shared < _LEAST_PREFIX:
+            return forward(self.model, layers, whole, input_ids=ids, attention_mask=mask, **inputs)
+        key = (*template[:shared],), layers, whole
+        if key not in self._prefixes:
+            self._prefixes[key] = Prefix(self.model, ids[:1, :shared], layers, whole)
+        return self._prefixes[key].forward(ids, mask)
 
     def _shortened(self, text: str, length: int) -> str:
         """Return the end of a text that truncation keeps, with as many tokens to spare, so that no kept one changes."""
@@ -161,3 +206,12 @@ class Tower:
         return self.tokenizer.apply_chat_template(
             conversation, chat_template=self.chat_template, tokenize=False, **options
         )
+
+
+def _shared_tokens(ids: Tensor, mask: Tensor | None, template: Sequence[int]) -> int:
+    """Count the first tokens that all rows have from the template. Each row keeps one of its own to run on."""
+    count = min(len(template), ids.shape[1] - 1)
+    same = ids[:, :count] == ids.new_tensor(template[:count])
+    if mask is not None:
+        same &= mask[:, :count].bool()
+    return int(same.all(0).cumprod(0).sum())

@@ -87,7 +87,7 @@ def _image_embeds(batch: BatchView) -> Tensor:
 
 
 _DENOISER = Convention("wan", _inputs, from_clips, takes_clips=True)
-_TEXT = TextMethod("wan", _embed, (T5,), 512, xxl_type="umt5")
+_TEXT = TextMethod("wan", _embed, (T5,), 512, padded=False, xxl_type="umt5")
 
 WAN21 = Family(
     name="wan21",

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 def _embed(captions: list[str], length: int, tower: Tower) -> Embeddings:
     texts = [tower.chat(("user", text), add_generation_prompt=True, enable_thinking=True) for text in captions]
-    reading = tower.read(texts, length, fill=False, layers=True)
-    return unpadded(reading.output.hidden_states[-2], reading.mask, reading.truncated)
+    reading = tower.read(texts, length, fill=False, layers=(-2,))
+    return unpadded(reading.states[0], reading.mask, reading.truncated)
 
 
 def _inputs(call: DenoiserCall) -> Arguments:
@@ -42,7 +42,7 @@ Z_IMAGE = Family(
     multiple=16,
     resolution=1024,
     denoiser=Convention("z-image", _inputs, _output),
-    text=TextMethod("z-image", _embed, (QWEN3,), 512, dtype="bfloat16"),
+    text=TextMethod("z-image", _embed, (QWEN3,), 512, padded=False, dtype="bfloat16"),
     repo="Tongyi-MAI/Z-Image",
     marker=Marker("cap_embedder.0.weight", (2560,)),
 )

@@ -13,7 +13,7 @@ from latentcache.models.text.loading import find_tokenizer
 from latentcache.models.text.setup import OPTION, TextSetup, method_of
 from latentcache.models.weights import loading
 
-_SHORT = {"clip_text_model": "CLIP", "bert": "BERT"}  # these read 77 tokens in every family
+_SHORT = {"clip_text_model": "CLIP", "bert": "BERT"}  # these read 77 tokens at a time in every family
 _SHORT_TOKENS, _SPECIAL_TOKENS = 77, 3
 _BATCH = 1024
 _WORD, _WORD_OR_MARKS = re.compile(r"\S+"), re.compile(r"\w+(?:'\w+)*|[^\w\s]+")
@@ -79,7 +79,9 @@ def token_limits(setup: TextSetup) -> list[TokenLimit]:
     for number, classes in enumerate(method.towers):
         kind = next(iter(classes))
         name = _SHORT.get(kind) or ("T5" if kind == "t5" else "the language model")
-        tokens = _SHORT_TOKENS if kind in _SHORT else method.length(setup.max_tokens)
+        tokens = method.length(setup.max_tokens)
+        if kind in _SHORT:  # a longer caption's tokens do not count its start and its end
+            tokens = tokens + 2 if tokens in method.longer else _SHORT_TOKENS
         limits.setdefault(name, TokenLimit(name, tokens, f"tokenizer_{number + 1}/" if number else "tokenizer/"))
     return list(limits.values())
 

@@ -298,7 +298,7 @@ def _load(family: TextFamily, files: TowerFiles, is_first: bool) -> Tower:
     if files.single:
         model = _load_from_single_file(files.single, files, is_first)
     else:
-        model = load_model(files.class_name, files.config, files.weights, OPTION)
+        model = load_model(files.class_name, files.config, files.weights, OPTION, keep_8_bits=True)
     template = tokenizer.chat_template
     older_template = tokenizer_folder / "chat_template.json"
     if template is None and older_template in files.preprocessor:
@@ -311,7 +311,7 @@ def _load_from_single_file(file: SingleFile, files: TowerFiles, is_first: bool) 
     import transformers
 
     class_name = files.class_name
-    tensors = read_tensors([file], files.prefix)
+    tensors = read_tensors([file], files.prefix, keep_8_bits=True)
     with loading(file.path, file.option):
         whole = transformers.AutoConfig.from_pretrained(files.config.parent, trust_remote_code=False)
         config = whole.get_text_config() if hasattr(whole, "vision_config") else whole

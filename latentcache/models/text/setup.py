@@ -96,4 +96,4 @@ class _NoFamily:
 
 _TEXT_CLASSES = T5 | CLIP | {"clip": "CLIPTextModel", "siglip": "SiglipTextModel"}  # any other is an AutoModel
 # Any of transformers' text encoders, run as transformers runs it.
-ALONE = _NoFamily("alone", TextMethod("alone", _embed_alone, (_TEXT_CLASSES,), 512))
+ALONE = _NoFamily("alone", TextMethod("alone", _embed_alone, (_TEXT_CLASSES,), 512, padded=False))
