@@ -27,7 +27,7 @@ class Base:
         self.location = self.place.location
         self.file = SingleFile(self.place) if is_single_file(self.place) else None
         self.marks = set(self.file.tensors if self.file else ())
-        if self.file and self.file.family not in (None, family):
+        if self.file and self.file.family and get_family(self.file.family).marker != self.family.marker:
             raise lc.LatentCacheError(f"{location} is a checkpoint of {self.file.family}. Give --base one of {family}.")
         self.outline = self.place  # which has the configurations
         if self.file:

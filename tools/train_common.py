@@ -23,6 +23,7 @@ from train_base import Base
 from train_output import LORA, describe
 
 import latentcache as lc
+from latentcache.cache.sample import PAIR
 from latentcache.cache.stand_ins import revealed
 from latentcache.models import get_family
 
@@ -97,6 +98,8 @@ class Run:
         paths = {"instance": options.cache, "class": options.class_cache}
         self.caches = {role: reopen(path, state.get(role, {}).get("snapshot")) for role, path in paths.items() if path}
         family = family_of(list(self.caches.values()), families)
+        for cache in self.caches.values():
+            check_controls(cache)
         self.streams = {role: self.open_stream(cache, state.get(role)) for role, cache in self.caches.items()}
         options.base = options.base or default_base(self.caches["instance"])
         self.method = method(options)
@@ -261,6 +264,19 @@ def family_of(caches: list[lc.Cache], families: list[str]) -> str:
     return families[0]
 
 
+def check_controls(cache: lc.Cache) -> None:
+    """Refuse a cache with control images that the denoiser would not be given."""
+    family, has_pairs = get_family(cache.snapshot.model), PAIR in cache.snapshot.kinds
+    count = has_pairs + max((bucket.count("+") for bucket in cache.buckets), default=0)  # as in 64x64+96x48
+    most = family.references.most if family.references else 0
+    if most is not None and count > most:
+        raise lc.LatentCacheError(
+            f"{cache.storage.root} has samples with {count} control image{'s' * (count > 1)}, and {family.name} reads "
+            f"{most or 'none'}. To train on one, encode with --model flux1-kontext. "
+            "Otherwise leave out --pairs and --references."
+        )
+
+
 def default_base(cache: lc.Cache) -> str:
     checkpoint = revealed(cache, "").snapshot.options.checkpoint
     if checkpoint == "":
@@ -284,6 +300,8 @@ def balanced_shares(cache: lc.Cache) -> dict[str, float] | None:
 
 
 def batch_loss(model: Any, method: Method, batch: Batch, generator: torch.Generator) -> Tensor:
+    if "pair_latents" in batch:  # to an edit model, a pair is a reference of its target's size
+        batch = batch | {"references": [batch["pair_latents"]]}
     noisy, timesteps, target = method.corrupt(batch["latents"], generator)
     prediction = lc.denoiser_output(batch, model(**lc.denoiser_inputs(model, batch, noisy, timesteps)))
     error = (prediction.float() - target).square() * batch.get("masks", 1)

@@ -1,4 +1,4 @@
-"""Train a LoRA for FLUX.1 by flow matching from a cache, with no VAE or text encoder loaded."""
+"""Train a LoRA for FLUX.1 or Kontext by flow matching from a cache, with no VAE or text encoder loaded."""
 
 import argparse
 from math import log
@@ -34,7 +34,7 @@ def method(options: argparse.Namespace) -> Method:
 
 
 def main(argv: list[str] | None = None) -> None:
-    train(["flux1"], method, parse_options(__doc__, argv))
+    train(["flux1", "flux1-kontext"], method, parse_options(__doc__, argv))
 
 
 if __name__ == "__main__":

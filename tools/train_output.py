@@ -18,6 +18,7 @@ _MOST_CAPTIONS = 100_000
 _ARCHITECTURES = {
     "sdxl": ("sdxl_base_v1-0", "stable-diffusion-xl-v1-base"),
     "flux1": ("flux1", "flux-1-dev"),
+    "flux1-kontext": ("flux1", "flux-1-dev"),
     "wan21": ("wan", "wan2.1"),
     "wan22": ("wan", "wan2.2"),
 }

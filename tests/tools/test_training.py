@@ -147,3 +147,18 @@ def test_masks_and_weights_scale_the_loss(job):
 
     assert loss(masks=torch.full_like(batch["latents"][:, :1], 0.25)) == pytest.approx(loss() / 4)
     assert loss(weights=torch.zeros(3)) == 0 < loss()
+
+
+@pytest.mark.parametrize("job", ["flux1"], indirect=True)
+def test_a_control_image_changes_the_lora_or_stops_the_run(job, tmp_path):
+    photos, controls = (make_folder(tmp_path / name, 2, ((32, 32),)) for name in ("photos", "controls"))
+    options = {"vae": job.root / "base", "buckets": "32x32", "step": 32, "text_embeddings": True, "max_tokens": 8}
+
+    def lora(name, model="flux1-kontext", **control):
+        lc.encode(photos, tmp_path / name, model=model, device="cpu", **options, **control)
+        weights = job.train(tmp_path / f"{name} lora", "--steps", 1, cache=tmp_path / name)
+        return torch.cat([weight.flatten() for weight in weights.values()])
+
+    assert not torch.equal(lora("plain"), lora("paired", pairs=controls))
+    with pytest.raises(SystemExit, match="1 control image, and flux1 reads none"):
+        lora("base model", "flux1", pairs=controls)
