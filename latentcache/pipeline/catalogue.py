@@ -40,6 +40,7 @@ ROWS = np.dtype(
         ("rate", "<f4"),  # of the clips that a video's rounded times were corrected for; mostly 0
         ("content_revision", "u1"),  # the last change to decoding that gave the file other pixels; mostly 0
         ("pair_revision", "u1"),
+        ("references", "u1"),  # how many; a REFERENCE for each follows the record
         ("ok", "?"),
         ("captioned", "?"),
         ("excess", "<u4"),  # bytes of its record beyond what is usual for such a file; mostly 0
@@ -50,6 +51,8 @@ ROWS = np.dtype(
         ("warning", "<u4"),
     ]
 )
+
+REFERENCE = np.dtype([("content", "V16"), ("original", "<i4", 2), ("revision", "u1")])
 
 UNREAD = np.void(b"\xff" * 16)  # the content of a row whose text alone has been read
 PASSED_OVER = np.void(b"\xfe" * 16)  # that of a file which is no part of the dataset; its warning says why
@@ -274,6 +277,14 @@ class Catalogue:
         """Return the width and height of each of these items."""
         return np.stack([self.rows["width"][items], self.rows["height"][items]], axis=1, dtype=np.int64)
 
+    def references(self, items: np.ndarray) -> np.ndarray:
+        """Return a `REFERENCE` for each of these items and each of its references, and zeros where it has fewer."""
+        counts = self.rows["references"][items].astype(np.int64)
+        found, rows = np.zeros((len(items), counts.max(initial=0)), REFERENCE), self.rows[items[counts > 0]]
+        data = self._records.read(rows["offset"] + rows["length"], extents(rows) - rows["length"])
+        found[np.arange(found.shape[1]) < counts[:, None]] = np.frombuffer(b"".join(data), REFERENCE)
+        return found
+
     def labelled_groups(self) -> tuple[list[tuple[ItemGroup, tuple[str, ...]]], np.ndarray]:
         """Return the groups under today's labels, and the number of each row's.
 
@@ -347,8 +358,9 @@ class Catalogue:
     def chunk(self, items: np.ndarray) -> Chunk:
         """Return these items as they were read, without their classes."""
         rows = self.rows[items]
-        records = b"".join(self._records.read(rows["offset"], rows["length"]))
-        rows["offset"] = np.cumsum(rows["length"]) - rows["length"]
+        lengths = extents(rows)
+        records = b"".join(self._records.read(rows["offset"], lengths))
+        rows["offset"] = np.cumsum(lengths) - lengths
         return Chunk(rows, records, list(self._groups), list(self._warnings))
 
     def _record(self, item: int) -> bytes:
@@ -379,6 +391,11 @@ class Catalogue:
                     yield unread.pop(read.name), read.image
             for item in unread.values():
                 yield item, None
+
+
+def extents(rows: np.ndarray) -> np.ndarray:
+    """Return the bytes that each row has among the records: its text, and then its references."""
+    return rows["length"] + rows["references"].astype(np.uint64) * REFERENCE.itemsize
 
 
 def too_much_text(name: str) -> LatentCacheError:

@@ -316,7 +316,8 @@ class CropEncoder(ModelRunner["_Encoders"]):
             elif sample.tensors:
                 stored = sample.spec.sample(sample.layout.save(sample.tensors))
                 row = ShardRow(sample.layout.folder, self._recipe_id, stored)
-                self._shards.add(row, sample.spec.subset, _feature_rows(sample) if sample.feature_specs else ())
+                kind = sample.spec.subset, *[each.size for each in sample.spec.references]
+                self._shards.add(row, kind, _feature_rows(sample) if sample.feature_specs else ())
             else:
                 for row in _feature_rows(sample):
                     self._shards.add(row)

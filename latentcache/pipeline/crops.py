@@ -20,6 +20,7 @@ import numpy as np
 
 from latentcache import limits
 from latentcache.cache.layout import bucket_folder
+from latentcache.cache.sample import REFERENCES
 from latentcache.errors import BadInputError
 from latentcache.hashing import ID, NO_ID, digest, digest_blocks
 from latentcache.media import video
@@ -38,10 +39,12 @@ if TYPE_CHECKING:
     import torch
 
 ROLES = ("content", "mask", "pair")  # an item's files, by their columns in the catalogue
+_ALL_ROLES = (*ROLES, *REFERENCES)
 CHANGED = "it changed or vanished while the run was under way; run again (with --rehash if this repeats)"
 # A thread may hold so many bytes of files, and decode and resize so many pixels, without asking the memory budget.
 GROUP_BYTES, UNCOUNTED_PIXELS = 16 << 20, 1 << 22
 _REASON_PREFIXES = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
+_REASON_PREFIXES |= dict.fromkeys(REFERENCES, "one of its references cannot be used: ")
 _BLACK = (0, 0, 0)
 _NO_ID = NO_ID.tobytes()
 
@@ -115,7 +118,12 @@ class _File:
             if clip.frames == frames:
                 return clip.crop(variant)
         spec = sample.spec
-        self.clips.append(_WantedClip(sample, frames, Size(*spec.resized), Size(*spec.bucket), spec.crops, {}, []))
+        if self.role in REFERENCES:
+            shown = spec.references[REFERENCES.index(self.role)]
+            positions = [shown.crop(flipped) for _, _, flipped in spec.crops]
+            self.clips.append(_WantedClip(sample, 1, shown.resized, shown.size, positions, {}, []))
+        else:
+            self.clips.append(_WantedClip(sample, frames, Size(*spec.resized), Size(*spec.bucket), spec.crops, {}, []))
         return self.clips[-1].crop(variant)
 
     def largest_size(self) -> Size:
@@ -143,7 +151,7 @@ class Cropper:
 
     def __init__(self, encoder: CropEncoder, variants: Variants) -> None:
         self._encoder, self._variants, self._options = encoder, variants, encoder.job.options
-        self._layouts: dict[tuple[int, ...], SampleLayout] = {}
+        self._layouts: dict[Bucket, SampleLayout] = {}
 
     def prepare(self, group: Iterable[ReadItem]) -> None:
         """Queue each sample of these items, or report why an item has none."""
@@ -203,8 +211,10 @@ class Cropper:
         videos = request.video_roles
         # All are taken before any is judged, since the next item's follow.
         given = [file if file is None or role in videos else next(data) for role, file in _files_of(item)]
-        files = {}
-        for role, file, expected in zip(ROLES, given, request.hashes, strict=True):
+        files, hashes = {}, [*request.hashes, *[bytes.fromhex(each.content) for each in request.specs[0].references]]
+        if len(given) != len(hashes):
+            raise BadInputError(CHANGED)
+        for role, file, expected in zip(_ALL_ROLES, given, hashes, strict=False):
             if isinstance(file, BadInputError):
                 raise file
             if (_NO_ID if file is None else self._hash(file)) != expected:
@@ -227,7 +237,7 @@ class Cropper:
         sample = PendingSample(request.item, spec, self._layout(spec), features, {}, {})
         for slot in self._slots_to_compute(spec):
             if slot.needs_vae:
-                frames = 1 if slot.is_condition else spec.frames
+                frames = 1 if slot.is_condition or slot.image not in ROLES else spec.frames
                 files[slot.image].add_crop(sample, slot.variant, frames).slots.append(slot)
             elif slot.image in files:
                 files[slot.image].masks.append((sample, slot))
@@ -240,14 +250,17 @@ class Cropper:
 
     def _layout(self, spec: SampleSpec) -> SampleLayout:
         """Return the layout that all samples with these shapes share."""
-        bucket = *spec.bucket, spec.frames
+        width, height = spec.bucket
+        bucket = Bucket(width, height, spec.frames, tuple([each.size for each in spec.references]))
         if bucket not in self._layouts:
-            self._layouts[bucket] = SampleLayout(bucket_folder(*bucket), self._variants.blanks(Bucket(*bucket)))
+            self._layouts[bucket] = SampleLayout(
+                bucket_folder(*bucket.size, spec.frames), self._variants.blanks(bucket)
+            )
         return self._layouts[bucket]
 
     def _slots_to_compute(self, spec: SampleSpec) -> Sequence[Slot]:
         """Return the slots that are not stored yet. A sample that needs only some has no id of its own."""
-        slots = self._variants.slots
+        slots = self._variants.slots_with(len(spec.references))
         return slots if spec.id != _NO_ID else [slots[position] for position in _with_ids(spec.tensor_ids)]
 
     def _cut(self, pictures: list[tuple[_File, Picture]], group: _Group) -> None:
@@ -315,7 +328,7 @@ class Cropper:
 
 
 def _files_of(item: Item) -> Iterator[tuple[str, File | None]]:
-    return zip(ROLES, (item.image, item.mask, item.pair), strict=True)
+    return zip(_ALL_ROLES, (item.image, item.mask, item.pair, *(item.references or ())), strict=False)
 
 
 def _stills_of(request: Request, item: Item) -> list[File]:

@@ -88,7 +88,8 @@ class Driver:
                 scan_cache.tidy(catalogue, run.rehash)
         widths, heights = table.samples["bucket"][table.live].T
         summary.samples = len(table)
-        summary.buckets = count_by_bucket(widths, heights, frames=table.samples["frames"][table.live])
+        shown = table.reference_shapes[table.samples["references"][table.live]]
+        summary.buckets = count_by_bucket(widths, heights, None, table.samples["frames"][table.live], shown)
         summary.reused, summary.skipped = summary.samples - summary.encoded, _in_order(table.skips)
         return self._finished()
 
@@ -133,7 +134,7 @@ class Driver:
         summary.bytes_to_encode = column.size(plan.rows_to_make)
         # A shard of new samples alone is written once, by the encoder.
         is_new = np.zeros(len(table.samples), bool)
-        is_new[plan.rows_to_make[plan.slots_to_make.all(axis=1)]] = True
+        is_new[plan.rows_to_make[plan.slots_to_make.sum(axis=1) == table.slot_counts(plan.rows_to_make)]] = True
         summary.bytes_to_rewrite = sum(column.size(shard) for shard in plan.pack().built if not is_new[shard].all())
         room_to_pack = max(summary.bytes_to_rewrite, column.merging_allowance(plan.rows_to_make))
         summary.bytes_needed = summary.bytes_to_encode + room_to_pack

@@ -30,7 +30,7 @@ from latentcache.storage import Location, is_remote, needs_plug_in
 log = logging.getLogger(__name__)
 
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
-_COMPARED = ("key", "id", "tensor_ids", "content", "frame_start")  # of an index's columns
+_COMPARED = ("key", "id", "content", "frame_start")  # of an index's columns
 
 
 # Sources
@@ -139,6 +139,8 @@ def count_changes(previous: Cache, plan: Plan[LatentColumn]) -> Changes:
     stored = {each.shard.tar: each for each in plan.stored.all if each.own}
     indexes = [_known_rows(previous, shard, stored) for shard in replaced]
     old = {name: np.concatenate([rows[name] for rows in indexes]) for name in _COMPARED}
+    width = max(table.tensor_ids.shape[1], *(shard.tensor_count for shard in replaced))
+    old["tensor_ids"] = np.concatenate([_widened(rows["tensor_ids"], width) for rows in indexes])
     resolutions = {subset.resolution for subset in previous.snapshot.subsets}
 
     def is_named(names: np.ndarray) -> np.ndarray:
@@ -165,11 +167,15 @@ def count_changes(previous: Cache, plan: Plan[LatentColumn]) -> Changes:
 
 def _count_edited(old: dict[str, np.ndarray], table: SampleTable) -> int:
     """Count the old samples that keep their keys and their tensors, but not their ids."""
-    if old["tensor_ids"].shape[1] != table.tensor_ids.shape[1]:
-        return 0
     now = IdLookup(table.samples["key"]).find(old["key"])
     has_other_id = (now >= 0) & table.live[now] & (table.samples["id"][now] != old["id"])
-    return int((has_other_id & (table.tensor_ids[now] == old["tensor_ids"]).all(axis=1)).sum())
+    tensor_ids = _widened(table.tensor_ids[now], old["tensor_ids"].shape[1])
+    return int((has_other_id & (tensor_ids == old["tensor_ids"]).all(axis=1)).sum())
+
+
+def _widened(tensor_ids: np.ndarray, width: int) -> np.ndarray:
+    """Add zero ids, since samples differ in their number of references."""
+    return np.hstack([tensor_ids, np.zeros((len(tensor_ids), width - tensor_ids.shape[1]), tensor_ids.dtype)])
 
 
 def _among(ids: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -152,9 +152,9 @@ def _units(catalogue: Catalogue, items: np.ndarray) -> tuple[list[int], list[Uni
 
 
 def _pixels(rows: np.ndarray, resized: np.ndarray) -> np.ndarray:
-    """Count each item's pixels. The size of a mask or a pair is not known, so an item with one counts as large."""
+    """Count each item's pixels. The sizes of its other files are not at hand, so an item with one counts as large."""
     pixels = rows["width"].astype(np.int64) * rows["height"] + resized.prod(axis=1, dtype=np.int64)
-    has_other_file = (rows["mask"] != NO_ID) | (rows["pair"] != NO_ID)
+    has_other_file = (rows["mask"] != NO_ID) | (rows["pair"] != NO_ID) | (rows["references"] > 0)
     return np.where(has_other_file, UNCOUNTED_PIXELS, pixels)
 
 
@@ -238,6 +238,7 @@ def _hold_files(item: Item, request: Request) -> Item:
     hold = lasting if request.is_video else content
     try:
         mask, pair = (None if file is None else hold(file) for file in (item.mask, item.pair))
-        return replace(item, image=hold(item.image), mask=mask, pair=pair)
+        references = list(map(content, item.references or ()))
+        return replace(item, image=hold(item.image), mask=mask, pair=pair, references=references)
     except BadInputError as error:
         return Item(item.name, problem=str(error))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
-from functools import partial
+from functools import cached_property, partial
 from math import ceil
 from typing import NamedTuple
 
@@ -74,6 +74,9 @@ class LatentColumn(TensorColumn):
     def specs(self, samples: np.ndarray) -> list[SampleSpec]:
         return self.table.specs(samples)
 
+    def stored_ids(self, samples: np.ndarray) -> np.ndarray:
+        return self.tensor_ids[samples, : self.table.slot_counts(samples[:1])[0]]
+
     def target(self, samples: np.ndarray) -> Target:
         bucket = self.table.bucket(samples[0])
         return Target(
@@ -85,7 +88,7 @@ class LatentColumn(TensorColumn):
 
     def through_model(self, rows: np.ndarray, made: np.ndarray) -> np.ndarray:
         """Leave out the rows that lack only a mask, which needs no VAE."""
-        latent_slots = [slot.needs_vae for slot in self.table.variants.slots]
+        latent_slots = [slot.needs_vae for slot in self.table.variants.slots_with(self.table.references.shape[1])]
         return rows[made[:, latent_slots].any(axis=1)]
 
     def merging_allowance(self, new: np.ndarray) -> int:
@@ -118,11 +121,17 @@ class LatentColumn(TensorColumn):
 
     def _groups(self, samples: np.ndarray) -> np.ndarray:
         """Return one number for each sample's subset and bucket."""
-        subsets = self.table.samples["subset"][samples].astype(np.int64)
-        widths, heights = self.table.samples["bucket"][samples].astype(np.int64).T
-        lengths = self.job.options.frames or (1,)
-        kinds = subsets * len(lengths) + np.searchsorted(lengths, self.table.samples["frames"][samples])
-        return (kinds << 2 * _SIDE_BITS) | (widths << _SIDE_BITS) | heights
+        return self._group_of_sample[samples]
+
+    @cached_property
+    def _group_of_sample(self) -> np.ndarray:
+        samples, lengths = self.table.samples, self.job.options.frames or (1,)
+        widths, heights = samples["bucket"].astype(np.int64).T
+        kinds = samples["subset"].astype(np.int64) * len(lengths) + np.searchsorted(lengths, samples["frames"])
+        groups = (kinds << 2 * _SIDE_BITS) | (widths << _SIDE_BITS) | heights
+        if self.table.references.size:  # their ranks leave room for more bits
+            groups = np.unique(groups, return_inverse=True)[1] << 32 | samples["references"]
+        return groups
 
 
 # Which small shards are merged: enough that a group keeps few, and so few that little is copied.

@@ -11,7 +11,8 @@ from latentcache.buckets import Buckets
 from latentcache.buckets.geometry import area, can_be_encoded, tally
 from latentcache.buckets.lengths import ChosenClips, Clipping
 from latentcache.cache import Sample, Skip, Subset
-from latentcache.cache.sample import later_keys, sample_keys
+from latentcache.cache.index import MAX_TENSORS
+from latentcache.cache.sample import REFERENCES, Reference, later_keys, sample_keys
 from latentcache.errors import UsageError
 from latentcache.executors import ExecutorOptions, Executors
 from latentcache.executors.tasks import Job
@@ -21,9 +22,10 @@ from latentcache.options import Options
 from latentcache.phrases import counted
 from latentcache.pipeline import whole_dataset
 from latentcache.pipeline.catalogue import Catalogue, ItemGroup, ItemText
+from latentcache.pipeline.references import described, joined_ids, number_shapes, place_references, reference_rule
 from latentcache.pipeline.scan import scan
 from latentcache.pipeline.variants import Variants, unit_interval
-from latentcache.sizes import Bucket, Size
+from latentcache.sizes import Bucket, Size, parse_references
 from latentcache.sources import Source, open_sources
 from latentcache.sources.tables.columns import WIDTH, stated_size
 from latentcache.storage import Location
@@ -39,6 +41,7 @@ SAMPLES = np.dtype(
         ("frames", "<i4"),
         ("start", "<i4"),  # in frames at `fps`
         ("fps", "<f8"),  # of a clip, even one of one frame; 0 for a still
+        ("references", "<u4"),  # the position of their sizes in `reference_shapes`
     ]
 )
 
@@ -66,11 +69,13 @@ class SubsetSettings(NamedTuple):
     clipping: Clipping
     fps: float
     flip: bool
+    reference_resolution: int | None = None  # by default, as the family's rule says
 
     @classmethod
     def of(cls, options: Options) -> Self:
         frames = options.frames or (1,)
-        return cls(options.resolutions, 1 in frames, Clipping.parse(frames, options.clips), options.rate, options.flip)
+        clipping = Clipping.parse(frames, options.clips)
+        return cls(options.resolutions, 1 in frames, clipping, options.rate, options.flip)
 
 
 def plan_from_headers(sources: Sequence[Location | Source], options: Options) -> "ChosenSamples":
@@ -111,11 +116,14 @@ class ChosenSamples:
         ends = np.cumsum([len(part) for part in parts])
         # Views of `samples`, each in the order of its items.
         self.by_resolution = dict(zip(buckets, np.split(self.samples, ends[:-1]), strict=True))
+        self.references = self._placed_references()  # for each sample and each of its references
+        self.reference_shapes, self.samples["references"] = number_shapes(self.references)
         self._refuse_oversized_clips()
 
     def bucket(self, position: int) -> Bucket:
         width, height = self.samples["bucket"][position].tolist()
-        return Bucket(width, height, int(self.samples["frames"][position]))
+        references = parse_references(self.reference_shapes[self.samples["references"][position]])
+        return Bucket(width, height, int(self.samples["frames"][position]), references)
 
     def times_shown(self) -> np.ndarray:
         """Return how often an epoch would show each candidate: 0 for validation."""
@@ -151,6 +159,12 @@ class ChosenSamples:
             exclude(is_video, _NO_ALPHA)
         if self.options.pairs:
             exclude(rows["pair"] == NO_ID, _UNPAIRED)
+        if rows["references"].any():
+            room = (MAX_TENSORS - len(self.variants.slots)) // self.variants.count
+            exclude(rows["references"] > room, f"it has more than the {room} references that fit; use fewer --crops")
+            if most := reference_rule(self.options.family).most:
+                takes = f"{self.options.family.name} takes {counted(most, 'reference')}"
+                exclude(rows["references"] > most, f"{takes}, and it has more; remove the others")
         if catalogue.classes:
             exclude(catalogue.row_classes < 0, _NO_CLASS)
         has_motion = self._setting(everything, lambda settings: settings.clipping.lengths != (1,))
@@ -252,9 +266,19 @@ class ChosenSamples:
                 self.subsets.append(Subset(name, group.name, group.repeats, resolution, group.validation, labels))
         return subset_of_half[halves]
 
+    def _placed_references(self) -> np.ndarray:
+        # A pipeline gives its references the same size whatever the target's. Other families have only the latter.
+        items, family = self.samples["item"], self.options.family
+        usual = family.resolution if family.references else 0
+        chosen = self._setting(items, lambda settings: settings.reference_resolution or usual).astype(np.int64)
+        own = np.array([subset.resolution for subset in self.subsets], np.int64)[self.samples["subset"]]
+        return place_references(self.catalogue.references(items), np.where(chosen, chosen, own), self.options)
+
     def _tensor_bytes(self, positions: np.ndarray | slice) -> np.ndarray:
-        cells = area(self.samples["bucket"][positions]) / self.options.family.factor**2
-        return cells * self.variants.bytes_per_cell(self.samples["frames"][positions])
+        family, samples = self.options.family, self.samples[positions]
+        own = area(samples["bucket"]) * self.variants.bytes_per_cell(samples["frames"])
+        per_cell = self.variants.count * family.channels * np.dtype(self.options.dtype).itemsize
+        return (own + area(self.references["size"][positions]).sum(axis=1) * per_cell) / family.factor**2
 
     def _refuse_oversized_clips(self) -> None:
         clips = np.flatnonzero(self.samples["fps"])
@@ -270,7 +294,7 @@ class Failure(NamedTuple):
     """Why an item could not be encoded."""
 
     reason: str
-    file: str | None  # the catalogue column of the file at fault, if that is known
+    file: str | None  # the file at fault, as a `Slot` names it, if that is known
     lasting: bool = True  # it is not tried again until its files, the recipe or latentcache change
 
 
@@ -290,6 +314,7 @@ class SampleSpec(NamedTuple):
     frames: int = 1
     start: int = 0
     fps: float = 0.0  # 0 for a still
+    references: tuple[Reference, ...] = ()
 
     def sample(self, tensors: bytes) -> Sample:
         path, caption, metadata = ItemText.split(self.record)
@@ -310,6 +335,7 @@ class SampleSpec(NamedTuple):
             crops=self.crops,
             fps=self.fps,
             frame_start=self.start,
+            references=self.references,
         )
 
 
@@ -323,8 +349,9 @@ class SampleTable(ChosenSamples):
             part["key"] = sample_keys(catalogue.key_names[part["item"]], resolution)
         later = samples["start"] > 0
         samples["key"][later] = later_keys(samples["key"][later], samples["start"][later])
-        self.tensor_ids = self.variants.tensor_ids(job.recipe_id, catalogue.rows, samples)
-        samples["id"] = digest_rows(b"", samples["key"], self.tensor_ids, catalogue.record_ids(samples["item"]))
+        self.tensor_ids = self._tensor_ids(job.recipe_id)  # zeros follow, where a sample has fewer references
+        own, shown = np.hsplit(self.tensor_ids, [len(self.variants.slots)])
+        samples["id"] = joined_ids(digest_rows(b"", samples["key"], own, catalogue.record_ids(samples["item"])), shown)
         self.live = np.ones(len(samples), bool)  # False once a sample has failed
         self.by_id = IdLookup(samples["id"])
         self._by_other_recipe: dict[bytes, IdLookup] = {}
@@ -341,12 +368,30 @@ class SampleTable(ChosenSamples):
         found = self.by_id.find(ids)
         return np.where((found >= 0) & self.live[found], found, -1)
 
+    def slot_counts(self, positions: np.ndarray) -> np.ndarray:
+        """Return how many tensors each of these samples has."""
+        references = self.catalogue.rows["references"][self.samples["item"][positions]].astype(np.int64)
+        return len(self.variants.slots) + references * self.variants.count
+
+    def flips(self, positions: np.ndarray | slice) -> np.ndarray:
+        """Tell, for each of these samples, whether each variant is flipped."""
+        return self._crops(self.samples[positions])[:, :, 2]
+
+    def _crops(self, samples: np.ndarray) -> np.ndarray:
+        geometry = self.catalogue.rows["content"][samples["item"]], samples["bucket"], samples["resized"]
+        return np.stack([self.variants.crop(variant, *geometry) for variant in range(self.variants.count)], axis=1)
+
+    def _tensor_ids(self, recipe_id: bytes) -> np.ndarray:
+        ids = self.variants.tensor_ids(recipe_id, self.catalogue.rows, self.samples)
+        if not self.references.size:
+            return ids
+        return np.hstack([ids, self.variants.reference_ids(recipe_id, self.flips(slice(None)), self.references)])
+
     def own_ids(self, recipe_id: bytes, tensor_ids: np.ndarray) -> np.ndarray:
         """Translate the tensor ids of a compatible recipe into this table's. One that it does not need becomes zero."""
         with self._lock:  # indexes are read on several threads
             if recipe_id not in self._by_other_recipe:
-                theirs = self.variants.tensor_ids(recipe_id, self.catalogue.rows, self.samples)
-                self._by_other_recipe[recipe_id] = IdLookup(theirs)
+                self._by_other_recipe[recipe_id] = IdLookup(self._tensor_ids(recipe_id))
         found = self._by_other_recipe[recipe_id].find(tensor_ids)
         own = self.tensor_ids.ravel()[found]
         own[found < 0] = NO_ID
@@ -356,11 +401,9 @@ class SampleTable(ChosenSamples):
         """Describe some samples for a worker. Slots that are not `made` lose their ids, and so does their sample."""
         samples, tensor_ids = self.samples[positions], self.tensor_ids[positions]
         if made is not None:
+            samples["id"][(~made & (tensor_ids != NO_ID)).any(axis=1)] = NO_ID
             tensor_ids[~made] = NO_ID
-            samples["id"][~made.all(axis=1)] = NO_ID
         rows = self.catalogue.rows[samples["item"]]
-        geometry = rows["content"], samples["bucket"], samples["resized"]
-        crops = [self.variants.crop(variant, *geometry) for variant in range(self.variants.count)]
         columns = (
             samples["key"],
             samples["id"],
@@ -371,19 +414,31 @@ class SampleTable(ChosenSamples):
             self.catalogue.sizes(samples["item"]),
             samples["bucket"],
             samples["resized"],
-            np.stack(crops, axis=1),
+            self._crops(samples),
             samples["frames"],
             samples["start"],
             samples["fps"],
         )
-        return list(map(SampleSpec, *(column.tolist() for column in columns)))
+        specs = list(map(SampleSpec, *(column.tolist() for column in columns)))
+        if not self.references.size:
+            return specs
+        return [
+            spec._replace(tensor_ids=spec.tensor_ids[: slots * ID.itemsize], references=described(placed))
+            for spec, slots, placed in zip(specs, self.slot_counts(positions), self.references[positions], strict=True)
+        ]
 
     def fail(self, failures: dict[int, Failure]) -> None:
         """Move items to the skip list, and with them all others that have the same faulty file."""
         for column in {failure.file for failure in failures.values() if failure.file}:
             faulty = {item: failure for item, failure in failures.items() if failure.file == column}
-            items, hashes = self.live_items(), self.catalogue.rows[column]
-            failures = _matching(items, hashes[items], hashes[list(faulty)], list(faulty.values())) | failures
+            items, known = self.live_items(), np.array(list(faulty))
+            if column in REFERENCES:  # another item may have it at any position
+                failed = self.catalogue.references(known)["content"][:, REFERENCES.index(column)]
+                columns = self.catalogue.references(items)["content"].T
+            else:
+                failed, columns = self.catalogue.rows[column][known], self.catalogue.rows[column][items][None]
+            for hashes in columns:
+                failures = _matching(items, hashes, failed, list(faulty.values())) | failures
         items = np.fromiter(failures, np.int64)
         self.live &= ~np.isin(self.samples["item"], items)
         for (item, failure), attempt in zip(failures.items(), self._attempt_ids(items).tolist(), strict=True):
@@ -401,6 +456,7 @@ class SampleTable(ChosenSamples):
         """Hash all that decides whether each item can be decoded: the code, its files, and a video's settings."""
         rows = self.catalogue.rows
         ids = digest_rows(code_id(), rows["content"][items], rows["mask"][items], rows["pair"][items])
+        ids = joined_ids(ids, self.catalogue.references(items)["content"])
         videos = rows["duration"][items] > 0
         if videos.any():
             of_groups = np.frombuffer(b"".join(map(digest_json, self._settings)), ID)

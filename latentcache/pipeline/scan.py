@@ -21,7 +21,7 @@ import PIL
 
 from latentcache import limits
 from latentcache.cache.column import ALTERNATIVES, as_one_text
-from latentcache.cache.sample import name_id
+from latentcache.cache.sample import MAX_REFERENCES, name_id
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import BadInputError
 from latentcache.executors import Executors
@@ -33,6 +33,7 @@ from latentcache.options import Options
 from latentcache.pipeline import whole_dataset
 from latentcache.pipeline.catalogue import (
     PASSED_OVER,
+    REFERENCE,
     ROWS,
     UNREAD,
     Catalogue,
@@ -63,6 +64,7 @@ _WHOLE_BYTES = 16 * limits.MIB  # a larger file is hashed piece by piece, or eve
 _SAMPLED_BYTES = 16_384
 _LEAST_SIDE = 8  # one cell of most latents
 _TOLERANCE = 0.02  # of a mask's or a pair's aspect ratio, and a pair's length
+_MOST_REFERENCE_ASPECT = 64
 _SPARE_SECONDS = 0.25  # by which a short paired video may differ too
 # Release 0.1 put no mark on its sheets. These were their names, each with the levels that compression may change.
 _UNMARKED_SHEETS, _SHEET_MARGIN = {"preview.png": 0, "preview-moving.webp": 8}, 16
@@ -270,17 +272,20 @@ class _Row(NamedTuple):
     record: bytes
     group: ItemGroup
     warning: str
+    references: bytes  # a REFERENCE for each
 
 
 def _row(item: Item, unit_id: bytes, label: str, job: Job, has_files: bool = True) -> _Row:
     """Measure an item, and return all that is kept of it. Without `has_files`, only its text has been read."""
     problem, is_passed_over = item.problem, item.passed_over
     image = mask = pair = _NO_FILE
+    references = []
     if problem is None and not has_files:
         image = _NO_FILE._replace(hash=UNREAD.tobytes())
     elif problem is None:
         try:
             image, mask, pair = measure(item, job)
+            references = _measure_references(item.references or (), job)
         except BadInputError as error:
             problem, is_passed_over = str(error), isinstance(error, _OwnSheetError)
     is_ok = has_files and problem is None
@@ -302,13 +307,15 @@ def _row(item: Item, unit_id: bytes, label: str, job: Job, has_files: bool = Tru
         image.rate or pair.rate,
         image.revision,
         pair.revision,
+        len(references),
         is_ok,
         bool(caption),
     )
     group_name = f"{label}/{item.subset}" if label and item.subset else label or item.subset or "default"
     group = ItemGroup(group_name, item.repeats, item.validation)
     warning = str(problem) if is_passed_over else item.warning or ""
-    return _Row(columns, _excess_text(len(record), item) if has_files else 0, record, group, warning)
+    shown = np.array(references, REFERENCE).tobytes() if references else b""
+    return _Row(columns, _excess_text(len(record), item) if has_files else 0, record, group, warning, shown)
 
 
 def _caption_and_metadata(item: Item) -> tuple[str, str]:
@@ -336,7 +343,7 @@ def _chunk(rows: Iterable[_Row]) -> Chunk:
         group = groups.setdefault(row.group, len(groups))
         warning = warnings.setdefault(row.warning, len(warnings))
         values.append((*row.columns, row.excess, len(records), len(row.record), group, warning))
-        records += row.record
+        records += row.record + row.references
     return Chunk(np.array(values, ROWS), bytes(records), list(groups), list(warnings))
 
 
@@ -396,6 +403,24 @@ def _measure_aligned(file: File, role: str, image: Size, job: Job, may_move: boo
     if abs(stretch - 1) > _TOLERANCE:
         raise BadInputError(f"its {role} has another aspect ratio, and would be stretched; crop the two alike")
     return measures
+
+
+def _measure_references(files: Sequence[File], job: Job) -> list[tuple[bytes, Size, int]]:
+    """Return the values of a `REFERENCE` for each of an item's references."""
+    if len(files) > MAX_REFERENCES:
+        raise BadInputError(f"it has more than {MAX_REFERENCES} references")
+    found = []
+    for number, file in enumerate(files, 1):
+        try:
+            if _moves(file, job):
+                raise BadInputError("it moves, and a reference is a still; --pairs takes a video beside a video")
+            size, hashed, revision, *_ = _measure_still(file, job)
+            if min(size) < max(_LEAST_SIDE, max(size) / _MOST_REFERENCE_ASPECT):
+                raise BadInputError("it is too small or too thin to show anything; replace it")
+        except BadInputError as error:
+            raise BadInputError(f"its reference {number} cannot be used: {error}") from error
+        found.append((hashed, size, revision))
+    return found
 
 
 def _shared_duration(own: float, paired: float) -> float:

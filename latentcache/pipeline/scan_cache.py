@@ -19,7 +19,7 @@ from latentcache.cache.writing import claim
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.hashing import ID, code_id, digest
 from latentcache.limits import VIDEO_SECONDS
-from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, ItemGroup, UnitList
+from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, ItemGroup, UnitList, extents
 from latentcache.storage import Storage
 
 _FILE = re.compile(r"memo/[0-9a-f]{32}\.scan")
@@ -148,7 +148,7 @@ def _parse(data: bytes) -> Iterator[Chunk]:
             ItemGroup(str(name), min(max(1, int(repeats)), MAX_REPEATS), bool(validation))
             for name, repeats, validation in stored_groups
         ]
-        is_valid = (rows["offset"] < record_bytes) & (rows["offset"] + rows["length"] <= len(records))
+        is_valid = (rows["offset"] < record_bytes) & (rows["offset"] + extents(rows) <= len(records))
         is_valid &= (rows["duration"] >= 0) & (rows["duration"] <= VIDEO_SECONDS)
         is_valid &= (rows["group"] < len(groups)) & (rows["warning"] < len(warnings))
         if not is_valid.all():

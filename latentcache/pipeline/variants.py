@@ -1,4 +1,4 @@
-"""The tensors inside a sample: each crop and flip, of the image, its pair and its mask."""
+"""The tensors inside a sample: each crop and flip, of the image, its pair, its mask and its references."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,8 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, Description, tensor_name
-from latentcache.hashing import ID, digest_rows
+from latentcache.cache.sample import (
+    CONDITION,
+    LATENT,
+    LOGVAR,
+    MASK,
+    PAIR,
+    PAIR_LOGVAR,
+    REFERENCES,
+    Description,
+    tensor_name,
+)
+from latentcache.hashing import ID, NO_ID, digest_rows
 from latentcache.media.video import VIDEO_VERSION
 from latentcache.options import Options
 from latentcache.sizes import Bucket
@@ -24,7 +34,7 @@ class Slot(NamedTuple):
     """One tensor of a sample."""
 
     name: str
-    image: str  # the catalogue column of the file that it is made from
+    image: str  # the file that it is made from: a column of the catalogue, or one of `REFERENCES`
     kind: str  # mean, logvar, condition, grey or alpha
     variant: int = 0
 
@@ -50,7 +60,7 @@ class Variants:
 
     @cached_property
     def slots(self) -> list[Slot]:
-        """A sample's tensors in the order of their names, which is the order of a sample's tensor ids."""
+        """A sample's tensors besides its references, in the order of their names, which is that of their ids."""
         options = self.options
         firsts = [Slot(LATENT, "content", "mean")]
         if options.logvar:
@@ -63,6 +73,15 @@ class Variants:
             firsts.append(Slot(CONDITION, "content", CONDITION))
         if options.masks:
             firsts.append(Slot(MASK, "content", "alpha") if options.masks == "alpha" else Slot(MASK, "mask", "grey"))
+        return self._with_variants(firsts)
+
+    def slots_with(self, references: int) -> list[Slot]:
+        """Return the tensors of a sample with so many references. Those of a sample with fewer come first."""
+        if not references:
+            return self.slots
+        return self.slots + self._with_variants([Slot(name, name, "mean") for name in REFERENCES[:references]])
+
+    def _with_variants(self, firsts: list[Slot]) -> list[Slot]:
         return sorted(
             Slot(tensor_name(first.name, variant), first.image, first.kind, variant)
             for first in firsts
@@ -74,7 +93,11 @@ class Variants:
         family = self.options.family
         shape = bucket.latent_shape(family.channels, family.factor, family.frame_factor)
         latent, mask = np.zeros(shape, self.options.dtype), np.zeros((1, *shape[-2:]), np.uint8)
-        return {slot.name: (latent if slot.needs_vae else mask).copy() for slot in self.slots}
+        blanks = {slot.name: (latent if slot.needs_vae else mask).copy() for slot in self.slots}
+        for slot in self.slots_with(len(bucket.references))[len(self.slots) :]:
+            shown = Bucket(*bucket.references[REFERENCES.index(slot.image)])
+            blanks[slot.name] = np.zeros(shown.latent_shape(family.channels, family.factor, 1), self.options.dtype)
+        return blanks
 
     def bytes_per_cell(self, frames: np.ndarray) -> np.ndarray:
         """Return what all slots take for one cell of the latent's height and width, in samples of so many frames."""
@@ -110,6 +133,24 @@ class Variants:
                 ids[alone, position] = self.crop_ids(recipe + b"mean", rows, samples[alone], slot, 1)
         return ids
 
+    def reference_ids(self, recipe: bytes, flips: np.ndarray, references: np.ndarray) -> np.ndarray:
+        """Return the ids of the slots that follow `slots`, with zeros where a sample has fewer references.
+
+        `references` are those of `place_references`, and `flips` says for each sample whether each variant is flipped.
+        """
+        slots = self.slots_with(references.shape[1])[len(self.slots) :]
+        ids = np.zeros((len(references), len(slots)), ID)
+        for position, slot in enumerate(slots):
+            shown = references[:, REFERENCES.index(slot.image)]
+            has_one = shown["content"] != NO_ID
+            shown, flipped = shown[has_one], flips[has_one, slot.variant]
+            excess = shown["resized"] - shown["size"]
+            left, top = (excess // 2).T
+            crops = np.stack([top, np.where(flipped, excess[:, 0] - left, left), flipped], axis=1).astype("<i4")
+            columns = shown["content"], shown["size"], shown["resized"], crops
+            ids[has_one, position] = _pixel_ids(recipe + b"mean", columns, None, shown["revision"])
+        return ids
+
     def crop_ids(
         self, salt: bytes, rows: np.ndarray, samples: np.ndarray, slot: Slot, frames: np.ndarray | int | None
     ) -> np.ndarray:
@@ -134,11 +175,13 @@ def id_under_recipe(
     slot = LATENT if slot == CONDITION and frames == 1 else slot
     revisions = np.arange(LAST_REVISION + 1, dtype=np.uint8)
     with suppress(LookupError, ValueError, OverflowError):
-        kind, count = _KINDS_OF_THE_IMAGE[slot], len(revisions)
-        files = np.frombuffer(bytes.fromhex(described.content) * count, ID)
-        geometry = np.array(
-            [[*described.bucket, *described.resized, *described.crops[int(variant or 0)]]] * count, "<i4"
-        )
+        crop, count = described.crops[int(variant or 0)], len(revisions)
+        if slot in REFERENCES:  # its id is that of a still's latent
+            shown = described.references[REFERENCES.index(slot)]
+            described = described._replace(content=shown.content, bucket=shown.size, resized=shown.resized, fps=0)
+            slot, crop = LATENT, shown.crop(crop.flipped)
+        kind, files = _KINDS_OF_THE_IMAGE[slot], np.frombuffer(bytes.fromhex(described.content) * count, ID)
+        geometry = np.array([[*described.bucket, *described.resized, *crop]] * count, "<i4")
         timing = None
         if described.fps and slot != MASK:
             timing = _timings(frames, np.full(count, int(described.frame_start)), described.fps)

@@ -10,7 +10,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _MOST_CLOSING = 64
 
 E = TypeVar("E")
-_ShardGroup = tuple[str, bytes, int]  # folder, recipe and subset
+_ShardGroup = tuple[str, bytes, Hashable]  # folder, recipe and kind of sample
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class ShardRow(NamedTuple):
 
 
 class OpenShards:
-    """A worker's unfinished shards: one for each folder, recipe and subset.
+    """A worker's unfinished shards: one for each folder, recipe and kind of sample, such as its subset.
 
     Each checkpoint closes them all, so that a later run can reuse what they hold.
     """
@@ -132,12 +132,12 @@ class OpenShards:
         self._closed: list[str] = []
         self._checkpoint_due = time.monotonic() + job.run.checkpoint_seconds
 
-    def add(self, row: ShardRow, subset: int = 0, beside: Iterable[ShardRow] = ()) -> None:
+    def add(self, row: ShardRow, kind: Hashable = 0, beside: Iterable[ShardRow] = ()) -> None:
         """Write a row, and the same sample's rows in other columns `beside` it.
 
         Their shards are closed together, so where every sample has all these rows, none needs packing.
         """
-        job, group = self._job, (row.folder, row.recipe_id, subset)
+        job, group = self._job, (row.folder, row.recipe_id, kind)
         writers = self._open.setdefault(group, {})
         for folder, recipe_id, sample in (row, *beside):
             if recipe_id not in writers:

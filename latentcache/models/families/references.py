@@ -29,15 +29,15 @@ def stretched(width: int, height: int) -> ReferenceSize:
     return ReferenceSize(size, size)
 
 
-def _floored(width: int, height: int) -> Size:
-    return Size(*(max(MULTIPLE, side - side % MULTIPLE) for side in (width, height)))
+def _floored(width: int, height: int, multiple: int = MULTIPLE) -> Size:
+    return Size(*(max(multiple, side - side % multiple) for side in (width, height)))
 
 
-def _shrunk(width: int, height: int, resolution: int) -> ReferenceSize:
+def shrunk(width: int, height: int, resolution: int, multiple: int = MULTIPLE) -> ReferenceSize:
+    """Shrink a picture to the resolution's area if it is larger, and cut it to a multiple."""
     scale = min(1, sqrt(resolution**2 / (width * height)))
-    scaled = Size(*(max(MULTIPLE, int(side * scale)) for side in (width, height)))
-    return ReferenceSize(scaled, _floored(*scaled))
+    scaled = Size(*(max(multiple, int(side * scale)) for side in (width, height)))
+    return ReferenceSize(scaled, _floored(*scaled, multiple))
 
 
-# FLUX.2's: a picture is shrunk to the resolution's area if it is larger, and cut to a multiple.
-SHRINKING = ReferenceRule(_shrunk)
+SHRINKING = ReferenceRule(shrunk)  # FLUX.2's

@@ -17,7 +17,7 @@ from torch.nn.functional import avg_pool2d, pad
 
 from latentcache.arrays import aligned
 from latentcache.cache.ranges import gather
-from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, REFERENCES
 from latentcache.cache.tensors import with_mask
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.stream.batches.columns import FEATURE_TENSOR
@@ -148,6 +148,9 @@ class Collator:
         batch: Batch = {"latents": latents}
         if PAIR in load.tensors:
             batch["pair_latents"] = self._latents(load, samples, bucket, PAIR, PAIR_LOGVAR)
+        if self._schema.has_references:
+            names = REFERENCES[: len(self._schema.buckets[bucket].references)]
+            batch["references"] = [self._latents(load, samples, bucket, name, None) for name in names]
         if CONDITION in load.tensors:
             batch["image_condition"] = with_mask(self._latents(load, samples, bucket, CONDITION, None))
         if MASK in load.tensors:
@@ -171,6 +174,10 @@ class Collator:
                 whole = [mask.expand(-1, -1, *each.shape[2:]) for mask, each in zip(whole, latents, strict=True)]
             tokens = [_to_tokens(each, patch) for each in whole]
             batch[_PACKED[name]] = torch.cat(tokens) if len(tokens) > 1 else tokens[0]
+        if self._schema.has_references:
+            batch["references"] = [
+                [each[row] for each in part["references"]] for part in parts for row in range(len(part["latents"]))
+            ]
         if names := parts[0].get("features"):
             batch["features"] = {name: [row for part in parts for row in part["features"][name]] for name in names}
         return batch

@@ -120,6 +120,7 @@ class LatentReader:
 
     def _find_in_rows(self, kind: str, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return those of these positions whose rows list the tensor that they show, and the part that holds it."""
+        positions = positions[self._schema.holds(kind, self._bucket[positions])]
         forms, lengths = np.zeros(len(positions), np.uint32), np.zeros(len(positions), np.int64)
         for alike, bucket, variant in groups(self._bucket[positions], self.variant[positions]):
             expected = self._schema.stored(kind, self._schema.buckets[bucket])
@@ -180,7 +181,7 @@ class LatentReader:
         columns = header_of[self._sample_of[positions]], self._bucket[positions], self.variant[positions]
         for alike, header, bucket, variant in groups(*columns):
             here = positions[alike]
-            for kind in self._schema.names:
+            for kind in (name for name in self._schema.names if self._schema.holds(name, bucket)):
                 tensor = headers[header].get(tensor_name(kind, variant))
                 if tensor and (tensor.dtype, tensor.shape) == self._schema.stored(kind, self._schema.buckets[bucket]):
                     self._starts[kind][here] = stored.member_starts(self._sample_of[here]) + tensor.offset

@@ -9,7 +9,7 @@ import numpy as np
 
 from latentcache.cache import Cache, index, layout
 from latentcache.cache.layout import damage
-from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
+from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, REFERENCES
 from latentcache.cache.tensors import ITEM_BYTES, Layout
 from latentcache.checks import check_choice
 from latentcache.errors import UsageError
@@ -59,7 +59,10 @@ class BatchSchema:
         paired, masked = PAIR in cache.snapshot.kinds, self.has_masks.any()
         is_wanted = {LATENT: True, LOGVAR: sampled, PAIR: paired, PAIR_LOGVAR: paired and sampled, MASK: masked}
         is_wanted[CONDITION] = CONDITION in cache.snapshot.kinds
-        self.names = [name for name in is_wanted if is_wanted[name]]
+        # Batches have the key if any sample of the caches has references, whatever a filter leaves.
+        self.has_references = any((each.shards["references"] != b"").any() for each in mix.caches)
+        self._reference_counts = np.array([len(bucket.references) for bucket in mix.buckets])
+        self.names = [*filter(is_wanted.get, is_wanted), *REFERENCES[: self._reference_counts.max()]]
         self.sources = _name_sources(mix)
 
         self.fields = FieldReader(mix, options)
@@ -84,16 +87,23 @@ class BatchSchema:
     def _fits(self, mix: Mix) -> bool:
         shift, scale, fold = self.normalisation.shift, self.normalisation.scale, self.normalisation.fold
         constants_fit = {len(shift), len(scale)} <= {1, self.channels * fold**2}
-        sides_divide = all(side % (self.factor * fold) == 0 for bucket in mix.buckets for side in bucket.size)
+        sides = (side for bucket in mix.buckets for part in bucket.parts for side in part.size)
+        sides_divide = all(side % (self.factor * fold) == 0 for side in sides)
         has_time = self.frame_factor > 0 or all(bucket.frames == 1 for bucket in mix.buckets)
         samples_have_room = all(
-            self.stored(LATENT, bucket).length <= min(sample_bytes, index.MAX_SAMPLE_BYTES)
+            sum(self.stored(LATENT, part).length for part in bucket.parts) <= min(sample_bytes, index.MAX_SAMPLE_BYTES)
             for bucket, sample_bytes in zip(mix.buckets, mix.sample_bytes.tolist(), strict=True)
         )
         return constants_fit and sides_divide and has_time and samples_have_room
 
+    def holds(self, name: str, buckets: np.ndarray) -> np.ndarray:
+        """Tell whether the samples of each of these buckets, given by their numbers, have one of `names`."""
+        return self._reference_counts[buckets] > (REFERENCES.index(name) if name in REFERENCES else -1)
+
     def stored(self, name: str, bucket: Bucket) -> StoredTensor:
         """Return the form in which a shard holds one of a sample's tensors."""
+        if name in REFERENCES:
+            bucket = Bucket(*bucket.references[REFERENCES.index(name)])
         shape = bucket.latent_shape(self.channels, self.factor, self.frame_factor)
         return StoredTensor("U8", (1, *shape[-2:])) if name == MASK else StoredTensor(self._dtype, shape)
 

@@ -6,10 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from latentcache.cache import Cache, Subset
+from latentcache.cache import Cache, Subset, tables
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest
-from latentcache.sizes import Bucket
 from latentcache.stream.options import SelectionOptions
 from latentcache.stream.order.matches import Bitmap, Matches
 from latentcache.stream.order.permutations import draw, permute, permute_blocks, permute_lanes
@@ -82,7 +81,7 @@ class Mix:
         in_read_subset = (rates * samples_in_subset > 0)[subset_of]
 
         subset_rank = subset_of if selection.order == "stored" else _ranks_by_name(self.caches)[subset_of]
-        by_part = np.lexsort((subset_rank, shards["frames"], shards["height"], shards["width"]))
+        by_part = np.lexsort((subset_rank, shards["references"], shards["frames"], shards["height"], shards["width"]))
         self._selected = selected = by_part[(in_read_subset & (counts > 0))[by_part]]
         if not len(selected):
             raise _nothing_selected(self.caches, selection, int(counts.sum()))
@@ -93,7 +92,9 @@ class Mix:
         self._first_row = _starts(shards["count"])[selected]  # in stored order, through all the caches
         self.matches_fingerprint = matches.fingerprint(np.flatnonzero(in_read_subset)) if matches else ""
 
-        self._bucket_shards = _changes(*(self.shards[side] for side in Bucket._fields))  # the first of each bucket
+        self._bucket_shards = _changes(
+            *(self.shards[side] for side in tables.BUCKET_FIELDS)
+        )  # the first of each bucket
         self.bucket_of = np.searchsorted(self._bucket_shards, np.arange(len(selected)), "right") - 1
         self._measure_buckets(self._bucket_shards)
         self._lay_out_parts(self._bucket_shards, rates)
@@ -104,7 +105,7 @@ class Mix:
         return np.add.reduceat(totals.astype(float), self._bucket_shards) / samples
 
     def _measure_buckets(self, bucket_shards: np.ndarray) -> None:
-        self.buckets = [Bucket(*sides) for sides in self.shards[list(Bucket._fields)][bucket_shards].tolist()]
+        self.buckets = list(map(tables.bucket_of, self.shards[bucket_shards]))
         samples = np.add.reduceat(self.counts, bucket_shards)
         self.sample_bytes = self.mean_by_bucket(self.shards["size"])
         longest_block = np.minimum(BLOCK_BYTES // self.sample_bytes, samples // MIN_BLOCKS)

@@ -127,12 +127,12 @@ class Schedule(ABC):
         self.mix, self.options, self.world_size = mix, options, world_size
         self.leftovers = options.leftovers or ("short" if world_size == 1 else "pad")
         token_side = factor * options.patch_size  # in pixels
-        self.tokens: list[int] = []  # in one sample of each bucket
+        self.tokens: list[int] = []  # in one sample of each bucket, with its references
         self._pixels: list[int] = []
         for bucket in mix.buckets:
-            frames = bucket.latent_frames(frame_factor)
-            self.tokens.append(frames * divide_up(bucket.width, token_side) * divide_up(bucket.height, token_side))
-            self._pixels.append(frames * bucket.width * bucket.height)
+            parts = [(part.latent_frames(frame_factor), *part.size) for part in bucket.parts]
+            self.tokens.append(sum(f * divide_up(w, token_side) * divide_up(h, token_side) for f, w, h in parts))
+            self._pixels.append(sum(f * w * h for f, w, h in parts))
         self.batch_sizes = [_batch_size(tokens, options) for tokens in self.tokens]
         self.totals: list[int] = mix.totals.tolist()
         self._global_sizes = [size * world_size for size in self.batch_sizes]
