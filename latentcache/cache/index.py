@@ -6,6 +6,7 @@ part, such as the caption or one tensor. So a stream need parse no sample, and r
 
 import re
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from latentcache.cache.sample import Sample, content_bytes, parse_description
 from latentcache.cache.tensors import header_size, parse_layout, slot_layout
+from latentcache.hashing import NO_ID
 
 VERSION = 2  # of the indexes that are written
 VERSIONS = (1, VERSION)
@@ -105,7 +107,7 @@ def contents_dtype(tensor_count: int, variants: int) -> np.dtype:
             ("fps", "<f8"),
             ("frame_start", "<f8"),
             ("crops", "<u4", (variants, 3)),  # top, left, flipped
-            ("forms", "<u4", (tensor_count,)),  # of each slot's name, type and shape
+            ("forms", "<u4", (tensor_count,)),  # of each slot's name, type and shape; or see `shared_slots`
             ("parts", PART, (FIRST_SLOT + tensor_count,)),
         ]
     )
@@ -142,9 +144,19 @@ def with_checksum(data: bytes, seed: int) -> bytes:
     return data + xxh3_64_intdigest(data, seed).to_bytes(CHECKSUM_BYTES, "little")
 
 
-def pack_contents(sample: Sample, variants: int, tensors_offset: int, json_offset: int, caption_offset: int) -> bytes:
-    """Return the bytes of `contents_dtype`, given the members' offsets in the sample. This runs for every sample."""
-    tensors, text, caption = sample.tensors, sample.json, sample.caption
+def shared_slots(rows: np.ndarray) -> np.ndarray:
+    """Tell which slots have an id but no bytes. Such a slot's form is 1 + the number of the row that holds them."""
+    lengths = rows["parts"]["length"]
+    return (rows["tensor_ids"] != NO_ID) & (lengths[:, FIRST_SLOT:] == 0) & (lengths[:, [TENSORS_HEADER]] > 0)
+
+
+def pack_contents(sample: Sample, variants: int, offsets: tuple[int, int, int], holders: Mapping[bytes, int]) -> bytes:
+    """Return the bytes of `contents_dtype`, given the members' offsets in the sample. This runs for every sample.
+
+    `holders` has the first of the earlier rows with each id.
+    """
+    (tensors_offset, json_offset, caption_offset), tensors = offsets, sample.tensors
+    text, caption = sample.json, sample.caption
     packer = _contents_struct(sample.tensor_count, variants)
     header = tensors[: header_size(tensors)]
     slots = _describe_slots(header, len(tensors), sample.tensor_count, bool(variants))
@@ -161,7 +173,11 @@ def pack_contents(sample: Sample, variants: int, tensors_offset: int, json_offse
     view = memoryview(tensors)
     for start, stop in slots.ranges:
         parts += tensors_offset + start, stop - start, xxh3_64_intdigest(view[start:stop])
-    return packer.pack(*facts, *slots.forms, *parts)
+    forms = slots.forms
+    if holders:
+        ranges = zip(sample.slot_ids, slots.ranges, strict=True)
+        forms = [holders.get(id, -1) + 1 if start == stop else 0 for id, (start, stop) in ranges]
+    return packer.pack(*facts, *forms, *parts)
 
 
 def count_variants(sample: Sample) -> int:

@@ -6,18 +6,29 @@ Every byte that is handed on has been checked, and only this module decides what
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from latentcache.cache import index, legacy
-from latentcache.cache.index import CAPTION, CHECKSUM_BYTES, JSON, PATH, TENSORS_HEADER, Shard
+from latentcache.cache.index import CAPTION, CHECKSUM_BYTES, FIRST_SLOT, JSON, PATH, TENSORS_HEADER, Shard
 from latentcache.cache.layout import damage
 from latentcache.cache.ranges import NO_LIMIT, Buffers, Map, RangedFile, Requests, copies, gather
 from latentcache.cache.sample import Sample
 from latentcache.cache.shard import BLOCK, MEMBERS, MIN_SAMPLE_BYTES, member_offset, padded
-from latentcache.cache.tensors import MAX_HEADER_BYTES, SIZE_BYTES, header_size
+from latentcache.cache.tensors import (
+    MAX_HEADER_BYTES,
+    SIZE_BYTES,
+    header_size,
+    join_slots,
+    lies_within,
+    parse_layout,
+    slot_file,
+    slot_layout,
+    take_slot,
+)
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import digest_blocks
 from latentcache.storage import Storage
@@ -25,6 +36,7 @@ from latentcache.storage import Storage
 _PASS_BYTES = 32 << 20  # read and held at once
 _PASS_GAP_BYTES = 64 << 10  # reading across a gap this small is cheaper than another request
 _TAIL_THREADS = 16
+_SHARED_VALUES = 64  # kept in memory while a shard is read
 _GAP_SHARE = 0.04  # of a slot's size may be spent on rows that are not wanted, to spare a request
 
 _REMOTE_REQUEST_BYTES = 4 << 20  # longer runs are split, so that they download side by side
@@ -33,6 +45,8 @@ _REMOTE_GAP_BYTES = MIN_SAMPLE_BYTES - 1  # joins a path to its caption, and nev
 # A sample is read in parts, which takes more requests, if that leaves out this much:
 _REMOTE_SAVING_BYTES = 64 << 10
 _DISK_SAVING_BYTES = 16 << 10
+
+SHARES_DAMAGE = "shares the embedding of a damaged sample"
 
 LocatedShard = tuple[Storage, Shard]
 
@@ -58,7 +72,7 @@ def salvage_samples(storage: Storage, shard: Shard) -> Iterator[Sample]:
 
 
 def read_members(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Members | None]:
-    """Yield the members of each valid row's sample, or None where it is damaged."""
+    """Yield the members of each valid row's sample as stored, without shared values, or None where it is damaged."""
     for stored in _read_in_passes(storage, shard, rows):
         yield from _members(stored)
 
@@ -84,11 +98,7 @@ def read_tails(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[tup
 
 def find_damaged(storage: Storage, shard: Shard, rows: np.ndarray) -> list[int]:
     """Return the positions, among these valid rows, of those whose samples are damaged."""
-    damaged, done = list[int](), 0
-    for stored in _read_in_passes(storage, shard, rows):
-        damaged += [done + sample for sample in stored.problems]
-        done += len(stored.rows)
-    return damaged
+    return [row for row, found in enumerate(_samples(storage, shard, rows)) if not isinstance(found, Sample)]
 
 
 def read_unchecked_json(storage: Storage, shard: Shard, row: np.ndarray) -> bytes:
@@ -227,7 +237,7 @@ class ScatteredSamples(SampleBuffer):
         ]
         super().__init__(tars, shard, rows, problems)
         savings = [_REMOTE_SAVING_BYTES if storage.remote else _DISK_SAVING_BYTES for storage, _ in shards]
-        self._least_saving = np.array(savings)[shard]
+        self.least_saving = np.array(savings)[shard]
         self.variants = np.array([each.variants for _, each in shards])[shard]
         # By sample and part:
         self.offsets, self.lengths = (self.rows["parts"][name].astype(np.int64) for name in ("offset", "length"))
@@ -249,7 +259,7 @@ class ScatteredSamples(SampleBuffer):
         wanted_bytes = (self.lengths * wanted).sum(axis=1)
         saving = self.rows["length"] - wanted_bytes
         valid = self.valid()
-        in_parts = self._has_parts & (saving >= self._least_saving) & np.logical_not(whole)
+        in_parts = self._has_parts & (saving >= self.least_saving) & np.logical_not(whole)
         complete = np.flatnonzero(valid & ~in_parts & (wanted.any(axis=1) | whole))
         separate = wanted & (valid & in_parts)[:, None] & (self.lengths > 0)
         path_in_json = np.flatnonzero(separate[:, PATH] & separate[:, JSON])
@@ -310,13 +320,45 @@ class ScatteredSamples(SampleBuffer):
 
 
 def _samples(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Sample | DamageError]:
+    """Yield each row's sample, with the values that it shares with an earlier row, or else its damage."""
+
+    @lru_cache(_SHARED_VALUES)
+    def value(holder: int, id: bytes) -> bytes | None:
+        return _read_value(storage, shard, holder, id)
+
     for stored in _read_in_passes(storage, shard, rows):
         keys, ids, tensor_ids = stored.rows["key"].tolist(), stored.rows["id"].tolist(), stored.rows["tensor_ids"]
-        for sample, members in enumerate(_members(stored)):
-            if members is None:
-                yield stored.problems[sample]
-            else:
-                yield Sample(keys[sample], ids[sample], tensor_ids[sample].tobytes(), *members)
+        is_shared = index.shared_slots(stored.rows)
+        shares = is_shared.any(axis=1).tolist()
+        for row, members in enumerate(_members(stored)):
+            sample = members and Sample(keys[row], ids[row], tensor_ids[row].tobytes(), *members)
+            if sample and shares[row]:
+                files = [take_slot(sample.tensors, slot) for slot in range(sample.tensor_count)]
+                for slot in np.flatnonzero(is_shared[row]).tolist():
+                    files[slot] = value(int(stored.rows["forms"][row, slot]) - 1, tensor_ids[row, slot].tobytes())
+                    if not files[slot]:
+                        stored.mark_corrupt([row], SHARES_DAMAGE)
+                sample = sample.with_tensors(join_slots(files))
+            yield sample if sample and row not in stored.problems else stored.problems[row]
+
+
+def _read_value(storage: Storage, shard: Shard, row: int, id: bytes) -> bytes | None:
+    """Return the slot of a row that has this id as a safetensors file, or None if it is damaged."""
+    if not 0 <= row < shard.count:
+        return None
+    stored = ScatteredSamples.locate([(storage, shard)], np.zeros(1, int), np.array([row]))
+    ids = stored.rows["tensor_ids"][0].tolist()
+    if id not in ids:
+        return None
+    wanted, part = np.zeros(stored.lengths.shape, bool), FIRST_SLOT + ids.index(id)
+    wanted[:, [TENSORS_HEADER, part]] = True
+    stored.least_saving[:] = 0  # so that damage to the rest of that sample costs no other
+    stored.read(wanted, Buffers())
+    if stored.problems:
+        return None
+    layout = slot_layout(parse_layout(stored.header(0), int(stored.rows["tensors_length"][0])) or {}, ids.index(id))
+    [data], start = stored.copies(part, np.zeros(1, int)), int(stored.offsets[0, part]) - BLOCK
+    return slot_file(layout, data, start) if lies_within(layout, start, start + len(data)) else None
 
 
 def _members(stored: SampleBuffer) -> Iterator[Members | None]:

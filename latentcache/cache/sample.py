@@ -147,6 +147,16 @@ class Sample:
     def tensor_count(self) -> int:
         return len(self.tensor_ids) // 16
 
+    @property
+    def slot_ids(self) -> list[bytes]:
+        return [self.tensor_ids[start : start + 16] for start in range(0, len(self.tensor_ids), 16)]
+
+    def with_tensors(self, tensors: bytes) -> "Sample":
+        """Return the sample with another safetensors member, and that member's checksum in its JSON."""
+        before, after = (xxh3_64_hexdigest(each).encode() for each in (self.tensors, tensors))
+        text = after.join(self.json.rsplit(before, 1))
+        return Sample(self.key, self.id, self.tensor_ids, tensors, text, self.caption)
+
     def description(self) -> dict[str, Any]:
         """Return the JSON member as a plain dict."""
         try:

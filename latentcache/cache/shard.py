@@ -9,8 +9,9 @@ from xxhash import xxh3_64_intdigest, xxh3_128
 
 from latentcache.cache import index, legacy
 from latentcache.cache.index import Shard, count_variants, pack_contents
-from latentcache.cache.layout import unique_name
+from latentcache.cache.layout import TEXT_FOLDER, unique_name
 from latentcache.cache.sample import Sample, parse_ids
+from latentcache.cache.tensors import join_slots, take_slot
 from latentcache.errors import DamageError, MissingError
 from latentcache.hashing import NO_ID
 from latentcache.storage import Storage
@@ -33,7 +34,10 @@ _FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _KIND)
 
 
 class ShardWriter:
-    """Builds one shard. It holds no file open, as a worker may have thousands of them."""
+    """Builds one shard. It holds no file open, as a worker may have thousands of them.
+
+    A text embedding is stored only in the first sample that has its id.
+    """
 
     def __init__(self, storage: Storage, folder: str, recipe: bytes, generation: int, name: str | None = None) -> None:
         self._storage, self._folder, self._recipe = storage, folder, recipe
@@ -41,7 +45,7 @@ class ShardWriter:
         self._staged = storage.staging_path(f"{folder}/{self._name}.tar")
         self._hash = xxh3_128()
         self._buffer = bytearray()
-        self._index = _IndexBuilder(self._name)
+        self._index = _IndexBuilder(folder, self._name)
         self._written = self.count = self.size = 0
 
     def __enter__(self) -> "ShardWriter":
@@ -51,6 +55,10 @@ class ShardWriter:
         self.abandon()
 
     def add(self, sample: Sample) -> None:
+        holders = self._index.holders
+        if holders and any(id in holders for id in sample.slot_ids):
+            own = [None if id in holders else take_slot(sample.tensors, n) for n, id in enumerate(sample.slot_ids)]
+            sample = sample.with_tensors(join_slots(own))
         self._append(self._index.add(sample, self.size))
         self.count += 1
 
@@ -115,10 +123,11 @@ class ShardWriter:
 
 
 class _IndexBuilder:
-    """The rows of a tar's index. Each follows from its sample's members alone, wherever those came from."""
+    """The rows of a tar's index. They follow from its samples' members alone, wherever those came from."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self.rows = name, bytearray()
+    def __init__(self, folder: str, name: str) -> None:
+        self._name, self.rows, self._is_text = name, bytearray(), folder == TEXT_FOLDER
+        self.holders: dict[bytes, int] = {}  # the first row with each text embedding
         self.count = self.tensor_count = self._variants = 0
 
     def add(self, sample: Sample, offset: int) -> bytes:
@@ -137,8 +146,11 @@ class _IndexBuilder:
         lengths = len(sample.tensors), len(sample.json), len(sample.caption)
         location = (sample.key, sample.id, offset, len(data), *lengths, xxh3_64_intdigest(data))
         json_offset = BLOCK + padded(lengths[0])
-        contents = pack_contents(sample, self._variants, BLOCK, json_offset, json_offset + padded(lengths[1]))
+        offsets = BLOCK, json_offset, json_offset + padded(lengths[1])
+        contents = pack_contents(sample, self._variants, offsets, self.holders)
         self.rows += index.pack_row(self._name, self.count, location, sample.tensor_ids + contents)
+        for id in filter(any, sample.slot_ids) if self._is_text else ():
+            self.holders.setdefault(id, self.count)
         self.count += 1
         return data
 
@@ -208,7 +220,7 @@ def recover(storage: Storage, folder: str, name: str) -> Recovered | None:
 
 def _recover(storage: Storage, folder: str, name: str) -> Recovered | None:
     tar = _HashingReader(storage.blocks(f"{folder}/{name}.tar"))
-    builder, intact = _IndexBuilder(name), list[bool]()
+    builder, intact = _IndexBuilder(folder, name), list[bool]()
     while len(intact) < index.MAX_SAMPLES:
         offset = tar.position
         found = _read_sample(tar)

@@ -75,6 +75,11 @@ def slot_layout(layout: Layout, slot: int) -> Layout:
     return found
 
 
+def lies_within(layout: Layout, start: int, stop: int) -> bool:
+    """Tell whether there are any tensors, and all are in this range of their file."""
+    return bool(layout) and all(start <= tensor.offset <= stop - tensor.length for tensor in layout.values())
+
+
 def join_slots(slots: Sequence[bytes | None]) -> bytes:
     """Join a safetensors file for each slot that has a value into one file for a column shard's sample."""
     if len(slots) == 1 and slots[0]:
@@ -96,7 +101,13 @@ def take_slot(tensors: bytes, slot: int) -> bytes | None:
         return None
     if own == layout:
         return tensors
-    return _save({name: (tensor, tensors) for name, tensor in _in_stored_order(own)})
+    return slot_file(own, tensors)
+
+
+def slot_file(layout: Layout, data: bytes, start: int = 0) -> bytes:
+    """Return a slot's tensors as a file of their own, given their member's bytes from `start` on."""
+    ordered = _in_stored_order(layout)
+    return _save({name: (tensor._replace(offset=tensor.offset - start), data) for name, tensor in ordered})
 
 
 def _layout_of(tensors: bytes) -> Layout | None:

@@ -122,9 +122,10 @@ class JoinedRows:
     def _assemble(self, position: int, fetched: list[Members | None]) -> Sample | None:
         """Return a sample, or None if a stored tensor is not what its id promises."""
         spec = self.specs[position]
-        if fetched[0] and self.parts.locations["id"][position, 0].tobytes() == spec.id:  # this very sample is stored
-            return Sample(spec.key, spec.id, spec.tensor_ids, *fetched[0])
         slots, blanks = self.parts.slots[position].tolist(), self.target.blanks
+        is_complete = blanks or all(each is fetched[0] for each in filter(None, fetched))  # a text may be shared
+        if fetched[0] and is_complete and self.parts.locations["id"][position, 0].tobytes() == spec.id:
+            return Sample(spec.key, spec.id, spec.tensor_ids, *fetched[0])  # this very sample is stored
         tensors = _join_tensors(list(filter(None, fetched)), slots, blanks) if blanks else _join_slots(fetched, slots)
         return None if tensors is None else spec.sample(tensors)
 

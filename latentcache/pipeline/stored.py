@@ -35,6 +35,11 @@ class StoredShard:
     own: bool  # it is in the cache that is being written
     whole: bool  # as far as is known
 
+    def held_ids(self) -> np.ndarray:
+        """Return the rows' tensor ids, with zeros for the slots that only share an earlier row's bytes."""
+        ids = self.rows["tensor_ids"]
+        return np.where(index.shared_slots(self.rows), NO_ID, ids) if self.shard.folder == layout.TEXT_FOLDER else ids
+
 
 class _FoundTar(NamedTuple):
     cache: int  # the position of its storage; 0 is the cache that is being written
@@ -99,7 +104,7 @@ class StoredTensors:
         if not tensor_ids.size:
             return np.zeros(tensor_ids.shape, np.int64)
         if self._lookup is None:
-            held = [each.rows["tensor_ids"].ravel() for each in self.all]
+            held = [each.held_ids().ravel() for each in self.all]
             self._starts = np.cumsum([0, *map(len, held)])
             self._lookup = IdLookup(np.concatenate([np.zeros(0, ID), *held]))
         return self._lookup.find(tensor_ids)
@@ -111,9 +116,11 @@ class StoredTensors:
         return lacking
 
     def parts(self, tensor_ids: np.ndarray) -> "Parts":
-        """Locate these tensors, given by sample and slot. Each id that is not zero must be stored."""
+        """Locate the tensors of a new shard, given by sample and slot. Each id that is not zero must be stored."""
         positions = self.find(tensor_ids).ravel()
         wanted = np.flatnonzero(tensor_ids.ravel() != NO_ID)
+        if self._folder == layout.TEXT_FOLDER:  # the shard will hold each once
+            wanted = wanted[np.sort(np.unique(positions[wanted], return_index=True)[1])]
         numbers = np.full(len(positions), NO_SHARD)
         numbers[wanted] = np.searchsorted(self._starts, positions[wanted], side="right") - 1
         shards, rows, slots = {}, np.zeros_like(numbers), np.zeros_like(numbers)

@@ -67,6 +67,7 @@ class Reader:
         )
         width = 72 + 16 * slots if listed["version"] == 1 else 192 + 36 * slots + 12 * variants
         assert len(index) == 60 + width * listed["count"]
+        samples = []
         for number in range(listed["count"]):
             row = index[60 + number * width :][:width]
             assert int.from_bytes(row[-8:], "little") == xxh3_64_intdigest(row[:-8], seed + 1 + number)
@@ -81,6 +82,12 @@ class Reader:
             sample["slot_ids"] = [row[64 + 16 * slot :][:16] for slot in range(slots)]
             if listed["version"] == 2:
                 check_contents(io.BytesIO(row[64 + 16 * slots : -8]), span, members, sample, variants)
+            for slot, form in enumerate(sample.pop("forms", ())):
+                if form:
+                    holder, suffix = samples[form - 1], f".{slot}" if slot else ""
+                    shared = slot_of(holder, holder["slot_ids"].index(sample["slot_ids"][slot]))
+                    sample["tensors"] |= {name + suffix: tensor for name, tensor in shared.items()}
+            samples.append(sample)
             yield sample
 
     def normalised(self, latent):
@@ -150,6 +157,7 @@ def check_contents(row, span, members, sample, variants):
         assert [len(piece) for piece in data] == [
             sum(tensor.nbytes for tensor in slot_of(sample, slot).values()) for slot in range(slots)
         ]
+        sample["forms"] = forms
         return
     assert (content.hex(), json.loads(path)) == (sample["content"], sample["path"])
     assert sizes == sample["original_size"] + sample["resized_size"] + sample["target_size"]

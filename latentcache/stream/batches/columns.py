@@ -11,13 +11,21 @@ import numpy as np
 from latentcache.cache import Cache, Column, tables
 from latentcache.cache.column import CAPTION, DEFAULT_TEXT, FEATURE, IMAGE_EMBEDS, TEXT, text_id
 from latentcache.cache.ranges import Buffers, Map
-from latentcache.cache.reader import LocatedShard, ScatteredSamples
+from latentcache.cache.reader import SHARES_DAMAGE, LocatedShard, ScatteredSamples
 from latentcache.cache.sample import CONDITION
 from latentcache.cache.tensors import Layout, TensorEntry
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import shell_words
 from latentcache.stream.batches.fields import CaptionFields
-from latentcache.stream.batches.slots import ABSENT, Slots, find_slots, locate, read_first_slots, read_slots
+from latentcache.stream.batches.slots import (
+    ABSENT,
+    Slots,
+    find_shared,
+    find_slots,
+    locate,
+    read_first_slots,
+    read_slots,
+)
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Locations, Mix
 
@@ -130,12 +138,32 @@ class ColumnReader:
         latent_of = self._sample_of[positions]
         is_foreign = stored.rows["key"][sample_of].view("S16") != self._latents.rows["key"][latent_of].view("S16")
         stored.mark_corrupt(sample_of[is_foreign], f"does not hold its image's {served.what}")
-        slots = read_slots(stored, sample_of, find(stored, sample_of), fits, self._buffers, self._run)
+        slot = find(stored, sample_of)
+        shared = find_shared(stored, sample_of, slot)
+        own_slot = slot.copy()
+        own_slot[shared] = ABSENT
+        slots = read_slots(stored, sample_of, own_slot, fits, self._buffers, self._run)
         self.buffers.append(stored.buffer)
+        if len(shared):
+            rows, ids = (stored.rows[name][sample_of[shared], slot[shared]] for name in ("forms", "tensor_ids"))
+            held = self._read_shared(served, self._shard[positions[shared]], rows.astype(np.int64) - 1, ids, fits)
+            stored.mark_corrupt(sample_of[shared[held.layout_of == ABSENT]], SHARES_DAMAGE)
+            slots.update(shared, held)
         is_valid = stored.valid()[sample_of]
         for sample, latent in zip(sample_of[~is_valid].tolist(), latent_of[~is_valid].tolist(), strict=True):
             self._latents.problems.setdefault(latent, stored.problems[sample])
         self._note_missing(served, positions[is_valid & (slots.layout_of == ABSENT)])
+        return slots
+
+    def _read_shared(
+        self, served: ServedColumn, shard: np.ndarray, row: np.ndarray, ids: np.ndarray, fits: Callable[[Layout], bool]
+    ) -> Slots:
+        """Read the values with these ids from the rows that hold them."""
+        holders, holder_of = locate(shard, row.clip(0), served.beside, self._run)
+        slots = read_slots(
+            holders, holder_of, find_slots(holders, holder_of, ids.tolist()), fits, self._buffers, self._run
+        )
+        self.buffers.append(holders.buffer)
         return slots
 
     def _note_missing(self, served: ServedColumn, positions: np.ndarray) -> None:

@@ -5,11 +5,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from latentcache.cache.index import FIRST_SLOT, TENSORS_HEADER
+from latentcache.cache.index import FIRST_SLOT, TENSORS_HEADER, shared_slots
 from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import LocatedShard, ScatteredSamples
 from latentcache.cache.shard import BLOCK
-from latentcache.cache.tensors import Layout, parse_layout, slot_layout
+from latentcache.cache.tensors import Layout, lies_within, parse_layout, slot_layout
 
 ABSENT = -1  # instead of a slot's or a value's number
 
@@ -82,6 +82,12 @@ def find_slots(stored: ScatteredSamples, sample_of: np.ndarray, ids: list[bytes]
     return np.where(matches.any(axis=1), matches.argmax(axis=1), ABSENT)
 
 
+def find_shared(stored: ScatteredSamples, sample_of: np.ndarray, slot: np.ndarray) -> np.ndarray:
+    """Return the positions of those slots whose bytes an earlier row of their shard holds."""
+    asked = np.flatnonzero((slot != ABSENT) & (slot < stored.rows["tensor_ids"].shape[1]))
+    return asked[(shared_slots(stored.rows) & stored.valid()[:, None])[sample_of[asked], slot[asked]]]
+
+
 def read_slots(
     stored: ScatteredSamples,
     sample_of: np.ndarray,
@@ -107,8 +113,7 @@ def read_slots(
         layout = slot_layout(headers[header], own_slot)
         if not layout:
             continue
-        was_checked = all(start <= tensor.offset <= stop - tensor.length for tensor in layout.values())
-        if was_checked and fits(layout):
+        if lies_within(layout, start, stop) and fits(layout):
             slots.add(asked[alike], layout, stored.buffer, origins[alike])
         else:
             stored.mark_corrupt(samples[alike], "has other tensors than its column")

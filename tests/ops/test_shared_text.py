@@ -1,0 +1,89 @@
+"""Equal captions share their bytes within a shard, and no sample depends on another's staying."""
+
+import pytest
+import torch
+
+import latentcache as lc
+from latentcache.cache.reader import read_rows
+from latentcache.cache.shard import member_offset
+from latentcache.errors import DamageError
+from tests.cache.specification import Reader
+from tests.caches import encode, faults, flip_bit, gc, mend
+from tests.pipeline.embeddings import Encoder, shown
+from tests.support import make_folder
+
+COMMON = "a photo of a dog\nsitting"
+CAPTIONS = {f"{n:03}.png": COMMON if n < 5 else f"dog {n}\nsitting" for n in range(7)}
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    return Encoder(tmp_path_factory.mktemp("t5"))
+
+
+@pytest.fixture
+def cache(tmp_path, t5):
+    source = make_folder(tmp_path / "photos", len(CAPTIONS), sizes=[(64, 64)])
+    for path, caption in CAPTIONS.items():
+        (source / path).with_suffix(".txt").write_text(caption)
+    encode(source, tmp_path / "cache")
+    lc.add_text(tmp_path / "cache", "t5", t5.folder, lines=True, progress=False)
+    return tmp_path / "cache"
+
+
+def text_shard(cache):
+    opened = lc.open(cache)
+    shard = opened.column_shard(0, opened.snapshot.column("t5"))
+    return shard, read_rows(opened.storage, shard)
+
+
+def first_holder(cache):
+    return next((row, each["path"]) for row, each in enumerate(Reader(cache).samples()) if each["caption"] == COMMON)
+
+
+def test_a_text_is_stored_once_and_every_reader_has_it(cache, t5):
+    reader, opened, tar = Reader(cache), lc.open(cache), (cache / text_shard(cache)[0].tar).read_bytes()
+    for sample in reader.samples():
+        for text in (sample["caption"], *sample["caption"].split("\n")):
+            assert tar.count(reader.embedding(sample, "t5", "caption", text)["prompt_embeds"].numpy().tobytes()) == 1
+        torch.testing.assert_close(opened[sample["key"]].column("t5"), sample["t5", "caption"]["tensors"])
+    assert shown(t5, cache) == CAPTIONS
+    assert "sitting" in shown(t5, cache, pick_line=True).values()
+
+
+def test_the_others_outlive_the_first_holder(cache, t5, tmp_path):
+    _, path = first_holder(cache)
+    others = {name: caption for name, caption in CAPTIONS.items() if name != path}
+    assert shown(t5, cache, where=f"path != '{path}'") == others
+    lc.merge([cache], tmp_path / "merged", where=f"path != '{path}'", progress=False)
+    assert shown(t5, tmp_path / "merged") == others
+
+    (tmp_path / "photos" / path).unlink()
+    assert encode(tmp_path / "photos", cache).captions_encoded == 0
+    gc(cache)
+    assert shown(t5, cache) == others and shown(t5, cache, pick_line=True)
+
+
+@pytest.mark.parametrize("hit", ["latent", "json", "index", "embedding"])
+def test_damage_to_the_first_holder_costs_only_what_it_hit(cache, t5, hit):
+    (row, path), (shard, rows), opened = first_holder(cache), text_shard(cache), lc.open(cache)
+    offset = int(rows["offset"][row])
+    if hit == "latent":
+        flip_bit(cache / opened.shard(0).tar, int(read_rows(opened.storage, opened.shard(0))["offset"][row]) + 700)
+    elif hit == "index":
+        (cache / shard.index).unlink()
+    else:
+        within = member_offset(rows, "json")[row] if hit == "json" else rows["parts"]["offset"][row, 4]
+        flip_bit(cache / shard.tar, offset + int(within) + 3)
+    if hit == "embedding":
+        last = [each for each in opened.samples() if each.caption == COMMON.encode()][-1]
+        with pytest.raises(DamageError, match="shares the embedding"):
+            opened[last.key.hex()].column("t5")
+        with pytest.raises(DamageError):
+            list(lc.LatentStream(cache, 4, text="t5", where=f"path != '{path}'"))
+    mend(cache)
+    repaired = lc.open(cache)
+    assert repaired.lacking(repaired.snapshot.column("t5")) == {"json": 1, "embedding": 5}.get(hit, 0)
+    lc.add_text(cache, "t5", progress=False)
+    assert shown(t5, cache) == {name: text for name, text in CAPTIONS.items() if hit != "latent" or name != path}
+    assert faults(cache) == []
