@@ -22,6 +22,7 @@ _SEAL_BYTES = 32 + len(_END)
 
 MARKER = "latentcache.json"
 TEXT_FOLDER, FEATURES_FOLDER, FIELDS_FOLDER = "text", "features", "fields"
+LEASES_FOLDER = "writers"
 SHARD_FOLDERS = ("shards", TEXT_FOLDER, FEATURES_FOLDER)
 
 _UNIQUE = r"(?P<unique>[0-9a-f]{32})"
@@ -34,11 +35,12 @@ TAG = re.compile(rf"tags/(?P<tag>{_TAG})\.json")
 SHARD = re.compile(rf"(?P<folder>shards/{_BUCKET}|text|features)/{_UNIQUE}\.(?P<kind>tar|idx){_STAGED}")
 FIELD_FILE = re.compile(rf"fields/(base/|keys/|added/)?{_UNIQUE}\.(json|parquet|blocks){_STAGED}")
 TABLE = re.compile(rf"tables/{_UNIQUE}\.(shards|skipped){_STAGED}")
+LEASE = re.compile(rf"{LEASES_FOLDER}/{_UNIQUE}\.lease")
 _SCAN_CACHE_FILE = re.compile(r"memo/[0-9a-f]{32}\.\w+")
 _QUARANTINE_FILE = re.compile(r"damaged/[\w.-]+\.aside")
 _SMALL_FILES = (
     *map(re.escape, (MARKER, "README.md", ".huggingface.yaml")),
-    *(r"snapshots/\d+\.json", rf"tags/{_TAG}\.json", _SCAN_CACHE_FILE.pattern),
+    *(r"snapshots/\d+\.json", rf"tags/{_TAG}\.json", _SCAN_CACHE_FILE.pattern, LEASE.pattern),
 )
 STAGED_SMALL_FILE = re.compile(rf"({'|'.join(_SMALL_FILES)})\.[0-9a-f]{{8}}\.part")
 
@@ -55,7 +57,7 @@ def generation_of(name: str) -> int:
 def match_older_file(name: str, newest: int) -> re.Match[str] | None:
     """Match the name of a shard, a table or a file of fields, if a run before the newest snapshot wrote it.
 
-    A later file belongs to a run that is under way or was interrupted.
+    A later file belongs to a run that is under way or was interrupted. So may this one, while that run has a lease.
     """
     match = SHARD.fullmatch(name) or FIELD_FILE.fullmatch(name) or TABLE.fullmatch(name)
     return match if match and generation_of(match["unique"]) < newest else None
@@ -69,6 +71,10 @@ def snapshot_file(number: int) -> str:
     return f"snapshots/{number:06}.json"
 
 
+def lease_file(generation: int) -> str:
+    return f"{LEASES_FOLDER}/{unique_name(generation)}.lease"
+
+
 def tag_file(tag: str) -> str:
     if not (isinstance(tag, str) and re.fullmatch(_TAG, tag)):
         raise UsageError(f"{tag!r} cannot be a tag. Begin with a letter, and use letters, digits, '.', '_' and '-'.")
@@ -77,7 +83,7 @@ def tag_file(tag: str) -> str:
 
 def is_generated(name: str) -> bool:
     """Tell whether only this tool would give a file this name. The marker, the card and tags do not count."""
-    patterns = (SNAPSHOT, SHARD, FIELD_FILE, TABLE, STAGED_SMALL_FILE, _SCAN_CACHE_FILE, _QUARANTINE_FILE)
+    patterns = (SNAPSHOT, SHARD, FIELD_FILE, TABLE, LEASE, STAGED_SMALL_FILE, _SCAN_CACHE_FILE, _QUARANTINE_FILE)
     return any(pattern.fullmatch(name) for pattern in patterns)
 
 

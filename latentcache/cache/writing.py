@@ -1,35 +1,58 @@
-"""Writing to a cache. Every writing command is one `Commit`: it opens the cache, and ends in one snapshot or none."""
+"""Writing to a cache. Every writing command is one `Commit`: it opens the cache, and publishes snapshots."""
 
 import json
+import logging
 import os
+import random
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from xxhash import xxh3_128
 
 from latentcache.cache import index, layout, tables
+from latentcache.cache.amending import (
+    ColumnTables,
+    OverlapError,
+    rebased_columns,
+    require_separate_fields,
+    same_columns,
+)
 from latentcache.cache.cache import Cache
 from latentcache.cache.column import Column, default_text
+from latentcache.cache.fields.manifest import FieldsFile
 from latentcache.cache.fields.store import Fields, stranded_fields
 from latentcache.cache.history import current_generation, read_tag, usable_numbers, write_tag
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import FORMAT, MAX_BYTES, damage, read_sealed, seal
+from latentcache.cache.leases import Lease, running_writers
 from latentcache.cache.reader import read_header, read_rows
 from latentcache.cache.snapshot import Snapshot, check_columns
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.tables import Skip, TableFile
 from latentcache.checks import Consent
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
+from latentcache.phrases import counted
 from latentcache.redaction import redacted
 from latentcache.storage import Location, Storage, open_storage
 from latentcache.storage.base import disk_errors
 
 if TYPE_CHECKING:
     from latentcache.cache.fields.writing import ShardRows
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_ATTEMPTS = 1000  # each that fails is another writer's success
+_MOST_PAUSE_SECONDS = 60
+
+
+class OvertakenError(LatentCacheError):
+    """Another writer has published since a change was made from its base."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +69,7 @@ class FieldSources:
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """What a command wants the next snapshot to list. Its shards are written already.
-
-    It is all data, and the commit has the base that it was made from. So the commit alone can tell what it alters.
-    """
+    """What a command wants the next snapshot to list. Its shards are written already."""
 
     header: Snapshot
     shards: np.ndarray
@@ -72,16 +92,23 @@ class CarriedFields(NamedTuple):
 class Commit:
     """One command's write to a cache, on top of `base`. Readers see nothing of it before `publish`.
 
-    As a context manager it blames another writer, if there was one, for a file that is missing: `gc` may have
-    removed the base since.
+    With a lease it can outlast other writers: it moves on to their snapshots, and makes its change again. Without
+    one, `gc` may take its files as soon as another writer publishes, so it then loses.
+
+    As a context manager it gives up its lease, and blames another writer for a missing file if the base has gone.
     """
 
     def __init__(self, storage: Storage, generation: int, base: Cache | None) -> None:
-        self.storage, self.generation, self.base = storage, generation, base
+        self.storage, self.base = storage, base
+        self.generation = generation  # begins the name of each file that it writes
+        self._last = generation  # the highest number that had been used when `base` was opened
+        self._published = 0  # snapshots
+        self._lease: Lease | None = None
         self._carried: dict[FieldSources, CarriedFields] = {}
+        self._spare: Fields | None = None  # the last that it wrote, whose pages serve another attempt
 
     @classmethod
-    def open(cls, storage: Storage) -> Self:
+    def open(cls, storage: Storage, leased: bool = False) -> Self:
         """Begin a commit on the newest snapshot of a cache, or on a folder that may become one."""
         if not storage.listable:
             raise UsageError(f"{storage.root} cannot be written to. Give a folder or an object store as the cache.")
@@ -89,30 +116,39 @@ class Commit:
             raise LatentCacheError(f"{storage.root} is a file, not a cache. Choose a new or empty folder.")
         layout.require_cache_or_empty(storage)
         refuse_newer_format(storage)
-        # The generation comes first: should a snapshot appear in between, this run is the one that loses.
-        with cls(storage, current_generation(storage), None) as commit:
+        commit = cls(storage, current_generation(storage), None)
+        if leased and layout.is_cache(storage):
+            with suppress(LatentCacheError):  # a cache that is up to date may be read-only
+                commit._lease = Lease(storage, commit.generation)
+        with ExitStack() as on_failure:
+            on_failure.enter_context(commit)
+            if commit._lease:  # a `gc` that has missed the lease spares only this generation
+                commit.generation = commit._last = current_generation(storage)
+            # The number comes first: should a snapshot appear in between, this commit is overtaken.
             commit.base = newest(storage)
+            on_failure.pop_all()
         return commit
 
     @classmethod
-    def open_existing(cls, cache: Location | Storage | Cache) -> Self:
+    def open_existing(cls, cache: Location | Storage | Cache, leased: bool = False) -> Self:
         """Begin a commit on the newest snapshot of a cache that must have one, even given an older open one."""
         if isinstance(cache, Cache):
             storage = cache.storage
         else:
             storage = cache if isinstance(cache, Storage) else open_storage(cache)
         layout.require_cache(storage)
-        commit = cls.open(storage)
-        if commit.base is None:
-            commit.base = Cache(storage)  # which raises, and says why there is none
-        return commit
+        if not usable_numbers(storage):
+            Cache(storage)  # which raises, and says why there is none
+        return cls.open(storage, leased)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, DamageError | MissingError):
-            require_generation(self.storage, self.generation)
+        if self._lease:
+            self._lease.release()
+        if isinstance(error, DamageError | MissingError) and not self.storage.exists(layout.snapshot_file(self._last)):
+            require_generation(self.storage, self._last)
 
     @property
     def cache(self) -> Cache:
@@ -120,32 +156,90 @@ class Commit:
         assert self.base is not None
         return self.base
 
-    def amend(self, column_tables: Mapping[Column, np.ndarray] | None = None, **header: Any) -> Committed:
-        """Publish the base's samples with other columns, or with these changes to the header."""
-        base = self.cache
-        if column_tables is None:
-            column_tables = base.column_tables
-        snapshot = replace(base.snapshot, **header)
-        before, after = default_text(base.column_tables), default_text(column_tables)
-        if (before and before.options) != (after and after.options):
-            snapshot = replace(snapshot, options=snapshot.options.following(after))
-        return self.publish(Change(snapshot, base.shards, base.snapshot.skipped, column_tables))
+    def claim(self) -> None:
+        """Mark a new folder as a cache, and take a lease on it."""
+        claim(self.storage)
+        self._lease = self._lease or Lease(self.storage, self.generation)
+
+    def advance(self) -> None:
+        """Take the newest snapshot as the base."""
+        last = current_generation(self.storage)
+        if last != self.generation and not (self._lease and self._lease.is_held):
+            raise conflict(self.storage, "this one had no lease to keep its files from gc, or was suspended too long")
+        refuse_newer_format(self.storage)
+        self._last, self.base, self._carried = last, newest(self.storage), {}
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, which makes a change from `base` and publishes it, until no other writer comes first."""
+        for losses in range(1, _ATTEMPTS):
+            started = time.monotonic()
+            with suppress(OvertakenError):
+                return attempt()
+            # Writers that finish together would otherwise all lose to one, again and again.
+            time.sleep(
+                random.SystemRandom().uniform(0, min((time.monotonic() - started) * (losses - 1), _MOST_PAUSE_SECONDS))
+            )
+            self.advance()
+        return attempt()
+
+    def is_alone(self) -> bool:
+        """Tell, after publishing, whether no other writer can have listed one of this generation's spare shards."""
+        own = self._lease and self._lease.name
+        has_company = any(name != own for name, _ in running_writers(self.storage))
+        return not has_company and current_generation(self.storage) == self.generation + self._published
+
+    def amend(self, column_tables: ColumnTables | None = None, fields: FieldsFile | None = None) -> Committed:
+        """Publish the base's samples with other columns or other added fields.
+
+        If another writer has changed something else meanwhile, this is applied again on top. If the two changes
+        overlap, it raises `OvertakenError`.
+        """
+        old = self.cache
+        ours = old.column_tables if column_tables is None else column_tables
+        edited = Fields(self.storage, replace(old.snapshot, fields=fields), old.shards) if fields else old.fields
+
+        def attempt() -> Committed:
+            base, columns, carry = self.cache, ours, None
+            header = replace(base.snapshot, fields=edited.snapshot.fields) if base is old else base.snapshot
+            if base is not old:
+                require_separate_fields(old, base, edited, ours)
+                columns = rebased_columns(old, base, ours)
+                if edited.snapshot.fields != old.snapshot.fields:
+                    carry, self._spare = FieldSources(earlier=[edited]), base.fields
+            before, after = default_text(base.column_tables), default_text(columns)
+            if (before and before.options) != (after and after.options):
+                header = replace(header, options=header.options.following(after))
+            committed = self.publish(Change(header, base.shards, header.skipped, columns, carry), always=bool(carry))
+            _warn_of_gaps(ours, columns, base)
+            return committed
+
+        try:
+            return self.retry(attempt)
+        except OverlapError as error:
+            raise OvertakenError(*conflict(self.storage, f"both changed {error}").args) from None
 
     def publish(
         self, change: Change, tag: str | None = None, consent: Consent | None = None, always: bool = False
     ) -> Committed:
-        """Publish a change with its fields, unless the base holds just that, and tag the snapshot either way."""
+        """Publish a change with its fields, unless the base holds just that, and tag the snapshot either way.
+
+        Raise `OvertakenError` if the base is no longer the newest snapshot.
+        """
         is_new = always or self._differs(change)
-        number = self.generation + 1 if is_new else self.cache.snapshot.number
+        number = self._last + 1 if is_new else self.cache.snapshot.number
         tagged = read_tag(self.storage, tag) if tag else None
         if tagged not in (None, number):
             consent = consent or Consent((), (), force=False)
             consent.require("tag", f"The tag {tag!r} already names snapshot {tagged}. The work is kept.")
         if is_new:
+            require_generation(self.storage, self._last)  # which spares a loser the writing
             header = replace(change.header, options=_options_of(change, number))
             if change.carry:
                 header = replace(header, fields=self.carry_fields(change).fields.snapshot.fields)
-            publish(self.storage, self.generation, header, change.shards, change.skips, change.column_tables)
+            if self._last != self.generation and not (self._lease and self._lease.is_held):
+                self.advance()  # which raises
+            publish(self.storage, self._last, header, change.shards, change.skips, change.column_tables)
+            self._published += 1
         if tag and tagged != number:
             write_tag(self.storage, tag, number)
         return Committed(number, is_new)
@@ -181,15 +275,16 @@ class Commit:
                 carry.without,
                 carry.renew,
                 carry.keep_absent,
+                self._spare,
             )
-            fields = Fields(self.storage, replace(header, fields=file), change.shards)
+            fields = self._spare = Fields(self.storage, replace(header, fields=file), change.shards)
             self._carried[carry] = CarriedFields(fields, dropped)
         return self._carried[carry]
 
     def _differs(self, change: Change) -> bool:
         base = self.base
         # Readers warn of a lost snapshot until there is a newer one.
-        if base is None or not self.storage.exists(layout.snapshot_file(self.generation)):
+        if base is None or not self.storage.exists(layout.snapshot_file(self._last)):
             return True
         old, new = base.snapshot, change.header
         stored = old.options.to_json()
@@ -213,13 +308,16 @@ class Commit:
         return not (change.carry.renew and base.fields.are_outdated)
 
 
-def same_columns(new: Mapping[Column, np.ndarray], old: Mapping[Column, np.ndarray]) -> bool:
-    """Compare two snapshots' columns. Whether the same models came as files or as objects makes no difference."""
-
-    def by_name(columns: Mapping[Column, np.ndarray]) -> dict[object, object]:
-        return {(each.name, each.of): (replace(each, encoders={}), table.tobytes()) for each, table in columns.items()}
-
-    return by_name(new) == by_name(old)
+def _warn_of_gaps(wanted: ColumnTables, published: ColumnTables, base: Cache) -> None:
+    """Warn of the samples that another writer added, and that lack a value in a column which this one made."""
+    for column in wanted.keys() & published.keys():
+        count = int(published[column]["lacking"].sum(dtype=np.int64) - wanted[column]["lacking"].sum(dtype=np.int64))
+        if count > 0 and column not in base.column_tables:
+            log.warning(
+                "Another writer added %s meanwhile. Run the same command again to fill the column %s for them.",
+                counted(count, "sample"),
+                column.label,
+            )
 
 
 def _has_skips(cache: Cache, skips: list[Skip] | TableFile) -> bool:
@@ -255,7 +353,7 @@ def claim(storage: Storage, version: int = FORMAT) -> None:
     """Mark a new or empty folder as a cache, for a snapshot of this format."""
     layout.require_cache_or_empty(storage)
     if not storage.exists(layout.MARKER):
-        mark_latest(storage, current_generation(storage), version)
+        storage.create(layout.MARKER, seal({"latest": current_generation(storage)}, version))
 
 
 def publish(
@@ -302,7 +400,10 @@ def create_header(storage: Storage, generation: int, number: int, header: bytes)
     if not storage.create(layout.snapshot_file(number), header):
         raise _overtaken(storage)
     with suppress(LatentCacheError):  # the snapshot stands without the hint
-        mark_latest(storage, number, json.loads(header)["format"])
+        version = json.loads(header)["format"]
+        mark_latest(storage, number, version)
+        while storage.exists(layout.snapshot_file(number := number + 1)):  # a quicker writer's hint is overwritten
+            mark_latest(storage, number, version)
 
 
 def mark_latest(storage: Storage, number: int, version: int) -> None:
@@ -318,11 +419,16 @@ def require_generation(storage: Storage, generation: int) -> None:
         raise _overtaken(storage)
 
 
-def _overtaken(storage: Storage) -> LatentCacheError:
+def conflict(storage: Storage, cause: str) -> LatentCacheError:
+    """Return the error for a change that cannot be applied on top of another writer's."""
     return LatentCacheError(
-        f"Another writer published a snapshot of {storage.root} while this one ran, so this one published nothing. "
+        f"Another writer published a snapshot of {storage.root} while this one ran, and {cause}. "
         "The cache is whole and the work is kept: run the same command again."
     )
+
+
+def _overtaken(storage: Storage) -> OvertakenError:
+    return OvertakenError(*conflict(storage, "so this one published nothing").args)
 
 
 # Copying whole files from another cache

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from latentcache.cache import Cache, Column
+from latentcache.cache.amending import same_columns
 from latentcache.cache.column import CAPTION, MAX_COLUMNS, TEXT, check_name
 from latentcache.cache.stand_ins import revealed
-from latentcache.cache.writing import Commit, same_columns
+from latentcache.cache.writing import Commit
 from latentcache.declarations import OPTIONS, RunOptions
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
@@ -70,8 +71,13 @@ def add_text(
         progress=progress,
     )
     where = ExecutorOptions.parse(executor, device, devices, run.threads, run.worker_timeout)
+
+    def drive(executors: Executors) -> Summary:
+        with Commit.open_existing(cache, leased=True) as commit:
+            return commit.retry(lambda: _drive(commit, request, run, where, executors))
+
     with interrupt_on_signals():
-        return launch(where, lambda executors: _drive(cache, request, run, where, executors))
+        return launch(where, drive)
 
 
 @dataclass(frozen=True)
@@ -132,19 +138,17 @@ class _ColumnRequest:
 
 
 def _drive(
-    location: Location | Cache, request: _ColumnRequest, run: RunOptions, where: ExecutorOptions, executors: Executors
+    commit: Commit, request: _ColumnRequest, run: RunOptions, where: ExecutorOptions, executors: Executors
 ) -> Summary:
     started, name = time.perf_counter(), request.name
-    commit = Commit.open_existing(location)
     stored = commit.cache
     cache = revealed(stored, MODULE)
     existing = [column for column in cache.snapshot.columns if column.name == name]
     lines_by_field = request.lines_by_field(existing)
     identities = Identities(cache.storage, cache.snapshot, run.rehash)
     columns = TextColumns(cache, (), identities, where.driver_device)
-    with commit:
-        _check_request(cache, request, existing, len(lines_by_field))
-        is_replaced = columns.define(name, request.setup(cache, existing, run.force), lines_by_field)
+    _check_request(cache, request, existing, len(lines_by_field))
+    is_replaced = columns.define(name, request.setup(cache, existing, run.force), lines_by_field)
     if is_replaced and not run.force:
         raise LatentCacheError(
             f"The column {name} was made by other encoders or options, so none of its embeddings can stay. "
@@ -153,7 +157,7 @@ def _drive(
 
     job = columns.add_to(Job((), Options(), cache.storage, commit.generation, run))
     summary = Summary(samples=len(cache), buckets=cache.buckets, snapshot=cache.snapshot.number)
-    with stop_on_signals(executors.stop), commit:
+    with stop_on_signals(executors.stop):
         writer = ColumnWriter(job, executors.serving(job), cache)
         keys, shards = read_keys(cache)
         for header in columns.requested:
@@ -163,7 +167,8 @@ def _drive(
             executors.check_stop()
             summary.snapshot, summary.published = commit.amend(writer.with_columns_of(stored))
             with suppress(LatentCacheError):  # gc removes what is left
-                writer.retire()
+                if commit.is_alone():
+                    writer.retire()
     identities.save()
     return replace(summary, seconds=time.perf_counter() - started)
 

@@ -20,9 +20,13 @@ def drop(cache: Location | Cache, *names: str | list[str] | tuple[str, ...]) -> 
 
     `NAME:FIELD` is a column's embeddings of one field alone. Earlier snapshots keep all that they had.
     """
-    commit = Commit.open_existing(cache)
-    opened = commit.cache
     wanted = [name for each in names for name in (each if isinstance(each, list | tuple) else [each])]
+    with Commit.open_existing(cache, leased=True) as commit:
+        return commit.retry(lambda: _drop(commit, wanted))
+
+
+def _drop(commit: Commit, wanted: list[str]) -> Dropped:
+    opened = commit.cache
     _require_droppable(opened, wanted)
     fields = [name for name in _added(opened) if name in wanted]
     going = [
@@ -34,8 +38,7 @@ def drop(cache: Location | Cache, *names: str | list[str] | tuple[str, ...]) -> 
     if fields:
         from latentcache.cache.fields.writing import without_fields
 
-        with commit:
-            record = without_fields(opened.fields, commit.generation, fields)
+        record = without_fields(opened.fields, commit.generation, fields)
     staying = {column: table for column, table in opened.column_tables.items() if column not in going}
     number = commit.amend(staying, fields=record).snapshot
     return Dropped(number, [column.label for column in going], fields)

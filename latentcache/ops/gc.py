@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from latentcache.cache import layout
 from latentcache.cache.cache import Cache
 from latentcache.cache.history import lost_number, read_tags, usable_numbers
+from latentcache.cache.leases import running_writers
 from latentcache.cache.reader import has_size, is_whole
 from latentcache.cache.writing import refuse_newer_format
 from latentcache.checks import Consent
@@ -57,6 +58,9 @@ def find_garbage(
         raise UsageError(f"{storage.root} cannot be written to. Run gc where the cache is stored.")
     now, grace = time.time(), grace_days * 86_400
     listing = {file.name: file for file in storage.entries()}
+    # In this order: a writer without a lease has then published already, or builds on the first look's snapshot.
+    first_look, writers = max(usable_numbers(storage), default=0), dict(running_writers(storage))
+    in_use = min([first_look, *writers.values()])  # the oldest generation that a writer may need
     tags, numbers = read_tags(storage), usable_numbers(storage)
     newest = max(numbers, default=0)
 
@@ -69,6 +73,8 @@ def find_garbage(
             garbage.spared[number] = "tagged"
         elif age >= keep and now - superseded_at < grace:
             garbage.spared[number] = "superseded within the grace period"
+        elif age >= keep and number >= in_use:
+            garbage.spared[number] = "in use by a running writer"
         if age < keep or number in garbage.spared:
             faults += _missing_files(cache, listing, checked=needed, is_newest=age == 0)
             needed |= cache.file_names()
@@ -79,7 +85,7 @@ def find_garbage(
         header = listing.get(layout.snapshot_file(number))
         superseded_at = min(max(cache.snapshot.created, header.modified), now) if header else now
 
-    unneeded = (released | _abandoned(listing, now, grace, newest)) - needed
+    unneeded = (released | _abandoned(listing, now, grace, in_use)) - needed - writers.keys()
     files = [file for file in listing.values() if file.name in unneeded]
     if any(_may_restore_samples(file.name, listing) for file in files) and _lacks_samples(Cache(storage, newest)):
         faults.append(f"snapshot {newest} lacks the samples that a repair took out")
@@ -101,8 +107,8 @@ def collect(storage: Storage, garbage: Garbage) -> None:
         storage.delete(file.name)
 
 
-def _abandoned(listing: Listing, now: float, grace: float, newest: int) -> set[str]:
-    """Return the files of ours that nobody can still be writing or reading, unless a snapshot lists them."""
+def _abandoned(listing: Listing, now: float, grace: float, in_use: int) -> set[str]:
+    """Return the files of ours that nobody can be writing or reading, unless a snapshot or a writer holds them."""
     # Readers may still be on a quarantined snapshot, and nothing says which files it lists.
     quarantined = filter(layout.QUARANTINED_SNAPSHOT.fullmatch, listing)
     last_quarantine = max((listing[name].modified for name in quarantined), default=0)
@@ -111,7 +117,9 @@ def _abandoned(listing: Listing, now: float, grace: float, newest: int) -> set[s
         idle = max(0.0, now - max(file.modified, last_quarantine))
         if layout.STAGED_SMALL_FILE.fullmatch(file.name):
             return idle >= _STAGING_SECONDS
-        match = layout.match_older_file(file.name, newest)
+        if layout.LEASE.fullmatch(file.name):
+            return True
+        match = layout.match_older_file(file.name, in_use)
         return match is not None and idle >= (min(grace, _STAGING_SECONDS) if match["staged"] else grace)
 
     return {file.name for file in listing.values() if is_abandoned(file)}

@@ -145,8 +145,13 @@ def _encode(
 ) -> Summary:
     given, run = _sort_keywords({"model": model, **keywords})
     hardware = ExecutorOptions.parse(run.executor, run.device, run.devices, run.threads, run.worker_timeout)
+
+    def drive(executors: Executors) -> Summary:
+        with Commit.open(open_storage(cache), leased=not run.dry_run) as commit:
+            return _drive(_as_list(source), commit, given, run, hardware, executors)
+
     with interrupt_on_signals():
-        return launch(hardware, lambda executors: _drive(_as_list(source), cache, given, run, hardware, executors))
+        return launch(hardware, drive)
 
 
 def _sort_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], RunOptions]:
@@ -169,15 +174,14 @@ def _sort_keywords(keywords: dict[str, Any]) -> tuple[dict[str, Any], RunOptions
 
 def _drive(
     locations: list[Location | Source],
-    cache: Location,
+    commit: Commit,
     given: dict[str, Any],
     run: RunOptions,
     hardware: ExecutorOptions,
     executors: Executors,
 ) -> Summary:
     """Resolve the options, open the sources and identify the models; then hand that job to a `Driver`."""
-    storage = open_storage(cache)
-    commit = Commit.open(storage)
+    storage = commit.storage
     given_caches = [run.reuse] if isinstance(run.reuse, Cache) else _as_list(run.reuse or ())  # an empty Cache is false
     reused = [_open_reused(other) for other in given_caches]
     # A new cache takes its options from the first cache that it reuses, unless it is given a model.
@@ -213,15 +217,14 @@ def _drive(
     models = with_image_encoder(run.features, options) if given.get("image_condition") else run.features
     names_model = "model" in given or "checkpoint" in given
     features = choose_features(models, previous, None if names_model else template, options, identities)
-    with commit:
-        texts = TextColumns(previous, list(_newest_of(reused)), identities, hardware.driver_device)
-        apply_text_options(texts, job, given)
-        job = texts.add_to(replace(job, features=features))
-        if previous:
-            next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
-        sources.check_moved_folders(stored.sources, options, given)
-        _compare_recipes(job, previous, reused)
-        summary = Driver(job, executors.serving(job), commit, sources).run(next_snapshot, texts, reused, stored)
+    texts = TextColumns(previous, list(_newest_of(reused)), identities, hardware.driver_device)
+    apply_text_options(texts, job, given)
+    job = texts.add_to(replace(job, features=features))
+    if previous:
+        next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
+    sources.check_moved_folders(stored.sources, options, given)
+    _compare_recipes(job, previous, reused)
+    summary = Driver(job, executors.serving(job), commit, sources).run(next_snapshot, texts, reused, stored)
     if not run.dry_run:
         identities.save()
     return summary

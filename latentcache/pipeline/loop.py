@@ -16,7 +16,6 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from latentcache.cache.writing import require_generation
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.tasks import Job, Task
@@ -63,11 +62,10 @@ class Wanted(ABC):
 
 
 def complete(wanted: Wanted, job: Job, executors: Executors) -> None:
-    """Take turns until all wanted rows are in shards that a snapshot may list. Stop if another writer publishes."""
+    """Take turns until all wanted rows are in shards that a snapshot may list."""
     fruitless, before = 0, None
     for _ in range(_MOST_TURNS):
         executors.check_stop()
-        require_generation(job.storage, job.generation)
         if not wanted.run_models():
             work = wanted.shard_work()
             if not work.total:

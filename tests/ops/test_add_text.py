@@ -274,16 +274,21 @@ lc.add_text({str(cache)!r}, "t5", {str(t5.folder)!r})
 
 
 @pytest.mark.parametrize("store", ["disk", "s3"])
-def test_of_two_writers_one_wins_and_the_other_keeps_its_work(source, tmp_path, t5, monkeypatch, request, store):
+def test_two_writers_add_their_columns_at_once(source, tmp_path, t5, monkeypatch, request, store):
     cache = str(tmp_path / "cache") if store == "disk" else request.getfixturevalue("minio").bucket()
     encode(source, cache)
     encoders = {"a": t5, "b": Encoder(tmp_path / "other", seed=1)}
     loaded = {name: (encoder.tokenizer, encoder.model) for name, encoder in encoders.items()}
-    both_ready, check = threading.Barrier(2, timeout=60), writing.require_generation
+    both_ready, amend = threading.Barrier(2, timeout=60), writing.Commit.amend
+    waiting = [both_ready.wait] * 2
+
+    def together(*arguments, **header):
+        if waiting:
+            waiting.pop()()
+        return amend(*arguments, **header)
+
     with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
-        patch.setattr(writing, "require_generation", lambda *arguments: (check(*arguments), both_ready.wait()))
+        patch.setattr(writing.Commit, "amend", together)
         runs = {name: pool.submit(add_text, cache, name, loaded[name]) for name in encoders}
-        [loser] = [name for name, run in runs.items() if run.exception()]
-    assert "Another writer" in str(runs[loser].exception())
-    assert add_text(cache, loser, loaded[loser]).captions_encoded == 0
+    assert sorted(run.result().snapshot for run in runs.values()) == [2, 3]
     assert all(shown(encoder, cache, name) == CAPTIONS for name, encoder in encoders.items())

@@ -169,7 +169,7 @@ def test_a_found_sample_pickles(cache):
     assert sample.caption == b"caption 8" and np.array_equal(sample.column("depth")["feature"], synthetic.feature(8))
 
 
-def test_a_drop_that_is_overtaken_publishes_nothing(cache, monkeypatch):
+def test_a_drop_that_is_overtaken_is_applied_on_top(cache, monkeypatch):
     amend = Commit.amend
 
     def after_another(*arguments, **header):
@@ -178,9 +178,8 @@ def test_a_drop_that_is_overtaken_publishes_nothing(cache, monkeypatch):
         return amend(*arguments, **header)
 
     monkeypatch.setattr(Commit, "amend", after_another)
-    with pytest.raises(lc.LatentCacheError, match="Another writer"):
-        lc.drop(cache, "dino")
-    assert [column.name for column in lc.open(cache).snapshot.columns] == ["dino", "text"]
+    assert lc.drop(cache, "dino").snapshot == 3
+    assert [column.name for column in lc.open(cache).snapshot.columns] == ["text"]
 
 
 def test_giving_up_a_snapshot_does_not_give_up_lost_values_too(cache):

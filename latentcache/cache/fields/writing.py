@@ -110,6 +110,7 @@ def carry_fields(
     without: Collection[str] = (),
     renew: bool = False,
     keep_absent: bool = True,
+    spare: Fields | None = None,
 ) -> Carried:
     """Write the fields of a snapshot with these shards. The pages of the first earlier one stay where they still serve.
 
@@ -119,6 +120,7 @@ def carry_fields(
         without: Added fields to leave behind.
         renew: The source has been read again, so its metadata is brought up to date, in today's types.
         keep_absent: False leaves behind the values of every sample that the snapshot lacks.
+        spare: Other fields in this cache. Their pages save reading the same shards again, and give no added values.
     """
     earlier = [fields for fields in earlier if not (fields.snapshot.fields and fields.snapshot.fields.name in damaged)]
     schema = added_schema(earlier, without)
@@ -135,7 +137,12 @@ def carry_fields(
             return Carried(previous.snapshot.fields, 0)
 
     writer = _PageWriter(Fields(storage, pending, shards), storage, generation, rows)
-    kept, written = writer.write([page for page in intact if not page.is_old], moves)
+    intact = [page for page in intact if not page.is_old]
+    borrowed = _spare_pages(spare, intact, pending, shards, is_stale) if spare and spare.snapshot.fields else []
+    kept, written = writer.write(intact + borrowed, moves)
+    bases = {page.base.file for page in borrowed}
+    written += [page for page in kept if page.base.file in bases]
+    kept = [page for page in kept if page.base.file not in bases]
     for warning in writer.warnings(kept + written):
         log.warning("%s", warning)
     absent, dropped = [], 0
@@ -268,6 +275,17 @@ def _intact_pages(
         if is_true and not is_stale(page):
             intact.append(replace(page, shards=moved))
     return intact
+
+
+def _spare_pages(
+    spare: Fields, intact: list[Page], pending: Snapshot, shards: np.ndarray, is_stale: Callable[[Page], bool]
+) -> list[Page]:
+    """Return, without their added values, the pages of `spare` that describe only shards which no intact page has."""
+    is_paged = np.zeros(len(shards), bool)
+    for page in intact:
+        is_paged[page.shards] = True
+    pages = _intact_pages(spare, IdLookup(shards["name"]).find(spare.shards["name"]), pending, shards, is_stale)
+    return [replace(page, added=()) for page in pages if not (page.is_old or is_paged[page.shards].any())]
 
 
 def _repage(intact: list[Page], moves: np.ndarray, counts: np.ndarray) -> tuple[list[Page], list[list[int]]]:

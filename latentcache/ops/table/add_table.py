@@ -119,11 +119,15 @@ def join_table(
     root: str | os.PathLike[str] | None,
 ) -> TableSummary:
     """Do what `add_table` does, without logging."""
-    commit = Commit.open_existing(location)
-    fields, given = commit.cache.fields, UserTable(table, naming_columns(on), options)
-    with commit:
-        joined = _JoinedTable(fields, given, choose_join(fields, given, on), columns, root)
-        return _store(commit, joined, {name: joined.new_field(name, replace) for name in joined.chosen})
+    with Commit.open_existing(location, leased=True) as commit:
+        given = UserTable(table, naming_columns(on), options)
+
+        def attempt() -> TableSummary:
+            fields = commit.cache.fields
+            joined = _JoinedTable(fields, given, choose_join(fields, given, on), columns, root)
+            return _store(commit, joined, {name: joined.new_field(name, replace) for name in joined.chosen})
+
+        return commit.retry(attempt)
 
 
 def _store(commit: Commit, joined: "_JoinedTable", new: dict[str, "_NewField"]) -> TableSummary:

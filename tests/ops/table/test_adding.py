@@ -341,17 +341,22 @@ lc.add_table({str(cache)!r}, {str(table)!r})
 
 
 @pytest.mark.parametrize("store", ["disk", "s3"])
-def test_of_two_writers_one_wins_and_the_other_can_follow(made, tmp_path, monkeypatch, request, store):
+def test_two_writers_add_their_fields_at_once(made, tmp_path, monkeypatch, request, store):
     cache = str(tmp_path / "new") if store == "disk" else request.getfixturevalue("minio").bucket()
     encode(made / "photos", cache)
     tables = {name: pa.table(scores()).rename_columns(["path", name]) for name in "ab"}
-    both_ready, check = threading.Barrier(2, timeout=60), writing.require_generation
+    both_ready, amend = threading.Barrier(2, timeout=60), writing.Commit.amend
+    waiting = [both_ready.wait] * 2
+
+    def together(*arguments, **header):
+        if waiting:
+            waiting.pop()()
+        return amend(*arguments, **header)
+
     with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
-        patch.setattr(writing, "require_generation", lambda *arguments: (check(*arguments), both_ready.wait()))
+        patch.setattr(writing.Commit, "amend", together)
         runs = {name: pool.submit(lc.add_table, cache, table) for name, table in tables.items()}
-        [loser] = [name for name, each in runs.items() if each.exception()]
-    assert "Another writer" in str(runs[loser].exception()) and loser not in lc.open(cache).table().column_names
-    lc.add_table(cache, tables[loser])
+    assert sorted(each.result().snapshot for each in runs.values()) == [2, 3]
     assert values(cache, "a") == values(cache, "b") == SCORES and faults(cache) == []
 
 
