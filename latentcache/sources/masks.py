@@ -72,8 +72,13 @@ class ConditioningFolder:
     """
 
     def __init__(self, location: str, role: str, options: SourceOptions) -> None:
-        self.tree, self._role, self._options, self.what = open_tree(location), role, options, CONDITIONING_WORDS[role]
-        self._suffixes = _KNOWN_SUFFIXES[role]
+        self.tree, self._role, self._options, self.what = (
+            open_tree(location),
+            role,
+            options,
+            CONDITIONING_WORDS.get(role, role),
+        )
+        self._suffixes = _KNOWN_SUFFIXES.get(role, ())
         self._is_wanted = is_media if options.videos and role == "pair" else is_image
         self._lock = threading.Lock()
         self._paths: PackedMap | None = None
@@ -208,7 +213,9 @@ class NonSamples:
             if 2 * len(stems & originals) > len(stems) and not any(file.endswith(".txt") for file in own):
                 if of_thumbnails:
                     return f"the folder {name} holds thumbnails of the files around it; to train on them, rename it"
-                return f"the folder {name} repeats the images' names; --masks or --pairs with that folder stores it"
+                return (
+                    f"the folder {name} repeats the images' names; --masks, --pairs or --references with it stores it"
+                )
         return None
 
     def _names_in(self, folder: str, levels: int = _LEVELS) -> Iterator[str]:
