@@ -36,7 +36,7 @@ class Cache:
 
     def __init__(self, location: Location | Storage, snapshot: int | str | None = None) -> None:
         self.storage = location if isinstance(location, Storage) else open_storage(location)
-        number = _snapshot_number(self.storage, snapshot)
+        number = snapshot_number(self.storage, snapshot)
         try:
             self.snapshot = read_snapshot(self.storage, number)
         except MissingError:
@@ -183,7 +183,7 @@ class Cache:
         return stock_pipeline(self.storage, self.snapshot, urls, options)
 
 
-def _snapshot_number(storage: Storage, snapshot: int | str | None) -> int:
+def snapshot_number(storage: Storage, snapshot: int | str | None) -> int:
     """Return the number that a tag stands for, the number that is given, or else the newest usable one."""
     if isinstance(snapshot, str) and not snapshot.isdecimal():
         number = read_tag(storage, snapshot)

@@ -36,11 +36,12 @@ SHARD = re.compile(rf"(?P<folder>shards/{_BUCKET}|text|features)/{_UNIQUE}\.(?P<
 FIELD_FILE = re.compile(rf"fields/(base/|keys/|added/)?{_UNIQUE}\.(json|parquet|blocks){_STAGED}")
 TABLE = re.compile(rf"tables/{_UNIQUE}\.(shards|skipped){_STAGED}")
 LEASE = re.compile(rf"{LEASES_FOLDER}/{_UNIQUE}\.lease")
+HISTORY_FILE = re.compile(r"history/(\d{6,9}\.outline|[0-9a-f]{32}\.keys)")
 _SCAN_CACHE_FILE = re.compile(r"memo/[0-9a-f]{32}\.\w+")
 _QUARANTINE_FILE = re.compile(r"damaged/[\w.-]+\.aside")
 _SMALL_FILES = (
     *map(re.escape, (MARKER, "README.md", ".huggingface.yaml")),
-    *(r"snapshots/\d+\.json", rf"tags/{_TAG}\.json", _SCAN_CACHE_FILE.pattern, LEASE.pattern),
+    *(r"snapshots/\d+\.json", rf"tags/{_TAG}\.json", _SCAN_CACHE_FILE.pattern, LEASE.pattern, HISTORY_FILE.pattern),
 )
 STAGED_SMALL_FILE = re.compile(rf"({'|'.join(_SMALL_FILES)})\.[0-9a-f]{{8}}\.part")
 
@@ -71,6 +72,14 @@ def snapshot_file(number: int) -> str:
     return f"snapshots/{number:06}.json"
 
 
+def outline_file(number: int) -> str:
+    return f"history/{number:06}.outline"
+
+
+def keys_file(tar_hash: bytes) -> str:
+    return f"history/{tar_hash.hex()}.keys"
+
+
 def lease_file(generation: int) -> str:
     return f"{LEASES_FOLDER}/{unique_name(generation)}.lease"
 
@@ -83,8 +92,9 @@ def tag_file(tag: str) -> str:
 
 def is_generated(name: str) -> bool:
     """Tell whether only this tool would give a file this name. The marker, the card and tags do not count."""
-    patterns = (SNAPSHOT, SHARD, FIELD_FILE, TABLE, LEASE, STAGED_SMALL_FILE, _SCAN_CACHE_FILE, _QUARANTINE_FILE)
-    return any(pattern.fullmatch(name) for pattern in patterns)
+    listed = (SNAPSHOT, SHARD, FIELD_FILE, TABLE)
+    others = (LEASE, HISTORY_FILE, STAGED_SMALL_FILE, _SCAN_CACHE_FILE, _QUARANTINE_FILE)
+    return any(pattern.fullmatch(name) for pattern in listed + others)
 
 
 def quarantine_file(name: str) -> str:
@@ -155,7 +165,7 @@ def require_not_removed(storage: Storage, number: int) -> None:
     if not storage.exists(snapshot_file(number)):
         raise MissingError(
             f"Snapshot {number} of {storage.root} was removed while it was being read, probably by `latentcache gc`. "
-            "Open the cache again; a stream with new_snapshot='next_epoch' takes the saved state. "
+            "Open the cache again; a stream goes on with refresh(), or from its state with new_snapshot='now'. "
             "To keep a snapshot from gc, tag it."
         ) from None
 

@@ -12,6 +12,7 @@ from latentcache.cache import layout
 from latentcache.cache.cache import Cache
 from latentcache.cache.history import lost_number, read_tags, usable_numbers
 from latentcache.cache.leases import running_writers
+from latentcache.cache.outline import leave_outlines
 from latentcache.cache.reader import has_size, is_whole
 from latentcache.cache.writing import refuse_newer_format
 from latentcache.checks import Consent
@@ -21,6 +22,7 @@ from latentcache.phrases import counted
 from latentcache.storage import Storage, StoredFile
 
 GRACE_DAYS = 14.0
+_HISTORY_SECONDS = 180 * 86_400  # for which an outline stays: longer than any epoch
 _STAGING_SECONDS = 3600  # a file that nobody has added to for this long is not being written
 
 Listing = dict[str, StoredFile]  # every file of a cache, by name
@@ -103,6 +105,7 @@ def find_garbage(
 
 
 def collect(storage: Storage, garbage: Garbage) -> None:
+    leave_outlines(storage, garbage.snapshots, going={file.name for file in garbage.files})
     for file in garbage.files:
         storage.delete(file.name)
 
@@ -117,6 +120,8 @@ def _abandoned(listing: Listing, now: float, grace: float, in_use: int) -> set[s
         idle = max(0.0, now - max(file.modified, last_quarantine))
         if layout.STAGED_SMALL_FILE.fullmatch(file.name):
             return idle >= _STAGING_SECONDS
+        if layout.HISTORY_FILE.fullmatch(file.name):
+            return idle >= _HISTORY_SECONDS
         if layout.LEASE.fullmatch(file.name):
             return True
         match = layout.match_older_file(file.name, in_use)

@@ -28,7 +28,7 @@ _LISTED = 20
 _CALLER = 4  # the frame that made the stream
 _OLDER = "Resuming on snapshot %d of %s rather than the newest, %d, %s.%s"
 _NULL = "A field that a sample lacks is NULL, which meets no comparison: add `OR field IS NULL` to keep those."
-_MOVE = " To move on, open the newest with new_snapshot='next_epoch'."
+_MOVE = " To move on, open the newest with new_snapshot='now' or 'next_epoch'."
 
 
 def warn_of_rate_limits(caches: Iterable[Cache]) -> None:
@@ -118,7 +118,8 @@ def _absent_fields(caches: Iterable[Cache], mix: Mix, where: str) -> dict[str, s
 
 def warn_of_old_snapshots(opened: Mix, resumed: Mix) -> None:
     """Warn if a state resumes on an older snapshot, whose cache has since gained samples that it will not see."""
-    for cache, saved in zip(opened.caches, resumed.caches, strict=True):
+    for label, saved in zip(resumed.labels, resumed.caches, strict=True):
+        cache = opened.caches[opened.labels.index(label)]
         newest = max(usable_numbers(cache.storage), default=0)
         if saved.snapshot.number < newest:
             until = "until this epoch ends" if cache.snapshot.number == newest else "so its changes are not seen"

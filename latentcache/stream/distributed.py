@@ -12,21 +12,23 @@ import os
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from latentcache.cache import Cache
+from latentcache.cache.cache import snapshot_number
 from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
-from latentcache.ranks import LAUNCHERS, get_or_set, launcher_number
+from latentcache.ranks import LAUNCHERS, compute_once, get_or_set, launcher_number
 
 logger = logging.getLogger(__name__)
 
 # Ranks open their streams in the same order, so the count pairs them up.
 _streams_opened: Counter[tuple[str, int]] = Counter()
+_looks: Counter[tuple[str, int]] = Counter()  # for snapshots, likewise
 _PROCESS = secrets.token_hex(8)
 
 WATCHED_STEPS = 32
@@ -85,7 +87,7 @@ class Peers:
     ) -> None:
         self._given = _given_share(rank, world_size, group)
         self._group_id = None if group is None else digest_json(dist.get_process_group_ranks(group)).hex()
-        self._pinned, self._compared = pinned, False
+        self.pinned, self._compared = pinned, False
         self._rendezvous: _Rendezvous | None = None
         self._board: _ProgressBoard | None = None
         self._wait_seconds = _WAIT_SECONDS
@@ -107,6 +109,36 @@ class Peers:
     def store(self) -> "dist.Store | None":
         """Return the job's key-value store, or None if there are no other ranks to reach through it."""
         return _store() if self.share.world_size > 1 and _is_connected() else None
+
+    def compute(self, key: str, work: Callable[[], bytes]) -> bytes:
+        """Return the result of work that follows from its key, and that one rank does for all."""
+        store = self.store()
+        return work() if store is None else compute_once(store, f"latentcache/{key}", work)
+
+    def find_snapshots(
+        self, caches: Sequence[Cache], snapshot: int | str | None, stream: str, step: tuple[int, int]
+    ) -> list[int]:
+        """Return each cache's newest snapshot, or the one named, as the first rank to ask saw it.
+
+        All ranks whose `stream` is the same agree, in whichever group, since tensor parallelism needs equal batches.
+        """
+
+        def look() -> bytes:
+            return json.dumps([step, [snapshot_number(cache.storage, snapshot) for cache in caches]]).encode()
+
+        if self.store() is None:
+            return json.loads(look())[1]
+        which = digest_json([stream, self.share.world_size, *(cache.snapshot.lineage for cache in caches)]).hex()
+        _looks[which, self.share.rank] += 1
+        theirs, numbers = json.loads(
+            self.compute(f"newest/{_attempt()}/{which}/{_looks[which, self.share.rank]}", look)
+        )
+        if tuple(theirs) != step:
+            raise LatentCacheError(
+                f"The ranks are out of step: rank {self.share.rank} refreshes at step {step[1]} of epoch {step[0]}, "
+                f"but another did at step {theirs[1]} of epoch {theirs[0]}. Call refresh on all ranks at the same step."
+            )
+        return numbers
 
     def compare(self, cache: Cache, facts: dict[str, object]) -> None:
         """Raise unless these facts are those of the first rank to open this stream.
@@ -145,7 +177,7 @@ class Peers:
         return self._rendezvous is not None and self._rendezvous.process == os.getpid() and _is_connected()
 
     def warn_if_unchecked(self, cache: Cache) -> None:
-        if self.share.world_size > 1 and not (self._compared or self._pinned):
+        if self.share.world_size > 1 and not (self._compared or self.pinned):
             _warn_unchecked(cache.storage.root, cache.snapshot.number)
 
 

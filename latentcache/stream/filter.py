@@ -7,21 +7,21 @@ what it is, a hash of all that follows, a line of JSON that names the snapshots,
 import functools
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from latentcache.cache import Cache
 from latentcache.cache.cache import holds_out, leaks
+from latentcache.cache.outline import read_keys, shards_checksum
 from latentcache.errors import DamageError, MissingError, UsageError
-from latentcache.hashing import ID, digest, digest_json
+from latentcache.hashing import ID, digest, digest_json, first_words
 from latentcache.phrases import counted
-from latentcache.ranks import compute_once
 from latentcache.storage import Location, Storage, open_storage, split_location
 from latentcache.stream.distributed import Peers
 from latentcache.stream.options import SelectionOptions
 from latentcache.stream.order.matches import Matches
-from latentcache.stream.state import shards_checksum
+from latentcache.stream.order.mix import Mix
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,30 @@ _MAX_HEADER_BYTES = 1 << 20
 _REMEDY = "Make it again with save_selection."
 
 
-def find_matches(caches: Sequence[Cache], options: SelectionOptions, peers: Peers) -> Matches | None:
+def select(caches: Mapping[str, Cache], options: SelectionOptions, peers: Peers, with_held_out: bool = False) -> Mix:
+    """Return the samples that the options choose. `with_held_out` keeps the files that another cache holds out."""
+    listed = [*caches.values()]
+    matches = _find_matches(listed, options, peers)
+    if not (with_held_out or options.validation):
+        matches = _without_held_out(listed, matches, peers)
+    return listed_mix(caches, options, matches, peers)
+
+
+def listed_mix(caches: Mapping[str, Cache], options: SelectionOptions, matches: Matches | None, peers: Peers) -> Mix:
+    """Return the mix of these matches, listed in the order that the options ask for."""
+    mix = Mix(caches, options, matches)
+    if options.order == "key":
+        dtype = np.min_scalar_type(mix.counts.sum())
+
+        def sort() -> np.ndarray:
+            return mix.key_order(np.concatenate([first_words(read_keys(each)) for each in mix.caches])).astype(dtype)
+
+        question = f"keys {mix.fingerprint} {mix.matches_fingerprint} {[*map(shards_checksum, mix.caches)]}"
+        mix.renumber(_compute_for_all_ranks(question, [], peers, sort).view(dtype))
+    return mix
+
+
+def _find_matches(caches: Sequence[Cache], options: SelectionOptions, peers: Peers) -> Matches | None:
     """Return the samples that `where` or `selection` keeps, or None without a filter."""
     if options.selection is not None:
         return Matches(caches, _read_selection(options.selection, caches))
@@ -39,7 +62,7 @@ def find_matches(caches: Sequence[Cache], options: SelectionOptions, peers: Peer
     return None
 
 
-def without_held_out(caches: Sequence[Cache], matches: Matches | None, peers: Peers) -> Matches | None:
+def _without_held_out(caches: Sequence[Cache], matches: Matches | None, peers: Peers) -> Matches | None:
     """Leave out the training samples whose files another of the caches holds out."""
     holders = list(filter(holds_out, caches))
     if len(caches) == 1 or not holders:
@@ -73,11 +96,9 @@ def _evaluate_where(cache: Cache, where: str, mixed: Sequence[Cache], peers: Pee
 def _compute_for_all_ranks(
     question: str, caches: Sequence[Cache], peers: Peers, work: Callable[[], np.ndarray]
 ) -> np.ndarray:
-    """Return bits that one rank of the job computes for all."""
-    if (store := peers.store()) is None:
-        return work()
+    """Return the bytes of an array that one rank of the job computes for all."""
     key = digest_json([question, *(each.snapshot.checksum for each in caches)]).hex()
-    return np.frombuffer(compute_once(store, f"latentcache/where/{key}", lambda: work().tobytes()), np.uint8)
+    return np.frombuffer(peers.compute(f"where/{key}", lambda: work().tobytes()), np.uint8)
 
 
 @functools.cache

@@ -1,18 +1,24 @@
 """A stream's saved state, and the snapshots on which it resumes.
 
 The state is plain JSON. Its keys never vary, because distributed checkpoints load only those they know.
+So `selection` holds all that says which samples the epoch has: their fingerprints and then, as JSON, any options that
+chose them and the stages that came before a change of data.
 """
 
 import logging
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from operator import le
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-import numpy as np
+import msgspec
 
 from latentcache.cache import Cache
+from latentcache.cache.outline import checksums_of, shards_checksum
 from latentcache.errors import LatentCacheError, MissingError, UsageError
-from latentcache.hashing import ID, digest
+from latentcache.redaction import without_secrets
+from latentcache.stream.options import SelectionOptions
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import PackPosition, Position
 
@@ -32,6 +38,76 @@ class Pin(NamedTuple):
     checksum: str  # of its shards
     lineage: str
 
+    @classmethod
+    def of(cls, cache: Cache) -> Self:
+        return cls(cache.snapshot.number, shards_checksum(cache), cache.snapshot.lineage)
+
+
+class Stage(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """A stretch of an epoch in which its data stayed the same."""
+
+    pins: list[Pin]
+    selection: str  # the mix's fingerprint
+    matches: str  # the fingerprint of a filter's matches; empty if it left nothing out
+    cursors: tuple[int, ...]  # at its end
+    lanes: tuple[int, ...]
+    options: dict[str, Any] = {}  # as `saved_options` gives them
+    patch: bytes = b""  # see `changes.py`
+
+    @classmethod
+    def of(cls, mix: Mix, position: Position) -> Self:
+        pins, cursors, lanes = [*map(Pin.of, mix.caches)], position.cursors, position.lanes
+        return cls(pins, mix.fingerprint, mix.matches_fingerprint, cursors, lanes, saved_options(mix))
+
+    def is_of(self, mix: Mix) -> bool:
+        """Tell whether a mix has this stage's samples, in the same places and as often."""
+        return (
+            (self.selection, self.matches) == (mix.fingerprint, mix.matches_fingerprint)
+            and len(self.pins) == len(mix.caches)
+            and all(is_named_by(pin.checksum, cache) for pin, cache in zip(self.pins, mix.caches, strict=True))
+        )
+
+    def choice(self) -> tuple[list[str], SelectionOptions]:
+        """Return the caches' labels, and the options that chose among their samples."""
+        options = dict(self.options)
+        try:
+            labels = [*map(str, options.pop("labels", range(len(self.pins))))]
+            if len(labels) == len(set(labels)) == len(self.pins):
+                return labels, SelectionOptions(**options)
+        except (TypeError, UsageError):
+            pass
+        raise _invalid()
+
+    def check_cursors(self, mix: Mix) -> None:
+        if not (
+            len(self.cursors) == len(self.lanes) == len(mix.buckets)
+            and all(0 <= cursor <= total for cursor, total in zip(self.cursors, mix.totals.tolist(), strict=True))
+            and all(0 < count < _MAX_LANES for count in self.lanes)
+        ):
+            raise _invalid()
+
+
+class _Details(msgspec.Struct, omit_defaults=True):
+    options: dict[str, Any] = {}
+    earlier: tuple[Stage, ...] = ()
+
+
+def saved_options(mix: Mix) -> dict[str, Any]:
+    """Return the options that chose a mix's samples, as JSON and without those at their defaults."""
+    given = mix.selection
+    options = {
+        each.name: getattr(given, each.name) for each in fields(given) if getattr(given, each.name) != each.default
+    }
+    for name in options.keys() & {"repeats", "weights"}:
+        options[name] = {subset: float(amount) for subset, amount in options[name].items()}
+    if given.subsets is not None:
+        options["subsets"] = sorted(given.subsets)
+    if given.selection is not None:
+        options["selection"] = without_secrets(os.fspath(given.selection))
+    if given.subsets or given.repeats or given.weights:
+        options["labels"] = mix.labels
+    return options
+
 
 class State(NamedTuple):
     """What `state_dict` saves: a position, and enough to tell whether a stream has the same epoch."""
@@ -43,6 +119,13 @@ class State(NamedTuple):
     pins: list[Pin]
     selection: str  # the mix's fingerprint
     matches: str  # the fingerprint of a filter's matches; empty if it left nothing out
+    options: dict[str, Any]  # that chose the samples
+    earlier: tuple[Stage, ...]  # of this epoch
+
+    @property
+    def stage(self) -> Stage:
+        """The stage that is under way."""
+        return Stage(self.pins, self.selection, self.matches, self.position.cursors, self.position.lanes, self.options)
 
     def to_json(self, *, packed: bool) -> dict[str, object]:
         """Return the state as plain JSON. Only a stream of packs has the key `packs`."""
@@ -50,6 +133,9 @@ class State(NamedTuple):
         if packed:
             packs = self.position.packs
             of_packs["packs"] = [*packs.limits, packs.taken, *packs.origin] if packs else []
+        selection = f"{self.selection}-{self.matches}" if self.matches else self.selection
+        if self.options or self.earlier:
+            selection += " " + msgspec.json.encode(_Details(self.options, self.earlier)).decode()
         return of_packs | {
             "version": VERSION,
             "epoch": self.position.epoch,
@@ -64,7 +150,7 @@ class State(NamedTuple):
             "snapshots": [pin.number for pin in self.pins],
             "checksums": [pin.checksum for pin in self.pins],
             "lineages": [pin.lineage for pin in self.pins],
-            "selection": f"{self.selection}-{self.matches}" if self.matches else self.selection,
+            "selection": selection,
         }
 
     @classmethod
@@ -73,7 +159,7 @@ class State(NamedTuple):
             version = value["version"]
             if version == VERSION:
                 return cls._parse(value)
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError, msgspec.DecodeError):
             raise _invalid() from None
         raise UsageError(f"This state has version {version!r}, not {VERSION}. Upgrade latentcache.")
 
@@ -89,7 +175,9 @@ class State(NamedTuple):
             packs=_parse_packs(value["packs"]) if value.get("packs") else None,
         )
         pins = zip(value["snapshots"], value["checksums"], value["lineages"], strict=True)
-        selection, _, matches = str(value["selection"]).partition("-")
+        fingerprints, _, text = str(value["selection"]).partition(" ")
+        selection, _, matches = fingerprints.partition("-")
+        details = msgspec.json.decode(text or "{}", type=_Details)
         return cls(
             position=position,
             just_finished=bool(value["just_finished"]),
@@ -98,6 +186,8 @@ class State(NamedTuple):
             pins=[Pin(_count(number), str(checksum), str(lineage)) for number, checksum, lineage in pins],
             selection=selection,
             matches=matches,
+            options=details.options,
+            earlier=details.earlier,
         )
 
     def has_other_matches(self, mix: Mix) -> bool:
@@ -112,24 +202,30 @@ class State(NamedTuple):
         """Raise unless the position is one in an epoch of these samples."""
         _, step, cursors, lanes, bucket, run_left, packs = self.position
         if not step:
-            if cursors or lanes or bucket or run_left or packs:
+            if cursors or lanes or bucket or run_left or packs or self.earlier:
                 raise _invalid()
             return
         if self.has_other_matches(mix):
             raise UsageError(self._explain_other_matches(mix))
         if self.selection != mix.fingerprint:
             raise UsageError(
-                "This state was saved in the middle of an epoch with other subsets, repeats or weights. "
+                "This state was saved in the middle of an epoch with other subsets, repeats, weights or order. "
                 f"Pass the same ones, or {_NEW_MIX}."
             )
+        self.stage.check_cursors(mix)
         if not (
-            len(cursors) == len(lanes) == len(mix.buckets)
-            and bucket < len(cursors) + bool(run_left)
+            bucket < len(cursors) + bool(run_left)
             and (packs is None or (len(packs.origin) == len(cursors) and all(map(le, packs.origin, cursors))))
-            and all(cursor <= total for cursor, total in zip(cursors, mix.totals.tolist(), strict=True))
-            and all(0 < count < _MAX_LANES for count in lanes)
         ):
             raise _invalid()
+
+    def refuse_caches(self, count: int) -> UsageError:
+        """Return the error for a list of caches that has grown, or changed its order."""
+        return UsageError(
+            f"This state was saved in the middle of an epoch for {len(self.pins)} caches, but the stream reads "
+            f"{'them in another order' if count == len(self.pins) else count}. "
+            "Pass new_snapshot='now' to go on with the samples not yet seen, or 'next_epoch' to finish the epoch first."
+        )
 
     def refuse_mix(self, error: UsageError) -> UsageError:
         """Return the error for options that select nothing in the older snapshots of the epoch."""
@@ -156,7 +252,7 @@ class State(NamedTuple):
             pairs = zip(self.pins, mix.caches, strict=True)
             if moved := [str(pin.number) for pin, cache in pairs if pin.number != cache.snapshot.number]:
                 remedy += f" (and if the fields have changed, open snapshot {' and '.join(moved)}"
-                remedy += " or pass new_snapshot='next_epoch')"
+                remedy += " or pass new_snapshot='next_epoch' or 'now')"
         return f"This state was saved in the middle of an epoch with {then}. {remedy}, or {_NEW_MIX}."
 
 
@@ -175,22 +271,37 @@ def _invalid() -> UsageError:
     return UsageError("This is not a stream's state. Pass what its state_dict() returned, unchanged.")
 
 
-def pin_of(cache: Cache) -> Pin:
-    return Pin(cache.snapshot.number, shards_checksum(cache), cache.snapshot.lineage)
+def pair_caches(pins: Sequence[Pin], caches: Sequence[Cache]) -> list[int]:
+    """Return the place of each pin's cache in a list that may have grown since."""
+    if len(pins) > len(caches):
+        raise UsageError(
+            f"This state is for {len(pins)} caches, but the stream reads {len(caches)}. "
+            "To leave one out, keep it in the list, and name the others in subsets=."
+        )
+    free, places = dict(enumerate(caches)), []
+    for pin in pins:
+        own = (
+            at for at, each in free.items() if pin.lineage == each.snapshot.lineage or is_named_by(pin.checksum, each)
+        )
+        if (place := next(own, None)) is None:
+            raise foreign(pin, next(iter(free.values())))
+        places.append(place)
+        del free[place]
+    return places
 
 
 def caches_for(saved: State, caches: Mapping[str, Cache], *, may_move: bool) -> dict[str, Cache] | None:
-    """Return the open caches where they fit the state, and older snapshots where not.
+    """Return the state's caches as they are open where they fit it, and older snapshots where not.
 
     Return None if those are gone and the stream may move on.
     """
-    if len(saved.pins) != len(caches):
-        raise UsageError(f"This state is for {len(saved.pins)} caches, but the stream reads {len(caches)}.")
-    found = {}
-    for (label, cache), pin in zip(caches.items(), saved.pins, strict=True):
-        found[label] = _cache_for(cache, pin, may_move=may_move, mid_epoch=bool(saved.position.step))
-    present = {label: cache for label, cache in found.items() if cache is not None}
-    return present if len(present) == len(caches) else None
+    labels, found = list(caches), {}
+    for pin, place in zip(saved.pins, pair_caches(saved.pins, [*caches.values()]), strict=True):
+        cache = _cache_for(caches[labels[place]], pin, may_move=may_move, mid_epoch=bool(saved.position.step))
+        if cache is None:
+            return None
+        found[labels[place]] = cache
+    return found
 
 
 def pinned_caches(saved: State, caches: Mapping[str, Cache]) -> dict[str, Cache] | None:
@@ -203,19 +314,18 @@ def pinned_caches(saved: State, caches: Mapping[str, Cache]) -> dict[str, Cache]
             except MissingError:
                 logger.warning(_SKIPPED, pin.number, cache.storage.root)
                 return None
-            if not _is_named_by(pin.checksum, found[label]):  # a copy that has gone its own way since
+            if not is_named_by(pin.checksum, found[label]):  # a copy that has gone its own way since
                 found[label] = cache
     return found
 
 
 def _cache_for(cache: Cache, pin: Pin, *, may_move: bool, mid_epoch: bool) -> Cache | None:
     number, checksum, lineage = pin
-    if _is_named_by(checksum, cache):
+    if is_named_by(checksum, cache):
         return cache
     root = cache.storage.root
-    foreign = LatentCacheError(f"This state is for snapshot {number} of another cache than {root}. Check the path.")
     if lineage != cache.snapshot.lineage or number == cache.snapshot.number:
-        raise foreign
+        raise foreign(pin, cache)
     if may_move and not mid_epoch:
         return cache
     moved = f"This state is for snapshot {number}, but the stream reads snapshot {cache.snapshot.number} of {root}."
@@ -223,47 +333,31 @@ def _cache_for(cache: Cache, pin: Pin, *, may_move: bool, mid_epoch: bool) -> Ca
         older = Cache(cache.storage, number)
     except MissingError:
         if not may_move:
-            remedy = "Pass new_snapshot='next_epoch' to begin the next epoch at once."
+            remedy = "Pass new_snapshot='now' to go on with the samples not yet seen, or 'next_epoch' to skip them."
             raise LatentCacheError(f"{moved} Snapshot {number} is gone. {remedy}") from None
         logger.warning(_SKIPPED, number, root)
         return None
-    if not _is_named_by(checksum, older):
-        raise foreign
+    if not is_named_by(checksum, older):
+        raise foreign(pin, cache)
     if shards_checksum(older) == shards_checksum(cache):
         return cache
     if not may_move:
         raise LatentCacheError(
-            f"{moved} Open snapshot {number} to stay on it, "
-            "or pass new_snapshot='next_epoch' to move once its epoch ends."
+            f"{moved} Open snapshot {number} to stay on it, or pass new_snapshot='now' to go on with the samples "
+            "not yet seen, or 'next_epoch' to move once its epoch ends."
         )
     return older
 
 
-def _is_named_by(checksum: str, cache: Cache) -> bool:
+def is_named_by(checksum: str, cache: Cache) -> bool:
     """Tell whether a saved checksum is this snapshot's."""
-    return checksum == shards_checksum(cache) or checksum in _older_checksums(cache)
+    return checksum in checksums_of(cache)
 
 
-def shards_checksum(cache: Cache, reserved: np.ndarray | None = None) -> str:
-    """Hash a snapshot's shards and their repeats, leaving out its fields and columns.
-
-    Saved states hold it, so what goes into it must never change. That includes an id of zeros for each shard.
-    """
-    shards = cache.shards
-    roles = np.array([(subset.repeats, subset.validation) for subset in cache.snapshot.subsets], "<i8")
-    reserved = np.zeros(len(shards), ID) if reserved is None else reserved
-    columns = (shards["hash"], reserved, shards["subset"].astype("<i8"), roles)
-    return digest(b"".join(column.tobytes() for column in columns)).hex()
-
-
-# The stream knows of earlier releases' states only through the two functions below.
-
-
-def _older_checksums(cache: Cache) -> list[str]:
-    """Return what earlier releases saved for a snapshot: its header's checksum, then one with the column `text`."""
-    text = cache.snapshot.column("text")
-    with_text = [shards_checksum(cache, cache.column_tables[text]["hash"])] if text else []
-    return [cache.snapshot.checksum, *with_text]
+def foreign(pin: Pin, cache: Cache) -> UsageError:
+    return UsageError(
+        f"This state is for snapshot {pin.number} of another cache than {cache.storage.root}. Check the path."
+    )
 
 
 def mix_as_begun(saved: State, mix: Mix, with_held_out: Callable[[], Mix]) -> Mix:

@@ -19,6 +19,7 @@ from latentcache.errors import UsageError
 from latentcache.storage import Location
 from latentcache.stream.batches.prefetch import prefetch
 from latentcache.stream.batches.schema import BatchSchema
+from latentcache.stream.changes import Changes, Rest, require_same_latents
 from latentcache.stream.checks import (
     BatchChecker,
     check_filter,
@@ -28,7 +29,7 @@ from latentcache.stream.checks import (
     warn_of_rate_limits,
 )
 from latentcache.stream.distributed import LoopProgress, Peers
-from latentcache.stream.filter import find_matches, without_held_out, write_selection
+from latentcache.stream.filter import select, write_selection
 from latentcache.stream.options import (
     Batch,
     BatchOptions,
@@ -45,7 +46,7 @@ from latentcache.stream.options import (
 from latentcache.stream.order import schedule_kind
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule
-from latentcache.stream.state import Pin, State, caches_for, mix_as_begun, pin_of, pinned_caches
+from latentcache.stream.state import Pin, Stage, State, caches_for, mix_as_begun, pinned_caches, saved_options
 
 _NOT_A_DATASET = (
     "LatentStream is the loader itself: it already batches, shards by rank and reads ahead, and a DataLoader "
@@ -68,6 +69,14 @@ class _Prepared(NamedTuple):
     mix: Mix
     schema: BatchSchema
     pins: list[Pin]
+    rest: Rest | None = None  # if the data changed in this epoch. The mix then lists only what was left
+    whole: "_Prepared | None" = None
+
+    def with_rest(self, rest: Rest) -> "_Prepared":
+        return self._replace(mix=rest.of(self.mix), rest=rest, whole=self)
+
+    def for_whole_epoch(self) -> "_Prepared":
+        return self.whole or self
 
 
 class _Loops:
@@ -98,6 +107,7 @@ class LatentStream:
         batch_size: Samples for each rank; 1 by default. With `token_budget`, the most that a batch may hold.
         seed: Decides the order and every random choice. The same on all ranks.
         shuffle: False gives the samples in stored order, bucket by bucket.
+        order: "key" makes the order depend on the samples' keys alone, and not on where they are stored.
         leftovers: For a bucket's last batch: "short" (the default for one process), "pad" with repeats of weight 0
             (the default for several), or "drop".
         rank, world_size, group: The data-parallel rank and size, if it is not the one in the whole job.
@@ -127,10 +137,10 @@ class LatentStream:
         features: Columns of cached features to put in `batch["features"]`.
         metadata: Fields to put in `batch["metadata"]`.
         snapshot: A snapshot's number or tag; the newest by default.
-        new_snapshot: When a loaded state is from another snapshot: "error", or "next_epoch" to finish its epoch
-            on that one and then move.
+        new_snapshot: When a loaded state is from another snapshot: "error", "now" to finish its epoch with the
+            samples not yet seen, or "next_epoch" to finish it on that one and then move.
         new_mix: When a loaded state is from the middle of an epoch with other subsets, repeats, weights or filter:
-            "error", "restart" to begin the next epoch at once, or "continue" to go on from as many samples in.
+            "error", "restart" to begin the next epoch at once, or "continue" to go on with the samples not yet seen.
         max_damaged: Damaged samples that each rank logs and gives weight 0, before the next one raises.
         threads: Reads in flight: 1 on a disk and 16 on a remote store by default.
         read_ahead_mb: Roughly the memory that samples waiting to be used may take.
@@ -143,6 +153,7 @@ class LatentStream:
         *,
         seed: int = 0,
         shuffle: bool = True,
+        order: Literal["stored", "key"] = "stored",
         leftovers: Literal["short", "pad", "drop"] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -175,7 +186,7 @@ class LatentStream:
         features: str | Sequence[str] = (),
         metadata: str | Sequence[str] = (),
         snapshot: int | str | None = None,
-        new_snapshot: Literal["error", "next_epoch"] = "error",
+        new_snapshot: Literal["error", "now", "next_epoch"] = "error",
         new_mix: Literal["error", "restart", "continue"] = "error",
         max_damaged: int = 0,
         threads: int | None = None,
@@ -188,6 +199,7 @@ class LatentStream:
             validation=boolean("validation", validation),
             where=where,
             selection=selection,
+            order=order,
         )
         self._schedule_options = ScheduleOptions(
             batch_size=batch_size,
@@ -219,16 +231,17 @@ class LatentStream:
             transform=transform,
         )
         self._prefetch_options = PrefetchOptions(threads=threads, read_ahead_mb=read_ahead_mb)
-        check_choice("new_snapshot", new_snapshot, ("error", "next_epoch"))
+        check_choice("new_snapshot", new_snapshot, ("error", "now", "next_epoch"))
         check_choice("new_mix", new_mix, ("error", "restart", "continue"))
-        self._new_mix = new_mix
-        self._endless, self._may_move = boolean("endless", endless), new_snapshot == "next_epoch"
+        self._new_snapshot, self._new_mix, self._endless = new_snapshot, new_mix, boolean("endless", endless)
         self._replays = self._selection.validation and not self._endless  # every loop gives the same batches
         self._checker = BatchChecker(whole_number("max_damaged", max_damaged, least=0), self._batch_options.metadata)
 
         self._caches = open_caches(cache, snapshot)
         warn_of_rate_limits(self._caches.values())
         self._peers = Peers(rank, world_size, group, pinned=snapshot is not None or not any_unpinned(cache))
+        if new_snapshot == "now" and not self._peers.pinned and self._peers.store():  # a writer may be at work
+            self._caches = self._reopen(None, Position(0))
         # These two differ while a loaded epoch is being finished.
         self._opened = self._data = self._prepare(self._mix_of(self._caches))
         check_filter(self._opened.mix, self._selection)
@@ -256,7 +269,7 @@ class LatentStream:
     def shapes(self) -> list[tuple[int, ...]]:
         """Every shape that `batch["latents"]` takes, the largest first."""
         schedule = self._current_schedule()
-        sizes = schedule.step_sizes(Position(0))
+        sizes = self._schedule_of(self._data.for_whole_epoch()).step_sizes(Position(0))
         if self.step:  # an epoch that began with another global batch ends with other short batches
             sizes += [size for size in schedule.step_sizes(self._position) if size not in sizes]
         return [(size, *self._data.schema.shape(schedule.mix.buckets[bucket])) for bucket, size in sizes]
@@ -285,8 +298,7 @@ class LatentStream:
         self._skip_pass = self._loaded and self._just_finished and epoch == self.epoch - 1
         if self._skip_pass or (self._loaded and epoch == self.epoch):
             return
-        if epoch != self.epoch:
-            self._data = self._opened
+        self._data = self._data.for_whole_epoch() if epoch == self.epoch else self._opened
         self._just_finished = self._loaded = False
         self._jump(Position(epoch))
 
@@ -300,6 +312,8 @@ class LatentStream:
             pins=self._data.pins,
             selection=self._data.mix.fingerprint,
             matches=self._data.mix.matches_fingerprint,
+            options=saved_options(self._data.mix),
+            earlier=self._data.rest.earlier if self._data.rest else (),
         ).to_json(packed=self._schedule_options.pack)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -312,9 +326,37 @@ class LatentStream:
         data, position = self._resume(saved)
         if self._peers.share.rank == 0:
             warn_of_old_snapshots(self._opened.mix, data.mix)
-        self._data, self._just_finished = data, saved.just_finished
+        has_nothing_left = position.epoch > saved.position.epoch and self._new_mix != "restart"
+        self._data, self._just_finished = data, saved.just_finished or has_nothing_left
         self._loaded, self._skip_pass = True, False
         self._jump(position)
+
+    def refresh(self, snapshot: int | str | None = None) -> bool:
+        """Move to the newest snapshot, or to this one, and go on with the samples that this epoch has not yet seen.
+
+        Every rank calls it at the same step, in a loop or between two. Return whether there was anything to move to.
+        """
+        self._current_schedule()
+        caches, position = self._reopen(snapshot, self._position), self._position
+        old, rest = self._data.for_whole_epoch().mix, self._data.rest
+        self._peers.pinned = snapshot is not None
+        self._peers.warn_if_unchecked(next(iter(caches.values())))
+        if caches == self._caches and old is self._opened.mix:
+            return False
+        for label, cache in caches.items():
+            require_same_latents(self._caches[label], cache)
+        data = opened = self._opened if caches == self._caches else self._prepare(self._mix_of(caches))
+        check_filter(opened.mix, self._selection)
+        check_schedule(self._schedule_of(opened))
+        if position.step and not Stage.of(old, position).is_of(opened.mix):
+            rest = self._changes(position).move(old, rest, position, opened.mix)
+            data = opened.with_rest(rest)
+            position = self._schedule_of(data).after_change(position, rest.places)
+        elif rest:
+            data = opened.with_rest(rest)
+        self._caches, self._opened, self._data = caches, opened, data
+        self._jump(Position(*position))  # a new object, by which a loop knows to drop what it has read ahead
+        return True
 
     def save_selection(self, location: Location) -> None:
         """Store which samples `where` keeps in a file, so that `selection=` has them without reading a field."""
@@ -347,7 +389,7 @@ class LatentStream:
         finished = self._skip_pass
         self._skip_pass = self._loaded = False
         if self._replays:
-            self._position = Position(self.epoch)
+            self._data, self._position = self._data.for_whole_epoch(), Position(self.epoch)
         self._current_schedule()
         self._peers.warn_if_unchecked(self._data.mix.caches[0])
         watch = self._peers.watch(LoopProgress(self.epoch, self.step, taken=0, loops=self._passes, jumps=self._jumps))
@@ -380,7 +422,7 @@ class LatentStream:
                 if self._position is not position:
                     watch.close()
                     return False
-        self._finish_epoch()  # a loaded epoch had less than a batch left, and that is dropped
+        self._finish_epoch()  # nothing was left after a change, or less than a batch, which is dropped
         return True
 
     def _finish_epoch(self) -> None:
@@ -389,22 +431,28 @@ class LatentStream:
         self._data = self._opened
 
     def _mix_of(self, caches: Mapping[str, Cache], with_held_out: bool = False) -> Mix:
-        listed = [*caches.values()]
-        check_labels(listed, self._batch_options.metadata, self._selection.where)
-        matches = find_matches(listed, self._selection, self._peers)
-        if not (with_held_out or self._selection.validation):
-            matches = without_held_out(listed, matches, self._peers)
-        return Mix(caches, self._selection, matches)
+        check_labels([*caches.values()], self._batch_options.metadata, self._selection.where)
+        return select(caches, self._selection, self._peers, with_held_out)
+
+    def _reopen(self, snapshot: int | str | None, position: Position) -> dict[str, Cache]:
+        """Return the caches at their newest snapshots, or at this one. Those that are there already stay open."""
+        name = repr((self._schedule_options, self._selection.validation))
+        numbers = self._peers.find_snapshots([*self._caches.values()], snapshot, name, position[:2])
+        return {
+            label: cache if cache.snapshot.number == number else Cache(cache.storage, number)
+            for (label, cache), number in zip(self._caches.items(), numbers, strict=True)
+        }
 
     def _prepare(self, mix: Mix) -> _Prepared:
-        return _Prepared(mix, BatchSchema(mix, self._batch_options), [*map(pin_of, mix.caches)])
+        return _Prepared(mix, BatchSchema(mix, self._batch_options), [*map(Pin.of, mix.caches)])
 
     def _current_schedule(self) -> Schedule:
         """Return the schedule for the job as it is now: a framework may start its ranks after the stream is made."""
         schedule, world_size = self._schedule, self._peers.refresh().world_size
         if schedule is None or schedule.mix is not self._data.mix or schedule.world_size != world_size:
             schedule = self._schedule = self._schedule_of(self._data)
-            check_schedule(schedule)
+            if not self._data.rest:  # which may well be mostly padding
+                check_schedule(schedule)
         if self._peers.due:
             mix = self._opened.mix
             pinned = [f"{cache.snapshot.number} ({cache.snapshot.checksum[:8]})" for cache in mix.caches]
@@ -421,36 +469,56 @@ class LatentStream:
         options, world_size = self._schedule_options, self._peers.share.world_size
         return schedule_kind(options)(data.mix, options, world_size, data.schema.factor, data.schema.frame_factor)
 
-    def _in_new_mix(self, saved: Position) -> Position:
-        if self._new_mix == "restart":
-            return Position(saved.epoch + 1)
-        return self._schedule_of(self._opened).part_way(saved.epoch, saved.step, sum(saved.cursors))
+    def _changes(self, position: Position) -> Changes:
+        return Changes(self._schedule_options, position.epoch, self._peers)
+
+    def _in_new_data(self, saved: State, restart: bool) -> tuple[_Prepared, Position]:
+        """Return the open samples that a state has not seen, and its position at their start."""
+        if not restart:
+            rest = self._changes(saved.position).replay([*saved.earlier, saved.stage], self._opened.mix)
+            data = self._opened.with_rest(rest)
+            if data.mix.totals.any():
+                return data, self._schedule_of(data).after_change(saved.position, rest.places)
+        return self._opened, Position(saved.position.epoch + 1)
 
     def _resume(self, saved: State) -> tuple[_Prepared, Position]:
         """Return the samples with which a state goes on, and its position among them."""
-        caches = caches_for(saved, self._caches, may_move=self._may_move)
+        opened, restart = self._opened.mix, self._new_mix == "restart"
+        if self._new_snapshot == "now" and saved.position.step and not saved.stage.is_of(opened):
+            return self._in_new_data(saved, restart and saved.options != saved_options(opened))
+        caches = caches_for(saved, self._caches, may_move=self._new_snapshot != "error")
+        if not saved.position.step:
+            saved.check(opened)
+            return self._opened, saved.position
+        if caches and list(caches) != opened.labels and self._new_snapshot == "error":
+            if self._new_mix == "error":
+                raise saved.refuse_caches(len(opened.caches))
+            return self._in_new_data(saved, restart)
         try:
             mix = self._saved_mix(saved, caches) if caches else None
         except UsageError as error:  # the options name a subset or a field that the state's snapshot lacks
             if self._new_mix == "error":
                 raise saved.refuse_mix(error) from None
-            return self._opened, self._in_new_mix(saved.position)
+            return self._in_new_data(saved, restart)
         if mix is None:
             return self._opened, Position(saved.position.epoch + 1)
         if self._new_mix != "error" and saved.has_other_mix(mix):
-            return self._opened, self._in_new_mix(saved.position)
+            return self._in_new_data(saved, restart)
         saved.check(mix)
         try:
-            data = self._opened if mix is self._opened.mix else self._prepare(mix)
+            data = self._opened if mix is opened else self._prepare(mix)
         except UsageError as error:
             raise saved.refuse_batches(error) from None
+        if saved.earlier:
+            data = data.with_rest(self._changes(saved.position).replay(saved.earlier, mix))
+            saved.stage.check_cursors(data.mix)
         return data, self._schedule_of(data).adopt(saved.position)
 
     def _saved_mix(self, saved: State, caches: dict[str, Cache]) -> Mix | None:
         """Return what the options select in the snapshots of a state's epoch, or None if one is gone."""
-        mix = self._opened.mix if caches == self._caches else self._mix_of(caches)
+        mix = self._opened.mix if [*caches.values()] == self._opened.mix.caches else self._mix_of(caches)
         mix = mix_as_begun(saved, mix, lambda: self._mix_of(caches, with_held_out=True))
-        if not (self._may_move and self._selection.where and saved.has_other_matches(mix)):
+        if not (self._new_snapshot != "error" and self._selection.where and saved.has_other_matches(mix)):
             return mix
         older = pinned_caches(saved, caches)  # the shards are the same, but the filter's fields may have changed
         if older is None:

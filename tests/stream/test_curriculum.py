@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 from itertools import islice
 
@@ -34,7 +35,7 @@ def loaded(cache, state, **options):
 
 @pytest.mark.parametrize(("options", "samples"), CHANGES)
 def test_another_mix_restarts_or_continues_only_on_request(cache, options, samples):
-    state = after(cache, 3).state_dict()
+    state, before = after(cache, 3).state_dict(), real(islice(lc.LatentStream(cache, 4), 3))
     with pytest.raises(lc.LatentCacheError, match="new_mix='restart' or 'continue'"):
         loaded(cache, state, **options)
 
@@ -45,9 +46,7 @@ def test_another_mix_restarts_or_continues_only_on_request(cache, options, sampl
     assert (stream.epoch, stream.step) == (0, 3)
     length, first, again = len(stream), next(iter(stream)), stream.state_dict()
     assert_same(loaded(cache, again, **options), rest := list(stream))
-    seen = real([first, *rest])
-    assert length == 4 + len(rest) and 0 <= len(seen) - (len(samples) - 12) < 2
-    assert all(seen.count(number) <= samples.count(number) for number in seen)
+    assert length == 4 + len(rest) and Counter(real([first, *rest])) == Counter(samples) - Counter(before)
     assert sorted(real(stream)) == samples
 
 
@@ -57,9 +56,11 @@ def test_an_unchanged_mix_resumes_exactly(cache, new_mix):
     assert_same(loaded(cache, stream.state_dict(), new_mix=new_mix), stream)
 
 
-def test_a_mix_that_is_smaller_than_what_was_taken_begins_the_next_epoch(cache):
-    stream = loaded(cache, after(cache, 6).state_dict(), subsets="dogs", new_mix="continue")
-    assert (stream.epoch, stream.step) == (1, 0) and sorted(real(stream)) == list(range(20))
+def test_a_mix_of_which_all_was_seen_begins_the_next_epoch(cache):
+    state = after(cache, 14, shuffle=False).state_dict()
+    stream = loaded(cache, state, shuffle=False, subsets="dogs", new_mix="continue")
+    stream.set_epoch(0)
+    assert (stream.epoch, stream.step, list(stream)) == (1, 0, []) and sorted(real(stream)) == list(range(20))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_a_mix_that_is_smaller_than_what_was_taken_begins_the_next_epoch(cache):
 )
 def test_a_new_mix_may_name_what_the_saved_snapshot_lacks(tmp_path, options, samples):
     write_cache(tmp_path, PARTS[:1] if "subsets" in options else PARTS)
-    state = after(tmp_path, 2).state_dict()
+    state, before = after(tmp_path, 2).state_dict(), real(islice(lc.LatentStream(tmp_path, 4), 2))
     if "subsets" in options:
         write_cache(tmp_path, PARTS, text=True)
     else:
@@ -80,7 +81,7 @@ def test_a_new_mix_may_name_what_the_saved_snapshot_lacks(tmp_path, options, sam
     stream = loaded(tmp_path, state, new_mix="restart", **options)
     assert (stream.epoch, stream.step) == (1, 0) and sorted(real(stream)) == samples
     stream = loaded(tmp_path, state, new_mix="continue", **options)
-    assert (stream.epoch, stream.step) == (0, 2) and set(real(stream)) < set(samples)
+    assert (stream.epoch, stream.step) == (0, 2) and sorted(real(stream)) == sorted(set(samples) - set(before))
 
 
 def test_a_column_that_the_saved_snapshot_lacks_is_needed_only_to_finish_its_epoch(tmp_path):

@@ -49,7 +49,9 @@ def test_a_new_run_comes_to_the_same_place(root, name):
     stream = open_stream(root, case, rank=0)
     assert_as_recorded(summarise(islice(stream, case["steps"])), case["before"])
     # A distributed checkpoint refuses to load if today's state has a key that the saved one lacks.
-    assert stream.state_dict() | {"checksums": None} == case["state"] | {"checksums": None}
+    state = stream.state_dict()
+    state["selection"] = state["selection"].partition(" ")[0]  # the options follow, which that release did not save
+    assert state | {"checksums": None} == case["state"] | {"checksums": None}
 
 
 @pytest.mark.parametrize("name", ["by sample", "mixed by weights"])

@@ -268,7 +268,7 @@ def test_batches_that_are_kept_outlive_the_reused_buffers(tmp_path_factory, thre
         *({"batch_size": 0}, {"batch_size": 2.0}, {"seed": -1}, {"leftovers": "keep"}, {"posterior": "mode"}),
         *({"rank": 1}, {"rank": 2, "world_size": 2}, {"group": -100}, {"device": "gpu"}, {"dtype": torch.int8}),
         *({"caption_dropout": 10}, {"keep_tags": 1}, {"repeats": 3}, {"weights": {"default": -1}}, {"threads": 0}),
-        *({"new_snapshot": "now"}, {"run_length": 0}, {"transform": 1}, {"metadata": True}, {"max_damaged": -1}),
+        *({"new_snapshot": "soon"}, {"run_length": 0}, {"transform": 1}, {"metadata": True}, {"max_damaged": -1}),
         *({name: "false"} for name in ("shuffle", "validation", "endless", "largest_first", "pick_line")),
         *({name: "false"} for name in ("shuffle_tags", "text_embeddings")),
     ],

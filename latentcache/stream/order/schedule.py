@@ -13,7 +13,6 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from latentcache.hashing import digest_json
-from latentcache.sizes import Bucket
 from latentcache.stream.options import ScheduleOptions
 from latentcache.stream.order.mix import Locations, Mix
 from latentcache.stream.order.permutations import draw
@@ -164,19 +163,12 @@ class Schedule(ABC):
         is_valid = run_left or position.bucket < len(self.totals)  # only a run can be of several buckets
         return position._replace(bucket=position.bucket if is_valid else 0, run_left=run_left)
 
-    def part_way(self, epoch: int, step: int, samples: int) -> Position:
-        """Return the position once about this many samples have been taken, from all buckets alike."""
-        total = sum(self.totals)
-        cursors = tuple(count * samples // total for count in self.totals)
-        return Position(epoch, step, cursors, self._lanes(Position(epoch))) if samples < total else Position(epoch + 1)
+    def after_change(self, position: Position, places: Sequence[int]) -> Position:
+        """Return the start of this mix, as the rest of an epoch that had come to `position` in another.
 
-    def after_change(self, position: Position, buckets: Sequence[Bucket]) -> Position:
-        """Return the start of this mix, as the rest of an epoch that had come to `position` among other buckets.
-
-        A run that is under way keeps its steps, and its bucket if that is still there.
+        A run that is under way keeps its steps. `places` has the number that each of the other's buckets has here.
         """
-        places: dict[Bucket | None, int] = {bucket: place for place, bucket in enumerate([*self.mix.buckets, None])}
-        bucket = places.get([*buckets, None][position.bucket], 0)
+        bucket = places[position.bucket] if position.bucket < len(places) else len(self.totals)
         start = Position(position.epoch)
         cursors, lanes = tuple(self._cursors(start)), self._lanes(start)
         return self.adopt(Position(position.epoch, position.step, cursors, lanes, bucket, position.run_left))
