@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from latentcache.sizes import Bucket, parse_references
+
 CACHE_LINE = 64
 
 
@@ -27,3 +29,18 @@ def run_starts(numbers: np.ndarray) -> np.ndarray:
 def run_ends(numbers: np.ndarray) -> np.ndarray:
     """Return the position after each such run."""
     return np.flatnonzero(np.diff(numbers, append=-1)) + 1
+
+
+def split_by_references(
+    buckets: list[Bucket], numbers: np.ndarray, references: np.ndarray | None
+) -> tuple[list[Bucket], np.ndarray]:
+    """Return the buckets with their references, and each row's number among them, given its number without.
+
+    `references` names each row's as a shard table does.
+    """
+    if references is None or references.itemsize <= 1:
+        return buckets, numbers
+    names, name_numbers = np.unique(references, return_inverse=True)
+    both, numbers = np.unique(numbers * len(names) + name_numbers, return_inverse=True)
+    pairs = (divmod(each, len(names)) for each in both.tolist())
+    return [buckets[own]._replace(references=parse_references(names[name])) for own, name in pairs], numbers

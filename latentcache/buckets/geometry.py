@@ -10,6 +10,7 @@ from math import inf, isqrt
 
 import numpy as np
 
+from latentcache.arrays import split_by_references
 from latentcache.checks import number, whole_number
 from latentcache.errors import UsageError
 from latentcache.sizes import Bucket, Corner, Size
@@ -95,12 +96,15 @@ def tally(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.column_stack([distinct >> 32, distinct & 0xFFFF_FFFF]), index, counts
 
 
-def tally_buckets(sizes: np.ndarray, frames: np.ndarray | int) -> tuple[list[Bucket], np.ndarray, np.ndarray]:
-    """Do what `tally` does, for sizes with their frames."""
+def tally_buckets(
+    sizes: np.ndarray, frames: np.ndarray | int, references: np.ndarray | None = None
+) -> tuple[list[Bucket], np.ndarray, np.ndarray]:
+    """Do what `tally` does, for sizes with their frames and any references."""
     distinct, size_of_row, _ = tally(sizes)
-    pairs, index, counts = tally(np.column_stack(np.broadcast_arrays(size_of_row, frames)))
-    buckets = np.column_stack([distinct[pairs[:, 0]], pairs[:, 1]])
-    return [Bucket(*bucket) for bucket in buckets.tolist()], index, counts
+    pairs, index, _ = tally(np.column_stack(np.broadcast_arrays(size_of_row, frames)))
+    targets = np.column_stack([distinct[pairs[:, 0]], pairs[:, 1]])
+    buckets, index = split_by_references([Bucket(*each) for each in targets.tolist()], index, references)
+    return buckets, index, np.bincount(index, minlength=len(buckets))
 
 
 def as_sizes(sizes: np.ndarray) -> tuple[Size, ...]:

@@ -29,6 +29,7 @@ class SampleSizes:
     scale: float = 1.0  # the samples that each row stands for, where only some were read
     fit_to: np.ndarray | None = None  # the sizes that a list is fitted to, if not those of the rows
     frames: np.ndarray | int = 1
+    references: np.ndarray | None = None  # their sizes, as a shard table names them
 
     def by_resolution(self) -> dict[int, np.ndarray]:
         return {side: self.resolutions == side for side in np.unique(self.resolutions).tolist()}
@@ -51,10 +52,11 @@ class BucketUse:
     enlarged: int = 0  # images
     worst_enlargement: float = 1.0  # of a side; 1 if none is enlarged
     frames: int = 1
+    references: tuple[Size, ...] = ()
 
     @property
     def bucket(self) -> Bucket:
-        return Bucket(*self.size, self.frames)
+        return Bucket(*self.size, self.frames, self.references)
 
     @property
     def name(self) -> str:
@@ -94,7 +96,7 @@ class BucketUsage:
     @cached_property
     def buckets(self) -> list[BucketUse]:
         """The buckets in use, from the tallest to the widest."""
-        buckets, index, rows = tally_buckets(self.bucket, self.samples.frames)
+        buckets, index, rows = tally_buckets(self.bucket, self.samples.frames, self.samples.references)
         scale = self.samples.scale
 
         def total(values: np.ndarray) -> np.ndarray:
@@ -108,7 +110,10 @@ class BucketUsage:
         shown, share_enlarged = total(self.samples.repeats) * scale, total(self.enlargements > 1) / rows
         mean_crops, worst_crops, enlargements = total(self.crops) / rows, worst(self.crops), worst(self.enlargements)
         exact = self.headcounts or {}
-        uses = {bucket: BucketUse(bucket.size, *count, frames=bucket.frames) for bucket, count in exact.items()}
+        uses = {
+            bucket: BucketUse(bucket.size, *count, frames=bucket.frames, references=bucket.references)
+            for bucket, count in exact.items()
+        }
         for i, bucket in enumerate(buckets):
             headcount = exact.get(bucket, Headcount(round(rows[i] * scale), round(shown[i])))
             uses[bucket] = BucketUse(
@@ -119,6 +124,7 @@ class BucketUsage:
                 enlarged=round(share_enlarged[i] * headcount.images),
                 worst_enlargement=float(enlargements[i]),
                 frames=bucket.frames,
+                references=bucket.references,
             )
         placed = (use for use in uses.values() if use.size.width)
         return sorted(placed, key=lambda use: (use.size.width / use.size.height, use.bucket))
@@ -126,6 +132,18 @@ class BucketUsage:
     @property
     def count(self) -> int:
         return sum(use.images for use in self.buckets)
+
+    @property
+    def has_references(self) -> bool:
+        return any(use.references for use in self.buckets)
+
+    def by_targets(self) -> "BucketUsage":
+        """Return the usage if only the targets' shapes had to agree in a batch."""
+        totals: dict[Bucket, Headcount] = {}
+        for use in self.buckets:
+            images, shown = totals.get(use.bucket.parts[0], (0, 0))
+            totals[use.bucket.parts[0]] = Headcount(images + use.images, shown + use.shown)
+        return replace(self, samples=replace(self.samples, references=None), headcounts=totals)
 
     def largest(self, count: int) -> list[BucketUse]:
         """Return the fullest buckets, still from the tallest to the widest."""

@@ -94,6 +94,10 @@ class Cache:
         return tables.samples_by_bucket(self.shards)
 
     @property
+    def has_references(self) -> bool:
+        return bool((self.shards["references"] != b"").any())
+
+    @property
     def size(self) -> int:
         """The bytes of its shards, column shards and fields."""
         tars = sum(int(table["size"].sum()) for table in (self.shards, *self.column_tables.values()))

@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
+from latentcache.arrays import split_by_references
 from latentcache.cache import index, layout, legacy
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import FORMAT, damage
@@ -139,14 +140,7 @@ def count_by_bucket(
     codes = (widths.astype(np.int64) * sides[1] + heights) * sides[2] + frames
     codes, numbers = np.unique(codes, return_inverse=True)
     buckets = [Bucket(*bucket) for bucket in np.transpose(np.unravel_index(codes, sides)).tolist()]
-    if references is not None and references.itemsize > 1:
-        names, name_numbers = np.unique(references, return_inverse=True)
-        both, numbers = np.unique(numbers * len(names) + name_numbers, return_inverse=True)
-        targets, shown = np.divmod(both, len(names))
-        buckets = [
-            buckets[n]._replace(references=parse_references(name))
-            for n, name in zip(targets, names[shown], strict=True)
-        ]
+    buckets, numbers = split_by_references(buckets, numbers, references)
     totals = dict(zip(buckets, np.bincount(numbers, counts), strict=True))
     buckets.sort(key=lambda bucket: bucket.width / bucket.height)
     return {bucket.name: int(totals[bucket]) for bucket in buckets}

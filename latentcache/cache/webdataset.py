@@ -13,7 +13,7 @@ from safetensors.torch import load
 from webdataset.cache import FileCache, StreamingOpen
 
 from latentcache.cache.layout import require_not_removed
-from latentcache.cache.sample import LATENT
+from latentcache.cache.sample import LATENT, REFERENCES
 from latentcache.cache.snapshot import Snapshot
 from latentcache.errors import LatentCacheError
 from latentcache.normalisation import Normalisation
@@ -79,5 +79,9 @@ def _decode_tensors(name: str, data: bytes) -> dict[str, torch.Tensor] | None:
 
 
 def _add_latents(normalisation: Normalisation, has_time: bool, sample: StockSample) -> StockSample:
-    latents = normalisation.apply(sample["safetensors"][LATENT][None].float())[0]
-    return sample | {"latents": latents[:, None] if has_time and latents.ndim == 3 else latents}
+    def normalised(name: str) -> torch.Tensor:
+        latents = normalisation.apply(sample["safetensors"][name][None].float())[0]
+        return latents[:, None] if has_time and latents.ndim == 3 else latents
+
+    references = [normalised(name) for name in REFERENCES if name in sample["safetensors"]]
+    return sample | {"latents": normalised(LATENT)} | ({"references": references} if references else {})

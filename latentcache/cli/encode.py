@@ -104,7 +104,7 @@ def _say_summary(summary: "Summary", cache: str) -> None:
     if summary.encode_seconds and summary.encoded:
         rate, how = summary.encoded / summary.encode_seconds, ", ".join(summary.encoder.values())
         decimals = 0 if rate >= 100 else 2
-        has_clips = any(name.count("x") > 1 for name in summary.buckets)
+        has_clips = any(name.partition("+")[0].count("x") > 1 for name in summary.buckets)
         unit, advice = ("samples", _ADVICE | _ADVICE_FOR_CLIPS) if has_clips else ("images", _ADVICE)
         say(f"Encoded {rate:,.{decimals}f} {unit}/s ({how}).")
         say(f"Bottleneck: {summary.bottleneck}. {advice.get(summary.bottleneck or '', '')}")

@@ -77,6 +77,8 @@ def _say_plan(dataset: "PlannedDataset", ranks: int) -> None:
         say(f"An epoch:    {counted(usage.steps, 'step')} of {usage.batch_size:,}, {usage.padding:.2%} padding")
         apart = f"{usage.padding_apart(ranks):.2%} with same_bucket=False on {counted(ranks, 'rank')}"
         say(f"             {apart}")
+        if usage.has_references:
+            say(f"References:  {words.cost_of_references(usage)}")
         say(f"Cache size:  about {byte_size(dataset.cache_bytes)}")
         say(f"Duplicates:  {dataset.duplicates:,} likely")
         say(f"No caption:  {dataset.missing_captions:,}")
@@ -119,6 +121,7 @@ def _to_json(dataset: "PlannedDataset", ranks: int) -> dict[str, object]:
         "batch_size": usage.batch_size,
         "steps": usage.steps,
         "padding": usage.padding,
+        **({"padding_without_references": usage.by_targets().padding} if usage.has_references else {}),
         "ranks": ranks,
         "padding_apart": usage.padding_apart(ranks),
         "bytes": dataset.cache_bytes,
@@ -134,7 +137,9 @@ def _to_json(dataset: "PlannedDataset", ranks: int) -> dict[str, object]:
 
 def _bucket_to_json(dataset: "PlannedDataset", use: "BucketUse") -> dict[str, object]:
     batch_size = dataset.usage.batch_size
-    details = {name: value for name, value in asdict(use).items() if name not in ("size", "shown", "frames")}
+    details = {
+        name: value for name, value in asdict(use).items() if name not in ("size", "shown", "frames", "references")
+    }
     batches = {"steps": use.steps(batch_size), "padded_places": use.padding(batch_size)}
     return details | {"latent_shape": dataset.latent_shape(use.bucket)} | batches
 

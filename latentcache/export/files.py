@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from latentcache.cache import Cache
-from latentcache.errors import UsageError
+from latentcache.errors import LatentCacheError, UsageError
 from latentcache.storage import Location, is_remote
 from latentcache.storage.base import disk_errors
 
@@ -41,3 +41,12 @@ def replace_file(path: Path, data: bytes | memoryview) -> None:
     finally:
         with suppress(OSError):
             staged.unlink()
+
+
+def refuse_references(cache: Cache, trainer: str) -> None:
+    """Stop if a cache has references, since the trainer would learn the edits without their inputs."""
+    if cache.has_references:
+        raise LatentCacheError(
+            f"{cache.storage.root} holds references, and the files of {trainer} have no place for them. "
+            "Train from it with lc.LatentStream, or export a cache that has none."
+        )

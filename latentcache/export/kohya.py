@@ -20,7 +20,7 @@ from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import read_samples
 from latentcache.cache.sample import LATENT, LOGVAR, MASK, Description, name_id, sample_keys, tensor_name
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.export.files import held_resolutions, how_to_choose, local_folder, replace_file
+from latentcache.export.files import held_resolutions, how_to_choose, local_folder, refuse_references, replace_file
 from latentcache.hashing import ID
 from latentcache.media.images.headers import read_header
 from latentcache.options import Options
@@ -67,6 +67,7 @@ class Exported:
 
 def export_kohya(cache: Cache, folder: Location, resolution: int | None = None) -> Exported:
     """Write one file for each image under `folder`, at the path that the image has under its source."""
+    refuse_references(cache, "sd-scripts")
     form = _form_for(cache)
     writer, result = _Writer(local_folder(folder, "sd-scripts")), Exported()
     held_out: set[str] = set()

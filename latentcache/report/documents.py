@@ -26,7 +26,7 @@ from latentcache.storage.base import disk_errors
 log = logging.getLogger(__name__)
 
 CROPS = OUTLIERS = 8
-CLIPS = 4
+CLIPS = EDITS = 4
 BOX = Size(400, 400)
 MOST_DECODED = 16  # with these limits, even pictures of noise keep a page under 10 MB
 _LONGEST_OWN_FILE = 256 << 20
@@ -45,10 +45,11 @@ def write_report(
     _check_output(out)
     notices: list[str] = []
     worst, all_outliers, decoded = dataset.worst_crops(CROPS), [], {}
+    round_trips, edits = dataset.spread(decode_count), dataset.spread(EDITS, dataset.has_references)
     if isinstance(dataset, CachedDataset):
         all_outliers = outliers(dataset.moments)
         try:
-            decoded = dataset.decode(dataset.spread(decode_count), vae, device)
+            decoded = dataset.decode(list(dict.fromkeys(round_trips + edits)) if decode_count else [], vae, device)
         except LatentCacheError as error:
             if vae is not None or isinstance(error, UsageError):
                 raise
@@ -58,16 +59,19 @@ def write_report(
     is_clip = dataset.is_clip
     decoded_clips = [row for row in decoded if is_clip[row]]
     clips = list(dict.fromkeys([*decoded_clips, *dataset.spread(CLIPS, is_clip)]))[:CLIPS]
-    tiles = make_tiles(dataset, [*worst, *(outlier.row for outlier in furthest), *decoded, *clips], BOX, decoded)
+    tiles = make_tiles(
+        dataset, [*worst, *(outlier.row for outlier in furthest), *decoded, *clips, *edits], BOX, decoded
+    )
     notices += _caveats(dataset, tiles.values())
     contents = PageContents(dataset, dataset.advise(), [tiles[row] for row in worst], notices=notices)
+    contents.edits = [tiles[row] for row in edits]
     contents.clips = [tiles[row] for row in clips if tiles[row].filmstrip]
     if isinstance(dataset, CachedDataset):
         contents.latents = Latents(
             Channels.of(dataset.moments),
             outliers=[(tiles[outlier.row], outlier.why) for outlier in furthest],
             outlier_count=len(all_outliers),
-            round_trips=[tiles[row] for row in decoded],
+            round_trips=[tiles[row] for row in round_trips if row in decoded],
         )
     contents.captions = survey_captions(dataset, text_encoder) if dataset.usage.count else None
     _write(out, render(contents).encode())

@@ -21,6 +21,7 @@ from latentcache.report.pictures import Tile
 # With these limits and those on pictures, the page's size does not depend on the dataset's.
 _MOST_BUCKETS = 100
 _MOST_REASONS = 50
+_MOST_REFERENCES = 10
 _MOVING_BYTES = 300_000  # of each clip
 # Control characters, and the surrogates that stand for a file name's stray bytes.
 _UNSHOWABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
@@ -43,6 +44,7 @@ class PageContents:
     worst_crops: list[Tile]
     latents: Latents | None = None
     clips: list[Tile] = field(default_factory=list)
+    edits: list[Tile] = field(default_factory=list)  # samples with references
     notices: list[str] = field(default_factory=list)
     captions: CaptionSurvey | None = None
 
@@ -69,6 +71,7 @@ def render(contents: PageContents) -> str:
         charts=charts,
         words=words,
         most_buckets=_MOST_BUCKETS,
+        most_references=_MOST_REFERENCES,
         most_reasons=_MOST_REASONS,
         version=__version__,
     )

@@ -35,6 +35,7 @@ class Reel(NamedTuple):
 
     middle: Image.Image  # at full size
     frames: Sequence[bytes] = ()  # small JPEGs, since hundreds of clips may be held
+    references: Sequence[Image.Image] = ()
 
     @classmethod
     def of(cls, middle: Image.Image, frames: Iterable[Image.Image]) -> Self:
@@ -127,6 +128,7 @@ class Tile:
     decoded: Image.Image | None = None
     psnr: float | None = None
     filmstrip: Filmstrip | None = None  # of a clip, whose other pictures are of its middle frame
+    references: Sequence[Image.Image] = ()  # as they decode, or else as they would be encoded
 
 
 def make_tiles(dataset: Dataset, rows: Iterable[int], box: Size, decoded: dict[int, Reel]) -> dict[int, Tile]:
@@ -148,8 +150,24 @@ def make_tile(sample: ShownSample, file: File | None, options: Options, box: Siz
         elif file is not None:
             source = _read_still(file, size, options)
     tile = _compared(sample, whole_size, source.middle if source else None, decoded.middle if decoded else None)
+    tile = replace(tile, references=_reference_pictures(sample, options, box, decoded))
     rows = [reel.frames for reel in (source, decoded) if reel and reel.frames]
     return replace(tile, filmstrip=Filmstrip(rows, sample.fps, sample.start, video_seconds)) if rows else tile
+
+
+def _reference_pictures(sample: ShownSample, options: Options, box: Size, decoded: Reel | None) -> list[Image.Image]:
+    """Return a sample's references, each in the box. A grey shape stands for one that cannot be shown."""
+    pictures = []
+    for number, reference in enumerate(sample.references):
+        size = _fit_within(reference.size, box)
+        picture = decoded.references[number] if decoded else Image.new("RGB", size, _ABSENT)
+        if number < len(sample.reference_files):
+            with suppress(BadInputError):
+                (left, top), (width, height) = reference.crop(0).corner, reference.size
+                whole = _read_still(sample.reference_files[number], reference.resized, options).middle
+                picture = whole.crop((left, top, left + width, top + height))
+        pictures.append(_shrink(picture, size))
+    return pictures
 
 
 def _compared(sample: ShownSample, whole_size: Size, source: Image.Image | None, decoded: Image.Image | None) -> Tile:

@@ -17,6 +17,7 @@ _GAP = 4  # between a card's pictures
 _LABEL_HEIGHT = 44
 _NARROWEST_CARD = 190
 _SMALL_TEXT = 12
+_MOST_LISTED = 8  # of the references' sizes
 _MOST_MOVING, _MOST_SHEETS = 12, 129  # clips, and frames of the moving sheet
 _PAGE, _INK, _QUIET = SHEET_COLOUR, "#1c2230", "#626a7a"
 
@@ -65,31 +66,46 @@ def _card(tile: Tile) -> Image.Image:
         note += f", {sample.timing}" + (f" of {strip.video_seconds:.2f} s" if strip.video_seconds else "")
     if tile.psnr is not None:
         note += f", {tile.psnr:.1f} dB"
-    return _labelled(_pictures(tile), sample.name, note)
+    if sample.references:
+        note += ", with " + ", ".join("{}x{}".format(*each.size) for each in sample.references[:_MOST_LISTED])
+        note += ", ..." * (len(sample.references) > _MOST_LISTED)
+    references = [_marked(picture.copy(), f"reference {number}") for number, picture in enumerate(tile.references, 1)]
+    return _labelled([*_pictures(tile), *references], sample.name, note)
 
 
 def _labelled(pictures: list[Image.Image], name: str, note: str) -> Image.Image:
-    width, height = sum(picture.width + _GAP for picture in pictures) - _GAP, max(one.height for one in pictures)
+    lines: list[list[Image.Image]] = [[]]
+    for picture in pictures:
+        if lines[-1] and _width_of([*lines[-1], picture]) > _SHEET_WIDTH - 2 * _MARGIN:
+            lines.append([])
+        lines[-1].append(picture)
+    line_height = max(picture.height for picture in pictures)
+    width, height = max(map(_width_of, lines)), len(lines) * (line_height + _GAP) - _GAP
     note_width = math.ceil(ImageFont.load_default(_SMALL_TEXT).getlength(note))
     card = Image.new("RGB", (max(width, note_width, _NARROWEST_CARD), height + _LABEL_HEIGHT), _PAGE)
-    left = 0
-    for picture in pictures:
-        card.paste(picture, (left, (height - picture.height) // 2))
-        left += picture.width + _GAP
+    for number, line in enumerate(lines):
+        left = 0
+        for picture in line:
+            card.paste(picture, (left, number * (line_height + _GAP) + (line_height - picture.height) // 2))
+            left += picture.width + _GAP
     _write_label(card, name, note, height)
     return card
 
 
+def _width_of(pictures: list[Image.Image]) -> int:
+    return sum(picture.width + _GAP for picture in pictures) - _GAP
+
+
 def _pictures(tile: Tile) -> list[Image.Image]:
     if tile.filmstrip:
-        return [tile.whole, *(_with_time(picture, seconds) for seconds, picture in tile.filmstrip.stills())]
+        return [tile.whole, *(_marked(picture, f"{seconds:.2f} s") for seconds, picture in tile.filmstrip.stills())]
     if not tile.decoded:
         return [tile.whole]
     return [tile.whole, tile.decoded] if tile.found else [tile.decoded]
 
 
-def _with_time(picture: Image.Image, seconds: float) -> Image.Image:
-    text, font = f"{seconds:.2f} s", ImageFont.load_default(_SMALL_TEXT)
+def _marked(picture: Image.Image, text: str) -> Image.Image:
+    font = ImageFont.load_default(_SMALL_TEXT)
     ImageDraw.Draw(picture).text((4, 2), text, "white", font, stroke_width=2, stroke_fill=_INK)
     return picture
 

@@ -3,7 +3,7 @@
 from dataclasses import fields
 
 from latentcache.buckets import BucketOptions
-from latentcache.buckets.stats import Advice, BucketUse, Choice, flags
+from latentcache.buckets.stats import Advice, BucketUsage, BucketUse, Choice, flags
 from latentcache.declarations import OPTIONS
 from latentcache.report.data.dataset import Dataset
 from latentcache.report.data.planned import PlannedDataset
@@ -28,6 +28,17 @@ def bucket_cells(dataset: Dataset, use: BucketUse, times: str = "x") -> list[str
         f"{use.steps(batch_size):,}",
         f"{use.padding(batch_size):,}",
     ]
+
+
+def cost_of_references(usage: BucketUsage) -> str:
+    """Say what it costs that a batch's references must agree in size too."""
+    targets = usage.by_targets()
+    if len(targets.buckets) == len(usage.buckets):
+        return "their sizes add no bucket"
+    return (
+        f"their sizes make {len(usage.buckets):,} buckets of {len(targets.buckets):,}, "
+        f"and {usage.padding:.2%} padding of {targets.padding:.2%}"
+    )
 
 
 def choice_cells(choice: Choice) -> list[str]:

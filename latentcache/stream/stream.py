@@ -272,7 +272,8 @@ class LatentStream:
         sizes = self._schedule_of(self._data.for_whole_epoch()).step_sizes(Position(0))
         if self.step:  # an epoch that began with another global batch ends with other short batches
             sizes += [size for size in schedule.step_sizes(self._position) if size not in sizes]
-        return [(size, *self._data.schema.shape(schedule.mix.buckets[bucket])) for bucket, size in sizes]
+        shapes = [(size, *self._data.schema.shape(schedule.mix.buckets[bucket])) for bucket, size in sizes]
+        return list(dict.fromkeys(shapes))  # buckets may differ only in their references
 
     def __len__(self) -> int:
         """Return the number of steps in the current epoch, including those already taken."""

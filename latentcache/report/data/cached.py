@@ -14,9 +14,9 @@ from latentcache import limits
 from latentcache.arrays import split_by
 from latentcache.buckets.geometry import tally_buckets
 from latentcache.buckets.stats import BucketUsage, Headcount, SampleSizes
-from latentcache.cache import Cache, Sample, layout
+from latentcache.cache import Cache, Sample, layout, tables
 from latentcache.cache.reader import read_rows, read_samples
-from latentcache.cache.sample import LATENT
+from latentcache.cache.sample import LATENT, REFERENCES
 from latentcache.cache.stand_ins import is_stand_in, revealed
 from latentcache.checks import whole_number
 from latentcache.errors import BadInputError, LatentCacheError
@@ -102,9 +102,12 @@ class CachedDataset(Dataset):
         decoded = {}
         with progress_bar("Decoding", len(rows), "latents", shown=True) as bar:
             for row, sample in zip(sorted(rows), self._samples(np.sort(rows)), strict=True):
-                raw = _batch_of_one(sample.arrays()[LATENT])
-                (frames,) = decode_clips(module, raw if raw.ndim == 5 else raw.unsqueeze(2))
-                decoded[row] = Reel.of(frames[len(frames) // 2], frames if len(frames) > 1 else ())
+                arrays = sample.arrays()
+                names = [LATENT, *REFERENCES[: len(self._readings[row].shown.references)]]
+                raws = (_batch_of_one(arrays[name]) for name in names)
+                frames, *shown = (decode_clips(module, raw if raw.ndim == 5 else raw.unsqueeze(2))[0] for raw in raws)
+                reel = Reel.of(frames[len(frames) // 2], frames if len(frames) > 1 else ())
+                decoded[row] = reel._replace(references=[still for [still] in shown])
                 bar.update()
         return {row: decoded[row] for row in rows}
 
@@ -116,7 +119,7 @@ class CachedDataset(Dataset):
 
     def _read_all(self) -> list[_Reading]:
         shards, readings = self.cache.shards[self._shards], []
-        buckets = [Bucket(*shard) for shard in shards[["width", "height", "frames"]].tolist()]
+        buckets = list(map(tables.bucket_of, shards))
         with progress_bar("Reading", len(buckets), "samples", shown=True) as bar:
             for bucket, sample in zip(buckets, self._samples(np.arange(len(buckets))), strict=True):
                 readings.append(self._reading(sample, bucket))
@@ -127,6 +130,10 @@ class CachedDataset(Dataset):
         description, latent = sample.described(), sample.arrays().get(LATENT)
         if latent is None or latent.shape != self.latent_shape(bucket) or not np.isfinite(latent).all():
             raise sample.invalid("latent")
+        stored = [getattr(sample.arrays().get(name), "shape", None) for name in REFERENCES[: len(bucket.references)]]
+        has_sizes = tuple(each.size for each in description.references) == bucket.references
+        if not has_sizes or stored != list(map(self.latent_shape, bucket.parts[1:])):
+            raise sample.invalid("references")
         is_timed = _RATES[0] < description.fps < _RATES[1] or (description.fps, bucket.frames) == (0, 1)
         if not (is_timed and 0 <= description.frame_start < 2**31):
             raise sample.invalid("timing")
@@ -143,7 +150,7 @@ class CachedDataset(Dataset):
         shard_repeats = np.array([0 if subset.validation else subset.repeats for subset in subsets])[shards["subset"]]
         shard_resolutions = np.array([subset.resolution for subset in subsets])[shards["subset"]]
 
-        buckets, shard_buckets, _ = tally_buckets(_bucket_sizes(self.cache), shards["frames"])
+        buckets, shard_buckets, _ = tally_buckets(_bucket_sizes(self.cache), shards["frames"], shards["references"])
         images = np.bincount(shard_buckets, shards["count"]).astype(int).tolist()
         times_shown = np.bincount(shard_buckets, shards["count"] * shard_repeats).astype(int).tolist()
         headcounts = dict(zip(buckets, map(Headcount, images, times_shown), strict=True))
@@ -155,6 +162,7 @@ class CachedDataset(Dataset):
             repeats=shard_repeats[self._shards],
             scale=len(self.cache) / len(read),
             frames=shards["frames"][self._shards],
+            references=shards["references"][self._shards],
         )
         bucket, resized = np.array([sample.bucket for sample in read]), np.array([sample.resized for sample in read])
         return BucketUsage(samples, bucket, resized, batch_size, headcounts)

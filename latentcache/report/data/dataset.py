@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from latentcache.buckets.geometry import aspect, cropped_share, packed
 from latentcache.buckets.stats import Advice, BucketUsage, advise
-from latentcache.cache.sample import Description
+from latentcache.cache.sample import Description, Reference
 from latentcache.models import Family
 from latentcache.options import Options
 from latentcache.phrases import SkipGroup, counted
@@ -30,6 +30,8 @@ class ShownSample:
     frames: int = 1
     fps: float = 0.0  # 0 for a still
     start: int = 0  # in frames at that rate
+    references: tuple[Reference, ...] = ()
+    reference_files: Sequence[File] = ()  # where a source is at hand
 
     @classmethod
     def of(cls, description: Description, caption: str, frames: int = 1) -> Self:
@@ -44,6 +46,7 @@ class ShownSample:
             frames,
             description.fps,
             int(description.frame_start),
+            description.references,
         )
 
     @property
@@ -107,6 +110,11 @@ class Dataset(ABC):
     @property
     def is_clip(self) -> np.ndarray:
         return self.usage.placed & (np.asarray(self.usage.samples.frames) > 1)
+
+    @property
+    def has_references(self) -> np.ndarray:
+        names = self.usage.samples.references
+        return self.usage.placed & (False if names is None else names != b"")
 
     def spread(self, count: int, among: np.ndarray | None = None) -> list[int]:
         """Return rows at even intervals from the tallest image to the widest. `among` has a flag for each row."""
