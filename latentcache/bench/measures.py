@@ -15,8 +15,14 @@ from torch import nn
 from torch.profiler import DeviceType, profile
 from torch.utils.flop_counter import FlopCounterMode
 
+from latentcache.errors import UsageError
 from latentcache.models.vae_encoder.paths import has_bfloat16
 from latentcache.models.vae_encoder.stock import Stock
+
+
+def check_seconds(seconds: float) -> None:
+    if not 0 < seconds <= 3600:
+        raise UsageError(f"--seconds {seconds:g} is out of range. Use more than 0, and at most 3600.")
 
 
 def fastest_format(device: torch.device) -> str:

@@ -62,8 +62,7 @@ def run_bench(
         raise UsageError("bench measures a real VAE, which builtin is not. Name another --model, or none.")
     if resolution is not None and resolution < 64:
         raise UsageError(f"--resolution {resolution} is too small to measure. Use 64 or more.")
-    if not 0 < seconds <= 3600:
-        raise UsageError(f"--seconds {seconds:g} is out of range. Use more than 0, and at most 3600.")
+    measures.check_seconds(seconds)
     if frames != 1:
         get_family(model).check_frames([whole_number("--frames", frames, 1, 1025)])
     target, module = choose_device(device), build_vae(model, vae)

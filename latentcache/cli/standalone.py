@@ -9,7 +9,7 @@ import typer
 
 from latentcache.cli.options import Device, Json, Vae
 from latentcache.cli.printing import say_json, say_table
-from latentcache.errors import LatentCacheError
+from latentcache.errors import LatentCacheError, UsageError
 
 if TYPE_CHECKING:
     from latentcache.models.families import Family
@@ -64,7 +64,7 @@ def _family_row(family: "Family") -> tuple[str, ...]:
 def bench(
     context: typer.Context,
     model: Annotated[
-        str, typer.Option(metavar="NAME", help="The family whose VAE is measured. For clips the default is wan21.")
+        str, typer.Option(metavar="NAME", help="The family to measure. For clips the default is wan21.")
     ] = "sdxl",
     vae: Annotated[str | None, typer.Option(metavar="FOLDER|FILE|REPO", help="Real weights, not seeded ones.")] = None,
     device: Device = None,
@@ -78,6 +78,9 @@ def bench(
         ),
     ] = None,
     frames: Annotated[int, typer.Option(metavar="N", help="Measure clips of so many frames, such as 81.")] = 1,
+    text: Annotated[
+        bool, typer.Option("--text", help="Measure text encoders beside encode_prompt. The default model is flux1.")
+    ] = False,
     seconds: Annotated[float, typer.Option(metavar="X", help="About how long each contender encodes.")] = 25,
     compiled: Annotated[bool, typer.Option("--compile/--no-compile", help="Run the torch.compile loop too.")] = True,
     profile: Annotated[bool, typer.Option("--profile", help="List the kernels that take the most time.")] = False,
@@ -89,7 +92,21 @@ def bench(
     def say(lines: str) -> None:
         print(lines, file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    if frames != 1 and (source := context.get_parameter_source("model")) and source.name == "DEFAULT":
+    def is_given(name: str) -> bool:
+        source = context.get_parameter_source(name)
+        return source is not None and source.name != "DEFAULT"
+
+    if text:
+        from latentcache.bench.text import describe, run_text_bench
+
+        if other := next(filter(is_given, ("vae", "precision", "resolution", "frames", "profile")), None):
+            raise UsageError(f"--{other} is for measuring a VAE. Leave out either that or --text.")
+        report = run_text_bench(model if is_given("model") else "flux1", device, seconds)
+        say(describe(report))
+        if as_json:
+            say_json(report)
+        return
+    if frames != 1 and not is_given("model"):
         model = "wan21"
     report = run_bench(model, vae, device, precision, resolution, seconds, compiled, profile, say, frames)
     if as_json:
