@@ -1,40 +1,61 @@
-"""Progress on standard error."""
+"""Progress on standard error: a bar on a terminal, and lines in a log."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # --help does without it
     from tqdm import tqdm
 
+LINE_SECONDS = 10.0  # before a log's first line. Each later one waits twice as long, up to the longest
+_LONGEST_SECONDS = 60.0
 
-def progress_bar(title: str, total: int | None, unit: str, shown: bool) -> "tqdm":
-    """Return a bar with the rate and, given a total, the time left. In a log file it is redrawn twice a minute."""
+
+def progress_bar(title: str, total: int | None, unit: str, shown: bool, **options: Any) -> "tqdm":
+    """Return a bar with the rate and, given a total, the time left."""
     from tqdm import tqdm
 
-    interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(
-        desc=title,
-        total=total,
-        unit=f" {unit}",
-        disable=not shown or total == 0,
-        delay=0 if unit in ("images", "kernels") else 1,
-        mininterval=interval,
-        maxinterval=interval * 2,
-        smoothing=0.05,
-    )
+    options |= {"desc": title, "total": total, "unit": f" {unit}", "disable": not shown or total == 0}
+    if not sys.stderr.isatty():
+        return _lines()(delay=LINE_SECONDS, mininterval=LINE_SECONDS, miniters=0, smoothing=0.3, **options)
+    delay = 0 if unit in ("images", "kernels") else 1
+    return tqdm(delay=delay, mininterval=0.2, maxinterval=0.4, smoothing=0.05, **options)
 
 
 @contextmanager
 def byte_progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Give a function that takes the bytes done and their total, and shows them on a terminal."""
-    from tqdm import tqdm
-
-    with tqdm(desc=title, unit="B", unit_scale=True, delay=1, disable=None) as bar:
+    """Give a function that takes the bytes done and their total, and shows them."""
+    with progress_bar(title, None, "B", shown=True, unit_scale=True) as bar:
 
         def show(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
         yield show
+
+
+@cache
+def _lines() -> "type[tqdm]":
+    from tqdm import tqdm
+
+    class Lines(tqdm):
+        """Prints whole lines, since a log shows neither carriage returns nor a line that has not ended."""
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+            if msg is None:
+                done = "{n_fmt} of {total_fmt}{unit} ({percentage:.0f}%)" if self.total else "{n_fmt}{unit}"
+                left = ", {remaining} left" if self.total else ""
+                values = self.format_dict | {"bar_format": f"{{desc}}: {done} in {{elapsed}}, {{rate_fmt}}{left}"}
+                print(self.format_meter(**values | {"ncols": None}), file=sys.stderr, flush=True)
+                self.mininterval = min(2 * self.mininterval, _LONGEST_SECONDS)
+            return False
+
+        def close(self) -> None:
+            if not self.disable and self.last_print_t > self.start_t:  # work that was reported says how it ended
+                self.display()
+            self.leave = False
+            super().close()
+
+    return Lines

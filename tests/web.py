@@ -17,6 +17,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.last_headers = self.headers
+        server.requests.append(self.path)
         path = server.folder / unquote(urlsplit(self.path).path).lstrip("/")
         path = path / "index" if path.is_dir() else path
         fault = server.faults.pop(0) if server.faults else None
@@ -36,6 +37,7 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(206 if part else 416, part, headers, cut=fault == "cut")
 
     def reply(self, status, body, headers, cut=False):
+        self.server.sent.append(len(body))
         with suppress(ConnectionError):
             self.send_response(status)
             for name, value in {"Content-Length": len(body), **headers}.items():
@@ -69,6 +71,7 @@ def serving(folder):
     """`server.faults` lists what the next requests meet: a status, the headers of a 429, "cut" or "stall"."""
     with Server(("127.0.0.1", 0), Handler) as server:
         server.folder, server.faults, server.ranges, server.closing = folder, [], True, threading.Event()
+        server.requests, server.sent = [], []  # their paths, and the lengths of the replies
         server.url = f"http://127.0.0.1:{server.server_port}"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()

@@ -22,6 +22,7 @@ from fsspec.core import url_to_fs
 
 from latentcache.errors import LatentCacheError, UsageError, require
 from latentcache.storage.base import StoredFile
+from latentcache.storage.retries import Hedger
 
 if TYPE_CHECKING:
     from aiohttp import ClientTimeout
@@ -89,6 +90,19 @@ class Backend(ABC):
         raise NotImplementedError
 
 
+class AsyncBackend(Backend):
+    """A store whose reads run in fsspec's event loop, where one that hangs can be overtaken and cancelled."""
+
+    def __init__(self, root: str) -> None:
+        self._url, self._hedger = root, Hedger(partial(sync, get_loop()))
+
+    @abstractmethod
+    async def _read(self, name: str, start: int, stop: int) -> bytes: ...
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        return self._hedger.read(partial(self._read, name, start, stop), stop - start, f"{self._url}/{name}")
+
+
 def _stored_file(name: str, details: Mapping[str, Any]) -> StoredFile:
     """Read a row of an fsspec listing. A file of unknown age counts as new, so that `gc` errs towards keeping it."""
     modified = next(filter(None, map(details.get, _TIME_KEYS)), None)
@@ -119,7 +133,7 @@ def _http_timeout() -> "ClientTimeout":
     return aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS)
 
 
-class S3(Backend):
+class S3(AsyncBackend):
     """Amazon S3, and the servers that speak its protocol."""
 
     credentials = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, and the bucket's policy."
@@ -127,6 +141,7 @@ class S3(Backend):
     has_conditional_put = True
 
     def __init__(self, root: str) -> None:
+        super().__init__(root)
         self._bucket, self._prefix = _bucket_and_prefix(root)
         self._fs = _connect_to_s3()
         if not self._fs.anon and sync(get_loop(), self._has_no_credentials):
@@ -142,8 +157,8 @@ class S3(Backend):
     def _call(self, method: str, **arguments: object) -> dict[str, Any]:
         return self._fs.call_s3(method, Bucket=self._bucket, **self._fs.req_kw, **arguments)
 
-    def read(self, name: str, start: int, stop: int) -> bytes:
-        return self._fs.cat_file(self._path(name), start=start, end=stop)
+    async def _read(self, name: str, start: int, stop: int) -> bytes:
+        return await self._fs._cat_file(self._path(name), start=start, end=stop)
 
     def require_file(self, name: str) -> None:
         self._writer(name)
@@ -228,7 +243,7 @@ def _connect_to_s3(**options: bool) -> "S3FileSystem":
     return fs
 
 
-class Gcs(Backend):
+class Gcs(AsyncBackend):
     """Google Cloud Storage."""
 
     credentials = "Check GOOGLE_APPLICATION_CREDENTIALS, or run: gcloud auth application-default login"
@@ -236,14 +251,15 @@ class Gcs(Backend):
     has_conditional_put = True
 
     def __init__(self, root: str) -> None:
+        super().__init__(root)
         gcsfs = require("gcsfs", "gcs", "gs://").core
         self._bucket, self._prefix = _bucket_and_prefix(root)
         self._root = f"{self._bucket}/{self._prefix}"
         emulated = {"token": "anon"} if os.environ.get("STORAGE_EMULATOR_HOST") else {}
         self._fs = gcsfs.GCSFileSystem(skip_instance_cache=True, requests_timeout=_http_timeout(), **emulated)
 
-    def read(self, name: str, start: int, stop: int) -> bytes:
-        return self._fs.cat_file(self._root + name, start=start, end=stop)
+    async def _read(self, name: str, start: int, stop: int) -> bytes:
+        return await self._fs._cat_file(self._root + name, start=start, end=stop)
 
     def require_file(self, name: str) -> None:
         self._writer(name)
@@ -270,7 +286,7 @@ class Gcs(Backend):
         self._fs.rm_file(self._root + name)
 
 
-class Http(Backend):
+class Http(AsyncBackend):
     """A web server."""
 
     credentials = "Check that the server lets this client read the file, and that it exists: S3 denies any other."
@@ -281,22 +297,19 @@ class Http(Backend):
         from fsspec.implementations.http import HTTPFileSystem
 
         self._fs = HTTPFileSystem(skip_instance_cache=True, client_kwargs=options)
-        self._root = root
+        super().__init__(root)
         self._headers = {"Accept-Encoding": "identity", **(headers or {})}
         self._warned = False
 
-    def read(self, name: str, start: int, stop: int) -> bytes:
-        return sync(get_loop(), self._get, f"{self._root}/{quote(name)}", start, stop)
-
-    async def _get(self, url: str, start: int, stop: int) -> bytes:
+    async def _read(self, name: str, start: int, stop: int) -> bytes:
         # fsspec's own range read takes whatever comes back, be it the whole file.
-        session = await self._fs.set_session()
+        session, url = await self._fs.set_session(), f"{self._url}/{quote(name)}"
         async with session.get(url, headers={**self._headers, "Range": f"bytes={start}-{stop - 1}"}) as reply:
             reply.raise_for_status()
             position = start if reply.status == 206 else 0
             if position < start and not self._warned:
                 self._warned = True
-                logger.warning("%s ignores range requests, so every read downloads the file's start again.", self._root)
+                logger.warning("%s ignores range requests, so every read downloads the file's start again.", self._url)
             parts = []
             while position < stop and (chunk := await reply.content.readany()):
                 parts.append(chunk[max(start - position, 0) : stop - position])

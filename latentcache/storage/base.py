@@ -2,9 +2,11 @@
 
 import errno
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +16,38 @@ _BLOCK = 16 << 20
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
+_thread, _counting = threading.local(), threading.Lock()
+if hasattr(os, "register_at_fork"):  # or a child might inherit the lock without its holder
+    os.register_at_fork(before=_counting.acquire, after_in_parent=_counting.release, after_in_child=_counting.release)
+
 
 class StoredFile(NamedTuple):
     name: str  # from the root, with forward slashes
     size: int
     modified: float  # seconds since 1970
     etag: str | None = None
+
+
+@dataclass
+class Traffic:
+    """What some threads have read from any storage."""
+
+    bytes: int = 0
+    requests: int = 0
+    retries: int = 0  # requests that were made again, because they failed or hung
+
+    def watch_thread(self) -> None:
+        """Count the calling thread's reads from now on."""
+        _thread.traffic = self
+
+
+def count_traffic(size: int = 0, requests: int = 0, retries: int = 0) -> None:
+    """Add to the traffic that watches the calling thread, if any does."""
+    if traffic := getattr(_thread, "traffic", None):
+        with _counting:
+            traffic.bytes += size
+            traffic.requests += requests
+            traffic.retries += retries
 
 
 class Storage(ABC):

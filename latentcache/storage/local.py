@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from latentcache.errors import LatentCacheError, MissingError
-from latentcache.storage.base import READ_FLAGS, Storage, StoredFile, disk_errors, read_up_to
+from latentcache.storage.base import READ_FLAGS, Storage, StoredFile, count_traffic, disk_errors, read_up_to
 
 _NO_LINKS = {errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
 _LOCK_SECONDS = 10
@@ -30,6 +30,7 @@ class LocalStorage(Storage):
                 if start >= min(stop, size):
                     return b""
                 os.lseek(descriptor, start, os.SEEK_SET)
+                count_traffic(min(stop, size) - start, requests=1)
                 return read_up_to(descriptor, min(stop, size) - start)
             finally:
                 os.close(descriptor)
@@ -41,15 +42,18 @@ class LocalStorage(Storage):
             return
         with disk_errors("read", self.url(name)):
             descriptor, _ = self._open(name)
+            size = requests = 0
             try:
                 for offset, target in targets:
                     received = count = os.preadv(descriptor, [target], offset)
                     while count and received < len(target):
                         count = os.preadv(descriptor, [target[received:]], offset + received)
                         received += count
+                    size, requests = size + received, requests + 1
                     yield received
             finally:
                 os.close(descriptor)
+                count_traffic(size, requests)
 
     def _open(self, name: str) -> tuple[int, int]:
         """Return a plain file's descriptor, which the caller closes, and its size."""

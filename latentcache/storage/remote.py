@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from latentcache.errors import LatentCacheError, MissingError
 from latentcache.storage.backends import Backend, backend_of
-from latentcache.storage.base import Storage, StoredFile, disk_errors
+from latentcache.storage.base import Storage, StoredFile, count_traffic, disk_errors
 from latentcache.storage.retries import Retrier, failure_reason, http_status
 
 T = TypeVar("T")
@@ -49,6 +49,7 @@ class RemoteStorage(Storage):
             return b""
         data = self._request("read", name, lambda: _within_file(self._backend().read, name, start, stop)) or b""
         self._readable = self._readable or name
+        count_traffic(len(data), requests=1)
         return data
 
     def exists(self, name: str) -> bool:

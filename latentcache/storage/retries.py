@@ -1,5 +1,6 @@
 """What a remote store's failure means, whichever library raised it, and how long to keep trying."""
 
+import asyncio
 import logging
 import os
 import random
@@ -7,12 +8,14 @@ import re
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from http import HTTPStatus
 from math import inf
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from latentcache.errors import LatentCacheError, UsageError, cause_of
+from latentcache.redaction import without_secrets
+from latentcache.storage.base import count_traffic
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +24,10 @@ FIRST_RETRY_SECONDS = 20.0  # a server that has never answered is more likely a 
 LONGEST_QUOTA_SECONDS = 3600.0  # that one request waits in all when the server says how long to wait
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 _SECONDS_BETWEEN_WARNINGS = 30
+HUNG_SECONDS = 1.0  # the least after which a read is made a second time
+_HUNG_RATIO = 8  # to the usual time of a read, so that a slow server is not asked for everything twice
+_SLOW_BYTES_A_SECOND = 8 << 20
+_NEWEST_SHARE = 0.05  # of the usual time
 
 T = TypeVar("T")
 _thread = threading.local()
@@ -41,13 +48,64 @@ def give_up_when(event: threading.Event) -> None:
     _thread.stop = event
 
 
+class _RetryLog:
+    """Counts and logs requests that are made again. Two a minute are warnings, and the others are for debugging."""
+
+    def __init__(self) -> None:
+        self._warned_at, self._unreported = -inf, 0
+
+    def add(self, message: str) -> None:
+        count_traffic(requests=1, retries=1)
+        if time.monotonic() - self._warned_at <= _SECONDS_BETWEEN_WARNINGS:
+            self._unreported += 1
+            logger.debug("%s", without_secrets(message))
+            return
+        others = f" Other retries since the last warning: {self._unreported:,}." if self._unreported else ""
+        self._warned_at, self._unreported = time.monotonic(), 0
+        logger.warning("%s%s", without_secrets(message), others)
+
+
+class Hedger:
+    """Makes a read a second time when the first hangs, and takes whichever answers first."""
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        """`run` calls an async function with its arguments in an event loop, and waits for the result."""
+        self._run, self._usual_seconds, self._log = run, 0.0, _RetryLog()
+
+    def read(self, request: Callable[[], Coroutine[Any, Any, bytes]], size: int, url: str) -> bytes:
+        patience = max(HUNG_SECONDS, _HUNG_RATIO * self._usual_seconds) + size / _SLOW_BYTES_A_SECOND
+        attempts: list[asyncio.Task[bytes]] = []
+        started = time.monotonic()
+        try:
+            data = self._run(_race, request, patience, attempts)
+        finally:
+            if len(attempts) > 1:
+                self._log.add(f"A read of {url} had no answer after {patience:.1f} s, so it was made a second time.")
+        self._usual_seconds += _NEWEST_SHARE * (time.monotonic() - started - self._usual_seconds)
+        return data
+
+
+async def _race(request: Callable[[], Coroutine[Any, Any, T]], patience: float, attempts: list[asyncio.Task[T]]) -> T:
+    """Return the result of the attempt that ends first. If that is a failure, retrying is quicker than the other."""
+    try:
+        for timeout in (patience, None):
+            attempts.append(asyncio.create_task(request()))
+            done, _ = await asyncio.wait(attempts, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+            if done:
+                break
+        return min(done, key=lambda attempt: attempt.exception() is not None).result()
+    finally:
+        for attempt in attempts:
+            attempt.cancel()
+
+
 class Retrier:
     """Retries the requests to one server. `remedy` is what a user can do about a used-up quota."""
 
     def __init__(self, remedy: str = "To read a cache often, fetch it with `latentcache copy`.") -> None:
         self._remedy = remedy
         self._answered = False
-        self._warned_at = -inf
+        self._log = _RetryLog()
 
     def run(self, request: Callable[[], T], action: str) -> T:
         """Make a request until it succeeds. A failure that will not pass is raised as it came."""
@@ -81,21 +139,15 @@ class Retrier:
                 f"{failure} Gave up after {waited:.0f} s. Check the address and the server, "
                 "or set LATENTCACHE_RETRY_SECONDS to wait longer."
             )
-        if waited > 1:
-            self._warn(f"{failure} Trying again for up to {limit:.0f} s.")
+        self._log.add(f"{failure} Trying again for up to {limit:.0f} s.")
         _sleep(failure, pause * _jitter.uniform(0.5, 1))
 
     def _await_quota(self, failure: str, seconds: float, in_all: float) -> None:
         remedy = self._remedy
         if in_all > LONGEST_QUOTA_SECONDS:
             raise LatentCacheError(f"{failure} The server asks for {in_all:.0f} s of waiting. Try later. {remedy}")
-        self._warn(f"{failure} The server asks to wait {seconds:.0f} s. {remedy}")
+        self._log.add(f"{failure} The server asks to wait {seconds:.0f} s. {remedy}")
         _sleep(failure, seconds + _jitter.uniform(0, 1))  # so that the threads and ranks do not all return at once
-
-    def _warn(self, message: str) -> None:
-        if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
-            self._warned_at = time.monotonic()
-            logger.warning("%s", message)
 
 
 def _sleep(failure: str, seconds: float) -> None:

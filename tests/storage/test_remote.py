@@ -256,6 +256,31 @@ def test_what_passes_is_retried_and_what_does_not_is_asked_once(web, monkeypatch
             RemoteStorage(web.url).read("a b#", 0, 10)
 
 
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_a_read_that_hangs_is_overtaken_by_a_second(web, monkeypatch, caplog, scheme):
+    monkeypatch.setattr("latentcache.storage.retries.HUNG_SECONDS", 0.3)
+    if scheme == "s3":
+        need("s3fs")
+        dummies = {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy", "EC2_METADATA_DISABLED": "true"}
+        for name, value in {"ENDPOINT_URL": web.url, **dummies}.items():
+            monkeypatch.setenv(f"AWS_{name}", value)
+    (web.folder / "bucket").mkdir()
+    (web.folder / "bucket/file").write_bytes(b"0123456789")
+    storage = RemoteStorage("s3://bucket" if scheme == "s3" else f"{web.url}/bucket")
+    web.faults.append("stall")
+    started = time.monotonic()
+    assert storage.read("file", 2, 5) == b"234" and time.monotonic() - started < 20
+    assert web.requests == ["/bucket/file"] * 2 and "bucket/file had no answer after 0.3 s" in caplog.text
+
+
+def test_every_retry_is_logged_and_few_are_warnings(web, caplog):
+    caplog.set_level("DEBUG", "latentcache")
+    web.faults += [503, 500]
+    RemoteStorage(web.url.replace("//", "//me:secret@")).read("a b#", 0, 2)
+    assert [record.levelname for record in caplog.records] == ["WARNING", "DEBUG"]
+    assert "HTTP 500" in caplog.messages[1] and "secret" not in caplog.text
+
+
 def test_retries_end(web, monkeypatch):
     monkeypatch.setenv("LATENTCACHE_RETRY_SECONDS", "0.2")
     web.faults += [500] * 99
