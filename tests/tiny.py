@@ -44,6 +44,13 @@ def tiny_denoiser(family_name, seed=0, **changes):
     return seeded(lambda: getattr(diffusers, class_name)(**config | changes), seed)
 
 
+def tiny_conditioner(seed=0):
+    """Anima's, for a T5 tokenizer of up to 300 tokens."""
+    widths = dict.fromkeys(("source_dim", "target_dim", "model_dim"), TEXT_WIDTH)
+    sizes = {"num_layers": 1, "num_attention_heads": 2, "target_vocab_size": 300, "min_sequence_length": 32}
+    return seeded(lambda: diffusers.AnimaTextConditioner(**widths, **sizes), seed)
+
+
 def _architecture(name):
     return Architecture("AutoencoderTiny", 4, 8) if name == "taesd" else get_family(name).vae
 
@@ -59,6 +66,8 @@ def seeded(build, seed):
                 tensor.add_(torch.rand_like(tensor) * 0.4 - 0.2)
             elif name.endswith("pad_token"):  # Z-Image may leave these uninitialised
                 tensor.normal_()
+            elif name.startswith(("adaLN_modulation.", "final_linear.")):  # ERNIE's are zeros, and so is its output
+                tensor.normal_(std=0.1)
     return module
 
 
@@ -114,6 +123,25 @@ _DENOISERS = {
     "hunyuan-video": lambda c: _dit(
         "HunyuanVideoTransformer3DModel", c, out_channels=c, num_single_layers=1, num_refiner_layers=1,
         text_embed_dim=TEXT_WIDTH, rope_axes_dim=(4, 6, 6), **_POOLED,
+    ),
+    "krea2": lambda c: _dit(
+        "Krea2Transformer2DModel", 4 * c, num_key_value_heads=1, intermediate_size=32, text_hidden_dim=TEXT_WIDTH,
+        text_num_attention_heads=2, text_num_key_value_heads=2, text_intermediate_size=16, axes_dims_rope=(4, 6, 6),
+        num_layerwise_text_blocks=1, num_refiner_text_blocks=1,
+    ),
+    "ideogram4": lambda c: _dit(
+        "Ideogram4Transformer2DModel", 4 * c, intermediate_size=32, adaln_dim=8, llm_features_dim=13 * TEXT_WIDTH,
+        mrope_section=(4, 2, 2),
+    ),
+    # Its mask of padding is resized by torchvision.
+    "anima": lambda c: _dit(
+        "CosmosTransformer3DModel", c, out_channels=c, text_embed_dim=TEXT_WIDTH, adaln_lora_dim=8,
+        extra_pos_embed_type=None, concat_padding_mask=diffusers.utils.is_torchvision_available(),
+    ),
+    "ernie": lambda c: (
+        "ErnieImageTransformer2DModel",
+        {"hidden_size": 32, "num_attention_heads": 2, "num_layers": 2, "ffn_hidden_size": 32, "in_channels": 4 * c,
+         "out_channels": 4 * c, "text_in_dim": TEXT_WIDTH, "rope_axes_dim": (4, 6, 6)},
     ),
     "z-image": lambda c: (
         "ZImageTransformer2DModel",

@@ -29,6 +29,7 @@ def denoiser_inputs(
     *,
     guidance: float | Tensor = 1.0,
     keep_first_frame: bool = False,
+    text_conditioner: torch.nn.Module | None = None,
 ) -> Arguments:
     """Return the keyword arguments with which to call `denoiser` on this batch.
 
@@ -38,6 +39,7 @@ def denoiser_inputs(
     Text comes from the batch; to use embeddings of your own, pass `batch | {"prompt_embeds": ...}`.
     An edit model is given `batch["references"]` too.
     `keep_first_frame` is image-to-video for `wan22` and `ltx-video`: latent frame 0 is given clean, at timestep 0.
+    `text_conditioner` is Anima's, which is run here on the batch's text, and gets gradients if it is being trained.
     """
     denoiser = _unwrapped(denoiser)
     convention = _convention(batch)
@@ -50,6 +52,7 @@ def denoiser_inputs(
         noisy.to(denoiser.dtype),
         _per_sample(timesteps, noisy, "timesteps"),
         _per_sample(guidance, noisy, "guidance") if denoiser.config.get("guidance_embeds") else None,
+        text_conditioner,
     )
     if keep_first_frame:
         call = call.with_clean_first_frame()
@@ -75,6 +78,7 @@ class DenoiserCall:
     latents: Tensor
     timesteps: Tensor
     guidance: Tensor | None
+    text_conditioner: torch.nn.Module | None = None
 
     def text(self, name: str = "prompt_embeds") -> Tensor:
         """Return one of the batch's text tensors on the latents' device, and in their dtype unless it is a mask."""
@@ -87,6 +91,11 @@ class DenoiserCall:
 
     def mask(self) -> Tensor | None:
         return self.text("prompt_mask") if self.batch.get("prompt_mask") is not None else None
+
+    def full_mask(self) -> Tensor:
+        """Return the text's mask as booleans. Text without one has no padding."""
+        mask = self.mask()
+        return torch.ones_like(self.text()[..., 0], dtype=torch.bool) if mask is None else mask.bool()
 
     @property
     def references(self) -> list[Tensor]:

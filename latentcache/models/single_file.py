@@ -14,6 +14,7 @@ from latentcache.errors import LatentCacheError, cause_of
 from latentcache.models.families import FAMILIES
 from latentcache.models.families.family import Marker
 from latentcache.models.files import Folder
+from latentcache.models.pipelines import index_path
 
 DENOISER_PREFIX = "model.diffusion_model."  # in a whole checkpoint
 _COSMOS_PREFIX = "net."
@@ -57,7 +58,7 @@ class SingleFile:
     def pipeline(self) -> Folder | None:
         """The pipeline's folder that this checkpoint is in, whose configurations and tokenizers are then its own."""
         folder = Folder(str(Path(self.location).parent), self.option)
-        return folder if folder.find("model_index.json") and self.family else None
+        return folder if index_path(folder) and self.family else None
 
     def under(self, prefix: str | tuple[str, ...]) -> list[str]:
         """List the tensors' names that begin with a prefix."""

@@ -24,6 +24,7 @@ from latentcache.declarations import REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import Family, get_family
 from latentcache.models.files import HubUnreachableError, locate, locations_of
+from latentcache.models.pipelines import check_checkpoint
 from latentcache.models.single_file import SingleFile, is_single_file
 from latentcache.models.text.loading import holds_encoders
 from latentcache.models.vae.loading import holds_vae
@@ -317,6 +318,8 @@ def _from_checkpoint_header(given: _Choices, stored: StoredOptions) -> _Choices:
         model = found
     if model is None:
         raise UsageError(f"{root.location} does not show which family it is of. Name that with --model.")
+    if file is None:
+        check_checkpoint(model, root)
     if "model" not in given:
         origin = (stored.origins or {}).get("model") if model == stored.model else None
         implied["model"] = _Chosen(model, origin or Origin.CHECKPOINT)
@@ -326,8 +329,10 @@ def _from_checkpoint_header(given: _Choices, stored: StoredOptions) -> _Choices:
 
 
 def _is_compatible(family: Family, found: Family) -> bool:
-    """Tell whether two families differ at most in their denoisers, as SD3 and SD3.5 do. Then --model decides."""
-    return family.is_custom or (family.vae, family.text) == (found.vae, found.text)
+    """Tell whether two families differ at most in their denoisers, as SD3 and SD3.5 do, or have files that look
+    alike, as an edit model and its base do. Then --model decides.
+    """
+    return family.is_custom or (family.vae, family.text) == (found.vae, found.text) or family.marker == found.marker
 
 
 def _apply_model_files(choices: _Choices, given: _Choices, stored: StoredOptions) -> _Choices:

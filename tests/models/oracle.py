@@ -9,9 +9,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from latentcache.errors import MissingError
-from latentcache.models import get_family
 from latentcache.models.files import HubRefusalError, HubUnreachableError, locate
-from tests.tiny_pipelines import tiny_pipeline
+from tests.tiny_pipelines import family_of, tiny_pipeline
 
 pipeline_for = cache(tiny_pipeline)
 
@@ -32,16 +31,21 @@ def encode_prompt(name, pipe, captions, **options):
         name == "ltx-video"
     ):  # of diffusers' pipelines, this one embeds as the publisher's does, once a prompt is stripped
         pipe, captions = diffusers.LTXConditionPipeline(**pipe.components), [text.strip() for text in captions]
+    if name == "anima":
+        return _anima_block(pipe, captions, **options)
     defaults = signature(pipe.__call__).parameters
     offered = {
         key: defaults[key].default for key in ("max_sequence_length", "complex_human_instruction") if key in defaults
     }
     offered |= {"prompt_2": None, "prompt_3": None, "num_images_per_prompt": 1, "do_classifier_free_guidance": False}
+    offered |= {"grid_h": 0, "grid_w": 0}
     accepted = signature(pipe.encode_prompt).parameters
     arguments = {key: value for key, value in offered.items() if key in accepted} | options
+    if name == "ideogram4":  # which refuses a longer caption, and would spend long on its padding
+        arguments["max_sequence_length"] = max(len(text.encode()) for text in captions) + 32
     result = pipe.encode_prompt(list(captions), device="cpu", **arguments)
     embeds = result[0]
-    match get_family(name.removesuffix("-klein")).text.name:
+    match family_of(name).text.name:
         case "sdxl" | "sd3":
             return {"prompt_embeds": embeds, "pooled_prompt_embeds": result[2]}
         case "flux1":
@@ -50,13 +54,19 @@ def encode_prompt(name, pipe, captions, **options):
             long = pipe.encode_prompt(list(captions), device="cpu", text_encoder_index=1, **arguments)
             first = {"prompt_embeds": embeds, "prompt_mask": result[2].bool()}
             return first | {"prompt_embeds_2": long[0], "prompt_mask_2": long[2].bool()}
-        case "pixart" | "sana" | "qwen" | "ltx-masked":
+        case "pixart" | "sana" | "qwen" | "qwen-edit" | "ltx-masked":
             mask = torch.ones(embeds.shape[:2]) if result[1] is None else result[1]
             return _trimmed(embeds, mask.bool())
         case "hunyuan-video":
             return _trimmed(embeds, result[2].bool()) | {"pooled_prompt_embeds": result[1]}
         case "wan":
             return _trimmed(embeds, embeds.any(-1))
+        case "krea2":
+            return _gathered(embeds, result[1])
+        case "ideogram4":
+            return _gathered(embeds, result[3] > 0)
+        case "ernie":
+            return stacked([{"prompt_embeds": row, "prompt_mask": row.any(-1)} for row in result])
         case "z-image":
             return stacked([{"prompt_embeds": row, "prompt_mask": row.any(-1)} for row in embeds])
     return {"prompt_embeds": embeds}
@@ -65,6 +75,24 @@ def encode_prompt(name, pipe, captions, **options):
 def _trimmed(embeds, mask):
     longest = mask.any(0).nonzero().max() + 1
     return {"prompt_embeds": (embeds * mask[..., None])[:, :longest], "prompt_mask": mask[:, :longest]}
+
+
+def _gathered(embeds, mask):
+    return stacked(
+        [{"prompt_embeds": row[kept], "prompt_mask": kept[kept]} for row, kept in zip(embeds, mask, strict=True)]
+    )
+
+
+def _anima_block(pipe, captions, **options):
+    block = pipe.blocks.sub_blocks["text_encoder"].init_pipeline()
+    block.update_components(**{name: getattr(pipe, name) for name in ("text_encoder", "tokenizer", "t5_tokenizer")})
+    state = block(prompt=list(captions), **options)
+    return {
+        "prompt_embeds": state.get("qwen_prompt_embeds"),
+        "prompt_mask": state.get("qwen_attention_mask").bool(),
+        "t5_input_ids": state.get("t5_input_ids"),
+        "t5_mask": state.get("t5_attention_mask").bool(),
+    }
 
 
 def stacked(rows):

@@ -9,17 +9,21 @@ from peft import LoraConfig, get_peft_model
 import latentcache as lc
 from latentcache.errors import UsageError
 from latentcache.models import FAMILIES, get_family
-from tests.tiny import POOLED_WIDTH, TEXT_WIDTH, tiny_denoiser
+from tests.tiny import POOLED_WIDTH, TEXT_WIDTH, tiny_conditioner, tiny_denoiser
 
-HUNYUAN = tiny_denoiser("hunyuan-dit")
+HUNYUAN, CONDITIONER = tiny_denoiser("hunyuan-dit"), tiny_conditioner()
 
 
 def batch_for(name, rows=4, columns=6):
-    channels = get_family(name).channels * (4 if name == "flux2" else 1)
+    channels = get_family(name).channels * get_family(name).vae.kind.fold ** 2
     text = {"prompt_embeds": torch.randn(2, 5, TEXT_WIDTH), "pooled_prompt_embeds": torch.randn(2, POOLED_WIDTH)}
     if name == "hunyuan-dit":
         text = {"prompt_embeds": torch.randn(2, 77, POOLED_WIDTH), "prompt_mask": torch.ones(2, 77, dtype=bool)}
         text |= {"prompt_embeds_2": torch.randn(2, 256, TEXT_WIDTH), "prompt_mask_2": torch.ones(2, 256, dtype=bool)}
+    if name in ("krea2", "ideogram4"):
+        text = {"prompt_embeds": torch.randn(2, 5, *{"krea2": (12, TEXT_WIDTH), "ideogram4": (13 * TEXT_WIDTH,)}[name])}
+    if name == "anima":
+        text |= {"t5_input_ids": torch.randint(300, (2, 7)), "t5_mask": torch.ones(2, 7, dtype=bool)}
     sizes = torch.tensor([[3000, 2001, 0, 257, 32, 48]] * 2)
     geometry = dict(zip(("original_size", "crop_top_left", "target_size"), sizes.split(2, dim=1), strict=True))
     return {"model": name, "latents": torch.randn(2, channels, rows, columns), "time_ids": sizes} | geometry | text
@@ -28,7 +32,7 @@ def batch_for(name, rows=4, columns=6):
 @pytest.mark.parametrize("name", {family.denoiser.name: name for name, family in FAMILIES.items()}.values())
 def test_a_bfloat16_denoiser_takes_a_float32_batch_and_the_callers_own_text(name):
     denoiser, batch = tiny_denoiser(name).bfloat16(), batch_for(name)
-    inputs = lc.denoiser_inputs(denoiser, batch, batch["latents"], torch.tensor([1, 999]))
+    inputs = lc.denoiser_inputs(denoiser, batch, batch["latents"], torch.tensor([1, 999]), text_conditioner=CONDITIONER)
     prediction = lc.denoiser_output(batch, denoiser(**inputs))
     assert (prediction.shape, prediction.dtype) == (batch["latents"].shape, torch.bfloat16)
     assert torch.equal(prediction, lc.denoiser_output(batch, denoiser(**inputs, return_dict=False)))

@@ -18,7 +18,7 @@ from tests.models.watching import HEIGHT, LEFT, WIDTH, assert_called_as_in_the_p
 from tests.support import picture, psnr, run
 from tests.tiny import tiny_vae
 
-PRETRAINED = [name for name in FAMILIES if name != "builtin"]
+PRETRAINED = [name for name in FAMILIES if name not in ("builtin", "qwen-image-edit")]  # which needs a reference
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +91,7 @@ def test_a_tiny_autoencoder_is_already_at_the_denoisers_scale(photos, tmp_path):
         ("sdxl", "hunyuan-dit"),
         ("sd15", "sd21"),
         ("flux1", "z-image"),
+        ("flux2", "ideogram4"),
         ("wan21", "qwen-image"),
     ],
 )

@@ -99,6 +99,7 @@ def test_only_the_text_encoders_are_downloaded_and_then_work_offline(hub):
     pipe.save_pretrained(hub.root / family.repo)
     assert identify_text(family, None) == identify_text(family, hub.root / family.repo)
     assert {path.split("/")[0] for path in hub.downloads} == {
+        "model_index.json",
         "text_encoder",
         "text_encoder_2",
         "tokenizer",

@@ -41,13 +41,14 @@ def test_embeddings_from_a_folder_equal_encode_prompt(name, tmp_path):
     pipe.save_pretrained(tmp_path)
     assert json.loads(json.dumps(identify_loaded(family, tmp_path))) == list(identify_loaded(family, pipe))
 
-    found, truncated = embed(family, tmp_path, CAPTIONS)
+    tokens = {"ideogram4": 640, "ernie-image": 512, "qwen-image-edit": 640}.get(name)  # these read many more
+    found, truncated = embed(family, tmp_path, CAPTIONS, max_tokens=tokens)
     expected = encode_prompt(name, pipe, CAPTIONS)
     assert found.keys() == expected.keys()
     assert_same_embeddings(found, expected)
-    assert truncated == [False, False, True, False]
+    assert truncated == [False, False, tokens != 640, False]  # two pipelines cut no caption
     longest = sum(tensor[2].nbytes for tensor in found.values())
-    assert longest <= embedding_bytes(family, tmp_path) == embedding_bytes(family, pipe) < 3 * longest
+    assert longest <= embedding_bytes(family, tmp_path, tokens) == embedding_bytes(family, pipe, tokens) < 3 * longest
 
     negative = {"complex_human_instruction": None} if name == "sana" else {}
     assert_same_embeddings(embed(family, pipe, [""])[0], encode_prompt(name, pipe, [""], **negative))
@@ -67,7 +68,7 @@ def test_a_pretrained_encoder_equals_encode_prompt():
     assert identify_loaded(PIXART, repo) == identify_loaded(PIXART, pipe)
 
 
-@pytest.mark.parametrize("name", ["sd3", "flux1", "sana", "qwen-image", "wan21"])
+@pytest.mark.parametrize("name", ["sd3", "flux1", "sana", "qwen-image", "wan21", "krea2", "anima"])
 def test_max_tokens_is_the_pipelines_max_sequence_length(name):
     pipe = pipeline_for(name)
     found, _ = embed(get_family(name), pipe, CAPTIONS, max_tokens=40)

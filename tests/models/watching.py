@@ -2,7 +2,9 @@
 
 from inspect import signature
 
+import diffusers
 import torch
+from diffusers.schedulers.scheduling_utils import SchedulerOutput
 
 import latentcache as lc
 from latentcache.models import get_family
@@ -17,9 +19,11 @@ def assert_equal_in_float16(found, expected, noise=1e-4):
 
 
 def as_the_pipeline_keeps_them(name, pipe, latents):
-    if get_family(name).denoiser.name in ("flux1", "qwen"):
+    if get_family(name).denoiser.name in ("flux1", "qwen", "krea2", "chroma"):
         return pipe._pack_latents(latents, *latents.shape)
-    if get_family(name).takes_clips and latents.ndim == 4:
+    if name == "ideogram4":
+        return latents.permute(0, 2, 3, 1).flatten(1, 2)
+    if (get_family(name).takes_clips or name == "anima") and latents.ndim == 4:
         latents = latents.unsqueeze(2)
     return pipe._pack_latents(latents) if name == "ltx-video" else latents
 
@@ -29,26 +33,34 @@ def watch(name, pipe, denoiser, batch, monkeypatch, **given):
     seen, decode = {}, pipe.vae.decode
 
     def note_call(_, arguments, keywords):
+        if name == "chroma":  # its pipeline gives floats, which mask nothing, and its publisher's code booleans
+            keywords = keywords | {"attention_mask": keywords["attention_mask"].bool()}
         seen["arguments"] = signature(denoiser.forward).bind(*arguments, **keywords).arguments
+        return arguments, keywords
 
     def step(prediction, timestep, sample, **_):
         seen.update(prediction=prediction, timestep=timestep)
-        return (sample,)
+        return SchedulerOutput(sample)
 
     monkeypatch.setattr(pipe.scheduler, "step", step)
     monkeypatch.setattr(
         pipe.vae, "decode", lambda raw, *rest, **named: decode(seen.setdefault("raw", raw), *rest, **named)
     )
     offered = {
-        "guidance_scale": 0.0 if name == "z-image" else 0.5,  # low enough for no pipeline to add a negative prompt
+        "guidance_scale": 0.0 if name in ("z-image", "krea2") else 0.5,  # so that no pipeline adds a negative prompt
         "original_size": (HEIGHT, WIDTH + 2 * LEFT),
         "crops_coords_top_left": (0, LEFT),
         "use_resolution_binning": False,
         "clean_caption": False,
         "num_frames": 1,
+        "max_area": WIDTH * HEIGHT,
     }
-    if name == "qwen-image":
+    if name.startswith("qwen-image"):
         offered = {"true_cfg_scale": 1.0}
+    if name == "ideogram4":
+        offered = {"guidance_scale": 1.0, "guidance_schedule": None, "max_sequence_length": 64}
+    if name == "anima":
+        pipe.update_components(guider=diffusers.ClassifierFreeGuidance(1.0))
     prompts = {"prompt": list(batch["captions"])}
     if name == "ltx-video":  # LTXPipeline would embed them otherwise than the publisher does
         text = encode_prompt(name, pipe, batch["captions"])
@@ -81,14 +93,28 @@ def assert_same_arguments(ours, theirs, name):
         assert ours == theirs, name
 
 
+def without_padding(name, given, tokens):
+    """A pipeline's arguments with only so many tokens of text, and zeros for those that it masks."""
+    if name == "ideogram4":  # which pads in front, in one sequence with the image
+        spare = int((given["indicator"] == 0).all(0).sum())
+        return {key: value[:, spare:] if getattr(value, "ndim", 0) > 1 else value for key, value in given.items()}
+    if name not in ("pixart-sigma", "sana", "ltx-video", "hunyuan-video", "krea2", "chroma"):
+        return given
+    text, key = given["encoder_hidden_states"], "attention_mask" if name == "chroma" else "encoder_attention_mask"
+    mask, of_image = given[key].tensor_split([text.shape[1]], dim=1)
+    mask, order = (each[:, :tokens] for each in mask.sort(descending=True, stable=True))  # Krea pads in the middle
+    kept = torch.stack([row[own] for row, own in zip(text, order, strict=True)])
+    kept[~mask.bool()] = 0
+    ids = {each: given[each][text.shape[1] - tokens :] for each in ("txt_ids", "position_ids") if each in given}
+    return given | ids | {"encoder_hidden_states": kept, key: torch.cat([mask, of_image], dim=1)}
+
+
 def assert_called_as_in_the_pipeline(name, pipe, denoiser, batch, text, seen, **options):
     """The arguments and the prediction are the pipeline's, and gradients reach the latents."""
+    if name == "anima":
+        options["text_conditioner"] = pipe.text_conditioner
     ours = lc.denoiser_inputs(denoiser, batch | text, batch["latents"], seen["timestep"], guidance=0.5, **options)
-    if name in ("pixart-sigma", "sana", "ltx-video", "hunyuan-video"):  # their pipelines keep the padding, and mask it
-        for key in ("encoder_hidden_states", "encoder_attention_mask"):
-            seen["arguments"][key] = seen["arguments"][key][:, : ours[key].shape[1]]
-        seen["arguments"]["encoder_hidden_states"] *= seen["arguments"]["encoder_attention_mask"][..., None]
-    assert_same_arguments(ours, seen["arguments"], name)
+    assert_same_arguments(ours, without_padding(name, seen["arguments"], text["prompt_embeds"].shape[1]), name)
 
     noisy = batch["latents"].clone().requires_grad_()
     prediction = lc.denoiser_output(

@@ -36,6 +36,7 @@ class Family:
     repo: str | None = None  # the pipeline on the Hugging Face Hub
     vae_repo: str | None = None  # where the VAE is published alone
     fps: int | None = None  # the rate of the clips that it was trained on; None if it takes only stills
+    pipelines: tuple[str, ...] = ()  # diffusers' classes for it, less the words that `pipelines.py` passes over
     marker: Marker | None = None
     references: ReferenceRule | None = None  # if its denoiser reads reference images
     takes_image_condition: bool = False  # its image-to-video denoiser reads a stored condition

@@ -29,14 +29,17 @@ def _inputs(call: DenoiserCall) -> Arguments:
     }
 
 
+DENOISER = Convention("flux1", _inputs, from_patches)
+
 FLUX1 = Family(
     name="flux1",
     title="FLUX.1",
     vae=sd3.SD3.vae.but(scaling_factor=0.3611, shift_factor=0.1159),
     multiple=16,
     resolution=1024,
-    denoiser=Convention("flux1", _inputs, from_patches),
+    denoiser=DENOISER,
     text=TextMethod("flux1", _embed, (CLIP, T5), 512),
     repo="black-forest-labs/FLUX.1-dev",
+    pipelines=("Flux", "FluxControl", "FluxFill"),
     marker=Marker("double_blocks.0.img_mod.lin.weight"),
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from latentcache.models.families import flux1
 from latentcache.models.families.family import Arguments, Convention, from_patches, to_patches
@@ -12,7 +12,6 @@ from latentcache.models.families.references import ReferenceRule, ReferenceSize,
 if TYPE_CHECKING:
     from latentcache.models.denoisers import DenoiserCall
 
-_FLUX1 = cast(Convention, flux1.FLUX1.denoiser)
 _RESOLUTION = 1024
 _UPRIGHT = (
     (672, 1568), (688, 1504), (720, 1456), (752, 1392), (800, 1328), (832, 1248), (880, 1184), (944, 1104), (1024, 1024)
@@ -34,7 +33,7 @@ def _inputs(call: DenoiserCall) -> Arguments:
     images = [call.latents, *call.references]
     ids = [call.ids(1, image.shape[2] // 2, image.shape[3] // 2, first=n) for n, image in enumerate(images)]
     joined = {"hidden_states": torch.cat(list(map(to_patches, images)), dim=1), "img_ids": torch.cat(ids).float()}
-    return _FLUX1.inputs(call) | joined
+    return flux1.DENOISER.inputs(call) | joined
 
 
 FLUX1_KONTEXT = replace(
@@ -43,5 +42,6 @@ FLUX1_KONTEXT = replace(
     title="FLUX.1 Kontext",
     denoiser=Convention("flux1", _inputs, from_patches),
     repo="black-forest-labs/FLUX.1-Kontext-dev",
+    pipelines=("FluxKontext",),
     references=ReferenceRule(_fit, most=1),
 )

@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from latentcache.models.families.family import Arguments, Convention, Family, Marker, from_tokens, to_tokens
+from latentcache.models.families.references import SHRINKING
 from latentcache.models.families.text_method import QWEN3, Embeddings, TextMethod, Tower
 from latentcache.models.vae.architectures import Architecture
 
 if TYPE_CHECKING:
     from latentcache.models.denoisers import DenoiserCall
+
+_REFERENCE_STEP = 10  # between references, on the first axis of positions
 
 
 def _embed(captions: list[str], length: int, tower: Tower) -> Embeddings:
@@ -28,9 +31,12 @@ def _embed(captions: list[str], length: int, tower: Tower) -> Embeddings:
 
 
 def _inputs(call: DenoiserCall) -> Arguments:
-    count, _, height, width = call.latents.shape  # normalising has already folded the patches
-    return call.common_arguments(to_tokens(call.latents), call.timesteps / 1000) | {
-        "img_ids": call.ids(1, height, width, 1).expand(count, -1, -1),
+    import torch
+
+    count, images = len(call.latents), [call.latents, *call.references]  # normalising has already folded the patches
+    ids = [call.ids(1, *image.shape[2:], 1, first=_REFERENCE_STEP * n) for n, image in enumerate(images)]
+    return call.common_arguments(torch.cat(list(map(to_tokens, images)), dim=1), call.timesteps / 1000) | {
+        "img_ids": torch.cat(ids).expand(count, -1, -1),
         "txt_ids": call.ids(1, 1, 1, call.batch["prompt_embeds"].shape[1]).expand(count, -1, -1),
         "guidance": call.guidance,
     }
@@ -47,5 +53,7 @@ FLUX2 = Family(
     denoiser=Convention("flux2", _inputs, from_tokens),
     text=TextMethod("flux2", _embed, (_LANGUAGE_MODELS,), 512, dtype="bfloat16", layers=3),
     repo="black-forest-labs/FLUX.2-dev",
+    pipelines=("Flux2", "Flux2Klein", "Flux2KleinBase"),
+    references=SHRINKING,
     marker=Marker("single_stream_modulation.lin.weight"),
 )

@@ -58,5 +58,6 @@ HUNYUAN_DIT = Family(
     denoiser=Convention("hunyuan", _inputs),
     text=TextMethod("hunyuan", _embed, ({"bert": "BertModel"}, T5), 256, adjustable=False),
     repo="Tencent-Hunyuan/HunyuanDiT-v1.2-Diffusers",
+    pipelines=("HunyuanDiT",),
     marker=Marker("mlp_t5.0.weight"),
 )

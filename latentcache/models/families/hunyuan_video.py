@@ -24,11 +24,8 @@ def _embed(captions: list[str], length: int, llama: Tower, clip: Tower) -> Embed
 
 
 def _inputs(call: DenoiserCall) -> Arguments:
-    import torch
-
-    text, mask = call.text(), call.mask()
     return call.common_arguments(call.clips) | {
-        "encoder_attention_mask": torch.ones_like(text[..., 0], dtype=torch.bool) if mask is None else mask,
+        "encoder_attention_mask": call.full_mask(),
         "pooled_projections": call.text("pooled_prompt_embeds"),
         "guidance": None if call.guidance is None else call.guidance * 1000,
     }
@@ -44,5 +41,6 @@ HUNYUAN_VIDEO = Family(
     text=TextMethod("hunyuan-video", _embed, ({"llama": "LlamaModel"}, CLIP), 256, padded=False, dtype="bfloat16"),
     repo="hunyuanvideo-community/HunyuanVideo",
     fps=24,
+    pipelines=("HunyuanVideo",),
     marker=Marker("txt_in.individual_token_refiner.blocks.0.norm1.weight"),
 )

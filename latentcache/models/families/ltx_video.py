@@ -52,6 +52,7 @@ LTX_VIDEO = Family(
     former_text=TextMethod("ltx", _embed_unmasked, (T5,), 128),
     repo="Lightricks/LTX-Video",
     fps=25,
+    pipelines=("LTX", "LTXCondition"),
     marker=Marker("patchify_proj.weight"),
     first_frame_patch=1,
 )

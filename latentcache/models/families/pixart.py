@@ -31,5 +31,6 @@ PIXART_SIGMA = Family(
     denoiser=Convention("pixart", _inputs),
     text=TextMethod("pixart", _embed, (T5,), 300, padded=False),
     repo="PixArt-alpha/PixArt-Sigma-XL-2-1024-MS",
+    pipelines=("PixArtSigma",),
     marker=Marker("t_block.1.weight"),
 )

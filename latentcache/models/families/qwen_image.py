@@ -11,17 +11,18 @@ from latentcache.models.vae.architectures import Architecture
 if TYPE_CHECKING:
     from latentcache.models.denoisers import DenoiserCall
 
-_TEMPLATE = (
+TEMPLATE = (
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, "
     "spatial relationships of the objects and background:<|im_end|>\n"
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
-_PREFIX_TOKENS = 34
+PREFIX_TOKENS = 34
+QWEN_VL = {"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"}
 
 
 def _embed(captions: list[str], length: int, tower: Tower) -> Embeddings:
-    start, texts = _PREFIX_TOKENS, [_TEMPLATE.format(text) for text in captions]
-    reading = tower.read(texts, start + length, fill=False, template=_TEMPLATE.format(""))
+    start, texts = PREFIX_TOKENS, [TEMPLATE.format(text) for text in captions]
+    reading = tower.read(texts, start + length, fill=False, template=TEMPLATE.format(""))
     return unpadded(reading.output[0][:, start:], reading.mask[:, start:], reading.truncated)
 
 
@@ -33,16 +34,17 @@ def _inputs(call: DenoiserCall) -> Arguments:
     }
 
 
+DENOISER = Convention("qwen", _inputs, from_patches)
+
 QWEN_IMAGE = Family(
     name="qwen-image",
     title="Qwen-Image",
     vae=Architecture("AutoencoderKLQwenImage", 16, 8),
     multiple=16,
     resolution=1328,
-    denoiser=Convention("qwen", _inputs, from_patches),
-    text=TextMethod(
-        "qwen", _embed, ({"qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration"},), 512, padded=False, dtype="bfloat16"
-    ),
+    denoiser=DENOISER,
+    text=TextMethod("qwen", _embed, (QWEN_VL,), 512, padded=False, dtype="bfloat16"),
     repo="Qwen/Qwen-Image",
+    pipelines=("QwenImage",),
     marker=Marker("transformer_blocks.0.img_mod.1.weight"),
 )

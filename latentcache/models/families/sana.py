@@ -50,5 +50,6 @@ SANA = Family(
     denoiser=Convention("sana", _inputs),
     text=TextMethod("sana", _embed, ({"gemma2": "Gemma2Model"},), 300, padded=False, dtype="bfloat16"),
     repo="Efficient-Large-Model/Sana_1600M_1024px_diffusers",
+    pipelines=("Sana",),
     marker=Marker("blocks.0.mlp.inverted_conv.conv.weight"),
 )

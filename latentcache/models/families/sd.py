@@ -65,6 +65,7 @@ SD15 = Family(
     text=TextMethod("sd", _embed, (CLIP,), CLIP_TOKENS, longer=LONG_CAPTIONS),
     repo="stable-diffusion-v1-5/stable-diffusion-v1-5",
     vae_repo="stabilityai/sd-vae-ft-mse",
+    pipelines=("StableDiffusion", "StableDiffusionInstructPix2Pix", "LatentConsistencyModel", "AnimateDiff"),
     marker=Marker(_CROSS_ATTENTION),
 )
 SD21 = replace(

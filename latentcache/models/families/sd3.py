@@ -38,6 +38,7 @@ SD3 = Family(
     denoiser=Convention("sd3", _inputs),
     text=TextMethod("sd3", _embed, (PROJECTED_CLIP, PROJECTED_CLIP, T5), 256, extra_tokens=77),
     repo="stabilityai/stable-diffusion-3-medium-diffusers",
+    pipelines=("StableDiffusion3",),
     marker=Marker("joint_blocks.0.x_block.attn.qkv.weight"),
 )
 SD35 = replace(

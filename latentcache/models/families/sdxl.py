@@ -38,5 +38,6 @@ SDXL = Family(
     text=TextMethod("sdxl", _embed, (CLIP, PROJECTED_CLIP), sd.CLIP_TOKENS, longer=sd.LONG_CAPTIONS),
     repo="stabilityai/stable-diffusion-xl-base-1.0",
     vae_repo="stabilityai/sdxl-vae",
+    pipelines=("StableDiffusionXL", "StableDiffusionXLInstructPix2Pix", "AnimateDiffSDXL"),
     marker=Marker("label_emb.0.0.weight"),
 )

@@ -6,13 +6,14 @@ Each family's `embed` function agrees with its pipeline's `encode_prompt`.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from latentcache.errors import UsageError
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
     from torch import device as Device
     from torch import dtype as Dtype
@@ -28,6 +29,7 @@ TEXT_VERSION = 1  # part of every recipe: raise it when a change to a method cha
 # A tokenizer takes some 150 bytes for each character, and reads a whole text before it truncates.
 MOST_CHARACTERS = 1_000_000
 _FIRST_CHARACTERS = 62_500
+_ID_BYTES = 9  # of a stored token id, with its mask
 _LEAST_PREFIX = 8  # tokens that are worth a run of their own
 
 # Encoders that several families use: transformers' class for each `model_type` that is accepted.
@@ -35,6 +37,22 @@ CLIP = {"clip_text_model": "CLIPTextModel"}
 PROJECTED_CLIP = {"clip_text_model": "CLIPTextModelWithProjection"}
 T5 = {"t5": "T5EncoderModel", "mt5": "MT5EncoderModel", "umt5": "UMT5EncoderModel"}
 QWEN3 = {"qwen3": "Qwen3Model"}
+QWEN3_VL = {"qwen3_vl": "Qwen3VLModel"}
+
+
+class Needed(NamedTuple):
+    """A class of diffusers that a method runs, and the first release that has it."""
+
+    class_name: str
+    version: str
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """A caption with the references that it is read with: upright RGB pictures, at their files' own sizes."""
+
+    text: str
+    references: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -49,14 +67,19 @@ class TextMethod:
     longer: tuple[int, ...] = ()  # the only other values that --max-tokens may have, if there are so few
     padded: bool = True  # the encoders run on all those tokens, however short the caption
     dtype: str = "float16"  # bfloat16 for language models, whose hidden states come close to float16's limit
-    extra_tokens: int = 0  # CLIP's, where they are stored before the others
+    extra_tokens: int = 0  # CLIP's or the references', where they are stored before the others
     layers: int = 1  # whose states are stored side by side
     xxl_type: str = "t5"  # which of T5-XXL and UMT5-XXL it takes: they are equally wide
+    sees_references: bool = False  # then `embed` takes a `Prompt` for each caption, and the tower keeps its vision
+    second_tokenizer: str = ""  # the name in its pipeline of a tokenizer that has no encoder
+    # Picks what decides an embedding from the pipeline's model_index.json, for `Tower.settings` and the recipe.
+    settings: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    needs: Needed | None = None
 
     def most_bytes(self, max_tokens: int | None, width: int) -> int:
         """Return a bound on one caption's tensors and masks, for encoders this wide together."""
         rows = self.length(max_tokens) + self.extra_tokens + 3  # more for a start, an end and a pooled embedding
-        return 2 * rows * (self.layers * width + 1)
+        return rows * (2 * (self.layers * width + 1) + _ID_BYTES * bool(self.second_tokenizer))
 
     def length(self, max_tokens: int | None) -> int:
         """Return the number of tokens to read, given --max-tokens."""
@@ -84,9 +107,25 @@ class Embeddings:
 
 def unpadded(states: Tensor, mask: Tensor, truncated: list[bool]) -> Embeddings:
     """Return each caption's states without its padding, and a mask of that length."""
+    embeds = kept_rows(states, mask)
+    lengths = list(map(len, embeds))
+    return Embeddings(
+        {"prompt_embeds": embeds, "prompt_mask": [*mask.new_ones(sum(lengths)).split(lengths)]}, truncated
+    )
+
+
+def kept_rows(values: Tensor, mask: Tensor) -> list[Tensor]:
+    """Return each caption's values where its mask is true."""
     lengths = mask.sum(1).tolist()  # for the whole batch at once, since the host must wait for it
-    embeds, masks = states[mask].split(lengths), mask.new_ones(sum(lengths)).split(lengths)
-    return Embeddings({"prompt_embeds": list(embeds), "prompt_mask": list(masks)}, truncated)
+    return list(values[mask].split(lengths))
+
+
+def padded(rows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return rows of ids as one batch, and its mask."""
+    from torch.nn.utils.rnn import pad_sequence
+
+    ids = pad_sequence(list(rows), batch_first=True, padding_value=-1)
+    return ids.clamp(min=0), ids >= 0
 
 
 @dataclass(frozen=True)
@@ -104,6 +143,10 @@ class Tower:
     tokenizer: Tokenizer
     model: TextModel
     chat_template: str | None
+    # What its method asks for beside these.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    second_tokenizer: Tokenizer = None
+    image_processor: Any = None
     _prefixes: dict[object, Prefix] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     # In transformers 5.0, CLIP's text half is a plain module, without these three.

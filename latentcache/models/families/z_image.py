@@ -44,5 +44,6 @@ Z_IMAGE = Family(
     denoiser=Convention("z-image", _inputs, _output),
     text=TextMethod("z-image", _embed, (QWEN3,), 512, padded=False, dtype="bfloat16"),
     repo="Tongyi-MAI/Z-Image",
+    pipelines=("ZImage",),
     marker=Marker("cap_embedder.0.weight", (2560,)),
 )

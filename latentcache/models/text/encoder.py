@@ -10,16 +10,18 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
-from latentcache.errors import LatentCacheError
+from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import weights
 from latentcache.models.devices import is_out_of_memory
-from latentcache.models.families.text_method import Tower
+from latentcache.models.families.text_method import Prompt, Tower
 from latentcache.models.text.loading import is_on_disk, load_towers, width_of
 from latentcache.models.text.setup import TextEncoders, TextFamily, method_of
 
 if TYPE_CHECKING:
     import torch
+    from PIL.Image import Image
 
+Caption: TypeAlias = str | Prompt
 T = TypeVar("T")
 Tensors: TypeAlias = "dict[str, torch.Tensor]"
 Convert: TypeAlias = "Callable[[list[Tensors]], list[Tensors]]"
@@ -47,8 +49,8 @@ class Embedding:
 
 @dataclass(frozen=True)
 class _Batch:
-    captions: list[str]
-    found: dict[str, Embedding]  # where their embeddings go
+    captions: list[Caption]
+    found: dict[Caption, Embedding]  # where their embeddings go
 
 
 class TextEncoder:
@@ -69,7 +71,10 @@ class TextEncoder:
         self._length = self._method.length(max_tokens)
         self._towers, is_own = list(load_towers(family, location)), is_on_disk(location)
         if not is_own:  # a tokenizer keeps each call's settings, and its owner may be using it on another thread
-            self._towers = [replace(tower, tokenizer=deepcopy(tower.tokenizer)) for tower in self._towers]
+            self._towers = [
+                replace(tower, tokenizer=deepcopy(tower.tokenizer), second_tokenizer=deepcopy(tower.second_tokenizer))
+                for tower in self._towers
+            ]
         try:
             self._placement = Placement([tower.model for tower in self._towers if is_own], device, check_stop)
         except RuntimeError as error:
@@ -87,7 +92,7 @@ class TextEncoder:
         """Whether the layers pass through the device one at a time."""
         return self._placement.by_layer
 
-    def groups(self, items: Iterable[T], captions_of: Callable[[T], Iterable[str]]) -> Iterator[list[T]]:
+    def groups(self, items: Iterable[T], captions_of: Callable[[T], Iterable[Caption]]) -> Iterator[list[T]]:
         """Yield the items in order, with as many captions at a time as are best encoded together."""
         group: list[T] = []
         tokens = 0
@@ -101,16 +106,27 @@ class TextEncoder:
         if group:
             yield group
 
-    def encode(self, captions: Sequence[str], convert: Convert | None = None) -> list[Embedding]:
+    def encode(
+        self,
+        captions: Sequence[str],
+        convert: Convert | None = None,
+        references: Sequence[Sequence[Image]] | None = None,
+    ) -> list[Embedding]:
         """Return an embedding for each caption, on the CPU. Equal captions are encoded once.
 
         `convert` is given each batch's tensors while they are on the device, and returns those to keep instead.
+        `references` holds each caption's pictures, for a method that sees them.
         """
-        return self.encode_each([captions], lambda rows: _on_cpu(convert(rows) if convert else rows))[0]
+        given: Sequence[Caption] = captions
+        if self._method.sees_references:
+            given = [Prompt(*pair) for pair in zip(captions, references or [()] * len(captions), strict=True)]
+        return self.encode_each([given], lambda rows: _on_cpu(convert(rows) if convert else rows))[0]
 
-    def encode_each(self, lists: Sequence[Sequence[str]], convert: Convert = list) -> list[list[Embedding]]:
+    def encode_each(self, lists: Sequence[Sequence[Caption]], convert: Convert = list) -> list[list[Embedding]]:
         """Encode several lists of captions, on the device. No batch mixes them, so none changes another's rounding."""
-        found: list[dict[str, Embedding]] = [{} for _ in lists]
+        if self._method.sees_references and any(isinstance(each, str) for captions in lists for each in captions):
+            raise UsageError("This family's text encoder sees the references too. Encode with --text-embeddings.")
+        found: list[dict[Caption, Embedding]] = [{} for _ in lists]
         with self._lock, _without_dropout(self._towers):
             while batches := [batch for pair in zip(lists, found, strict=True) for batch in self._batches(*pair)]:
                 for group in self.groups(batches, lambda batch: batch.captions):
@@ -137,15 +153,17 @@ class TextEncoder:
         batches = _GROUP_BATCHES if self.by_layer or not self._method.padded else 2
         self._group_tokens = min(batches * self._batch_tokens, _GROUP_BYTES // token_bytes)
 
-    def _tokens(self, caption: str) -> int:
+    def _tokens(self, caption: Caption) -> int:
+        if isinstance(caption, Prompt):
+            return self._count_tokens(caption.text) + self._method.extra_tokens * bool(caption.references)
         return self._length if self._method.padded else self._count_tokens(caption)
 
-    def _batches(self, captions: Sequence[str], found: dict[str, Embedding]) -> Iterator[_Batch]:
+    def _batches(self, captions: Sequence[Caption], found: dict[Caption, Embedding]) -> Iterator[_Batch]:
         """Yield the captions that are not yet found, the longest first."""
         waiting = sorted(
             (each for each in dict.fromkeys(captions) if each not in found), key=self._tokens, reverse=True
         )
-        batch: list[str] = []
+        batch: list[Caption] = []
         for caption in waiting:
             longest = self._tokens(batch[0]) if batch else 0
             is_shorter = self._tokens(caption) < _SIMILAR * longest
@@ -182,7 +200,7 @@ class TextEncoder:
         rows = convert([dict(zip(stored, tensors, strict=True)) for tensors in zip(*stored.values(), strict=True)])
         batch.found.update(zip(batch.captions, map(Embedding, rows, result.truncated), strict=True))
 
-    def _checked(self, rows: torch.Tensor | list[torch.Tensor], captions: list[str]) -> Sequence[torch.Tensor]:
+    def _checked(self, rows: torch.Tensor | list[torch.Tensor], captions: list[Caption]) -> Sequence[torch.Tensor]:
         """Return one tensor of each caption in the method's dtype, after one check of them all on the device."""
         import torch
 
@@ -194,8 +212,9 @@ class TextEncoder:
         # A NaN or an infinity shows in the extremes, which are found several times as fast as `isfinite` of all.
         if joined.numel() and not torch.stack(joined.aminmax()).isfinite().all():
             caption = next(text for text, part in zip(captions, parts, strict=True) if not part.isfinite().all())
+            text = caption.text if isinstance(caption, Prompt) else caption
             raise LatentCacheError(
-                f"The embedding of {caption[:60]!r} is not finite in {self._method.dtype}. "
+                f"The embedding of {text[:60]!r} is not finite in {self._method.dtype}. "
                 "Check the text encoder's weights, and do not load it in float16."
             )
         return parts

@@ -7,8 +7,9 @@ file holds no configuration and no tokenizer, so those always come from a pipeli
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,9 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 from latentcache.errors import LatentCacheError, UsageError, require
 from latentcache.models.families import FAMILIES
-from latentcache.models.families.text_method import TextModel, Tower
+from latentcache.models.families.text_method import TextMethod, TextModel, Tower
 from latentcache.models.files import Folder, HubRefusalError, HubUnreachableError, locate, locations_of, read_json
 from latentcache.models.identity import ModelFiles
+from latentcache.models.pipelines import index_of, index_path, is_of_another, require_known
 from latentcache.models.single_file import DENOISER_PREFIX, SingleFile, is_single_file
 from latentcache.models.text.setup import ALONE, OPTION, TextEncoders, TextFamily, method_of
 from latentcache.models.weights import is_quantised, load_model, loading, model_from, read_tensors
@@ -54,6 +56,9 @@ _TABLES = {
     "bert": ("embeddings.word_embeddings.weight",),
     **dict.fromkeys(("t5", "mt5", "umt5"), _T5_TABLES),
 }
+_PROCESSOR = "processor"
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_LANGUAGE_PART = re.compile(r"(model\.)?(language_model\.)?$")  # how the prefix of a vision model's text half ends
 _LANGUAGE_MODEL = ("embed_tokens.weight",)
 
 
@@ -64,6 +69,14 @@ class TowerFiles(ModelFiles):
     option = OPTION
 
     class_name: str
+    settings: dict[str, Any] = field(default_factory=dict)  # what its method takes from the pipeline's index
+    index: Path | None = None
+    second_tokenizer: Path | None = None  # a folder, whose files are in `preprocessor` too
+    image_processor: Path | None = None  # likewise
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*super().paths, *filter(None, [self.index])]
 
 
 def is_on_disk(location: TextEncoders) -> bool:
@@ -86,6 +99,8 @@ def holds_encoders(family: TextFamily, location: str) -> bool:
         file = SingleFile(root, family.name)
         is_compatible = file.family is None or file.family in _families_sharing_text(family)
         return is_compatible and any(_token_tables(file, kind) for classes in towers for kind in classes)
+    if towers and is_of_another(family.name, root):
+        return False
     for suffix, classes in zip(_SUFFIXES, towers, strict=False):
         path = root.find(f"text_encoder{suffix}/config.json")
         config = read_json(path) if path else {}
@@ -108,8 +123,11 @@ def holds_quantised(location: TextEncoders) -> bool:
 
 def _families_sharing_text(family: TextFamily) -> set[str]:
     """Return the names of the families that have the same encoders, with its own."""
-    same_method = {name for name, other in FAMILIES.items() if other.text == family.text}
-    return {family.name} if family.name in _FOREIGN_WIDTH else same_method | {family.name}
+    marker = FAMILIES[family.name].marker if family.name in FAMILIES else None  # an edit model has its base's
+    alike = {
+        name for name, other in FAMILIES.items() if other.text == family.text or (marker and other.marker == marker)
+    }
+    return {family.name} if family.name in _FOREIGN_WIDTH else alike | {family.name}
 
 
 def _holds_one_model(root: Folder) -> bool:
@@ -132,6 +150,7 @@ def find_towers(family: TextFamily, location: TextEncoders) -> list[TowerFiles]:
     if len(towers) == 1 and _holds_one_model(pipeline):
         parts = [("", "")]
     try:
+        require_known(family.name, pipeline, OPTION)
         found = [
             _find_tower(family, pipeline, model, tokenizer, classes, files)
             for (model, tokenizer), classes in zip(parts, towers, strict=True)
@@ -161,7 +180,7 @@ def _find_tower(
     class_name = _class_for(family, f"{pipeline.location}/{model}", config, classes)
     tokenizer_files = find_tokenizer(pipeline, tokenizer)
     single, prefix = _find_in_single_files(files, config)
-    return TowerFiles(
+    found = TowerFiles(
         class_name=class_name,
         config=config_file,
         weights=[single.path] if single else pipeline.weights(model, "model"),
@@ -169,6 +188,23 @@ def _find_tower(
         single=single,
         prefix=prefix,
     )
+    return _with_other_parts(method_of(family), pipeline, found)
+
+
+def _with_other_parts(method: TextMethod, pipeline: Folder, files: TowerFiles) -> TowerFiles:
+    """Add what a method needs of its pipeline beside an encoder and its tokenizer."""
+    if method.settings:
+        files = replace(files, settings=method.settings(index_of(pipeline)), index=index_path(pipeline))
+    if method.second_tokenizer:
+        found = find_tokenizer(pipeline, f"{method.second_tokenizer}/")
+        files = replace(files, preprocessor=files.preprocessor + found, second_tokenizer=found[0].parent)
+    if method.sees_references:
+        found = [path for name in _PROCESSOR_FILES if (path := pipeline.find(f"{_PROCESSOR}/{name}"))]
+        if not found:
+            raise pipeline.lacks(f"{_PROCESSOR}/{_PROCESSOR_FILES[-1]}")
+        whole = _LANGUAGE_PART.sub("", files.prefix)
+        files = replace(files, preprocessor=files.preprocessor + found, image_processor=found[0].parent, prefix=whole)
+    return files
 
 
 def find_tokenizer(root: Folder, folder: str) -> list[Path]:
@@ -270,6 +306,9 @@ def _warn_of_lacking(files: tuple[str, ...], lacking: tuple[str, ...], pipeline:
 def load_towers(family: TextFamily, location: TextEncoders) -> Iterator[Tower]:
     """Yield the encoders one at a time: on the CPU in their files' dtype, or a loaded pipeline's as they are."""
     require("transformers", "text", "Encoding text")
+    method = method_of(family)
+    if method.needs:
+        _require_diffusers(family, *method.needs)
     if is_on_disk(location):
         for number, files in enumerate(find_towers(family, location)):
             yield _load(family, files, is_first=number == 0)
@@ -277,7 +316,8 @@ def load_towers(family: TextFamily, location: TextEncoders) -> Iterator[Tower]:
     if isinstance(location, tuple) and len(location) == 2:
         model, tokenizer = location if hasattr(location[0], "forward") else location[::-1]
         location = SimpleNamespace(tokenizer=tokenizer, text_encoder=model)
-    for suffix, classes in zip(_SUFFIXES, method_of(family).towers, strict=False):
+    require_known(family.name, location, "text_encoder")
+    for suffix, classes in zip(_SUFFIXES, method.towers, strict=False):
         tokenizer, model = (getattr(location, name + suffix, None) for name in ("tokenizer", "text_encoder"))
         if tokenizer is None or model is None or not hasattr(model, "config"):
             wanted = "(tokenizer, model)" if family == ALONE else f"a {family.name} pipeline with all of them loaded"
@@ -286,7 +326,30 @@ def load_towers(family: TextFamily, location: TextEncoders) -> Iterator[Tower]:
                 f"Give text_encoder= {wanted}."
             )
         _class_for(family, f"The pipeline's text_encoder{suffix}", model.config.to_dict(), classes)
-        yield Tower(getattr(tokenizer, "tokenizer", tokenizer), _text_part(family, model), tokenizer.chat_template)
+        yield Tower(
+            getattr(tokenizer, "tokenizer", tokenizer),
+            _text_part(family, model),
+            tokenizer.chat_template,
+            method.settings(index_of(location)) if method.settings else {},
+            _part(location, method.second_tokenizer) if method.second_tokenizer else None,
+            _part(location, _PROCESSOR).image_processor if method.sees_references else None,
+        )
+
+
+def _part(pipeline: object, name: str) -> Any:
+    if (part := getattr(pipeline, name, None)) is None:
+        raise LatentCacheError(f"The {type(pipeline).__name__} has no {name}. Give text_encoder= a pipeline with one.")
+    return part
+
+
+def _require_diffusers(family: TextFamily, class_name: str, version: str) -> None:
+    import diffusers
+
+    if not hasattr(diffusers, class_name):
+        raise LatentCacheError(
+            f"Embedding text for {family.name} needs diffusers {version} or later, and {diffusers.__version__} has no "
+            f"{class_name}. Run: pip install 'diffusers>={version}'"
+        )
 
 
 def _load(family: TextFamily, files: TowerFiles, is_first: bool) -> Tower:
@@ -295,6 +358,11 @@ def _load(family: TextFamily, files: TowerFiles, is_first: bool) -> Tower:
     tokenizer_folder = files.preprocessor[0].parent
     with loading(files.config.parent, OPTION):
         tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder, trust_remote_code=False)
+        second, processor = files.second_tokenizer, files.image_processor
+        others = (
+            second and transformers.AutoTokenizer.from_pretrained(second, trust_remote_code=False),
+            processor and transformers.Qwen2VLImageProcessor.from_pretrained(processor),
+        )
     if files.single:
         model = _load_from_single_file(files.single, files, is_first)
     else:
@@ -303,7 +371,7 @@ def _load(family: TextFamily, files: TowerFiles, is_first: bool) -> Tower:
     older_template = tokenizer_folder / "chat_template.json"
     if template is None and older_template in files.preprocessor:
         template = read_json(older_template).get("chat_template")
-    return Tower(tokenizer, _text_part(family, model), template)
+    return Tower(tokenizer, _text_part(family, model), template, files.settings, *others)
 
 
 def _load_from_single_file(file: SingleFile, files: TowerFiles, is_first: bool) -> TextModel:
@@ -314,7 +382,7 @@ def _load_from_single_file(file: SingleFile, files: TowerFiles, is_first: bool) 
     tensors = read_tensors([file], files.prefix, keep_8_bits=True)
     with loading(file.path, file.option):
         whole = transformers.AutoConfig.from_pretrained(files.config.parent, trust_remote_code=False)
-        config = whole.get_text_config() if hasattr(whole, "vision_config") else whole
+        config = whole.get_text_config() if hasattr(whole, "vision_config") and not files.image_processor else whole
         tensors = _with_transformers_names(tensors, config)
     if is_first and class_name == "CLIPTextModelWithProjection":  # SD3's files leave CLIP-L's out
         tensors.setdefault("text_projection.weight", torch.eye(config.projection_dim, config.hidden_size))
@@ -333,9 +401,11 @@ def _with_transformers_names(tensors: dict[str, Tensor], config: Any) -> dict[st
 
 
 def _text_part(family: TextFamily, model: TextModel) -> TextModel:
-    """Strip a model of its vision tower and its output layer; on its own, of its decoder and any head too."""
+    """Strip a model of its output layer and any unused vision tower; on its own, of its decoder and any head too."""
+    if method_of(family).sees_references:
+        return model.base_model
     if family != ALONE:
-        return model.get_decoder() if hasattr(model, "lm_head") else model
+        return model.get_decoder() if hasattr(model, "lm_head") else getattr(model, "language_model", model)
     if getattr(model.config, "is_encoder_decoder", False) or type(model).__name__.endswith("T5EncoderModel"):
         return model.get_encoder()
     model = model.base_model

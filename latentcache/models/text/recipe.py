@@ -14,6 +14,7 @@ from latentcache.models.text.loading import find_towers, is_on_disk, load_towers
 from latentcache.models.text.setup import OPTION, TextEncoders, TextFamily, method_of
 
 _CLIP_PREFIX = "text_model."  # of CLIPTextModel's tensors, in early versions of transformers 5
+_IMAGE_PROCESSING = ("size", "resample", "patch_size", "merge_size", "image_mean", "image_std")
 
 
 class LoadedIdentity(NamedTuple):
@@ -30,7 +31,7 @@ def identify_text(family: TextFamily, location: TextEncoders, max_tokens: int | 
         return identify_loaded(family, location, max_tokens).recipe
     settings = _settings(family, max_tokens)
     encoders = [
-        files.identity(tokenizer_files=hash_files(files.preprocessor, OPTION))
+        files.identity(tokenizer_files=hash_files(files.preprocessor, OPTION), **files.settings)
         for files in find_towers(family, location)
     ]
     return settings | {"encoders": encoders}
@@ -59,7 +60,7 @@ def embedding_bytes(family: TextFamily, location: TextEncoders, max_tokens: int 
     if is_on_disk(location):
         widths = [width_of(read_json(files.config)) for files in find_towers(family, location)]
     else:
-        widths = [tower.model.config.hidden_size for tower in load_towers(family, location)]
+        widths = [width_of(tower.model.config.to_dict()) for tower in load_towers(family, location)]
     return method_of(family).most_bytes(max_tokens, sum(widths))
 
 
@@ -77,11 +78,18 @@ def _identify_tower(tower: Tower) -> dict[str, Any]:
     import torch
 
     tensors = {name: tensor for name, tensor in tower.model.state_dict().items() if not name.startswith("pooler.")}
+    others: list[object] = [] if tower.second_tokenizer is None else [_tokenizer_rules(tower.second_tokenizer)]
+    config = tower.model.config
+    if tower.image_processor is not None:
+        config = config.get_text_config()  # the vision tower's shows in its weights
+        processing = json.loads(tower.image_processor.to_json_string())
+        others.append([processing.get(name) for name in _IMAGE_PROCESSING])
     return {
         "type": tower.model.config.model_type,
         "weights": hash_under_spellings(tensors, torch.float32, _spellings),
-        "config": hash_config(json.loads(tower.model.config.to_json_string(use_diff=False))),
-        "tokenizer": digest_json([_tokenizer_rules(tower.tokenizer), tower.chat_template]).hex(),
+        "config": hash_config(json.loads(config.to_json_string(use_diff=False))),
+        "tokenizer": digest_json([_tokenizer_rules(tower.tokenizer), tower.chat_template, *others]).hex(),
+        **tower.settings,
     }
 
 
