@@ -124,6 +124,10 @@ _DENOISERS = {
         "HunyuanVideoTransformer3DModel", c, out_channels=c, num_single_layers=1, num_refiner_layers=1,
         text_embed_dim=TEXT_WIDTH, rope_axes_dim=(4, 6, 6), **_POOLED,
     ),
+    "chroma": lambda c: _dit(
+        "ChromaTransformer2DModel", 4 * c, num_single_layers=1, axes_dims_rope=(4, 6, 6), approximator_hidden_dim=16,
+        approximator_layers=1, **_JOINT,
+    ),
     "krea2": lambda c: _dit(
         "Krea2Transformer2DModel", 4 * c, num_key_value_heads=1, intermediate_size=32, text_hidden_dim=TEXT_WIDTH,
         text_num_attention_heads=2, text_num_key_value_heads=2, text_intermediate_size=16, axes_dims_rope=(4, 6, 6),

@@ -190,6 +190,7 @@ _PIPELINES = {
     ),
     "ernie": ("ErnieImagePipeline", _flow, [_mistral(TEXT_WIDTH, 3, "Mistral3Model", template="$A", limit=512)], {}),
     "anima": ("AnimaAutoBlocks", _flow, [_qwen3(TEXT_WIDTH, 2, "Qwen3Model")], _anima_parts),
+    "chroma": ("ChromaPipeline", _flow, [_t5()], {}),
     "z-image": ("ZImagePipeline", _flow, [_qwen3(TEXT_WIDTH, 3)], {}),
     "wan": ("WanPipeline", _flow, [_t5("UMT5")], {}),
     "ltx-masked": ("LTXPipeline", _flow, [_t5()], {}),

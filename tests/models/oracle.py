@@ -65,6 +65,8 @@ def encode_prompt(name, pipe, captions, **options):
             return _gathered(embeds, result[1])
         case "ideogram4":
             return _gathered(embeds, result[3] > 0)
+        case "chroma":
+            return _gathered(embeds, result[2].bool())
         case "ernie":
             return stacked([{"prompt_embeds": row, "prompt_mask": row.any(-1)} for row in result])
         case "z-image":

@@ -68,7 +68,7 @@ def test_a_pretrained_encoder_equals_encode_prompt():
     assert identify_loaded(PIXART, repo) == identify_loaded(PIXART, pipe)
 
 
-@pytest.mark.parametrize("name", ["sd3", "flux1", "sana", "qwen-image", "wan21", "krea2", "anima"])
+@pytest.mark.parametrize("name", ["sd3", "flux1", "sana", "qwen-image", "wan21", "krea2", "chroma", "anima"])
 def test_max_tokens_is_the_pipelines_max_sequence_length(name):
     pipe = pipeline_for(name)
     found, _ = embed(get_family(name), pipe, CAPTIONS, max_tokens=40)

@@ -9,6 +9,7 @@ from difflib import get_close_matches
 from latentcache.errors import UsageError
 from latentcache.models.families import (
     anima,
+    chroma,
     ernie_image,
     flux1,
     flux1_kontext,
@@ -64,6 +65,7 @@ _LISTED = (
     krea2.KREA2,
     ideogram4.IDEOGRAM4,
     anima.ANIMA,
+    chroma.CHROMA,
     ernie_image.ERNIE_IMAGE,
     wan.WAN21,
     wan.WAN22,
