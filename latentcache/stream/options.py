@@ -88,6 +88,8 @@ class BatchOptions:
     metadata: tuple[str, ...]
     text_embeddings: bool | None
     text: str | None
+    text_encoder: object  # if embeddings are computed, and not read
+    max_tokens: int | None
     features: tuple[str, ...]
     captions: Mapping[str, float]  # each field's share
     caption_dropout: float
@@ -105,6 +107,7 @@ class BatchOptions:
             raise UsageError(f"text must be the name of one column of text embeddings, not {self.text!r}.")
         if self.text is not None and self.text_embeddings is False:
             raise UsageError(f"text={self.text!r} reads cached embeddings. Leave out text_embeddings=False.")
+        self._check_live_text()
         if not isinstance(self.caption_dropout, bool):  # which count as 0 and 1
             number("caption_dropout", self.caption_dropout, most=1)
         if whole_number("keep_tags", self.keep_tags, least=0) and not self.shuffle_tags:
@@ -113,6 +116,17 @@ class BatchOptions:
             raise UsageError(f"dtype must be a floating-point type such as torch.bfloat16, not {self.dtype!r}.")
         if self.transform is not None and not callable(self.transform):
             raise UsageError(f"transform must be a function of a batch, not {self.transform!r}.")
+
+    def _check_live_text(self) -> None:
+        if self.max_tokens is not None:
+            object.__setattr__(self, "max_tokens", whole_number("max_tokens", self.max_tokens, least=2))
+            if self.text_encoder is None:
+                raise UsageError("max_tokens cannot change cached embeddings. Add text_encoder=, or leave it out.")
+        if self.text_encoder is not None:
+            if self.text is not None or self.text_embeddings:
+                cached = "text_embeddings=True" if self.text is None else f"text={self.text!r}"
+                raise UsageError(f"Give text_encoder or {cached}, not both: one computes embeddings, one reads them.")
+            object.__setattr__(self, "text_embeddings", False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from latentcache.cache.ranges import Buffers
 from latentcache.checks import boolean, check_choice, whole_number
 from latentcache.errors import UsageError
 from latentcache.storage import Location
-from latentcache.stream.batches.prefetch import prefetch
+from latentcache.stream.batches.prefetch import Embed, prefetch
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.changes import Changes, Rest, require_same_latents
 from latentcache.stream.checks import (
@@ -134,6 +134,8 @@ class LatentStream:
         shuffle_tags, keep_tags: Shuffle a caption's comma-separated tags, after the first `keep_tags`.
         text_embeddings: Whether batches hold the cached text embeddings. By default they do if the cache has them.
         text: The column of text embeddings to read, if the cache has several.
+        text_encoder, max_tokens: Embed the captions ahead of the loop instead, with a loaded pipeline's encoders or
+            those of a folder, a repository or files. `max_tokens` is as for `encode`.
         features: Columns of cached features to put in `batch["features"]`.
         metadata: Fields to put in `batch["metadata"]`.
         snapshot: A snapshot's number or tag; the newest by default.
@@ -183,6 +185,8 @@ class LatentStream:
         keep_tags: int = 0,
         text_embeddings: bool | None = None,
         text: str | None = None,
+        text_encoder: object = None,
+        max_tokens: int | None = None,
         features: str | Sequence[str] = (),
         metadata: str | Sequence[str] = (),
         snapshot: int | str | None = None,
@@ -219,6 +223,8 @@ class LatentStream:
             metadata=names("metadata", metadata),
             text_embeddings=None if text_embeddings is None else boolean("text_embeddings", text_embeddings),
             text=text,
+            text_encoder=text_encoder,
+            max_tokens=max_tokens,
             features=tuple(dict.fromkeys(names("features", features))),
             captions=caption_shares(captions),
             caption_dropout=caption_dropout,
@@ -245,6 +251,11 @@ class LatentStream:
         # These two differ while a loaded epoch is being finished.
         self._opened = self._data = self._prepare(self._mix_of(self._caches))
         check_filter(self._opened.mix, self._selection)
+        self._embed: Embed | None = None
+        if text_encoder is not None:
+            from latentcache.stream.batches.live_text import LiveText
+
+            self._embed = LiveText(self._opened.mix.caches, self._opened.schema.model, self._batch_options).embed
         self._position = Position(0)
         self._just_finished = False  # the loop holds the last batch of the epoch before the position's
         self._loaded = False  # the position is a loaded state's, and no loop has begun since
@@ -406,7 +417,9 @@ class LatentStream:
         """Yield the epoch's remaining batches. Return False if the stream was sent elsewhere meanwhile."""
         schedule, position = self._current_schedule(), self._position
         rank, schema = self._peers.share.rank, self._data.schema
-        batches = prefetch(schedule, position, rank, schema, self._batch_options, self._prefetch_options, self._buffers)
+        batches = prefetch(
+            schedule, position, rank, schema, self._batch_options, self._prefetch_options, self._buffers, self._embed
+        )
         with closing(batches):
             for ready in batches:
                 self._checker.inspect(ready, schedule.mix)

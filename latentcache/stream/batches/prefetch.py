@@ -31,6 +31,7 @@ _GROWTH = 8  # loads start at one step and grow by this factor, so that the firs
 
 T = TypeVar("T")
 R = TypeVar("R")
+Embed = Callable[[list[list[str]]], Iterator[dict[str, torch.Tensor]]]  # from some batches' captions, in turn
 
 
 class Ready(NamedTuple):
@@ -51,6 +52,7 @@ def prefetch(
     batch_options: BatchOptions,
     options: PrefetchOptions,
     buffers: Buffers,
+    embed: Embed | None,
 ) -> Generator[Ready, None, None]:
     """Yield one rank's batches for the rest of an epoch. Closing the generator ends every thread."""
     remote = any(cache.storage.remote for cache in schedule.mix.caches)
@@ -77,9 +79,11 @@ def prefetch(
 
         groups = _groups(schedule, schedule.steps(position, rank), load_bytes, sample_bytes.tolist())
         loads = _ahead(threads(loading_threads), load, groups, loads_ahead)
-        ready = _batches(loads, schedule, loader, schema, batch_options)
+        ready = _batches(loads, schedule, loader, schema, batch_options, embed)
         # Any other device is left to the loop's own thread: on Apple's GPU a second one can kill the process.
-        if batch_options.device.type == "cuda" or (batch_options.device.type == "cpu" and batch_options.transform):
+        if batch_options.device.type == "cuda" or (
+            batch_options.device.type == "cpu" and (batch_options.transform or embed)
+        ):
             ready = _in_background(threads(1), ready, batch_options.device)
         stack.callback(stop.set)
         yield from ready
@@ -117,14 +121,23 @@ def _batches(
     loader: Loader,
     schema: BatchSchema,
     options: BatchOptions,
+    embed: Embed | None,
 ) -> Iterator[Ready]:
     collator = Collator(schema, options)  # here, so that its constants belong to the CUDA stream that reads them
     for steps, load in loads:
+        embeddings = embed(_captions_by_step(load, steps)) if embed else None
         for step, (samples, batch) in zip(steps, collator.collate(load, steps), strict=True):
             damaged = _damaged_in(load, samples) if load.damaged or load.missing else []
+            if embeddings:
+                batch |= next(embeddings)
             batch["loss_divisor"] = max(step.real, 1) / schedule.world_size
             yield Ready(step, options.transform(batch) if options.transform else batch, damaged, load.columns)
         loader.release(load)
+
+
+def _captions_by_step(load: Load, steps: list[Step]) -> list[list[str]]:
+    captions = iter(load.strings["captions"])
+    return [list(islice(captions, step.size)) for step in steps]
 
 
 def _damaged_in(load: Load, samples: slice) -> list[DamagedSample]:
