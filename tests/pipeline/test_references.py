@@ -2,6 +2,8 @@
 
 import io
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,35 +11,9 @@ from PIL import ImageOps
 
 import latentcache as lc
 from latentcache.models.vae_encoder import Encoder
-from tests.support import picture
-
-WIDE, TALL, SQUARE = (48, 24), (16, 40), (32, 32)
-
-
-def png(size, seed):
-    file = io.BytesIO()
-    picture(*size, seed).save(file, "PNG")
-    return file.getvalue()
-
-
-class Edits(lc.Source):
-    """Each target's references are a size and a seed, or bytes."""
-
-    def __init__(self, edits):
-        self.edits = edits
-
-    def units(self):
-        return [lc.Unit(str(number)) for number in self.edits]
-
-    def read(self, unit, names=None):
-        number = int(unit.name)
-        references = [each if isinstance(each, bytes) else png(*each) for each in self.edits[number]]
-        yield lc.Item(unit.name, png((64, 64), number), f"edit {number}", {"n": number}, references=references)
-
-
-def encode(edits, cache, **options):
-    options = {"model": "builtin", "resolution": 64, "progress": False, "executor": "inline"} | options
-    return lc.encode(Edits(edits) if isinstance(edits, dict) else edits, cache, **options)
+from tests.caches import faults, flip_bit, mend
+from tests.edits import SQUARE, TALL, WIDE, Edits, encode, png
+from tests.support import picture, psnr
 
 
 @pytest.fixture
@@ -143,3 +119,61 @@ def test_a_faulty_reference_skips_every_sample_that_has_it(tmp_path):
     assert summary.samples == 1 and all("one of its references cannot be used" in reasons[n] for n in range(60))
     assert "its reference 1 cannot" in reasons[60] and "too small" in reasons[61] and "more than 64" in reasons[62]
     assert encode(edits | {1: [(WIDE, 1), whole]}, tmp_path).samples == 2
+
+
+def test_merging_and_publishing_keep_references_and_their_ids(tmp_path, latent_of, encoded):
+    first, second = {n: EDITS[n] for n in (0, 2, 4)}, {n: EDITS[n] for n in (1, 3)}
+    encode(first, tmp_path / "first", flip=True, logvar=True)
+    encode(second, tmp_path / "second", flip=True)
+    lc.merge([tmp_path / "first", tmp_path / "second"], tmp_path / "merged", logvar=False, progress=False)
+    lc.publish(tmp_path / "merged", tmp_path / "public", progress=False)
+    assert len(lc.open(tmp_path / "merged").shards) == 5
+    for name in ("merged", "public"):
+        assert_true_references(tmp_path / name, first | second, latent_of)
+        assert not faults(tmp_path / name)
+    for name in ("first", "merged"):  # under a recipe with the log-variance, and with the ids that a merge worked out
+        encoded.clear()
+        assert encode(first, tmp_path / f"from {name}", flip=True, reuse=tmp_path / name).encoded == 0 and not encoded
+        assert_true_references(tmp_path / f"from {name}", first, latent_of)
+
+
+def test_a_damaged_reference_is_found_and_comes_back_from_another_sample(tmp_path, latent_of, encoded):
+    edits = {number: EDITS[number] for number in range(5)}
+    encode(edits, tmp_path)
+    cache = lc.open(tmp_path)
+    (tar,) = cache.shard_urls("64x64+48x24+16x40")
+    (sample,) = (each for each in cache.samples() if each.described().path == "2")
+    flip_bit(Path(tar), Path(tar).read_bytes().index(sample.arrays()["reference01"].tobytes()))
+    with pytest.raises(lc.LatentCacheError, match="checksum"):
+        list(lc.LatentStream(tmp_path, 1))
+    assert sum(batch["weights"].sum() for batch in lc.LatentStream(tmp_path, 1, max_damaged=1)) == 4
+    assert faults(tmp_path)
+    mend(tmp_path)
+    assert_true_references(tmp_path, {number: edits[number] for number in (0, 1, 3, 4)}, latent_of)
+    encoded.clear()
+    encode(edits, tmp_path)
+    assert encoded == {(64, 64): 1}
+    assert_true_references(tmp_path, edits, latent_of)
+
+
+def test_a_caches_accessors_give_references(tmp_path):
+    encode({2: EDITS[2]}, tmp_path)
+    cache, batch = lc.open(tmp_path), next(iter(lc.LatentStream(tmp_path, 1)))
+    assert sorted(cache[batch["keys"][0]].arrays()) == ["latent", "reference00", "reference01"]
+    (stock,) = cache.webdataset()
+    for own, theirs, (size, seed) in zip(batch["references"], stock["references"], EDITS[2], strict=True):
+        torch.testing.assert_close(own[0], theirs)
+        assert psnr(lc.decode(cache, own)[0], picture(*size, seed)) > psnr(picture(*size, 0), picture(*size, seed)) + 6
+
+
+def test_a_clip_has_still_references(tmp_path, latent_of):
+    class Clips(Edits):
+        def read(self, unit, names=None):
+            frames, file = [picture(64, 64, seed) for seed in range(5)], io.BytesIO()
+            frames[0].save(file, "WEBP", save_all=True, append_images=frames[1:], duration=100)
+            return [replace(item, image=file.getvalue()) for item in super().read(unit)]
+
+    encode(Clips({0: EDITS[0]}), tmp_path, frames=5, fps=10, image_condition=True)
+    (batch,) = lc.LatentStream(tmp_path, 1)
+    assert batch["latents"].shape[2] > 1
+    torch.testing.assert_close(batch["references"][0][0], latent_of(WIDE, 100)[:, None], atol=2e-3, rtol=2e-3)
