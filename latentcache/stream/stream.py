@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from latentcache.cache.ranges import Buffers
 from latentcache.checks import boolean, check_choice, whole_number
 from latentcache.errors import UsageError
 from latentcache.storage import Location
+from latentcache.storage.base import Traffic
 from latentcache.stream.batches.prefetch import Embed, prefetch
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.changes import Changes, Rest, require_same_latents
@@ -263,6 +265,7 @@ class LatentStream:
         self._loops = _Loops()
         self._passes = self._jumps = 0  # loops begun, and moves made by the user
         self._buffers = Buffers()
+        self._traffic, self._samples, self._wait_seconds = Traffic(), 0, 0.0
         self._schedule: Schedule | None = None
         self._current_schedule()
 
@@ -336,7 +339,7 @@ class LatentStream:
             if theirs != ours:
                 raise UsageError(f"This state was saved with {name}={theirs}, not {ours}. Pass {name}={theirs}.")
         data, position = self._resume(saved)
-        if self._peers.share.rank == 0:
+        if self._peers.share.rank == 0 and (self._new_snapshot != "now" or self._peers.pinned):
             warn_of_old_snapshots(self._opened.mix, data.mix)
         has_nothing_left = position.epoch > saved.position.epoch and self._new_mix != "restart"
         self._data, self._just_finished = data, saved.just_finished or has_nothing_left
@@ -369,6 +372,10 @@ class LatentStream:
         self._caches, self._opened, self._data = caches, opened, data
         self._jump(Position(*position))  # a new object, by which a loop knows to drop what it has read ahead
         return True
+
+    def stats(self) -> dict[str, float]:
+        """Return this rank's totals since the stream was made: samples, bytes, requests, retries and wait_seconds."""
+        return {"samples": self._samples, **asdict(self._traffic), "wait_seconds": self._wait_seconds}
 
     def save_selection(self, location: Location) -> None:
         """Store which samples `where` keeps in a file, so that `selection=` has them without reading a field."""
@@ -415,14 +422,15 @@ class LatentStream:
 
     def _rest_of_epoch(self, watch: Generator[None, None, None]) -> Generator[object, None, bool]:
         """Yield the epoch's remaining batches. Return False if the stream was sent elsewhere meanwhile."""
-        schedule, position = self._current_schedule(), self._position
+        schedule, position, asked_at = self._current_schedule(), self._position, time.perf_counter()
         rank, schema = self._peers.share.rank, self._data.schema
-        batches = prefetch(
-            schedule, position, rank, schema, self._batch_options, self._prefetch_options, self._buffers, self._embed
-        )
+        options = self._batch_options, self._prefetch_options
+        batches = prefetch(schedule, position, rank, schema, *options, self._buffers, self._traffic, self._embed)
         with closing(batches):
             for ready in batches:
                 self._checker.inspect(ready, schedule.mix)
+                self._samples += sum(segment.real for segment in ready.step.segments)
+                self._wait_seconds += time.perf_counter() - asked_at
                 next(watch, None)
                 # Before the yield: a framework that knows the length never comes back after the last batch.
                 self._position = position = ready.step.after
@@ -431,6 +439,7 @@ class LatentStream:
                     batches.close()
                     self._finish_epoch()
                 yield ready.batch
+                asked_at = time.perf_counter()
                 if ready.step.last:
                     return True
                 if self._position is not position:

@@ -1,6 +1,7 @@
 """Streaming from a real MinIO server, and over HTTP."""
 
 import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -32,6 +33,33 @@ def test_a_restart_in_mid_epoch_loses_and_repeats_nothing(minio):  # noqa: F811
     starter.join()
     assert sorted(real(batches)) == list(range(80))
     assert_true_latents(batches)
+
+
+def test_stats_count_what_the_server_saw_and_a_hung_read_is_made_again(plain, monkeypatch, caplog):
+    monkeypatch.setattr("latentcache.storage.retries.HUNG_SECONDS", 0.5)
+    with serving(Path(plain.storage.root)) as server:
+        stream = LatentStream(server.url, 3, rank=0, world_size=2, snapshot=1)
+        assert stream.stats() == {"samples": 0, "bytes": 0, "requests": 0, "retries": 0, "wait_seconds": 0}
+        server.requests, server.sent = [], []
+        server.faults += [503, "stall"]
+        batches = list(stream)
+        stats = stream.stats()
+    assert_same(batches, LatentStream(plain, 3, rank=0, world_size=2))
+    assert stats["samples"] == len(real(batches)) and stats["requests"] == len(server.requests)
+    assert stats["retries"] >= 2 and 0.4 < stats["wait_seconds"] < 20  # a stall is given up after 30 s
+    assert stats["bytes"] == sum(server.sent) or stats["retries"] > 2  # a busy machine may look like a stall
+    assert "HTTP 503. Trying again" in caplog.text and "so it was made a second time" in caplog.text
+
+
+def test_stats_on_a_disk_leave_out_other_streams_and_the_training_step(plain):
+    stream, other = LatentStream(plain, 20), LatentStream(plain, 20)
+    started = time.perf_counter()
+    for _ in stream:
+        time.sleep(0.05)
+    stats, seconds = stream.stats(), time.perf_counter() - started
+    assert stats["samples"] == 40 and 0 < stats["wait_seconds"] < seconds - 0.05 * len(stream)
+    assert 40 * 64 < stats["bytes"] < 1.2 * plain.size and stats["requests"] > 0 == stats["retries"]
+    assert not any(other.stats().values())
 
 
 def test_http_gives_the_batches_of_the_disk(rich):

@@ -7,13 +7,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import islice, repeat
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from latentcache.cache.ranges import Buffers
+from latentcache.storage.base import Traffic
 from latentcache.storage.retries import give_up_when
 from latentcache.stream.batches.collate import Collator
 from latentcache.stream.batches.load import DamagedSample, Load, Loader
@@ -52,6 +53,7 @@ def prefetch(
     batch_options: BatchOptions,
     options: PrefetchOptions,
     buffers: Buffers,
+    traffic: Traffic,
     embed: Embed | None,
 ) -> Generator[Ready, None, None]:
     """Yield one rank's batches for the rest of an epoch. Closing the generator ends every thread."""
@@ -64,10 +66,15 @@ def prefetch(
         epoch_bytes = int(schedule.mix.totals @ sample_bytes) // schedule.world_size
         load_bytes = min(load_bytes, max(epoch_bytes // _LOADS_IN_EPOCH, _LEAST_LOAD_BYTES))
     stop = threading.Event()
+
+    def begin_thread() -> None:
+        give_up_when(stop)
+        traffic.watch_thread()
+
     with ExitStack() as stack:
 
         def threads(count: int) -> ThreadPoolExecutor:
-            pool = ThreadPoolExecutor(count, "latentcache", partial(give_up_when, stop))
+            pool = ThreadPoolExecutor(count, "latentcache", begin_thread)
             stack.callback(_shut_down, pool)
             return pool
 

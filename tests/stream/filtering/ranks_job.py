@@ -1,12 +1,17 @@
-"""What each rank of test_ranks.py runs: python -m tests.stream.filtering.ranks_job CACHE PORT RANK."""
+"""What each rank of test_ranks.py runs: python -m tests.stream.filtering.ranks_job CACHE FOLDER PORT RANK."""
 
 import json
 import sys
 from itertools import islice
+from random import Random
+from unittest.mock import patch
 
 import torch.distributed as dist
 
 import latentcache as lc
+from latentcache.stream.changes import Changes
+from tests.stream.changing import ChangingCache
+from tests.synthetic import real
 
 WORLD_SIZE = 3
 
@@ -43,8 +48,33 @@ def run(cache, rank):
     return results
 
 
+def changes(folder, rank):
+    """Rank 0 writes too, and always publishes between its own look at the cache and the others'."""
+    writer = ChangingCache(folder, Random(0)).hold(range(0, 60, 2)) if rank == 0 else None
+
+    def in_turn(action, numbers):
+        result = action() if writer else None
+        if writer:
+            writer.hold(numbers)
+        dist.barrier()
+        return result if writer else action()
+
+    stream = in_turn(lambda: lc.LatentStream(folder, 2, new_snapshot="now", order="key"), range(10, 80, 2))
+    results = {"opened": stream.state_dict()["snapshots"], "before": real(islice(stream, 2))}
+    with patch.object(Changes, "_step", autospec=True, side_effect=Changes._step) as counting:
+        in_turn(stream.refresh, range(4))
+    results |= {"counted": counting.call_count, "state": stream.state_dict(), "after": real(stream)}
+    stream.set_epoch(5 + bool(rank))
+    try:
+        in_turn(stream.refresh, range(6))
+    except lc.LatentCacheError as error:
+        results["error"] = str(error)
+    dist.barrier()
+    return results
+
+
 if __name__ == "__main__":
-    cache, port, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    cache, folder, port, rank = *sys.argv[1:4], int(sys.argv[4])
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=WORLD_SIZE)
-    print(json.dumps(run(cache, rank)))
+    print(json.dumps({"changes": changes(folder, rank)} | run(cache, rank)))
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Three real gloo ranks: two begin a filtered epoch, and all three finish it."""
+"""Three real gloo ranks: two begin a filtered epoch, and all three finish it. Then they follow a cache that changes."""
 
 import json
 import os
@@ -18,8 +18,9 @@ pytestmark = needs_gloo
 
 
 @pytest.fixture(scope="module")
-def results(rated):
-    command = [sys.executable, "-m", "tests.stream.filtering.ranks_job", rated.storage.root, str(free_port())]
+def results(rated, tmp_path_factory):
+    arguments = rated.storage.root, tmp_path_factory.mktemp("changing"), str(free_port())
+    command = [sys.executable, "-m", "tests.stream.filtering.ranks_job", *arguments]
     settings = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
     ranks = [
         subprocess.Popen([*command, str(rank)], cwd=ROOT, env=settings, stdout=subprocess.PIPE)
@@ -54,3 +55,12 @@ def test_ranks_must_select_the_same_samples_in_any_words(results):
 
 def test_a_rank_may_make_a_stream_alone(results):
     assert results[2]["alone"] == 4
+
+
+def test_ranks_agree_on_the_snapshot_while_a_writer_is_at_work_and_one_counts_for_all(results):
+    changes = [result["changes"] for result in results]
+    assert all(each["opened"] == [1] and each["state"] == changes[0]["state"] for each in changes)
+    assert changes[0]["state"]["snapshots"] == [2] and sum(each["counted"] for each in changes) == 1
+    before, after = ([number for each in changes for number in each[name]] for name in ("before", "after"))
+    assert before and sorted(after) == sorted(set(range(10, 80, 2)) - set(before))
+    assert ["Call refresh on all ranks at the same step" in each.get("error", "") for each in changes] == [0, 1, 1]
