@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
-from math import ceil, log
+from math import ceil, log, prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -82,12 +82,23 @@ def load_model(class_name: str, config: Path, weights: Sequence[Path], option: s
                 folder, trust_remote_code=False
             )
         return model_from(tensors, class_name, settings, folder, option)
+    dtype = _loading_dtype(config, weights, option)
     with loading(folder, option):
         model, report = getattr(transformers, class_name).from_pretrained(
-            folder, dtype="auto", variant=variant_of(weights), use_safetensors=True, output_loading_info=True
+            folder, dtype=dtype, variant=variant_of(weights), use_safetensors=True, output_loading_info=True
         )
     _require_tensors(report, folder, option)
     return model
+
+
+def _loading_dtype(config: Path, weights: Sequence[Path], option: str) -> str:
+    """Keep a large model in its files' 16 bits, where its configuration would have it all widened in memory."""
+    entries = [entry for path in weights for entry in SingleFile.at(path, option).tensors.values()]
+    stored, settings = {entry.dtype for entry in entries}, read_json(config)
+    is_large = sum(prod(entry.shape) for entry in entries) > LARGE
+    if is_large and len(stored) == 1 and settings.get("dtype", settings.get("torch_dtype")) == "float32":
+        return {"F16": "float16", "BF16": "bfloat16"}.get(stored.pop(), "auto")
+    return "auto"
 
 
 def model_from(tensors: dict[str, Any], class_name: str, config: Any, path: Path, option: str) -> Any:

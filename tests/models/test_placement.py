@@ -14,7 +14,7 @@ from latentcache.models.text import TextEncoder, identify_loaded, placement
 from tests.checkpoint_files import outline, quantised, save
 from tests.fake_gpu import FakeGpu
 from tests.models.oracle import assert_same_embeddings, encode_prompt, pipeline_for, stacked
-from tests.models.test_text import CPU, ONE_OF_EACH
+from tests.models.test_text import CPU, ONE_OF_EACH, edit_json
 from tests.tiny_pipelines import tiny_pipeline
 
 CAPTIONS = ["A red fox", "a heron in the reeds, " * 3, "an owl"]
@@ -77,11 +77,13 @@ def test_a_layer_is_read_once_for_all_batches_and_an_unread_one_never(folder, se
     assert list(sent.values()) == [1] * (1 + 2 * len([*model.layers[0].parameters()]))
 
 
-def test_a_cpu_widens_only_the_layer_in_use(tmp_path):
+@pytest.mark.parametrize("stated", ["bfloat16", "float32"])
+def test_a_cpu_widens_only_the_layer_in_use(tmp_path, stated):
     pipe = tiny_pipeline("pixart-sigma")
     pipe.text_encoder.bfloat16()
     pipe.save_pretrained(tmp_path)
     pipe.text_encoder.float()
+    edit_json(tmp_path / "text_encoder/config.json", lambda config: config.update(dtype=stated))
     encoder = TextEncoder(get_family("pixart-sigma"), tmp_path, CPU)
     assert_same_embeddings(embedded(encoder), encode_prompt("pixart-sigma", pipe, CAPTIONS))
     for layer in encoder._placement._layers:

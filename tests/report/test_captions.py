@@ -37,12 +37,12 @@ def test_other_words_are_no_slips():
     assert misses(*["ohwy woman, asleep"] * 8) == []  # a second trigger
 
 
-@pytest.mark.parametrize("name", ["sd15", "flux1"])
-def test_the_captions_cut_short_are_those_that_the_encoder_truncates(name, tmp_path):
+@pytest.mark.parametrize(("name", "tokens"), [("sd15", None), ("sd15", 150), ("flux1", 90)])
+def test_the_captions_cut_short_are_those_that_the_encoder_truncates(name, tokens, tmp_path):
     tiny_pipeline(name).save_pretrained(tmp_path)
-    setup = TextSetup(get_family(name), str(tmp_path), 90 if name == "flux1" else None)
+    setup = TextSetup(get_family(name), str(tmp_path), tokens)
     draw = random.Random(0)
-    captions = ["".join(draw.choices("abc", k=length)) for length in (0, 5, *range(73, 79), *range(87, 93))]
+    captions = ["".join(draw.choices("abc", k=length)) for length in (0, 5, *range(73, 79), *range(87, 93), 150, 151)]
     embeddings = TextEncoder(setup.family, setup.location, torch.device("cpu"), setup.max_tokens).encode(captions)
     cuts = list(token_limits(setup)[-1].cuts(setup, captions))
     assert [cut.position for cut in cuts] == [n for n, each in enumerate(embeddings) if each.truncated] != []

@@ -111,3 +111,9 @@ def test_what_cannot_work_is_refused_at_once(qwen, options, message):
         options = {"text_encoder": pipeline_for(name)}
     with pytest.raises(lc.LatentCacheError, match=message):
         lc.LatentStream(cache, **{"text_encoder": pipe} | options)
+
+
+def test_an_encoder_that_sees_references_cannot_run_live(photos, tmp_path):
+    encode(photos, tmp_path, model="qwen-image-edit", vae=pipeline_for("qwen-image").vae)
+    with pytest.raises(UsageError, match="depend on the reference images"):
+        lc.LatentStream(tmp_path, text_encoder="Qwen/Qwen-Image-Edit")

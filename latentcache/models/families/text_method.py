@@ -78,7 +78,8 @@ class TextMethod:
 
     def most_bytes(self, max_tokens: int | None, width: int) -> int:
         """Return a bound on one caption's tensors and masks, for encoders this wide together."""
-        rows = self.length(max_tokens) + self.extra_tokens + 3  # more for a start, an end and a pooled embedding
+        rows = self.length(max_tokens) + self.extra_tokens + 1  # one more for a pooled embedding
+        rows += 2 * (max_tokens in self.longer)  # which count neither a start nor an end
         return rows * (2 * (self.layers * width + 1) + _ID_BYTES * bool(self.second_tokenizer))
 
     def length(self, max_tokens: int | None) -> int:

@@ -84,7 +84,7 @@ class TextEncoder:
         largest = max(self._towers, key=lambda tower: tower.parameter_count)
         self.device, self._width = largest.device, width_of(largest.model.config.to_dict())
         self._count_tokens = lru_cache(_COUNTS_KEPT)(partial(_count_tokens, largest, self._length))
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a stream's earlier loop may still be embedding ahead
         self._choose_sizes()
 
     @property
@@ -97,7 +97,8 @@ class TextEncoder:
         group: list[T] = []
         tokens = 0
         for item in items:
-            own = sum(map(self._tokens, captions_of(item)))
+            with self._lock:
+                own = sum(map(self._tokens, captions_of(item)))
             if group and tokens + own > self._group_tokens:
                 yield group
                 group, tokens = [], 0

@@ -60,7 +60,7 @@ def _setup(caches: Sequence[Cache], model: str, options: BatchOptions) -> TextSe
                 "Give text_encoder= one model, such as 'google-t5/t5-small' or (tokenizer, model).",
             )
         return TextSetup(ALONE, location, options.max_tokens)
-    if getattr(family.text, "sees_references", False):
+    if family.text.sees_references:
         raise UsageError(
             f"The embeddings of {model} depend on the reference images, of which a cache holds only latents.",
             "Encode with --text-embeddings, and leave out text_encoder=.",
