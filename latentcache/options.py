@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -20,6 +20,10 @@ from latentcache.sources import FROM_ITEMS, SourceOptions
 
 MODULE = "<module>"  # stands for a model that was passed as an object
 NEED_FRAMES = ("fps", "clips", "image_condition")
+OF_A_SUBSET = (
+    *("resolution", "step", "max_aspect", "max_crop", "upscale", "buckets", "min_side", "max_side"),
+    *("frames", "fps", "clips", "flip", "validation"),
+)
 _SAMPLES_PER_SHARD = 100_000
 _MOST_FRAMES = 65_536
 # Any other option is stored only when it is not at its default.
@@ -42,6 +46,9 @@ class Options(CacheFields, BucketOptions, SourceOptions):
     latent_form: tuple[int, int, int] | None = None  # a custom model's channels, factor and multiple, from its VAE
     classes: tuple[str, ...] = ()  # those that --labels has numbered so far
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)  # of the options that are no defaults
+    # With dataset files: by the key of each subset, the values of `OF_A_SUBSET` for each time that it is named.
+    # The key "" is for the other sources.
+    subsets: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def checked(cls, values: Mapping[str, Any]) -> Self:
@@ -116,6 +123,17 @@ class Options(CacheFields, BucketOptions, SourceOptions):
     def resolutions(self) -> tuple[int, ...]:
         return self.resolution or (self.family.resolution,)
 
+    def of_subset(self, key: str) -> list["Options"]:
+        """Return the options of a subset, for each time that its dataset file names it."""
+        return [replace(self, subsets={}, **values) for values in self.subsets.get(key, ())] or [self]
+
+    def at(self, resolution: int) -> "Options":
+        """Return the options of the first subset that has a resolution."""
+        usual = (self.family.resolution,)
+        all_values = (values for each in self.subsets.values() for values in each)
+        first = next((values for values in all_values if resolution in (values["resolution"] or usual)), None)
+        return replace(self, subsets={}, **first) if first else self
+
     @property
     def rate(self) -> float:
         """The clips' frames a second."""
@@ -141,7 +159,7 @@ class Options(CacheFields, BucketOptions, SourceOptions):
 
     def to_json(self) -> dict[str, Any]:
         values, defaults = asdict(self), asdict(Options())
-        del values["origins"]
+        del values["origins"], values["subsets"]
         return {name: value for name, value in values.items() if name in _ALWAYS_STORED or value != defaults[name]}
 
     def to_stored(self, **found: object) -> StoredOptions:

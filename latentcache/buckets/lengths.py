@@ -8,12 +8,12 @@ import numpy as np
 from latentcache.checks import whole_number
 from latentcache.errors import UsageError
 
-_RULE = re.compile(r"(head|chunk)|uniform:([0-9]{1,9})")
+_RULE = re.compile(r"(head|chunk|scenes)|(uniform|slide):([0-9]{1,9})")
 _MOST_SPREAD = 100_000
 
 
 class ChosenClips(NamedTuple):
-    """A row for each clip or still, by input and then by start."""
+    """A row for each clip or still."""
 
     inputs: np.ndarray  # positions among those that were given
     frames: np.ndarray
@@ -24,7 +24,8 @@ class Clipping(NamedTuple):
     """The lengths and the number of clips that are taken from a video."""
 
     lengths: tuple[int, ...]  # that a video may take, shortest first
-    most: int | None  # clips of one video; None takes all that fit end to end
+    way: str  # head, chunk, scenes, uniform or slide
+    number: int = 1  # the clips of `uniform`, or the frames between the starts of `slide`
 
     @classmethod
     def parse(cls, frames: tuple[int, ...], rule: object) -> Self:
@@ -34,25 +35,31 @@ class Clipping(NamedTuple):
         """
         match = _RULE.fullmatch(rule.strip().lower()) if isinstance(rule, str) else None
         if not match:
-            raise UsageError(f"--clips must be head, chunk or uniform:N, such as uniform:4, not {rule!r}.")
-        most = whole_number("The N of --clips uniform:N", int(match[2] or 1), most=_MOST_SPREAD)
-        return cls(tuple(length for length in frames if length > 1) or (1,), None if match[1] == "chunk" else most)
+            raise UsageError(
+                f"--clips must be head, chunk, scenes, uniform:N or slide:N, such as uniform:4, not {rule!r}."
+            )
+        way = match[1] or match[2]
+        number = whole_number(f"The N of --clips {way}:N", int(match[3] or 1), most=_MOST_SPREAD)
+        lengths = tuple(length for length in frames if length > 1) or (1,)
+        return cls(lengths, "head" if (way, number) == ("uniform", 1) else way, number)
 
     @property
     def rule(self) -> str:
         """The way to take clips, as --clips spells it."""
-        return {None: "chunk", 1: "head"}.get(self.most, f"uniform:{self.most}")
+        return f"{self.way}:{self.number}" if self.way in ("uniform", "slide") else self.way
 
     def choose(self, counts: np.ndarray) -> ChosenClips:
-        """Return the clips of videos with so many frames, each long enough for one. A count of 0 stands for a still.
+        """Return the clips of videos or scenes with so many frames, by input and then by start.
 
-        All of one video's clips have the longest length that fits it.
+        Each is long enough for one, and all its clips have the longest length that fits. A count of 0 is a still.
         """
         lengths = np.array([1, *self.lengths])[np.searchsorted(self.lengths, counts, side="right")]
         last_starts = (counts - lengths).clip(0)
-        clips = last_starts // lengths + 1 if self.most is None else np.minimum(self.most, last_starts + 1)
+        is_spread = self.way in ("head", "uniform")
+        strides = np.full_like(lengths, self.number) if self.way == "slide" else lengths
+        clips = np.minimum(self.number, last_starts + 1) if is_spread else last_starts // strides + 1
         inputs = np.repeat(np.arange(len(counts)), clips)
         numbers = np.arange(len(inputs)) - (np.cumsum(clips) - clips)[inputs]
-        if self.most is None:
-            return ChosenClips(inputs, lengths[inputs], numbers * lengths[inputs])
-        return ChosenClips(inputs, lengths[inputs], numbers * last_starts[inputs] // (clips[inputs] - 1).clip(1))
+        if is_spread:
+            return ChosenClips(inputs, lengths[inputs], numbers * last_starts[inputs] // (clips[inputs] - 1).clip(1))
+        return ChosenClips(inputs, lengths[inputs], numbers * strides[inputs])

@@ -38,6 +38,10 @@ ROWS = np.dtype(
         ("duration", "<f8"),  # of a video, in seconds; 0 for a still
         ("fps", "<f4"),  # a video's own frames a second
         ("rate", "<f4"),  # of the clips that a video's rounded times were corrected for; mostly 0
+        ("begins", "<f8"),  # the stretch of a video that its row is about
+        ("ends", "<f8"),
+        ("cuts", "<i4"),  # how many; a CUT for each follows the references. -1 if none was looked for
+        ("searched", "<u8"),  # the `search_id` of the options that said where to look, or EVERYWHERE
         ("content_revision", "u1"),  # the last change to decoding that gave the file other pixels; mostly 0
         ("pair_revision", "u1"),
         ("references", "u1"),  # how many; a REFERENCE for each follows the record
@@ -53,6 +57,8 @@ ROWS = np.dtype(
 )
 
 REFERENCE = np.dtype([("content", "V16"), ("original", "<i4", 2), ("revision", "u1")])
+CUT = np.dtype(("<f8", 2))  # the seconds of the frames before and after it
+EVERYWHERE = 0
 
 UNREAD = np.void(b"\xff" * 16)  # the content of a row whose text alone has been read
 PASSED_OVER = np.void(b"\xfe" * 16)  # that of a file which is no part of the dataset; its warning says why
@@ -281,8 +287,18 @@ class Catalogue:
         """Return a `REFERENCE` for each of these items and each of its references, and zeros where it has fewer."""
         counts = self.rows["references"][items].astype(np.int64)
         found, rows = np.zeros((len(items), counts.max(initial=0)), REFERENCE), self.rows[items[counts > 0]]
-        data = self._records.read(rows["offset"] + rows["length"], extents(rows) - rows["length"])
+        data = self._records.read(rows["offset"] + rows["length"], _reference_bytes(rows))
         found[np.arange(found.shape[1]) < counts[:, None]] = np.frombuffer(b"".join(data), REFERENCE)
+        return found
+
+    def cuts(self, items: np.ndarray) -> list[list[list[float]] | None]:
+        """Return a `CUT` for each scene cut of these videos, or None for one in which none was looked for."""
+        counts = self.rows["cuts"][items]
+        rows, found = self.rows[items[counts > 0]], [None if count < 0 else list[list[float]]() for count in counts]
+        starts = rows["length"] + _reference_bytes(rows)
+        data = self._records.read(rows["offset"] + starts, extents(rows) - starts)
+        for position, own in zip(np.flatnonzero(counts > 0).tolist(), data, strict=True):
+            found[position] = np.frombuffer(own, CUT).tolist()
         return found
 
     def labelled_groups(self) -> tuple[list[tuple[ItemGroup, tuple[str, ...]]], np.ndarray]:
@@ -394,8 +410,12 @@ class Catalogue:
 
 
 def extents(rows: np.ndarray) -> np.ndarray:
-    """Return the bytes that each row has among the records: its text, and then its references."""
-    return rows["length"] + rows["references"].astype(np.uint64) * REFERENCE.itemsize
+    """Return the bytes that each row has among the records: its text, its references and then its cuts."""
+    return rows["length"] + _reference_bytes(rows) + rows["cuts"].clip(0).astype(np.uint64) * CUT.itemsize
+
+
+def _reference_bytes(rows: np.ndarray) -> np.ndarray:
+    return rows["references"].astype(np.uint64) * REFERENCE.itemsize
 
 
 def too_much_text(name: str) -> LatentCacheError:

@@ -292,7 +292,7 @@ class Cropper:
     def _prepare_videos(self, files: list[_File]) -> None:
         """Queue the clips of one item's videos. Those that end before any damage are kept."""
         # Each clip is dropped as it is queued, so that memory does not grow with a video's length.
-        unread = [(file, dict(enumerate(file.clips))) for file in files if file.clips]
+        unread = [(file, _at_rate(file.clips, fps)) for file in files for fps in _rates(file.clips)]
         for file, _ in unread:
             file.clips.clear()
         for file, clips in unread:
@@ -304,8 +304,8 @@ class Cropper:
                 return
 
     def _decode_video(self, file: _File, unread: dict[int, _WantedClip]) -> None:
-        """Read a video in one pass, and move each clip from `unread` to the encoder as it ends."""
-        encoder, options, spec = self._encoder, self._options, file.request.specs[0]
+        """Read a video's clips of one rate in one pass, and move each clip from `unread` to the encoder as it ends."""
+        encoder, options, spec = self._encoder, self._options, unread[0].sample.spec
         wanted = [
             video.Clip(clip.sample.spec.start, clip.frames, clip.resized, clip.windows) for clip in unread.values()
         ]
@@ -325,6 +325,14 @@ class Cropper:
         for crop, pixels in zip(clip.crops.values(), windows, strict=True):
             crop.pixels = pixels if clip.frames > 1 else pixels[0]
             self._encoder.add_clip(crop)
+
+
+def _rates(clips: list[_WantedClip]) -> list[float]:
+    return sorted({clip.sample.spec.fps for clip in clips})
+
+
+def _at_rate(clips: list[_WantedClip], fps: float) -> dict[int, _WantedClip]:
+    return dict(enumerate(clip for clip in clips if clip.sample.spec.fps == fps))
 
 
 def _files_of(item: Item) -> Iterator[tuple[str, File | None]]:

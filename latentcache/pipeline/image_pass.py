@@ -206,7 +206,7 @@ class EncodeTask(Task[Outcome]):
 
         An archive is read here, in one pass. A single file is not read until its thread asks for it.
         """
-        for _, of_one_unit in groupby(self.requests, key=attrgetter("source", "unit.name")):
+        for _, of_one_unit in groupby(self.requests, key=attrgetter("source", "unit")):
             requests = list(of_one_unit)
             if len(requests) == 1:
                 yield requests[0], _read_unit(job, requests), 0

@@ -7,20 +7,22 @@ From the strongest to the weakest, a value comes from:
 3. the checkpoint, for the models, or a trainer's dataset file, for the data;
 4. the default.
 
+Each subset of a dataset file has its own values, and a setting that cannot be applied stops the run.
 Dataset files are read in every run, so an update has the options that a new cache would get from the same flags.
 """
 
 import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from latentcache.buckets.buckets import available_buckets
 from latentcache.cache import legacy
 from latentcache.cache.stand_ins import is_location
 from latentcache.cache.stored_options import Origin, StoredOptions
 from latentcache.checks import as_builtin
-from latentcache.declarations import REMEMBERED
+from latentcache.declarations import BUCKETS, REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models.families import Family, get_family
 from latentcache.models.files import HubUnreachableError, locate, locations_of
@@ -31,6 +33,7 @@ from latentcache.models.vae.loading import holds_vae
 from latentcache.options import (
     MODULE,
     NEED_FRAMES,
+    OF_A_SUBSET,
     Options,
     absolute,
     absolute_locations,
@@ -41,16 +44,18 @@ from latentcache.options import (
 from latentcache.phrases import plain
 from latentcache.sources import Source
 from latentcache.sources.open import open_dataset_files
-from latentcache.sources.trainers.description import Setting
-from latentcache.sources.trainers.settings import agreed_settings
-from latentcache.sources.trainers.source import DatasetFileSource
+from latentcache.sources.trainers.description import DescribedSubset, Setting
 from latentcache.storage import Location
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _STEP_OF_CLIPS = 32  # which gives the sizes that Wan is trained at, 832x480 and 1280x704
 _BELONG_TO_MODEL = ("checkpoint", "vae", "text_encoder", "max_tokens", "latent_form")
-_APPLIED_FIRST = ("resolution", "frames")  # a dataset file's other settings depend on these
+_OF_VIDEOS = ("frames", "fps", "clips")
+_OF_SAMPLES = ("flip", "validation")  # a dataset file does not force these on the sources beside it
+_OF_BUCKETS = {name for name, option in REMEMBERED.items() if option.group == BUCKETS}
 _IGNORED_BY_A_BUCKET_LIST = ("resolution", "step", "max_aspect", "min_side", "max_side")
 
 
@@ -78,10 +83,10 @@ def resolve_options(
     given = _from_flags(flags)
     given |= _from_checkpoint_header(given, stored)
     remembered = _from_cache(stored, given, forgotten)
-    choices = _apply_dataset_files(sources, given, remembered)
+    choices, subsets = _apply_dataset_files(sources, given, remembered)
     if _value(choices, "frames") is None:  # the options for videos go with it, unless they are given now
         choices = _without(choices, set(NEED_FRAMES) - given.keys())
-    return _build(_apply_model_files(choices, given, stored))
+    return replace(_build(_apply_model_files(choices, given, stored)), subsets=subsets)
 
 
 def _build(choices: _Choices) -> Options:
@@ -97,7 +102,7 @@ def _value(choices: _Choices, name: str) -> Any:
     return choices[name].value if name in choices else None
 
 
-def _without(choices: _Choices, names: Collection[str]) -> _Choices:
+def _without(choices: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
     return {name: choice for name, choice in choices.items() if name not in names}
 
 
@@ -161,58 +166,176 @@ def _presumed_origins(stored: StoredOptions, values: Mapping[str, Any]) -> dict[
 # Dataset files
 
 
-def _apply_dataset_files(sources: Sequence[Location | Source], given: _Choices, remembered: _Choices) -> _Choices:
-    """Join the flags with the settings of the sources' dataset files. Without such a file, earlier settings stay."""
+class _Mention(NamedTuple):
+    """A subset, as its dataset file names it one time."""
+
+    key: str
+    described: DescribedSubset
+    has_videos: bool
+    where: str
+
+
+def _apply_dataset_files(
+    sources: Sequence[Location | Source], given: _Choices, remembered: _Choices
+) -> tuple[_Choices, dict[str, list[dict[str, Any]]]]:
+    """Return the run's choices and `Options.subsets`. Without a dataset file, the settings of an earlier one stay."""
     earlier = {name: each for name, each in remembered.items() if each.origin in (Origin.DATASET_FILE, Origin.UNKNOWN)}
     flags = _without(remembered, earlier) | given
     options = _build(_without(flags, NEED_FRAMES))  # the frames may yet come from a file
     files = open_dataset_files(sources, options.source_options)
     if not files or options.model is None:
-        return remembered | given
+        return remembered | given, {}
 
-    settings, disputed = agreed_settings(files, alone=len(files) == len(sources))
-    taken, refused = _take_settings(settings, flags, given.keys())
     where = " and ".join(file.file.where for file in files)
-    _require_known_origins(earlier, _build(_without(flags, NEED_FRAMES) | taken), where)
-    _require_agreement(_without(earlier, settings), files, disputed, where)
-    _log_changes(taken, earlier, where)
-    _warn_of_unapplied(files, disputed, refused, where)
-    return flags | taken
+    for file in files:
+        _require_applicable(file.refused, file.file.where)
+    mentions = [
+        _Mention(subset.key, described, subset.source.has_videos(), file.file.where)
+        for file in files
+        for subset in file.subsets
+        for described in subset.mentions
+    ]
+    frames = _value(flags, "frames") or _frames_of_all(mentions, options.family)
+    usable = flags if frames else _without(flags, NEED_FRAMES)
+    overruled: dict[str, str] = {}
+    taken = [_take_settings(each, _settings_of(each, options.family, frames), usable, overruled) for each in mentions]
+    own = [_build(usable | each) for each in taken]
+    common = _common_settings(mentions, taken, own, len(files) == len(sources), where)
+    whole = _build(usable | common)
+    _require_known_origins(earlier, whole, where)
+    _report(common, earlier, mentions, {key: _flag_wins(name, given) for key, name in overruled.items()}, where)
+
+    subsets: dict[str, list[dict[str, Any]]] = {}
+    for mention, its in zip(mentions, own, strict=True):
+        subsets.setdefault(mention.key, []).append({name: getattr(its, name) for name in OF_A_SUBSET})
+    if len(files) < len(sources):
+        others = _build(usable | _without(common, _OF_SAMPLES))
+        subsets[""] = [{name: getattr(others, name) for name in OF_A_SUBSET}]
+    return flags | common, subsets
+
+
+def _require_applicable(refused: Mapping[str, str], where: str) -> None:
+    if refused:
+        listed = "; ".join(f"{key} ({reason})" for key, reason in refused.items())
+        raise LatentCacheError(
+            plain(f"{where} has settings that would change the data and cannot be applied: {listed}."),
+            "Do as is said there, or take them out of a copy of the file.",
+        )
+
+
+def _frames_of_all(mentions: Sequence[_Mention], family: Family) -> tuple[int, ...] | None:
+    """Return every length that a subset with videos asks for, and 1 if any subset has stills."""
+    wishes = [each.described.settings.get("frames") for each in mentions if _takes_videos(each, family)]
+    if not any(wishes):
+        return None
+    lengths = [length for wish in wishes if wish for length in wish.value or (1,)]
+    return _lengths_for(family, (*lengths, *(1 for each in mentions if each.described.stills)))
+
+
+def _takes_videos(mention: _Mention, family: Family) -> bool:
+    """Tell whether its videos count. Under a model for stills, those in a folder of images are passed over."""
+    return mention.has_videos and (family.takes_clips or not mention.described.stills)
+
+
+def _settings_of(mention: _Mention, family: Family, frames: tuple[int, ...] | None) -> dict[str, Setting]:
+    """Return a subset's settings, with its lengths first. `frames` are those of the whole run."""
+    described = mention.described
+    if not frames:
+        return {name: each for name, each in described.settings.items() if name not in _OF_VIDEOS}
+    wish = described.settings.get("frames") if _takes_videos(mention, family) else None
+    if wish and wish.value:
+        stills = (1,) if described.stills and described.inputs.takes_stills else ()
+        wish = wish._replace(value=_lengths_for(family, (*wish.value, *stills)))
+    rest = {name: each for name, each in described.settings.items() if name != "frames"}
+    return {"frames": wish or Setting("frames", frames if described.videos else (1,))} | rest
 
 
 def _take_settings(
-    settings: Mapping[str, Setting], flags: _Choices, given_now: Collection[str]
-) -> tuple[_Choices, dict[str, str]]:
-    """Return the settings that the flags and the model allow, and the reason for each key that they rule out."""
-
-    def flag_wins(name: str) -> str:
-        flag = REMEMBERED[name].flag
-        return f"{flag} wins" if name in given_now else f"an earlier {flag} wins until --unset {flag[2:]}"
-
-    base = _without(flags, NEED_FRAMES)
-    options = _build(base)
-    taken: _Choices = {}
-    refused: dict[str, str] = {}
-    for name in sorted(settings, key=lambda name: name not in _APPLIED_FIRST):
-        key, value = settings[name]
-        if name == "frames":
-            value = _lengths_for(options.family, value)
+    mention: _Mention, settings: Mapping[str, Setting], flags: _Choices, overruled: dict[str, str]
+) -> _Choices:
+    """Return the settings that the flags leave. `overruled` gains, by key, the flag that rules out each other one."""
+    wanted, flagged = dict(settings), _build(_without(flags, NEED_FRAMES))
+    for name, (key, value) in settings.items():
         if name in flags:
-            flag_value = getattr(options, name) if name in base else flags[name].value
-            if not same_json(flag_value, value):
-                refused.setdefault(key, flag_wins(name))
-        elif name == "buckets" and (ignored := _flag_ignored_by(value, flags, options, settings)):
-            refused[key] = flag_wins(ignored)
-        elif name != "max_crop" or key not in refused:  # it only goes with its key's buckets
-            choice = _Chosen(value, Origin.DATASET_FILE)
-            try:
-                options = _build(base | taken | {name: choice})
-                _check_buckets(options)
-                taken[name] = choice
-            except UsageError as error:
-                refused.setdefault(key, error.cause)
-                options = _build(base | taken)
-    return taken, refused
+            del wanted[name]
+            flag_value = flags[name].value if name in NEED_FRAMES else getattr(flagged, name)
+            if value is not None and name in mention.described.settings and not same_json(flag_value, value):
+                overruled.setdefault(key, name)
+        elif value is None:
+            _require_applicable({key: f"give {REMEMBERED[name].flag}"}, mention.where)
+        elif name == "buckets" and (ignored := _flag_ignored_by(value, flags, flagged, settings)):
+            overruled[key] = ignored
+            wanted = {name: each for name, each in wanted.items() if each.key != key}  # max_crop goes with them
+    if not (fault := _fault(flags, wanted)):
+        return _chosen(wanted)
+    clashing = [name for name in flags if name in _OF_BUCKETS]
+    is_own_fault = not clashing or _fault(_without(flags, clashing), _without(settings, flags.keys() - clashing))
+    taken: dict[str, Setting] = {}
+    for name, setting in wanted.items():
+        if not (cause := _fault(flags, taken | {name: setting})):
+            taken[name] = setting
+        elif not is_own_fault:
+            overruled.setdefault(setting.key, clashing[0])
+        elif cause == fault:
+            _require_applicable({setting.key: fault}, mention.where)
+    if is_own_fault:
+        _require_applicable({"its buckets": fault}, mention.where)
+    return _chosen(taken)
+
+
+def _chosen(settings: Mapping[str, Setting]) -> _Choices:
+    return {name: _Chosen(setting.value, Origin.DATASET_FILE) for name, setting in settings.items()}
+
+
+def _fault(flags: _Choices, settings: Mapping[str, Setting]) -> str | None:
+    """Say why some settings do not go together, or with the flags and the model."""
+    try:
+        _check_buckets(_build(flags | _chosen(settings)))
+    except UsageError as error:
+        return error.cause.rstrip(".")
+    return None
+
+
+def _common_settings(
+    mentions: Sequence[_Mention], taken: Sequence[_Choices], own: Sequence[Options], alone: bool, where: str
+) -> _Choices:
+    """Return what the subsets' settings make of the run's: all their resolutions and lengths, and what they agree on.
+
+    `alone` says that there is no source of another kind.
+    """
+    common: _Choices = {}
+    for name in dict.fromkeys(name for each in taken for name in each):
+        concerned = [its for mention, its in zip(mentions, own, strict=True) if _concerns(name, mention)] or own
+        values = {getattr(its, name) for its in concerned}
+        if name in ("resolution", "frames"):
+            each_one = (its.resolutions if name == "resolution" else its.frames or () for its in own)
+            values = {tuple(sorted(set().union(*each_one)))}
+        elif name == "flip":  # every sample has the same slots, and one that is not flipped fills them unflipped
+            values = {True}
+        elif name not in OF_A_SUBSET and not (len(values) == 1 and alone):
+            key = next(each.described.settings[name].key for each in mentions if name in each.described.settings)
+            remedy = f"give {REMEMBERED[name].flag} for all samples, or make a cache for each kind"
+            _require_applicable({key: f"the subsets and sources differ in it; {remedy}"}, where)
+        elif name in _OF_BUCKETS and own[0].fitted and len({getattr(its, name) for its in own}) > 1:
+            raise UsageError(
+                f"Buckets are fitted to a whole cache, and the subsets of {where} differ in theirs.",
+                f"Give {REMEMBERED[name].flag} for all, or leave out --max-buckets and --min-bucket-size.",
+            )
+        if len(values) == 1:
+            common[name] = _Chosen(values.pop(), Origin.DATASET_FILE)
+    has_list = isinstance(_value(common, "buckets"), tuple)
+    return _without(common, ["buckets"]) if has_list and len(_value(common, "resolution") or ()) > 1 else common
+
+
+def _concerns(name: str, mention: _Mention) -> bool:
+    if name in _OF_VIDEOS:
+        return mention.has_videos
+    return name not in OF_A_SUBSET or not (mention.described.validation or mention.described.is_reg)
+
+
+def _flag_wins(name: str, given_now: Collection[str]) -> str:
+    flag = REMEMBERED[name].flag
+    return f"{flag} wins" if name in given_now else f"an earlier {flag} wins until --unset {flag[2:]}"
 
 
 def _lengths_for(family: Family, asked: tuple[int, ...]) -> tuple[int, ...]:
@@ -241,6 +364,7 @@ def _check_buckets(options: Options) -> None:
 def _require_known_origins(earlier: _Choices, options: Options, where: str) -> None:
     """Refuse to guess whether a flag overruled the dataset file, or the file has been edited since."""
     unknown = {name: choice.value for name, choice in earlier.items() if choice.origin is Origin.UNKNOWN}
+    unknown = {name: value for name, value in unknown.items() if value is not None}  # which no flag gives
     differing = [name for name, value in unknown.items() if not same_json(value, getattr(options, name))]
     if not differing:
         return
@@ -253,39 +377,20 @@ def _require_known_origins(earlier: _Choices, options: Options, where: str) -> N
     )
 
 
-def _require_agreement(
-    dropped: _Choices, files: Sequence[DatasetFileSource], disputed: Collection[str], where: str
+def _report(
+    taken: _Choices, earlier: _Choices, mentions: Sequence[_Mention], overruled: Mapping[str, str], where: str
 ) -> None:
-    """Refuse to drop a setting that some subsets still ask for: held-out samples would be trained on, or masks lost."""
-    mentions = [mention for file in files for subset in file.subsets for mention in subset.mentions]
-    for name, (value, origin) in dropped.items():
-        keys = [mention.settings[name].key for mention in mentions if name in mention.settings]
-        if origin is Origin.DATASET_FILE and (key := next((key for key in keys if key in disputed), None)):
-            flag = REMEMBERED[name].flag
-            raise LatentCacheError(
-                plain(f"The cache has {_listed({name: value})} from {where}, but its subsets now differ in {key}."),
-                f"Give {flag} for all of them, add --unset {flag[2:]} for none, or make a cache for each.",
-            )
-
-
-def _log_changes(taken: _Choices, earlier: _Choices, where: str) -> None:
+    """Say what has changed since the last run, and which settings the flags rule out."""
     new = {name: each.value for name, each in taken.items() if not same_json(each.value, _value(earlier, name))}
     if new:
         log.info(plain(f"From {where}: {_listed(new)}."))
+        if keys := dict.fromkeys(key for each in mentions for key in each.described.for_training):
+            log.info(plain(f"These act on batches, so give them to the stream or the trainer: {', '.join(keys)}."))
     gone = _without(earlier, taken)
     if names := [name for name, each in gone.items() if each.origin is Origin.DATASET_FILE]:
         log.info(plain(f"No longer from {where}, so back at the default: {', '.join(names)}."))
-
-
-def _warn_of_unapplied(
-    files: Sequence[DatasetFileSource], disputed: dict[str, str], refused: dict[str, str], where: str
-) -> None:
-    """Name, in one warning, every key that affects the data and is not applied."""
-    reasons = disputed
-    for file in files:
-        reasons = file.unapplied | reasons
-    if named := [f"{key} ({reason})" if reason else key for key, reason in (reasons | refused).items()]:
-        log.warning(plain(f"These settings of {where} are not applied: {', '.join(named)}."))
+    if overruled:
+        log.warning(plain(f"Flags overrule {where}: {', '.join(f'{key} ({why})' for key, why in overruled.items())}."))
 
 
 def _listed(values: Mapping[str, object]) -> str:

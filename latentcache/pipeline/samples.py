@@ -2,28 +2,29 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, Self
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from latentcache.buckets import Buckets
 from latentcache.buckets.geometry import area, can_be_encoded, tally
-from latentcache.buckets.lengths import ChosenClips, Clipping
 from latentcache.cache import Sample, Skip, Subset
 from latentcache.cache.index import MAX_TENSORS
 from latentcache.cache.sample import REFERENCES, Reference, later_keys, sample_keys
+from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import UsageError
 from latentcache.executors import ExecutorOptions, Executors
 from latentcache.executors.tasks import Job
-from latentcache.hashing import ID, NO_ID, IdLookup, code_id, digest_json, digest_rows
-from latentcache.media import video
+from latentcache.hashing import ID, NO_ID, IdLookup, code_id, digest_rows, first_occurrences
 from latentcache.options import Options
 from latentcache.phrases import counted
 from latentcache.pipeline import whole_dataset
-from latentcache.pipeline.catalogue import Catalogue, ItemGroup, ItemText
+from latentcache.pipeline.catalogue import Catalogue, ItemText
 from latentcache.pipeline.references import described, joined_ids, number_shapes, place_references, reference_rule
 from latentcache.pipeline.scan import scan
+from latentcache.pipeline.subset_settings import CLIPS, TOO_LONG, Footage, RunSettings, search_id
 from latentcache.pipeline.variants import Variants, unit_interval
 from latentcache.sizes import Bucket, Size, parse_references
 from latentcache.sources import Source, open_sources
@@ -32,50 +33,30 @@ from latentcache.storage import Location
 
 SAMPLES = np.dtype(
     [
-        ("item", "<i8"),  # the row in the catalogue
+        *CLIPS.descr,  # whose item is the row in the catalogue
         ("key", "V16"),  # a SampleTable fills in these two
         ("id", "V16"),
         ("subset", "<u4"),
         ("bucket", "<i4", 2),
         ("resized", "<i4", 2),
-        ("frames", "<i4"),
-        ("start", "<i4"),  # in frames at `fps`
-        ("fps", "<f8"),  # of a clip, even one of one frame; 0 for a still
+        ("settings", "<u4"),  # the position of those that it was made by
+        ("repeats", "<u4"),
+        ("flip", "?"),
         ("references", "<u4"),  # the position of their sizes in `reference_shapes`
     ]
 )
+
+_TENSORS = ["item", "bucket", "resized", "frames", "start", "fps"]  # two samples that agree in these are one
 
 _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
 _UNPAIRED = "it has no paired image, though other items have one"
 _NO_CLASS = "it is in no class folder, so --labels folders has no label for it"
 _SAME_NAME = "an earlier input has the same name; rename one of them"
 _ALSO_HELD_OUT = "the same file is in a held-out split, so it is not trained on; remove one of the two"
-_UNWANTED_STILL = "it is a still, and 1 is not among --frames; add it to take stills too"
 _NO_ALPHA = "--masks alpha does not read videos; give a folder of masks, with one picture for a video"
-_SLIDESHOW_REPEATS = 4
-_SLIDESHOW = (
-    f"it has so few frames a second that a clip would repeat each {_SLIDESHOW_REPEATS} times or more, "
-    "as a slideshow; give such videos a cache of their own, with a lower --fps"
-)
 _MOST_TENSOR_BYTES = 1000 << 20  # with its headers, a sample must stay within the format's 1 GiB
+_KINDS = MAX_REPEATS + 1
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding, JSON and the index row
-
-
-class SubsetSettings(NamedTuple):
-    """What is made of each item of a group. Samples take these from their group, and never from the run's options."""
-
-    resolutions: tuple[int, ...]
-    takes_stills: bool
-    clipping: Clipping
-    fps: float
-    flip: bool
-    reference_resolution: int | None = None  # by default, as the family's rule says
-
-    @classmethod
-    def of(cls, options: Options) -> Self:
-        frames = options.frames or (1,)
-        clipping = Clipping.parse(frames, options.clips)
-        return cls(options.resolutions, 1 in frames, clipping, options.rate, options.flip)
 
 
 def plan_from_headers(sources: Sequence[Location | Source], options: Options) -> "ChosenSamples":
@@ -91,27 +72,22 @@ def plan_from_headers(sources: Sequence[Location | Source], options: Options) ->
 class ChosenSamples:
     """Each item is either in `samples` or in `skips`. `encode` goes by this, and so do `plan` and `report`."""
 
-    def __init__(
-        self,
-        options: Options,
-        catalogue: Catalogue,
-        buckets: dict[int, Buckets],
-        settings_of: Callable[[ItemGroup], SubsetSettings] | None = None,
-    ) -> None:
-        """Choose the samples. `buckets` are by resolution. By default, every group has the run's settings."""
+    def __init__(self, options: Options, catalogue: Catalogue, buckets: dict[int, Buckets]) -> None:
+        """Choose the samples. `buckets` are by resolution."""
         self.options, self.catalogue = options, catalogue
         self._groups, self._row_groups = catalogue.labelled_groups()
-        of_the_run = SubsetSettings.of(options)
-        self._settings = [settings_of(group) if settings_of else of_the_run for group, _ in self._groups]
+        settings, first_rows = RunSettings(options), np.unique(self._row_groups, return_index=True)[1]
+        self._settings_of = [settings.numbers(*catalogue.unit(unit)) for unit in catalogue.units[first_rows].tolist()]
+        self._settings = settings.all
         self._several_resolutions = len(buckets) > 1
-        self.variants = Variants(options, flip=any(settings.flip for settings in self._settings))
+        self.variants = Variants(options, flip=options.flip)
         self.subsets: list[Subset] = []
         self.skips = [Skip(name, reason) for name, reason in catalogue.problems()]
+        self.unplaced: dict[int, np.ndarray] = {}  # by resolution: what would be samples, if a bucket fitted
 
-        self.candidates = self._long_enough(self._wanted_items())  # the items that lack only a bucket
-        self.clips = self._choose_clips()  # with a row for each still too
+        clips = self._choose_clips(self._wanted_items())
         self._is_drawn = self._draw_for_validation()
-        parts = [self._samples_at(resolution, its_buckets) for resolution, its_buckets in buckets.items()]
+        parts = [self._samples_at(resolution, its_buckets, clips) for resolution, its_buckets in buckets.items()]
         self.samples = np.concatenate(parts)
         ends = np.cumsum([len(part) for part in parts])
         # Views of `samples`, each in the order of its items.
@@ -125,20 +101,16 @@ class ChosenSamples:
         references = parse_references(self.reference_shapes[self.samples["references"][position]])
         return Bucket(width, height, int(self.samples["frames"][position]), references)
 
-    def times_shown(self) -> np.ndarray:
-        """Return how often an epoch would show each candidate: 0 for validation."""
-        repeats = np.array([0 if group.validation else group.repeats for group, _ in self._groups])
-        return np.where(self._is_drawn, 0, repeats[self._row_groups[self.candidates]])
+    def times_shown(self, samples: np.ndarray) -> np.ndarray:
+        """Return how often an epoch would show each of these: 0 for validation."""
+        is_held_out = self._is_drawn | self.catalogue.held_out
+        return np.where(is_held_out[samples["item"]], 0, samples["repeats"].astype(np.int64))
 
     def stored_bytes(self, positions: np.ndarray | slice) -> int:
         """Estimate how many bytes these samples take in shards."""
         items = self.samples["item"][positions]
         texts = self.catalogue.rows["length"][items].sum(dtype=np.int64)
         return int(self._tensor_bytes(positions).sum() + texts + len(items) * _SAMPLE_OVERHEAD)
-
-    def _setting(self, items: np.ndarray | slice, value: Callable[[SubsetSettings], float]) -> np.ndarray:
-        """Return, for each item, a value from the settings of its group."""
-        return np.array([value(settings) for settings in self._settings])[self._row_groups[items]]
 
     def _skip(self, items: np.ndarray, reason: str) -> None:
         self.skips += [Skip(self.catalogue.name(item), reason) for item in items.tolist()]
@@ -147,14 +119,13 @@ class ChosenSamples:
 
     def _wanted_items(self) -> np.ndarray:
         """Return the usable items that no rule excludes. Each other one is skipped for the first rule that does."""
-        catalogue, rows, everything = self.catalogue, self.catalogue.rows, slice(None)
+        catalogue, rows = self.catalogue, self.catalogue.rows
         is_wanted, is_video = catalogue.usable, rows["duration"] > 0
 
         def exclude(breaks_rule: np.ndarray, reason: str) -> None:
             self._skip(np.flatnonzero(is_wanted & breaks_rule), reason)
             is_wanted[breaks_rule] = False
 
-        exclude(~is_video & self._setting(everything, lambda settings: not settings.takes_stills), _UNWANTED_STILL)
         if self.options.masks == "alpha":
             exclude(is_video, _NO_ALPHA)
         if self.options.pairs:
@@ -167,74 +138,68 @@ class ChosenSamples:
                 exclude(rows["references"] > most, f"{takes}, and it has more; remove the others")
         if catalogue.classes:
             exclude(catalogue.row_classes < 0, _NO_CLASS)
-        has_motion = self._setting(everything, lambda settings: settings.clipping.lengths != (1,))
-        clip_fps = self._setting(everything, lambda settings: settings.fps).astype(np.float32)
-        exclude(is_video & has_motion & (rows["fps"] * _SLIDESHOW_REPEATS <= clip_fps), _SLIDESHOW)
         exclude(whole_dataset.copies_of_held_out(catalogue), _ALSO_HELD_OUT)
         exclude(whole_dataset.name_clashes(catalogue, is_wanted), _SAME_NAME)
         return np.flatnonzero(is_wanted)
 
-    def _long_enough(self, items: np.ndarray) -> np.ndarray:
-        """Skip the videos that are shorter than any clip, and return the other items."""
-        durations, counts = self.catalogue.rows["duration"][items], self._frame_counts(items)
-        is_short = (durations > 0) & (counts < self._setting(items, lambda settings: settings.clipping.lengths[0]))
-        for short in np.flatnonzero(is_short).tolist():
-            settings = self._settings[self._row_groups[items[short]]]
-            reason = (
-                f"it is too short: {durations[short]:.2f} s is {counted(int(counts[short]), 'frame')} "
-                f"at {settings.fps:g} fps, and the shortest clip has {settings.clipping.lengths[0]}; "
-                "add a shorter length to --frames"
-            )
-            self.skips.append(Skip(self.catalogue.name(items[short]), reason))
-        return items[~is_short]
-
-    def _frame_counts(self, items: np.ndarray) -> np.ndarray:
-        """Return how many frames each video has at its clips' rate, and 0 for a still."""
-        durations = self.catalogue.rows["duration"][items]
-        videos = np.flatnonzero(durations > 0)
-        rates = self._setting(items[videos], lambda settings: settings.fps)
-        counts = np.zeros(len(items), np.int64)
-        counts[videos] = list(map(video.frame_count, durations[videos].tolist(), rates.tolist()))
-        return counts
-
-    def _choose_clips(self) -> ChosenClips:
-        """Cut each candidate by the rule of its group."""
-        counts = self._frame_counts(self.candidates)
-        rules = list(dict.fromkeys(settings.clipping for settings in self._settings))
-        rule_numbers = self._setting(self.candidates, lambda settings: rules.index(settings.clipping))
-        parts = []
-        for number, rule in enumerate(rules):
-            members = np.flatnonzero(rule_numbers == number)
-            clips = rule.choose(counts[members])
-            parts.append(np.stack([members[clips.inputs], clips.frames, clips.starts]))
-        joined = np.concatenate(parts, axis=1)
-        return ChosenClips(*joined[:, np.argsort(joined[0], kind="stable")])
+    def _choose_clips(self, items: np.ndarray) -> list[np.ndarray]:
+        """Return the `CLIPS` that each of the settings takes, stills among them. An item that gives none is skipped."""
+        rows, parts, reasons = self.catalogue.rows, [], dict[int, str]()
+        for number, settings in enumerate(self._settings):
+            own = items[np.array([number in numbers for numbers in self._settings_of])[self._row_groups[items]]]
+            refused = dict[int, str]()
+            for breaks_rule, reason in settings.refusals(rows, own):
+                refused = dict.fromkeys(own[breaks_rule].tolist(), reason) | refused
+            own = np.setdiff1d(own, list(refused), assume_unique=True)
+            is_video = rows["duration"][own] > 0
+            videos, stills = own[is_video], np.zeros((~is_video).sum(), CLIPS)
+            stills["item"], stills["frames"] = own[~is_video], 1
+            facts = zip(rows[list(Footage._fields[:-1])][videos].tolist(), self.catalogue.cuts(videos), strict=True)
+            clips, without_clips = settings.clips([Footage(*times, cuts) for times, cuts in facts])
+            clips["item"] = videos[clips["item"]]
+            refused |= {int(videos[position]): reason for position, reason in without_clips.items()}
+            reasons |= {item: reason for item, reason in refused.items() if reasons.get(item, TOO_LONG) == TOO_LONG}
+            parts.append(np.concatenate([stills, clips]))
+        if reasons:
+            for item in np.setdiff1d(list(reasons), np.concatenate([part["item"] for part in parts])).tolist():
+                self.skips.append(Skip(self.catalogue.name(item), reasons[item]))
+        return parts
 
     def _draw_for_validation(self) -> np.ndarray:
-        """Tell which candidates --validation takes. It goes by content, so duplicates fall on one side."""
-        is_drawn = unit_interval(self.catalogue.rows["content"], 1) < self.options.validation
-        return (is_drawn & ~self.catalogue.held_out)[self.candidates]
+        """Tell which items --validation takes. It goes by content, so duplicates fall on one side."""
+        shares = [max(self._settings[each].options.validation for each in numbers) for numbers in self._settings_of]
+        is_drawn = unit_interval(self.catalogue.rows["content"], 1) < np.array(shares)[self._row_groups]
+        return is_drawn & ~self.catalogue.held_out
 
     # Their buckets and subsets
 
-    def _samples_at(self, resolution: int, buckets: Buckets) -> np.ndarray:
-        """Return the samples at one resolution, and skip the candidates that fit none of its buckets."""
-        bucket, resized = buckets.place_all(self.catalogue.sizes(self.candidates))
-        is_wanted = self._setting(self.candidates, lambda settings: resolution in settings.resolutions)
-        fits = can_be_encoded(bucket, resized)
-        unfit = is_wanted & ~fits
-        self._skip_unfit(self.candidates[unfit], bucket[unfit].any(axis=1), resolution, buckets)
-
-        is_taken = (is_wanted & fits)[self.clips.inputs]
-        chosen = self.clips.inputs[is_taken]  # among the candidates
-        items = self.candidates[chosen]
-        samples = np.zeros(len(chosen), SAMPLES)
-        samples["item"] = items
-        samples["bucket"], samples["resized"] = bucket.take(chosen, axis=0), resized.take(chosen, axis=0)
-        samples["frames"], samples["start"] = self.clips.frames[is_taken], self.clips.starts[is_taken]
-        is_clip = self.catalogue.rows["duration"][items] > 0
-        samples["fps"][is_clip] = self._setting(items[is_clip], lambda settings: settings.fps)
-        samples["subset"] = self._add_subsets(self._row_groups[items], self._is_drawn[chosen], resolution)
+    def _samples_at(self, resolution: int, usual: Buckets, clips: list[np.ndarray]) -> np.ndarray:
+        """Return the samples at one resolution, by item, start and falling length. Skip what fits no bucket."""
+        placed, unplaced = [np.zeros(0, SAMPLES)], [np.zeros(0, SAMPLES)]
+        repeats = np.array([group.repeats for group, _ in self._groups], np.uint32)
+        for number, (settings, own) in enumerate(zip(self._settings, clips, strict=True)):
+            if resolution not in settings.options.resolutions:
+                continue
+            items, samples = own["item"], np.zeros(len(own), SAMPLES)
+            samples[list(CLIPS.names or ())] = own
+            samples["settings"], samples["flip"] = number, settings.options.flip
+            samples["repeats"] = repeats[self._row_groups[items]]
+            if settings.repeats:
+                samples["repeats"][~self.catalogue.held_out[items]] = settings.repeats
+            buckets = settings.buckets(resolution, self.options, usual)
+            bucket, resized = buckets.place_all(self.catalogue.sizes(items))
+            fits = can_be_encoded(bucket, resized)
+            unfit, firsts = np.unique(items[~fits], return_index=True)
+            self._skip_unfit(unfit, bucket[~fits][firsts].any(axis=1), resolution, buckets)
+            unplaced.append(samples[~fits])
+            samples["bucket"], samples["resized"] = bucket, resized
+            placed.append(samples[fits])
+        samples, self.unplaced[resolution] = np.concatenate(placed), np.concatenate(unplaced)
+        if any(len(numbers) > 1 for numbers in self._settings_of):
+            samples = _without_repetitions(samples)
+        if len(placed) > 2 or samples["fps"].any():
+            samples = samples[np.lexsort((-samples["frames"], samples["offset"], samples["item"]))]
+        samples["subset"] = self._add_subsets(samples, resolution)
         return samples
 
     def _skip_unfit(self, items: np.ndarray, has_bucket: np.ndarray, resolution: int, buckets: Buckets) -> None:
@@ -245,32 +210,32 @@ class ChosenSamples:
             reason = prefix + _TOO_THIN if is_thin else refusals[size_number]
             self.skips.append(Skip(self.catalogue.name(item), reason))
 
-    def _add_subsets(self, groups: np.ndarray, is_drawn: np.ndarray, resolution: int) -> np.ndarray:
+    def _add_subsets(self, samples: np.ndarray, resolution: int) -> np.ndarray:
         """Add the subsets that some samples fall in, and return the number of each one's subset."""
+        groups, is_drawn = self._row_groups[samples["item"]].astype(np.int64), self._is_drawn[samples["item"]]
         halves = 2 * groups + is_drawn  # the half of a group that --validation takes is odd
-        used = np.flatnonzero(np.bincount(halves))
-        subset_of_half = np.zeros(2 * len(self._groups), np.uint32)
-        subset_of_half[used] = len(self.subsets) + np.arange(len(used))
+        used, numbers = np.unique(halves * _KINDS + np.where(is_drawn, 1, samples["repeats"]), return_inverse=True)
+        kinds, first = [divmod(kind, _KINDS) for kind in used.tolist()], len(self.subsets)
         shared_names = whole_dataset.group_name_clashes(group for group, _ in self._groups)
-        for half in used.tolist():
+        kinds_of_half = Counter(half for half, _ in kinds)
+        for half, repeats in kinds:
             number, is_drawn_half = divmod(half, 2)
             group, labels = self._groups[number]
             name = group.name
-            if group.name in shared_names:
-                name += f"*{group.repeats}"
+            if group.name in shared_names or kinds_of_half[half] > 1:
+                name += f"*{group.repeats if is_drawn_half else repeats}"
             if self._several_resolutions:
                 name += f"@{resolution}"
-            if is_drawn_half:
-                self.subsets.append(Subset(f"{name}/validation", group.name, 1, resolution, True, labels))
-            else:
-                self.subsets.append(Subset(name, group.name, group.repeats, resolution, group.validation, labels))
-        return subset_of_half[halves]
+            name += "/validation" if is_drawn_half else ""
+            is_held_out = bool(is_drawn_half) or group.validation
+            self.subsets.append(Subset(name, group.name, repeats, resolution, is_held_out, labels))
+        return first + numbers
 
     def _placed_references(self) -> np.ndarray:
         # A pipeline gives its references the same size whatever the target's. Other families have only the latter.
         items, family = self.samples["item"], self.options.family
         usual = family.resolution if family.references else 0
-        chosen = self._setting(items, lambda settings: settings.reference_resolution or usual).astype(np.int64)
+        chosen = np.full(len(items), usual)
         own = np.array([subset.resolution for subset in self.subsets], np.int64)[self.samples["subset"]]
         return place_references(self.catalogue.references(items), np.where(chosen, chosen, own), self.options)
 
@@ -288,6 +253,13 @@ class ChosenSamples:
                 f"A clip of {self.bucket(clips[sizes.argmax()]).name} would take {int(sizes.max()) >> 20:,} MiB, and "
                 f"the most is {_MOST_TENSOR_BYTES >> 20:,}. Use fewer --frames or --crops, or a lower --resolution."
             )
+
+
+def _without_repetitions(samples: np.ndarray) -> np.ndarray:
+    """Make one sample of those that a dataset file asks for several times, with the sum of their repeats."""
+    first = first_occurrences(digest_rows(b"", *(samples[name] for name in _TENSORS)))
+    samples["repeats"] = np.bincount(first, samples["repeats"], len(samples)).clip(max=MAX_REPEATS)
+    return samples[first == np.arange(len(samples))]
 
 
 class Failure(NamedTuple):
@@ -347,8 +319,11 @@ class SampleTable(ChosenSamples):
         samples = self.samples
         for resolution, part in self.by_resolution.items():
             part["key"] = sample_keys(catalogue.key_names[part["item"]], resolution)
-        later = samples["start"] > 0
-        samples["key"][later] = later_keys(samples["key"][later], samples["start"][later])
+        later = samples["offset"] > 0
+        samples["key"][later] = later_keys(samples["key"][later], samples["offset"][later])
+        # Of a video's clips that begin together, the longest has the plain key.
+        twins = 1 + np.flatnonzero(samples["key"][1:] == samples["key"][:-1])
+        samples["key"][twins] = digest_rows(b"twin", *(samples[name][twins] for name in ("key", *_TENSORS[1:])))
         self.tensor_ids = self._tensor_ids(job.recipe_id)  # zeros follow, where a sample has fewer references
         own, shown = np.hsplit(self.tensor_ids, [len(self.variants.slots)])
         samples["id"] = joined_ids(digest_rows(b"", samples["key"], own, catalogue.record_ids(samples["item"])), shown)
@@ -378,8 +353,10 @@ class SampleTable(ChosenSamples):
         return self._crops(self.samples[positions])[:, :, 2]
 
     def _crops(self, samples: np.ndarray) -> np.ndarray:
-        geometry = self.catalogue.rows["content"][samples["item"]], samples["bucket"], samples["resized"]
-        return np.stack([self.variants.crop(variant, *geometry) for variant in range(self.variants.count)], axis=1)
+        contents = self.catalogue.rows["content"][samples["item"]]
+        return np.stack(
+            [self.variants.crop(variant, contents, samples) for variant in range(self.variants.count)], axis=1
+        )
 
     def _tensor_ids(self, recipe_id: bytes) -> np.ndarray:
         ids = self.variants.tensor_ids(recipe_id, self.catalogue.rows, self.samples)
@@ -459,8 +436,8 @@ class SampleTable(ChosenSamples):
         ids = joined_ids(ids, self.catalogue.references(items)["content"])
         videos = rows["duration"][items] > 0
         if videos.any():
-            of_groups = np.frombuffer(b"".join(map(digest_json, self._settings)), ID)
-            ids[videos] = digest_rows(b"", ids[videos], of_groups[self._row_groups[items[videos]]])
+            stretches = rows["begins"][items[videos]], rows["ends"][items[videos]]
+            ids[videos] = digest_rows(b"%d" % search_id(self.options), ids[videos], *stretches)
         return ids
 
 

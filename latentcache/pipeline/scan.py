@@ -32,6 +32,8 @@ from latentcache.media.images.headers import SHEET_COLOUR, Header, read_header
 from latentcache.options import Options
 from latentcache.pipeline import whole_dataset
 from latentcache.pipeline.catalogue import (
+    CUT,
+    EVERYWHERE,
     PASSED_OVER,
     REFERENCE,
     ROWS,
@@ -45,6 +47,7 @@ from latentcache.pipeline.catalogue import (
     too_much_text,
 )
 from latentcache.pipeline.scan_cache import ScanCache
+from latentcache.pipeline.subset_settings import UNKNOWN_CUTS, Footage, RunSettings, SubsetSettings, search_id
 from latentcache.progress import progress_bar
 from latentcache.redaction import redacted_metadata
 from latentcache.signals import stop_on_signals
@@ -52,6 +55,7 @@ from latentcache.sizes import Size
 from latentcache.sources import Item, SourceOptions, Unit
 from latentcache.sources.names import is_video
 from latentcache.sources.tables.columns import stated_size
+from latentcache.sources.tables.stretches import stretch
 from latentcache.storage.inputs import File, blocks, content, failure, open_content, read_if_short
 
 _ROWS_PER_TASK, _BYTES_PER_TASK = 1024, 16 * limits.MIB
@@ -135,9 +139,8 @@ class Scanner:
                 positions = by_id.find(chunk.rows["unit"])
                 is_wanted = positions >= 0
                 is_wanted[is_wanted] = is_unknown[positions[is_wanted]]  # it may hold a unit twice
-                if (rates := chunk.rows["rate"]).any():  # else there may be no model to ask for its rate
-                    measured_for_another_rate = (rates > 0) & (rates != np.float32(self.job.options.rate))
-                    is_wanted &= ~np.isin(positions, positions[measured_for_another_rate])
+                if chunk.rows["duration"].any():  # else there may be no model to ask for its rate
+                    is_wanted &= ~np.isin(positions, positions[_for_other_clips(chunk.rows, self.job.options)])
                 is_unknown[positions[is_wanted]] = False
                 catalogue.add(chunk, np.where(is_wanted, positions, -1))
         return np.flatnonzero(is_unknown)
@@ -166,6 +169,12 @@ class Scanner:
             if self.scan_cache:
                 self.scan_cache.flush()
         self.executors.check_stop()
+
+
+def _for_other_clips(rows: np.ndarray, options: Options) -> np.ndarray:
+    """Tell the videos that were measured for another rate, or searched for cuts in other places."""
+    has_other_rate = (rows["rate"] > 0) & (rows["rate"] != np.float32(options.rate))
+    return has_other_rate | ((rows["searched"] != EVERYWHERE) & (rows["searched"] != np.uint64(search_id(options))))
 
 
 def _refuse_huge_sidecars(catalogue: Catalogue, positions: np.ndarray) -> None:
@@ -237,9 +246,13 @@ class ScanTask(Task[tuple[Chunk, int]]):
 
     def run(self, worker: Worker) -> tuple[Chunk, int]:
         rows_by_unit: list[list[_Row]] = [[] for _ in self.units]
+        job, settings = worker.job, RunSettings(worker.job.options)
+        # Only a video's row depends on its subset's settings.
+        numbers = [settings.numbers(job.sources[at], unit) if job.options.videos else () for at, _, unit in self.units]
 
         def read(position: int) -> None:
-            rows_by_unit[position] = self._rows(worker, *self.units[position])
+            own = [settings.all[number] for number in numbers[position]]
+            rows_by_unit[position] = self._rows(worker, *self.units[position], own)
 
         worker.run_all(partial(read, position) for position in range(len(self.units)))
         return _chunk(row for rows in rows_by_unit for row in rows), len(self.units)
@@ -251,13 +264,15 @@ class ScanTask(Task[tuple[Chunk, int]]):
         source, unit_id, unit = self.units[0]
         return _chunk([_row(Item(unit.name, problem=KILLED_WORKER), unit_id, job.sources[source].label, job)]), 1
 
-    def _rows(self, worker: Worker, source_number: int, unit_id: bytes, unit: Unit) -> list[_Row]:
+    def _rows(
+        self, worker: Worker, source_number: int, unit_id: bytes, unit: Unit, settings: list[SubsetSettings]
+    ) -> list[_Row]:
         job, source = worker.job, worker.job.sources[source_number]
         text_only = source.without_image(unit) if self.text_first else None
         rows, room_for_text = [], limits.EXCESS_TEXT_BYTES
         for item in source.read(text_only or unit):
             worker.check_stop()
-            rows.append(_row(item, unit_id, source.label, job, has_files=text_only is None))
+            rows.append(_row(item, unit_id, source.label, job, text_only is None, settings))
             room_for_text += limits.room_for_text(1, rows[-1].excess)
             if room_for_text < 0:
                 return [_row(Item(unit.name, problem=limits.TOO_MUCH_TEXT), unit_id, source.label, job)]
@@ -272,20 +287,24 @@ class _Row(NamedTuple):
     record: bytes
     group: ItemGroup
     warning: str
-    references: bytes  # a REFERENCE for each
+    tail: bytes  # a REFERENCE for each reference, and a CUT for each cut
 
 
-def _row(item: Item, unit_id: bytes, label: str, job: Job, has_files: bool = True) -> _Row:
+def _row(
+    item: Item, unit_id: bytes, label: str, job: Job, has_files: bool = True, settings: Sequence[SubsetSettings] = ()
+) -> _Row:
     """Measure an item, and return all that is kept of it. Without `has_files`, only its text has been read."""
     problem, is_passed_over = item.problem, item.passed_over
     image = mask = pair = _NO_FILE
-    references = []
+    references, footage, searched = [], _NO_FOOTAGE, EVERYWHERE
     if problem is None and not has_files:
         image = _NO_FILE._replace(hash=UNREAD.tobytes())
     elif problem is None:
         try:
             image, mask, pair = measure(item, job)
             references = _measure_references(item.references or (), job)
+            if image.duration:
+                footage, searched = _footage(item, image, settings, job)
         except BadInputError as error:
             problem, is_passed_over = str(error), isinstance(error, _OwnSheetError)
     is_ok = has_files and problem is None
@@ -295,7 +314,7 @@ def _row(item: Item, unit_id: bytes, label: str, job: Job, has_files: bool = Tru
     original = stated_size(item.metadata, image.size) if is_ok else None
     columns = (
         unit_id,
-        name_id(label, item.name),
+        name_id(label, f"{item.name}\0{item.row}" if item.row else item.name),
         digest(caption.encode(errors="replace")),
         digest(record + b"%dx%d" % original if original else record),  # the sample's JSON differs, so its id must
         PASSED_OVER.tobytes() if is_passed_over else image.hash,
@@ -305,6 +324,10 @@ def _row(item: Item, unit_id: bytes, label: str, job: Job, has_files: bool = Tru
         image.duration,
         image.fps,
         image.rate or pair.rate,
+        footage.begins,
+        footage.ends,
+        UNKNOWN_CUTS if footage.cuts is None else len(footage.cuts),
+        searched,
         image.revision,
         pair.revision,
         len(references),
@@ -314,8 +337,9 @@ def _row(item: Item, unit_id: bytes, label: str, job: Job, has_files: bool = Tru
     group_name = f"{label}/{item.subset}" if label and item.subset else label or item.subset or "default"
     group = ItemGroup(group_name, item.repeats, item.validation)
     warning = str(problem) if is_passed_over else item.warning or ""
-    shown = np.array(references, REFERENCE).tobytes() if references else b""
-    return _Row(columns, _excess_text(len(record), item) if has_files else 0, record, group, warning, shown)
+    tail = np.array(references, REFERENCE).tobytes() if references else b""
+    tail += np.array(footage.cuts, CUT.base).tobytes() if footage.cuts else b""
+    return _Row(columns, _excess_text(len(record), item) if has_files else 0, record, group, warning, tail)
 
 
 def _caption_and_metadata(item: Item) -> tuple[str, str]:
@@ -343,7 +367,7 @@ def _chunk(rows: Iterable[_Row]) -> Chunk:
         group = groups.setdefault(row.group, len(groups))
         warning = warnings.setdefault(row.warning, len(warnings))
         values.append((*row.columns, row.excess, len(records), len(row.record), group, warning))
-        records += row.record + row.references
+        records += row.record + row.tail
     return Chunk(np.array(values, ROWS), bytes(records), list(groups), list(warnings))
 
 
@@ -362,6 +386,7 @@ class Measures(NamedTuple):
 
 
 _NO_FILE = Measures(Size(0, 0), b"", 0)
+_NO_FOOTAGE = Footage(0, 0, 0, 0)
 
 
 class _OwnSheetError(BadInputError):
@@ -403,6 +428,20 @@ def _measure_aligned(file: File, role: str, image: Size, job: Job, may_move: boo
     if abs(stretch - 1) > _TOLERANCE:
         raise BadInputError(f"its {role} has another aspect ratio, and would be stretched; crop the two alike")
     return measures
+
+
+def _footage(item: Item, measures: Measures, settings: Sequence[SubsetSettings], job: Job) -> tuple[Footage, int]:
+    """Return a video's stretch with the scene cuts that bear on its clips, and the row's `searched`."""
+    own_fps, duration, options = float(np.float32(measures.fps)), measures.duration, job.options  # as its row has them
+    footage = Footage(own_fps, duration, *stretch(item.metadata or {}, duration, own_fps))
+    by_scene = any(each.by_scene for each in settings)
+    if not by_scene and (job.headers_only or find_spec("av") is None):  # an animation can do without PyAV
+        return footage, search_id(options)
+    cuts: list[tuple[float, float]] = []
+    if spans := [span for each in settings for span in each.spans(footage)]:
+        with suppress(BadInputError), open_content(item.image, limits.VIDEO_BYTES) as stream:  # encoding will say so
+            cuts.extend(video.find_cuts(stream, spans, options.max_pixels, options.rate))
+    return footage._replace(cuts=cuts), EVERYWHERE if (footage.begins, footage.ends) in spans else search_id(options)
 
 
 def _measure_references(files: Sequence[File], job: Job) -> list[tuple[bytes, Size, int]]:

@@ -107,10 +107,13 @@ class Variants:
         per_frame = latents * family.channels * np.dtype(self.options.dtype).itemsize
         return latent_frames * per_frame + masks
 
-    def crop(self, variant: int, contents: np.ndarray, bucket: np.ndarray, resized: np.ndarray) -> np.ndarray:
-        """Return top, left and flipped for each image. The offset is measured in the resized and flipped image."""
-        flipped, crop = divmod(variant, self.options.crops)
-        excess = resized - bucket
+    def crop(self, variant: int, contents: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        """Return top, left and flipped for each sample. The offset is measured in the resized and flipped image.
+
+        A sample whose subset has no flips repeats its other variants.
+        """
+        is_later, crop = divmod(variant, self.options.crops)
+        excess, flipped = samples["resized"] - samples["bucket"], samples["flip"] & bool(is_later)
         if crop == 0:
             offset = excess // 2
         else:
@@ -118,9 +121,7 @@ class Variants:
             share = (unit_interval(contents, 0) + crop * _GOLDEN_RATIO) % 1
             offset = (share[:, None] * (excess + 1)).astype(np.int32)
         left, top = offset.T
-        if flipped:
-            left = excess[:, 0] - left
-        return np.stack([top, left, np.full(len(left), flipped)], axis=1).astype("<i4")
+        return np.stack([top, np.where(flipped, excess[:, 0] - left, left), flipped], axis=1).astype("<i4")
 
     def tensor_ids(self, recipe: bytes, rows: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Return, for each sample and slot, a hash of the recipe, the file's bytes, the placement and the variant."""
@@ -156,7 +157,7 @@ class Variants:
     ) -> np.ndarray:
         """Return the ids of one slot. A clip's cover its timing too, with so many `frames`; None leaves that out."""
         items, bucket, resized = samples["item"], samples["bucket"], samples["resized"]
-        crops = self.crop(slot.variant, rows["content"][items], bucket, resized)
+        crops = self.crop(slot.variant, rows["content"][items], samples)
         timing = None
         if frames is not None and samples["fps"].any():
             timing = _timings(frames, samples["start"], samples["fps"])

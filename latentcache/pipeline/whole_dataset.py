@@ -87,7 +87,7 @@ def bucket_lists(options: Options, catalogue: Catalogue, stored: Mapping[str, ob
         if str(resolution) in stored:
             lists[resolution] = Buckets.from_json(stored[str(resolution)])
         else:
-            lists[resolution] = choose_buckets(options, resolution, options.family.multiple, sizes)
+            lists[resolution] = choose_buckets(options.at(resolution), resolution, options.family.multiple, sizes)
     return lists
 
 

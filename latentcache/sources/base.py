@@ -24,7 +24,7 @@ class Unit(NamedTuple):
 class Item:
     """One image or video with all that belongs to it, or an input that cannot be used."""
 
-    name: str  # unique in its source: the path that batches report
+    name: str  # unique in its source, but for `row`: the path that batches report
     image: File = b""  # the encoded file
     caption: str | list[str] | None = None  # a list holds alternatives; None if there is none
     metadata: dict[str, Any] = field(default_factory=dict)  # plain JSON
@@ -37,6 +37,7 @@ class Item:
     validation: bool = False  # the dataset itself holds this item's whole subset out of training
     passed_over: bool = False  # its problem only says why it is no part of the dataset, so it is a note and not a skip
     references: Sequence[File] | None = None  # the stills that an edit model is shown, in order and of any size
+    row: str = ""  # tells apart the items that share a name, as two rows about one file do
 
 
 class Source(ABC):

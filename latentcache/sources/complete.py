@@ -23,7 +23,7 @@ from latentcache.sources.options import SourceOptions
 from latentcache.sources.sidecars import json_excess
 from latentcache.sources.subsets import held_out_by_column
 from latentcache.sources.tables.columns import Row, plain
-from latentcache.sources.trainers.source import DatasetFileSource
+from latentcache.sources.trainers.source import DatasetFileSource, NamedSubset
 from latentcache.storage.inputs import File
 
 logger = logging.getLogger(__name__)
@@ -123,6 +123,10 @@ class CompletedSource(Source):
             elif names is None or item.name in names:
                 yield self._complete(item, {} if self.is_custom else unit.detail)
 
+    def named_subset(self, unit: Unit) -> NamedSubset | None:
+        """Return the subset of a dataset file that a unit is in."""
+        return self._source.subset_of(unit) if isinstance(self._source, DatasetFileSource) else None
+
     def subfolders(self, folder: str) -> list[str]:
         """List the folders in one of its own, where it can do so without regard to their images."""
         return self._source.subfolders(folder) if isinstance(self._source, FolderSource) else []
@@ -182,6 +186,8 @@ class CompletedSource(Source):
         if self._held_out:
             return {"validation": True}
         split = held_out_by_column(item.metadata) if item.metadata and not item.validation else None
+        if split and isinstance(self._source, DatasetFileSource) and len(self._source.subsets) > 1:
+            split = f"{split}/{item.subset}"  # each keeps its own settings
         return {"validation": True, "subset": split, "repeats": 1} if split else {}
 
     def _caption_changes(self, item: Item, caption: Caption) -> dict[str, Any]:

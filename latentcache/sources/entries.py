@@ -1,6 +1,7 @@
 """An entry says where the parts of one input are. Every layout lists entries, and reading turns them into items."""
 
-from typing import Literal, TypedDict
+from collections.abc import Iterator
+from typing import Literal, TypedDict, cast
 
 from latentcache.errors import UsageError
 from latentcache.sources.base import Item
@@ -41,6 +42,9 @@ class Entry(TypedDict, total=False):
     named_references: int  # how many of the columns or suffixes in --references gave it any
     caption: Caption
     metadata: Row
+    rows: list["Entry"]  # if the file is several samples: the entry of each one's row, with the first's here too
+    row: str  # what tells one of those from the others
+    fps: float  # of a folder of frames
     only_if_animated: bool  # as a still, it would be a video's thumbnail
     text_only: bool  # its image is not wanted yet
     # For a file that holds many.
@@ -62,6 +66,19 @@ def passed_over(path: str, reason: str) -> Entry:
     return {"path": path, "problem": reason, "passed_over": True}
 
 
+def by_row(entry: Entry) -> Iterator[Entry]:
+    """Yield an entry for each sample of a file: what its rows share, with one row's own values."""
+    if "rows" not in entry:
+        yield entry
+        return
+    own = {"rows", *entry["rows"][0]} - {"path", "warning"}
+    shared = {key: value for key, value in entry.items() if key not in own}
+    for row in entry["rows"]:
+        if row["path"] != entry["path"] and "metadata" in row:  # it was found by its path's ending
+            row.pop("problem", None)
+        yield cast(Entry, shared | row | {"path": entry["path"]})
+
+
 def blank_item(entry: Entry, name: str) -> Item:
     """Return an item with all that the entry itself says, and nothing from its files."""
     return Item(
@@ -74,6 +91,7 @@ def blank_item(entry: Entry, name: str) -> Item:
         problem=entry.get("problem"),
         warning=entry.get("warning"),
         passed_over=entry.get("passed_over", False),
+        row=entry.get("row", ""),
     )
 
 

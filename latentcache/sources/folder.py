@@ -10,11 +10,13 @@ from functools import cache
 from typing import Final
 
 from latentcache.errors import BadInputError, LatentCacheError
+from latentcache.hashing import digest
 from latentcache.limits import MIB
 from latentcache.redaction import is_outside, public_name, without_secrets
 from latentcache.sources.archives.reader import ArchiveReader
 from latentcache.sources.base import Item, Source, Unit
-from latentcache.sources.entries import Entry, blank_item
+from latentcache.sources.entries import Entry, blank_item, by_row
+from latentcache.sources.frames import frame_paths, is_frames_folder
 from latentcache.sources.names import CACHE_MARKER, container_of, join, printable, split_extension
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.sidecars import Sidecars, read_entry
@@ -29,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 PART_BYTES = 128 * MIB
 _FILE_KEYS: Final = ("path", "caption_file", "json_file", "cls_file", "mask_file", "pair_file")
+_VIDEO_FOLDERS = ("video", "videos", "clips")
 _TABLES_KEPT = 8
 _NAMES_TRIED = 8
 _MOST_PARTS = 64  # a worker may have to read the file's directory again for each
@@ -53,8 +56,8 @@ class TreeSource(Source):
             if "container" in entry:
                 yield from self._parts(entry)
             else:
-                entry = self._without_full_paths(entry, renamed)
-                yield Unit(printable(entry.get("name", entry["path"])), self._fingerprint(entry), entry)
+                for row in by_row(self._without_full_paths(entry, renamed)):
+                    yield Unit(printable(row.get("name", row["path"])), self._fingerprint(row), row)
         self.tree.refresh()
 
     def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
@@ -88,9 +91,10 @@ class TreeSource(Source):
 
     def _without_full_paths(self, entry: Entry, renamed: set[str]) -> Entry:
         """Name the files that a row finds outside the tree, in its name and its metadata. `renamed` gains the name."""
-        for column, value in entry["metadata"].items() if "metadata" in entry else ():
-            if isinstance(value, str) and is_absolute(path := value.replace("\\", "/")) and os.path.isfile(path):
-                entry["metadata"][column] = public_name(path, self.tree.root)
+        for row in entry.get("rows") or (entry,):
+            for column, value in row["metadata"].items() if "metadata" in row else ():
+                if isinstance(value, str) and is_absolute(path := value.replace("\\", "/")) and os.path.isfile(path):
+                    row["metadata"][column] = public_name(path, self.tree.root)
         if is_outside(entry["path"]):
             name = public_name(entry["path"], self.tree.root)
             while name in renamed or self.tree.is_file(name):
@@ -121,12 +125,16 @@ class TreeSource(Source):
             paths.append(entry["spare_caption"][0])
         if "tables" in entry:
             paths += [path for path, _ in entry["tables"]]
+        for folder in (path for path in paths[:] if "fps" in entry and is_frames_folder(self.tree, path)):
+            with suppress(BadInputError):  # reading it will say what is wrong
+                paths += frame_paths(self.tree, folder)
+                paths.remove(folder)
         whole = ""
         for path in paths:
             if (fingerprint := self.tree.fingerprint(path)) is None:
                 return None
             whole += fingerprint
-        return whole
+        return digest(whole.encode()).hex() if "fps" in entry else whole
 
 
 class FolderSource(TreeSource):
@@ -193,10 +201,9 @@ class TableSource(TreeSource):
         """Find where the rows' paths begin after all: kohya's at the working folder, and COCO's next door."""
         home, split = self._home.root, split_extension(self._name)[0].rpartition("_")[2]
         above = posixpath.dirname(home)
-        starts = [
-            home,
-            *(join(top, folder) for top in (home, above) for folder in ("images", split, f"images/{split}")),
-        ]
+        media = ["images", *(_VIDEO_FOLDERS if self.options.videos else ())]
+        folders = [*media, split, *(f"{folder}/{split}" for folder in media)]
+        starts = [home, *(join(top, folder) for top in (home, above) for folder in folders)]
         starts += [above, os.getcwd().replace(os.sep, "/")] if isinstance(self.tree, LocalTree) else []
         for start in starts:
             for name in table.lost[:_NAMES_TRIED]:

@@ -17,7 +17,8 @@ from latentcache.sources.options import SourceOptions
 from latentcache.sources.subsets import held_out_sources
 from latentcache.sources.tables.metadata import CAPTIONS_TXT, TABLES
 from latentcache.sources.tables.parquet import holds_images
-from latentcache.sources.trainers.dataset_file import DatasetFile
+from latentcache.sources.tables.rows import FILE_LISTS
+from latentcache.sources.trainers.dataset_file import DATASET_FILES, DatasetFile
 from latentcache.sources.trainers.source import DatasetFileSource
 from latentcache.sources.trees import Tree, expand_braces, is_pattern, matches, open_tree
 from latentcache.storage import Location, is_remote, open_storage
@@ -59,7 +60,7 @@ def open_dataset_files(locations: Sequence[Location | Source], options: SourceOp
     """Open those of the sources that are a trainer's dataset file."""
     sources = []
     for location in (full_location(given) for given in locations if not isinstance(given, Source)):
-        if location.lower().endswith((".toml", ".json")) and _is_file(location):
+        if location.lower().endswith(DATASET_FILES) and _is_file(location):
             folder, _, name = location.rpartition("/")
             file = DatasetFile(open_tree(folder or "/"), name, options)
             if file.is_one():
@@ -129,7 +130,7 @@ def _is_file(location: str) -> bool:
     if not is_remote(location):
         return os.path.isfile(location)
     folder, _, name = location.rpartition("/")
-    known = is_media(name) or container_of(name) or split_extension(name)[1] in (*TABLES, ".toml")
+    known = is_media(name) or container_of(name) or name.lower().endswith((*TABLES, *DATASET_FILES, *FILE_LISTS))
     return bool(known) and not folder.endswith(":/") and open_storage(folder).exists(name)
 
 
@@ -137,7 +138,7 @@ def _open_file(tree: Tree, name: str, options: SourceOptions) -> TreeSource | Da
     extension = split_extension(name)[1]
     if (file := DatasetFile(tree, name, options)).is_one():
         return DatasetFileSource(file, options)
-    is_listing = extension in TABLES or name.lower() == CAPTIONS_TXT
+    is_listing = extension in TABLES or name.lower() == CAPTIONS_TXT or name in FILE_LISTS
     if is_listing and (extension != ".parquet" or _lacks_images(tree, name, options)):
         return TableSource(tree, options, tree, name)
     if not is_media(name) and container_of(name) is None:

@@ -24,6 +24,7 @@ from latentcache.sources.entries import (
     missing_captions,
     passed_over,
 )
+from latentcache.sources.frames import frames_video, is_frames_folder
 from latentcache.sources.matching import folded
 from latentcache.sources.names import MEDIA, is_media, is_table, is_video, join, normal, printable, split_extension
 from latentcache.sources.options import SourceOptions
@@ -325,7 +326,7 @@ def _read_sidecar(tree: Tree, path: str, limit: int, what: str) -> bytes:
 
 
 def _add_files(item: Item, tree: Tree, entry: Entry) -> None:
-    if entry.keys().isdisjoint(("mask_file", "pair_file", "reference_files")):
+    if entry.keys().isdisjoint(("mask_file", "pair_file", "reference_files", "fps")):
         item.image = tree.media(entry["path"])
         return
     paths = {"image": entry["path"]} | {role: entry[key] for role, key in CONDITIONING_FILES.items() if key in entry}
@@ -335,9 +336,12 @@ def _add_files(item: Item, tree: Tree, entry: Entry) -> None:
     }
     files = {}
     for path in sorted(words, key=tree.position):
-        if path != entry["path"] and not tree.is_file(path):
+        if "fps" in entry and is_frames_folder(tree, path):
+            files[path] = frames_video(tree, path, entry["fps"])
+        elif path == entry["path"] or tree.is_file(path):
+            files[path] = tree.media(path)
+        else:
             raise BadInputError(f"its {words[path]} {printable(path)} is missing")
-        files[path] = tree.media(path)
     for role, path in paths.items():
         setattr(item, role, files[path])
     if "reference_files" in entry:

@@ -28,6 +28,7 @@ from latentcache.sources.subsets import KohyaFolders, in_split, splits_among
 from latentcache.sources.tables.columns import NotATableError, caption_hint, simplified
 from latentcache.sources.tables.metadata import Table
 from latentcache.sources.tables.nearby import NearbyTables, same_split
+from latentcache.sources.tables.rows import FILE_LISTS, prompt_list
 from latentcache.sources.trees import FolderListing, Tree
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,11 @@ _MASK_ARCHIVE = (
     "or give it another name to train on it"
 )
 _MOST_ILLUSTRATIONS = 20  # more loose pictures than this are a dataset of their own
-_TRAINERS_WORDS = (b"datasets.subsets", b"_directory", b"_jsonl_file", b"[[directory]]", b'"prompt_source"')
+_JSON_DATASET_FILES = ("concepts.json", "multidatabackend.json")
+_TRAINERS_WORDS = (
+    *(b"datasets.subsets", b"_directory", b"_jsonl_file", b"[[directory]]"),
+    *(b'"prompt_source"', b"folder_path:", b'"instance_data_dir"'),
+)
 
 _UNLISTED = "not listed in the metadata file"
 _BY_ENDING = "the rows' paths lead nowhere, so files whose paths end alike were taken"
@@ -143,6 +148,8 @@ class Walk:
             path = join(folder, name)
             if self._tree.url(path) in self._ignored or (whole and not self._tree.enters(path, self._links)):
                 continue
+            if self._options.videos and any(table.has_frames_in(path) for table in self._describer.metadata_files):
+                continue
             inner = kohya.subset(name, inherited) or in_split(splits.get(name), inherited)
             reason = exclusion
             if whole and not reason and not self._options.labels:
@@ -164,7 +171,8 @@ class Walk:
     def _table(self, folder: str, listing: FolderListing) -> Table | None:
         """Load the folder's metadata file, if it has one."""
         tables = {}
-        for name in sorted(name for name in listing.files if name[0] in "Mm" and is_table(name)):
+        names = sorted(name for name in listing.files if name[0] in "Mm" and is_table(name))
+        for name in names or self._file_list(listing):
             path, table = join(folder, name), Table(self._tree, self._options)
             where = printable(self._tree.url(path))
             try:
@@ -182,6 +190,11 @@ class Walk:
                 "Give the right one as the source."
             )
         return next(iter(tables.values()), None)
+
+    def _file_list(self, listing: FolderListing) -> list[str]:
+        """Return the list of files that has a list of prompts beside it. Beside videos, images are first frames."""
+        lists = [name for name in FILE_LISTS if name in listing.files][:1] if prompt_list(listing.files) else []
+        return lists if self._options.videos or "videos.txt" not in lists else []
 
     def _files(
         self,
@@ -208,7 +221,7 @@ class Walk:
             elif extension in _UNREAD_ARCHIVES or extension in _UNREAD_IMAGES:
                 remedy = "unpack it" if extension in _UNREAD_ARCHIVES else "export it as JPEG, PNG or TIFF"
                 yield {**inherited, "path": path, "problem": f"{extension} files are not read; {remedy}"}
-            elif not folder and (extension == ".toml" or name == "concepts.json"):
+            elif not folder and (extension in (".toml", ".yaml", ".yml") or name in _JSON_DATASET_FILES):
                 self._point_out(name)
             elif container_of(name) and not is_table(name):
                 containers.append(name)

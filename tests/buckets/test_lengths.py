@@ -5,13 +5,13 @@ from latentcache.buckets.lengths import Clipping
 
 
 def plain_starts(count, length, rule):
-    if rule == "chunk":
-        return list(range(0, count - length + 1, length))
+    if rule in ("chunk", "slide:3"):
+        return list(range(0, count - length + 1, length if rule == "chunk" else 3))
     wanted = 1 if rule == "head" else int(rule.partition(":")[2])
     return sorted({number * (count - length) // max(wanted - 1, 1) for number in range(wanted)})
 
 
-@pytest.mark.parametrize("rule", ["head", "chunk", "uniform:1", "uniform:2", "uniform:7"])
+@pytest.mark.parametrize("rule", ["head", "chunk", "slide:3", "uniform:1", "uniform:2", "uniform:7"])
 def test_clips_equal_those_chosen_one_video_at_a_time(rule):
     random = np.random.default_rng(0)
     for _ in range(30):

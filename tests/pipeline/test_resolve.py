@@ -91,12 +91,13 @@ def test_a_cache_that_reuses_a_publication_follows_its_own_file(save, encode, tm
 
 
 def test_a_new_subset_does_not_end_the_validation_split_of_the_others(save, encode, tmp_path):
-    encode(save("resolution = 64\nvalidation_split = 0.5"))
+    encode(save("resolution = 64\nvalidation_split = 0.95"))
     make_folder(tmp_path / "more", 1, first=3)
-    file = save("resolution = 64\nvalidation_split = 0.5", more=f"[[datasets]]\nresolution = 64\n{subset('more')}")
-    with pytest.raises(lc.LatentCacheError, match=r"validation=0\.5 .* differ in validation_split.*--unset validation"):
-        encode(file)
-    assert encode(file, validation=0.5).encoded == 1
+    file = save("resolution = 64\nvalidation_split = 0.95", more=f"[[datasets]]\nresolution = 64\n{subset('more')}")
+    before = {key: sample["subset"] for key, sample in contents(tmp_path / "cache").items()}
+    assert encode(file).encoded == 1 and "photos/validation" in before.values()
+    after = {key: sample["subset"] for key, sample in contents(tmp_path / "cache").items()}
+    assert [after.pop(key) for key in before] == list(before.values()) and list(after.values()) == ["more"]
 
 
 def test_a_cache_of_0_1_that_agrees_with_its_file_follows_later_edits(save, encode, tmp_path):
@@ -134,7 +135,7 @@ def test_after_any_history_the_options_are_those_of_a_new_cache_with_the_standin
         ["resolution = 256", "resolution = [384, 256]"],
         ["enable_bucket = true", "enable_bucket = false"],
         ["bucket_reso_steps = 32"],
-        ["min_bucket_reso = 128", "min_bucket_reso = 384"],
+        ["min_bucket_reso = 128", "min_bucket_reso = 192"],
         ["bucket_no_upscale = true"],
         ["flip_aug = true"],
         ["alpha_mask = true"],

@@ -241,7 +241,7 @@ def test_an_edit_of_such_a_file_is_seen(tmp_path, monkeypatch):
         ({"captions.json": "{"}, "captions.json", None),
         ({"captions.txt": "a.png#0\ta dog"}, "captions.txt", None),
         ({"captions.xlsx": "?"}, "captions.xlsx", None),
-        ({"images.txt": "a.png", "prompt.txt": "a dog"}, "prompt.txt", None),
+        ({"videos.txt": "a.mp4", "prompt.txt": "a dog"}, "prompt.txt", None),
         ({"long.csv": "file,text\na.png,x", "short.csv": "file,text\na.png,y"}, "long.csv and short.csv", None),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -17,6 +18,7 @@ from latentcache.media.images.colour import Colour
 from latentcache.media.images.resizing import Window, upright_crop
 from latentcache.media.video import containers
 from latentcache.media.video.animations import AnimationDecoder, delays
+from latentcache.media.video.frames import MARK, FramesDecoder
 from latentcache.media.video.timing import Ticks, VideoInfo
 from latentcache.sizes import Size
 from latentcache.storage.inputs import File, LazyFile, failure, open_content
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 VideoFile = File | IO[bytes]  # an open one must be able to seek, and is left open
 
+_EVERY_FRAME = 1000  # ticks a second
+_RUN_UP = 0.25  # seconds before a span, since a cut is told from the motion before it
 _DECODER_BYTES = 48  # for each pixel: up to sixteen reference frames, of 10 bits
 
 
@@ -40,7 +44,7 @@ class Clip(NamedTuple):
 
 
 class _Decoder(Protocol):
-    """An open video or animation. It gives either its `info` or its `frames`, once."""
+    """An open video, animation or folder of frames. It gives either its `info` or its `frames`, once."""
 
     orientation: int  # as in EXIF
 
@@ -69,6 +73,33 @@ def is_animated(file: VideoFile) -> bool:
             return len(list(islice(delays(stream) or (), 2))) == 2
     except (BadInputError, EOFError):  # reading it as a still will say what is wrong
         return False
+
+
+def find_cuts(
+    file: VideoFile, spans: Sequence[tuple[float, float]], max_pixels: int | None = None, fps: float | None = None
+) -> Iterator[tuple[float, float]]:
+    """Yield the scene cuts in these spans of seconds, each as the times of the frames before and after it."""
+    require_av()
+    from latentcache.media.video.cuts import SAMPLED, cuts_among
+    from latentcache.media.video.decoding import VideoDecoder
+
+    def ticks_of(lead: float) -> Ticks:
+        in_ticks = (np.multiply([max(begin - lead, 0), end], _EVERY_FRAME) for begin, end in spans)
+        return Ticks([range(math.floor(begin), math.ceil(end) + 1) for begin, end in in_ticks], _EVERY_FRAME)
+
+    def shown(decoder: _Decoder) -> Iterator[tuple[float, Any]]:
+        for time, frame in decoder.frames(decoded):
+            tick = math.floor(time * _EVERY_FRAME)
+            if frame is None or decoded.next_from(tick) == math.inf:
+                return
+            if decoded.next_from(tick) == tick:
+                yield time, frame if isinstance(decoder, VideoDecoder) else decoder.render(frame, SAMPLED, (0, 0, 0))
+
+    wanted, decoded = ticks_of(0), ticks_of(_RUN_UP)
+    with _open_decoder(file, max_pixels, fps, rough=True) as decoder:
+        for before, time in cuts_among(shown(decoder)):
+            if wanted.next_from(tick := math.floor(time * _EVERY_FRAME)) == tick:
+                yield before, time
 
 
 def footprint(size: Size, clips: Sequence[Clip]) -> int:
@@ -136,7 +167,9 @@ def require_av() -> None:
 
 
 @contextmanager
-def _open_decoder(file: VideoFile, max_pixels: int | None, fps: float | None) -> Iterator[_Decoder]:
+def _open_decoder(
+    file: VideoFile, max_pixels: int | None, fps: float | None, rough: bool = False
+) -> Iterator[_Decoder]:
     with _opened(file) as stream:
         size = stream.seek(0, os.SEEK_END)
         is_picture = delays(stream) is not None
@@ -146,7 +179,10 @@ def _open_decoder(file: VideoFile, max_pixels: int | None, fps: float | None) ->
         if is_picture:
             yield AnimationDecoder(stream.read(), max_pixels, fps)
             return
-        container = containers.identify(stream.read(containers.START_BYTES))
+        if (start := stream.read(containers.START_BYTES)).startswith(MARK):
+            yield FramesDecoder(stream, max_pixels, fps)
+            return
+        container = containers.identify(start)
         if not container.is_whole(stream, size):
             raise BadInputError(containers.TRUNCATED)
         require_av()
@@ -154,7 +190,7 @@ def _open_decoder(file: VideoFile, max_pixels: int | None, fps: float | None) ->
         from latentcache.media.video.demuxing import open_track
 
         with open_track(stream, size, container, max_pixels) as track:
-            yield VideoDecoder(track, max_pixels, fps)
+            yield VideoDecoder(track, max_pixels, fps, rough)
 
 
 @contextmanager

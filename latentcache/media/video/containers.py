@@ -7,6 +7,7 @@ from typing import IO, NamedTuple
 from latentcache.errors import BadInputError
 from latentcache.limits import IMAGE_BYTES, MIB
 from latentcache.media.images.headers import not_an_image
+from latentcache.media.video.frames import MARK
 
 START_BYTES = 1024
 ZEROS = bytes(64)
@@ -172,7 +173,7 @@ def _find(start: bytes) -> Container | None:
 
 def is_video(start: bytes) -> bool:
     """Return whether a file's first `START_BYTES` bytes are those of a video. An animated picture is not one."""
-    return _find(start) is not None
+    return start.startswith(MARK) or _find(start) is not None
 
 
 def identify(start: bytes) -> Container:

@@ -35,8 +35,11 @@ _Timed = tuple[int, av.VideoFrame]
 class VideoDecoder:
     """A video whose first frame has been decoded, since only that tells how it is turned and when it begins."""
 
-    def __init__(self, track: Track, max_pixels: int | None, fps: float | None) -> None:
+    def __init__(self, track: Track, max_pixels: int | None, fps: float | None, rough: bool = False) -> None:
+        """With `rough`, the frames keep their blocks' edges, which is quicker."""
         self._track, self._codec = track, _decoder(track, max_pixels)
+        if rough:
+            self._codec.options["skip_loop_filter"] = "all"
         self._rest = track.packets()
         self._head = list(islice(self._rest, _ORDER_PACKETS))
         times = [packet.pts or 0 for packet in self._head]

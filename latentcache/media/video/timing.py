@@ -26,6 +26,16 @@ def frame_count(duration: float, fps: float) -> int:
     return max(1, math.floor(duration * fps + 0.5))
 
 
+def first_tick(time: float, previous: float, fps: float) -> int:
+    """Return the first tick at which the frame of this time, or a later one, is shown.
+
+    The nearest frame wins, and the earlier of two that are equally near. None comes more than half a tick early, so a
+    picture that is held for long stays until its time is up.
+    """
+    lead = min(time - previous, 1 / fps) / 2
+    return math.ceil((time - max(lead - _ROUNDING, lead / 2)) * fps)
+
+
 def rounding_correction(steps: Iterable[float], unit: float, fps: float | None) -> float | None:
     """Return the factor that undoes a writer's rounding of each frame's time, as of 62.5 ms to 62. None suits any rate.
 
@@ -66,18 +76,9 @@ class Ticks:
         index = bisect_right(self._stops, tick)
         return max(tick, self._starts[index]) if index < len(self._starts) else math.inf
 
-    def first_of(self, time: float, previous: float) -> int:
-        """Return the first tick at which the frame of this time, or a later one, is shown.
-
-        The nearest frame wins, and the earlier of two that are equally near. None comes more than half a tick early,
-        so a picture that is held for long stays until its time is up.
-        """
-        lead = min(time - previous, 1 / self.fps) / 2
-        return math.ceil((time - max(lead - _ROUNDING, lead / 2)) * self.fps)
-
     def take(self, previous: float, time: float, following: float) -> bool:
         """Return whether any needed tick shows the frame at `time`, given its neighbours' times."""
-        return self.next_from(self.first_of(time, previous)) < self.first_of(following, time)
+        return self.next_from(first_tick(time, previous, self.fps)) < first_tick(following, time, self.fps)
 
     def assign(self, frames: Iterable[tuple[float, T | None]]) -> Iterator[tuple[int, T]]:
         """Yield each needed tick with its frame. `frames` have their times, and end with the duration and None."""
@@ -86,7 +87,7 @@ class Ticks:
             if shown is not None:
                 if frame is not None and time <= since:
                     continue  # as a player drops a frame that is late
-                stop = frame_count(time, self.fps) if frame is None else self.first_of(time, since)
+                stop = frame_count(time, self.fps) if frame is None else first_tick(time, since, self.fps)
                 while tick < stop:
                     yield int(tick), shown
                     tick = self.next_from(int(tick) + 1)

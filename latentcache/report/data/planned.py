@@ -41,17 +41,16 @@ class PlannedDataset(Dataset):
             raise UsageError(f"A plan for {model} does not depend on the VAE. Leave out --vae, or use --model custom.")
         self.family, self.resolutions = self.options.family, list(self.options.resolutions)
         chosen = plan_from_headers(sources, self.options)
-        self._catalogue, items = chosen.catalogue, chosen.candidates[chosen.clips.inputs]
-        self._items, self._starts = (np.tile(each, len(self.resolutions)) for each in (items, chosen.clips.starts))
-        self.usage = _usage(chosen, batch_size)
+        self._catalogue, (self._samples, resolutions) = chosen.catalogue, _placed_or_not(chosen)
+        self._items = self._samples["item"]
+        self.usage = _usage(chosen, self._samples, resolutions, batch_size)
         self.cache_bytes = chosen.stored_bytes(slice(None))
         self.skipped_inputs = sorted(chosen.skips, key=lambda skip: (skip.path, skip.reason))
         self.left_out, self.classes = int(self._catalogue.left_out.sum()), self._catalogue.classes
         self.passed_over = dict(self._catalogue.passed_over)
         self.skip_groups = group_skips(self.skipped_inputs)
 
-        placed_anywhere = self.usage.placed.reshape(len(self.resolutions), -1).any(axis=0)
-        rows, kept = self._catalogue.rows, np.unique(items[placed_anywhere])
+        rows, kept = self._catalogue.rows, np.unique(chosen.samples["item"])
         self.duplicates = int((first_occurrences(rows["content"][kept]) != np.arange(len(kept))).sum())
         self.missing_captions = int((~rows["captioned"][kept]).sum())
         self._kept, self.warnings = np.unique(kept), self._catalogue.warnings()
@@ -81,24 +80,23 @@ class PlannedDataset(Dataset):
         sample = ShownSample(name, caption, size, bucket, resized, centre_crop(bucket, resized))
         if not self._catalogue.rows["duration"][item]:
             return sample
-        frames = int(np.asarray(usage.samples.frames)[row])
-        return replace(sample, frames=frames, fps=self.options.rate, start=int(self._starts[row]))
+        frames, fps, start = self._samples[["frames", "fps", "start"]][row].item()
+        return replace(sample, frames=frames, fps=fps, start=start)
 
 
-def _usage(chosen: ChosenSamples, batch_size: int) -> BucketUsage:
-    """Return how the buckets are used. Images without one keep their rows, since another list may have one."""
-    candidates, clips, resolutions = chosen.candidates, chosen.clips, list(chosen.by_resolution)
-    bucket, resized = np.zeros((2, len(resolutions), len(candidates), 2), np.int32)
-    for number, samples in enumerate(chosen.by_resolution.values()):
-        rows = np.searchsorted(candidates, samples["item"])
-        bucket[number, rows], resized[number, rows] = samples["bucket"], samples["resized"]
+def _placed_or_not(chosen: ChosenSamples) -> tuple[np.ndarray, np.ndarray]:
+    """Return the samples and their resolutions. Images without a bucket keep their rows: another list may have one."""
+    parts = [np.concatenate([placed, chosen.unplaced[side]]) for side, placed in chosen.by_resolution.items()]
+    samples = np.concatenate([part[np.argsort(part["item"], kind="stable")] for part in parts])
+    return samples, np.repeat(list(chosen.by_resolution), list(map(len, parts)))
+
+
+def _usage(chosen: ChosenSamples, samples: np.ndarray, resolutions: np.ndarray, batch_size: int) -> BucketUsage:
     sizes = SampleSizes(
-        sizes=np.tile(chosen.catalogue.sizes(candidates)[clips.inputs], (len(resolutions), 1)),
-        resolutions=np.repeat(resolutions, len(clips.inputs)),
-        repeats=np.tile(chosen.times_shown()[clips.inputs], len(resolutions)),
+        sizes=chosen.catalogue.sizes(samples["item"]),
+        resolutions=resolutions,
+        repeats=chosen.times_shown(samples),
         fit_to=chosen.catalogue.sizes(chosen.catalogue.usable),
-        frames=np.tile(clips.frames, len(resolutions)),
+        frames=samples["frames"],
     )
-    return BucketUsage(
-        sizes, bucket[:, clips.inputs].reshape(-1, 2), resized[:, clips.inputs].reshape(-1, 2), batch_size
-    )
+    return BucketUsage(sizes, samples["bucket"].copy(), samples["resized"].copy(), batch_size)

@@ -235,6 +235,8 @@ class ArchiveReader:
             if table is None:
                 continue
             row = table.resembling(full, take=False)
+            if row and "rows" in row:
+                return {**entry, "problem": "several rows make samples of it, which needs the archive unpacked"}
             if row and "caption" not in entry and (only_listed or "caption" in row):
                 text = cast(Entry, {key: value for key, value in row.items() if key in _ROW_KEYS})
                 return captioned_from(table, entry, text)

@@ -7,10 +7,12 @@ from contextlib import suppress
 from latentcache import limits
 from latentcache.errors import BadInputError, UsageError
 from latentcache.phrases import counted
+from latentcache.redaction import is_outside, public_name
 from latentcache.sources.captions import alternatives, one_of
 from latentcache.sources.entries import CONDITIONING_FILES, Entry, joined
+from latentcache.sources.frames import is_frames_folder
 from latentcache.sources.matching import PathEndings, RowPaths, in_archive
-from latentcache.sources.names import NO_FRAMES, is_media, is_video, join, printable
+from latentcache.sources.names import NO_FRAMES, is_image, is_media, is_video, join, printable
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.subsets import held_out_by_column
 from latentcache.sources.tables.columns import (
@@ -28,6 +30,7 @@ from latentcache.sources.tables.columns import (
     simplified,
 )
 from latentcache.sources.tables.rows import RowReader
+from latentcache.sources.tables.stretches import stretch_cells
 from latentcache.sources.trees import Tree
 
 TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".json")
@@ -39,20 +42,25 @@ _MOVED = "the metadata file's absolute paths lead nowhere, so the files below it
 
 
 class Table:
-    """The entries that one metadata file lists, by path. Each is kept as JSON text, which takes the least memory."""
+    """The entries that one metadata file lists, by path. Each is kept as JSON text, which takes the least memory.
+
+    Rows about one file are one sample, unless they differ in a mask, a control or the stretch of a video.
+    """
 
     def __init__(self, tree: Tree, options: SourceOptions, anywhere: bool = False, tag_separator: str = ",") -> None:
         """Let rows lead out of the tree only with `anywhere`, which is for files that the user named."""
-        self._options, self._tag_separator = options, tag_separator
+        self._tree, self._options, self._tag_separator = tree, options, tag_separator
         self.paths = RowPaths(tree, options, anywhere)
         self.path = self._folder = self._start = ""
         self.found = 0  # the rows whose files exist
         self.lost: list[str] = []  # the names in the other rows
         self._entries: dict[str, str] = {}
+        self._rows: dict[str, dict[str, str]] = {}  # of the files that are several samples, by what tells them apart
         self._images = self._room_for_text = 0
         self._endings = PathEndings()
         self._matched: dict[str, str] = {}  # by row: the file that it went to, for its ending
         self._lost_paths: set[str] = set()
+        self._frames_folders: set[str] = set()
         self._other_columns: dict[str, str] = {}  # by the path that they name
 
     def load(self, tree: Tree, path: str, folder: str, start: str = "") -> None:
@@ -89,11 +97,20 @@ class Table:
 
     def take(self, path: str) -> Entry:
         """Return a file's entry, and remove it from the table."""
-        return json.loads(self._entries.pop(path))
+        entry = self._get(path)
+        del self._entries[path]
+        self._rows.pop(path, None)
+        return entry
+
+    def _get(self, path: str) -> Entry:
+        if path not in self._rows:
+            return json.loads(self._entries[path])
+        rows = [json.loads(text) | {"row": mark} for mark, text in self._rows[path].items()]
+        return rows[0] | {"rows": rows}
 
     def row(self, path: str) -> Entry | None:
         """Return a file's own row, or one that resembles it, and leave it in the table."""
-        return json.loads(self._entries[path]) if path in self else self.resembling(path, take=False)
+        return self._get(path) if path in self else self.resembling(path, take=False)
 
     def folders(self) -> set[str]:
         """Return the folders of the rows' files."""
@@ -113,7 +130,7 @@ class Table:
             )
         if row is None or row not in self._entries:
             return None
-        entry: Entry = self.take(row) if take else json.loads(self._entries[row])
+        entry: Entry = self.take(row) if take else self._get(row)
         if "metadata" not in entry:  # the row has a fault of its own
             return {**entry, "path": path}
         del entry["problem"]
@@ -129,6 +146,10 @@ class Table:
             if path.startswith(join(self._folder, "")) and (in_archive(path) or not self.found):
                 self.resembling(path, take=True)
         return filter(self.awaits_file, self.rest())
+
+    def has_frames_in(self, folder: str) -> bool:
+        """Tell whether a row names this folder as a video."""
+        return folder in self._frames_folders
 
     def column_naming(self, path: str) -> str | None:
         """Return the column in which a file is named beside a row's own image."""
@@ -210,6 +231,8 @@ class Table:
         if warning and "problem" not in entry:
             entry["warning"] = warning
         self._add_conditioning(entry, row)
+        if self._options.videos and "problem" not in entry:
+            self._add_frames(entry, row)
         return entry
 
     def _located(self, name: str) -> Entry:
@@ -238,6 +261,20 @@ class Table:
                         if simplified(chosen) == simplified(column):
                             entry[CONDITIONING_FILES[role]] = self._conditioning_file(name, path)
 
+    def _add_frames(self, entry: Entry, row: Row) -> None:
+        """Note the folders of frames that a row names as its video, its pair or its mask, and their rate."""
+        for role, chosen in self._options.conditioning_names.items():
+            name = row.get(find_column(row, chosen) or "")
+            if CONDITIONING_FILES[role] not in entry and isinstance(name, str) and name.strip():
+                with suppress(BadInputError):
+                    path = self.paths.resolve(name.strip(), self._folder, self._start)
+                    entry[CONDITIONING_FILES[role]] = self.paths.find(path)
+        paths = entry["path"], entry.get("mask_file"), entry.get("pair_file")
+        if folders := [path for path in paths if path and is_frames_folder(self._tree, path)]:
+            self._frames_folders.update(folders)
+            rate = entry["metadata"].get(find_column(entry["metadata"], "fps") or "")
+            entry["fps"] = rate if isinstance(rate, int | float) and rate > 0 else 0
+
     def _conditioning_file(self, name: str, path: str) -> str:
         try:
             return self.paths.find(path)
@@ -245,8 +282,14 @@ class Table:
             return self.paths.moved(name, self._folder) or path
 
     def _add(self, entry: Entry) -> bool:
-        """Keep an entry, and tell whether its path is new."""
-        earlier = self._entries.get(entry["path"], "")
+        """Keep an entry, and tell whether it is a new sample."""
+        kept, key = self._entries, entry["path"]
+        if key in kept:
+            rows = self._rows.get(key) or {self._mark(json.loads(kept[key])): kept[key]}
+            if (mark := self._mark(entry)) not in rows or len(rows) > 1:
+                self._rows[key] = rows
+                kept, key = rows, mark
+        earlier = kept.get(key, "")
         if earlier:
             entry = _merge(json.loads(earlier), entry)
         text = _ENCODE(entry)
@@ -256,8 +299,16 @@ class Table:
         self._room_for_text += limits.room_for_text(not earlier, excess)
         if self._room_for_text < 0:
             raise BadInputError("its rows unpack to too much text; shorten them, and add large values with add-table")
-        self._entries[entry["path"]] = text
+        kept[key] = text
         return not earlier
+
+    def _mark(self, entry: Entry) -> str:
+        """Return what tells a row from others about its file. It is in the sample's key, so it has no row number."""
+        paths = [entry.get("mask_file", ""), entry.get("pair_file", ""), *entry.get("reference_files", ())]
+        moves = not is_image(entry["path"]) or entry["path"].lower().endswith((".gif", ".webp"))
+        cells = stretch_cells(entry.get("metadata", {})) if moves and self._options.videos else (None, None)
+        times = [cell and str(cell[1]).removesuffix(".0") for cell in cells]  # as another row may make them floats
+        return _ENCODE([*times, *(public_name(path, self._tree.root) if is_outside(path) else path for path in paths)])
 
 
 def _merge(first: Entry, second: Entry) -> Entry:

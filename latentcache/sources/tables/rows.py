@@ -7,7 +7,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from latentcache import limits
 from latentcache.cells import CellTypes, is_placeholder
 from latentcache.errors import BadInputError
 from latentcache.media.images.headers import not_an_image
-from latentcache.sources.captions import find_encoding
-from latentcache.sources.names import is_media, split_extension
+from latentcache.sources.captions import find_encoding, tidy
+from latentcache.sources.names import is_media, join, printable, split_extension
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import (
     CAPTION_COLUMNS,
@@ -36,11 +36,19 @@ from latentcache.sources.trees import Tree
 _MOST_EQUAL_LINES = 1 << 20  # a spreadsheet may save all its empty rows
 _PART_NUMBER = re.compile(r"[-_. ]*\d+(-of-\d+)?$")  # as in `scores-00001-of-00004`
 
+FILE_LISTS = ("videos.txt", "images.txt")  # line by line, with the prompts in a file beside them
+_PROMPT_LISTS = ("prompt.txt", "prompts.txt")
+
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 30  # how far down the header is looked for
 
 _JSON = json.JSONDecoder(strict=False)  # people type line breaks and tabs into captions
 _NOT_SPACE = re.compile(r"[^\s\x1a\ufeff]")
+
+
+def prompt_list(names: Collection[str]) -> str | None:
+    """Return the list of prompts among a folder's files."""
+    return next((name for name in _PROMPT_LISTS if name in names), None)
 
 
 class RowReader:
@@ -68,6 +76,8 @@ class RowReader:
                 return enumerate(metadata_rows(self._tree, self._path, self._options), 1)
             file.seek(0)
             self._encoding = find_encoding(file, "it", self._stated_encoding)
+        if self._path.rpartition("/")[2] in FILE_LISTS:
+            return self._listed_rows()
         if extension in (".csv", ".tsv", ".txt"):
             rows, self.types = _csv_rows(self._lines, self._file_columns, self._options.decimal_mark)
             self.parsers = self.types.parsers()
@@ -77,6 +87,25 @@ class RowReader:
         text = self._tree.read(self._path, limits.DOCUMENT_BYTES, "it").decode(self._encoding)
         name = split_extension(self._path.rpartition("/")[2])[0]
         return _within_limit(_json_document_rows(text, self._file_columns, _PART_NUMBER.sub("", name) or "value"))
+
+    def _listed_rows(self) -> Rows:
+        """Read the two lists of CogVideoX and finetrainers, in which line n of the prompts is about file n."""
+        folder = self._path.rpartition("/")[0]
+        if not (name := prompt_list(self._tree.listing(folder).files)):
+            raise BadInputError(f"it has no {' or '.join(_PROMPT_LISTS)} beside it; give its folder as the source")
+        other = RowReader(self._tree, join(folder, name), self._options)
+        with self._tree.open(other._path) as file:
+            other._encoding = find_encoding(file, printable(name), self._stated_encoding)
+        files, prompts = list(filter(None, map(tidy, self._lines()))), list(map(tidy, other._lines()))
+        if sum(map(bool, prompts)) == len(files):
+            prompts = list(filter(None, prompts))
+        if len(prompts) < len(files) or any(prompts[len(files) :]):
+            raise BadInputError(
+                f"it lists {len(files):,} files, and {name} has {sum(map(bool, prompts)):,} prompts; "
+                "give each file one line in both"
+            )
+        column = self._options.image_column or "file_name"
+        return enumerate(({column: file, "prompt": prompt} for file, prompt in zip(files, prompts, strict=False)), 1)
 
     def _starts_a_document(self) -> bool:
         """Tell whether a `.jsonl` file holds one document after all."""

@@ -12,10 +12,12 @@ from latentcache.sources.captions import decode_text, tidy
 from latentcache.sources.names import printable, split_extension
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.rows import parse_json
-from latentcache.sources.trainers import diffusion_pipe, kohya, musubi, onetrainer
+from latentcache.sources.trainers import ai_toolkit, diffusion_pipe, kohya, musubi, onetrainer, simpletuner
 from latentcache.sources.trainers.description import DescribedSubset, without
 from latentcache.sources.trees import LocalTree, Tree, open_tree
 
+DATASET_FILES = (".toml", ".json", ".yaml", ".yml")
+_IN_JSON = (onetrainer, simpletuner, ai_toolkit)
 _NAMING_A_DATASET = ("dataset_config", "dataset", "train_data_dir")  # in the configuration of a training run
 
 
@@ -32,16 +34,40 @@ class DatasetFile:
         with suppress(BadInputError, json.JSONDecodeError):
             if extension == ".json" and self.home.size(self._name) <= limits.ROW_BYTES:
                 text = self._text(self.home, self._name)
-                return any(mark in text for mark in onetrainer.MARKS) and onetrainer.recognises(parse_json(text))
-        return extension == ".toml"
+                likely = [trainer for trainer in _IN_JSON if any(mark in text for mark in trainer.MARKS)]
+                return any(trainer.recognises(parse_json(text)) for trainer in likely)
+        return extension in DATASET_FILES and extension != ".json"
 
     def subsets(self) -> list[DescribedSubset]:
-        text = self._text(self.home, self._name)
-        if split_extension(self._name)[1] == ".json":
-            try:
-                return onetrainer.describe(parse_json(text), self._named_text)
-            except json.JSONDecodeError as error:
-                raise BadInputError(f"line {error.lineno} of its concepts is not valid JSON") from error
+        text, extension = self._text(self.home, self._name), split_extension(self._name)[1]
+        if extension == ".json":
+            return self._from_json(parse_json(text))
+        return self._from_toml(text) if extension == ".toml" else self._from_yaml(text)
+
+    def _from_json(self, document: object) -> list[DescribedSubset]:
+        if not onetrainer.recognises(document):
+            return (simpletuner if simpletuner.recognises(document) else ai_toolkit).describe(document)
+        try:
+            return onetrainer.describe(document, self._named_text)
+        except json.JSONDecodeError as error:
+            raise BadInputError(f"line {error.lineno} of its concepts is not valid JSON") from error
+
+    def _from_yaml(self, text: str) -> list[DescribedSubset]:
+        import yaml
+
+        try:
+            document = yaml.safe_load(text)
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
+            remedy = "; put a Windows path in single quotes" if "\\" in text else ""
+            raise BadInputError(f"it is not valid YAML: {' '.join(str(error).split())}{remedy}") from error
+        if not ai_toolkit.recognises(document):
+            raise BadInputError(
+                "it is no job of ai-toolkit, with datasets under config and process; "
+                "give the folder of the images as the source"
+            )
+        return ai_toolkit.describe(document)
+
+    def _from_toml(self, text: str) -> list[DescribedSubset]:
         try:
             config = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
@@ -80,8 +106,8 @@ class DatasetFile:
                 raise BadInputError(f"{path!r} is not below the file's own folder")
             return self.home.url(posixpath.normpath(path)).removesuffix("/.")
         beside = self.home.url(os.path.expanduser(path))
-        # OneTrainer keeps these files one folder below its working folder.
-        above = [posixpath.join(self.home.root, "..", path)] if self._name.lower().endswith(".json") else []
+        # The trainers that use JSON or YAML keep these files one folder below their working folder.
+        above = [] if self._name.lower().endswith(".toml") else [posixpath.join(self.home.root, "..", path)]
         for candidate in (beside, path, *above) if "\0" not in path else ():
             if os.path.exists(candidate):
                 return os.path.abspath(candidate).replace(os.sep, "/")

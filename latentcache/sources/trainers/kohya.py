@@ -9,22 +9,21 @@ from latentcache.sources.trainers.description import (
     CaptionRule,
     DescribedSubset,
     Keys,
+    KnownKeys,
     as_size,
     side_of,
     tables_in,
     without,
 )
 
-_HARMLESS = ("batch_size", "cache_info", "debug_dataset", "network_multiplier", "validation_seed", "token_warmup_min")
-_ADVICE = {
-    "random_crop": "use --crops",
-    "color_aug": NO_AUGMENTING,
-    "face_crop_aug_range": NO_AUGMENTING,
-    "resize_interpolation": "images are resized with Lanczos",
-    "keep_tokens": "use the stream's keep_tags",
-    "caption_dropout_rate": "use the stream's caption_dropout",
-    "caption_dropout_every_n_epochs": "use the stream's caption_dropout",
-}
+_KNOWN = KnownKeys(
+    harmless=("batch_size", "cache_info", "debug_dataset", "validation_seed", "token_warmup_min"),
+    for_training=(
+        *("shuffle_caption", "keep_tokens", "token_warmup_step", "network_multiplier", "custom_attributes"),
+        *("caption_dropout_rate", "caption_dropout_every_n_epochs", "caption_tag_dropout_rate"),
+    ),
+    refused=dict.fromkeys(("color_aug", "face_crop_aug_range"), NO_AUGMENTING),
+)
 _BUCKET_LIMITS = {"bucket_reso_steps": "step", "min_bucket_reso": "min_side", "max_bucket_reso": "max_side"}
 
 
@@ -32,7 +31,7 @@ def describe(config: dict[str, Any]) -> list[DescribedSubset]:
     """Return the subsets, each with the keys of its dataset and of `[general]` too."""
     general = without(config.get("general"))
     return [
-        _subset(Keys(general | without(dataset, "subsets") | subset, _HARMLESS, _ADVICE))
+        _subset(Keys(general | without(dataset, "subsets") | subset, _KNOWN))
         for dataset in tables_in(config, "datasets")
         for subset in tables_in({"datasets.subsets": dataset.get("subsets")}, "datasets.subsets")
     ]
@@ -44,15 +43,19 @@ def _subset(keys: Keys) -> DescribedSubset:
     is_reg, share = keys.get("is_reg", bool, False), keys.get("validation_split", float, 0)
     if not 0 <= share <= 1:
         raise BadInputError("validation_split must be from 0 to 1")
-    if 0 < share < 1:
+    if 0 < share < 1 and not is_reg:
         keys.suggest("validation_split", validation=share)
     if keys.get("flip_aug", bool):
         keys.suggest("flip_aug", flip=True)
     if keys.get("alpha_mask", bool):
         keys.suggest("alpha_mask", masks="alpha")
+    if keys.get("random_crop", bool):
+        keys.suggest("random_crop", crops=None)
+    if keys.get("resize_interpolation", str, "lanczos") != "lanczos":
+        keys.refuse("resize_interpolation", "images are resized with Lanczos")
     _buckets(keys)
     conditioning = keys.get("conditioning_data_dir", str)
-    return DescribedSubset(
+    return keys.subset(
         folder=keys.get("image_dir", str),
         table=keys.get("metadata_file", str),
         repeats=keys.repeats("num_repeats", int),
@@ -61,8 +64,6 @@ def _subset(keys: Keys) -> DescribedSubset:
         captions=_captions(keys),
         # It holds masks or control images, as the training script decides.
         offered={"conditioning_data_dir": conditioning} if conditioning else {},
-        settings=keys.settings,
-        unapplied=keys.unapplied,
     )
 
 
@@ -98,10 +99,8 @@ def _captions(keys: Keys) -> CaptionRule:
         tag_separator=keys.get("caption_separator", str, ","),
     )
     marks = {key: mark for key in ("keep_tokens_separator", "secondary_separator") if (mark := keys.get(key, str))}
-    if keys.get("shuffle_caption", bool):
-        keys.decline("shuffle_caption", "use the stream's shuffle_tags")
-        if rule.tag_separator.strip() not in ("", ","):
-            marks["caption_separator"] = rule.tag_separator
+    if keys.get("shuffle_caption", bool) and rule.tag_separator.strip() not in ("", ","):
+        marks["caption_separator"] = rule.tag_separator
     rule = replace(rule, lines="wildcards" if keys.get("enable_wildcard", bool) else "first")
     preferred = None if extension or "metadata_file" in keys else ".caption"
     return replace(rule, preferred=preferred, marks=tuple(marks.values()))

@@ -6,7 +6,9 @@ from latentcache.errors import BadInputError
 from latentcache.sources.trainers.description import (
     CaptionRule,
     DescribedSubset,
+    InputRule,
     Keys,
+    KnownKeys,
     Setting,
     as_lengths,
     as_size,
@@ -16,19 +18,17 @@ from latentcache.sources.trainers.description import (
 )
 
 INPUT_KEYS = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
-_HARMLESS = ("batch_size", "cache_directory", "debug_dataset")
-_ADVICE = {
-    "source_fps": "frames are chosen by their timestamps",
-    "multiple_target": "a sample has one image",
-    "no_resize_control": "a pair is cut like its image",
-    "control_resolution": "a pair is cut like its image",
-}
+_KNOWN = KnownKeys(
+    harmless=("batch_size", "cache_directory", "debug_dataset"),
+    for_training=("fp_latent_window_size", "fp_1f_clean_indices", "fp_1f_target_index", "fp_1f_no_post"),
+    refused={"multiple_target": "a sample has one target"},
+)
 _STEP, _STRIDE, _LONGEST = 16, 4, 129
 
 
 def describe(config: dict[str, Any]) -> list[DescribedSubset]:
     general = without(config.get("general"))
-    return [_subset(Keys(general | dataset, _HARMLESS, _ADVICE)) for dataset in tables_in(config, "datasets")]
+    return [_subset(Keys(general | dataset, _KNOWN)) for dataset in tables_in(config, "datasets")]
 
 
 def _subset(keys: Keys) -> DescribedSubset:
@@ -37,26 +37,26 @@ def _subset(keys: Keys) -> DescribedSubset:
     videos = "video_directory" in keys or "video_jsonl_file" in keys
     kind = "video" if videos else "image"
     folder, extension = keys.get(f"{kind}_directory", str), keys.get("caption_extension", str)
-    _buckets(keys)
-    if videos:
-        _clips(keys)
+    _buckets(keys, videos)
+    inputs = _clips(keys) if videos else InputRule()
     control = keys.get("control_directory", str)
-    return DescribedSubset(
+    return keys.subset(
         folder=folder,
         table=None if folder else keys.get(f"{kind}_jsonl_file", str),
         stills=not videos,
         videos=videos,
         repeats=keys.repeats("num_repeats", int),
         captions=CaptionRule(extension, required=not videos) if folder and extension else CaptionRule(),
-        conditioning={"pair": Setting("control_directory", control)} if control else {},
+        controls=(Setting("control_directory", control),) if control else (),
+        controls_videos=True,
         pair_column="control_path",
-        settings=keys.settings,
-        unapplied=keys.unapplied,
+        inputs=inputs,
     )
 
 
-def _buckets(keys: Keys) -> None:
-    enabled, no_upscale = keys.get("enable_bucket", bool), keys.get("bucket_no_upscale", bool)
+def _buckets(keys: Keys, videos: bool) -> None:
+    """Read the buckets. The trainer puts videos in buckets, and enlarges them, whatever the file says."""
+    enabled, no_upscale = keys.get("enable_bucket", bool) or videos, keys.get("bucket_no_upscale", bool) and not videos
     if "resolution" in keys:
         size = as_size("resolution", keys.get("resolution", object))
         keys.suggest("resolution", resolution=(side_of(size),))
@@ -68,19 +68,21 @@ def _buckets(keys: Keys) -> None:
         keys.suggest("bucket_no_upscale", upscale=False)
 
 
-def _clips(keys: Keys) -> None:
-    """Read the lengths of clips, each lowered to 4k+1 as the trainer does."""
+def _clips(keys: Keys) -> InputRule:
+    """Read the lengths of clips, each lowered to 4k+1 as the trainer does, and where they begin."""
     way, count = keys.get("frame_extraction", str, "head"), keys.get("frame_sample", int, 1)
+    stride, source_fps = keys.get("frame_stride", int, 1), keys.get("source_fps", float, 0)
     targets = as_lengths("target_frames", keys.get("target_frames", list, [1]))
     (longest,) = as_lengths("max_frames", [keys.get("max_frames", int, _LONGEST)])
+    if source_fps < 0:
+        raise BadInputError("source_fps must be a number of frames a second")
     if way == "full":
-        keys.suggest("max_frames", frames=tuple(range(1 + _STRIDE, longest + 1, _STRIDE)))
-        return
-    lengths = sorted({(length - 1) // _STRIDE * _STRIDE + 1 for length in targets})
-    keys.suggest("target_frames", frames=tuple(lengths))
-    if len(lengths) > 1:
-        keys.decline("target_frames", "a video gives clips of the longest length that fits, not of each")
-    if way == "chunk" or (way == "uniform" and count > 1):
-        keys.suggest("frame_extraction", clips="chunk" if way == "chunk" else f"uniform:{count}")
-    elif way not in ("head", "uniform"):
-        keys.decline("frame_extraction", "use --clips")
+        keys.suggest("max_frames", frames=tuple(range(1, longest + 1, _STRIDE))[longest > _STRIDE :])
+        return InputRule(source_fps=source_fps)
+    rules = {"head": "head", "chunk": "chunk", "uniform": f"uniform:{count}", "slide": f"slide:{stride}"}
+    if way not in rules:
+        raise BadInputError(f"frame_extraction must be {', '.join(rules)} or full")
+    keys.suggest("target_frames", frames=tuple(sorted({length - (length - 1) % _STRIDE for length in targets})))
+    if way != "head":
+        keys.suggest("frame_extraction", clips=rules[way])
+    return InputRule(every_length=True, source_fps=source_fps)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from latentcache.errors import BadInputError
@@ -13,6 +14,7 @@ from latentcache.sources.trainers.description import (
     CaptionRule,
     DescribedSubset,
     Keys,
+    KnownKeys,
     side_of,
     without,
 )
@@ -20,17 +22,13 @@ from latentcache.sources.trainers.description import (
 MARKS = ('"prompt_source"', '"balancing"', '"include_subdirectories"', '"concept_file_name"', '"concepts"')
 _CONCEPT_KEYS = ("balancing", "include_subdirectories")
 _OF_THE_TRAINING = ("resolution", "aspect_ratio_bucketing", "frames", "masked_training", "custom_conditioning_image")
-_HARMLESS = ("__version", "name", "seed", "concept_stats", "image_variations", "text_variations")
-_ADVICE = {
-    "enable_crop_jitter": "use --crops",
-    "enable_tag_shuffling": "use the stream's shuffle_tags",
-    **{f"enable_{way}_{what}": NO_AUGMENTING for way in ("random", "fixed") for what in ("rotate", "brightness")},
-    **{
-        f"enable_{way}_{what}": NO_AUGMENTING
-        for way in ("random", "fixed")
-        for what in ("contrast", "saturation", "hue")
-    },
-}
+_COLOURS_AND_ANGLES = ("rotate", "brightness", "contrast", "saturation", "hue")
+_KNOWN = KnownKeys(
+    harmless=("__version", "name", "seed", "concept_stats", "text_variations"),
+    for_training=("enable_tag_shuffling", "tag_dropout_enable", "caps_randomize_enable"),
+    refused={f"enable_{way}_{what}": NO_AUGMENTING for way in ("random", "fixed") for what in _COLOURS_AND_ANGLES},
+)
+_MOST_CROPS = 16
 _READ_INSIDE = ("prompt_source", "prompt_path", "resolution_override")
 _SIZE = re.compile(r"\s*([1-9][0-9]{0,4})\s*(?:x\s*([1-9][0-9]{0,4})\s*)?")
 
@@ -51,7 +49,7 @@ def describe(document: Any, read_text: Callable[[str], str]) -> list[DescribedSu
         concepts = document.get("concepts") or parse_json(read_text(str(document.get("concept_file_name"))))
     if not (isinstance(concepts, list) and concepts and all(isinstance(concept, dict) for concept in concepts)):
         raise BadInputError("it has no list of concepts")
-    return [_subset(Keys(training | _flattened(concept), _HARMLESS, _ADVICE), read_text) for concept in concepts]
+    return [_subset(Keys(training | _flattened(concept), _KNOWN), read_text) for concept in concepts]
 
 
 def _flattened(concept: dict[str, Any]) -> dict[str, Any]:
@@ -69,22 +67,18 @@ def _subset(keys: Keys, read_text: Callable[[str], str]) -> DescribedSubset:
         repeats = keys.repeats("balancing" if "balancing" in keys else "repeats", float)
     else:
         repeats = 1
-        keys.decline("balancing", f"it counts samples; {STREAM_WEIGHTS}")
-    if keys.get("loss_weight", float, 1) != 1:
-        keys.decline("loss_weight", STREAM_WEIGHTS)
-    if kind == "PRIOR_PREDICTION":
-        keys.decline("type", "PRIOR_PREDICTION only marks the samples is_reg")
+        keys.refuse("balancing", f"it counts samples; {STREAM_WEIGHTS}")
+    is_weighted = keys.get("loss_weight", float, 1) != 1
     _settings(keys)
-    return DescribedSubset(
+    subset = keys.subset(
         folder=keys.get("path", str, ""),
         deep=keys.get("include_subdirectories", bool, False),
         repeats=repeats if enabled else 0,
         validation=keys.get("validation_concept", bool, False) or kind == "VALIDATION",
         is_reg=kind == "PRIOR_PREDICTION",
         captions=_captions(keys, read_text) if enabled else CaptionRule(),
-        settings=keys.settings,
-        unapplied=keys.unapplied,
     )
+    return replace(subset, for_training=(*subset.for_training, "loss_weight")) if is_weighted else subset
 
 
 def _captions(keys: Keys, read_text: Callable[[str], str]) -> CaptionRule:
@@ -95,6 +89,9 @@ def _captions(keys: Keys, read_text: Callable[[str], str]) -> CaptionRule:
 
 
 def _settings(keys: Keys) -> None:
+    variations = keys.get("image_variations", int, 1)  # the crops that OneTrainer caches of each image
+    if keys.get("enable_crop_jitter", bool) and variations > 1:
+        keys.suggest("image_variations", crops=min(variations, _MOST_CROPS))
     if keys.get("enable_random_flip", bool):
         keys.suggest("enable_random_flip", flip=True)
     if keys.get("masked_training", bool):

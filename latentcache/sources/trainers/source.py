@@ -6,26 +6,28 @@ import posixpath
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import PurePath
 from typing import NamedTuple
 
 from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError
-from latentcache.hashing import digest_json
+from latentcache.hashing import digest
 from latentcache.redaction import public_name
 from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.captions import alternatives, by_line, edited, has_wildcard, with_wildcards
 from latentcache.sources.entries import Entry, blank_item, joined, passed_over
 from latentcache.sources.folder import TableSource, TreeSource
 from latentcache.sources.masks import ONETRAINER_SUFFIXES, ConditioningFolder
-from latentcache.sources.names import is_image, is_media, is_video, join, printable, split_extension
+from latentcache.sources.names import is_image, is_media, is_video, join, normal, printable, split_extension
 from latentcache.sources.options import SourceOptions
+from latentcache.sources.references import ReferenceFolder
 from latentcache.sources.trainers.dataset_file import DatasetFile
-from latentcache.sources.trainers.description import CaptionRule, DescribedSubset, without
+from latentcache.sources.trainers.description import CaptionRule, DescribedSubset
 from latentcache.sources.trees import UNMOUNTED, Tree
 from latentcache.sources.walk import Walk
 
+_LEVELS = 3  # of subfolders, in which videos are looked for
 _UNCAPTIONED = "it has no caption, and its trainer leaves such images out; --default-caption takes them"
 _OTHER_EXTENSION = "without a caption_extension kohya reads .caption files; an image without one took its .txt"
 _MORE_LINES = "only a caption's first line was taken, as in kohya; enable_wildcard shows each in turn"
@@ -35,7 +37,8 @@ _LITERAL_BRACES = "{a|b} in a caption was left as it is, as in kohya; enable_wil
 class NamedSubset(NamedTuple):
     name: str
     source: "SubsetSource"
-    mentions: list[DescribedSubset]  # one folder may be named again, for another resolution
+    mentions: list[DescribedSubset]  # one folder may be named again, for another resolution or length
+    key: str  # tells it from the subsets of other files
 
 
 class DatasetFileSource(Source):
@@ -44,11 +47,11 @@ class DatasetFileSource(Source):
     def __init__(self, file: DatasetFile, options: SourceOptions) -> None:
         self.file, self.options = file, options
         self.subsets: list[NamedSubset] = []
-        self.unapplied: dict[str, str] = {}  # by key: what to do instead
+        self.refused: dict[str, str] = {}  # by key: why it cannot be applied, or what to do instead
         try:
             described = file.subsets()
             self._turned_off = [str(each.folder or each.table) for each in described if not each.repeats]
-            described = self._with_pairs_for_all([each for each in described if each.repeats])
+            described = self._with_pairs([each for each in described if each.repeats])
             for each in described:
                 self._add(each)
             if self._take_labels():
@@ -59,9 +62,9 @@ class DatasetFileSource(Source):
             raise LatentCacheError(f"Cannot read {file.where}: {error}.") from error
 
     def units(self) -> Iterator[Unit]:
-        for index, (name, source, _) in enumerate(self.subsets):
-            each = source.described
-            rules = digest_json([each.repeats, each.validation, each.is_reg, dataclasses.astuple(each.captions)]).hex()
+        for index, (name, source, mentions, _) in enumerate(self.subsets):
+            each, inputs = source.described, [mention.inputs for mention in mentions]
+            rules = digest(repr([each.repeats, each.validation, each.is_reg, each.captions, inputs]).encode()).hex()
             for unit in source.units():
                 detail = {**unit.detail, "index": index}
                 yield Unit(join(name, unit.name), unit.stamp and f"{unit.stamp}|{rules}", detail)
@@ -69,11 +72,14 @@ class DatasetFileSource(Source):
             reason = f"the subset {printable(path)} is turned off, or has 0 repeats"
             yield Unit(f"#{number}", "off", passed_over(f"#{number}", reason))
 
+    def subset_of(self, unit: Unit) -> NamedSubset | None:
+        return self.subsets[unit.detail["index"]] if "index" in unit.detail else None
+
     def read(self, unit: Unit, names: Container[str] | None = None) -> Iterator[Item]:
         if "index" not in unit.detail:
             yield blank_item(unit.detail, unit.name)
             return
-        name, source, _ = self.subsets[unit.detail["index"]]
+        name, source, *_ = self.subsets[unit.detail["index"]]
         for item in source.read(
             unit._replace(name=unit.detail["path"]), None if names is None else _Below(name, names)
         ):
@@ -84,25 +90,26 @@ class DatasetFileSource(Source):
         def below(subset: str) -> Iterator[str]:
             return (name.removeprefix(f"{subset}/") for name in names() if name.startswith(f"{subset}/"))
 
-        for name, source, _ in self.subsets:
+        for name, source, *_ in self.subsets:
             for item in source.unmatched_rows(partial(below, name)):
                 yield dataclasses.replace(item, name=join(name, item.name), subset=name)
 
-    def _with_pairs_for_all(self, described: list[DescribedSubset]) -> list[DescribedSubset]:
-        """Drop the pairs unless every subset has some, as a cache has a pair for each sample or for none."""
+    def _with_pairs(self, described: list[DescribedSubset]) -> list[DescribedSubset]:
+        """Take all controls for pairs if any are videos, as a cache has a pair for each sample or for none."""
         described = [dataclasses.replace(each, pair_column=self._control_column(each)) for each in described]
+        if "pair" in self.options.conditioning:
+            return described
+        if any(
+            each.controls_videos and (each.controls or each.pair_column) and _has_videos(self.file, each)
+            for each in described
+        ):
+            described = list(map(_with_control_as_pair, described))
         keys = [
             each.conditioning["pair"].key if "pair" in each.conditioning else each.pair_column for each in described
         ]
-        if all(keys) or "pair" in self.options.conditioning:
-            return described
-        self.unapplied |= dict.fromkeys(
-            filter(None, keys), "some subsets have no pairs; give these a cache of their own"
-        )
-        return [
-            dataclasses.replace(each, pair_column=None, conditioning=without(each.conditioning, "pair"))
-            for each in described
-        ]
+        if any(keys) and not all(keys):
+            self.refused[next(filter(None, keys))] = "some subsets have no pairs; give those a cache of their own"
+        return described
 
     def _control_column(self, described: DescribedSubset) -> str | None:
         """Return the column of control images that a table's first row has, which may be numbered."""
@@ -123,17 +130,15 @@ class DatasetFileSource(Source):
 
     def _add(self, described: DescribedSubset) -> None:
         source = SubsetSource(self.file, described, self.options)
-        self.unapplied |= described.unapplied
-        for key, path in described.offered.items():
-            if not source.conditioning:
-                self.unapplied[key] = f"pass --masks {key} or --pairs {key} to store {path}"
+        self.refused |= described.refused
+        for key in described.offered if not source.conditioning else ():
+            self.refused[key] = f"give --masks {key} or --pairs {key}, as it holds the one or the other"
         for other in self.subsets:
             if other.source.tree.root == source.tree.root and _same_input(other.source.described, described):
                 other.mentions.append(described)
-                if other.source.described.repeats != described.repeats:
-                    self.unapplied[f"the repeats of {other.name}"] = "a folder that is named again keeps its first"
                 return
-        self.subsets.append(NamedSubset(self._name(source.tree.root), source, [described]))
+        name = self._name(source.tree.root)
+        self.subsets.append(NamedSubset(name, source, [described], f"{self.file.where}/{name}"))
 
     def _name(self, root: str) -> str:
         home = self.file.home.root
@@ -163,9 +168,34 @@ class _Below:
 def _same_input(first: DescribedSubset, second: DescribedSubset) -> bool:
     def reading(each: DescribedSubset) -> tuple[object, ...]:
         rule = dataclasses.replace(each.captions, lines="all", marks=(), preferred=None)
-        return each.table, each.stills, each.videos, each.deep, each.validation, rule
+        controls = each.conditioning, each.controls, each.offered
+        return each.table, each.stills, each.videos, each.deep, each.validation, rule, controls
 
     return reading(first) == reading(second)
+
+
+def _with_control_as_pair(described: DescribedSubset) -> DescribedSubset:
+    if not described.controls:
+        return described
+    conditioning = {**described.conditioning, "pair": described.controls[0]}
+    return dataclasses.replace(described, conditioning=conditioning, controls=())
+
+
+def _has_videos(file: DatasetFile, described: DescribedSubset) -> bool:
+    """Tell whether a subset has videos, going by its folder unless it can have nothing else."""
+    if not (described.videos and described.stills):
+        return described.videos
+    if described.table is not None:
+        return False
+    tree, folders = file.folder(described.folder or ""), [""]
+    for folder in folders:
+        with suppress(BadInputError):  # the walk says so
+            listing = tree.listing(folder)
+            if any(map(is_video, listing.files)):
+                return True
+            is_entered = described.deep and folder.count("/") < _LEVELS
+            folders += (join(folder, name) for name in listing.folders if is_entered)
+    return False
 
 
 class SubsetSource(Source):
@@ -184,6 +214,9 @@ class SubsetSource(Source):
             role: ConditioningFolder(at, role, options)
             for role, at in self._conditioning_locations(file, options).items()
         }
+        overruled = "pair" in options.conditioning
+        self._references = [ReferenceFolder(file.locate(at), options) for _, at in described.controls if not overruled]
+        self._file = file
         self._own_roles = described.conditioning.keys() - options.conditioning.keys()
         if described.pair_column and options.pairs is None:
             options = dataclasses.replace(options, pairs=described.pair_column)
@@ -206,7 +239,7 @@ class SubsetSource(Source):
             folders.pop("mask", None)
         for role, given in options.conditioning.items():
             folders.pop(role, None)
-            for key, path in (*described.offered.items(), *described.conditioning.values()):
+            for key, path in (*described.offered.items(), *described.conditioning.values(), *described.controls[:1]):
                 if given == key:
                     folders[role] = file.locate(path)
                 with suppress(BadInputError):
@@ -215,13 +248,10 @@ class SubsetSource(Source):
         return folders
 
     def has_videos(self) -> bool:
-        """Tell whether it has videos, going by the top of its folder."""
-        if self.described.table is not None or not self.described.stills:
-            return not self.described.stills
-        return self.described.videos and any(map(is_video, self.tree.listing("").files))
+        return _has_videos(self._file, self.described)
 
     def units(self) -> Iterator[Unit]:
-        for folder in self.conditioning.values():
+        for folder in (*self.conditioning.values(), *self._references):
             folder.refresh()
         unit = None
         for unit in self._source.units():
@@ -230,6 +260,11 @@ class SubsetSource(Source):
                 paths = None if "container" in detail else folder.find((), self._lookup_name(unit.name))
                 fingerprints.append(folder.fingerprint(paths))
                 detail |= {f"own_{role}": True} if paths else {}
+            for references in self._references:
+                paths = None
+                with suppress(BadInputError):  # reading it will say so
+                    paths = None if "container" in detail else self._find(references, unit.name)
+                fingerprints.append(references.fingerprint(paths))
             yield Unit(unit.name, None if None in fingerprints else "|".join(map(str, fingerprints)), detail)
         if unit is None:
             yield Unit("", "empty", self._nothing())
@@ -273,10 +308,29 @@ class SubsetSource(Source):
                 setattr(item, role, folder.file((), name))
             except BadInputError as error:
                 item.problem = str(error)
+        try:
+            for references in self._references:
+                if not ((paths := self._find(references, item.name)) or self.described.lacks_controls):
+                    raise BadInputError(references.missing(name))
+                item.references = [*(item.references or ()), *references.files(paths)]
+        except BadInputError as error:
+            item.problem = str(error)
+
+    def _find(self, references: ReferenceFolder, name: str) -> list[str]:
+        """Return an image's references. `a_1.png` is not one of `a` if `a_1` is an image beside it."""
+        siblings = partial(_stems_in, self.tree, posixpath.dirname(name))
+        return references.find((), self._lookup_name(name), lambda stem: posixpath.basename(stem) in siblings())
 
     def _lookup_name(self, name: str) -> str:
-        """Return the name under which an image's mask or pair is found. Trainers go by the file's name alone."""
-        return name if self.described.deep else posixpath.basename(name)
+        """Return the name under which an image's mask or control is found."""
+        return name if self.described.mirrored else posixpath.basename(name)
+
+
+@lru_cache(maxsize=16)
+def _stems_in(tree: Tree, folder: str) -> set[str]:
+    with suppress(BadInputError):  # it is an archive
+        return {normal(split_extension(name)[0]) for name in tree.listing(folder).files if is_media(name)}
+    return set()
 
 
 class _SubsetFolder(TreeSource):
@@ -310,9 +364,9 @@ class _SubsetFolder(TreeSource):
 
 def _caption(item: Item, rule: CaptionRule) -> None:
     """Set an item's caption to what its trainer would show."""
-    caption = rule.fallback if item.caption is None else item.caption
+    caption = rule.fallback if item.caption is None or (rule.fills_blanks and not item.caption) else item.caption
     if rule.from_file_name:
-        caption, item.warning = split_extension(posixpath.basename(item.name))[0], None
+        caption, item.warning = split_extension(posixpath.basename(item.name))[0].replace("_", rule.underscores), None
     elif rule.fixed is not None:
         caption, item.warning = rule.fixed, None
     if caption and rule.lines == "first":
@@ -329,7 +383,14 @@ def _caption(item: Item, rule: CaptionRule) -> None:
         caption = with_wildcards(caption)
     if caption and rule.marks:
         caption = edited(caption, lambda text: _with_commas(text, rule.marks))
+    if rule.trigger is not None and (caption or (rule.trigger and rule.adds_trigger)):
+        caption = edited(caption, partial(_with_trigger, trigger=rule.trigger, is_added=rule.adds_trigger))
     item.caption = caption
+
+
+def _with_trigger(text: str, trigger: str, is_added: bool) -> str:
+    text = text.replace("[trigger]", trigger).replace("[name]", trigger)
+    return (f"{trigger} {text}" if is_added and trigger not in text else text).strip()
 
 
 def _with_commas(text: str, marks: tuple[str, ...]) -> str:

@@ -175,6 +175,11 @@ TRAINING = {"concepts": [{"path": "img", "balancing": 1}], "resolution": "512", 
             {"resolution": (256, 480), "step": 32, "max_aspect": 2.5, "max_crop": 1},
         ),
         (PIPE + "[[directory]]\npath = 'clips'", {"frames": (1, 33)}),
+        (
+            "resolutions = [512]\nenable_ar_bucket = true\nmin_ar = 0.5\nmax_ar = 2\nnum_ar_buckets = 3\n"
+            "frame_buckets = [1]\n[[directory]]\npath = 'clips'",
+            {"frames": (1,), "buckets": ((352, 736), (512, 512), (736, 352))},
+        ),
         (json.dumps(TRAINING), {"resolution": (512,), "masks": "masklabel"}),
     ],
 )
@@ -188,7 +193,8 @@ def test_flags_win_and_what_they_rule_out_is_named(settle):
     assert taken == {"buckets": "kohya", "max_side": 768, "step": 32}
     assert all(words in warning for words in ("resolution (--resolution wins)", "flip_aug (--flip", "min_bucket_reso"))
     assert "buckets" not in settle(kohya(dataset="resolution = 512\nenable_bucket = false"), resolution=64)[0]
-    assert "target_frames (The model sdxl takes only stills)" in settle(CLIPS, model="sdxl")[1]
+    with pytest.raises(LatentCacheError, match=r"target_frames \(The model sdxl takes only stills"):
+        settle(CLIPS, model="sdxl")
 
 
 def test_a_cache_keeps_its_flags_until_they_are_unset(settle):
@@ -199,11 +205,85 @@ def test_a_cache_keeps_its_flags_until_they_are_unset(settle):
     assert settle(text, stored=stored, unset=["resolution"])[0] == {"resolution": (512,)}
 
 
-def test_every_other_key_that_affects_the_data_is_named_once(settle):
-    keys = "color_aug = true\nrandom_crop = false\nsomething_new = 1\n"
-    taken, warning = settle(kohya(keys + "flip_aug = true") + kohya(keys).replace("'img'", "'more'"))
-    assert taken == {} and "random_crop" not in warning
-    assert [warning.count(key) for key in ("color_aug", "something_new", "flip_aug (the subsets differ")] == [1, 1, 1]
+@pytest.mark.parametrize(
+    ("text", "said", "flags"),
+    [
+        (kohya("color_aug = true\nsomething_new = 1"), r"color_aug \(latents .* something_new \(it is not known", None),
+        (kohya("random_crop = true"), r"random_crop \(give --crops", {"crops": 2}),
+        (kohya("alpha_mask = true") + kohya().replace("'img'", "'more'"), "alpha_mask .* differ", {"masks": "alpha"}),
+        (kohya("conditioning_data_dir = 'more'"), "give --masks", {"pairs": "conditioning_data_dir"}),
+        (CLIPS + "control_directory = 'more'\n[[datasets]]\nimage_directory = 'img'", "have no pairs", None),
+        ("[[directory]]\npath = 'img'\nnum_repeats = 0.5", "whole numbers", None),
+    ],
+)
+def test_a_setting_that_changes_the_data_is_applied_or_the_run_stops(settle, text, said, flags):
+    with pytest.raises(LatentCacheError, match=f"set.toml has settings that would change the data.*{said}"):
+        settle(text)
+    assert flags is None or settle(text, **flags)[1] == ""
+
+
+def test_settings_that_act_on_batches_are_no_obstacle(settle):
+    assert settle(kohya("shuffle_caption = true\nkeep_tokens = 1\ncolor_aug = false")) == ({}, "")
+
+
+def test_musubis_controls_are_references_in_its_order(tmp_path):
+    files = {"img/a_1.png": PNG, "img/a_1.txt": "another target", "img/b.png": PNG, "img/b.txt": "lacks one"}
+    controls = {"a_10.png": IMAGES[4], "a_2.png": IMAGES[3], "a.png": IMAGES[2], "a_1.png": IMAGES[1]}
+    text = "[[datasets]]\nimage_directory = 'img'\ncontrol_directory = 'control'\ncaption_extension = '.txt'"
+    write(tmp_path, DOG | files | {f"control/{name}": data for name, data in controls.items()} | {"set.toml": text})
+    first, second, third = read(tmp_path / "set.toml").values()
+    assert [list(map(content, item.references)) for item in (first, second)] == [IMAGES[2:5], IMAGES[1:2]]
+    assert "it has no reference" in third.problem
+    aligned = read(tmp_path / "set.toml", pairs="control_directory")["img/a.png"]
+    assert (content(aligned.pair), aligned.references) == (IMAGES[2], None)
+
+
+def test_ai_toolkit(tmp_path):
+    job = """
+        config:
+          name: sks
+          process:
+            - trigger_word: "[name]"
+              datasets:
+                - {folder_path: img, control_path: [first, second], default_caption: a pet, num_repeats: 2}
+                - {folder_path: reg, is_reg: true, caption_ext: caption, trigger_word: null}
+    """
+    files = dict.fromkeys(["img/deep/b.png", "img/c.png", "img/_controls/a.depth.png", "reg/d.png", "reg/e.png"], PNG)
+    files |= {"img/deep/b.txt": "[trigger] sits", "reg/d.caption": "a cat", "reg/e.caption": "no [trigger]"}
+    files |= {"first/a.jpg": IMAGES[1], "second/a.png": IMAGES[2], "second/b.png": IMAGES[3], "config/job.yaml": job}
+    items = read(write(tmp_path, DOG | files) / "config/job.yaml")
+    assert {
+        name: (item.caption, item.repeats, *map(content, item.references or ())) for name, item in items.items()
+    } == {
+        "img/a.png": ("sks a dog", 2, IMAGES[1], IMAGES[2]),
+        "img/c.png": ("sks a pet", 2),
+        "img/deep/b.png": ("sks sits", 2, IMAGES[3]),
+        "reg/d.png": ("a cat", 1),
+        "reg/e.png": ("no sks", 1),
+    }
+
+
+def test_simpletuner(tmp_path):
+    prefixed = {"caption_strategy": "textfile", "prepend_instance_prompt": True, "instance_prompt": "sks"}
+    backends = [
+        {"id": "a", "instance_data_dir": "img", "repeats": 2, "conditioning_data": ["masks", "shown"], **prefixed},
+        {"id": "b", "instance_data_dir": "named", "caption_strategy": "filename", "dataset_type": "eval"},
+        {"id": "c", "instance_data_dir": "gone", "disabled": True},
+        {"id": "masks", "instance_data_dir": "masks", "dataset_type": "conditioning", "conditioning_type": "mask"},
+        {
+            "id": "shown",
+            "instance_data_dir": "x",
+            "dataset_type": "conditioning",
+            "conditioning_type": "reference_loose",
+        },
+        {"id": "texts", "dataset_type": "text_embeds", "cache_dir": "texts"},
+    ]
+    files = {"img/in/a.png": PNG, "img/in/a.txt": "one\ntwo\n", "masks/in/a.png": MASK, "x/in/a.png": IMAGES[1]}
+    files |= {"named/a_red_fox.png": PNG, "set.json": json.dumps([{"type": "local"} | each for each in backends])}
+    first, second = read(write(tmp_path, files) / "set.json").values()
+    assert (first.caption, first.repeats) == (["sks one", "sks two"], 3)
+    assert (content(first.mask), *map(content, first.references)) == (MASK, IMAGES[1])
+    assert (second.caption, second.repeats, second.validation) == ("a red fox", 1, True)
 
 
 @pytest.mark.parametrize(
