@@ -44,3 +44,15 @@ def split_by_references(
     both, numbers = np.unique(numbers * len(names) + name_numbers, return_inverse=True)
     pairs = (divmod(each, len(names)) for each in both.tolist())
     return [buckets[own]._replace(references=parse_references(names[name])) for own, name in pairs], numbers
+
+
+def flip_bits(bits: np.ndarray, positions: np.ndarray) -> None:
+    """Flip these distinct bits of a packed array, in which each byte's lowest comes first."""
+    np.bitwise_xor.at(bits, positions >> 3, (1 << (positions & 7)).astype(np.uint8))
+
+
+def all_bits(count: int) -> np.ndarray:
+    """Return so many packed bits, all set."""
+    bits = np.full(-(-count // 8), 255, np.uint8)
+    bits[count // 8 :] = (1 << count % 8) - 1
+    return bits

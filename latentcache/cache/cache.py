@@ -15,6 +15,7 @@ from latentcache.cache.history import describe_loss, lost_number, read_tag, read
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import read_rows, read_samples
+from latentcache.cache.removed import Removed
 from latentcache.cache.sample import Sample
 from latentcache.cache.snapshot import Subset, read_snapshot
 from latentcache.cache.tables import Skip
@@ -80,6 +81,11 @@ class Cache:
     def fields(self) -> Fields:
         return Fields(self.storage, self.snapshot, self.shards)
 
+    @cached_property
+    def removed(self) -> Removed:
+        with explaining_removal(self.storage, self.snapshot.number):
+            return Removed.read(self.storage, self.snapshot.removed)
+
     def table(self, columns: Sequence[str] | None = None) -> "Table":
         """Return a row per sample, in stored order: its key, id, source, path, subset, size, caption and fields."""
         return self.fields.table(columns)
@@ -126,10 +132,11 @@ class Cache:
         return list(dict.fromkeys(shard for column in (None, *self.column_tables) for shard in self.shards_of(column)))
 
     def files(self) -> list[CheckedFile]:
-        """List the files of its fields. A manifest lists the others, so a damaged one is all that can be given."""
+        """List the files of its fields and its removals. A damaged manifest hides those that it lists."""
+        removed = [self.snapshot.removed] if self.snapshot.removed else []
         if self.snapshot.fields and not self.has_valid_manifest():
-            return [self.snapshot.fields]
-        return self.fields.files()
+            return [self.snapshot.fields, *removed]
+        return self.fields.files() + removed
 
     def file_names(self) -> set[str]:
         """Return the name of every file that this snapshot needs, from its header to its tars."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from latentcache.cache import index, layout, legacy
 from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, Column
-from latentcache.cache.fields.manifest import FieldsFile
+from latentcache.cache.fields.manifest import CheckedFile, FieldsFile
 from latentcache.cache.layout import FORMAT, MAX_BYTES, damage, seal, unseal
 from latentcache.cache.sample import CONDITION, JSON_ERRORS, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR
 from latentcache.cache.stored_options import StoredOptions
@@ -76,6 +76,7 @@ class Snapshot:
     # The VAE's stride in time; 0 unless this is a cache of clips.
     frame_factor: Annotated[int, msgspec.Meta(ge=0, le=MAX_FRAMES)] = 0
     fields: FieldsFile | None = None
+    removed: CheckedFile | None = None  # the list of samples that stay out
     columns: tuple[Column, ...] = ()
     buckets: dict[str, int] = field(default_factory=dict, compare=False)  # for other readers; `Cache.buckets` is ours
     number: int = 0
@@ -113,6 +114,7 @@ class Snapshot:
             return self._stored
         header = {key: getattr(self, key) for key in _HEADER_KEYS if key != "options"}
         header["columns"] = [column.to_json() for column in self.columns]
+        header |= {"removed": self.removed} if self.removed else {}
         # A caller's name or number may be of a subclass, such as numpy's, which only the standard encoder takes.
         header = msgspec.to_builtins(header, enc_hook=lambda value: json.loads(json.dumps(value)))
         return seal(header | {"options": self.options.to_json()})
@@ -159,6 +161,7 @@ def check_columns(columns: tuple[Column, ...]) -> None:
 def _parse(header: dict[str, Any]) -> Snapshot:
     """Build a snapshot from untrusted JSON. Raise one of `JSON_ERRORS` if it is not valid."""
     values = header["tensors"] | {key: header[key] for key in _HEADER_KEYS if key != "options"}
+    values["removed"] = header.get("removed")
     values["created"] = min(max(0.0, header["created"]), _LATEST_DATE)
     values["columns"] = list(map(Column.from_json, header["columns"]))
     values["options"] = StoredOptions(header["options"])

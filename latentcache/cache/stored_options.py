@@ -1,6 +1,7 @@
 """A snapshot's `options`: how `encode` made it, and what the writing commands note for their next run."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from enum import StrEnum
 from typing import Annotated, Any, TypedDict
 
@@ -9,6 +10,16 @@ import msgspec
 from latentcache.cache import legacy
 from latentcache.cache.column import Column
 from latentcache.declarations import REMEMBERED
+from latentcache.hashing import digest
+
+_SQL_TEXT = re.compile(r"'(?:[^']|'')*'|\$(\w*)\$.*?\$\1\$|--[^\n]*|/\*.*?\*/", re.DOTALL)  # strings and comments
+_CONCEALED = re.compile(r" /\* was ([0-9a-f]{32}) \*/$")
+
+
+def filter_id(expression: str) -> str:
+    """Return the hash of a filter's text, which stays the same when parts of that are concealed."""
+    match = _CONCEALED.search(expression)
+    return match[1] if match else digest(expression.encode(errors="replace")).hex()
 
 
 class Origin(StrEnum):
@@ -97,6 +108,34 @@ class StoredOptions(Mapping[str, object]):
         if text and text.options.get("model") == self.model:
             return self.updated(**text.options)
         return self.updated(text_embeddings=False, text_encoder=None, max_tokens=None)
+
+    def concealing(self, is_private: Callable[[str], bool]) -> "StoredOptions":
+        """Return a copy whose filters no longer quote these strings, which are given as SQL spells them."""
+
+        def concealed(expression: str) -> str:
+            text = _CONCEALED.sub("", expression)
+            hidden = _SQL_TEXT.sub(lambda match: "'<removed>'" if is_private(match[0]) else match[0], text)
+            return expression if hidden == text else f"{hidden} /* was {filter_id(expression)} */"
+
+        return self._with_filters(concealed)
+
+    def concealed_like(self, earlier: "StoredOptions") -> "StoredOptions":
+        """Return a copy in which a filter that has been given again is as concealed as it was."""
+        known = {filter_id(each): each for each in earlier.filters}
+        return self._with_filters(lambda expression: known.get(filter_id(expression), expression))
+
+    @property
+    def filters(self) -> list[str]:
+        """The --where of `encode`, and that of `merge`."""
+        return list(filter(None, [self._typed("where", str), self.merged and self.merged["where"]]))
+
+    def _with_filters(self, change: Callable[[str], str]) -> "StoredOptions":
+        values = self.to_json()
+        if where := self._typed("where", str):
+            values["where"] = change(where)
+        if self.merged and (where := self.merged["where"]):
+            values["merged"] = values["merged"] | {"where": change(where)}
+        return StoredOptions(values)
 
     def only(self, *names: str) -> "StoredOptions":
         return StoredOptions({name: value for name, value in self.items() if name in names})

@@ -23,7 +23,7 @@ from latentcache.cache.amending import (
 )
 from latentcache.cache.cache import Cache
 from latentcache.cache.column import Column, default_text
-from latentcache.cache.fields.manifest import FieldsFile
+from latentcache.cache.fields.manifest import CheckedFile, FieldsFile
 from latentcache.cache.fields.store import Fields, stranded_fields
 from latentcache.cache.history import current_generation, read_tag, usable_numbers, write_tag
 from latentcache.cache.index import Shard
@@ -77,6 +77,7 @@ class Change:
     column_tables: Mapping[Column, np.ndarray]
     carry: FieldSources | None = None  # None if the header lists its fields already
     record: Literal["merged", "published"] | None = None  # the option that is to hold the snapshot's number
+    edits_removed: bool = False  # the header's list of removed samples replaces the base's
 
 
 class Committed(NamedTuple):
@@ -102,6 +103,7 @@ class Commit:
         self.storage, self.base = storage, base
         self.generation = generation  # begins the name of each file that it writes
         self._last = generation  # the highest number that had been used when `base` was opened
+        self.removed_at_start: CheckedFile | None = None  # the list that a command has planned by
         self._published = 0  # snapshots
         self._lease: Lease | None = None
         self._carried: dict[FieldSources, CarriedFields] = {}
@@ -126,6 +128,7 @@ class Commit:
                 commit.generation = commit._last = current_generation(storage)
             # The number comes first: should a snapshot appear in between, this commit is overtaken.
             commit.base = newest(storage)
+            commit.removed_at_start = None if commit.base is None else commit.base.snapshot.removed
             on_failure.pop_all()
         return commit
 
@@ -225,6 +228,7 @@ class Commit:
 
         Raise `OvertakenError` if the base is no longer the newest snapshot.
         """
+        change = self._with_removals(change)
         is_new = always or self._differs(change)
         number = self._last + 1 if is_new else self.cache.snapshot.number
         tagged = read_tag(self.storage, tag) if tag else None
@@ -255,7 +259,7 @@ class Commit:
         """Write the fields of a change's samples, once."""
         from latentcache.cache.fields.writing import carry_fields  # it imports pyarrow
 
-        carry, header = change.carry, change.header
+        carry, header = change.carry, self._with_removals(change).header
         assert carry is not None
         if carry not in self._carried:
             earlier, damaged = carry.earlier, carry.damaged
@@ -281,6 +285,16 @@ class Commit:
             self._carried[carry] = CarriedFields(fields, dropped)
         return self._carried[carry]
 
+    def _with_removals(self, change: Change) -> Change:
+        """Return a change that keeps out what the base does, whichever cache its header came from."""
+        if change.edits_removed:
+            return change
+        if self.base is None:
+            return replace(change, header=replace(change.header, removed=None))
+        old = self.base.snapshot
+        options = change.header.options.concealed_like(old.options)
+        return replace(change, header=replace(change.header, removed=old.removed, options=options))
+
     def _differs(self, change: Change) -> bool:
         base = self.base
         # Readers warn of a lost snapshot until there is a newer one.
@@ -300,6 +314,8 @@ class Commit:
         """Tell whether a change has the base's samples, and their fields need not be written again."""
         base = self.base
         if base is None or base.snapshot.subsets != change.header.subsets:
+            return False
+        if change.edits_removed and change.header.removed != base.snapshot.removed:
             return False
         if not all(np.array_equal(base.shards[part], change.shards[part]) for part in ("name", "subset", "hash")):
             return False

@@ -11,6 +11,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
+from latentcache.declarations import RunOptions
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.pool import Executor, Inline, Pool
 from latentcache.executors.tasks import Job, Worker, usable_cores
@@ -61,6 +62,20 @@ class ExecutorOptions:
         if kind in ("inline", "torchrun") and len(names) > 1:
             raise UsageError(f"With --executor {kind} a process has one device. Use --device.")
         return cls(kind, () if names == ("auto",) else names, threads, timeout)
+
+    @classmethod
+    def for_files(
+        cls,
+        device: object = None,
+        devices: str | Sequence[str] | None = None,
+        executor: str | None = None,
+        threads: int | None = None,
+        worker_timeout: float = RunOptions.worker_timeout,
+    ) -> ExecutorOptions:
+        """Check the options of a command that runs no model. It has a worker for each device, but uses only cores."""
+        run = RunOptions(threads=threads, worker_timeout=worker_timeout)
+        options = cls.parse(executor, device, devices, run.threads, run.worker_timeout)
+        return replace(options, devices=("cpu",) * max(1, len(options.devices)))
 
     @property
     def driver_device(self) -> str | None:

@@ -16,6 +16,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import cloudpickle
 
+from latentcache.cache.fields.store import in_threads
 from latentcache.errors import LatentCacheError, named_cause
 from latentcache.executors.tasks import WORKERS_KEEP_DYING, Job, Release, Task, Worker
 from latentcache.signals import Interrupted
@@ -64,11 +65,7 @@ class Inline(Executor):
         if threads == 1:
             yield from (task.run(self._worker) for task in tasks)
             return
-        pool = ThreadPoolExecutor(threads, "latentcache-task")
-        try:
-            yield from pool.map(lambda task: task.run(self._worker), tasks)
-        finally:
-            pool.shutdown(cancel_futures=True)
+        yield from in_threads(lambda task: task.run(self._worker), tasks, threads)
 
     def map_and_release(self, tasks: Iterable[Task[T]], on_progress: Progress | None = None) -> Iterator[T]:
         self._worker.on_progress = on_progress

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 KILLED_WORKER = "it killed its worker each time that it was read; replace the file, or try `encode --rehash`"
 WORKERS_KEEP_DYING = "Workers keep dying. Check their logs and free memory, then run the same command."
+BYTES_WORTH_PROCESSES = 16 << 30  # to read or copy whole files, which threads do nearly as well
 _PIECES = 16
 _REMOTE_THREADS = 16
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")

@@ -1,7 +1,6 @@
 """Copy one snapshot to another store: only what is missing, checked on the way, and published last."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from latentcache.cache import layout
@@ -22,7 +21,10 @@ from latentcache.cache.writing import (
     refuse_newer_format,
 )
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.executors import ExecutorOptions, Executors
+from latentcache.executors.tasks import BYTES_WORTH_PROCESSES, Job, Task, Worker
 from latentcache.ops.card import remove_card
+from latentcache.options import Options
 from latentcache.storage import Storage
 
 _THREADS = 8
@@ -42,16 +44,20 @@ def copy(
     destination: Storage,
     on_progress: Callable[[int, int], object] = lambda *_: None,
     keep_paths: bool = False,
+    executors: Executors | None = None,
 ) -> Copied:
     """Copy a snapshot. It keeps its number and checksum, so a training run's saved state fits either location."""
+    if executors is None:
+        with Executors(ExecutorOptions.for_files()) as own:
+            return copy(cache, destination, on_progress, keep_paths, own)
     source, snapshot = cache.storage, cache.snapshot
     generation, has_snapshot = _check_destination(destination, snapshot)
     claim(destination, snapshot.format)
     sizes, listed = {file.name: file.size for file in destination.entries()}, cache.listed()
     missing = [shard for shard in listed if not is_there(shard, sizes)]
     with explaining_removal(source, snapshot.number):
-        files = [file for file in cache.fields.files() if not has_file(file.name, file.size, sizes)]
-        sent = _send_all(source, destination, [*missing, *files], on_progress)
+        files = [file for file in _files_of(cache) if not has_file(file.name, file.size, sizes)]
+        sent = _send_all(source, [*missing, *files], on_progress, executors.serving(Job((), Options(), destination)))
         if not has_snapshot:
             _publish(cache, destination, generation, keep_paths)
     for tag, number in read_tags(source).items():
@@ -63,30 +69,39 @@ def copy(
     return Copied(snapshot.number, len(missing), len(listed) - len(missing), sent, newest)
 
 
-def _send_all(
-    source: Storage,
-    destination: Storage,
-    parts: Sequence[Shard | CheckedFile],
-    on_progress: Callable[[int, int], object],
-) -> int:
-    """Copy shards and files of fields in threads. Return their bytes."""
+def _files_of(cache: Cache) -> list[CheckedFile]:
+    cache.fields.files()  # which raises if the manifest is damaged
+    return cache.files()
 
-    def send(part: Shard | CheckedFile) -> int:
+
+@dataclass
+class _SendTask(Task[int]):
+    """Copies a shard or a file of fields, and gives its bytes."""
+
+    source: Storage
+    part: Shard | CheckedFile
+
+    def run(self, worker: Worker) -> int:
+        part, destination = self.part, worker.job.storage
         if isinstance(part, Shard):
-            copy_shard(source, destination, part)
+            copy_shard(self.source, destination, part)
         else:
-            copy_file(source, destination, part.name, bytes.fromhex(part.hash))
+            copy_file(self.source, destination, part.name, bytes.fromhex(part.hash))
             destination.delete(layout.quarantine_file(part.name))
         return part.size
 
+
+def _send_all(
+    source: Storage,
+    parts: Sequence[Shard | CheckedFile],
+    on_progress: Callable[[int, int], object],
+    executors: Executors,
+) -> int:
     sent, total = 0, sum(part.size for part in parts)
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        for size in pool.map(send, parts):
-            sent += size
-            on_progress(sent, total)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    executor = executors.for_files(total > BYTES_WORTH_PROCESSES and not source.in_memory)
+    for size in executor.map((_SendTask(source, part) for part in parts), _THREADS):
+        sent += size
+        on_progress(sent, total)
     return sent
 
 

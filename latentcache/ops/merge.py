@@ -5,21 +5,25 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentcache.arrays import all_bits, flip_bits
 from latentcache.cache import Cache, Column, Shard, Skip, layout
 from latentcache.cache.cache import holds_out, leaks
 from latentcache.cache.column import CAPTION, FEATURE
+from latentcache.cache.removed import Removed
 from latentcache.cache.stored_options import MergeRecord
 from latentcache.cache.writing import Commit, Committed, claim
 from latentcache.checks import Consent, as_builtin, boolean
 from latentcache.declarations import REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.ops.merge_header import check_fields, joined_columns, merged_names, share_classes, shared_header
 from latentcache.options import same_json
 from latentcache.phrases import counted
-from latentcache.pipeline.cache_rows import CacheRows, RowPlan, RowWriter, plan_rows
+from latentcache.pipeline.cache_rows import CacheRows, RowPlan, RowWriter, other_keys, plan_rows
 from latentcache.sources.open import name_locations
 from latentcache.storage import Location, Storage, open_storage
 
@@ -52,6 +56,7 @@ class MergeSummary:
     lacking: dict[str, int]  # samples without a value, by column or added field
     held_out: int  # training samples that were left out, since an input holds out the same file
     relabelled: list[str]  # the inputs whose classes got other numbers
+    removed: int = 0  # samples that were left out, since `remove` took them out of the destination
 
 
 def merge(
@@ -65,6 +70,7 @@ def merge(
     allow: str | Sequence[str] = (),
     force: bool = False,
     progress: bool = True,
+    **workers: Any,
 ) -> MergeSummary:
     """Join caches, or filter one, into another. It needs no source and no model, and the inputs stay as they are.
 
@@ -78,6 +84,7 @@ def merge(
         allow: The guards to pass: "replace", to leave out an earlier input; "changes", for edits since; and "tag".
         force: Pass one guard: the first that the run meets.
         progress: Show a progress bar.
+        workers: `executor`, `device`, `devices`, `threads` and `worker_timeout`, as for `encode`.
     """
     if not isinstance(destination, str | os.PathLike):
         raise UsageError(f"The destination is a path or a URL, not {type(destination).__name__}.")
@@ -87,6 +94,23 @@ def merge(
     storage = open_storage(destination)
     without = [without] if isinstance(without, str) else list(without or ())
     consent = Consent(("replace", "changes", "tag"), allow, force)
+    return launch(
+        ExecutorOptions.for_files(**workers),
+        lambda executors: _merge(caches, storage, _Choices(where, without, logvar, tag, consent, progress), executors),
+    )
+
+
+class _Choices(NamedTuple):
+    where: str | None
+    without: list[str]
+    logvar: bool | None
+    tag: str | None
+    consent: Consent
+    progress: bool
+
+
+def _merge(caches: Caches, storage: Storage, choices: _Choices, executors: Executors) -> MergeSummary:
+    where, without, logvar, tag, consent, progress = choices
     inputs = open_inputs(caches, storage)
     commit = Commit.open(storage)
     earlier = None if commit.base is None else commit.base.snapshot
@@ -101,6 +125,7 @@ def merge(
     if where is not None:
         _select(inputs, where)
     held_out = _leave_out_held_out(inputs)
+    removed = _leave_out_removed(inputs, commit.base.removed) if commit.base is not None else 0
     skips = _skips(inputs)
 
     plan = plan_rows(commit, inputs, header)
@@ -108,10 +133,10 @@ def merge(
     options = header.options.updated(**names.options, merged=_record(inputs, where, without))
     header = replace(header, subsets=names.subsets, options=options, lineage=(earlier or header).lineage)
     claim(storage)
-    with RowWriter(commit, progress) as writer:
+    with RowWriter(commit, progress, executors) as writer:
         change = writer.write(plan, header, columns, names.numbers, without=without, keep_absent=where is None)
     committed = commit.publish(replace(change, skips=skips, record="merged"), tag, consent)
-    return _summarise(storage, committed, plan, writer.outcomes, held_out)
+    return _summarise(storage, committed, plan, writer.outcomes, held_out, removed)
 
 
 # The inputs
@@ -179,10 +204,32 @@ def _leave_out_held_out(inputs: Sequence[CacheRows]) -> int:
     for each in inputs:
         selected = each.selection
         if selected is None:
-            selected = np.packbits(np.ones(len(each.cache), bool), bitorder="little")
+            selected = all_bits(len(each.cache))
         leaking = leaks(each.cache, holders)
         count += int(np.unpackbits(selected & leaking).sum())
         each.selection = selected & ~leaking
+    return count
+
+
+def _leave_out_removed(inputs: Sequence[CacheRows], removed: Removed) -> int:
+    """Deselect the samples that the destination keeps out, and return their number."""
+    from latentcache.cache.fields.metadata import from_hex  # it imports pyarrow
+
+    count = 0
+    for number, each in enumerate(inputs if len(removed) else ()):
+        fields = each.cache.fields
+        selection = each.selection = all_bits(len(fields)) if each.selection is None else each.selection
+        for page, (_, table) in zip(fields.pages, fields.by_page(["key", "id"]), strict=True):
+            keys, ids = map(from_hex, table.columns)
+            is_out = removed.has(keys, ids)
+            if number:  # it may have had another key in the merge
+                is_out |= removed.has(other_keys(each, number, keys), ids)
+            rows = fields.rows_of(page)[is_out]
+            rows = rows[selection[rows >> 3] >> (rows & 7) & 1 > 0]
+            flip_bits(selection, rows)
+            count += len(rows)
+    if count and not any(np.any(each.selection) for each in inputs):
+        raise LatentCacheError("Every sample has been removed from the destination. `remove --undo` lets them back.")
     return count
 
 
@@ -230,7 +277,7 @@ def _guard_destination(previous: Cache, inputs: Sequence[CacheRows], consent: Co
     if any(cache["lineage"] not in given for cache in record["caches"]):
         labels = ", ".join(cache["label"] or "one" for cache in record["caches"])
         consent.require("replace", f"{root} was merged from other caches ({labels}), whose samples would be replaced.")
-    if record["snapshot"] != previous.snapshot.number:
+    if record["snapshot"] != previous.snapshot.number:  # a removal moves it along, since it outlasts a merge
         consent.require(
             "changes",
             f"{root} has been changed or repaired since it was merged, and its fields and columns would be replaced.",
@@ -241,7 +288,7 @@ def _guard_destination(previous: Cache, inputs: Sequence[CacheRows], consent: Co
 
 
 def _summarise(
-    storage: Storage, committed: Committed, plan: RowPlan, outcomes: Mapping[Shard, str], held_out: int
+    storage: Storage, committed: Committed, plan: RowPlan, outcomes: Mapping[Shard, str], held_out: int, removed: int
 ) -> MergeSummary:
     """Count what the merge did, and warn of each column and field that only some inputs have."""
     merged = Cache(storage, committed.snapshot)
@@ -254,7 +301,7 @@ def _summarise(
         snapshot=snapshot.number,
         published=committed.published,
         samples=len(merged),
-        left_out=sum(len(each.cache) for each in plan.inputs) - len(merged) - held_out,
+        left_out=sum(len(each.cache) for each in plan.inputs) - len(merged) - held_out - removed,
         rekeyed=sum(plan.rekeyed.values()),
         means_only=0 if snapshot.recipe.get("logvar") else had_logvar,
         subsets=dict(sorted(subsets.items())),
@@ -265,6 +312,7 @@ def _summarise(
         bytes_written=sum(shard.size for shard, outcome in outcomes.items() if outcome != "present"),
         lacking=_lacking_fields(merged, plan.inputs) | _lacking_columns(merged),
         held_out=held_out,
+        removed=removed,
         relabelled=[each.root for each in plan.inputs if each.edit],
     )
 

@@ -48,6 +48,9 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
     }
     damaged = shards.keys() | verdict.damaged_fields
     cache = Cache(storage, valid[-1]) if valid else None
+    if cache is not None and (removed := cache.snapshot.removed) and removed.name in damaged:
+        damaged.remove(removed.name)  # without it, the next encode would bring them back
+        result.remaining.append(removed.name)
     listed = set() if cache is None else {part.tar for part in cache.listed()} | {file.name for file in cache.files()}
     commit = Commit(storage, generation, cache)
     _save_unlisted(commit, [shard for tar, shard in shards.items() if shard and tar not in listed])

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -17,6 +16,9 @@ from latentcache.cache.layout import DamagedFileError, NewerFormatError, read_se
 from latentcache.cache.reader import find_damaged, has_size, is_whole, read_header, read_unchecked_json, salvage_rows
 from latentcache.cache.sample import parse_description
 from latentcache.errors import DamageError, LatentCacheError, MissingError
+from latentcache.executors import ExecutorOptions, Executors
+from latentcache.executors.tasks import BYTES_WORTH_PROCESSES, Job, Task, Worker
+from latentcache.options import Options
 from latentcache.storage import Storage
 
 _THREADS = 8
@@ -47,13 +49,21 @@ class Verdict:
     damaged_skip_lists: list[int] = field(default_factory=list)
 
 
-def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda done, total: None) -> Verdict:
+def verify(
+    storage: Storage,
+    on_progress: Callable[[int, int], object] = lambda done, total: None,
+    executors: Executors | None = None,
+) -> Verdict:
     """Check all snapshots and tags, the shards and fields that they list, and the shards that none lists."""
     layout.require_cache(storage)
+    if executors is None:
+        with Executors(ExecutorOptions.for_files()) as own:
+            return verify(storage, on_progress, own)
+    executors.serving(Job((), Options(), storage))
     while True:  # what `gc` removes meanwhile is no damage, so that calls for another look
         numbers = set(snapshot_numbers(storage))
         try:
-            verdict = _Verifier(storage).run(on_progress)
+            verdict = _Verifier(storage).run(on_progress, executors)
         except MissingError:
             if numbers.issubset(snapshot_numbers(storage)):
                 raise
@@ -63,7 +73,7 @@ def verify(storage: Storage, on_progress: Callable[[int, int], object] = lambda 
 
 
 class _Verifier:
-    """One pass over a cache: it first finds the files to check, and then reads them in threads."""
+    """One pass over a cache: it first finds the files to check, and then has the workers read them."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage, self._verdict = storage, Verdict()
@@ -74,7 +84,7 @@ class _Verifier:
         self._invalid_manifests: set[str] = set()
         self._incomplete: set[int] = set()
 
-    def run(self, on_progress: Callable[[int, int], object]) -> Verdict:
+    def run(self, on_progress: Callable[[int, int], object], executors: Executors) -> Verdict:
         verdict = self._verdict
         self._check_marker()
         tags = self._check_tags()
@@ -87,12 +97,17 @@ class _Verifier:
         verdict.shards = sum(isinstance(part, Shard) for part in self._to_check.values())
         total = sum(part.size for part in self._to_check.values())
         newest = max(usable_numbers(self._storage), default=0)
-        with ThreadPoolExecutor(_THREADS) as pool:
-            results = pool.map(self._faults_of, self._to_check.values())
-            for (name, part), faults in zip(self._to_check.items(), results, strict=True):
-                verdict.size += part.size
-                on_progress(verdict.size, total)
-                self._record(name, faults, newest)
+        found = {}
+        tasks = (_CheckTask(name, part) for name, part in self._to_check.items())
+        for name, faults in executors.for_files(total > BYTES_WORTH_PROCESSES).map(tasks, _THREADS):
+            verdict.size += self._to_check[name].size
+            on_progress(verdict.size, total)
+            if name in self._invalid_manifests and not faults:
+                faults = [Fault(name, "it is not a manifest of these shards' fields")]
+            if faults or name in self._needed_by:
+                found[name] = faults
+        for name in filter(found.__contains__, self._to_check):
+            self._record(name, found[name], newest)
         for number in sorted(self._incomplete):
             verdict.incomplete.append(str(number) + "".join(f" ({tag})" for tag in tags if tags[tag] == number))
         return verdict
@@ -170,15 +185,6 @@ class _Verifier:
                     self._verdict.damaged_shards[tar] = None
         self._to_check |= self._unlisted
 
-    def _faults_of(self, part: Shard | CheckedFile) -> list[Fault]:
-        if isinstance(part, Shard):
-            return _shard_faults(self._storage, part)
-        if not is_whole(self._storage, part.name, bytes.fromhex(part.hash)):
-            return [Fault(part.name, "its checksum differs" if self._storage.exists(part.name) else "it is missing")]
-        if part.name in self._invalid_manifests:
-            return [Fault(part.name, "it is not a manifest of these shards' fields")]
-        return []
-
     def _record(self, name: str, faults: list[Fault], newest: int) -> None:
         """Put the result for one file in the verdict."""
         needed_by = self._needed_by.get(name)
@@ -204,6 +210,20 @@ class _Verifier:
 
     def _fault(self, file: str, cause: str) -> None:
         self._verdict.faults.append(Fault(file, cause))
+
+
+@dataclass
+class _CheckTask(Task[tuple[str, list[Fault]]]):
+    name: str
+    part: Shard | CheckedFile
+
+    def run(self, worker: Worker) -> tuple[str, list[Fault]]:
+        storage, name = worker.job.storage, self.name
+        if isinstance(self.part, Shard):
+            return name, _shard_faults(storage, self.part)
+        if is_whole(storage, name, bytes.fromhex(self.part.hash)):
+            return name, []
+        return name, [Fault(name, "its checksum differs" if storage.exists(name) else "it is missing")]
 
 
 def _shard_faults(storage: Storage, shard: Shard) -> list[Fault]:

@@ -5,26 +5,29 @@ no index: a task names its rows by their positions, and its shard is named after
 run finds it again.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from latentcache.arrays import all_bits, flip_bits
 from latentcache.cache import Cache, Column, Shard, Snapshot, layout, tables
 from latentcache.cache.column import CAPTION
+from latentcache.cache.fields.store import in_threads
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import find_damaged, read_rows, salvage_rows
 from latentcache.cache.writing import Change, Commit, FieldSources, is_there
 from latentcache.declarations import RunOptions
 from latentcache.executors import ExecutorOptions, Executors
 from latentcache.executors.tasks import Job
-from latentcache.hashing import NO_ID, digest, digest_blocks, digest_rows, first_words
+from latentcache.hashing import ID, NO_ID, IdLookup, digest, digest_blocks, digest_rows, first_words
 from latentcache.options import Options
 from latentcache.pipeline.latents import UNDERSIZED
 from latentcache.pipeline.loop import ShardWork, Wanted, complete
@@ -48,6 +51,7 @@ if TYPE_CHECKING:
     from latentcache.cache.fields.writing import ShardRows
 
 _READERS = 8
+_BYTES_AT_ONCE = 1 << 20  # of a selection
 _WRITERS = 4  # each holds up to 32 MB of a shard
 _GENERATION_DIGITS, _NAME_DIGITS = 8, 32
 
@@ -85,6 +89,20 @@ class CacheRows:
             rows = np.flatnonzero(bits[start % 8 :][: stop - start]).astype(np.uint32)
         valid = self.valid.get(self.cache.shard(position).tar)
         return rows if valid is None else np.intersect1d(rows, valid)
+
+    def touched(self) -> np.ndarray:
+        """Return the positions of the shards that lose a row, or that have damage in any column."""
+        found = [np.zeros(0, np.int64)]
+        if self.selection is not None:
+            unfilled = np.flatnonzero(self.selection != 0xFF)
+            for part in np.array_split(unfilled, len(unfilled) // _BYTES_AT_ONCE + 1):
+                byte, bit = np.nonzero(np.unpackbits(~self.selection[part, None], axis=1, bitorder="little"))
+                rows = part[byte] * 8 + bit
+                found.append(np.unique(np.searchsorted(self.starts, rows[rows < self.starts[-1]], "right") - 1))
+        damaged = IdLookup(np.array([bytes.fromhex(tar[-36:-4]) for tar in self.valid], ID))
+        for table in (self.cache.shards, *self.cache.column_tables.values()) if self.valid else ():
+            found.append(np.flatnonzero(damaged.find(table["name"]) >= 0))
+        return np.unique(np.concatenate(found))
 
     def run(self, shard: Shard | None, rows: range | np.ndarray, keys: np.ndarray | None = None) -> RowRun:
         """Return these rows of one of its shards, with the damaged ones marked as lost."""
@@ -174,6 +192,11 @@ def plan_rows(commit: Commit, inputs: Sequence[CacheRows], header: Snapshot) -> 
     return RowPlan(inputs, shards, keys.changed)
 
 
+def other_keys(each: CacheRows, number: int, keys: np.ndarray) -> np.ndarray:
+    """Return the keys that samples of the input with this number get, if an earlier input has theirs."""
+    return digest_rows(f"{each.snapshot.lineage}/{number}".encode(), keys)
+
+
 class _KeyRegister:
     """Hands out keys that no earlier input has. It holds half of each key: a false match only renames a sample."""
 
@@ -184,11 +207,11 @@ class _KeyRegister:
     def with_distinct_keys(
         self, each: CacheRows, parts: list[ShardPart], number: int, is_last: bool
     ) -> list[ShardPart]:
-        salt, taken = f"{each.snapshot.lineage}/{number}".encode(), [self._taken]
+        taken = [self._taken]
 
         def with_keys(part: ShardPart) -> tuple[ShardPart, int]:
             keys = read_rows(each.cache.storage, each.cache.shard(part.position))["key"][np.asarray(part.rows)]
-            changed = self._make_distinct(keys, salt)
+            changed = self._make_distinct(keys, partial(other_keys, each, number))
             if not is_last:
                 taken.append(first_words(keys))
             return part._replace(keys=keys) if changed else part, changed
@@ -201,12 +224,12 @@ class _KeyRegister:
         self._taken.sort()
         return [part for part, _ in keyed]
 
-    def _make_distinct(self, keys: np.ndarray, salt: bytes) -> int:
+    def _make_distinct(self, keys: np.ndarray, change: Callable[[np.ndarray], np.ndarray]) -> int:
         """Change the keys that are taken, and count them."""
         clashing = np.flatnonzero(self._are_taken(keys))
         changed = len(clashing)
         while len(clashing):
-            keys[clashing] = digest_rows(salt, keys[clashing])
+            keys[clashing] = change(keys[clashing])
             clashing = clashing[self._are_taken(keys[clashing])]
         return changed
 
@@ -258,17 +281,18 @@ def _even_runs(parts: list[ShardPart], count: int) -> Iterator[list[ShardPart]]:
 class RowWriter:
     """Takes a commit's rows from caches through the loop, one column after another."""
 
-    def __init__(self, commit: Commit, progress: bool = False) -> None:
-        self._commit, self._storage = commit, commit.storage
+    def __init__(self, commit: Commit, progress: bool = False, executors: Executors | None = None) -> None:
+        """Write with a command's own executors, or else on this machine's cores."""
+        self._commit, self._storage, self._own = commit, commit.storage, ExitStack()
         job = Job((), Options(), commit.storage, commit.generation, RunOptions(progress=progress))
-        self._executors = Executors(ExecutorOptions(devices=("cpu",))).serving(job)
-        self._named = _NamedShards(job, self._executors, [] if commit.base is None else commit.base.listed())
+        executors = executors or self._own.enter_context(Executors(ExecutorOptions.for_files()))
+        self._named = _NamedShards(job, executors.serving(job), commit.base)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._executors.__exit__(*error)
+    def __exit__(self, *error: Any) -> None:
+        self._own.__exit__(*error)
 
     @property
     def outcomes(self) -> dict[Shard, str]:
@@ -278,9 +302,35 @@ class RowWriter:
     def keep(self, rows: CacheRows) -> Change:
         """Return the change that leaves the cache with only these of its own rows."""
         header = rows.snapshot
-        columns = [WantedColumn(column, rows, {rows: column}) for column in header.columns]
-        change = self.write(plan_rows(self._commit, [rows], header), header, columns)
-        return replace(change, skips=header.skipped, carry=change.carry if header.fields else None)
+        change, planned = self.cut_shards(rows)
+
+        def described(position: int) -> "ShardRows":
+            from latentcache.cache.fields.writing import rows_in_shard  # it imports pyarrow
+
+            found = rows_in_shard(self._storage, tables.shard_of(change.shards[position]))
+            return found._replace(origins=planned[position].origins()) if position in planned else found
+
+        return replace(change, carry=FieldSources(described, [rows.cache.fields]) if header.fields else None)
+
+    def cut_shards(self, rows: CacheRows) -> tuple[Change, dict[int, PlannedShard]]:
+        """Rewrite the shards that lose a row or have damage. Return the change, and those shards by their positions."""
+        cache, header, touched = rows.cache, rows.snapshot, rows.touched()
+        parts = [ShardPart(position, rows.selected(position)) for position in touched.tolist()]
+        plan = RowPlan([rows], [PlannedShard(rows, [part]) for part in parts if len(part.rows)], {})
+        cut = self.write(plan, header, [WantedColumn(column, rows, {rows: column}) for column in header.columns])
+        rewritten = np.array([part.position for part in parts if len(part.rows)], np.int64)
+        emptied = np.setdiff1d(touched, rewritten)
+
+        def spliced(table: np.ndarray, new_rows: np.ndarray) -> np.ndarray:
+            table = table.copy()
+            table[rewritten] = new_rows
+            return np.delete(table, emptied)
+
+        pairs = zip(cache.column_tables.values(), cut.column_tables.items(), strict=True)
+        column_tables = {column: spliced(table, new_rows) for table, (column, new_rows) in pairs}
+        positions = (rewritten - np.searchsorted(emptied, rewritten)).tolist()
+        change = Change(header, spliced(cache.shards, cut.shards), header.skipped, column_tables)
+        return change, dict(zip(positions, plan.shards, strict=True))
 
     def write(
         self,
@@ -429,6 +479,29 @@ def _lost_values(each: CacheRows, shard: Shard | None, part: ShardPart) -> int:
     return len(np.setdiff1d(part.rows, np.union1d(each.valid[shard.tar], had_none)))
 
 
+def without_removed(commit: Commit, change: Change) -> Change:
+    """Take out of a change's new shards the samples that its base keeps out, as it may have begun to meanwhile."""
+    base = commit.base
+    if base is None or base.snapshot.removed == commit.removed_at_start:
+        return change
+    pending = copy.copy(base)
+    vars(pending).pop("fields", None)
+    pending.snapshot = replace(change.header, columns=tuple(change.column_tables))
+    pending.shards, pending.column_tables = change.shards, dict(change.column_tables)
+    rows = CacheRows(pending)
+    rows.selection = selection = all_bits(len(pending))
+    new = np.flatnonzero(IdLookup(base.shards["name"]).find(change.shards["name"]) < 0).tolist()
+    indexes = in_threads(lambda position: read_rows(commit.storage, pending.shard(position)), new, _READERS)
+    for position, index in zip(new, indexes, strict=True):
+        flip_bits(selection, rows.starts[position] + np.flatnonzero(base.removed.has(index["key"], index["content"])))
+    if not len(rows.touched()):
+        return change
+    with RowWriter(commit) as writer:
+        cut, _ = writer.cut_shards(rows)
+    carry = change.carry and replace(change.carry, rows=None)
+    return replace(change, shards=cut.shards, column_tables=cut.column_tables, carry=carry)
+
+
 # The loop's steps
 
 
@@ -447,11 +520,12 @@ class _NamedShard(NamedTuple):
 class _NamedShards(Wanted):
     """Plans shards by their names. Each is listed already, or was left by an interrupted run, or is to be written."""
 
-    def __init__(self, job: Job, executors: Executors, listed: Sequence[Shard]) -> None:
+    def __init__(self, job: Job, executors: Executors, base: Cache | None) -> None:
         self._job, self._executors, self._storage = job, executors, job.storage
+        self._base = base
         self._sizes: dict[str, int] = {}  # of the cache's files
         # These go by content:
-        self._valid = {_content(shard.name): shard for shard in listed}  # and those that this run writes or checks
+        self._valid: dict[str, Shard] = {}  # those that are listed, and those that this run writes or checks
         self._unfinished: dict[str, _NamedShard] = {}
         self._checked: set[str] = set()
         self._written: dict[str, str] = {}  # how
@@ -461,10 +535,25 @@ class _NamedShards(Wanted):
         """Return these shards as they are stored, once they all are."""
         self._unfinished = {each.content: each for each in wanted if isinstance(each, _NamedShard)}
         if contents := list(self._unfinished):
+            self._valid = dict(self._listed(contents)) | self._valid
             self.replan()
             complete(self, self._job, self._executors)
         self.outcomes |= {self._valid[content]: self._written.get(content, "present") for content in contents}
         return [self._valid[each.content] if isinstance(each, _NamedShard) else each for each in wanted]
+
+    def _listed(self, contents: list[str]) -> Iterator[tuple[str, Shard]]:
+        """Yield the base's shards and column shards that have these contents."""
+        if (base := self._base) is None:
+            return
+        sought = IdLookup(np.array([bytes.fromhex(content.rjust(_NAME_DIGITS, "0")) for content in contents], ID))
+        for column, table in [(None, base.shards), *base.column_tables.items()]:
+            names = table["name"].copy()
+            names.view("<u4")[::4] = 0  # the generation
+            found = np.flatnonzero(sought.find(names) >= 0).tolist()
+            shards = (
+                [*(base.column_shard(at, column) for at in found), column.empty] if column else map(base.shard, found)
+            )
+            yield from ((_content(shard.name), shard) for shard in shards if shard)
 
     def replan(self) -> object:
         folders = {each.task.target.folder.partition("/")[0] for each in self._unfinished.values()}

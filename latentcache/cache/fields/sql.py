@@ -13,6 +13,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from latentcache.arrays import flip_bits
 from latentcache.cache.fields.store import Fields, suggest_fields
 from latentcache.errors import UsageError, cause_of
 from latentcache.limits import MIB
@@ -109,13 +110,13 @@ def select(fields: Fields, expression: str, beside: Sequence[Fields] = ()) -> np
         owners |= {name: each for name in each.names if name.lower() not in spelled}
     used = condition.columns(list(owners))
     absent = {name: owners[name].type_of(name) for name in used if owners[name] is not fields}
-    chosen = np.zeros(len(fields), bool)
+    chosen = np.zeros(-(-len(fields) // 8), np.uint8)
     pages = fields.by_page([name for name in used if name not in absent])
     for page, (_, table) in zip(fields.pages, pages, strict=True):
         for name, kind in absent.items():
             table = table.append_column(name, pa.nulls(page.rows, kind))
-        chosen[fields.rows_of(page)] = condition.mask(table)
-    return np.packbits(chosen, bitorder="little")
+        flip_bits(chosen, fields.rows_of(page)[condition.mask(table)])
+    return chosen
 
 
 def query(fields: Fields, statement: str) -> Answer:

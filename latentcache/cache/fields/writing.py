@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from latentcache.cache import tables
 from latentcache.cache.column import is_field_name
@@ -68,6 +69,7 @@ from latentcache.cache.fields.parquet import (
 from latentcache.cache.fields.store import Fields, in_threads
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import read_rows, read_tails
+from latentcache.cache.removed import Removed
 from latentcache.cache.sample import parse_description
 from latentcache.cache.snapshot import Snapshot
 from latentcache.errors import DamageError, LatentCacheError, UsageError
@@ -127,8 +129,14 @@ def carry_fields(
     moves = IdLookup(shards["name"]).find(earlier[0].shards["name"]) if earlier else np.zeros(0, np.int64)
     previous = earlier[0] if earlier and _can_stay(earlier[0], storage, schema) else None
 
+    removed = cache(lambda: Removed.read(storage, pending.removed))
+
     def is_stale(page: Page) -> bool:
-        return any(file.name in damaged for file in page.files) or (renew and is_outdated(page))
+        if any(file.name in damaged for file in page.files) or (renew and is_outdated(page)):
+            return True
+        if page.shards or pending.removed in (None, earlier[0].snapshot.removed):
+            return False
+        return bool(_are_removed(identities(earlier[0], page), removed()).any())
 
     intact = _intact_pages(previous, moves, pending, shards, is_stale) if previous else []
     if previous and previous.snapshot.fields and np.array_equal(moves, np.arange(len(shards))):
@@ -153,7 +161,8 @@ def carry_fields(
         )
         written = [carrier.with_values(page, renew) for page in written]
         if keep_absent:
-            absent = carrier.absent_pages([p for p in previous.manifest.absent if not is_stale(p)] if previous else [])
+            staying = [page for page in previous.manifest.absent if not is_stale(page)] if previous else []
+            absent = carrier.absent_pages(staying, removed)
         dropped = carrier.lost
     manifest = Manifest(sorted(kept + written, key=lambda page: page.shards[0]), absent)
     return Carried(write_manifest(storage, generation, manifest, shards), dropped)
@@ -230,6 +239,12 @@ def _edit(
     absent = [after for before, after in pairs if after.added and (_has_values(after) or not _has_values(before))]
     edited_manifest = Manifest(pages[: len(manifest.pages)], absent)
     return write_manifest(storage, generation, edited_manifest, fields.shards)
+
+
+def _are_removed(absent: pa.Table, removed: Removed) -> np.ndarray:
+    """Tell which absent samples have been removed. One that was renamed has no key."""
+    keys = pc.if_else(pc.equal(absent["key"], ""), "0" * 32, absent["key"])
+    return removed.has(from_hex(keys), from_hex(absent["id"]))
 
 
 def _has_values(page: Page) -> bool:
@@ -468,7 +483,7 @@ class _ValueCarrier:
             found = {name: self._with_todays_metadata(page, name, each) for name, each in found.items()}
         return replace(page, added=self._write(self._bare.read(page, ["key"])["key"], found))
 
-    def absent_pages(self, intact: list[Page]) -> list[Page]:
+    def absent_pages(self, intact: list[Page], removed: Callable[[], Removed]) -> list[Page]:
         """Return the pages of absent samples: those `intact` ones that can stay, and new ones for the rest."""
         changed, files = self._following.changed_pages(), {page.base.file for page in intact}
         numbered = enumerate(page for _, page in self._stored.pages)
@@ -477,6 +492,11 @@ class _ValueCarrier:
             kept = {number: page for number, page in kept.items() if page.rows >= _FEW_ABSENT}
         pages = list(kept.values())
         for samples, values in self._following.absent(kept, PAGE_ROWS):
+            stays = ~_are_removed(samples, removed())
+            if not stays.any():
+                continue
+            samples = samples.filter(stays)
+            values = {name: AddedValues(each.values.filter(stays), each.joins[stays]) for name, each in values.items()}
             base = write_parquet(self._bare.storage, self._generation, "base", samples, BASE_GROUP_ROWS)
             pages.append(Page([], len(samples), base, added=self._write(samples["key"], values)))
         return pages

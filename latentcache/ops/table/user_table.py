@@ -39,7 +39,7 @@ from latentcache.storage import is_remote
 
 FORMULA = re.compile(r"'*[=+\-@\t\r]")  # a spreadsheet would run a cell that begins so; `query` puts a ' before it
 _PARQUET, _SEPARATED = (".parquet", ".pq"), (".csv", ".tsv")
-_TABLES = (*_PARQUET, *_SEPARATED, ".jsonl", ".ndjson", ".json")
+TABLE_EXTENSIONS = (*_PARQUET, *_SEPARATED, ".jsonl", ".ndjson", ".json")
 _PIECE_ROWS = 32_768
 _SEARCHED_COLUMNS = 64  # for one that holds the names of images
 
@@ -128,7 +128,7 @@ class UserTable:
         """Yield the files that a file's name, a folder or a pattern stands for."""
         full = full_location(location)
         folder, _, name = full.rpartition("/")
-        is_table = split_extension(name)[1] in _TABLES
+        is_table = split_extension(name)[1] in TABLE_EXTENSIONS
         if is_table and (tree := open_tree(folder or "/")).is_file(name):
             yield tree, name
             return
@@ -153,7 +153,7 @@ class UserTable:
             self.notes.append(
                 f"Left out {counted(len(documents), '.json file')}, such as {min(documents)}. Name any to add."
             )
-        paths = sorted(path for path in named + found if split_extension(path)[1] in _TABLES)
+        paths = sorted(path for path in named + found if split_extension(path)[1] in TABLE_EXTENSIONS)
         if not paths:
             raise MissingError(f"{os.fspath(location)} does not exist, or holds no table. Check the path.")
         yield from ((tree, path) for path in paths)
@@ -258,7 +258,7 @@ def _files_below(tree: Tree, folder: str, links: set[str]) -> Iterator[str]:
     except BadInputError as error:
         raise MissingError(f"{tree.url(folder)} cannot be listed: {error}. Check the path.") from None
     if CACHE_MARKER not in listing.files:
-        yield from (join(folder, name) for name in listing.files if split_extension(name)[1] in _TABLES)
+        yield from (join(folder, name) for name in listing.files if split_extension(name)[1] in TABLE_EXTENSIONS)
         for inner in (join(folder, name) for name in sorted(listing.folders)):
             if tree.enters(inner, links):
                 yield from _files_below(tree, inner, links)
