@@ -43,6 +43,8 @@ def _lines() -> "type[tqdm]":
     class Lines(tqdm):
         """Prints whole lines, since a log shows neither carriage returns nor a line that has not ended."""
 
+        mininterval: float
+
         def display(self, msg: str | None = None, pos: int | None = None) -> bool:
             if msg is None:
                 done = "{n_fmt} of {total_fmt}{unit} ({percentage:.0f}%)" if self.total else "{n_fmt}{unit}"

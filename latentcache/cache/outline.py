@@ -47,9 +47,9 @@ class Outline(Cache):
             self.shards = np.load(io.BytesIO(table), allow_pickle=False)
         except (msgspec.DecodeError, ValueError, EOFError):
             raise DamageError(f"{storage.url(name)} is damaged.") from None
-        *facts, lineage, self.checksums = msgspec.structs.astuple(header)
-        self.snapshot = Snapshot(*facts, lineage=lineage, number=number)  # type: ignore[misc]
-        self.storage, self.column_tables = storage, {}
+        facts = header.model, header.recipe, header.normalisation, header.subsets
+        self.snapshot = Snapshot(*facts, lineage=header.lineage, number=number)
+        self.storage, self.column_tables, self.checksums = storage, {}, header.checksums
 
     @property
     def fields(self) -> NoReturn:  # type: ignore[override]
