@@ -74,6 +74,7 @@ class Description(NamedTuple):
     fps: float = 0.0  # a clip's rate, and the frames at that rate that come before it in its video
     frame_start: float = 0.0
     references: tuple[Reference, ...] = ()
+    cuts: int | None = None  # the scene cuts inside a clip, if they were looked for
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +108,7 @@ class Sample:
         fps: float = 0.0,
         frame_start: int = 0,
         references: Sequence[Reference] = (),
+        cuts: int | None = None,
     ) -> Self:
         """Build the sample of an image or a clip.
 
@@ -116,6 +118,7 @@ class Sample:
         rows = ",".join([f"[{top},{left},{flipped:d}]" for top, left, flipped in crops])
         shrunken = "" if file_size is None else f'"file_size":[{file_size[1]},{file_size[0]}],'
         timing = f'"fps":{fps!r},"frame_start":{frame_start},' if fps else ""
+        timing += f'"cuts":{cuts},' if fps and cuts is not None else ""
         shown = f'"references":{_compact([each.to_json() for each in references])},' if references else ""
         entries = (
             f'"path":{path_json},'
@@ -226,6 +229,7 @@ def parse_description(text: bytes) -> Description | None:
             float(value.get("fps", 0)),
             float(value.get("frame_start", 0)),
             tuple(map(_parse_reference, value["references"])) if "references" in value else (),
+            int(value["cuts"]) if "cuts" in value else None,
         )
     except JSON_ERRORS:
         return None

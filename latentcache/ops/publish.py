@@ -9,7 +9,7 @@ from typing import Any
 
 from latentcache.cache import Cache, Subset, history, layout
 from latentcache.cache.column import CAPTION
-from latentcache.cache.fields.manifest import LABELS
+from latentcache.cache.fields.manifest import CLIP_FIELDS, LABELS
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.layout import read_sealed, seal
 from latentcache.cache.stand_ins import NameShortener, anonymous
@@ -28,7 +28,10 @@ from latentcache.storage import Location, Storage, open_storage
 
 _RECORD = "published"  # in the marker, until there is a snapshot
 # Only these are taken. A declared option that holds users' free text must be excepted here.
-_SAMPLE_KEYS = ("original_size", "resized_size", "target_size", "crops", "file_size", "fps", "frame_start", "content")
+_SAMPLE_KEYS = (
+    *("original_size", "resized_size", "target_size", "crops", "file_size"),
+    *("fps", "frame_start", "cuts", "references", "content"),
+)
 _OPTIONS = {*REMEMBERED, "bucket_lists", "classes", "latent_form", "videos"} - {
     *("where", "default_caption", "caption_column", "image_column")
 }
@@ -117,12 +120,13 @@ def _choose_fields(stored: Fields, asked: list[str]) -> tuple[list[str], list[st
     for name in asked:
         stored.require(name)
     names = [*stored.from_source, *stored.added]
-    kept = [name for name in names if name in asked or name in LABELS]
+    of_clips = [name for name, field in stored.from_source.items() if field.name in CLIP_FIELDS]
+    kept = [name for name in names if name in asked or name in LABELS or name in of_clips]
     return kept, [name for name in names if name not in kept]
 
 
 def _public_json(cache: Cache, fields: Collection[str]) -> JsonEdit:
-    named = {field.name for name, field in cache.fields.from_source.items() if name in fields}
+    named = {field.name for name, field in cache.fields.from_source.items() if name in fields} - CLIP_FIELDS.keys()
     keys = sorted(named | {*LABELS} - {*cache.fields.added})  # a very wide table may have had no room for them
     shorten = NameShortener.of(cache)
 

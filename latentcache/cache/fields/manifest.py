@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -23,10 +23,12 @@ from latentcache.storage import Storage
 
 BASE_COLUMNS = ("key", "id", "source", "path", "subset", "width", "height", "frames", "caption")
 LABELS = ("label", "class_name", "cls", "is_reg", ALTERNATIVES)  # these come first, and are always published
+# What a clip's own JSON says is kept like its source's metadata, under these names, and has these columns.
+CLIP_FIELDS = {"clip:frame_start": "frame_start", "clip:fps": "fps", "clip:cuts": "cuts"}
 MAX_ADDED = 1024
 MAX_METADATA = 256  # of a source's names, the commonest so many become fields
 MAX_FILE_BYTES = 4 << 30
-REVISION = 1  # of the rules by which a page chooses its metadata and their types
+REVISION = 2  # of the rules by which a page chooses its metadata and their types; the second added CLIP_FIELDS
 
 PLACEHOLDER = "placeholder"  # the type of values that are all such as `n/a`: gaps among numbers, and otherwise text
 TEXTS = "list<string>"
@@ -235,13 +237,16 @@ def source_fields(pages: Sequence[Page]) -> dict[str, SourceField]:
 
 def commonest(counts: Mapping[str, int]) -> list[str]:
     """Choose the names that become fields."""
-    return sorted(sorted(counts, key=lambda name: (name not in LABELS, -counts[name], name))[:MAX_METADATA])
+    first = {*LABELS, *CLIP_FIELDS}
+    return sorted(sorted(counts, key=lambda name: (name not in first, -counts[name], name))[:MAX_METADATA])
 
 
-def is_outdated(page: Page) -> bool:
+def is_outdated(page: Page, has_clips: bool) -> bool:
     """Tell whether today's rules may give a page other fields: earlier ones left more as text, or cut some short."""
     fields = page.base.fields.values()
-    return page.base.revision < REVISION and (len(fields) == MAX_METADATA or any(f.type == "string" for f in fields))
+    if has_clips and page.shards:
+        return page.base.revision < REVISION
+    return not page.base.revision and (len(fields) == MAX_METADATA or any(f.type == "string" for f in fields))
 
 
 def may_omit(page: Page, names: Iterable[str]) -> bool:
@@ -249,11 +254,19 @@ def may_omit(page: Page, names: Iterable[str]) -> bool:
     return len(page.base.fields) == MAX_METADATA and not page.base.fields.keys() >= set(names)
 
 
+def with_clip_fields(metadata: dict[str, Any], start: float, fps: float, cuts: int | None) -> dict[str, Any]:
+    """Return a sample's metadata as its page holds it. A still, whose `fps` is 0, gains nothing."""
+    return (metadata or {}) | dict(zip(CLIP_FIELDS, (int(start), fps, cuts), strict=True)) if fps else metadata
+
+
 def column_names(names: Iterable[str]) -> dict[str, str]:
     """Name a column for each of a source's names. SQL ignores case, so no two may differ in that alone."""
-    taken, columns = set(BASE_COLUMNS), {}
-    for name in sorted(names, key=lambda name: (name.lower() in BASE_COLUMNS, not name.islower(), name)):
-        column = f"source_{name}" if name.lower() in BASE_COLUMNS else name
+    names = set(names)
+    columns = {name: column for name, column in CLIP_FIELDS.items() if name in names}
+    reserved = {*BASE_COLUMNS, *columns.values()}
+    taken = set(reserved)
+    for name in sorted(names - columns.keys(), key=lambda name: (name.lower() in reserved, not name.islower(), name)):
+        column = f"source_{name}" if name.lower() in reserved else name
         while column.lower() in taken:
             column += "_"
         taken.add(column.lower())

@@ -87,7 +87,7 @@ class Fields:
     def are_outdated(self) -> bool:
         """Tell whether an update must write some pages again, even if no sample has changed."""
         with suppress(DamageError):  # that is for `verify` to name
-            return any(map(is_outdated, self._stored_pages))
+            return any(is_outdated(page, self.snapshot.frame_factor > 0) for page in self._stored_pages)
         return False
 
     @cached_property

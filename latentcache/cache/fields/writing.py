@@ -45,6 +45,7 @@ from latentcache.cache.fields.manifest import (
     may_omit,
     source_fields,
     split_by_width,
+    with_clip_fields,
     write_manifest,
 )
 from latentcache.cache.fields.metadata import (
@@ -132,7 +133,7 @@ def carry_fields(
     removed = cache(lambda: Removed.read(storage, pending.removed))
 
     def is_stale(page: Page) -> bool:
-        if any(file.name in damaged for file in page.files) or (renew and is_outdated(page)):
+        if any(file.name in damaged for file in page.files) or (renew and is_outdated(page, pending.frame_factor > 0)):
             return True
         if page.shards or pending.removed in (None, earlier[0].snapshot.removed):
             return False
@@ -206,7 +207,8 @@ def rows_in_shard(storage: Storage, shard: Shard) -> ShardRows:
             rows.ids[row] = bytes.fromhex(described.content)
         rows.paths.append(described.path)
         rows.captions.append(caption.decode(errors="replace"))
-        rows.metadata.append(described.metadata)
+        start = described.frame_start if 0 <= described.frame_start < 2**31 else 0
+        rows.metadata.append(with_clip_fields(described.metadata, start, described.fps, described.cuts))
     return rows
 
 
