@@ -246,7 +246,7 @@ class CacheFields(Checked):
 
 @dataclass(frozen=True)
 class RunOptions(Checked):
-    """What applies to one run alone."""
+    """What applies to one run alone, or is remembered by the column that it makes."""
 
     features: object = option(
         None,
@@ -256,6 +256,16 @@ class RunOptions(Checked):
         parse=_parse_features,
         repeated=True,
     )
+    text_storage: str | None = option(
+        None,
+        STORED,
+        "Store text embeddings exactly, or several times smaller and within 1%. Default: as the column is, or exact.",
+        choices=("exact", "compact"),
+    )
+    shuffles: int | None = option(
+        None, STORED, "Embed this many orders of each caption's tags too, for shuffle_tags.", within=(0, 64)
+    )
+    keep_tags: int | None = option(None, STORED, "The tags that stay in front in those orders.", within=(0, 2**20))
     reuse: object = option((), UPDATING, "Take latents from this cache.", metavar="CACHE", repeated=True)
     tag: str | None = option(None, UPDATING, "Name the snapshot, and keep it from gc.", metavar="NAME")
     unset: str | Sequence[str] = option(

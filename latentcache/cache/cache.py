@@ -9,6 +9,7 @@ import numpy as np
 
 from latentcache.cache import layout, tables
 from latentcache.cache.column import CAPTION, Column
+from latentcache.cache.compact import load_expanded
 from latentcache.cache.fields.manifest import CheckedFile
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import describe_loss, lost_number, read_tag, read_tags, usable_numbers
@@ -263,9 +264,8 @@ class FoundSample(Sample):
         return {name: values[name][0] for name in fields.names}
 
     def column(self, name: str, of: str = CAPTION) -> dict[str, "Tensor"]:
-        """Return its tensors in a column, by their stored names. Empty if it has no value there."""
+        """Return its tensors in a column, by name, as exact storage holds them. Empty if it has no value there."""
         from safetensors import SafetensorError
-        from safetensors.torch import load
 
         cache = self._cache
         column = cache.snapshot.column(name, of)
@@ -275,8 +275,8 @@ class FoundSample(Sample):
             raise UsageError(f"{cache.storage.root} has no column {asked}. Its columns: {labels}.")
         column_shard = cache.column_shard(self._position, column)
         try:
-            return load(self._read(column_shard).tensors) if column_shard else {}
-        except (SafetensorError, KeyError):
+            return load_expanded(self._read(column_shard).tensors) if column_shard else {}
+        except (SafetensorError, LookupError, RuntimeError):  # the last from compact parts that do not fit
             raise self.invalid(f"tensors in the column {column.label}") from None
 
     def _read(self, shard: Shard) -> Sample:

@@ -24,6 +24,7 @@ _FOLDERS = {TEXT: layout.TEXT_FOLDER, FEATURE: layout.FEATURES_FOLDER}
 _COLUMN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _LONGEST_FIELD_NAME = 128
 
+TEXT_FORM = ("lines", "compact", "shuffles", "keep_tags")  # which texts a column holds, and how
 _TEXT_SETTINGS = ("method", "version", "max_tokens", "dtype")
 
 
@@ -50,6 +51,9 @@ class Column:
     encoders: dict[str, Any] | None = field(default=None, hash=False)  # the rest of a text column's identity
     options: ColumnOptions = field(default_factory=lambda: ColumnOptions(), hash=False)
     lines: bool = False  # whether each line of a text has a slot too
+    compact: bool = False  # whether its embeddings are stored as `compact.py` says
+    shuffles: int = 0  # how many orders of each text's tags have slots too
+    keep_tags: int = 0  # the tags that stay in front in those
 
     @property
     def folder(self) -> str:
@@ -57,6 +61,12 @@ class Column:
 
     @property
     def recipe_id(self) -> bytes:
+        """The id that its shards and its text ids have. A compact value never passes for an exact one."""
+        return digest_json(self.recipe | {"storage": "compact"} if self.compact else self.recipe)
+
+    @property
+    def encoders_id(self) -> bytes:
+        """The id of its recipe, however the values are stored."""
         return digest_json(self.recipe)
 
     @property
@@ -77,7 +87,7 @@ class Column:
         value: dict[str, Any] = {"name": self.name, "kind": self.kind, "recipe": self.recipe, "options": self.options}
         if self.kind == TEXT:
             value |= {"of": self.of, "empty": self.empty and _empty_json(self.empty), "encoders": self.encoders}
-        return value | ({"lines": True} if self.lines else {})
+        return value | {name: getattr(self, name) for name in TEXT_FORM if getattr(self, name)}
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> "Column":
@@ -92,7 +102,10 @@ class Column:
             raise ValueError("a field's name")
         TextIdentity.from_json(recipe, value.get("encoders"))  # only to check it
         empty = _parse_empty(value["empty"]) if value["empty"] else None
-        return cls(name, kind, recipe, value["of"], empty, value.get("encoders"), options, bool(value.get("lines")))
+        form = {name: type(getattr(cls, name))(value.get(name, 0)) for name in TEXT_FORM}
+        if not (0 <= form["shuffles"] < index.MAX_TENSORS and form["keep_tags"] >= 0):
+            raise ValueError("a column's tag orders")
+        return cls(name, kind, recipe, value["of"], empty, value.get("encoders"), options, **form)
 
 
 def _parse_options(stored: dict[str, Any]) -> ColumnOptions:
@@ -198,6 +211,20 @@ def texts_to_embed(value: object, by_line: bool) -> list[str]:
     if by_line and isinstance(value, str):  # a list's entries are never cut into lines
         texts += lines(value)
     return list(dict.fromkeys(texts))
+
+
+def tag_order(text: str, number: int, keep: int) -> str:
+    """Return one of a text's stored orders: the comma-separated tags of each line, shuffled after the first `keep`."""
+    seed, shuffled = digest(text.encode(errors="replace")), []
+    for row, line in enumerate(text.split("\n")):
+        tags = tags_of(line)
+        places = sorted(range(keep, len(tags)), key=lambda place: digest(seed + b"%d %d %d" % (number, row, place)))
+        shuffled.append(", ".join(tags[:keep] + [tags[place] for place in places]))
+    return "\n".join(shuffled)
+
+
+def tags_of(line: str) -> list[str]:
+    return [tag for tag in map(str.strip, line.split(",")) if tag]
 
 
 def text_id(recipe_id: bytes, text: str) -> bytes:

@@ -36,6 +36,9 @@ _ADVICE = {
 _ADVICE_FOR_CLIPS = {"decoding": "Smaller source videos would help, or more cores: each decodes one video."}
 _OF_ENCODE = (
     "max_tokens",
+    "text_storage",
+    "shuffles",
+    "keep_tags",
     "rehash",
     "device",
     "devices",
@@ -142,9 +145,7 @@ def add_text(
     of: Annotated[
         list[str] | None, typer.Option(metavar="FIELD", help="The field to embed. Default: the caption.")
     ] = None,
-    lines: Annotated[
-        bool | None, typer.Option(help="Embed each line too, for pick_line. Default: for the caption only.")
-    ] = None,
+    lines: Annotated[bool | None, typer.Option(help="Embed each line too, for pick_line.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Allow other encoders for a column that exists.")] = False,
     as_json: Json = False,
     **options: Any,

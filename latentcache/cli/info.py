@@ -75,11 +75,11 @@ def _describe(cache: "Cache") -> dict[str, Any]:
 
 
 def _describe_column(cache: "Cache", column: "Column") -> dict[str, Any]:
-    from latentcache.cache.column import TEXT
+    from latentcache.cache.column import TEXT, TEXT_FORM
 
     lacking, lacks_empty = cache.lacking(column), column.kind == TEXT and column.empty is None
     return {
-        **{name: getattr(column, name) for name in ("name", "kind", "of", "recipe", "options", "lines")},
+        **{name: getattr(column, name) for name in ("name", "kind", "of", "recipe", "options", *TEXT_FORM)},
         "bytes": int(cache.column_tables[column]["size"].sum()),
         "lacking": lacking,
         "lacks_empty_caption": lacks_empty,
@@ -139,6 +139,9 @@ def _say_section(title: str, rows: list[list[str]]) -> None:
 
 def _column_row(column: dict[str, Any]) -> list[str]:
     what = f"embeddings of {column['of']}" if column["of"] else "features"
+    what += ", compact" * column["compact"] + ", lines" * column["lines"]
+    if column["shuffles"]:
+        what += f", {counted(column['shuffles'], 'tag order')} (keep_tags={column['keep_tags']})"
     model = column["options"].get("text_encoder") or column["options"].get("location") or ""
     lacks = [_lacking(column["lacking"]), "the empty caption's is lost" if column["lacks_empty_caption"] else ""]
     return [

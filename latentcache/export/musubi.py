@@ -19,6 +19,7 @@ from safetensors.torch import load, save
 from latentcache.cache import Cache, Column, Sample, Subset
 from latentcache.cache.cache import held_out_shards
 from latentcache.cache.column import ALTERNATIVES, CAPTION, FEATURE, IMAGE_EMBEDS, source_caption
+from latentcache.cache.compact import load_expanded
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import read_samples
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, Description
@@ -196,7 +197,7 @@ def _values(cache: Cache, position: int, column: Column | None) -> Iterator[Tens
     if not column_shard:
         return repeat({})
     slots = (take_slot(row.tensors, 0) for row in read_samples(cache.storage, column_shard))
-    return (load(slot) if slot else {} for slot in slots)
+    return (load_expanded(slot) if slot else {} for slot in slots)
 
 
 def _write(

@@ -25,7 +25,7 @@ from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.resolve import default_text_encoders
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text import FieldTexts
-from latentcache.pipeline.text_encoders import TextColumns
+from latentcache.pipeline.text_encoders import TextColumns, column_form
 from latentcache.signals import interrupt_on_signals, stop_on_signals
 from latentcache.storage import Location
 
@@ -39,6 +39,9 @@ def add_text(
     of: str | Sequence[str] | None = None,
     max_tokens: int | None = None,
     lines: bool | None = None,
+    text_storage: str | None = None,
+    shuffles: int | None = None,
+    keep_tags: int | None = None,
     force: bool = False,
     rehash: bool = False,
     device: object = None,
@@ -53,8 +56,8 @@ def add_text(
 
     `text_encoder` is any of transformers' text encoders on its own, or a pipeline whose encoders are run as those of
     the family `model`: a folder, a repository, single files, a loaded pipeline or `(tokenizer, model)`. With `lines`,
-    each line of a text is embedded too, for `pick_line`. A column remembers all of these, so a later call needs only
-    its name. The other keywords are those of `encode`.
+    each line of a text is embedded too, for `pick_line`. The other keywords are those of `encode`. A column
+    remembers what it was made with, so a later call needs only its name. Making one compact needs no encoder.
     """
     check_name(name, "column")
     fields = [] if of is None else list(of) if isinstance(of, list | tuple) else [of]
@@ -63,6 +66,9 @@ def add_text(
     OPTIONS["max_tokens"].checked(max_tokens)
     request = _ColumnRequest(name, fields, text_encoder, model, None if max_tokens is None else int(max_tokens), lines)
     run = RunOptions(
+        text_storage=text_storage,
+        shuffles=shuffles,
+        keep_tags=keep_tags,
         force=force,
         rehash=rehash,
         threads=threads,
@@ -126,14 +132,19 @@ class _ColumnRequest:
             )
         return ALONE
 
-    def lines_by_field(self, existing: Sequence[Column]) -> dict[str, bool]:
-        """Return each field that the column will have, and whether its lines are embedded too.
+    def changes_only_storage(self, existing: Sequence[Column], form: dict[str, Any]) -> bool:
+        """Tell whether a stored column would stay as it is, but for becoming compact."""
+        names_encoders = any(each is not None for each in (self.text_encoder, self.model, self.max_tokens))
+        if names_encoders or not existing:
+            return False
+        same_lines = self.lines_by_field(existing) == {column.of: column.lines for column in existing}
+        return same_lines and form == column_form(existing[0], RunOptions(text_storage="compact"))
 
-        By default only the caption's are, since a source's list of captions is stored as lines.
-        """
+    def lines_by_field(self, existing: Sequence[Column]) -> dict[str, bool]:
+        """Return each field that the column will have, and whether its lines are embedded too."""
         chosen = {str(column.of): column.lines for column in existing}
         for field in self.fields or list(chosen) or [CAPTION]:
-            chosen[field] = chosen.get(field, field == CAPTION) if self.lines is None else bool(self.lines)
+            chosen[field] = chosen.get(field, False) if self.lines is None else bool(self.lines)
         return chosen
 
 
@@ -148,8 +159,10 @@ def _drive(
     identities = Identities(cache.storage, cache.snapshot, run.rehash)
     columns = TextColumns(cache, (), identities, where.driver_device)
     _check_request(cache, request, existing, len(lines_by_field))
-    is_replaced = columns.define(name, request.setup(cache, existing, run.force), lines_by_field)
-    if is_replaced and not run.force:
+    form = column_form(next(iter(existing), None), run)
+    if run.text_storage == "compact" and request.changes_only_storage(existing, form):
+        columns.make_compact(name)
+    elif columns.define(name, request.setup(cache, existing, run.force), lines_by_field, form) and not run.force:
         raise LatentCacheError(
             f"The column {name} was made by other encoders or options, so none of its embeddings can stay. "
             "If this is what you want, add --force."

@@ -15,6 +15,7 @@ from latentcache.cache.stand_ins import revealed
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.options import MODULE
+from latentcache.phrases import shell_words
 from latentcache.pipeline.cache_rows import CacheRows, RowPlan, WantedColumn
 from latentcache.pipeline.recipe import differences
 from latentcache.pipeline.rewrite import LOGVAR_KINDS, JsonEdit
@@ -155,13 +156,23 @@ def _join(held: dict[CacheRows, Column]) -> WantedColumn:
     first = next((each for each in held if held[each].empty), next(iter(held)))
     header = held[first]
     for each, column in held.items():
+        if column.compact != header.compact:
+            compact, exact = (each, first) if column.compact else (first, each)
+            command = shell_words("latentcache", "add-text", exact.root, header.name, "--text-storage", "compact")
+            raise LatentCacheError(
+                f"The column {header.label} is compact in {compact.root}, and exact in {exact.root}. "
+                f"Run `{command}`, which needs no encoder, or leave it out with --without {header.name}."
+            )
         if column.recipe_id != header.recipe_id and not _is_respelling(each, column, header):
             unlike = differences(header.recipe, column.recipe) or "its spelling"
             raise LatentCacheError(
                 f"The column {header.label} has another recipe in {each.root} than in {first.root}: they differ in "
                 f"{unlike}. Make it again in one of them, or leave it out with --without {header.name}."
             )
-    return WantedColumn(replace(header, lines=all(column.lines for column in held.values())), first, held)
+    # It promises only the texts that every input has. A text's first orders are the same, however many are stored.
+    shuffles = min(column.shuffles * (column.keep_tags == header.keep_tags) for column in held.values())
+    lines, keep_tags = all(column.lines for column in held.values()), header.keep_tags if shuffles else 0
+    return WantedColumn(replace(header, lines=lines, shuffles=shuffles, keep_tags=keep_tags), first, held)
 
 
 def _is_respelling(holder: CacheRows, column: Column, header: Column) -> bool:

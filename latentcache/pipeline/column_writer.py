@@ -56,7 +56,13 @@ class ColumnWriter:
         return self._stored[recipe_id]
 
     def text_column(self, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]) -> TextColumn:
-        return TextColumn(self._job, self.listed, self.stored(texts.header), texts, keys, shards)
+        header = texts.header
+        if header.compact:  # an exact embedding serves too, and is converted as it is copied
+            listed, exact = self.listed.by_recipe[header.recipe_id], {header.encoders_id: texts.from_exact(len(shards))}
+            stored = StoredTensors(self._storages, header.folder, header.recipe_id, listed, exact)
+        else:
+            stored = self.stored(header)
+        return TextColumn(self._job, self.listed, stored, texts, keys, shards)
 
     def write(self, column: C, model: ModelPass | None) -> Build[C]:
         """Write all of a column's shards. Without a model, a value that cannot be reused is left out."""

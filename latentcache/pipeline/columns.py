@@ -88,7 +88,9 @@ class ExtraColumn(TensorColumn):
         return list(map(ColumnRow, keys.tolist(), ids.tolist(), map(np.ndarray.tobytes, tensor_ids)))
 
     def target(self, samples: np.ndarray) -> Target:
-        return Target(self.header.folder, self.header.recipe_id, window_bytes=_WINDOW_BYTES)
+        return Target(
+            self.header.folder, self.header.recipe_id, window_bytes=_WINDOW_BYTES, compact=self.header.compact
+        )
 
     def size(self, samples: np.ndarray) -> int:
         return len(samples) * max((each.shard.size // each.shard.count for each in self.stored.all[:8]), default=0)

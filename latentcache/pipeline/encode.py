@@ -109,6 +109,9 @@ def encode(  # type: ignore[empty-body]
     validation: float | None = None,
     shard_megabytes: float | None = None,
     features: Mapping[str, object] | None = None,
+    text_storage: str | None = None,
+    shuffles: int | None = None,
+    keep_tags: int | None = None,
     # Updating
     reuse: Location | Cache | Sequence[Location | Cache] = (),
     tag: str | None = None,

@@ -63,6 +63,7 @@ class Target:
     blanks: dict[str, np.ndarray] | None = None
     window_bytes: int = 256 << 20  # fetched together, so that neighbours in a stored shard share a read
     name: str | None = None  # a random one by default
+    compact: bool = False  # exact text embeddings are converted on their way in
 
 
 @dataclass(eq=False)

@@ -14,13 +14,14 @@ from safetensors.numpy import load, save
 
 from latentcache.cache import Sample, Shard, ShardWriter, layout
 from latentcache.cache.column import text_id
+from latentcache.cache.compact import compress
 from latentcache.cache.reader import Members, find_damaged, is_whole, read_header, read_rows, read_samples, salvage_rows
 from latentcache.cache.sample import LOGVAR, PAIR_LOGVAR
 from latentcache.cache.tensors import join_slots, take_slot
 from latentcache.cache.writing import copy_shard
 from latentcache.errors import DamageError, MissingError
 from latentcache.executors.tasks import Task, Worker
-from latentcache.hashing import ID, digest, digest_json
+from latentcache.hashing import ID, NO_ID, digest, digest_json
 from latentcache.pipeline.plan import RowSpec, Target
 from latentcache.pipeline.stored import NO_SHARD, Parts, StoredRow
 from latentcache.pipeline.variants import id_under_recipe
@@ -126,15 +127,29 @@ class JoinedRows:
         is_complete = blanks or all(each is fetched[0] for each in filter(None, fetched))  # a text may be shared
         if fetched[0] and is_complete and self.parts.locations["id"][position, 0].tobytes() == spec.id:
             return Sample(spec.key, spec.id, spec.tensor_ids, *fetched[0])  # this very sample is stored
-        tensors = _join_tensors(list(filter(None, fetched)), slots, blanks) if blanks else _join_slots(fetched, slots)
+        if blanks:
+            tensors = _join_tensors(list(filter(None, fetched)), slots, blanks)
+        else:
+            is_foreign = self.parts.locations["id"][position] == NO_ID  # as the rows of a compatible recipe are
+            tensors = _join_slots(fetched, slots, (is_foreign & self.target.compact).tolist())
         return None if tensors is None else spec.sample(tensors)
 
 
-def _join_slots(fetched: list[Members | None], slots: list[int]) -> bytes | None:
+def _join_slots(fetched: list[Members | None], slots: list[int], to_compress: list[bool]) -> bytes | None:
     files = [
         take_slot(members.tensors, slot) if members else None for members, slot in zip(fetched, slots, strict=True)
     ]
-    return join_slots(files) if files.count(None) == fetched.count(None) else None
+    if files.count(None) != fetched.count(None):
+        return None
+    return join_slots(
+        [_compressed(file) if file and does else file for file, does in zip(files, to_compress, strict=True)]
+    )
+
+
+def _compressed(file: bytes) -> bytes:
+    import safetensors.torch
+
+    return safetensors.torch.save(compress(safetensors.torch.load(file)))
 
 
 def _join_tensors(fetched: list[Members], slots: list[int], blanks: dict[str, np.ndarray]) -> bytes | None:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 import logging
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
 from latentcache.cache import Column, Shard
-from latentcache.cache.column import ALTERNATIVES, CAPTION, source_caption, text_id, texts_to_embed
+from latentcache.cache.column import ALTERNATIVES, CAPTION, source_caption, tag_order, text_id, texts_to_embed
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.index import MAX_TENSORS
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.tasks import Job
-from latentcache.hashing import ID, NO_ID, digest_rows
+from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows
 from latentcache.pipeline.catalogue import ItemText
 from latentcache.pipeline.columns import ColumnRow, ExtraColumn
 from latentcache.pipeline.samples import SampleTable
@@ -57,6 +59,11 @@ class Texts(ABC):
         """Return the ids of the embeddings, by sample and slot. Each is a hash of all that the encoders are given."""
         slots, recipe_id = self.slots(position), self.header.recipe_id
         width = max(1, *map(len, slots))
+        if width > MAX_TENSORS and self.header.shuffles:
+            raise LatentCacheError(
+                f"With their tag orders, a sample has {width:,} texts in its field {self.header.of}, and at most "
+                f"{MAX_TENSORS} can be embedded. Give a lower --shuffles."
+            )
         if width > MAX_TENSORS:
             raise LatentCacheError(
                 f"A sample has {width:,} texts in its field {self.header.of}, and at most {MAX_TENSORS} can be "
@@ -64,6 +71,24 @@ class Texts(ABC):
             )
         rows = [b"".join([text_id(recipe_id, text) for text in texts]).ljust(16 * width, b"\0") for texts in slots]
         return np.frombuffer(b"".join(rows), ID).reshape(-1, width)
+
+    def from_exact(self, count: int) -> Callable[[np.ndarray], np.ndarray]:
+        """Return what turns the ids of exact embeddings into this compact column's, for so many shards' texts."""
+        exact, lock = copy(self), threading.Lock()
+        exact.header = replace(self.header, compact=False)
+
+        def all_ids(texts: Texts) -> np.ndarray:
+            by_shard = [texts.ids(position).ravel() for position in sorted(range(count), key=self.group)]
+            return np.concatenate([*by_shard, np.frombuffer(text_id(texts.header.recipe_id, ""), ID), [NO_ID]])
+
+        tables = cache(lambda: (IdLookup(all_ids(exact)), all_ids(self)))
+
+        def convert(ids: np.ndarray) -> np.ndarray:
+            with lock:
+                lookup, own = tables()
+            return own[lookup.find(ids)]  # the last is zero
+
+        return convert
 
     def _slots_of(self, value: object) -> list[str]:
         texts = texts_to_embed(value, False)
@@ -74,8 +99,9 @@ class Texts(ABC):
             log.warning(_TOO_MANY_LINES, _MOST_LINES, texts[0][:40])
             self._has_warned = True
         if not texts and self.header.of == CAPTION:  # a blank caption is embedded, unlike any other blank field
-            return [str(value or "")]
-        return texts
+            texts = [str(value or "")]
+        numbers, keep = range(self.header.shuffles), self.header.keep_tags
+        return list(dict.fromkeys(texts + [tag_order(text, number, keep) for text in texts for number in numbers]))
 
 
 class SourceTexts(Texts):
@@ -94,7 +120,7 @@ class SourceTexts(Texts):
 
     def ids(self, position: int) -> np.ndarray:
         mark = b"\\n" if self.header.lines else ALTERNATIVES.encode()
-        if any(mark in record for record in self._records(position)):
+        if self.header.shuffles or any(mark in record for record in self._records(position)):
             return super().ids(position)
         captions = self._catalogue.rows["caption"][self._items[self._shards[position]]]
         return digest_rows(self.header.recipe_id, captions)[:, None]

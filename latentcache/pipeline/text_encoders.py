@@ -12,12 +12,14 @@ from itertools import islice
 from typing import Any, NamedTuple, cast
 
 from latentcache.cache import Cache, Column, Snapshot
-from latentcache.cache.column import CAPTION, DEFAULT_TEXT, TEXT, ColumnOptions, Likeness, TextIdentity
+from latentcache.cache.column import CAPTION, DEFAULT_TEXT, TEXT, ColumnOptions, Likeness, TextIdentity, default_text
+from latentcache.cache.compact import load_expanded
 from latentcache.cache.history import usable_numbers
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.snapshot import read_snapshot
 from latentcache.cache.tensors import take_slot
-from latentcache.errors import DamageError, LatentCacheError, MissingError
+from latentcache.declarations import OPTIONS, RunOptions
+from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.executors.tasks import Job
 from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
@@ -37,6 +39,7 @@ from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.text_pass import Embedder, embedding_pass
 from latentcache.pipeline.worker import ModelPass, free_device
 
+_FORM_OPTIONS = ("text_storage", "shuffles", "keep_tags")
 _PROBES = 8
 _ROWS_SEARCHED = 4  # in each of the first column shards
 _OVERHEAD = 4096  # of a column shard's sample, besides its tensors and its caption
@@ -74,17 +77,18 @@ class TextColumns:
             self._held[name] = [each for cache in self._caches for each in _held_in(cache, name)]
         return self._held[name]
 
-    def define(self, name: str, setup: TextSetup, lines_by_field: Mapping[str, bool]) -> bool:
+    def define(self, name: str, setup: TextSetup, lines_by_field: Mapping[str, bool], form: Mapping[str, Any]) -> bool:
         """Give a column these encoders, and request its embeddings of these fields, each with or without its lines.
 
-        Its other fields stay. Return whether it had embeddings that must now be replaced, which needs consent.
+        Its other fields stay. `form` is what `column_form` gives. Return whether it had embeddings that must now be
+        replaced, which needs consent.
         """
         existing = self.named(name)
         recipe = self._choose_recipe(name, setup, existing)
         self._defined.setdefault(recipe.id, recipe)
-        requested = [recipe.header(name, field, lines) for field, lines in lines_by_field.items()]
+        requested = [recipe.header(name, field, lines, form) for field, lines in lines_by_field.items()]
         others = [
-            recipe.header(name, str(header.of), header.lines) if header.name == name else header
+            recipe.header(name, str(header.of), header.lines, form) if header.name == name else header
             for header in self.headers
             if header.name != name or header.of not in lines_by_field
         ]
@@ -92,18 +96,34 @@ class TextColumns:
         self.headers = requested + others
         return any(header.recipe != recipe.identity.recipe for header in existing)
 
+    def make_compact(self, name: str) -> None:
+        """Request a stored column in compact storage. Its encoders are not looked for, unless it lacks a value."""
+        self.headers = [replace(header, compact=True) if header.name == name else header for header in self.headers]
+        self.requested += self.named(name)
+
     def remove(self, name: str, field: str) -> None:
         self.headers = [header for header in self.headers if (header.name, header.of) != (name, field)]
 
     def add_to(self, job: Job) -> Job:
         """Return the job with the encoders that were passed as objects, and the size of the requested embeddings."""
         loaded = {recipe.id: recipe.loaded for recipe in self._defined.values() if recipe.loaded is not None}
-        size = sum(self._defined[header.recipe_id].embedding_bytes for header in self.requested)
+        size = sum(self.most_bytes(header) * (1 + header.shuffles) for header in self.requested)
         return replace(job, loaded_encoders=loaded, embedding_bytes=size)
+
+    def most_bytes(self, header: Column) -> int:
+        """Return the room that a shard leaves for one text of a column, if this command has defined that."""
+        recipe = self._defined.get(header.encoders_id)
+        if recipe is None:
+            return 0
+        return (
+            recipe.embedding_bytes // 2 + _OVERHEAD
+            if header.compact and recipe.is_available
+            else recipe.embedding_bytes
+        )
 
     def embedding_pass(self, header: Column) -> ModelPass:
         """Return the pass that embeds the texts which a column lacks."""
-        recipe = self._defined.get(header.recipe_id)
+        recipe = self._defined.get(header.encoders_id)
         if recipe and (recipe.is_available or header in self.requested):
             return embedding_pass(lambda: recipe.embedder)
         return embedding_pass(lambda: self._remembered_encoders(header).embedder)
@@ -123,7 +143,20 @@ class TextColumns:
     def _remembered_encoders(self, header: Column) -> "_RememberedEncoders":
         assert self.previous is not None
         encoders = _RememberedEncoders(self.previous, header, self.identities, self._device)
-        return self._remembered.setdefault(header.recipe_id, encoders)
+        return self._remembered.setdefault(header.encoders_id, encoders)
+
+
+def column_form(stored: Column | None, run: RunOptions) -> dict[str, Any]:
+    """Return how a column is stored and which tag orders it has: as this run says, or else as it was."""
+    was = stored or Column(DEFAULT_TEXT, TEXT, {})
+    shuffles = was.shuffles if run.shuffles is None else run.shuffles
+    if run.keep_tags and not shuffles:
+        raise UsageError("--keep-tags does nothing alone. Add --shuffles N.")
+    return {
+        "compact": was.compact if run.text_storage is None else run.text_storage == "compact",
+        "shuffles": shuffles,
+        "keep_tags": (was.keep_tags if run.keep_tags is None else run.keep_tags) if shuffles else 0,
+    }
 
 
 # What `encode` asks of them
@@ -134,6 +167,10 @@ def apply_text_options(columns: TextColumns, job: Job, given: Mapping[str, Any])
     was_on = columns.previous is not None and columns.previous.snapshot.options.text_embeddings
     if job.options.text_embeddings:
         _define_default(columns, job, given.get("text_encoder"))
+    elif asked := [name for name in _FORM_OPTIONS if getattr(job.run, name) not in (None, 0, "exact")]:
+        raise UsageError(
+            f"{OPTIONS[asked[0]].flag} is for text embeddings. Add --text-embeddings, or give it to `add-text`."
+        )
     elif was_on or "text_embeddings" in given:
         columns.remove(DEFAULT_TEXT, CAPTION)
     defined = {header.name for header in columns.requested}
@@ -145,9 +182,9 @@ def _define_default(columns: TextColumns, job: Job, given: object) -> None:
     """Do what `add-text CACHE text` does, with the family and the encoders of the run's options."""
     options, existing = job.options, columns.named(DEFAULT_TEXT)
     setup = TextSetup(options.family, given if is_object(given) else options.text_encoder, options.max_tokens)
-    # `encode` has no flag for the lines, so the column remembers them even while the option is off.
-    lines = next((each.column.lines for each in columns.held(DEFAULT_TEXT) if each.column.is_default), True)
-    if not columns.define(DEFAULT_TEXT, setup, {CAPTION: lines}):
+    # The column remembers its form even while the option is off.
+    last = default_text(each.column for each in columns.held(DEFAULT_TEXT))
+    if not columns.define(DEFAULT_TEXT, setup, {CAPTION: bool(last and last.lines)}, column_form(last, job.run)):
         return
 
     assert columns.previous is not None
@@ -177,7 +214,7 @@ def _correct_if_misread(columns: TextColumns, job: Job, name: str) -> None:
     if not _may_be_misread(column, columns.identities):
         return
     try:
-        is_replaced = columns.define(name, TextSetup.from_json(column.options), {})
+        is_replaced = columns.define(name, TextSetup.from_json(column.options), {}, column_form(column, RunOptions()))
     except LatentCacheError as error:
         raise LatentCacheError(
             f"The column {name} may be wrong. {_MISREAD} {error} Do that in `add-text --force`, or `drop` {name}."
@@ -229,14 +266,14 @@ class TextRecipe:
             cache, column = self._namesake(name, held)
             table = cache.column_tables[column]
             self.identity = column.identity
-            self.embedding_bytes = int((table["size"] // table["count"]).max(initial=0))
+            self.embedding_bytes = int((table["size"] // table["count"]).max(initial=0)) // (1 + column.shuffles)
         self.id = digest_json(self.identity.recipe)
         has_files = self.is_available and self.loaded is None
         self.embedder = Embedder(self.id, setup if has_files else replace(setup, location=MODULE), self._files_recipe)
 
-    def header(self, name: str, of: str, lines: bool) -> Column:
+    def header(self, name: str, of: str, lines: bool, form: Mapping[str, Any]) -> Column:
         encoders, options = self.identity.record(), cast(ColumnOptions, self.embedder.setup.to_json())
-        return Column(name, TEXT, self.identity.recipe, of, encoders=encoders, options=options, lines=lines)
+        return Column(name, TEXT, self.identity.recipe, of, encoders=encoders, options=options, lines=lines, **form)
 
     def _namesake(self, name: str, held: list[Held]) -> Held:
         """Return the stored column that stands for encoders which are not here."""
@@ -336,9 +373,7 @@ def _identify_files(setup: TextSetup, identities: Identities) -> tuple[str | Non
 
 def reproduces(setup: TextSetup, held: Held, device_name: str | None) -> bool:
     """Tell whether these encoders give the embeddings that a cache holds, on a few of its captions."""
-    from safetensors.torch import load
-
-    stored = {text: load(tensors) for text, tensors in islice(_probes(*held), _PROBES)}
+    stored = {text: load_expanded(tensors) for text, tensors in islice(_probes(*held), _PROBES)}
     device = choose_device(device_name)
     same = bool(stored) and TextEncoder(setup.family, setup.location, device, setup.max_tokens).reproduces(stored)
     free_device(device)

@@ -7,6 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from latentcache.cache import Column
+from latentcache.cache.compact import compress
 from latentcache.cache.layout import TEXT_FOLDER
 from latentcache.cache.tensors import join_slots
 from latentcache.errors import LatentCacheError
@@ -42,10 +44,10 @@ def embedding_pass(find: Callable[[], Embedder | None]) -> ModelPass:
         for chosen in plan.column.by_shard(plan.rows_to_make):
             shards.append(plan.column.specs(plan.rows_to_make[chosen], plan.slots_to_make[chosen]))
             if sum(map(len, shards)) >= enough:
-                yield EmbedTask(embedder, shards)
+                yield EmbedTask(embedder, plan.column.header, shards)
                 shards = []
         if shards:
-            yield EmbedTask(embedder, shards)
+            yield EmbedTask(embedder, plan.column.header, shards)
 
     return ModelPass("Embedding", "captions", tasks, is_available=lambda: find() is not None)
 
@@ -55,11 +57,12 @@ class EmbedTask(Task[Outcome]):
     """Embeds what some column shards lack."""
 
     embedder: Embedder
+    column: Column
     shards: list[list[ColumnRow]]
 
     def run(self, worker: Worker) -> Outcome:
         runner = worker.model(TextRunner, self.embedder)
-        runner.write_shards(self.shards)
+        runner.write_shards(self.column, self.shards)
         return runner.outcome()
 
 
@@ -78,20 +81,21 @@ class TextRunner(ModelRunner[TextEncoder]):
         self._embedder = embedder
         super().__init__(worker, close_when_full=False)
 
-    def write_shards(self, shards: list[list[ColumnRow]]) -> None:
+    def write_shards(self, column: Column, shards: list[list[ColumnRow]]) -> None:
         """Embed a group of rows at a time, whichever shards they are of, while the group before is written."""
         rows = (_Row(spec, spec is specs[-1]) for specs in shards for spec in specs)
         written: Future[None] | None = None
+        convert = (lambda batch: list(map(compress, batch))) if column.compact else None
         with ThreadPoolExecutor(1, "latentcache-write") as writer:
             for group in self._encoder.groups(rows, _Row.texts):
-                embeddings = self._encoder.encode([text for row in group for text in row.texts()])
+                embeddings = self._encoder.encode([text for row in group for text in row.texts()], convert)
                 if written:
                     written.result()
-                written = writer.submit(self._write, group, embeddings)
+                written = writer.submit(self._write, column.recipe_id, group, embeddings)
             if written:
                 written.result()
 
-    def _write(self, rows: list[_Row], embeddings: list[Embedding]) -> None:
+    def _write(self, recipe_id: bytes, rows: list[_Row], embeddings: list[Embedding]) -> None:
         """Write rows, given an embedding for each of their texts in turn."""
         from safetensors.torch import save
 
@@ -99,7 +103,7 @@ class TextRunner(ModelRunner[TextEncoder]):
         for spec, ends_shard in rows:
             self._shards.tick()
             sample = spec.sample(join_slots([None if text is None else next(files) for text in spec.texts]))
-            self._shards.add(ShardRow(TEXT_FOLDER, self._embedder.recipe_id, sample))
+            self._shards.add(ShardRow(TEXT_FOLDER, recipe_id, sample))
             if ends_shard:
                 self._shards.checkpoint()
         self._outcome.truncated += sum(one.truncated for one in embeddings)

@@ -49,7 +49,7 @@ class Reader:
                 own = {name.rpartition(".")[2]: value for name, value in row.items() if f"columns.{number}." in name}
                 listed = own | {"count": row["count"], "variants": 0}
                 folder = "text" if column["kind"] == "text" else "features"
-                beside = self.shard(folder, listed, column["recipe"]) if own["size"] else []
+                beside = self.shard(folder, listed, recipe_of(column)) if own["size"] else []
                 for sample, column_shard in zip(samples, beside, strict=bool(own["size"])):
                     assert column_shard["key"] == sample["key"]
                     sample[column["name"], column.get("of")] = column_shard
@@ -99,8 +99,8 @@ class Reader:
         [column] = [each for each in self.header["columns"] if (each["name"], each.get("of")) == (name, of)]
         if not text:
             listed = {"version": 1} | column["empty"] | {"count": 1, "tensor_count": 1, "variants": 0}
-            return next(self.shard("text", listed, column["recipe"]))["tensors"]
-        text_id = xxh3_128_digest(id_of(column["recipe"]) + xxh3_128_digest(text.encode()))
+            return next(self.shard("text", listed, recipe_of(column)))["tensors"]
+        text_id = xxh3_128_digest(id_of(recipe_of(column)) + xxh3_128_digest(text.encode()))
         return slot_of(sample[name, of], sample[name, of]["slot_ids"].index(text_id))
 
     def fields(self):
@@ -127,6 +127,10 @@ class Reader:
         data, checksum = self.checked(stated["file"]), part.get("footer_checksum") or stated["checksums"][:16]
         assert checksum == xxh3_64_hexdigest(data[-stated["footer_size"] :])
         return pq.read_table(pa.BufferReader(data), page_checksum_verification=True).to_pylist()
+
+
+def recipe_of(column):
+    return column["recipe"] | ({"storage": "compact"} if column.get("compact") else {})
 
 
 def id_of(recipe):

@@ -176,7 +176,7 @@ def test_add_text_fills_what_a_repair_took_out(cache, t5, embedded, part):
     assert add_text(cache).published and len(embedded()) == 1 and shown(t5, cache) == CAPTIONS
 
 
-@pytest.mark.parametrize(("form", "texts"), [(list, 12), ("\n".join, 18)], ids=["a list", "lines"])
+@pytest.mark.parametrize(("form", "texts"), [(list, 12), ("\n".join, 6)], ids=["a list", "lines"])
 def test_a_captions_alternatives_or_lines_are_picked_with_their_embeddings(source, tmp_path, form, texts):
     pipe, cache = tiny_pipeline("sd15"), tmp_path / "cache"
     rows = [{"file_name": path, "text": form([f"one {path}", f"two {path}"])} for path in PATHS]
@@ -184,6 +184,9 @@ def test_a_captions_alternatives_or_lines_are_picked_with_their_embeddings(sourc
         caption.unlink()
     (source / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
     assert encode(source, cache, model="sd15", vae=pipe.vae, text_encoder=pipe).captions_encoded == texts
+    if form is not list:
+        assert add_text(cache, "text", pipe, lines=True).captions_encoded == 12
+        assert not lc.encode(source, cache).published
     for pick_line in (True, False):
         for batch in lc.LatentStream(cache, 2, pick_line=pick_line):
             with torch.no_grad():

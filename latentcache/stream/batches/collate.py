@@ -16,14 +16,15 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad
 
 from latentcache.arrays import aligned
+from latentcache.cache.compact import expand_into
 from latentcache.cache.ranges import gather
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, REFERENCES
 from latentcache.cache.tensors import with_mask
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.stream.batches.columns import FEATURE_TENSOR
-from latentcache.stream.batches.load import Load, LoadedFeature
+from latentcache.stream.batches.load import Load, LoadedFeature, LoadedText
 from latentcache.stream.batches.schema import BatchSchema, StoredTensor
-from latentcache.stream.batches.slots import TensorBytes
+from latentcache.stream.batches.slots import CompactRows, TensorBytes
 from latentcache.stream.options import Batch, BatchOptions
 from latentcache.stream.order.permutations import draw
 from latentcache.stream.order.schedule import Step, divide_up
@@ -104,8 +105,8 @@ class Collator:
             if not self._on_cpu:
                 # A denoiser takes the rate as a Python number, and reading it from a GPU would wait for the last step.
                 batch |= {name: self._send(batch[name]) for name in load.numbers if name != "fps"}
-            for name, data in load.embeddings.items():
-                batch[name] = self._text(data.of(samples), name)
+            for name, text in load.embeddings.items():
+                batch[name] = self._text(text, samples, name)
             batch |= self._pack(parts, self._patch) if self._patch else parts[0]
             yield samples, batch
 
@@ -203,11 +204,41 @@ class Collator:
         """Do what `Normalisation.apply` does after its fold, in place and with constants that stay on the device."""
         return (folded.sub_(self._shift) if self._shifted else folded).mul_(self._scale)
 
-    def _text(self, data: TensorBytes, name: str) -> Tensor:
+    def _text(self, text: LoadedText, samples: slice, name: str) -> Tensor:
         """Stack one tensor of the embeddings, padded with zeros to the longest in the batch."""
-        dtype, (tokens, *token_shape), _, length = self._schema.empty_text.layouts[0][name]
+        dtype, (tokens, *token_shape), _, length = self._schema.text_layout[name]
+        data = text.exact.of(samples)
+        compact = [text.compact.get(position) for position in range(samples.start, samples.stop)]
         longest = int(data.lengths.max()) * tokens // length
-        return self._stack(data, StoredTensor(dtype, (longest, *token_shape)), self._delivered_dtype(dtype))
+        if not any(compact):
+            return self._stack(data, StoredTensor(dtype, (longest, *token_shape)), self._delivered_dtype(dtype))
+        shape = len(compact), max(longest, *(each.parts["kinds"].length for each in compact if each)), *token_shape
+        stacked = (
+            self._empty(shape, self._dtype)
+            if self._on_cpu
+            else torch.empty(shape, dtype=self._dtype, device=self._device)
+        )
+        for rows, each, buffer, start, size in zip(stacked, compact, *_as_lists(data), strict=True):
+            count = each.parts["kinds"].length if each else size * tokens // length
+            if each:
+                self._expand(rows[:count], each)
+            else:
+                rows[:count] = self._send(
+                    _as_tensor(data.buffers[buffer][start : start + size], dtype, (count, *token_shape))
+                )
+            rows[count:] = 0
+        return stacked
+
+    def _expand(self, rows: Tensor, compact: CompactRows) -> None:
+        """Send a compact tensor's parts to the device, and fill its rows there."""
+        parts = {
+            name: self._send(_as_tensor(compact.buffer[compact.origin + offset :][:length], dtype, shape))
+            for name, (dtype, shape, offset, length) in compact.parts.items()
+        }
+        if rows.dtype == torch.float32:
+            expand_into(rows, parts)
+        else:
+            rows.copy_(expand_into(torch.empty_like(rows, dtype=torch.float32), parts))
 
     def _feature(self, feature: LoadedFeature, samples: slice, name: str) -> Tensor:
         layouts = [feature.slots.layouts[number] for number in set(feature.slots.layout_of[samples].tolist())]

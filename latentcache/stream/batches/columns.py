@@ -10,13 +10,14 @@ import numpy as np
 
 from latentcache.cache import Cache, Column, tables
 from latentcache.cache.column import CAPTION, DEFAULT_TEXT, FEATURE, IMAGE_EMBEDS, TEXT, text_id
+from latentcache.cache.compact import expanded_layout
 from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import SHARES_DAMAGE, LocatedShard, ScatteredSamples
 from latentcache.cache.sample import CONDITION
 from latentcache.cache.tensors import Layout, TensorEntry
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import shell_words
-from latentcache.stream.batches.fields import CaptionFields
+from latentcache.stream.batches.fields import CaptionFields, may_have_lines
 from latentcache.stream.batches.slots import (
     ABSENT,
     Slots,
@@ -31,6 +32,7 @@ from latentcache.stream.order.mix import Locations, Mix
 
 FEATURE_TENSOR = "feature"
 _PROBED_SHARDS, _PROBED_ROWS = 8, 4
+_SHUFFLES = 8  # that a remedy suggests
 
 FindSlots = Callable[[ScatteredSamples, np.ndarray], np.ndarray]  # given the rows, and which of them each sample has
 
@@ -96,7 +98,7 @@ class ColumnReader:
     ) -> Slots:
         """Return each sample's embedding, found by the id of its text. A whole source caption has the first slot.
 
-        With `is_picked`, a source's caption may be shown by one of its lines or alternatives.
+        With `is_picked`, a source's caption may be shown by one of its lines, alternatives or tag orders.
         """
         slots, field_of = Slots(len(fields)), np.array(fields, object)
         for name, served in columns.items():
@@ -210,15 +212,10 @@ def choose_text(mix: Mix, options: BatchOptions, fields: CaptionFields) -> dict[
                 f"{cache.storage.root} has other text embeddings than {mix.caches[0].storage.root}.",
                 "Encode it with --text-embeddings, or pass text_embeddings=False.",
             )
-    if options.shuffle_tags:
-        raise UsageError(
-            "shuffle_tags cannot change cached text embeddings.",
-            "Leave it out, or pass text_embeddings=False and encode the captions while training.",
-        )
     chosen = {}
     for field in options.captions:
         columns = [
-            _text_of(cache, column, field, lines=options.pick_line and not is_list[field]) if field in is_list else None
+            _text_of(cache, column, field, is_list[field], options) if field in is_list else None
             for cache, column, is_list in zip(mix.caches, named, fields, strict=True)
         ]
         chosen[field] = ServedColumn(mix, columns)
@@ -268,24 +265,37 @@ def _named_text(cache: Cache, name: str) -> Column:
     )
 
 
-def _text_of(cache: Cache, named: Column, field: str, lines: bool) -> Column:
+def _text_of(cache: Cache, named: Column, field: str, is_list: bool, options: BatchOptions) -> Column:
     """Return the named column's embeddings of a field, or else those of another column with the same encoders."""
     alike = [
         column
         for column in cache.snapshot.columns
         if column.kind == TEXT and column.of == field and column.identity.mixes_with(named.identity)
     ]
-    usable = [column for column in alike if column.lines or not lines]
-    if usable:
-        return min(usable, key=lambda column: column.name != named.name)
-    if alike:
+    alike.sort(key=lambda column: column.name != named.name)
+    lines = options.pick_line and not is_list
+    if lines and alike and not alike[0].lines:
+        lines = may_have_lines(cache, field)
+
+    def has_orders(column: Column) -> bool:
+        return not options.shuffle_tags or (column.shuffles > 0 and column.keep_tags == options.keep_tags)
+
+    for column in alike:
+        if (column.lines or not lines) and has_orders(column):
+            return column
+    command = _add_text_command(cache, named.name, field, lines)
+    if not has_orders(alike[0] if alike else named):
+        command += f" --shuffles {named.shuffles or _SHUFFLES} --keep-tags {options.keep_tags}"
+    if not alike:
+        cause = f"The column {named.name!r} of {cache.storage.root} has no embeddings of {field!r}"
+    elif has_orders(alike[0]):
         cause = f"pick_line cannot change cached text embeddings, and those of {field!r} were not made line by line"
     else:
-        cause = f"The column {named.name!r} of {cache.storage.root} has no embeddings of {field!r}"
+        held = f"keep_tags={alike[0].keep_tags}, not {options.keep_tags}" if alike[0].shuffles else "no tag orders"
+        cause = f"shuffle_tags cannot change cached text embeddings, and those of {field!r} were made with {held}"
     raise UsageError(
         f"{cause}.",
-        f"Run `{_add_text_command(cache, named.name, field, lines)}`, "
-        "or pass text_embeddings=False and encode the captions while training.",
+        f"Run `{command}`, or pass text_embeddings=False and encode the captions while training.",
     )
 
 
@@ -311,7 +321,8 @@ def _stacks_with(first: Layout, second: Layout) -> bool:
 
 
 def _without_lengths(layout: Layout) -> dict[str, object]:
-    return {name: (tensor.dtype, len(tensor.shape), tensor.shape[1:]) for name, tensor in layout.items()}
+    expanded = expanded_layout(layout) or {}
+    return {name: (tensor.dtype, len(tensor.shape), tensor.shape[1:]) for name, tensor in expanded.items()}
 
 
 def _is_feature(layout: Layout) -> bool:

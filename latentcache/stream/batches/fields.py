@@ -12,8 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.cache import Cache, tables
-from latentcache.cache.column import CAPTION, entries, lines
+from latentcache.cache import Cache, Column, tables
+from latentcache.cache.column import (
+    ALTERNATIVES,
+    CAPTION,
+    entries,
+    lines,
+    source_caption,
+    tag_order,
+    tags_of,
+    texts_to_embed,
+)
 from latentcache.cache.fields.manifest import NUMBER_TYPES
 from latentcache.cache.fields.store import in_threads
 from latentcache.cache.ranges import Map
@@ -27,6 +36,7 @@ from latentcache.stream.order.permutations import draw, permute
 _PROBED_SHARDS, _PROBED_ROWS = 16, 64
 _FIRST_PROBES, _ALL_PROBES = 16, 512  # samples whose captions are looked at: always, and if several of those lack one
 _LISTED = 20
+_SEARCHED_FOR_LINES = 200_000  # samples
 _TEXT_TYPE = re.compile(r"(?P<list>\w*list<(\w+: )?)?\w*string\b[^<]*")  # as Arrow spells them
 
 CaptionFields = Sequence[Mapping[str, bool]]  # for each cache, those that it has, and whether they hold lists
@@ -140,13 +150,32 @@ def pick_caption(caption: str | list[str], bits: int, by_line: bool) -> str:
     return found[draw(bits, _LINE) % len(found)]
 
 
+def pick_order(caption: str, bits: int, column: Column) -> str:
+    """Draw one of the orders of a caption's tags that a column has embedded."""
+    return tag_order(caption, draw(bits, _TAGS) % column.shuffles, column.keep_tags)
+
+
+def may_have_lines(cache: Cache, name: str) -> bool:
+    """Tell whether `pick_line` may change any text of a field. In a large cache that is not looked into."""
+    if not cache.snapshot.fields or len(cache) > _SEARCHED_FOR_LINES:
+        return True
+    fields = cache.fields
+    names = [name, ALTERNATIVES] if name == CAPTION and ALTERNATIVES in fields.from_source else [name]
+    for page in fields.pages:
+        values, *lists = (column.to_pylist() for column in fields.read(page, names).columns)
+        for value in map(source_caption, values, *lists) if lists else values:
+            if texts_to_embed(value, True) != texts_to_embed(value, False):
+                return True
+    return False
+
+
 def shuffle_tags(caption: str, bits: int, keep: int) -> str:
     """Shuffle the comma-separated tags of each line, after the first `keep`."""
     return "\n".join(_shuffle_line(line, keep, draw(bits, _TAGS, n)) for n, line in enumerate(caption.split("\n")))
 
 
 def _shuffle_line(line: str, keep: int, bits: int) -> str:
-    tags = [tag for tag in map(str.strip, line.split(",")) if tag]
+    tags = tags_of(line)
     for last in range(len(tags) - 1, keep, -1):
         other = keep + draw(bits, last) % (last + 1 - keep)
         tags[last], tags[other] = tags[other], tags[last]

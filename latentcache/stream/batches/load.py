@@ -12,10 +12,10 @@ from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import LocatedShard
 from latentcache.errors import DamageError, LatentCacheError
 from latentcache.stream.batches.columns import FEATURE_TENSOR, ColumnReader
-from latentcache.stream.batches.fields import choose_caption, pick_caption, shuffle_tags
+from latentcache.stream.batches.fields import choose_caption, pick_caption, pick_order, shuffle_tags
 from latentcache.stream.batches.latents import LatentReader, hexadecimal, pick
 from latentcache.stream.batches.schema import BatchSchema
-from latentcache.stream.batches.slots import Slots, TensorBytes, locate
+from latentcache.stream.batches.slots import CompactRows, Slots, TensorBytes, locate
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.permutations import below, draw
@@ -38,6 +38,13 @@ class LoadedFeature(NamedTuple):
     data: TensorBytes
 
 
+class LoadedText(NamedTuple):
+    """One tensor of a load's text embeddings."""
+
+    exact: TensorBytes
+    compact: dict[int, CompactRows]  # by position
+
+
 @dataclass
 class Load:
     """The values of a load. Every column has an entry for each sample, in the order of the steps."""
@@ -49,7 +56,7 @@ class Load:
     tensors: dict[str, TensorBytes]  # latents, masks and so on, by kind
     metadata: dict[str, list[object]]
     columns: set[str]  # of metadata that any of the samples has
-    embeddings: dict[str, TensorBytes]
+    embeddings: dict[str, LoadedText]
     features: dict[str, LoadedFeature]
     # By position in the load:
     damaged: dict[int, DamagedSample]
@@ -93,8 +100,9 @@ class Loader:
         reader = ColumnReader(self._mix, samples.locations, stored, sample_of, self._buffers, self._run)
         embeddings, features = {}, {}
         if schema.text:
-            slots = reader.embeddings(schema.text, schema.empty_text, captions, fields, self._is_picked)
-            embeddings = {name: slots.tensor(name) for name in schema.empty_text.layouts[0]}
+            is_picked = self._is_picked or self._options.shuffle_tags
+            slots = reader.embeddings(schema.text, schema.empty_text, captions, fields, is_picked)
+            embeddings = {name: LoadedText(slots.tensor(name), slots.compact(name)) for name in schema.text_layout}
         for name, served in schema.features.items():
             slots = reader.features(served, latents.variant, samples.bucket)
             features[name] = LoadedFeature(slots, slots.tensor(FEATURE_TENSOR))
@@ -154,7 +162,11 @@ class Loader:
         elif is_picked:
             captions = list(map(partial(pick_caption, by_line=options.pick_line), captions, own_bits))
             fields = [CAPTION if caption else None for caption in captions]
-        if options.shuffle_tags:
+        if options.shuffle_tags and self._schema.text:
+            for position, field in enumerate(fields):
+                if field and (column := self._schema.text[field].columns[cache[position]]):
+                    captions[position] = pick_order(captions[position], own_bits[position], column)
+        elif options.shuffle_tags:
             captions = list(map(partial(shuffle_tags, keep=options.keep_tags), captions, own_bits))
         if options.caption_dropout:
             dropped = below(draw(bits, _DROPOUT), _FLOAT_STEPS) < options.caption_dropout * _FLOAT_STEPS

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache.cache import Cache, index, layout
+from latentcache.cache.compact import expanded_layout
 from latentcache.cache.layout import damage
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, REFERENCES
 from latentcache.cache.tensors import ITEM_BYTES, Layout
@@ -69,6 +70,7 @@ class BatchSchema:
         self.text = choose_text(mix, options, self.fields.caption_fields)
         self.features = choose_features(mix, options)
         self.empty_text = _read_empty_text(mix.caches, [*self.text.values()]) if self.text else Slots(0)
+        self.text_layout = (expanded_layout(self.empty_text.layouts[0]) if self.text else None) or {}
         served = [*self.text.values(), *self.features.values()]
         self.column_bytes = sum(mix.mean_by_bucket(column.table["size"]) for column in served)  # for each bucket
 
@@ -174,4 +176,5 @@ def _read_empty_text(caches: Sequence[Cache], served: list[ServedColumn]) -> Slo
 
 
 def _has_first_axes(layout: Layout) -> bool:
-    return all(tensor.shape for tensor in layout.values())
+    expanded = expanded_layout(layout)
+    return expanded is not None and all(tensor.shape for tensor in expanded.values())

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from latentcache.cache.compact import parts_of
 from latentcache.cache.index import FIRST_SLOT, TENSORS_HEADER, shared_slots
 from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import LocatedShard, ScatteredSamples
@@ -26,6 +27,14 @@ class TensorBytes(NamedTuple):
 
     def of(self, samples: slice | np.ndarray) -> "TensorBytes":
         return TensorBytes(self.buffers, self.buffer_of[samples], self.starts[samples], self.lengths[samples])
+
+
+class CompactRows(NamedTuple):
+    """A compact tensor of one sample."""
+
+    buffer: np.ndarray
+    origin: int  # the offsets of its parts count from here
+    parts: Layout
 
 
 class Slots:
@@ -54,15 +63,23 @@ class Slots:
         self._buffers += other._buffers
 
     def tensor(self, name: str) -> TensorBytes:
-        """Return the byte ranges of a tensor that every layout has."""
+        """Return the byte ranges of a tensor. Where it is compact, they are empty."""
         buffers = {id(buffer): buffer for buffer in self._buffers if buffer is not None}
         numbers = {identity: number for number, identity in enumerate(buffers)}
         by_layout = [
-            (0, 0, 0) if buffer is None else (numbers[id(buffer)], layout[name].offset, layout[name].length)
+            (numbers[id(buffer)], *layout[name][2:]) if buffer is not None and name in layout else (0, 0, 0)
             for layout, buffer in zip(self.layouts, self._buffers, strict=True)
         ]
         buffer_of, offsets, lengths = np.array(by_layout, np.int64).T[:, self.layout_of]
         return TensorBytes([*buffers.values()], buffer_of, self._origins + offsets, lengths)
+
+    def compact(self, name: str) -> dict[int, CompactRows]:
+        """Return the parts of a tensor, for the samples in which it is compact."""
+        found, parts = {}, [parts_of(layout, name) for layout in self.layouts]
+        for sample, number in enumerate(self.layout_of.tolist() if any(parts) else ()):
+            if parts[number] and (buffer := self._buffers[number]) is not None:
+                found[sample] = CompactRows(buffer, int(self._origins[sample]), parts[number])
+        return found
 
 
 def locate(

@@ -33,6 +33,9 @@ def with_old_indexes(cache, positions):
     """The same cache, with indexes of version 1 for these shards and their column shards."""
     shards, column_tables = cache.shards.copy(), {column: table.copy() for column, table in cache.column_tables.items()}
     for position in positions:
+        beside = filter(None, (cache.column_shard(position, each) for each in column_tables))
+        if any(index.shared_slots(read_rows(cache.storage, shard)).any() for shard in beside):
+            continue  # no release wrote such a tar
         for shard in filter(
             None, [cache.shard(position), *(cache.column_shard(position, each) for each in column_tables)]
         ):
