@@ -9,10 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
+from latentcache.cache.fields.manifest import CheckedFile
+from latentcache.cache.removed import Removed
 from latentcache.declarations import RunOptions
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import digest_json
@@ -54,10 +57,18 @@ class Job:
     loaded_encoders: Mapping[bytes, object] = field(default_factory=dict)  # text encoders, by their recipe's id
     remote_sources: bool = False
     headers_only: bool = False
+    removed_list: CheckedFile | None = None  # of the samples that stay out of the cache
 
     @property
     def recipe_id(self) -> bytes:
         return digest_json(self.recipe)
+
+    @property
+    def removed(self) -> Removed:
+        return _read_removed(self.storage, self.removed_list)
+
+
+_read_removed = lru_cache(1)(Removed.read)
 
 
 class Task(ABC, Generic[R]):

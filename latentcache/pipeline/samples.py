@@ -12,6 +12,7 @@ from latentcache.buckets import Buckets
 from latentcache.buckets.geometry import area, can_be_encoded, tally
 from latentcache.cache import Sample, Skip, Subset
 from latentcache.cache.index import MAX_TENSORS
+from latentcache.cache.removed import Removed
 from latentcache.cache.sample import REFERENCES, Reference, later_keys, sample_keys
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.errors import UsageError
@@ -328,12 +329,22 @@ class SampleTable(ChosenSamples):
         own, shown = np.hsplit(self.tensor_ids, [len(self.variants.slots)])
         samples["id"] = joined_ids(digest_rows(b"", samples["key"], own, catalogue.record_ids(samples["item"])), shown)
         self.live = np.ones(len(samples), bool)  # False once a sample has failed
+        self.withheld = self._leave_out(job.removed) if job.removed_list else 0
         self.by_id = IdLookup(samples["id"])
         self._by_other_recipe: dict[bytes, IdLookup] = {}
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return int(self.live.sum())
+
+    def _leave_out(self, removed: Removed) -> int:
+        """Leave out the samples that `remove` has taken, and count them. No skip may name their files either."""
+        items, contents = self.samples["item"], self.catalogue.rows["content"]
+        self.live &= ~removed.has(self.samples["key"], contents[items])
+        gone = np.union1d(np.setdiff1d(items, items[self.live]), np.flatnonzero(removed.has_files(contents)))
+        names = set(map(self.catalogue.name, gone.tolist())) if self.skips else ()
+        self.skips = [skip for skip in self.skips if skip.path not in names]
+        return int((~self.live).sum())
 
     def live_items(self) -> np.ndarray:
         return np.unique(self.samples["item"][self.live])

@@ -46,6 +46,7 @@ from latentcache.pipeline.catalogue import (
     as_json,
     too_much_text,
 )
+from latentcache.pipeline.forgetting import mentions_removed, only
 from latentcache.pipeline.scan_cache import ScanCache
 from latentcache.pipeline.subset_settings import UNKNOWN_CUTS, Footage, RunSettings, SubsetSettings, search_id
 from latentcache.progress import progress_bar
@@ -164,7 +165,8 @@ class Scanner:
                     take(chunk, positions)
                     bar.update(count)
                     if self.scan_cache:
-                        self.scan_cache.add(chunk, positions, unit_list)
+                        is_kept = ~mentions_removed(chunk, self.job.removed)
+                        self.scan_cache.add(only(chunk, is_kept), positions[is_kept], unit_list)
         finally:
             if self.scan_cache:
                 self.scan_cache.flush()

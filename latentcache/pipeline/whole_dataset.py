@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentcache.buckets import Buckets, choose_buckets
+from latentcache.cache.stored_options import filter_id
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import NO_ID, IdLookup, digest_blocks, digest_json, first_occurrences
 from latentcache.options import Options, RecordedSql
@@ -207,7 +208,7 @@ class SourceFilter:
     def left_out(self, catalogue: Catalogue) -> np.ndarray:
         """Tell for each row whether the expression is false or unknown."""
         count, scan_cache = len(catalogue.rows), self._scan_cache
-        key = digest_json([self._expression, digest_blocks(_visible_text(catalogue)).hex()])
+        key = digest_json([filter_id(self._expression), digest_blocks(_visible_text(catalogue)).hex()])
         remembered = scan_cache.filter_result(key, count) if scan_cache else None
         if self._condition:
             left_out = ~self._matches(self._condition, catalogue) if count else np.zeros(0, bool)
