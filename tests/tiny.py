@@ -1,6 +1,7 @@
 """Real diffusers modules with seeded weights, narrow enough to run in milliseconds."""
 
 import diffusers
+import pytest
 import torch
 
 from latentcache.models import get_family
@@ -41,14 +42,19 @@ def tiny_denoiser(family_name, seed=0, **changes):
     """A narrow denoiser that takes text TEXT_WIDTH wide, and pooled text POOLED_WIDTH wide."""
     family = get_family(family_name)
     class_name, config = _DENOISERS[family.denoiser.name](family.channels)
-    return seeded(lambda: getattr(diffusers, class_name)(**config | changes), seed)
+    return seeded(lambda: diffusers_class(class_name)(**config | changes), seed)
 
 
 def tiny_conditioner(seed=0):
     """Anima's, for a T5 tokenizer of up to 300 tokens."""
     widths = dict.fromkeys(("source_dim", "target_dim", "model_dim"), TEXT_WIDTH)
     sizes = {"num_layers": 1, "num_attention_heads": 2, "target_vocab_size": 300, "min_sequence_length": 32}
-    return seeded(lambda: diffusers.AnimaTextConditioner(**widths, **sizes), seed)
+    return seeded(lambda: diffusers_class("AnimaTextConditioner")(**widths, **sizes), seed)
+
+
+def diffusers_class(name):
+    """Skips the test under a diffusers from before the class."""
+    return getattr(diffusers, name, None) or pytest.skip(f"diffusers {diffusers.__version__} has no {name}")
 
 
 def _architecture(name):

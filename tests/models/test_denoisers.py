@@ -11,7 +11,7 @@ from latentcache.errors import UsageError
 from latentcache.models import FAMILIES, get_family
 from tests.tiny import POOLED_WIDTH, TEXT_WIDTH, tiny_conditioner, tiny_denoiser
 
-HUNYUAN, CONDITIONER = tiny_denoiser("hunyuan-dit"), tiny_conditioner()
+HUNYUAN = tiny_denoiser("hunyuan-dit")
 
 
 def batch_for(name, rows=4, columns=6):
@@ -32,7 +32,8 @@ def batch_for(name, rows=4, columns=6):
 @pytest.mark.parametrize("name", {family.denoiser.name: name for name, family in FAMILIES.items()}.values())
 def test_a_bfloat16_denoiser_takes_a_float32_batch_and_the_callers_own_text(name):
     denoiser, batch = tiny_denoiser(name).bfloat16(), batch_for(name)
-    inputs = lc.denoiser_inputs(denoiser, batch, batch["latents"], torch.tensor([1, 999]), text_conditioner=CONDITIONER)
+    conditioner = tiny_conditioner() if name == "anima" else None
+    inputs = lc.denoiser_inputs(denoiser, batch, batch["latents"], torch.tensor([1, 999]), text_conditioner=conditioner)
     prediction = lc.denoiser_output(batch, denoiser(**inputs))
     assert (prediction.shape, prediction.dtype) == (batch["latents"].shape, torch.bfloat16)
     assert torch.equal(prediction, lc.denoiser_output(batch, denoiser(**inputs, return_dict=False)))
@@ -75,6 +76,15 @@ def test_guidance_follows_the_configuration_of_a_wrapped_denoiser(name, wrap):
     distilled, plain = (wrap(tiny_denoiser(name, guidance_embeds=flag)) for flag in (True, False))
     assert lc.denoiser_inputs(distilled, batch, batch["latents"], 0)["guidance"].tolist() == [1, 1]
     assert lc.denoiser_inputs(plain, batch, batch["latents"], 0)["guidance"] is None
+
+
+def test_animas_conditioner_is_asked_for_and_can_be_trained():
+    denoiser, conditioner, batch = tiny_denoiser("anima"), tiny_conditioner(), batch_for("anima")
+    with pytest.raises(UsageError, match="text_conditioner="):
+        lc.denoiser_inputs(denoiser, batch, batch["latents"], 500)
+    inputs = lc.denoiser_inputs(denoiser, batch, batch["latents"], 500, text_conditioner=conditioner)
+    lc.denoiser_output(batch, denoiser(**inputs)).square().mean().backward()
+    assert conditioner.embed.weight.grad.any()
 
 
 def test_sana_scales_its_timesteps():

@@ -322,6 +322,9 @@ def without_text_model(pipe):
         ("hunyuan-video", lambda pipe: prefixed("model.", pipe.text_encoder.state_dict()) | clip(pipe.text_encoder_2)),
         ("qwen-image", older_qwen_names),
         ("z-image", lambda pipe: pipe.text_encoder.state_dict()),
+        ("krea2", lambda pipe: prefixed("model.", pipe.text_encoder.state_dict())),
+        ("ernie-image", lambda pipe: prefixed("model.", pipe.text_encoder.language_model.state_dict())),
+        ("anima", lambda pipe: prefixed("model.", pipe.text_encoder.state_dict())),
         ("flux2", lambda pipe: prefixed("model.", pipe.text_encoder.get_decoder().state_dict())),
     ],
 )
