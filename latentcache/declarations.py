@@ -198,7 +198,10 @@ class CacheFields(Checked):
     )
     fps: float | None = option(None, VIDEO, "The clips' frames a second. Default: the model's.", within=(0.001, 1000))
     clips: str = option(
-        "head", VIDEO, "Take a video's first clip, as many as fit, or N spread evenly.", metavar="head|chunk|uniform:N"
+        "head",
+        VIDEO,
+        "Take a video's first clip, as many as fit in it or in each scene, N spread evenly, or one every N frames.",
+        metavar="head|chunk|scenes|uniform:N|slide:N",
     )
     image_condition: bool = option(False, VIDEO, "Store what an image-to-video model needs of the first frame.")
     background: tuple[int, int, int] = option(

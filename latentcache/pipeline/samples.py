@@ -11,6 +11,7 @@ import numpy as np
 from latentcache.buckets import Buckets
 from latentcache.buckets.geometry import area, can_be_encoded, tally
 from latentcache.cache import Sample, Skip, Subset
+from latentcache.cache.fields.manifest import with_clip_fields
 from latentcache.cache.index import MAX_TENSORS
 from latentcache.cache.removed import Removed
 from latentcache.cache.sample import REFERENCES, Reference, later_keys, sample_keys
@@ -25,7 +26,7 @@ from latentcache.pipeline import whole_dataset
 from latentcache.pipeline.catalogue import Catalogue, ItemText
 from latentcache.pipeline.references import described, joined_ids, number_shapes, place_references, reference_rule
 from latentcache.pipeline.scan import scan
-from latentcache.pipeline.subset_settings import CLIPS, TOO_LONG, Footage, RunSettings, search_id
+from latentcache.pipeline.subset_settings import CLIPS, TOO_LONG, UNKNOWN_CUTS, Footage, RunSettings, search_id
 from latentcache.pipeline.variants import Variants, unit_interval
 from latentcache.sizes import Bucket, Size, parse_references
 from latentcache.sources import Source, open_sources
@@ -287,6 +288,7 @@ class SampleSpec(NamedTuple):
     frames: int = 1
     start: int = 0
     fps: float = 0.0  # 0 for a still
+    cuts: int = UNKNOWN_CUTS
     references: tuple[Reference, ...] = ()
 
     def sample(self, tensors: bytes) -> Sample:
@@ -309,6 +311,7 @@ class SampleSpec(NamedTuple):
             fps=self.fps,
             frame_start=self.start,
             references=self.references,
+            cuts=None if self.cuts == UNKNOWN_CUTS else self.cuts,
         )
 
 
@@ -328,6 +331,8 @@ class SampleTable(ChosenSamples):
         self.tensor_ids = self._tensor_ids(job.recipe_id)  # zeros follow, where a sample has fewer references
         own, shown = np.hsplit(self.tensor_ids, [len(self.variants.slots)])
         samples["id"] = joined_ids(digest_rows(b"", samples["key"], own, catalogue.record_ids(samples["item"])), shown)
+        is_cut = samples["cuts"] > 0  # its JSON says so, and the others keep the ids that they had without a count
+        samples["id"][is_cut] = digest_rows(b"", samples["id"][is_cut], samples["cuts"][is_cut])
         self.live = np.ones(len(samples), bool)  # False once a sample has failed
         self.withheld = self._leave_out(job.removed) if job.removed_list else 0
         self.by_id = IdLookup(samples["id"])
@@ -353,6 +358,14 @@ class SampleTable(ChosenSamples):
         """Return the position of the live sample with each id, or -1."""
         found = self.by_id.find(ids)
         return np.where((found >= 0) & self.live[found], found, -1)
+
+    def with_clip_fields(self, positions: np.ndarray, metadata: Iterable[dict[str, object]]) -> list[dict[str, object]]:
+        """Return these samples' metadata as a page of fields holds it."""
+        timings = self.samples[["start", "fps", "cuts"]][positions].tolist()
+        return [
+            with_clip_fields(own, start, fps, None if cuts == UNKNOWN_CUTS else cuts)
+            for own, (start, fps, cuts) in zip(metadata, timings, strict=True)
+        ]
 
     def slot_counts(self, positions: np.ndarray) -> np.ndarray:
         """Return how many tensors each of these samples has."""
@@ -406,6 +419,7 @@ class SampleTable(ChosenSamples):
             samples["frames"],
             samples["start"],
             samples["fps"],
+            samples["cuts"],
         )
         specs = list(map(SampleSpec, *(column.tolist() for column in columns)))
         if not self.references.size:

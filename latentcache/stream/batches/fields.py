@@ -23,7 +23,7 @@ from latentcache.cache.column import (
     tags_of,
     texts_to_embed,
 )
-from latentcache.cache.fields.manifest import NUMBER_TYPES
+from latentcache.cache.fields.manifest import CLIP_FIELDS, NUMBER_TYPES
 from latentcache.cache.fields.store import in_threads
 from latentcache.cache.ranges import Map
 from latentcache.cache.reader import read_rows, read_tails
@@ -59,8 +59,11 @@ class FieldReader:
         stored = [cache.fields for cache in mix.caches if cache.snapshot.fields]
         self._in_tables = {name for name in self._names for fields in stored if name in fields.from_source}
         self._all_added = [cache.snapshot.fields.added if cache.snapshot.fields else () for cache in mix.caches]
-        self._added = [[name for name in self._names if name in added] for added in self._all_added]
         self._in_source = [{name: _source_name(cache, name) for name in self._names} for cache in mix.caches]
+        self._added = [  # with the others that only the table has
+            [name for name in self._names if name in added or in_source[name] in CLIP_FIELDS]
+            for added, in_source in zip(self._all_added, self._in_source, strict=True)
+        ]
         self.caption_fields = _caption_fields(mix.caches, options.captions)
         # For each cache, whether its samples' JSON is read:
         self.needs_json = np.array([len(added) < len(self._names) for added in self._added])
