@@ -15,6 +15,7 @@ from tests.checkpoint_files import outline, quantised, save
 from tests.fake_gpu import FakeGpu
 from tests.models.oracle import assert_same_embeddings, encode_prompt, pipeline_for, stacked
 from tests.models.test_text import CPU, ONE_OF_EACH, edit_json
+from tests.support import picture
 from tests.tiny_pipelines import tiny_pipeline
 
 CAPTIONS = ["A red fox", "a heron in the reeds, " * 3, "an owl"]
@@ -60,6 +61,16 @@ def test_every_family_equals_its_pipeline_layer_by_layer(name, tmp_path):
     encoder = TextEncoder(get_family(name.removesuffix("-klein")), tmp_path, CPU)
     assert encoder.by_layer
     assert_same_embeddings(embedded(encoder), encode_prompt(name, pipe, CAPTIONS))
+
+
+def test_batches_with_and_without_pictures_take_their_turns(tmp_path):
+    family, pipe = get_family("qwen-image-edit"), pipeline_for("qwen-image-edit")
+    pipe.save_pretrained(tmp_path)
+    captions, references = [*CAPTIONS, ""], [[picture(64, 96)], [], [picture(96, 64, 1), picture(64, 64, 2)], []]
+    found = TextEncoder(family, tmp_path, CPU).encode(captions, references=references)
+    for caption, own, embedding in zip(captions, references, found, strict=True):
+        [whole] = TextEncoder(family, pipe, CPU).encode([caption], references=[own])
+        torch.testing.assert_close(embedding.tensors, whole.tensors)
 
 
 def test_a_layer_is_read_once_for_all_batches_and_an_unread_one_never(folder, sent):
