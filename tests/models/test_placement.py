@@ -157,6 +157,17 @@ def test_a_gpu_that_fills_up_goes_on_layer_by_layer(folder):
         assert encoder.by_layer
 
 
+def test_a_driver_that_would_lend_the_hosts_memory_is_not_asked_to(folder, monkeypatch):
+    monkeypatch.setattr("latentcache.models.devices._SPARE_BYTES", 1)
+    captions = [f"{number} " * 20 for number in range(8)]
+    with FakeGpu(memory=1 << 30) as roomy:
+        TextEncoder(Z_IMAGE, folder, roomy.device).encode(captions)
+    with FakeGpu(memory=roomy.peak_allocated * 3 // 4) as gpu:
+        found = embedded(TextEncoder(Z_IMAGE, folder, gpu.device), captions)
+    assert gpu.peak_reserved <= gpu.memory and gpu.fraction == 1
+    assert_near(found, encode_prompt("z-image", pipeline_for("z-image"), captions))
+
+
 @pytest.mark.parametrize("calls", range(6))
 def test_a_stop_or_a_failure_ends_every_thread(folder, calls):
     left = iter(range(calls))

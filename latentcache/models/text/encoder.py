@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import weights
-from latentcache.models.devices import is_out_of_memory
+from latentcache.models.devices import MemoryCap, is_out_of_memory
 from latentcache.models.families.text_method import Prompt, Tower
 from latentcache.models.text.loading import is_on_disk, load_towers, width_of
 from latentcache.models.text.setup import TextEncoders, TextFamily, method_of
@@ -82,7 +82,8 @@ class TextEncoder:
                 raise
             raise LatentCacheError(_TOO_LARGE.format(device)) from error
         largest = max(self._towers, key=lambda tower: tower.parameter_count)
-        self.device, self._width = largest.device, width_of(largest.model.config.to_dict())
+        self.device = largest.device
+        self._state_bytes = width_of(largest.model.config.to_dict()) * largest.dtype.itemsize
         self._count_tokens = lru_cache(_COUNTS_KEPT)(partial(_count_tokens, largest, self._length))
         self._lock = threading.RLock()  # a stream's earlier loop may still be embedding ahead
         self._choose_sizes()
@@ -121,7 +122,12 @@ class TextEncoder:
         given: Sequence[Caption] = captions
         if self._method.sees_references:
             given = [Prompt(*pair) for pair in zip(captions, references or [()] * len(captions), strict=True)]
-        return self.encode_each([given], lambda rows: _on_cpu(convert(rows) if convert else rows))[0]
+        cap = MemoryCap(self.device)  # not for a stream, whose process is the training's
+        cap.renew()
+        try:
+            return self.encode_each([given], lambda rows: _on_cpu(convert(rows) if convert else rows))[0]
+        finally:
+            cap.lift()
 
     def encode_each(self, lists: Sequence[Sequence[Caption]], convert: Convert = list) -> list[list[Embedding]]:
         """Encode several lists of captions, on the device. No batch mixes them, so none changes another's rounding."""
@@ -150,7 +156,7 @@ class TextEncoder:
     def _choose_sizes(self) -> None:
         self._batch_tokens = _CPU_BATCH_TOKENS if self.device.type == "cpu" else _GPU_BATCH_TOKENS
         # Between two layers, a token holds its first state, its latest, and those that will be stored.
-        token_bytes = (2 + self._method.layers) * self._width * self._towers[0].dtype.itemsize
+        token_bytes = (2 + self._method.layers) * self._state_bytes
         batches = _GROUP_BATCHES if self.by_layer or not self._method.padded else 2
         self._group_tokens = min(batches * self._batch_tokens, _GROUP_BYTES // token_bytes)
 
