@@ -15,6 +15,7 @@ _HOMES = {
     "LatentStream": "stream",
     "MergeSummary": "ops.merge",
     "PublishSummary": "ops.publish",
+    "RemoveSummary": "ops.remove",
     "Source": "sources",
     "Summary": "pipeline",
     "TableSummary": "ops.table.add_table",
@@ -29,6 +30,7 @@ _HOMES = {
     "merge": "ops.merge",
     "open": "api",
     "publish": "ops.publish",
+    "remove": "ops.remove",
     "unpack": "stream.batches.collate",
 }
 # Written out, since a type checker takes only these as exported.
@@ -41,6 +43,7 @@ __all__ = [
     "LatentStream",
     "MergeSummary",
     "PublishSummary",
+    "RemoveSummary",
     "Source",
     "Summary",
     "TableSummary",
@@ -55,6 +58,7 @@ __all__ = [
     "merge",
     "open",
     "publish",
+    "remove",
     "unpack",
 ]
 
@@ -69,6 +73,7 @@ if TYPE_CHECKING:
     from latentcache.ops.drop import drop
     from latentcache.ops.merge import MergeSummary, merge
     from latentcache.ops.publish import PublishSummary, publish
+    from latentcache.ops.remove import RemoveSummary, remove
     from latentcache.ops.table.add_table import TableSummary, add_table
     from latentcache.pipeline import Summary
     from latentcache.pipeline.encode import encode

@@ -36,6 +36,7 @@ LINKS = {
     "verify": "updating.md#repair-damage",
     "gc": "updating.md#free-space",
     "drop": "table.md#drop-fields-and-columns",
+    "remove": "updating.md#remove-samples",
     "copy": "sharing.md#copying",
     "publish": "sharing.md#publishing",
     "merge": "sharing.md#merging",

@@ -31,6 +31,7 @@ for command in (
     maintenance.verify,
     maintenance.gc,
     maintenance.drop,
+    maintenance.remove,
     sharing.copy,
     sharing.publish,
     sharing.merge,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latentcache.cli.options import CachePath, Json, Sources, with_flags
+from latentcache.cli.options import CachePath, Json, Sources, on_workers, with_flags
 from latentcache.cli.printing import say, say_buckets, say_json, say_notes, say_skips
 from latentcache.declarations import OPTIONS, parse_files
 from latentcache.phrases import byte_size, counted, group_skips
@@ -175,16 +175,11 @@ def add_text(
 def _run_job(run: Callable[..., "Summary"], cache: str, options: dict[str, Any]) -> "Summary | None":
     """Run a job, and return its summary. A launcher's processes work together, and all but the first get None."""
     try:
-        from latentcache.executors.torchrun import find_launch, is_launched
-
-        if "executor" not in options and is_launched(cache, options["worker_timeout"]):
-            options["executor"] = "torchrun"
-        summary = run(**options)
+        return on_workers(run, cache, options)
     except KeyboardInterrupt:
         with suppress(OSError):  # the terminal may have gone
             print("\nStopped. What was encoded is kept: run the same command to carry on.", file=sys.stderr)
         raise typer.Exit(130) from None
-    return None if options.get("executor") == "torchrun" and find_launch().rank != 0 else summary
 
 
 def _say_columns(summary: "Summary") -> None:

@@ -1,39 +1,53 @@
-"""`latentcache verify`, `gc` and `drop`: the commands that check a cache and free its space."""
+"""`latentcache verify`, `gc`, `drop` and `remove`: the commands that check a cache and take things out of it."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latentcache.cli.options import CachePath, Force, Json, allow_flag
-from latentcache.cli.printing import say, say_json
-from latentcache.phrases import byte_size, counted
+from latentcache.cli.options import FILE_OPTIONS, CachePath, Force, Json, allow_flag, on_workers, with_flags
+from latentcache.cli.printing import first_few, say, say_json
+from latentcache.phrases import byte_size, counted, plain, shell_words
 from latentcache.progress import byte_progress
 
 if TYPE_CHECKING:
+    from latentcache.ops.remove import RemoveSummary
     from latentcache.ops.repair import Repair
     from latentcache.ops.verify import Verdict
 
+_LISTED = 20
 
+
+@with_flags(FILE_OPTIONS)
 def verify(
     cache: CachePath,
     repair: Annotated[
         bool, typer.Option("--repair", help="Keep what is valid, so that the next encode redoes only the rest.")
     ] = False,
     as_json: Json = False,
+    **workers: Any,
 ) -> None:
     """Check every byte of a cache, and name what is damaged."""
+    from latentcache.executors import ExecutorOptions, Executors, launch
     from latentcache.ops.verify import verify as check
     from latentcache.storage import open_storage
 
     storage = open_storage(cache)
-    with byte_progress("Checking") as show:
-        verdict = check(storage, show)
-    repaired = None
-    if repair and (verdict.faults or verdict.restored):
+
+    def drive(executors: Executors) -> tuple["Verdict", "Repair | None"]:
+        with byte_progress("Checking") as show:
+            verdict = check(storage, show, executors)
+        if not (repair and (verdict.faults or verdict.restored)):
+            return verdict, None
         from latentcache.ops.repair import repair as mend  # it imports the whole pipeline
 
-        repaired = mend(storage, verdict)
+        return verdict, mend(storage, verdict)
+
+    result = on_workers(lambda **given: launch(ExecutorOptions.for_files(**given), drive), cache, workers)
+    if result is None:
+        return
+    verdict, repaired = result
     if as_json:
         counts = {"snapshots": verdict.snapshots, "shards": verdict.shards, "bytes": verdict.size}
         faults = [asdict(fault) for fault in verdict.faults]
@@ -80,14 +94,60 @@ def drop(
     as_json: Json = False,
 ) -> None:
     """Publish a snapshot without these columns or fields. A field's embeddings go with it."""
-    from latentcache.ops.drop import drop as remove
+    from latentcache.ops.drop import drop as take_out
 
-    dropped = remove(cache, *names)
+    dropped = take_out(cache, *names)
     if as_json:
         say_json(asdict(dropped))
         return
     gone = [*(f"the field {name}" for name in dropped.fields), *(f"the column {name}" for name in dropped.columns)]
     say(f"Snapshot {dropped.snapshot} is without {', '.join(gone)}. `latentcache gc` frees the space.")
+
+
+@with_flags(FILE_OPTIONS)
+def remove(
+    cache: CachePath,
+    where: Annotated[str | None, typer.Option(metavar="EXPR", help="The samples that meet this SQL.")] = None,
+    ids: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The samples with these ids or keys: one a line, or in a table.")
+    ] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Let them back in, at the next encode of their source.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count them, and change nothing.")] = False,
+    as_json: Json = False,
+    **workers: Any,
+) -> None:
+    """Take samples out of a cache, and keep them out of later encodes and merges. It needs no source."""
+    from latentcache.ops.remove import remove as take_out
+
+    summary = on_workers(partial(take_out, cache, where, ids=ids, undo=undo, dry_run=dry_run), cache, workers)
+    if summary is None:
+        return
+    if as_json:
+        say_json(asdict(summary))
+    elif undo:
+        verb = "Would let" if dry_run else f"Snapshot {summary.snapshot} lets"
+        say(f"{verb} {counted(summary.restored, 'sample')} back in. They return when their source is encoded again.")
+    else:
+        _say_removal(summary, cache, dry_run)
+
+
+def _say_removal(summary: "RemoveSummary", cache: str, dry_run: bool) -> None:
+    if summary.removed:
+        examples = ", ".join(map(plain, summary.examples))
+        say(f"{'Would remove' if dry_run else 'Removed'} {counted(summary.removed, 'sample')}, such as {examples}.")
+        say(f"{'That leaves' if dry_run else f'Snapshot {summary.snapshot} has'} {counted(summary.samples, 'sample')}.")
+    else:
+        say(f"No sample of snapshot {summary.snapshot} matches, so none was removed.")
+    if summary.same_file:
+        say(f"Other samples of the same files stay: {summary.same_file:,}. Naming the files' ids removes those too.")
+    if summary.unknown:
+        say(f"No sample has {counted(summary.unknown, 'id')} that you gave. Files with those ids stay out as well.")
+    if summary.held_by:
+        named = [f"{number}{''.join(f' (tag {tag})' for tag in tags)}" for number, tags in summary.held_by.items()]
+        say(f"Earlier snapshots still hold removed samples: {first_few(named, _LISTED)}.")
+        tags = [f"tags/{tag}.json" for tags in summary.held_by.values() for tag in tags]
+        after = f", once you have deleted {', '.join(tags)}" if tags else ""
+        say(f"`latentcache {shell_words('gc', cache, '--grace', '0')}` erases them{after}. Copies keep their own.")
 
 
 def _say_verdict(verdict: "Verdict", repaired: "Repair | None") -> None:
@@ -113,7 +173,7 @@ def _say_repair(repaired: "Repair") -> None:
         say("No valid snapshot is left, but the shards are. Encode again with the first run's options.")
     elif repaired.fell_back:
         say(f"Readers now get snapshot {repaired.snapshot}, which is out of date. Encode again to catch up.")
-        say("Repeat any add-text or drop since, and any add-table whose values `latentcache info` no longer shows.")
+        say("Repeat any remove, add-text or drop since, and any add-table whose values `latentcache info` lacks.")
     elif repaired.lost:
         say(
             f"Snapshot {repaired.snapshot} lacks {counted(repaired.lost, 'damaged sample')}. Encode again to redo them."

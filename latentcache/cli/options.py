@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from typer.core import TyperArgument, TyperCommand
@@ -11,6 +11,10 @@ from typer.core import TyperArgument, TyperCommand
 from latentcache.declarations import OPTIONS, REMEMBERED, Option
 
 Command = Callable[..., None]
+T = TypeVar("T")
+
+# What a command that runs no model takes, for its workers.
+FILE_OPTIONS = {name: OPTIONS[name] for name in ("device", "devices", "executor", "threads", "worker_timeout")}
 
 
 class GroupedHelp(TyperCommand):
@@ -73,6 +77,16 @@ def _flag(option: Option, is_main: bool = True) -> typer.models.OptionInfo:
     metavar = option.metavar or "|".join(option.choices) or {int: "N", float: "X"}.get(option.simple_type, "TEXT")
     group = None if is_main else option.group
     return typer.Option(spelling, help=option.description, metavar=metavar, rich_help_panel=group, show_default=False)
+
+
+def on_workers(run: Callable[..., T], cache: str, options: dict[str, Any]) -> T | None:
+    """Call a command with its options. A launcher's processes work together, and all but the first get None."""
+    from latentcache.executors.torchrun import find_launch, is_launched
+
+    if "executor" not in options and is_launched(cache, options["worker_timeout"]):
+        options["executor"] = "torchrun"
+    result = run(**options)
+    return None if options.get("executor") == "torchrun" and find_launch().rank != 0 else result
 
 
 Sources = Annotated[

@@ -1,11 +1,21 @@
 """`latentcache copy`, `merge`, `publish` and `export`: the commands that write a cache's samples elsewhere."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from latentcache.cli.options import CachePath, Force, Json, SnapshotName, allow_flag
+from latentcache.cli.options import (
+    FILE_OPTIONS,
+    CachePath,
+    Force,
+    Json,
+    SnapshotName,
+    allow_flag,
+    on_workers,
+    with_flags,
+)
 from latentcache.cli.printing import first_few, say, say_json, say_rest, say_skips, say_table
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import byte_size, counted, group_skips, plain, shell_words
@@ -13,10 +23,12 @@ from latentcache.progress import byte_progress
 
 if TYPE_CHECKING:
     from latentcache.cache import Cache
+    from latentcache.ops.copy import Copied
 
 _LISTED = 20
 
 
+@with_flags(FILE_OPTIONS)
 def copy(
     cache: CachePath,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A new folder or URL, or an earlier copy.")],
@@ -25,14 +37,21 @@ def copy(
         bool, typer.Option("--keep-paths", help="Keep this machine's paths, as for a backup.")
     ] = False,
     as_json: Json = False,
+    **workers: Any,
 ) -> None:
     """Copy a snapshot to a store of your own. It keeps all its metadata, and only missing files are sent."""
     from latentcache.cache import Cache
+    from latentcache.executors import ExecutorOptions, Executors, launch
     from latentcache.ops.copy import copy as send
     from latentcache.storage import open_storage
 
-    with byte_progress("Copying") as show:
-        copied = send(Cache(cache, snapshot), open_storage(destination), show, keep_paths)
+    def drive(executors: Executors) -> "Copied":
+        with byte_progress("Copying") as show:
+            return send(Cache(cache, snapshot), open_storage(destination), show, keep_paths, executors)
+
+    copied = on_workers(lambda **given: launch(ExecutorOptions.for_files(**given), drive), destination, workers)
+    if copied is None:
+        return
     if as_json:
         say_json(asdict(copied))
     else:
@@ -42,6 +61,7 @@ def copy(
             say(f"Its newest snapshot is {copied.newest}, so readers must ask for snapshot {copied.snapshot}.")
 
 
+@with_flags(FILE_OPTIONS)
 def merge(
     caches: Annotated[list[str], typer.Argument(metavar="CACHE... DEST", help="The inputs, then a new folder or URL.")],
     where: Annotated[str | None, typer.Option(metavar="EXPR", help="Take only the samples that meet this SQL.")] = None,
@@ -55,6 +75,7 @@ def merge(
     allow: Annotated[list[str] | None, allow_flag("replace, changes, tag")] = None,
     force: Force = False,
     as_json: Json = False,
+    **workers: Any,
 ) -> None:
     """Join caches, or filter one, into another. It needs no source and no VAE."""
     *inputs, destination = caches
@@ -62,9 +83,10 @@ def merge(
         raise UsageError("merge needs at least one cache, and then the destination.")
     from latentcache.ops.merge import merge as join
 
-    merged = join(
-        inputs, destination, where=where, without=without or (), logvar=logvar, tag=tag, allow=allow or (), force=force
-    )
+    choices = {"where": where, "without": without or (), "logvar": logvar, "tag": tag, "allow": allow or ()}
+    merged = on_workers(partial(join, inputs, destination), destination, workers | choices | {"force": force})
+    if merged is None:
+        return
     if as_json:
         say_json(asdict(merged))
         return
@@ -77,6 +99,8 @@ def merge(
     say(f"Shards: {written} ({byte_size(merged.bytes_written)}), {merged.shards_present:,} already there.")
     if merged.held_out:
         say(f"Left out {counted(merged.held_out, 'training sample')} whose files are also held out.")
+    if merged.removed:
+        say(f"Left out {counted(merged.removed, 'sample')} that `latentcache remove` took out of it.")
     if merged.relabelled:
         say(f"New labels for the classes of {', '.join(map(plain, merged.relabelled))}, so that each means one class.")
     if merged.rekeyed:

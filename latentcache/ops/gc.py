@@ -10,13 +10,17 @@ from dataclasses import dataclass, field
 
 from latentcache.cache import layout
 from latentcache.cache.cache import Cache
+from latentcache.cache.fields.manifest import CheckedFile
 from latentcache.cache.history import lost_number, read_tags, usable_numbers
 from latentcache.cache.leases import running_writers
 from latentcache.cache.outline import leave_outlines
 from latentcache.cache.reader import has_size, is_whole
+from latentcache.cache.removed import Removed
+from latentcache.cache.snapshot import read_snapshot
 from latentcache.cache.writing import refuse_newer_format
 from latentcache.checks import Consent
 from latentcache.errors import DamageError, MissingError, UsageError
+from latentcache.hashing import digest
 from latentcache.ops.losses import Loss, column_losses, field_losses
 from latentcache.phrases import counted
 from latentcache.storage import Storage, StoredFile
@@ -33,6 +37,8 @@ class Garbage:
     snapshots: list[int] = field(default_factory=list)
     files: list[StoredFile] = field(default_factory=list)  # in an order that is safe to stop at any point
     spared: dict[int, str] = field(default_factory=dict)  # old snapshots that stay, and why
+    removed: CheckedFile | None = None  # the list of samples that the scan cache has yet to be rid of
+    is_quiet: bool = True  # no writer is running that began before the newest snapshot
 
     @property
     def size(self) -> int:
@@ -100,7 +106,11 @@ def find_garbage(
 
     quarantine_files = set(map(layout.quarantine_file, unneeded))  # also of files that are gone already
     files += [file for file in listing.values() if file.name in quarantine_files]
-    garbage.files = sorted(files, key=_deletion_order)
+    garbage.files, garbage.is_quiet = sorted(files, key=_deletion_order), in_use == newest
+    if newest and (removed := read_snapshot(storage, newest).removed) and _purge_note(removed) not in listing:
+        garbage.removed = removed
+        if not writers:
+            garbage.files += [f for f in listing.values() if _is_staged_scan(f.name) and f.name not in unneeded]
     return garbage
 
 
@@ -108,6 +118,21 @@ def collect(storage: Storage, garbage: Garbage) -> None:
     leave_outlines(storage, garbage.snapshots, going={file.name for file in garbage.files})
     for file in garbage.files:
         storage.delete(file.name)
+    if garbage.removed:
+        from latentcache.pipeline.forgetting import purge_scan_cache  # it imports the whole pipeline
+
+        purge_scan_cache(storage, Removed.read(storage, garbage.removed))
+        if garbage.is_quiet:  # or a writer that does not know of them may store their text again
+            storage.write(_purge_note(garbage.removed), b"")
+
+
+def _purge_note(removed: CheckedFile) -> str:
+    """Name the file which says that the scan cache has none of these samples. Each list has a name of its own."""
+    return f"memo/{digest(removed.name.encode()).hex()}.purged"
+
+
+def _is_staged_scan(name: str) -> bool:
+    return name.startswith("memo/") and bool(layout.STAGED_SMALL_FILE.fullmatch(name))
 
 
 def _abandoned(listing: Listing, now: float, grace: float, in_use: int) -> set[str]:

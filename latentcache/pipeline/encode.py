@@ -205,6 +205,7 @@ def _drive(
         storage,
         commit.generation,
         vae=given["vae"] if is_object(given.get("vae")) else options.vae,
+        removed_list=commit.removed_at_start,
         remote_sources=any(map(is_remote, sources.locations)),
         # A job is pickled for workers. These may be open caches, iterators, or objects whose loading imports torch.
         run=replace(run, features=None, reuse=(), unset=(), device=None, devices=None),

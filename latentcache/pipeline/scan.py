@@ -144,7 +144,14 @@ class Scanner:
                     is_wanted &= ~np.isin(positions, positions[_for_other_clips(chunk.rows, self.job.options)])
                 is_unknown[positions[is_wanted]] = False
                 catalogue.add(chunk, np.where(is_wanted, positions, -1))
+                self._may_be_kept(chunk, positions, catalogue.unit_list)
         return np.flatnonzero(is_unknown)
+
+    def _may_be_kept(self, chunk: Chunk, positions: np.ndarray, unit_list: UnitList) -> np.ndarray:
+        """Tell which rows the scan cache may have. The others lose their fingerprints, so it never takes them."""
+        is_private = mentions_removed(chunk, self.job.removed)
+        unit_list.has_fingerprint[positions[is_private & (positions >= 0)]] = False
+        return ~is_private
 
     def _read(
         self, catalogue: Catalogue, wanted: np.ndarray, take: Callable[[Chunk, np.ndarray], None], text_first: bool
@@ -165,7 +172,7 @@ class Scanner:
                     take(chunk, positions)
                     bar.update(count)
                     if self.scan_cache:
-                        is_kept = ~mentions_removed(chunk, self.job.removed)
+                        is_kept = self._may_be_kept(chunk, positions, unit_list)
                         self.scan_cache.add(only(chunk, is_kept), positions[is_kept], unit_list)
         finally:
             if self.scan_cache:
