@@ -5,7 +5,7 @@ import logging
 import os
 import random
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeVar
@@ -102,12 +102,15 @@ class Commit:
     def __init__(self, storage: Storage, generation: int, base: Cache | None) -> None:
         self.storage, self.base = storage, base
         self.generation = generation  # begins the name of each file that it writes
+        self.progress = False  # whether to show that of writing fields
         self._last = generation  # the highest number that had been used when `base` was opened
         self.removed_at_start: CheckedFile | None = None  # the list that a command has planned by
         self._published = 0  # snapshots
         self._lease: Lease | None = None
         self._carried: dict[FieldSources, CarriedFields] = {}
         self._spare: Fields | None = None  # the last that it wrote, whose pages serve another attempt
+        self._reused: list[Fields] = []
+        self._unwanted: set[str] = set()  # of their fields
 
     @classmethod
     def open(cls, storage: Storage, leased: bool = False) -> Self:
@@ -255,6 +258,23 @@ class Commit:
         """
         return CarriedFields(self.cache.fields, 0) if self._keeps_fields(change) else self.carry_fields(change)
 
+    def reuse_fields(self, caches: Iterable[Cache]) -> None:
+        """Give new samples the added values that these caches have for them.
+
+        A new cache gets all their fields. Any other gets only those that it has, so that a dropped one stays away.
+        """
+        others = (cache for cache in caches if cache.storage.root != self.storage.root)
+        reused = [cache.fields for cache in others if cache.snapshot.fields and cache.snapshot.fields.added]
+        if not reused:
+            return
+        from latentcache.cache.fields.following import added_schema  # it imports pyarrow
+
+        own = [] if self.base is None else [self.base.fields]
+        if own:
+            self._unwanted = {name for fields in reused for name in fields.added} - own[0].added.keys()
+        self._reused = [fields for fields in reused if fields.added.keys() - self._unwanted]
+        added_schema(own + self._reused, self._unwanted)  # refuses types that do not fit, before the work
+
     def carry_fields(self, change: Change) -> CarriedFields:
         """Write the fields of a change's samples, once."""
         from latentcache.cache.fields.writing import carry_fields  # it imports pyarrow
@@ -276,10 +296,12 @@ class Commit:
                 earlier,
                 carry.rows,
                 damaged,
-                carry.without,
+                {*carry.without, *self._unwanted},
                 carry.renew,
                 carry.keep_absent,
                 self._spare,
+                self._reused,
+                self.progress,
             )
             fields = self._spare = Fields(self.storage, replace(header, fields=file), change.shards)
             self._carried[carry] = CarriedFields(fields, dropped)

@@ -76,6 +76,7 @@ from latentcache.cache.snapshot import Snapshot
 from latentcache.errors import DamageError, LatentCacheError, UsageError
 from latentcache.hashing import ID, IdLookup
 from latentcache.phrases import counted
+from latentcache.progress import progress_bar
 from latentcache.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -114,6 +115,8 @@ def carry_fields(
     renew: bool = False,
     keep_absent: bool = True,
     spare: Fields | None = None,
+    reused: Sequence[Fields] = (),
+    progress: bool = False,
 ) -> Carried:
     """Write the fields of a snapshot with these shards. The pages of the first earlier one stay where they still serve.
 
@@ -124,8 +127,10 @@ def carry_fields(
         renew: The source has been read again, so its metadata is brought up to date, in today's types.
         keep_absent: False leaves behind the values of every sample that the snapshot lacks.
         spare: Other fields in this cache. Their pages save reading the same shards again, and give no added values.
+        reused: Other caches' fields, which give values to new samples. Nothing is kept of their other samples.
     """
     earlier = [fields for fields in earlier if not (fields.snapshot.fields and fields.snapshot.fields.name in damaged)]
+    earlier += reused
     schema = added_schema(earlier, without)
     moves = IdLookup(shards["name"]).find(earlier[0].shards["name"]) if earlier else np.zeros(0, np.int64)
     previous = earlier[0] if earlier and _can_stay(earlier[0], storage, schema) else None
@@ -145,7 +150,7 @@ def carry_fields(
         if len(intact) == len(previous.pages) and not (any(map(is_stale, absent)) or (absent and not keep_absent)):
             return Carried(previous.snapshot.fields, 0)
 
-    writer = _PageWriter(Fields(storage, pending, shards), storage, generation, rows)
+    writer = _PageWriter(Fields(storage, pending, shards), storage, generation, rows, progress)
     intact = [page for page in intact if not page.is_old]
     borrowed = _spare_pages(spare, intact, pending, shards, is_stale) if spare and spare.snapshot.fields else []
     kept, written = writer.write(intact + borrowed, moves)
@@ -163,7 +168,7 @@ def carry_fields(
         written = [carrier.with_values(page, renew) for page in written]
         if keep_absent:
             staying = [page for page in previous.manifest.absent if not is_stale(page)] if previous else []
-            absent = carrier.absent_pages(staying, removed)
+            absent = carrier.absent_pages(staying, removed, reused)
         dropped = carrier.lost
     manifest = Manifest(sorted(kept + written, key=lambda page: page.shards[0]), absent)
     return Carried(write_manifest(storage, generation, manifest, shards), dropped)
@@ -332,6 +337,7 @@ class _PageWriter:
     home: Storage
     generation: int
     rows: Callable[[int], ShardRows] | None = None
+    progress: bool = False
     origins: dict[int, np.ndarray] = field(default_factory=dict)  # of the shards that hold copies, by position
     _chosen: Sequence[str] | None = None  # the metadata to write; by default the commonest of each shard and page
     _omitted: Counter[str] = field(default_factory=Counter)  # the values that a shard or a page had no room for
@@ -340,7 +346,11 @@ class _PageWriter:
     def write(self, intact: list[Page], moves: np.ndarray) -> tuple[list[Page], list[Page]]:
         """Return those of the intact pages that stay, and new ones for all other shards."""
         kept, pools = _repage(intact, moves, self.fields.shards["count"])
-        written = [page for pool in pools for page in self._pages(pool)]
+        written, total = [], sum(int(self.fields.shards["count"][pool].sum(dtype=np.int64)) for pool in pools)
+        with progress_bar("Writing fields", total, "samples", self.progress) as bar:
+            for page in chain.from_iterable(map(self._pages, pools)):
+                written.append(page)
+                bar.update(page.rows)
         names = self._names_to_complete(written, kept)
         if names is None:
             return kept, written
@@ -485,15 +495,16 @@ class _ValueCarrier:
             found = {name: self._with_todays_metadata(page, name, each) for name, each in found.items()}
         return replace(page, added=self._write(self._bare.read(page, ["key"])["key"], found))
 
-    def absent_pages(self, intact: list[Page], removed: Callable[[], Removed]) -> list[Page]:
+    def absent_pages(self, intact: list[Page], removed: Callable[[], Removed], reused: Sequence[Fields]) -> list[Page]:
         """Return the pages of absent samples: those `intact` ones that can stay, and new ones for the rest."""
         changed, files = self._following.changed_pages(), {page.base.file for page in intact}
         numbered = enumerate(page for _, page in self._stored.pages)
         kept = {n: page for n, page in numbered if page.base.file in files and n not in changed}
-        if next(self._following.absent(kept, PAGE_ROWS), None):
+        foreign = {number for number, (fields, _) in enumerate(self._stored.pages) if fields in reused}
+        if next(self._following.absent(foreign | kept.keys(), PAGE_ROWS), None):
             kept = {number: page for number, page in kept.items() if page.rows >= _FEW_ABSENT}
         pages = list(kept.values())
-        for samples, values in self._following.absent(kept, PAGE_ROWS):
+        for samples, values in self._following.absent(foreign | kept.keys(), PAGE_ROWS):
             stays = ~_are_removed(samples, removed())
             if not stays.any():
                 continue
