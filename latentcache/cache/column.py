@@ -1,7 +1,7 @@
 """Columns of tensors beside the latents: their entries in a snapshot's header, and what a text column embeds."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,6 +11,7 @@ import msgspec
 
 from latentcache.cache import index, layout
 from latentcache.cache.index import Shard
+from latentcache.cache.sample import Reference
 from latentcache.errors import UsageError
 from latentcache.hashing import digest, digest_json
 
@@ -72,6 +73,11 @@ class Column:
     @property
     def identity(self) -> "TextIdentity":
         return TextIdentity.from_json(self.recipe, self.encoders)
+
+    @property
+    def sees_references(self) -> bool:
+        """Whether its embeddings depend on their samples' references too."""
+        return bool(self.recipe.get("sees_references"))
 
     @property
     def is_default(self) -> bool:
@@ -227,9 +233,15 @@ def tags_of(line: str) -> list[str]:
     return [tag for tag in map(str.strip, line.split(",")) if tag]
 
 
-def text_id(recipe_id: bytes, text: str) -> bytes:
-    """Return the id of a text's embedding under a recipe."""
-    return digest(recipe_id + digest(text.encode(errors="replace")))
+def text_id(recipe_id: bytes, text: str, view: bytes = b"") -> bytes:
+    """Return the id of a text's embedding under a recipe. `view` stands for any references that the encoder sees."""
+    return digest(recipe_id + digest(text.encode(errors="replace")) + view)
+
+
+def view_id(references: Sequence[Reference], flipped: int) -> bytes:
+    """Hash the pixels of a sample's references, their order and their flip. It is empty if there are none."""
+    ids = "".join(each.id for each in references).encode(errors="replace")
+    return digest(ids + bytes([bool(flipped)])) if references else b""
 
 
 def entries(value: object) -> list[str]:

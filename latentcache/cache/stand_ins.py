@@ -29,7 +29,7 @@ _QUOTED_FOLDER = re.compile(rf"""(?<=['"]){_START}[^'"]*[/\\]""")  # these two m
 _BARE_FOLDER = re.compile(rf"""(?<![^\s(=]){_START}(?:[^\s'"]*[/\\])""")
 _STAND_IN = re.compile(r"<(?P<name>.*)#(?P<token>[0-9a-f]{16})>", re.DOTALL)
 _USERS_TEXT = ("default_caption", "caption_column", "image_column", "where")  # options that hold no location
-_SOURCES, _FOLDERS = ("sources", "source_names"), ("masks", "pairs")
+_SOURCES, _FOLDERS = ("sources", "source_names"), ("masks", "pairs", "references")
 _NOTES = "places"  # the folder in the user's cache
 _LONGEST_NOTE = 32 << 10
 

@@ -25,7 +25,7 @@ from latentcache.cache.reader import read_samples
 from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, Description
 from latentcache.cache.tensors import take_slot, with_mask
 from latentcache.errors import LatentCacheError
-from latentcache.export.files import held_resolutions, local_folder, replace_file
+from latentcache.export.files import held_resolutions, local_folder, refuse_references, replace_file
 from latentcache.models import get_family
 from latentcache.models.text.setup import method_of
 from latentcache.phrases import counted
@@ -109,6 +109,7 @@ class _StoredSample(NamedTuple):
 
 def export_musubi(cache: Cache, folder: Location, resolution: int | None = None) -> MusubiExport:
     """Write each sample's first variant, and its caption's embedding, in a folder for each subset."""
+    refuse_references(cache, "musubi-tuner")
     form, root = _form_for(cache), local_folder(folder, "musubi-tuner")
     subsets, result = cache.snapshot.subsets, MusubiExport(root / DATASET_FILE)
     positions = np.flatnonzero(np.isin(cache.shards["subset"], _chosen(cache, resolution)))

@@ -177,7 +177,7 @@ def _join(held: dict[CacheRows, Column]) -> WantedColumn:
 
 def _is_respelling(holder: CacheRows, column: Column, header: Column) -> bool:
     """Tell whether a column has the same encoders in another form, and one text a sample to make its new id from."""
-    has_one_slot = bool((holder.cache.column_tables[column]["tensor_count"] <= 1).all())
+    has_one_slot = not column.sees_references and bool((holder.cache.column_tables[column]["tensor_count"] <= 1).all())
     return column.kind == TEXT and has_one_slot and column.identity.likeness(header.identity) is Likeness.SAME
 
 

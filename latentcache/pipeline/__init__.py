@@ -1,5 +1,6 @@
 """From a dataset to a snapshot: scan, plan, encode, pack, publish. What is named here needs no torch."""
 
+from latentcache.pipeline.references import described, joined_ids
 from latentcache.pipeline.resolve import resolve_options
 from latentcache.pipeline.samples import ChosenSamples, plan_from_headers
 from latentcache.pipeline.summary import Summary

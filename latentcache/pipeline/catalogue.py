@@ -17,10 +17,9 @@ from latentcache.arrays import split_by
 from latentcache.cache.snapshot import regrouped
 from latentcache.errors import LatentCacheError
 from latentcache.hashing import ID, digest, digest_json, digest_rows, first_occurrences
-from latentcache.sources import CompletedSource, Unit
+from latentcache.sources import CompletedSource, Item, Unit
 from latentcache.sources.names import NO_FRAMES
 from latentcache.storage.base import disk_errors
-from latentcache.storage.inputs import File
 
 ROWS = np.dtype(
     [
@@ -396,15 +395,15 @@ class Catalogue:
         positions = np.array([position])
         return self.sources[self.unit_list.sources(positions)[0]], self.unit_list.units(positions)[0]
 
-    def read_again(self, items: np.ndarray) -> Iterator[tuple[int, File | None]]:
-        """Yield each item once, with its file, which may last only until the next. An archive is read once."""
+    def read_again(self, items: np.ndarray) -> Iterator[tuple[int, Item | None]]:
+        """Yield each item once, as it is read. Its files may last only until the next. An archive is read once."""
         items = np.unique(items)
         for position, in_unit in split_by(self.units[items], items):
             source, unit = self.unit(position)
             unread = {ItemText.name_in(self._record(item)): item for item in in_unit.tolist()}
             for read in source.read(unit, set(unread)):
                 if read.name in unread and read.problem is None:
-                    yield unread.pop(read.name), read.image
+                    yield unread.pop(read.name), read
             for item in unread.values():
                 yield item, None
 

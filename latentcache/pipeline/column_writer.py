@@ -27,6 +27,7 @@ from latentcache.pipeline.stored import Listed, StoredTensors
 from latentcache.pipeline.summary import Gap, Summary
 from latentcache.pipeline.text import FieldTexts, SourceTexts, TextColumn, Texts
 from latentcache.pipeline.text_encoders import TextColumns
+from latentcache.pipeline.views import SourceViews, StoredViews
 from latentcache.pipeline.worker import ModelPass
 from latentcache.storage import Storage
 
@@ -41,7 +42,7 @@ class ColumnWriter:
 
     def __init__(self, job: Job, executors: Executors, previous: Cache | None, reuse: Sequence[Storage] = ()) -> None:
         self._job, self._executors, self._storages = job, executors, [job.storage, *reuse]
-        self.listed = Listed(previous)
+        self._previous, self.listed = previous, Listed(previous)
         self.tables: dict[Column, np.ndarray] = {}  # of the columns that are complete, as `publish` takes them
         self._stored: dict[bytes, StoredTensors] = {}
         self._builds: list[Build] = []
@@ -55,8 +56,13 @@ class ColumnWriter:
             )
         return self._stored[recipe_id]
 
-    def text_column(self, texts: Texts, keys: np.ndarray, shards: list[np.ndarray]) -> TextColumn:
+    def text_column(
+        self, texts: Texts, keys: np.ndarray, shards: list[np.ndarray], table: SampleTable | None = None
+    ) -> TextColumn:
+        """Return the column of these texts. Without the `table` of a source, the samples are the cache's own."""
         header = texts.header
+        if header.sees_references:
+            texts.views = StoredViews(cast(Cache, self._previous)) if table is None else SourceViews(table, shards)
         if header.compact:  # an exact embedding serves too, and is converted as it is copied
             listed, exact = self.listed.by_recipe[header.recipe_id], {header.encoders_id: texts.from_exact(len(shards))}
             stored = StoredTensors(self._storages, header.folder, header.recipe_id, listed, exact)
@@ -118,7 +124,7 @@ class ColumnUpdate:
             kept, built = latents.plan.pack()
             shards = [shard.samples for shard in kept] + built
             texts = SourceTexts(header, self._table, shards)
-            column = self.writer.text_column(texts, self._table.samples["key"], shards)
+            column = self.writer.text_column(texts, self._table.samples["key"], shards, self._table)
             column.stored.refresh()
             plan = Plan(column, *column.keep(()))
             self._summary.captions_encoded += column.count_made(plan.rows_to_make, plan.slots_to_make)
@@ -143,7 +149,7 @@ class ColumnUpdate:
     def _write_text(self, header: Column, shards: list[np.ndarray], fields: Fields) -> None:
         table = self._table
         texts = SourceTexts(header, table, shards) if header.of == CAPTION else FieldTexts(header, fields)
-        column = self.writer.text_column(texts, table.samples["key"], shards)
+        column = self.writer.text_column(texts, table.samples["key"], shards, table)
         self.writer.embed(column, self._texts, fields, self._summary)
 
 
@@ -200,6 +206,8 @@ def field_gaps(root: str, before: Fields, after: Fields, told: Sequence[Gap]) ->
 
 def _unembedded_gaps(column: TextColumn, fields: Fields, reason: str, needs_encoder: bool) -> list[Gap]:
     """Report the samples whose text could not be embedded."""
+    if column.header.sees_references:
+        return _gaps(column, column.lacks, fields, reason, "Run `latentcache encode` on the source, with its encoder.")
     encoder = ["--text-encoder", "FOLDER"] if needs_encoder else []
     return _gaps(column, column.lacks, fields, reason, f"Run {_add_text(column, *encoder)}.")
 

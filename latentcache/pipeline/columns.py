@@ -14,6 +14,7 @@ from latentcache.executors.tasks import Job
 from latentcache.hashing import NO_ID, digest, digest_rows
 from latentcache.pipeline.plan import Kept, Packing, Target, TensorColumn
 from latentcache.pipeline.stored import Listed, StoredTensors
+from latentcache.pipeline.views import ViewFiles
 
 _WINDOW_BYTES = 32 << 20  # a column shard's row is worth a read of its own
 
@@ -25,6 +26,8 @@ class ColumnRow(NamedTuple):
     id: bytes
     tensor_ids: bytes
     texts: Sequence[str | None] = (None,)  # of a text column: what each slot embeds
+    flips: Sequence[bool] = ()  # of one that sees references: whether each slot sees them flipped, and where they are
+    files: ViewFiles | None = None
 
     def sample(self, tensors: bytes) -> Sample:
         description: dict[str, object] = {"texts": self.texts} if len(self.texts) > 1 else {}

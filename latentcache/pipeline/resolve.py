@@ -126,6 +126,11 @@ def _storable(name: str, value: Any) -> Any:
         return absolute_locations(value)
     if name in ("checkpoint", "vae", "text_encoder"):
         return MODULE if is_object(value) else absolute(value)
+    if name == "pairs" and isinstance(value, list | tuple):
+        raise UsageError("pairs takes one folder or name, as a sample has one pair.", "Give several as references.")
+    if name == "references":
+        each = value if isinstance(value, list | tuple) else [value]
+        return [absolute(one) if isinstance(one, str | os.PathLike) else one for one in each]
     if name in ("masks", "pairs") and value != "alpha" and not is_object(value):
         return absolute(value)
     return value

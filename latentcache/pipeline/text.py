@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from latentcache.pipeline.catalogue import ItemText
 from latentcache.pipeline.columns import ColumnRow, ExtraColumn
 from latentcache.pipeline.samples import SampleTable
 from latentcache.pipeline.stored import Listed, StoredTensors
+from latentcache.pipeline.views import Views
 
 log = logging.getLogger(__name__)
 
@@ -37,11 +39,18 @@ _TOO_MANY_LINES = (
 # What is embedded
 
 
+class TextSlot(NamedTuple):
+    text: str
+    view: bytes = b""  # the id of the references that it is read with
+    flipped: bool = False
+
+
 class Texts(ABC):
     """What a text column embeds, one latent shard at a time. A shard goes by its position."""
 
     def __init__(self, header: Column) -> None:
         self.header, self._has_warned = header, False
+        self.views: Views | None = None  # if the encoders see references
 
     @abstractmethod
     def values(self, position: int) -> Sequence[object]:
@@ -51,9 +60,18 @@ class Texts(ABC):
         """Return a number that is equal for shards which are cheapest to read one after another."""
         return 0
 
-    def slots(self, position: int) -> list[list[str]]:
-        """Return each sample's texts."""
-        return list(map(self._slots_of, self.values(position)))
+    def slots(self, position: int) -> list[list[TextSlot]]:
+        """Return each sample's slots. The empty caption is among its texts if it has references that are seen."""
+        texts = list(map(self._slots_of, self.values(position)))
+        views = self.views.ids(position) if self.views else [[b""]] * len(texts)
+        return [
+            [
+                TextSlot(text, view, bool(flipped))
+                for flipped, view in enumerate(own_views)
+                for text in (dict.fromkeys([*own, ""]) if view else own)
+            ]
+            for own, own_views in zip(texts, views, strict=True)
+        ]
 
     def ids(self, position: int) -> np.ndarray:
         """Return the ids of the embeddings, by sample and slot. Each is a hash of all that the encoders are given."""
@@ -69,7 +87,10 @@ class Texts(ABC):
                 f"A sample has {width:,} texts in its field {self.header.of}, and at most {MAX_TENSORS} can be "
                 "embedded. Shorten the lists in the source, or in the table that the field came from."
             )
-        rows = [b"".join([text_id(recipe_id, text) for text in texts]).ljust(16 * width, b"\0") for texts in slots]
+        rows = [
+            b"".join([text_id(recipe_id, text, view) for text, view, _ in own]).ljust(16 * width, b"\0")
+            for own in slots
+        ]
         return np.frombuffer(b"".join(rows), ID).reshape(-1, width)
 
     def from_exact(self, count: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -120,7 +141,7 @@ class SourceTexts(Texts):
 
     def ids(self, position: int) -> np.ndarray:
         mark = b"\\n" if self.header.lines else ALTERNATIVES.encode()
-        if self.header.shuffles or any(mark in record for record in self._records(position)):
+        if self.header.shuffles or self.views or any(mark in record for record in self._records(position)):
             return super().ids(position)
         captions = self._catalogue.rows["caption"][self._items[self._shards[position]]]
         return digest_rows(self.header.recipe_id, captions)[:, None]
@@ -196,11 +217,17 @@ class TextColumn(ExtraColumn):
 
     def specs(self, samples: np.ndarray, made: np.ndarray | None = None) -> list[ColumnRow]:
         position, specs = int(self._shard_of[samples[0]]), super().specs(samples, made)
-        slots = [[""]] if samples[0] == self._empty_row else self._texts.slots(position)
-        texts_of = dict(zip(self.shards[position].tolist(), slots, strict=True))
+        slots = [[TextSlot("")]] if samples[0] == self._empty_row else self._texts.slots(position)
+        slots_of = dict(zip(self.shards[position].tolist(), slots, strict=True))
+        own = [slots_of[sample] for sample in samples.tolist()]
+        specs = [
+            spec._replace(texts=_where_stored(each, spec.tensor_ids)) for each, spec in zip(own, specs, strict=True)
+        ]
+        if made is None or not self._texts.views or samples[0] == self._empty_row:
+            return specs
         return [
-            spec._replace(texts=_where_stored(texts_of[sample], spec.tensor_ids))
-            for sample, spec in zip(samples.tolist(), specs, strict=True)
+            spec._replace(flips=[slot.flipped for slot in each], files=files)
+            for spec, each, files in zip(specs, own, self._texts.views.files(samples), strict=True)
         ]
 
     def count_made(self, rows: np.ndarray, made: np.ndarray) -> int:
@@ -212,7 +239,7 @@ class TextColumn(ExtraColumn):
         return replace(header, empty=None if self.lacks[self._empty_row] else written[-1]), table[:-1]
 
 
-def _where_stored(texts: list[str], tensor_ids: bytes) -> list[str | None]:
+def _where_stored(slots: list[TextSlot], tensor_ids: bytes) -> list[str | None]:
     """Return the text of each slot that has an id, and None for the others."""
     is_stored = (np.frombuffer(tensor_ids, ID) != NO_ID).tolist()
-    return [texts[slot] if stored else None for slot, stored in enumerate(is_stored)]
+    return [slots[slot].text if stored else None for slot, stored in enumerate(is_stored)]

@@ -382,7 +382,7 @@ def reproduces(setup: TextSetup, held: Held, device_name: str | None) -> bool:
 
 def _probes(cache: Cache, column: Column) -> Iterator[tuple[str, bytes]]:
     """Yield plain captions with their embeddings. Versions of transformers tokenise unusual characters differently."""
-    last = range(len(cache.shards))[::-1][:_PROBES]
+    last = range(0 if column.sees_references else len(cache.shards))[::-1][:_PROBES]
     shards = list(filter(None, [column.empty, *(cache.column_shard(position, column) for position in last)]))
     for shard in shards[:_PROBES]:
         with suppress(DamageError, MissingError):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import chain, zip_longest
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from latentcache.cache import Column
 from latentcache.cache.compact import compress
@@ -13,13 +14,19 @@ from latentcache.cache.layout import TEXT_FOLDER
 from latentcache.cache.tensors import join_slots
 from latentcache.errors import LatentCacheError
 from latentcache.executors.tasks import Task, Worker
+from latentcache.models.families.text_method import Prompt
 from latentcache.models.text import Embedding, TextEncoder, TextSetup, identify_text
 from latentcache.options import MODULE, object_needed
 from latentcache.pipeline.columns import ColumnRow
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.text import TextColumn
+from latentcache.pipeline.views import read_views
 from latentcache.pipeline.worker import ModelPass, ModelRunner, Outcome, ShardRow
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_PIECE_ROWS = 64
 _TASK_ROWS = 2048  # a column shard may hold only a dozen captions, too few to sort or to share a layer
 
 
@@ -41,8 +48,10 @@ def embedding_pass(find: Callable[[], Embedder | None]) -> ModelPass:
         assert embedder is not None
         enough = min(_TASK_ROWS, len(plan.rows_to_make) / workers)
         shards: list[list[ColumnRow]] = []
-        for chosen in plan.column.by_shard(plan.rows_to_make):
-            shards.append(plan.column.specs(plan.rows_to_make[chosen], plan.slots_to_make[chosen]))
+        by_shard = plan.column.by_shard(plan.rows_to_make)
+        specs = (plan.column.specs(plan.rows_to_make[chosen], plan.slots_to_make[chosen]) for chosen in by_shard)
+        for shard in _in_source_order(specs) if plan.column.header.sees_references else specs:
+            shards.append(shard)
             if sum(map(len, shards)) >= enough:
                 yield EmbedTask(embedder, plan.column.header, shards)
                 shards = []
@@ -50,6 +59,12 @@ def embedding_pass(find: Callable[[], Embedder | None]) -> ModelPass:
             yield EmbedTask(embedder, plan.column.header, shards)
 
     return ModelPass("Embedding", "captions", tasks, is_available=lambda: find() is not None)
+
+
+def _in_source_order(shards: Iterable[list[ColumnRow]]) -> Iterator[list[ColumnRow]]:
+    """Regroup rows that need their references, or each column shard would take a pass over every archive."""
+    rows = sorted(chain.from_iterable(shards), key=lambda row: row.files.item if row.files else -1)
+    return (rows[first : first + _PIECE_ROWS] for first in range(0, len(rows), _PIECE_ROWS))
 
 
 @dataclass
@@ -69,6 +84,18 @@ class EmbedTask(Task[Outcome]):
 class _Row(NamedTuple):
     spec: ColumnRow
     ends_shard: bool
+    references: list[Sequence[Image]]  # for each of its texts
+
+    @classmethod
+    def of(cls, spec: ColumnRow, ends_shard: bool, pictures: list[Image]) -> _Row:
+        from PIL.ImageOps import mirror
+
+        flips = [flip for text, flip in zip_longest(spec.texts, spec.flips) if text is not None]
+        mirrored = list(map(mirror, pictures)) if any(flips) else []
+        return cls(spec, ends_shard, [mirrored if flip else pictures for flip in flips])
+
+    def prompts(self) -> list[str | Prompt]:
+        return [Prompt(text, own) if own else text for text, own in zip(self.texts(), self.references, strict=True)]
 
     def texts(self) -> list[str]:
         return [text for text in self.spec.texts if text is not None]
@@ -83,12 +110,14 @@ class TextRunner(ModelRunner[TextEncoder]):
 
     def write_shards(self, column: Column, shards: list[list[ColumnRow]]) -> None:
         """Embed a group of rows at a time, whichever shards they are of, while the group before is written."""
-        rows = (_Row(spec, spec is specs[-1]) for specs in shards for spec in specs)
+        pictures = read_views(self.job, (spec.files for specs in shards for spec in specs))
+        rows = (_Row.of(spec, spec is specs[-1], next(pictures)) for specs in shards for spec in specs)
         written: Future[None] | None = None
         convert = (lambda batch: list(map(compress, batch))) if column.compact else None
         with ThreadPoolExecutor(1, "latentcache-write") as writer:
-            for group in self._encoder.groups(rows, _Row.texts):
-                embeddings = self._encoder.encode([text for row in group for text in row.texts()], convert)
+            for group in self._encoder.groups(rows, _Row.prompts):
+                texts = [text for row in group for text in row.texts()]
+                embeddings = self._encoder.encode(texts, convert, [own for row in group for own in row.references])
                 if written:
                     written.result()
                 written = writer.submit(self._write, column.recipe_id, group, embeddings)
@@ -100,10 +129,10 @@ class TextRunner(ModelRunner[TextEncoder]):
         from safetensors.torch import save
 
         files = (save({name: each.contiguous() for name, each in one.tensors.items()}) for one in embeddings)
-        for spec, ends_shard in rows:
+        for spec, ends_shard, _ in rows:
             self._shards.tick()
             sample = spec.sample(join_slots([None if text is None else next(files) for text in spec.texts]))
-            self._shards.add(ShardRow(TEXT_FOLDER, recipe_id, sample))
+            self._shards.add(ShardRow(TEXT_FOLDER, recipe_id, sample), sample.tensor_count)
             if ends_shard:
                 self._shards.checkpoint()
         self._outcome.truncated += sum(one.truncated for one in embeddings)

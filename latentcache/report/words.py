@@ -36,8 +36,8 @@ def cost_of_references(usage: BucketUsage) -> str:
     if len(targets.buckets) == len(usage.buckets):
         return "their sizes add no bucket"
     return (
-        f"their sizes make {len(usage.buckets):,} buckets of {len(targets.buckets):,}, "
-        f"and {usage.padding:.2%} padding of {targets.padding:.2%}"
+        f"their sizes take the buckets from {len(targets.buckets):,} to {len(usage.buckets):,}, "
+        f"and the padding from {targets.padding:.2%} to {usage.padding:.2%}"
     )
 
 

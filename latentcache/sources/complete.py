@@ -1,10 +1,11 @@
-"""Completes the items of any source with what options add: default captions, splits, masks and pairs."""
+"""Completes the items of any source with what options add: default captions, splits, masks, pairs and references."""
 
 import dataclasses
 import json
 import logging
 import math
 import os
+import posixpath
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache
 from numbers import Real
@@ -15,21 +16,25 @@ from latentcache.phrases import counted
 from latentcache.redaction import without_secrets
 from latentcache.sources.base import Item, Source, Unit
 from latentcache.sources.captions import Caption, alternatives, edited, has_wildcard, one_of, with_wildcards
-from latentcache.sources.entries import CONDITIONING_FILES, CONDITIONING_WORDS, joined
+from latentcache.sources.entries import CONDITIONING_FILES, CONDITIONING_WORDS, in_order, joined
 from latentcache.sources.folder import FolderSource, TreeSource
 from latentcache.sources.masks import ONETRAINER_SUFFIXES, ConditioningFolder
-from latentcache.sources.matching import index_endings
+from latentcache.sources.matching import endings, index_endings, normal_stem
+from latentcache.sources.names import normal
 from latentcache.sources.options import SourceOptions
+from latentcache.sources.references import ReferenceFolder
 from latentcache.sources.sidecars import json_excess
 from latentcache.sources.subsets import held_out_by_column
 from latentcache.sources.tables.columns import Row, plain
 from latentcache.sources.trainers.source import DatasetFileSource, NamedSubset
+from latentcache.sources.trees import PackedMap
 from latentcache.storage.inputs import File
 
 logger = logging.getLogger(__name__)
 
 _UNPACK_REMEDY = "a table outside an archive gives only captions and metadata, so unpack the archives"
 _WILDCARDS = "captions with {a|b} were read as kohya's wildcards, one choice at a time; {{a|b}} keeps the braces"
+_FEWER_REFERENCES = "a sample that the last of --references lack was stored with its other references"
 _TEXT_KEYS = frozenset(
     ["caption_file", "spare_caption", "doubt", "json_file", "cls_file", "caption", "metadata", "tables", "listed_only"]
 )
@@ -55,11 +60,18 @@ class CompletedSource(Source):
         self._names = {} if self.is_custom else options.conditioning_names
         folders = options.conditioning if self.is_custom else options.conditioning_folders
         self._folders = {role: ConditioningFolder(folder, role, options) for role, folder in folders.items()}
+        self._reference_names = [] if self.is_custom else options.reference_names
+        places = [place for place in options.references or () if place not in self._reference_names]
+        self._reference_folders = {place: ReferenceFolder(place, options) for place in places}
 
     def units(self) -> Iterator[Unit]:
         units = self._checking_names(self._units()) if self._names else self._units()
         if self._held_out:  # the same files give other items
             units = (unit._replace(stamp=unit.stamp and f"{unit.stamp}|held out") for unit in units)
+        if self._reference_names:
+            units = self._checking_reference_names(units)
+        if self._reference_folders:
+            units = self._with_references(units)
         return self._with_conditioning(units) if self._folders else units
 
     def _units(self) -> Iterator[Unit]:
@@ -105,6 +117,51 @@ class CompletedSource(Source):
         for role, names in lacking.items():
             what, tried = self._folders[role].what, self._folders[role].tried(names[0])
             logger.warning("No %s for %s. For %s, it tried %s.", what, counted(len(names), "image"), names[0], tried)
+
+    def _checking_reference_names(self, units: Iterator[Unit]) -> Iterator[Unit]:
+        """Stop after the last unit if a name in --references fitted none."""
+        names, used = self._reference_names, 0
+        for unit in units:
+            is_unknown = "container" in unit.detail or "own_references" in unit.detail
+            used = max(used, len(names) if is_unknown else unit.detail.get("named_references", 0))
+            yield unit
+        if used < len(names):
+            raise MissingError(
+                f"--references {names[used]} is no folder, no column of a metadata file, and no suffix as in "
+                f"a-{names[used]}.png. Check its spelling, or give the folder's full path."
+            )
+
+    def _with_references(self, units: Iterator[Unit]) -> Iterator[Unit]:
+        """Note each loose target's references in its unit, and add their fingerprints to its own."""
+        folders = list(self._reference_folders.values())
+        for folder in folders:
+            folder.refresh()
+        of_all_files = cache(lambda: [folder.fingerprint() for folder in folders])
+        input_endings = cache(lambda: index_endings(self._input_names()))
+        input_stems = cache(lambda: PackedMap((normal_stem(name), "") for name in self._input_names()))
+
+        def find(folder: ReferenceFolder, name: str) -> list[str]:
+            for ending in endings(name):  # `a.png` serves `images/a.jpg`, unless another image's path ends alike
+                above = normal(name.removesuffix(ending))
+                labels = () if above else self._labels
+                paths = folder.find(labels, ending, lambda stem, above=above: bool(input_stems().get(above + stem)))
+                if paths:
+                    return [] if above and len(input_endings().get(normal_stem(ending))) > 1 else paths
+            return []
+
+        for unit in units:
+            fingerprints: list[str | None] = []
+            if self.is_custom or "container" in unit.detail:  # there is no telling which files it needs
+                fingerprints = of_all_files()
+            elif "problem" not in unit.detail:
+                try:
+                    found = [find(folder, unit.name) for folder in folders]
+                    fingerprints = [folder.fingerprint(paths) for folder, paths in zip(folders, found, strict=True)]
+                    unit = unit._replace(detail=unit.detail | {"references_in": found})
+                except BadInputError as error:
+                    unit = unit._replace(detail=unit.detail | {"problem": str(error)})
+            is_known = unit.stamp is not None and None not in fingerprints
+            yield unit._replace(stamp=f"{unit.stamp}|{fingerprints}" if is_known else None)
 
     def _input_names(self) -> Iterator[str]:
         for unit in self._units():
@@ -164,9 +221,37 @@ class CompletedSource(Source):
             for role in self._options.conditioning if "text_only" not in detail else ():
                 if getattr(item, role) is None:
                     changes[role] = self._conditioning_file(item, role, detail)
+            has_its_own = self.is_custom and item.references is not None
+            if self._options.references and not has_its_own and "text_only" not in detail:
+                changes["references"], has_all = self._references(item, detail)
+                if not has_all:
+                    changes["warning"] = joined(changes.get("warning", item.warning), _FEWER_REFERENCES)
         except BadInputError as error:
             changes["problem"] = str(error)
         return dataclasses.replace(item, **changes) if changes else item
+
+    def _references(self, item: Item, detail: dict[str, Any]) -> tuple[list[File], bool]:
+        """Return an item's references in the order of --references, and whether each of those gave any."""
+        names, folders = self._reference_names, self._reference_folders
+        paths = detail.get("references_in") or [folder.find(self._labels, item.name) for folder in folders.values()]
+        paths_in = dict(zip(folders, paths, strict=True))
+        joined_names = [] if item.references is None else names[: detail.get("named_references")]
+        found: list[tuple[str, Sequence[File] | None]] = []
+        for place in self._options.references or ():
+            if place in folders:
+                found.append((posixpath.basename(place), folders[place].files(paths_in[place]) or None))
+            elif place == names[0]:  # the source has joined those of all the names
+                found.append((place, item.references))
+            else:
+                found.append((place, [] if place in joined_names else None))
+        if any(own is not None for _, own in found):
+            return in_order(found), found[-1][1] is not None
+        if folders:
+            raise BadInputError(next(iter(folders.values())).missing(item.name))
+        is_in_table = "tables" in detail and item.metadata.get(names[0])
+        raise BadInputError(
+            joined(f"it has no reference under the name {names[0]}", _UNPACK_REMEDY if is_in_table else None)
+        )
 
     def _conditioning_file(self, item: Item, role: str, detail: dict[str, Any]) -> File | None:
         """Find the mask or the pair of an item that did not come with one."""
@@ -259,6 +344,11 @@ def _checked_item(item: object, source: Source, with_metadata: bool) -> Item:
             setattr(item, field, bytes(value))
         elif not (isinstance(value, bytes | os.PathLike) or (value is None and field != "image")):
             raise wrong(field, _FILE_REMEDY)
+    if item.references is not None and item.problem is None:
+        kinds = bytes | bytearray | memoryview | os.PathLike
+        if not (isinstance(item.references, list | tuple) and all(isinstance(each, kinds) for each in item.references)):
+            raise wrong("references", f"Give a list. {_FILE_REMEDY}")
+        item.references = [each if isinstance(each, os.PathLike) else bytes(each) for each in item.references]
     if with_metadata:
         _make_strict(item)
     return item

@@ -1,14 +1,16 @@
 """An entry says where the parts of one input are. Every layout lists entries, and reading turns them into items."""
 
-from collections.abc import Iterator
-from typing import Literal, TypedDict, cast
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypedDict, TypeVar, cast
 
-from latentcache.errors import UsageError
+from latentcache.errors import BadInputError, UsageError
 from latentcache.sources.base import Item
 from latentcache.sources.captions import Caption, decode_text
 from latentcache.sources.names import printable
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import Row
+
+T = TypeVar("T")
 
 CONDITIONING_FILES: dict[str, Literal["mask_file", "pair_file"]] = {"mask": "mask_file", "pair": "pair_file"}
 CONDITIONING_WORDS = {"mask": "mask", "pair": "paired image"}
@@ -59,6 +61,28 @@ class Entry(TypedDict, total=False):
 def joined(*warnings: str | None) -> str:
     """Join the warnings that there are into one."""
     return "; ".join(filter(None, warnings))
+
+
+def add_references(entry: Entry, found: Sequence[tuple[str, list[str] | None]]) -> None:
+    """Give an entry the paths that each column or suffix in --references has for it."""
+    entry["named_references"] = _places_used(found)
+    try:
+        if entry["named_references"]:
+            entry["reference_files"] = in_order(found)
+    except BadInputError as error:
+        entry.setdefault("problem", str(error))
+
+
+def in_order(found: Sequence[tuple[str, Sequence[T] | None]]) -> list[T]:
+    """Join the references that each place has. An instruction names them by position, so no gap may be closed."""
+    for place, own in found[: _places_used(found)]:
+        if own is None:
+            raise BadInputError(f"it has no reference in {printable(place)}, so a later one would take that place")
+    return [each for _, own in found for each in own or ()]
+
+
+def _places_used(found: Sequence[tuple[str, object]]) -> int:
+    return max((number for number, (_, own) in enumerate(found, 1) if own is not None), default=0)
 
 
 def passed_over(path: str, reason: str) -> Entry:

@@ -178,7 +178,7 @@ class TableSource(TreeSource):
         self._packed += [self._name] if archives else []
         yield from archives
         sidecars = cache(lambda folder: Sidecars(self.tree.listing(folder).files, self.options))
-        wants_files = self.options.caption_ext or self.options.conditioning_names
+        wants_files = self.options.caption_ext or self.options.other_image_names
         held_out = held_out_paths(table.folders())
         for entry in table.rest():
             if archives and table.awaits_file(entry):

@@ -104,7 +104,13 @@ def _refuse_masks_as_sources(locations: list[str], options: SourceOptions) -> No
 
 def _open(location: str, options: SourceOptions) -> TreeSource | DatasetFileSource:
     folders = {role: full_location(folder) for role, folder in options.conditioning_folders.items()}
-    ignored = list(folders.values())
+    references = list(map(full_location, options.reference_folders))
+    if location in references:
+        raise UsageError(
+            f"{printable(location)} is both the source and the folder of references.",
+            "Move them to a folder of their own, or name them like a-ref.png and pass --references ref.",
+        )
+    ignored = [*folders.values(), *references]
     if location in ignored:  # then they are beside the images, as in OneTrainer
         labels: dict[str, Any] = {
             f"{role}s": ONETRAINER_SUFFIXES[role] for role, folder in folders.items() if folder == location

@@ -17,6 +17,7 @@ class SourceOptions(SourceFields):
     """Settles what a layout leaves open. Every field is plain JSON once constructed."""
 
     videos: bool = False  # whether they are inputs; it follows from --frames
+    references: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -26,6 +27,12 @@ class SourceOptions(SourceFields):
         for field in fields(SourceFields):
             if field.type == str | None:
                 _check_text(field.name, getattr(self, field.name))
+        if self.references is not None:
+            self._keep("references", _locations(self.references))
+            if re.search(
+                "nf+n", "".join("n" if each in self.reference_names else "f" for each in self.references or ())
+            ):
+                raise UsageError("--references has a folder between two columns or suffixes.", "Give those together.")
         if self.caption_ext is not None:
             self._keep("caption_ext", _extension(self.caption_ext))
         if self.text_encoding is not None:
@@ -40,13 +47,37 @@ class SourceOptions(SourceFields):
     @cached_property
     def conditioning_names(self) -> dict[str, str]:
         """Return those that are no folder: the name of a column, of a dataset file's key, or of a suffix of files."""
-        return {
-            role: name for role, name in self.conditioning.items() if _NAME.fullmatch(name) and not os.path.isdir(name)
-        }
+        return {role: name for role, name in self.conditioning.items() if _is_name(name)}
 
     @property
     def conditioning_folders(self) -> dict[str, str]:
         return {role: folder for role, folder in self.conditioning.items() if role not in self.conditioning_names}
+
+    @cached_property
+    def reference_names(self) -> list[str]:
+        """Return those of --references that are no folder, but a column or a suffix of files."""
+        return list(filter(_is_name, self.references or ()))
+
+    @property
+    def reference_folders(self) -> list[str]:
+        return [folder for folder in self.references or () if folder not in self.reference_names]
+
+    @property
+    def other_image_names(self) -> list[str]:
+        """Return every column or suffix whose images go with a sample, and so are no samples themselves."""
+        return [*self.conditioning_names.values(), *self.reference_names]
+
+
+def _is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text)) and not os.path.isdir(text)
+
+
+def _locations(given: object) -> tuple[str, ...] | None:
+    locations = given if isinstance(given, tuple) else (given,)
+    texts = tuple(os.fspath(each) if isinstance(each, os.PathLike) else each for each in locations)
+    for text in texts:
+        _check_text("references", text or "")
+    return texts or None
 
 
 def _check_text(name: str, value: object) -> None:

@@ -18,6 +18,7 @@ from latentcache.sources.entries import (
     CONDITIONING_WORDS,
     THUMBNAIL,
     Entry,
+    add_references,
     blank_item,
     class_words,
     joined,
@@ -67,6 +68,8 @@ class Sidecars:
                         self._respelled[spelling] = name
         self._conditioning = {role: self._by_suffix(suffix) for role, suffix in options.conditioning_names.items()}
         self.conditioning_files = {name for by_stem in self._conditioning.values() for name in by_stem.values()}
+        self._references = {suffix: self._by_numbered_suffix(suffix) for suffix in options.reference_names}
+        self.conditioning_files.update(*(names for by_stem in self._references.values() for names in by_stem.values()))
 
     def attach(self, entry: Entry) -> Entry:
         """Add to an entry the paths of its image's caption, metadata, class, mask and pair, and return it."""
@@ -91,6 +94,14 @@ class Sidecars:
             # WebDataset ends a sample's name at its first dot.
             if found := by_stem.get(normal(stem)) or by_stem.get(normal(name.partition(".")[0])):
                 entry.setdefault(CONDITIONING_FILES[role], folder + slash + found)
+        if self._references and not entry.get("named_references"):
+            stems = normal(stem), normal(name.partition(".")[0])
+            own = {
+                suffix: by_stem.get(stems[0]) or by_stem.get(stems[1]) for suffix, by_stem in self._references.items()
+            }
+            add_references(
+                entry, [(suffix, own[suffix] and [folder + slash + each for each in own[suffix]]) for suffix in own]
+            )
         return entry
 
     @cached_property
@@ -199,6 +210,18 @@ class Sidecars:
         pattern = re.compile(rf"(?:.*/)?(.+)[-_.]{re.escape(suffix.lstrip('-_.'))}\.\w+", re.IGNORECASE)
         matches = (pattern.fullmatch(name) for name in sorted(self._names) if is_media(name))
         return {normal(match[1]): match[0] for match in matches if match}
+
+    def _by_numbered_suffix(self, suffix: str) -> dict[str, list[str]]:
+        """Index `a-ref.png`, `a_ref_1.png` and `a.ref2.png` under `a`, in the order of their numbers."""
+        number = r"[-_.]" if suffix[-1].isdigit() else r"[-_.]?"
+        pattern = re.compile(
+            rf"(?:.*/)?(.+)[-_.]{re.escape(suffix.lstrip('-_.'))}(?:{number}(\d{{1,9}}))?\.\w+", re.IGNORECASE
+        )
+        matches = filter(None, (pattern.fullmatch(name) for name in self._names if is_media(name)))
+        found: dict[str, list[str]] = {}
+        for match in sorted(matches, key=lambda match: (int(match[2] or -1), match[0])):
+            found.setdefault(normal(match[1]), []).append(match[0])
+        return found
 
 
 def may_be_a_caption(name: str) -> bool:

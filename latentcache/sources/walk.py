@@ -239,7 +239,7 @@ class Walk:
             yield describer.archive(entry) if is_archive else entry
 
     def _controls(self, folder: str, listing: FolderListing) -> list[str]:
-        if not self._options.conditioning_names or CONTROLS_FOLDER not in listing.folders:
+        if not self._options.other_image_names or CONTROLS_FOLDER not in listing.folders:
             return []
         return [f"{CONTROLS_FOLDER}/{name}" for name in self._tree.listing(join(folder, CONTROLS_FOLDER)).files]
 
@@ -272,7 +272,7 @@ class _Describer:
 
     def __init__(self, tree: Tree, options: SourceOptions, non_samples: NonSamples) -> None:
         self._tree, self._options, self._non_samples = tree, options, non_samples
-        self._conditioning_columns = set(map(simplified, options.conditioning_names.values()))
+        self._conditioning_columns = set(map(simplified, options.other_image_names))
         self._reads_tables = True
         self._nearby: list[NearbyTables] = []
         self.metadata_files: list[Table] = []  # the metadata files, whose rows are the dataset
@@ -434,4 +434,4 @@ def named_beside_member(table: Table, *paths: str) -> str | None:
 
 
 def _named_beside(column: str) -> str:
-    return f"the files in the column {column} are no samples; --pairs {column} or --masks {column} stores them"
+    return f"the files in the column {column} are no samples; --references, --pairs or --masks {column} stores them"

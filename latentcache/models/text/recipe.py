@@ -71,6 +71,7 @@ def _settings(family: TextFamily, max_tokens: int | None) -> dict[str, Any]:
         "version": TEXT_VERSION,
         "max_tokens": method.length(max_tokens),
         "dtype": method.dtype,
+        **({"sees_references": True} if method.sees_references else {}),
     }
 
 

@@ -198,7 +198,7 @@ class _Originals:
     """
 
     def __init__(self, remembered: Sequence[str], given: Sequence[Location] | None, options: SourceOptions) -> None:
-        self._options = replace(options, masks=None, pairs=None)
+        self._options = replace(options, masks=None, pairs=None, references=tuple(options.reference_names))
         self._sources: Sequence[Source | str] = open_sources(given, self._options) if given else remembered
 
     def read(self, originals: Collection[_Original]) -> Iterator[tuple[_Original, File | None]]:

@@ -13,7 +13,7 @@ from latentcache.errors import UsageError
 from latentcache.hashing import first_occurrences
 from latentcache.models import family_declared_by
 from latentcache.phrases import counted, group_skips
-from latentcache.pipeline import ChosenSamples, plan_from_headers, resolve_options
+from latentcache.pipeline import ChosenSamples, described, joined_ids, plan_from_headers, resolve_options
 from latentcache.report.data.dataset import Dataset, ShownSample, last_part
 from latentcache.sources import Source
 from latentcache.storage import Location
@@ -42,6 +42,8 @@ class PlannedDataset(Dataset):
         self.family, self.resolutions = self.options.family, list(self.options.resolutions)
         chosen = plan_from_headers(sources, self.options)
         self._catalogue, (self._samples, resolutions) = chosen.catalogue, _placed_or_not(chosen)
+        is_placed, self._references = self._samples["bucket"].any(axis=1), chosen.references
+        self._positions = np.where(is_placed, np.cumsum(is_placed) - 1, -1)  # in `chosen.samples`
         self._items = self._samples["item"]
         self.usage = _usage(chosen, self._samples, resolutions, batch_size)
         self.cache_bytes = chosen.stored_bytes(slice(None))
@@ -51,7 +53,8 @@ class PlannedDataset(Dataset):
         self.skip_groups = group_skips(self.skipped_inputs)
 
         rows, kept = self._catalogue.rows, np.unique(chosen.samples["item"])
-        self.duplicates = int((first_occurrences(rows["content"][kept]) != np.arange(len(kept))).sum())
+        files = joined_ids(rows["content"][kept], self._catalogue.references(kept)["content"])
+        self.duplicates = int((first_occurrences(files) != np.arange(len(kept))).sum())
         self.missing_captions = int((~rows["captioned"][kept]).sum())
         self._kept, self.warnings = np.unique(kept), self._catalogue.warnings()
 
@@ -70,14 +73,19 @@ class PlannedDataset(Dataset):
         return " · ".join([f"Plan for {super().about}", *left_out, *faults])
 
     def load(self, rows: list[int]) -> Iterator[tuple[int, ShownSample, File | None]]:
-        for item, data in self._catalogue.read_again(self._items[rows]):
-            yield from ((row, self._shown(row), data) for row in rows if self._items[row] == item)
+        for item, read in self._catalogue.read_again(self._items[rows]):
+            image, references = (read.image, read.references or ()) if read else (None, ())
+            for row in rows:
+                if self._items[row] == item:
+                    yield row, replace(self._shown(row), reference_files=references), image
 
     def _shown(self, row: int) -> ShownSample:
         item, usage = int(self._items[row]), self.usage
         size, bucket, resized = as_sizes(np.array([usage.samples.sizes[row], usage.bucket[row], usage.resized[row]]))
         name, caption = self._catalogue.name(item), self._catalogue.text(item).caption
         sample = ShownSample(name, caption, size, bucket, resized, centre_crop(bucket, resized))
+        if self._positions[row] >= 0:
+            sample = replace(sample, references=described(self._references[self._positions[row]]))
         if not self._catalogue.rows["duration"][item]:
             return sample
         frames, fps, start = self._samples[["frames", "fps", "start"]][row].item()
@@ -98,5 +106,6 @@ def _usage(chosen: ChosenSamples, samples: np.ndarray, resolutions: np.ndarray, 
         repeats=chosen.times_shown(samples),
         fit_to=chosen.catalogue.sizes(chosen.catalogue.usable),
         frames=samples["frames"],
+        references=chosen.reference_shapes[samples["references"]],
     )
     return BucketUsage(sizes, samples["bucket"].copy(), samples["resized"].copy(), batch_size)

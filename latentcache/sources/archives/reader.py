@@ -274,7 +274,7 @@ class _TarScan:
 
     def samples(self) -> Iterator[list[Member]]:
         """Run through the whole tar, giving the img2dataset samples that it starts with."""
-        in_samples = not self._options.conditioning_names  # `7.depth.png` may come after the sample `7`
+        in_samples = not self._options.other_image_names  # `7.depth.png` may come after the sample `7`
         try:
             for key, neighbours in groupby(self._tar.members(), _key):
                 for member in neighbours:

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from latentcache import limits
+from latentcache.cells import as_texts
 from latentcache.errors import BadInputError, UsageError
 from latentcache.phrases import counted
 from latentcache.redaction import is_outside, public_name
 from latentcache.sources.captions import alternatives, one_of
-from latentcache.sources.entries import CONDITIONING_FILES, Entry, joined
+from latentcache.sources.entries import CONDITIONING_FILES, Entry, add_references, joined
 from latentcache.sources.frames import is_frames_folder
 from latentcache.sources.matching import PathEndings, RowPaths, in_archive
 from latentcache.sources.names import NO_FRAMES, is_image, is_media, is_video, join, printable
@@ -192,7 +193,7 @@ class Table:
             column = find_column(row, known)
             if column is not None and not isinstance(row[column], dict | bytes):
                 return column
-        conditioning = set(map(simplified, self._options.conditioning_names.values()))
+        conditioning = set(map(simplified, self._options.other_image_names))
         free = {column: value for column, value in row.items() if simplified(column) not in conditioning}
         likely = likely_file_columns(free, self.paths.is_input)
         if len(likely) > 1:
@@ -231,6 +232,11 @@ class Table:
         if warning and "problem" not in entry:
             entry["warning"] = warning
         self._add_conditioning(entry, row)
+        if names := self._options.reference_names:
+            try:
+                add_references(entry, [(name, self._references_in(row, name)) for name in names])
+            except BadInputError as error:
+                entry.setdefault("problem", str(error))
         if self._options.videos and "problem" not in entry:
             self._add_frames(entry, row)
         return entry
@@ -274,6 +280,24 @@ class Table:
             self._frames_folders.update(folders)
             rate = entry["metadata"].get(find_column(entry["metadata"], "fps") or "")
             entry["fps"] = rate if isinstance(rate, int | float) and rate > 0 else 0
+
+    def _references_in(self, row: Row, name: str) -> list[str] | None:
+        """Return the paths in a cell, which holds one or a list, or None if it is empty."""
+        column = find_column(row, name)
+        cell = None if column is None else row[column]
+        if isinstance(cell, str):
+            cell = (cell.strip() or None) if (listed := as_texts(cell.strip())) is None else listed
+        if column is None or cell is None:
+            return None
+        paths = []
+        for written in (str(each).strip() for each in (cell if isinstance(cell, list) else [cell])):
+            try:
+                path = self.paths.resolve(written, self._folder, self._start)
+            except BadInputError as error:
+                raise BadInputError(f"its reference {printable(written)}: {error}") from error
+            paths.append(self._conditioning_file(written, path))
+            self._other_columns[paths[-1]] = column
+        return paths
 
     def _conditioning_file(self, name: str, path: str) -> str:
         try:

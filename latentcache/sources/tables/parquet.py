@@ -15,7 +15,7 @@ from latentcache import limits
 from latentcache.errors import BadInputError, LatentCacheError, UsageError, require
 from latentcache.media.images.headers import not_an_image
 from latentcache.sources.base import Item
-from latentcache.sources.entries import Entry, blank_item, class_words, passed_over
+from latentcache.sources.entries import Entry, blank_item, class_words, in_order, passed_over
 from latentcache.sources.names import IMAGES, NO_FRAMES, VIDEOS, is_video
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import (
@@ -99,7 +99,7 @@ def metadata_rows(tree: Tree, path: str, options: SourceOptions) -> Iterator[Row
         for group in range(parquet.num_row_groups):
             for row in _group_rows(parquet, group):
                 _name_class(row, classes, options)
-                yield {column: _named_file(cell) or cell for column, cell in row.items()}
+                yield {column: _with_names(cell) for column, cell in row.items()}
 
 
 class _RowItems:
@@ -111,21 +111,28 @@ class _RowItems:
         if column is None:
             raise _no_images(schema, options)
         self._column, self._classes = column, _class_names(schema)
-        for name in filter(None, (options.caption_column, *options.conditioning_names.values())):
+        for name in filter(None, (options.caption_column, *options.other_image_names)):
             if find_column(schema.names, name) is None:
                 raise UsageError(f"{where} has no column {name!r}. It has {list_columns(schema.names)}.")
         self._conditioning = {
             role: find_column(schema.names, name) or "" for role, name in options.conditioning_names.items()
         }
+        self._references = [find_column(schema.names, name) or "" for name in options.reference_names]
 
     def of(self, number: int, row: Row) -> Iterator[Item]:
         cell, row_name = row.pop(self._column), f"{self._entry['path']}/{number}"
         conditioning = {role: _bytes_in(row.pop(column, None)) for role, column in self._conditioning.items()}
+        references = [(column, row.pop(column, None)) for column in self._references]
         warning = _name_class(row, self._classes, self._options)
         cells = {f"{row_name}/{n}": each for n, each in enumerate(cell)} if isinstance(cell, list) else None
         for name, each in (cells or {row_name: cell}).items():
             item = self._item(name, each, row, warning)
             item.mask, item.pair = conditioning.get("mask"), conditioning.get("pair")
+            try:
+                if any(value is not None for _, value in references):
+                    item.references = in_order([(column, _images_in(value)) for column, value in references])
+            except BadInputError as error:
+                item.problem = item.problem or str(error)
             yield item
 
     def _item(self, row_name: str, cell: object, row: Row, warning: str | None) -> Item:
@@ -178,11 +185,25 @@ def _bytes_in(cell: object) -> bytes | None:
     return data if isinstance(data, bytes) else None
 
 
+def _images_in(cell: object) -> list[bytes] | None:
+    """Return the references in a cell, which holds one or a list."""
+    if cell is None:
+        return None
+    images = list(map(_bytes_in, cell if isinstance(cell, list) else [cell]))
+    if None in images:
+        raise BadInputError("one of its references is no embedded image")
+    return [image for image in images if image is not None]
+
+
 def _named_file(cell: object) -> str | None:
     """Return the path in an image's cell that has no bytes, as `datasets` writes it unless it embeds the files."""
     if isinstance(cell, dict) and cell.keys() == {"bytes", "path"} and cell["bytes"] is None:
         return cell["path"] if isinstance(cell["path"], str) else None
     return None
+
+
+def _with_names(cell: object) -> object:
+    return [_named_file(each) or each for each in cell] if isinstance(cell, list) else _named_file(cell) or cell
 
 
 def _name_class(row: Row, classes: dict[str, list[object]], options: SourceOptions) -> str | None:
@@ -276,7 +297,7 @@ def _class_names(schema: Schema) -> dict[str, list[object]]:
 
 def _image_column(schema: Schema, options: SourceOptions, where: str, videos: bool) -> str | None:
     """Return the column that holds the inputs, if there is one. With `videos`, a column of them comes first."""
-    chosen, conditioning = options.image_column, set(map(simplified, options.conditioning_names.values()))
+    chosen, conditioning = options.image_column, set(map(simplified, options.other_image_names))
     columns = [field.name for field in schema if _may_hold_images(field) and simplified(field.name) not in conditioning]
     if chosen is not None and (columns := columns + _image_lists(schema)):
         column = find_column(columns, chosen)
@@ -291,7 +312,7 @@ def _image_column(schema: Schema, options: SourceOptions, where: str, videos: bo
     if len(columns) > 1:
         raise UsageError(
             f"{where} has several image columns: {list_columns(columns)}. "
-            "Pass --image-column, and name another with --pairs or --masks to store it too."
+            "Pass --image-column, and name another with --references, --pairs or --masks to store it too."
         )
     return columns[0] if columns else None
 

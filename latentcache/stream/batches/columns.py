@@ -95,18 +95,28 @@ class ColumnReader:
         captions: list[str],
         fields: list[str | None],
         is_picked: bool,
+        views: list[bytes] | None = None,
     ) -> Slots:
         """Return each sample's embedding, found by the id of its text. A whole source caption has the first slot.
 
         With `is_picked`, a source's caption may be shown by one of its lines, alternatives or tag orders.
+        `views` are given if the encoders saw references. A sample that has any has its own empty caption too.
         """
-        slots, field_of = Slots(len(fields)), np.array(fields, object)
+        slots, field_of, captions = Slots(len(fields)), np.array(fields, object), list(captions)
+        for position, view in enumerate(views or ()):
+            if view and fields[position] is None:
+                cache = self._mix.cache_of[self._shard[position]]
+                field_of[position] = next(name for name, served in columns.items() if served.columns[cache])
+                captions[position] = ""
         for name, served in columns.items():
             positions = self._readable(served, field_of == name)
             find: FindSlots = _first_slots
-            if name != CAPTION or is_picked:
+            if name != CAPTION or is_picked or views:
                 caches = zip(positions.tolist(), self._mix.cache_of[self._shard[positions]].tolist(), strict=True)
-                ids = [text_id(served.recipe_ids[cache], captions[position]) for position, cache in caches]
+                ids = [
+                    text_id(served.recipe_ids[cache], captions[position], views[position] if views else b"")
+                    for position, cache in caches
+                ]
                 find = partial(find_slots, ids=ids)
             slots.update(positions, self._read(served, positions, find, partial(_stacks_with, empty.layouts[0])))
         slots.update(np.flatnonzero(slots.layout_of == ABSENT), empty)
@@ -219,12 +229,17 @@ def choose_text(mix: Mix, options: BatchOptions, fields: CaptionFields) -> dict[
             for cache, column, is_list in zip(mix.caches, named, fields, strict=True)
         ]
         chosen[field] = ServedColumn(mix, columns)
+    for cache, column, offered in zip(mix.caches, named, fields, strict=True):
+        if column.sees_references and cache.has_references and not offered:
+            raise missing_value(cache, column, "the empty caption with each sample's references")
     return chosen
 
 
 def missing_value(cache: Cache, column: Column, which: str) -> LatentCacheError:
     """Return the error for samples that have no value in a column, with the command that adds it."""
-    if column.kind == TEXT:
+    if column.sees_references:
+        remedy = "Run `latentcache encode` on its source, with --text-embeddings"
+    elif column.kind == TEXT:
         remedy = f"Run `{_add_text_command(cache, column.name, column.of or CAPTION, column.lines)}`"
     else:
         remedy = f"Encode it again with that feature (--features {column.name}=MODEL, or its lc.Feature)"

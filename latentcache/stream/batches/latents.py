@@ -9,11 +9,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from latentcache.cache.column import view_id
 from latentcache.cache.index import CAPTION, FIRST_SLOT, JSON, PATH, tensor_form
 from latentcache.cache.legacy import scan_descriptions
 from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import ScatteredSamples
-from latentcache.cache.sample import JSON_ERRORS, MASK, parse_description, parse_descriptions, tensor_name
+from latentcache.cache.sample import JSON_ERRORS, MASK, REFERENCES, parse_description, parse_descriptions, tensor_name
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.batches.slots import TensorBytes, groups, parse_headers
 from latentcache.stream.order.permutations import below
@@ -117,6 +118,19 @@ class LatentReader:
             else:
                 self._stored.mark_corrupt([sample], "has no valid JSON")
         return pick(found, self._sample_of)
+
+    def views(self) -> list[bytes]:
+        """Return the id of the references that each position shows. The JSON of those that have any has been read."""
+        views = [b""] * len(self._sample_of)
+        has_references = self._schema.holds(REFERENCES[0], self._bucket) & self._stored.valid()[self._sample_of]
+        positions = np.flatnonzero(has_references)
+        for position, text in zip(positions, self._stored.copies(JSON, self._sample_of[positions]), strict=True):
+            description = parse_description(text)
+            if description and description.references:
+                views[position] = view_id(description.references, self._geometry[position, _FLIPPED])
+            else:
+                self._stored.mark_corrupt([self._sample_of[position]], "does not describe its references")
+        return views
 
     def _find_in_rows(self, kind: str, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return those of these positions whose rows list the tensor that they show, and the part that holds it."""

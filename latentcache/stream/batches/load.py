@@ -78,6 +78,8 @@ class Loader:
         self._has_lists = np.array(
             [bool(cache.snapshot.fields and ALTERNATIVES in cache.fields.from_source) for cache in mix.caches]
         ) & (CAPTION in options.captions)
+        columns = (column for served in schema.text.values() for column in served.columns if column)
+        self._sees_references = any(column.sees_references for column in columns)
         self._is_picked = options.pick_line or bool(self._has_lists.any())
 
     def load(self, samples: RankSamples) -> Load:
@@ -87,7 +89,7 @@ class Loader:
         bits = draw(samples.salt, *keys.view("<u8").reshape(-1, 2).T)
 
         with_json = np.zeros(len(stored.rows), bool)
-        with_json[sample_of] = (schema.fields.needs_json | self._has_lists)[cache]
+        with_json[sample_of] = (schema.fields.needs_json | self._has_lists)[cache] | self._sees_references
         latents = LatentReader(stored, sample_of, schema, samples.bucket, schema.has_masks[cache])
         latents.read(draw(bits, _VARIANT), with_json, self._buffers, self._run)
         metadata = latents.metadata(with_json)
@@ -101,7 +103,8 @@ class Loader:
         embeddings, features = {}, {}
         if schema.text:
             is_picked = self._is_picked or self._options.shuffle_tags
-            slots = reader.embeddings(schema.text, schema.empty_text, captions, fields, is_picked)
+            views = latents.views() if self._sees_references else None
+            slots = reader.embeddings(schema.text, schema.empty_text, captions, fields, is_picked, views)
             embeddings = {name: LoadedText(slots.tensor(name), slots.compact(name)) for name in schema.text_layout}
         for name, served in schema.features.items():
             slots = reader.features(served, latents.variant, samples.bucket)

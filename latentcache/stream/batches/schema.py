@@ -61,7 +61,7 @@ class BatchSchema:
         is_wanted = {LATENT: True, LOGVAR: sampled, PAIR: paired, PAIR_LOGVAR: paired and sampled, MASK: masked}
         is_wanted[CONDITION] = CONDITION in cache.snapshot.kinds
         # Batches have the key if any sample of the caches has references, whatever a filter leaves.
-        self.has_references = any((each.shards["references"] != b"").any() for each in mix.caches)
+        self.has_references = any(each.has_references for each in mix.caches)
         self._reference_counts = np.array([len(bucket.references) for bucket in mix.buckets])
         self.names = [*filter(is_wanted.get, is_wanted), *REFERENCES[: self._reference_counts.max()]]
         self.sources = _name_sources(mix)
