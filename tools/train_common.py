@@ -57,6 +57,8 @@ def parse_options(description: str | None, argv: list[str] | None) -> argparse.N
     add("--learning-rate", type=float, default=1e-4, help="AdamW's, constant")
     add("--rank", type=positive, default=16, help="the LoRA's rank, and its alpha")
     add("--caption-dropout", type=float, default=0.0, help="the share of samples that get the empty caption")
+    add("--shuffle-tags", action="store_true", help="show the tag orders that the cache's --shuffles has embedded")
+    add("--keep-tags", type=int, help="the tags that stay in front; left out, the cache's --keep-tags")
     add("--mixed-precision", choices=["no", "bf16", "fp16"], help="left out, Accelerate's setting")
     add("--gradient-checkpointing", action="store_true", help="less memory, more time")
     add("--checkpoint-every", type=positive, default=250, help="steps")
@@ -129,6 +131,11 @@ class Run:
         shares = balanced_shares(cache) if self.balances else None
         if shares:
             self.accelerator.print(f"Regularisation images make up half of what is read from {cache.storage.root}.")
+        text, keep_tags = cache.snapshot.column("text"), self.options.keep_tags
+        # Class images often have one caption without tags, and then need no orders.
+        shuffles = self.options.shuffle_tags and (cache is self.caches["instance"] or bool(text and text.shuffles))
+        if cache is not self.caches["instance"] or keep_tags is None:
+            keep_tags = text.keep_tags if text and shuffles else 0
         stream = lc.LatentStream(
             cache,
             batch_size=self.options.batch_size,
@@ -139,6 +146,8 @@ class Run:
             endless=True,
             text_embeddings=True,
             caption_dropout=self.options.caption_dropout,
+            shuffle_tags=shuffles,
+            keep_tags=keep_tags,
             weights=shares,
             metadata=["is_reg"] if shares else (),
             transform=self.with_prior_weight if shares else None,

@@ -74,6 +74,7 @@ def describe(options: argparse.Namespace, cache: lc.Cache) -> dict[str, str]:
         "ss_batch_size_per_device": options.batch_size,
         "ss_gradient_accumulation_steps": options.accumulate,
         "ss_max_train_steps": options.steps,
+        "ss_shuffle_caption": options.shuffle_tags,
         "ss_seed": options.seed,
     }
     if options.tag_frequency:

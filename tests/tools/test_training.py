@@ -162,3 +162,18 @@ def test_a_control_image_changes_the_lora_or_stops_the_run(job, tmp_path):
     assert not torch.equal(lora("plain"), lora("paired", pairs=controls))
     with pytest.raises(SystemExit, match="1 control image, and flux1 reads none"):
         lora("base model", "flux1", pairs=controls)
+
+
+def test_shuffle_tags_trains_on_the_caches_tag_orders(job, tmp_path, monkeypatch):
+    source = make_folder(tmp_path / "photos", 1, ((64, 32),))
+    (source / "000.txt").write_text("sks, a, b, c, d")
+    options = {"reuse": job.root / "instance", "device": "cpu", "text_storage": "compact"}
+    lc.encode(source, cache := tmp_path / "cache", **options)
+    with pytest.raises(SystemExit, match="--shuffles 8"):
+        job.train(tmp_path / "out", "--shuffle-tags", cache=cache)
+    lc.encode(source, cache, device="cpu", shuffles=4, keep_tags=1)
+    common, shown = import_module("train_common"), []
+    loss = common.batch_loss
+    monkeypatch.setattr(common, "batch_loss", lambda *given: shown.extend(given[2]["captions"]) or loss(*given))
+    job.train(tmp_path / "out", "--shuffle-tags", "--steps", 4, "--class-cache", job.root / "class", cache=cache)
+    assert len(set(shown[::2])) > 1 and all(caption.startswith("sks, ") for caption in shown[::2])

@@ -56,12 +56,12 @@ def embed(text, encoder="a", width=6):
     return {"prompt_embeds": rng.random((length, width), np.float32), "prompt_mask": np.ones(length, bool)}
 
 
-def add_text(cache, name, of, value_of, *, encoder="a", lines=False, width=6, without=()):
-    """`value_of` gives the field's value from a sample's number."""
+def add_text(cache, name, of, value_of, *, encoder="a", lines=False, width=6, without=(), tensors_of=None):
+    """`value_of` gives the field's value from a sample's number, and `tensors_of` a text's embedding."""
     recipe = {"encoder": encoder}
 
     def slot(text):
-        return text_id(digest_json(recipe), text), embed(text, encoder, width)
+        return text_id(digest_json(recipe), text), tensors_of(text) if tensors_of else embed(text, encoder, width)
 
     def slots(number):
         return None if number in without else list(map(slot, texts_to_embed(value_of(number), lines)))
