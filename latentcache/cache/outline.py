@@ -5,7 +5,7 @@
 
 import io
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -56,7 +56,9 @@ class Outline(Cache):
         raise MissingError(f"The fields of snapshot {self.snapshot.number} of {self.storage.root} are gone.")
 
 
-def leave_outlines(storage: Storage, numbers: Sequence[int], going: Container[str]) -> None:
+def leave_outlines(
+    storage: Storage, numbers: Sequence[int], going: Container[str], on_done: Callable[[], object]
+) -> None:
     """Write the outlines of these snapshots, and the keys of their shards whose indexes are among the files going."""
     written: set[str] = set()
     for number in numbers:
@@ -70,6 +72,7 @@ def leave_outlines(storage: Storage, numbers: Sequence[int], going: Container[st
             log.warning(
                 "A stream's state from snapshot %d cannot finish its epoch after this: %s.", number, error.cause
             )
+        on_done()
 
 
 def _write_outline(cache: Cache, positions: list[int]) -> None:

@@ -74,7 +74,7 @@ def gc(
     storage = open_storage(cache)
     garbage = find_garbage(storage, keep, grace, force, allow or ())
     if not dry_run:
-        collect(storage, garbage)
+        collect(storage, garbage, progress=True)
     if as_json:
         totals = {"files": len(garbage.files), "bytes": garbage.size, "dry_run": dry_run}
         say_json({"snapshots": garbage.snapshots, "spared": garbage.spared, **totals})

@@ -23,6 +23,7 @@ from latentcache.errors import DamageError, MissingError, UsageError
 from latentcache.hashing import digest
 from latentcache.ops.losses import Loss, column_losses, field_losses
 from latentcache.phrases import counted
+from latentcache.progress import progress_bar
 from latentcache.storage import Storage, StoredFile
 
 GRACE_DAYS = 14.0
@@ -114,10 +115,13 @@ def find_garbage(
     return garbage
 
 
-def collect(storage: Storage, garbage: Garbage) -> None:
-    leave_outlines(storage, garbage.snapshots, going={file.name for file in garbage.files})
-    for file in garbage.files:
-        storage.delete(file.name)
+def collect(storage: Storage, garbage: Garbage, progress: bool = False) -> None:
+    with progress_bar("Keeping keys", len(garbage.snapshots), "snapshots", progress) as bar:
+        leave_outlines(storage, garbage.snapshots, {file.name for file in garbage.files}, bar.update)
+    with progress_bar("Removing", len(garbage.files), "files", progress) as bar:
+        for file in garbage.files:
+            storage.delete(file.name)
+            bar.update()
     if garbage.removed:
         from latentcache.pipeline.forgetting import purge_scan_cache  # it imports the whole pipeline
 

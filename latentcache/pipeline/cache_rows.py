@@ -284,6 +284,7 @@ class RowWriter:
     def __init__(self, commit: Commit, progress: bool = False, executors: Executors | None = None) -> None:
         """Write with a command's own executors, or else on this machine's cores."""
         self._commit, self._storage, self._own = commit, commit.storage, ExitStack()
+        commit.progress |= progress
         job = Job((), Options(), commit.storage, commit.generation, RunOptions(progress=progress))
         executors = executors or self._own.enter_context(Executors(ExecutorOptions.for_files()))
         self._named = _NamedShards(job, executors.serving(job), commit.base)

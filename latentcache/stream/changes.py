@@ -140,6 +140,7 @@ class Changes:
         yield partial(select, caches, options, self._peers)
         yield with_pinned_fields
         yield partial(select, caches, options, self._peers, with_held_out=True)  # as release 0.1 did
+        yield patched  # with no patch, which serves if the filter has lost no match since, as after an append
 
 
 def require_same_latents(old: Cache, new: Cache) -> None:

@@ -228,6 +228,15 @@ def test_what_cannot_be_told_is_refused_with_a_remedy(cache, tmp_path):
         Job(write_cache(tmp_path / "other", [Part(9)]), 1, plain.state(), new_snapshot="now")
 
 
+def test_a_filtered_state_outlives_an_append_and_gc(cache):
+    job = Job(cache.location, subsets="cats", **THIRDS)
+    before = job.take(3)
+    cache.hold(range(90))
+    gc(cache.location)
+    after = Job(cache.location, 2, job.state(), new_snapshot="now", subsets="cats", **THIRDS).take()
+    assert sorted(before + after) == [n for n in range(90) if n % 3 and subset_of(n) == "cats"]
+
+
 def test_gc_leaves_only_hashes_of_a_snapshot_and_removes_them_after_half_a_year(cache, monkeypatch):
     cache.hold(range(9, 60))
     gc(cache.location)
