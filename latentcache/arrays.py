@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from latentcache.sizes import Bucket, parse_references
-
 CACHE_LINE = 64
 
 
@@ -31,19 +29,13 @@ def run_ends(numbers: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(numbers, append=-1)) + 1
 
 
-def split_by_references(
-    buckets: list[Bucket], numbers: np.ndarray, references: np.ndarray | None
-) -> tuple[list[Bucket], np.ndarray]:
-    """Return the buckets with their references, and each row's number among them, given its number without.
-
-    `references` names each row's as a shard table does.
-    """
-    if references is None or references.itemsize <= 1:
-        return buckets, numbers
-    names, name_numbers = np.unique(references, return_inverse=True)
-    both, numbers = np.unique(numbers * len(names) + name_numbers, return_inverse=True)
-    pairs = (divmod(each, len(names)) for each in both.tolist())
-    return [buckets[own]._replace(references=parse_references(names[name])) for own, name in pairs], numbers
+def subdivided(groups: np.ndarray, labels: np.ndarray | None) -> tuple[list[tuple[int, bytes]], np.ndarray]:
+    """Split numbered groups by their rows' labels. Return each part's old number and label, and each row's part."""
+    if labels is None or not (labels != b"").any():
+        return [(number, b"") for number in range(groups.max(initial=-1) + 1)], groups
+    names, name_numbers = np.unique(labels, return_inverse=True)
+    both, numbers = np.unique(groups * len(names) + name_numbers, return_inverse=True)
+    return [(each // len(names), names[each % len(names)]) for each in both.tolist()], numbers
 
 
 def flip_bits(bits: np.ndarray, positions: np.ndarray) -> None:

@@ -89,6 +89,12 @@ def parse_files(text: str) -> list[str]:
     return [part for part in re.split(r"(?<=\.safetensors),\s*", text) if part] or [text]
 
 
+def _only_pair(texts: list[str]) -> str:
+    if len(texts) > 1:
+        raise UsageError("--pairs is given twice, and a sample has one pair.", "Give each as --references instead.")
+    return texts[0]
+
+
 def _parse_features(texts: list[str]) -> dict[str, str]:
     features: dict[str, str] = {}
     for text in texts:
@@ -129,7 +135,20 @@ class SourceFields(Checked):
         metavar="alpha|FOLDER|NAME",
     )
     pairs: str | None = option(
-        None, SOURCE, "Store control images, from a folder, a column or a suffix.", metavar="FOLDER|NAME"
+        None,
+        SOURCE,
+        "Store a control image that is aligned with each image, from a folder, a column or a suffix.",
+        metavar="FOLDER|NAME",
+        parse=_only_pair,
+        repeated=True,
+    )
+    references: tuple[str, ...] | None = option(
+        None,
+        SOURCE,
+        "Store an edit model's reference images, each at its own size, from a folder, a column or a suffix. "
+        "Repeat it for several, in their order.",
+        metavar="FOLDER|NAME",
+        repeated=True,
     )
     text_encoding: str | None = option(
         None,
@@ -188,6 +207,12 @@ class CacheFields(Checked):
         "The side of the square bucket. With several, each image is stored at each. Default: the model's.",
         metavar="N[,N]",
         parse=partial(_parse_numbers, "--resolution", "1024, or 512,768,1024"),
+    )
+    reference_resolution: int | None = option(
+        None,
+        BUCKETS,
+        "The resolution that references are sized for. Default: an edit model's own, or else --resolution.",
+        within=(32, 4096),
     )
     frames: tuple[int, ...] | None = option(
         None,

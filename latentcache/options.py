@@ -22,7 +22,7 @@ MODULE = "<module>"  # stands for a model that was passed as an object
 NEED_FRAMES = ("fps", "clips", "image_condition")
 OF_A_SUBSET = (
     *("resolution", "step", "max_aspect", "max_crop", "upscale", "buckets", "min_side", "max_side"),
-    *("frames", "fps", "clips", "flip", "validation"),
+    *("frames", "fps", "clips", "flip", "validation", "reference_resolution"),
 )
 _SAMPLES_PER_SHARD = 100_000
 _MOST_FRAMES = 65_536

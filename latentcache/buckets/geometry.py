@@ -10,10 +10,10 @@ from math import inf, isqrt
 
 import numpy as np
 
-from latentcache.arrays import split_by_references
+from latentcache.arrays import subdivided
 from latentcache.checks import number, whole_number
 from latentcache.errors import UsageError
-from latentcache.sizes import Bucket, Corner, Size
+from latentcache.sizes import Bucket, Corner, Size, parse_references
 
 MAX_SIDE = 65_536  # of a bucket
 MAX_RESOLUTION = 16_384
@@ -103,7 +103,8 @@ def tally_buckets(
     distinct, size_of_row, _ = tally(sizes)
     pairs, index, _ = tally(np.column_stack(np.broadcast_arrays(size_of_row, frames)))
     targets = np.column_stack([distinct[pairs[:, 0]], pairs[:, 1]])
-    buckets, index = split_by_references([Bucket(*each) for each in targets.tolist()], index, references)
+    parts, index = subdivided(index, references)
+    buckets = [Bucket(*targets[number].tolist())._replace(references=parse_references(name)) for number, name in parts]
     return buckets, index, np.bincount(index, minlength=len(buckets))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from latentcache.arrays import split_by_references
+from latentcache.arrays import subdivided
 from latentcache.cache import index, layout, legacy
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import FORMAT, damage
@@ -140,7 +140,8 @@ def count_by_bucket(
     codes = (widths.astype(np.int64) * sides[1] + heights) * sides[2] + frames
     codes, numbers = np.unique(codes, return_inverse=True)
     buckets = [Bucket(*bucket) for bucket in np.transpose(np.unravel_index(codes, sides)).tolist()]
-    buckets, numbers = split_by_references(buckets, numbers, references)
+    parts, numbers = subdivided(numbers, references)
+    buckets = [buckets[number]._replace(references=parse_references(name)) for number, name in parts]
     totals = dict(zip(buckets, np.bincount(numbers, counts), strict=True))
     buckets.sort(key=lambda bucket: bucket.width / bucket.height)
     return {bucket.name: int(totals[bucket]) for bucket in buckets}

@@ -5,4 +5,4 @@ from latentcache.pipeline.resolve import resolve_options
 from latentcache.pipeline.samples import ChosenSamples, plan_from_headers
 from latentcache.pipeline.summary import Summary
 
-__all__ = ["ChosenSamples", "Summary", "plan_from_headers", "resolve_options"]
+__all__ = ["ChosenSamples", "Summary", "described", "joined_ids", "plan_from_headers", "resolve_options"]

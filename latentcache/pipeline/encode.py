@@ -72,6 +72,7 @@ def encode(  # type: ignore[empty-body]
     max_tokens: int | None = None,
     # Buckets
     resolution: int | Sequence[int] | None = None,
+    reference_resolution: int | None = None,
     step: int | None = None,
     max_aspect: float | None = None,
     max_crop: float | None = None,
@@ -96,6 +97,7 @@ def encode(  # type: ignore[empty-body]
     image_column: str | None = None,
     masks: Location | None = None,
     pairs: Location | None = None,
+    references: Location | Sequence[Location] | None = None,
     text_encoding: str | None = None,
     labels: str | None = None,
     folder_repeats: bool | None = None,

@@ -237,7 +237,9 @@ class ChosenSamples:
         # A pipeline gives its references the same size whatever the target's. Other families have only the latter.
         items, family = self.samples["item"], self.options.family
         usual = family.resolution if family.references else 0
-        chosen = np.full(len(items), usual)
+        chosen = np.array([each.options.reference_resolution or usual for each in self._settings], np.int64)[
+            self.samples["settings"]
+        ]
         own = np.array([subset.resolution for subset in self.subsets], np.int64)[self.samples["subset"]]
         return place_references(self.catalogue.references(items), np.where(chosen, chosen, own), self.options)
 

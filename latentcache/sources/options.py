@@ -17,7 +17,6 @@ class SourceOptions(SourceFields):
     """Settles what a layout leaves open. Every field is plain JSON once constructed."""
 
     videos: bool = False  # whether they are inputs; it follows from --frames
-    references: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
