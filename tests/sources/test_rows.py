@@ -8,6 +8,7 @@ from PIL import Image
 import latentcache as lc
 from latentcache.errors import BadInputError
 from latentcache.sources.tables.stretches import stretch
+from latentcache.storage.inputs import content
 from tests.caches import contents, encode
 from tests.clips import latent_of, numbered_frame, numbers_of, write_video
 from tests.sources.datasets import encoded, lines, read, tar, write
@@ -41,6 +42,12 @@ def test_rows_with_one_target_are_a_sample_for_each_control_in_any_order(tmp_pat
         assert by_caption[caption]["tensors"]["pair"] == pytest.approx(latent_of(FLAT[colour]), abs=0.01)
     encode(write(tmp_path / "plain", {"red.png": PICTURES["red.png"]}), tmp_path / "of-the-file")
     assert alone.keys() == contents(tmp_path / "of-the-file").keys()
+
+
+def test_a_column_of_pairs_may_hold_lists_of_one(tmp_path):
+    rows = [{"image": "red.png", "before": ["blue.png"]}, {"image": "green.png", "before": ["red.png", "blue.png"]}]
+    items = read(write(tmp_path, PICTURES | {"metadata.json": json.dumps(rows)}), pairs="before")
+    assert content(items["red.png"].pair) == PICTURES["blue.png"] and "--references" in items["green.png"].problem
 
 
 def test_each_row_takes_its_own_stretch_of_a_video(tmp_path):

@@ -1,6 +1,7 @@
 """Metadata files, whose rows say which images make up a dataset: Hugging Face's and kohya's."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -38,6 +39,7 @@ TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".json")
 CAPTIONS_TXT = "captions.txt"  # a CSV, as Flickr's datasets have it
 _ENCODE = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _IDLE_ROWS, _ROWS_PER_IMAGE = 50_000, 100  # more rows than these allow would only take time
+_NUMBERED = re.compile(r"(.+)_([0-9]{1,9})")
 _ESCAPED = 3  # how many times longer a text may become in JSON's ASCII
 _MOVED = "the metadata file's absolute paths lead nowhere, so the files below it whose paths end alike were taken"
 
@@ -261,20 +263,25 @@ class Table:
         for column, value in row.items():
             if isinstance(value, str) and "." in value[-8:-2] and is_media(name := value.strip()) and is_path(name):
                 with suppress(BadInputError):
-                    path = self.paths.resolve(name, self._folder, self._start)
-                    self._other_columns[path] = column
-                    for role, chosen in self._options.conditioning_names.items():
-                        if simplified(chosen) == simplified(column):
-                            entry[CONDITIONING_FILES[role]] = self._conditioning_file(name, path)
+                    self._other_columns[self.paths.resolve(name, self._folder, self._start)] = column
+        for role, chosen in self._options.conditioning_names.items():
+            with suppress(BadInputError):  # it leads outside, so the row has none
+                paths = self._paths_in(row, chosen) or []
+                if len(paths) > 1:
+                    problem = (
+                        f"its {chosen} names several files; a sample has one {role}, or any number of --references"
+                    )
+                    entry.setdefault("problem", problem)
+                if paths and (is_media(paths[0]) or (self._options.videos and self._tree_has(paths[0]))):
+                    entry[CONDITIONING_FILES[role]] = paths[0]
+
+    def _tree_has(self, path: str) -> bool:
+        with suppress(BadInputError):
+            return bool(self.paths.find(path))
+        return False
 
     def _add_frames(self, entry: Entry, row: Row) -> None:
         """Note the folders of frames that a row names as its video, its pair or its mask, and their rate."""
-        for role, chosen in self._options.conditioning_names.items():
-            name = row.get(find_column(row, chosen) or "")
-            if CONDITIONING_FILES[role] not in entry and isinstance(name, str) and name.strip():
-                with suppress(BadInputError):
-                    path = self.paths.resolve(name.strip(), self._folder, self._start)
-                    entry[CONDITIONING_FILES[role]] = self.paths.find(path)
         paths = entry["path"], entry.get("mask_file"), entry.get("pair_file")
         if folders := [path for path in paths if path and is_frames_folder(self._tree, path)]:
             self._frames_folders.update(folders)
@@ -282,6 +289,13 @@ class Table:
             entry["fps"] = rate if isinstance(rate, int | float) and rate > 0 else 0
 
     def _references_in(self, row: Row, name: str) -> list[str] | None:
+        """Return the paths in a column and then in those such as `name_0` and `name_1`, or None if all are empty."""
+        matches = (_NUMBERED.fullmatch(column) for column in row if column not in self._options.reference_names)
+        numbered = sorted((int(match[2]), match[0]) for match in matches if match and match[1] == name)
+        cells = [self._paths_in(row, column) for column in (name, *(column for _, column in numbered))]
+        return [path for cell in cells for path in cell or ()] if any(cell is not None for cell in cells) else None
+
+    def _paths_in(self, row: Row, name: str) -> list[str] | None:
         """Return the paths in a cell, which holds one or a list, or None if it is empty."""
         column = find_column(row, name)
         cell = None if column is None else row[column]

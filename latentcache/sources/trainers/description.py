@@ -79,7 +79,8 @@ class DescribedSubset:
     controls_videos: bool = False  # if it has videos, its one folder of controls holds their pairs
     lacks_controls: bool = False  # an image may have none
     mirrored: bool = False  # masks and controls are at their image's path in their folders, and not at the top
-    pair_column: str | None = None  # in its table, if the rows have it
+    control_column: str | None = None  # in its table, if the rows have it; it may be numbered
+    pair_column: str | None = None  # the same, where it holds pairs
     offered: Mapping[str, str] = field(default_factory=dict)  # by key: a folder that only --masks or --pairs takes
     settings: Mapping[str, Setting] = field(default_factory=dict)  # by option
     inputs: InputRule = field(default_factory=InputRule)

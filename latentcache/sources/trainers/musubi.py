@@ -40,6 +40,7 @@ def _subset(keys: Keys) -> DescribedSubset:
     _buckets(keys, videos)
     inputs = _clips(keys) if videos else InputRule()
     control = keys.get("control_directory", str)
+    _control_size(keys, has_controls=not videos and bool(control or not folder))
     return keys.subset(
         folder=folder,
         table=None if folder else keys.get(f"{kind}_jsonl_file", str),
@@ -49,7 +50,7 @@ def _subset(keys: Keys) -> DescribedSubset:
         captions=CaptionRule(extension, required=not videos) if folder and extension else CaptionRule(),
         controls=(Setting("control_directory", control),) if control else (),
         controls_videos=True,
-        pair_column="control_path",
+        control_column="control_path",
         inputs=inputs,
     )
 
@@ -66,6 +67,14 @@ def _buckets(keys: Keys, videos: bool) -> None:
         keys.suggest("enable_bucket", step=_STEP)
     if enabled and no_upscale:
         keys.suggest("bucket_no_upscale", upscale=False)
+
+
+def _control_size(keys: Keys, has_controls: bool) -> None:
+    """Read the area of control images. It is their target's, unless they keep their own."""
+    keeps_size = keys.get("no_resize_control", bool)
+    key = "control_resolution" if "control_resolution" in keys or keeps_size else "resolution"
+    if (size := keys.get(key, object)) is not None and has_controls:
+        keys.suggest(key, reference_resolution=side_of(as_size(key, size)))
 
 
 def _clips(keys: Keys) -> InputRule:

@@ -96,13 +96,11 @@ class DatasetFileSource(Source):
 
     def _with_pairs(self, described: list[DescribedSubset]) -> list[DescribedSubset]:
         """Take all controls for pairs if any are videos, as a cache has a pair for each sample or for none."""
-        described = [dataclasses.replace(each, pair_column=self._control_column(each)) for each in described]
-        if "pair" in self.options.conditioning:
+        described = [dataclasses.replace(each, control_column=self._control_column(each)) for each in described]
+        if "pair" in self.options.conditioning or self.options.references:
             return described
-        if any(
-            each.controls_videos and (each.controls or each.pair_column) and _has_videos(self.file, each)
-            for each in described
-        ):
+        controlled = (each for each in described if each.controls_videos and (each.controls or each.control_column))
+        if any(_has_videos(self.file, each) for each in controlled):
             described = list(map(_with_control_as_pair, described))
         keys = [
             each.conditioning["pair"].key if "pair" in each.conditioning else each.pair_column for each in described
@@ -112,13 +110,15 @@ class DatasetFileSource(Source):
         return described
 
     def _control_column(self, described: DescribedSubset) -> str | None:
-        """Return the column of control images that a table's first row has, which may be numbered."""
-        if described.table is None or described.pair_column is None:
+        """Return the first column of control images that any row of a table has, which may be numbered."""
+        if described.table is None or described.control_column is None:
             return None
         tree, name = self.file.file(described.table)
+        column = re.compile(rb'"(%b(?:_[0-9]+)?)"\s*:' % described.control_column.encode())
         with tree.open(name) as file:
-            found = re.search(rb'"(%b(?:_0+)?)"' % described.pair_column.encode(), file.readline(limits.ROW_BYTES))
-        return found[1].decode() if found else None
+            lines = iter(partial(file.readline, limits.ROW_BYTES), b"")
+            found = next(filter(None, (column.findall(line.replace(b"\0", b"")) for line in lines)), None)
+        return min(found).decode() if found else None
 
     def _take_labels(self) -> bool:
         """Take masks from beside the images, as OneTrainer does, if their folder is a subset's. Tell if it was."""
@@ -131,8 +131,8 @@ class DatasetFileSource(Source):
     def _add(self, described: DescribedSubset) -> None:
         source = SubsetSource(self.file, described, self.options)
         self.refused |= described.refused
-        for key in described.offered if not source.conditioning else ():
-            self.refused[key] = f"give --masks {key} or --pairs {key}, as it holds the one or the other"
+        for key in described.offered if not (source.conditioning or source.references) else ():
+            self.refused[key] = f"give {key} to --masks, --pairs or --references"
         for other in self.subsets:
             if other.source.tree.root == source.tree.root and _same_input(other.source.described, described):
                 other.mentions.append(described)
@@ -175,10 +175,19 @@ def _same_input(first: DescribedSubset, second: DescribedSubset) -> bool:
 
 
 def _with_control_as_pair(described: DescribedSubset) -> DescribedSubset:
+    described = dataclasses.replace(described, pair_column=described.control_column, control_column=None)
     if not described.controls:
         return described
     conditioning = {**described.conditioning, "pair": described.controls[0]}
     return dataclasses.replace(described, conditioning=conditioning, controls=())
+
+
+def _control_folders(described: DescribedSubset, options: SourceOptions) -> list[str]:
+    """Return the folders of a subset's references. An option chooses among the file's own, or else overrules them."""
+    if not options.references:
+        return [] if options.pairs else [path for _, path in described.controls]
+    own = [*described.controls, *described.offered.items()]
+    return [path for name in options.reference_names for key, path in own if key == name]
 
 
 def _has_videos(file: DatasetFile, described: DescribedSubset) -> bool:
@@ -214,8 +223,9 @@ class SubsetSource(Source):
             role: ConditioningFolder(at, role, options)
             for role, at in self._conditioning_locations(file, options).items()
         }
-        overruled = "pair" in options.conditioning
-        self._references = [ReferenceFolder(file.locate(at), options) for _, at in described.controls if not overruled]
+        self.references = [ReferenceFolder(file.locate(at), options) for at in _control_folders(described, options)]
+        if described.control_column and not (options.pairs or options.references):
+            options = dataclasses.replace(options, references=(described.control_column.rstrip("_0123456789"),))
         self._file = file
         self._own_roles = described.conditioning.keys() - options.conditioning.keys()
         if described.pair_column and options.pairs is None:
@@ -251,7 +261,7 @@ class SubsetSource(Source):
         return _has_videos(self._file, self.described)
 
     def units(self) -> Iterator[Unit]:
-        for folder in (*self.conditioning.values(), *self._references):
+        for folder in (*self.conditioning.values(), *self.references):
             folder.refresh()
         unit = None
         for unit in self._source.units():
@@ -260,11 +270,12 @@ class SubsetSource(Source):
                 paths = None if "container" in detail else folder.find((), self._lookup_name(unit.name))
                 fingerprints.append(folder.fingerprint(paths))
                 detail |= {f"own_{role}": True} if paths else {}
-            for references in self._references:
+            for references in self.references:
                 paths = None
                 with suppress(BadInputError):  # reading it will say so
                     paths = None if "container" in detail else self._find(references, unit.name)
                 fingerprints.append(references.fingerprint(paths))
+                detail["own_references"] = True
             yield Unit(unit.name, None if None in fingerprints else "|".join(map(str, fingerprints)), detail)
         if unit is None:
             yield Unit("", "empty", self._nothing())
@@ -309,7 +320,7 @@ class SubsetSource(Source):
             except BadInputError as error:
                 item.problem = str(error)
         try:
-            for references in self._references:
+            for references in self.references:
                 if not ((paths := self._find(references, item.name)) or self.described.lacks_controls):
                     raise BadInputError(references.missing(name))
                 item.references = [*(item.references or ()), *references.files(paths)]

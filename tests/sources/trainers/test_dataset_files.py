@@ -211,7 +211,7 @@ def test_a_cache_keeps_its_flags_until_they_are_unset(settle):
         (kohya("color_aug = true\nsomething_new = 1"), r"color_aug \(latents .* something_new \(it is not known", None),
         (kohya("random_crop = true"), r"random_crop \(give --crops", {"crops": 2}),
         (kohya("alpha_mask = true") + kohya().replace("'img'", "'more'"), "alpha_mask .* differ", {"masks": "alpha"}),
-        (kohya("conditioning_data_dir = 'more'"), "give --masks", {"pairs": "conditioning_data_dir"}),
+        (kohya("conditioning_data_dir = 'more'"), "to --masks", {"references": "conditioning_data_dir"}),
         (CLIPS + "control_directory = 'more'\n[[datasets]]\nimage_directory = 'img'", "have no pairs", None),
         ("[[directory]]\npath = 'img'\nnum_repeats = 0.5", "whole numbers", None),
     ],
@@ -236,6 +236,21 @@ def test_musubis_controls_are_references_in_its_order(tmp_path):
     assert "it has no reference" in third.problem
     aligned = read(tmp_path / "set.toml", pairs="control_directory")["img/a.png"]
     assert (content(aligned.pair), aligned.references) == (IMAGES[2], None)
+
+
+def test_musubis_rows_have_any_number_of_controls(tmp_path, settle):
+    controls = [{}, {"control_path": "1.png"}, {"control_path_0010": "3.png", "control_path_2": "2.png"}]
+    listed = lines({"image_path": "img/a.png", "caption": str(len(each))} | each for each in controls)
+    text = "[[datasets]]\nimage_jsonl_file = 'rows.jsonl'\ncontrol_resolution = [256, 256]"
+    write(tmp_path, DOG | {f"{n}.png": IMAGES[n] for n in (1, 2, 3)} | {"rows.jsonl": listed, "set.toml": text})
+    (source,) = open_sources([tmp_path / "set.toml"], SourceOptions())
+    items = [item for unit in source.units() for item in source.read(unit)]
+    assert {item.caption: list(map(content, item.references or ())) for item in items} == {
+        "0": [],
+        "1": IMAGES[1:2],
+        "2": IMAGES[2:4],
+    }
+    assert settle(text) == ({"reference_resolution": 256}, "")
 
 
 def test_ai_toolkit(tmp_path):
