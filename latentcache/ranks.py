@@ -143,6 +143,13 @@ def compute_once(store: "Store", key: str, work: Callable[[], bytes]) -> bytes:
         pause = min(2 * pause, _LAST_POLL_SECONDS)
 
 
+def forget_result(store: "Store", key: str) -> None:
+    """Free the memory of a result that this process computed. A rank that still asks for it computes it again."""
+    with suppress(RuntimeError):  # not every kind of store deletes
+        store.delete_key(key)
+        get_bytes(store, f"{key}/result", delete=True)
+
+
 def _compute_for_all(store: "Store", key: str, claim: str, work: Callable[[], bytes]) -> bytes:
     status = _FREE  # after any other failure, the next rank tries
     try:

@@ -94,7 +94,7 @@ class Changes:
         unseen = self._order.unseen(new, seen.times[new.stored_rows()])
 
         patch = b""
-        if old.matches_fingerprint:
+        if old.matches:
             patch = bz2.compress(np.packbits(_is_read(old) ^ _is_read_later(moves, new)).tobytes())
         ended = Stage.of(old, Position(0, cursors=stage.cursors, lanes=stage.lanes))  # with the options that served
         ended = msgspec.structs.replace(ended, patch=patch if len(patch) <= _MOST_PATCH_BYTES else b"")
@@ -132,9 +132,8 @@ class Changes:
             pinned = {label: Cache(cache.storage, pin.number) for (label, cache), pin in pairs}
             return select(pinned, options, self._peers)
 
-        if not stage.matches:
+        if not stage.matches:  # a filter may still have left out whole subsets
             yield partial(listed_mix, caches, options, None, self._peers)
-            return
         if stage.patch:
             yield patched
         yield partial(select, caches, options, self._peers)

@@ -22,7 +22,7 @@ from latentcache.cache.cache import snapshot_number
 from latentcache.checks import whole_number
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
-from latentcache.ranks import LAUNCHERS, compute_once, get_or_set, launcher_number
+from latentcache.ranks import LAUNCHERS, compute_once, forget_result, get_or_set, launcher_number
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ WATCHED_STEPS = 32
 _WAIT_SECONDS = 5.0  # for ranks that are behind. In training the step itself would wait for them
 _REPORTING_RANKS = 8  # the ranks that report. Any rank that differs from the others differs from one of these
 _POLL_SECONDS = 0.001
+RESULT_SECONDS = 600.0  # for which a result stays in the store, or a job that often refreshes would fill its memory
 
 
 class Share(NamedTuple):
@@ -91,10 +92,11 @@ class Peers:
         self._rendezvous: _Rendezvous | None = None
         self._board: _ProgressBoard | None = None
         self._wait_seconds = _WAIT_SECONDS
+        self._computed: dict[str, float] = {}  # when, by the result's key
         self.refresh()
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_rendezvous": None, "_board": None}  # a copy goes its own way
+        return self.__dict__ | {"_rendezvous": None, "_board": None, "_computed": {}}  # a copy goes its own way
 
     def refresh(self) -> Share:
         """Look up the share again, since a framework may start its ranks after the stream is made."""
@@ -112,8 +114,18 @@ class Peers:
 
     def compute(self, key: str, work: Callable[[], bytes]) -> bytes:
         """Return the result of work that follows from its key, and that one rank does for all."""
-        store = self.store()
-        return work() if store is None else compute_once(store, f"latentcache/{key}", work)
+        store, key = self.store(), f"latentcache/{key}"
+        if store is None:
+            return work()
+        for old in [old for old, when in self._computed.items() if time.monotonic() - when > RESULT_SECONDS]:
+            forget_result(store, old)
+            del self._computed[old]
+
+        def noted() -> bytes:
+            result, self._computed[key] = work(), time.monotonic()
+            return result
+
+        return compute_once(store, key, noted)
 
     def find_snapshots(
         self, caches: Sequence[Cache], snapshot: int | str | None, stream: str, step: tuple[int, int]

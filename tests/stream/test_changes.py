@@ -12,10 +12,12 @@ from math import ceil, floor
 from random import Random
 
 import pytest
+import torch
 
 import latentcache as lc
 from latentcache.errors import UsageError
 from latentcache.normalisation import Normalisation
+from latentcache.stream.distributed import Peers
 from tests.caches import encode, faults, files, gc
 from tests.stream.changing import REPEATS, ChangingCache, Job, subset_of
 from tests.support import make_folder
@@ -39,6 +41,7 @@ CHOICES = [
     {"weights": {"cats": 1, "dogs": 1}},
     {"where": "CAST(caption AS INT) % 3 > 0"},
     {"where": "CAST(caption AS INT) % 7 > 1", "repeats": {"cats": 2}, "order": "key"},
+    {"where": "CAST(caption AS INT) % 4 < 3"},  # all of one subset
 ]
 THIRDS = CHOICES[5]
 
@@ -56,7 +59,7 @@ def rates(numbers, subsets=tuple(REPEATS), repeats=None, weights=None, where=Non
     return {n: times[subset_of(n)] for n in numbers}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LIVES", 14))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LIVES", len(CHOICES)))))
 def test_random_changes_in_one_epoch(tmp_path, seed):
     chance, seen = Random(seed), Counter()
     cache = ChangingCache(tmp_path, chance).hold(range(70))
@@ -226,6 +229,30 @@ def test_what_cannot_be_told_is_refused_with_a_remedy(cache, tmp_path):
         Job(cache.location, 1, plain.state(), new_snapshot="now")
     with pytest.raises(UsageError, match="another cache"):
         Job(write_cache(tmp_path / "other", [Part(9)]), 1, plain.state(), new_snapshot="now")
+
+
+def test_a_filter_that_keeps_a_whole_subset_is_found_again(cache):
+    job = Job(cache.location, **CHOICES[-1])
+    seen = job.take(3)
+    cache.hold(range(5, 70))
+    job.refresh()
+    gc(cache.location)
+    rest = Job(cache.location, 1, job.state(), **CHOICES[-1]).take()
+    assert sorted(rest) == [n for n in range(5, 70) if subset_of(n) == "cats" and n not in seen]
+
+
+def test_refreshing_does_not_fill_the_ranks_store(cache, monkeypatch):
+    store, sizes = torch.distributed.HashStore(), []
+    monkeypatch.setattr(Peers, "store", lambda self: store)
+    monkeypatch.setattr("latentcache.stream.distributed._attempt", lambda: 0)
+    monkeypatch.setattr("latentcache.stream.distributed.RESULT_SECONDS", 0)
+    job = Job(cache.location)
+    for more in range(61, 65):
+        job.take(1)
+        cache.hold(range(more))
+        job.refresh()
+        sizes.append(store.num_keys())
+    assert sizes[3] - sizes[2] == 2  # the heartbeats of the two computations
 
 
 def test_a_filtered_state_outlives_an_append_and_gc(cache):

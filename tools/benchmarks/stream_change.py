@@ -9,7 +9,9 @@ import logging
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,7 @@ from tests.synthetic import Part, publish, write_cache
 
 RANKS, BATCH_SIZE, SHARD_SAMPLES = 64, 32, 2000
 BUCKETS = [(width, 65_536 // width // 16 * 16) for width in range(128, 400, 16)]
+REFRESHES = 20
 WHERE = "id < 'c'"  # three quarters
 
 
@@ -67,21 +70,41 @@ def stream_of(cache, **options):
     return lc.LatentStream(cache, BATCH_SIZE, rank=0, world_size=RANKS, new_snapshot="now", **options)
 
 
-def state_at(cache, share, **options):
-    """The state once this share of an epoch has been taken, without reading a batch."""
-    stream = stream_of(cache, **options)
-    schedule = stream._current_schedule()
-    wanted = int(len(stream) * share)
-    stream._position = next(step.after for step in schedule.steps(stream._position, 0) if step.after.step == wanted)
-    return stream.state_dict()
+def skip(stream, steps):
+    """Take steps without reading their batches."""
+    stream._position = next(islice(stream._current_schedule().steps(stream._position, 0), steps - 1, None)).after
+
+
+@contextmanager
+def timed(label, stream, shown=True):
+    started, cpu = time.perf_counter(), time.process_time()
+    yield
+    seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
+    if shown:
+        print(f"{label:52}{seconds:7.1f} s{cpu:7.1f} s{len(json.dumps(stream.state_dict())):9,} B", flush=True)
 
 
 def show(label, old, new, share=0.5, **options):
-    state, stream = state_at(old, share, **options), stream_of(new, **options)
-    started, cpu = time.perf_counter(), time.process_time()
-    stream.load_state_dict(state)
-    seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
-    print(f"{label:52}{seconds:7.1f} s{cpu:7.1f} s{len(json.dumps(stream.state_dict())):9,} B", flush=True)
+    saved, stream = stream_of(old, **options), stream_of(new, **options)
+    skip(saved, int(len(saved) * share))
+    with timed(label, stream):
+        stream.load_state_dict(saved.state_dict())
+
+
+def show_many(builder, first):
+    """Time one refresh after many, and loading the state that they leave."""
+    stream, shards = stream_of(first), first.shards
+    for _ in range(REFRESHES):
+        skip(stream, len(stream) // (2 * REFRESHES))
+        shards = np.append(shards, builder.new_shards(SHARD_SAMPLES))
+        cache = builder.publish(shards)
+        with timed(
+            f"{REFRESHES} appends: the last refresh", stream, shown=len(shards) == len(first.shards) + REFRESHES
+        ):
+            stream.refresh()
+    resumed = stream_of(cache)
+    with timed(f"{REFRESHES} appends: loading their state", resumed):
+        resumed.load_state_dict(stream.state_dict())
 
 
 def main():
@@ -103,6 +126,7 @@ def main():
         show("a takedown from every tenth shard", first, cut)
         show("the same under a filter", first, cut, where=WHERE)
         show("a takedown from every shard", first, rewritten)
+        show_many(builder, first)
 
 
 if __name__ == "__main__":
