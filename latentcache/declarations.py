@@ -294,6 +294,14 @@ class RunOptions(Checked):
         None, STORED, "Embed this many orders of each caption's tags too, for shuffle_tags.", within=(0, 64)
     )
     keep_tags: int | None = option(None, STORED, "The tags that stay in front in those orders.", within=(0, 2**20))
+    append: bool = option(False, UPDATING, "Add or update the given sources, and leave all other samples alone.")
+    publish_every: float | None = option(
+        None,
+        UPDATING,
+        "Publish what is finished about this often, for training to begin.",
+        metavar="SECONDS",
+        within=(0, 1e9),
+    )
     reuse: object = option((), UPDATING, "Take latents from this cache.", metavar="CACHE", repeated=True)
     tag: str | None = option(None, UPDATING, "Name the snapshot, and keep it from gc.", metavar="NAME")
     unset: str | Sequence[str] = option(

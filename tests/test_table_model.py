@@ -224,6 +224,26 @@ class World:
             self.sources[name].edit()
         return self.encode(name, add_feature=bool(self.encoder) and self.random.random() < 0.3)
 
+    def append(self):
+        """Some of the files are given. The cache keeps the others as they were, whatever has become of them."""
+        name = self.random.choice("ab")
+        source, expected, options = self.sources[name], self.caches[name], self.options[name]
+        for _ in range(self.random.randrange(4)):
+            source.edit()
+        given = dict(self.random.sample(sorted(source.files.items()), self.random.randint(1, len(source.files))))
+        print(f"  {sorted(given)}")
+        features = {"colour": COLOUR} if ("colour", None) in expected.columns else None
+        arguments = [source.root / path for path in given], self.folder / name
+        summary = lc.encode(*arguments, append=True, features=features, **ENCODE)
+        assert not lc.encode(*arguments, append=True, features=features, **ENCODE).published
+
+        had, kept = expected.shown(), {picture.name: picture.file for picture in expected.rows.values()}
+        expected.scan(kept | {(name, path): file for path, file in given.items()}, **options)
+        for sample, row in self.table(name).items():
+            self.check_sample(expected, sample, row)
+        assert summary.samples == len(expected.rows) and summary.fields_dropped >= losses(had, expected.shown())
+        return name
+
     def add_table(self):
         name, expected = self.any_cache()
         added = self.random.choice(["score", "recaption", *(["stars"] if name == "a" else [])])
@@ -360,6 +380,8 @@ class World:
         for added in expected.fields - file.metadata.keys():
             picture.observe(added, sample.part, row[added])
         content = xxh3_128_hexdigest(bytes_of(file))
+        timing = row.pop("frame_start", None), row.pop("fps", None), row.pop("cuts", None)
+        assert timing[:2] == (sample.part.frame_start, 16 if file.is_video else None)
         rest = {name: value for name, value in row.items() if name not in ("key", "source", "path", "subset")}
         assert {"stars": None} | rest == {"stars": None, "id": content} | expected.row(sample)
         assert (stored["path"], stored["caption"], stored["content"]) == (sample.path, file.caption, content)
@@ -413,3 +435,9 @@ def test_any_sequence_of_steps_leaves_what_a_dictionary_says(tmp_path, encoder, 
 def test_a_value_stays_with_what_it_was_joined_on(tmp_path, seed):
     steps = {"update": 12, "add_table": 8, "merge": 2, "unmerge": 2, "drop": 1, "gc": 2, "move": 1}
     World(tmp_path, 1000 + seed, None).live(steps | {"repair_latent": 1, "repair_shard_table": 1}, 30)
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+def test_appends_change_only_the_files_that_they_are_given(tmp_path, encoder, seed):
+    steps = {"append": 10, "update": 2, "add_table": 5, "add_text": 1, "merge": 1, "gc": 2, "move": 1}
+    World(tmp_path, 2000 + seed, encoder if seed % 2 else None).live(steps | {"add_text": seed % 2}, 16)

@@ -1,10 +1,13 @@
-"""Kill updates with SIGKILL at random moments, and check that nothing is ever lost, doubled or half written."""
+"""Kill updates and appends with SIGKILL at random moments. Nothing may be lost, doubled or half written."""
 
 import argparse
+import io
 import os
 import random
+import shutil
 import signal
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -21,20 +24,32 @@ from latentcache.storage import open_storage
 OPTIONS = {"model": "builtin", "resolution": 64, "step": 16, "batch_size": 1, "progress": False}
 
 
+def noise(chance: random.Random) -> Image.Image:
+    shape = 64, chance.choice([48, 64, 96]), 3
+    return Image.fromarray(np.random.default_rng(chance.getrandbits(60)).integers(0, 256, shape, dtype=np.uint8))
+
+
 def edit(source: Path, chance: random.Random, additions: int) -> None:
     old = sorted(source.glob("*.png"))
     for path in chance.sample(old, len(old) // 10):
         path.unlink() if chance.random() < 0.7 else path.with_suffix(".txt").write_text(f"edit {chance.random()}")
     for _ in range(additions):
-        seed = chance.getrandbits(60)
-        pixels = np.random.default_rng(seed).integers(0, 256, (64, chance.choice([48, 64, 96]), 3), dtype=np.uint8)
-        Image.fromarray(pixels).save(source / f"{seed}.png")
+        noise(chance).save(source / f"{chance.getrandbits(60)}.png")
 
 
-def run(source: Path, cache: Path, kill_after: float | None = None) -> bool:
+def write_tars(source: Path, chance: random.Random, count: int) -> None:
+    for _ in range(count):
+        with tarfile.open(source / f"{chance.getrandbits(60)}.tar", "w") as tar:
+            for number in range(15):
+                noise(chance).save(data := io.BytesIO(), "png")
+                (member := tarfile.TarInfo(f"{number}.png")).size = data.tell()
+                tar.addfile(member, io.BytesIO(data.getvalue()))
+
+
+def run(source: Path, cache: Path, kill_after: float | None = None, **options: object) -> bool:
     """Encode and collect garbage in a child process, and say whether it was killed first."""
     if (child := os.fork()) == 0:
-        encode(source, cache, checkpoint_seconds=0.05, shard_megabytes=0.1, **OPTIONS)
+        encode(source, cache, checkpoint_seconds=0.05, shard_megabytes=0.1, **OPTIONS, **options)
         collect(storage := open_storage(cache), find_garbage(storage, grace_days=0))
         os._exit(0)
     if kill_after is not None:
@@ -52,6 +67,34 @@ def contents(cache: Path) -> list[tuple[bytes, ...]]:
 def require(holds: bool, otherwise: str) -> None:
     if not holds:
         sys.exit(f"Failed: {otherwise}.")
+
+
+def soak_appends(scratch: Path, chance: random.Random, wanted: int, seconds: float) -> None:
+    """Append tars that publish as they go. Each round's tars then leave, as for cold storage."""
+    source, everything, cache = scratch / "incoming", scratch / "everything", scratch / "appended"
+    source.mkdir()
+    everything.mkdir()
+    kills, rounds, before = 0, 0, set[tuple[bytes, ...]]()
+    while kills < wanted:
+        rounds += 1
+        write_tars(source, chance, 6)
+        shutil.copytree(source, everything, dirs_exist_ok=True)
+        run(everything, fresh := scratch / f"whole{rounds}")
+        after = contents(fresh)
+        while kills < wanted and run(source, cache, chance.uniform(0, seconds), append=True, publish_every=0):
+            kills += 1
+            if any(cache.glob("snapshots/*.json")):
+                now = contents(cache)
+                require(len(set(now)) == len(now), "a kill left a sample twice")
+                require(before <= set(now) <= set(after), "a kill lost a published sample, or left a wrong one")
+                require(not verify(open_storage(cache)).faults, "a kill left damage")
+                before = set(now)
+        run(source, cache, append=True)
+        require(contents(cache) == after, "the appended cache differs from one encode of everything")
+        before = set(after)
+        for tar in source.iterdir():
+            tar.unlink()
+    print(f"{kills} kills in {rounds} appends: no loss, no duplicate.")
 
 
 def main() -> None:
@@ -79,6 +122,7 @@ def main() -> None:
                 require(not verify(open_storage(cache)).faults, "a kill left damage")
             run(source, cache)
             require(contents(cache) == after, "the finished cache differs from a fresh one")
+        soak_appends(Path(scratch), chance, arguments.kills, seconds)
     print(f"{kills} kills in {updates} updates, {after_publishing} of them after publishing: no loss, no duplicate.")
 
 

@@ -1,7 +1,7 @@
 """One snapshot of a cache, open for reading: its shards and columns, one sample by its key, and what it holds out."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.removed import Removed
 from latentcache.cache.sample import Sample
-from latentcache.cache.snapshot import Subset, read_snapshot
+from latentcache.cache.snapshot import Snapshot, Subset, read_snapshot
 from latentcache.cache.tables import Skip
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import IdLookup
@@ -53,6 +53,15 @@ class Cache:
                 self.storage, header.shards, header.format, len(header.subsets), len(header.columns)
             )
         self.column_tables = dict(zip(header.columns, column_tables, strict=True))
+
+    @classmethod
+    def unpublished(
+        cls, storage: Storage, header: Snapshot, shards: np.ndarray, column_tables: Mapping[Column, np.ndarray]
+    ) -> "Cache":
+        """Open shards that are written, as if a snapshot listed them."""
+        cache = cls.__new__(cls)
+        cache.storage, cache.snapshot, cache.shards, cache.column_tables = storage, header, shards, dict(column_tables)
+        return cache
 
     def __len__(self) -> int:
         return int(self.shards["count"].sum(dtype=np.int64))
@@ -142,7 +151,7 @@ class Cache:
     def file_names(self) -> set[str]:
         """Return the name of every file that this snapshot needs, from its header to its tars."""
         snapshot = self.snapshot
-        names = {layout.snapshot_file(snapshot.number), snapshot.shards.name, snapshot.skipped.name}
+        names = {layout.snapshot_file(snapshot.number), *(table.name for table in snapshot.tables)}
         names.update(file.name for file in self.files())
         for shard in self.listed():
             names.update((shard.tar, shard.index))

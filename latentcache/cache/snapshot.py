@@ -77,6 +77,7 @@ class Snapshot:
     frame_factor: Annotated[int, msgspec.Meta(ge=0, le=MAX_FRAMES)] = 0
     fields: FieldsFile | None = None
     removed: CheckedFile | None = None  # the list of samples that stay out
+    partitions: TableFile | None = None
     columns: tuple[Column, ...] = ()
     buckets: dict[str, int] = field(default_factory=dict, compare=False)  # for other readers; `Cache.buckets` is ours
     number: int = 0
@@ -91,6 +92,10 @@ class Snapshot:
     @property
     def recipe_id(self) -> bytes:
         return digest_json(self.recipe)
+
+    @property
+    def tables(self) -> list[TableFile]:
+        return list(filter(None, (self.shards, self.skipped, self.partitions)))
 
     @property
     def classes(self) -> list[str]:
@@ -113,6 +118,7 @@ class Snapshot:
         if self._stored:
             return self._stored
         header = {key: getattr(self, key) for key in _HEADER_KEYS if key != "options"}
+        header |= {"partitions": self.partitions} if self.partitions else {}
         header["columns"] = [column.to_json() for column in self.columns]
         header |= {"removed": self.removed} if self.removed else {}
         # A caller's name or number may be of a subclass, such as numpy's, which only the standard encoder takes.
@@ -162,6 +168,7 @@ def _parse(header: dict[str, Any]) -> Snapshot:
     """Build a snapshot from untrusted JSON. Raise one of `JSON_ERRORS` if it is not valid."""
     values = header["tensors"] | {key: header[key] for key in _HEADER_KEYS if key != "options"}
     values["removed"] = header.get("removed")
+    values["partitions"] = header.get("partitions")
     values["created"] = min(max(0.0, header["created"]), _LATEST_DATE)
     values["columns"] = list(map(Column.from_json, header["columns"]))
     values["options"] = StoredOptions(header["options"])
@@ -172,7 +179,7 @@ def _parse(header: dict[str, Any]) -> Snapshot:
         raise ValueError("normalisation")
     if not (LATENT in kinds and set(kinds) <= set(KINDS) and 0 < len(kinds) * snapshot.variants <= index.MAX_TENSORS):
         raise ValueError("tensors")
-    for table in (snapshot.shards, snapshot.skipped):
+    for table in snapshot.tables:
         if not (layout.TABLE.fullmatch(table.name) and _HASH.fullmatch(table.hash) and table.rows >= 0):
             raise ValueError("a table's name, hash or rows")
     check_columns(snapshot.columns)

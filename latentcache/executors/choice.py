@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from latentcache.declarations import RunOptions
 from latentcache.errors import LatentCacheError, UsageError
@@ -115,7 +115,9 @@ class Executors:
         self._options = options
         self.stop = threading.Event()
         self.rank: Rank | None = None
+        self.keeps_models = False  # from pass to pass, for a run that has many
         self._started: dict[str, Executor] = {}
+        self._with_models: Executor | None = None
 
     def __enter__(self) -> Executors:
         return self
@@ -137,8 +139,28 @@ class Executors:
         if self.stop.is_set():
             raise Interrupted
 
+    @property
+    def workers(self) -> int:
+        """How many last ran a model."""
+        return self._with_models.size if self._with_models else 1
+
+    def beside(self) -> Executors | None:
+        """Return executors that can scan while these are busy, unless the workers of a cluster are to scan."""
+        kind = self._options.kind
+        if kind in ("ray", "torchrun"):
+            return None
+        return Executors(ExecutorOptions("inline" if kind == "inline" else None, ("cpu",), self._options.threads))
+
     def for_models(self, images: int = 0) -> Executor:
         """Return the executor that runs models. Given the number of images, a device may get several processes."""
+        if not (self.keeps_models and images and _SHARING_DEVICES in self._started):
+            executor = self._for_models(images)
+        else:
+            executor = self._started[_SHARING_DEVICES]
+        executor.keeps_model, self._with_models = self.keeps_models, executor
+        return executor
+
+    def _for_models(self, images: int) -> Executor:
         options = self._options
         # A vision model keeps its device busy, and its size is not known.
         is_worth_it = images >= IMAGES_WORTH_PROCESSES and not self._job.features
@@ -154,6 +176,8 @@ class Executors:
 
     def for_files(self, large: bool, scanning: bool = False) -> Executor:
         """Return the executor that scans and packs. Both are mostly Python, so a large job gets a process a core."""
+        if self.keeps_models and self._with_models in self._started.values():  # another pool would close it
+            return cast(Executor, self._with_models)
         kind = self._options.kind
         has_cores = large and (kind == "ray" or (kind in (None, "processes") and self._cores() > 1))
         if has_cores and self._may_use_processes(sources=scanning):

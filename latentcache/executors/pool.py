@@ -32,6 +32,7 @@ Progress = Callable[[int], object]  # takes the number of inputs that are newly 
 
 class Executor(ABC):
     size: int
+    keeps_model = False  # its workers close their shards after a pass, but leave its weights on their devices
 
     @abstractmethod
     def map(self, tasks: Iterable[Task[T]], threads: int = 1) -> Iterator[T]:
@@ -70,7 +71,7 @@ class Inline(Executor):
     def map_and_release(self, tasks: Iterable[Task[T]], on_progress: Progress | None = None) -> Iterator[T]:
         self._worker.on_progress = on_progress
         yield from self.map(tasks)
-        if report := self._worker.release():
+        if report := self._worker.release(self.keeps_model):
             yield cast(T, report)
 
     def close(self) -> None:
@@ -153,7 +154,11 @@ class Pool(Executor):
     def map_and_release(self, tasks: Iterable[Task[T]], on_progress: Progress | None = None) -> Iterator[T]:
         self._used.clear()
         yield from self.map(tasks)
-        running = {self._callers.submit(link.call, Release()): link for link in self._links if link in self._used}
+        running = {
+            self._callers.submit(link.call, Release(self.keeps_model)): link
+            for link in self._links
+            if link in self._used
+        }
         while running:
             for future in self._finished(running):
                 link = running.pop(future)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -103,7 +104,10 @@ class Worker:
         self.on_progress: Callable[[int], object] | None = None  # set where the bar is in this process
         self.is_apart = True  # from the driver, so that it may see other files
         self._pool = ThreadPoolExecutor(self.threads, "latentcache-read")
+        self.weights: object = None  # what a model has loaded, for the next of its kind to take over
+        self.keeps_weights = False  # tells a model that is being closed to leave them there
         self._model: Model | None = None
+        self._kind: object = None
         self._arguments: tuple[object, ...] = ()
         self._gpu: torch.device | None = None
         self._bound = ExitStack()
@@ -111,15 +115,18 @@ class Worker:
     def model(self, kind: Callable[..., M], *arguments: object) -> M:
         """Return a model, which stays loaded for as long as tasks ask for the same kind with equal arguments."""
         if type(self._model) is not kind or self._arguments != arguments:
-            self.release()
+            self.release(keep_weights=self._model is None and (self._kind, self._arguments) == (kind, arguments))
             self._bind()
-            self._model, self._arguments = kind(self, *arguments), arguments
+            self._model, self._kind, self._arguments = kind(self, *arguments), kind, arguments
         self.use_device()  # under Ray and torchrun, each task may come on another thread
         return cast(M, self._model)
 
-    def release(self) -> object:
+    def release(self, keep_weights: bool = False) -> object:
         """Close the loaded model and return its report, or None if none is loaded."""
-        model, self._model = self._model, None
+        model, self._model, self.keeps_weights = self._model, None, keep_weights
+        if self.weights is not None and not keep_weights:
+            self.weights = None
+            free_device(choose_device(self.device))
         with self._bound:
             if model is None:
                 return None
@@ -174,11 +181,24 @@ class Worker:
             self._bound.enter_context(torch.cuda.device(device))
 
 
+@dataclass
 class Release(Task[object]):
     """Close the worker's open shards and unload its model."""
 
+    keep_weights: bool = False
+
     def run(self, worker: Worker) -> object:
-        return worker.release()
+        return worker.release(self.keep_weights)
+
+
+def free_device(device: torch.device) -> None:
+    """Give back the memory of models that are no longer referenced."""
+    import torch
+
+    if device.type != "cpu":
+        gc.collect()
+        with suppress(RuntimeError):  # after a crash, which has an error of its own
+            getattr(torch, device.type).empty_cache()
 
 
 def pieces(items: list[T]) -> list[list[T]]:

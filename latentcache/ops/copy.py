@@ -109,7 +109,7 @@ def _publish(cache: Cache, destination: Storage, generation: int, keep_paths: bo
     """Send the snapshot's tables, and then its header."""
     snapshot = cache.snapshot
     header, changed_tables = (snapshot.to_bytes(), {}) if keep_paths else concealed_files(cache)
-    for table in [snapshot.shards] if changed_tables else [snapshot.shards, snapshot.skipped]:
+    for table in (table for table in snapshot.tables if not (changed_tables and table is snapshot.skipped)):
         copy_file(cache.storage, destination, table.name, bytes.fromhex(table.hash))
     for name, data in changed_tables.items():
         destination.write(name, data)

@@ -46,12 +46,12 @@ def repair(storage: Storage, verdict: Verdict) -> Repair:
         for tar, shard in verdict.damaged_shards.items()
         if not _reindex(storage, shard, verdict.recipes.get(tar))
     }
-    damaged = shards.keys() | verdict.damaged_fields
+    damaged = shards.keys() | verdict.damaged_fields | verdict.damaged_partitions
     cache = Cache(storage, valid[-1]) if valid else None
     if cache is not None and (removed := cache.snapshot.removed) and removed.name in damaged:
         damaged.remove(removed.name)  # without it, the next encode would bring them back
         result.remaining.append(removed.name)
-    listed = set() if cache is None else {part.tar for part in cache.listed()} | {file.name for file in cache.files()}
+    listed = set() if cache is None else cache.file_names()
     commit = Commit(storage, generation, cache)
     _save_unlisted(commit, [shard for tar, shard in shards.items() if shard and tar not in listed])
     # A later snapshot may have lost only its shard table. No source can restore its added values, so they are kept.
@@ -104,6 +104,8 @@ def _republish(commit: Commit, damaged: set[str], verdict: Verdict, stranded: tu
     for shard in cache.shards_of():
         if shard.tar in valid:
             skips += [Skip(name, _LOST, lost=True) for name in _name_lost(storage, shard, valid[shard.tar], paths)]
+    if cache.snapshot.partitions and cache.snapshot.partitions.name in damaged:  # they only spare work
+        change = replace(change, header=replace(change.header, partitions=None))
     carry = change.carry and replace(change.carry, damaged=damaged)
     if stranded:
         carry = FieldSources(earlier=[stranded[0]], damaged=stranded[1])

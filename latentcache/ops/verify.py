@@ -13,8 +13,10 @@ from latentcache.cache.fields.manifest import CheckedFile
 from latentcache.cache.history import lost_number, read_tag, snapshot_numbers, tag_names, usable_numbers
 from latentcache.cache.index import Shard
 from latentcache.cache.layout import DamagedFileError, NewerFormatError, read_sealed
+from latentcache.cache.partitions import read_partitions
 from latentcache.cache.reader import find_damaged, has_size, is_whole, read_header, read_unchecked_json, salvage_rows
 from latentcache.cache.sample import parse_description
+from latentcache.cache.tables import TableFile
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.executors import ExecutorOptions, Executors
 from latentcache.executors.tasks import BYTES_WORTH_PROCESSES, Job, Task, Worker
@@ -47,6 +49,7 @@ class Verdict:
     damaged_fields: set[str] = field(default_factory=set)  # their files
     damaged_snapshots: list[int] = field(default_factory=list)
     damaged_skip_lists: list[int] = field(default_factory=list)
+    damaged_partitions: set[str] = field(default_factory=set)
 
 
 def verify(
@@ -141,6 +144,7 @@ class _Verifier:
         cache = None
         try:
             cache = Cache(self._storage, number)
+            self._check_partitions(cache.snapshot.partitions)
             if not self._is_quarantined(cache.snapshot.skipped.name):
                 for _ in cache.skipped():  # reading it checks it
                     pass
@@ -154,6 +158,14 @@ class _Verifier:
             # A later release's snapshot looks the same as one with a damaged version, and must not be quarantined.
             self._fault(layout.snapshot_file(number), str(error))
         return cache
+
+    def _check_partitions(self, file: TableFile | None) -> None:
+        if file and not self._is_quarantined(file.name) and file.name not in self._verdict.damaged_partitions:
+            try:
+                read_partitions(self._storage, file)
+            except DamagedFileError as error:
+                self._fault(file.name, error.cause)
+                self._verdict.damaged_partitions.add(file.name)
 
     def _add_listed_files(self, cache: Cache) -> None:
         if cache.snapshot.fields and not cache.has_valid_manifest():  # even if its checksum is right

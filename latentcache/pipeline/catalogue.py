@@ -191,6 +191,7 @@ class Catalogue:
         self.rows = np.zeros(0, ROWS)
         self.units = np.zeros(0, np.int64)  # each row's position in the unit list
         self.left_out = np.zeros(0, bool)  # by --where: neither samples nor skips
+        self.held_out_elsewhere = np.zeros(0, ID)  # the files of held-out splits in other windows, or in the cache
         self.classes: list[str] = []  # by --labels
         self.row_classes = np.zeros(0, np.int32)  # if there are classes: the number of each row's, or -1
         self.passed_over: Counter[str] = Counter()  # by reason; these files have no rows

@@ -23,7 +23,7 @@ from latentcache.pipeline.latents import LatentColumn
 from latentcache.pipeline.loop import Build
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import SampleTable
-from latentcache.pipeline.stored import Listed, StoredTensors
+from latentcache.pipeline.stored import Donors, Listed, StoredTensors
 from latentcache.pipeline.summary import Gap, Summary
 from latentcache.pipeline.text import FieldTexts, SourceTexts, TextColumn, Texts
 from latentcache.pipeline.text_encoders import TextColumns
@@ -40,9 +40,16 @@ _EXAMPLES = 3
 class ColumnWriter:
     """Writes the shards of one column after another, and collects their tables for the next snapshot."""
 
-    def __init__(self, job: Job, executors: Executors, previous: Cache | None, reuse: Sequence[Storage] = ()) -> None:
+    def __init__(
+        self,
+        job: Job,
+        executors: Executors,
+        previous: Cache | None,
+        reuse: Sequence[Storage] = (),
+        donors: Donors | None = None,
+    ) -> None:
         self._job, self._executors, self._storages = job, executors, [job.storage, *reuse]
-        self._previous, self.listed = previous, Listed(previous)
+        self._previous, self.listed = previous, Listed(previous, donors)
         self.tables: dict[Column, np.ndarray] = {}  # of the columns that are complete, as `publish` takes them
         self._stored: dict[bytes, StoredTensors] = {}
         self._builds: list[Build] = []
@@ -52,7 +59,7 @@ class ColumnWriter:
         recipe_id = header.recipe_id
         if recipe_id not in self._stored:
             self._stored[recipe_id] = StoredTensors(
-                self._storages, header.folder, recipe_id, self.listed.by_recipe[recipe_id]
+                self._storages, header.folder, recipe_id, self.listed.by_recipe[recipe_id], donors=self.listed.donors
             )
         return self._stored[recipe_id]
 
@@ -65,7 +72,7 @@ class ColumnWriter:
             texts.views = StoredViews(cast(Cache, self._previous)) if table is None else SourceViews(table, shards)
         if header.compact:  # an exact embedding serves too, and is converted as it is copied
             listed, exact = self.listed.by_recipe[header.recipe_id], {header.encoders_id: texts.from_exact(len(shards))}
-            stored = StoredTensors(self._storages, header.folder, header.recipe_id, listed, exact)
+            stored = StoredTensors(self._storages, header.folder, header.recipe_id, listed, exact, self.listed.donors)
         else:
             stored = self.stored(header)
         return TextColumn(self._job, self.listed, stored, texts, keys, shards)
@@ -109,8 +116,7 @@ class ColumnUpdate:
     ) -> None:
         self._table, self.writer, self._texts, self._summary = table, writer, texts, summary
         self._features = []
-        for feature in job.features:
-            header = Column(feature.name, FEATURE, feature.recipe, options=cast(ColumnOptions, feature.options))
+        for feature, header in zip(job.features, wanted_columns(job, texts), strict=False):
             self._features.append(FeatureColumn(job, table, feature, writer.listed, writer.stored(header), header))
         # These are computed from the same decoded images as the latents.
         self.same_pass = [column for column in self._features if column.feature.model is not None]
@@ -151,6 +157,12 @@ class ColumnUpdate:
         texts = SourceTexts(header, table, shards) if header.of == CAPTION else FieldTexts(header, fields)
         column = self.writer.text_column(texts, table.samples["key"], shards, table)
         self.writer.embed(column, self._texts, fields, self._summary)
+
+
+def wanted_columns(job: Job, texts: TextColumns) -> list[Column]:
+    """Return the headers of an `encode`'s features, and then those of its text columns."""
+    features = (Column(f.name, FEATURE, f.recipe, options=cast(ColumnOptions, f.options)) for f in job.features)
+    return [*features, *texts.headers]
 
 
 def without_stale_embeddings(

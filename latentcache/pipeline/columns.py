@@ -42,6 +42,7 @@ class ExtraColumn(TensorColumn):
     ) -> None:
         super().__init__(job, listed, stored, tensor_ids)
         self.keys, self.header = keys, header
+        stored.want(keys, tensor_ids)
         self.lacks = (tensor_ids == NO_ID).any(axis=1)  # whether each row is without a value that it should have
         self.shards: list[np.ndarray] = []
         self._shard_of = np.zeros(len(keys), np.int64)

@@ -1,38 +1,47 @@
-"""The driver of an `encode`: it scans the sources, takes each column through the loop, and commits."""
+"""The driver of an `encode`: it takes each window's columns through the loop, and publishes the finished windows."""
 
 import logging
 import time
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from latentcache.buckets import Buckets
-from latentcache.cache import Skip, Snapshot, tables
+from latentcache.cache import Column, Skip, Snapshot, tables
 from latentcache.cache.cache import superseded_bytes
+from latentcache.cache.column import CAPTION
+from latentcache.cache.partitions import InputCounts, Partition
 from latentcache.cache.snapshot import KINDS
 from latentcache.cache.stored_options import StoredOptions
-from latentcache.cache.tables import count_by_bucket
-from latentcache.cache.writing import Change, Commit, FieldSources, claim
+from latentcache.cache.writing import Commit
 from latentcache.errors import LatentCacheError
 from latentcache.executors import Executors
 from latentcache.executors.tasks import Job
+from latentcache.hashing import code_id, digest_json
 from latentcache.phrases import counted
 from latentcache.pipeline import guards, whole_dataset
 from latentcache.pipeline.catalogue import Catalogue, ItemText
-from latentcache.pipeline.column_writer import ColumnUpdate, ColumnWriter, field_gaps
-from latentcache.pipeline.guards import SourceList
+from latentcache.pipeline.column_writer import ColumnUpdate, ColumnWriter, wanted_columns
+from latentcache.pipeline.draft import Draft, Finished, Shards, Spool, earlier_failures, in_order
+from latentcache.pipeline.guards import Successors
 from latentcache.pipeline.image_pass import IMAGE_PASS
+from latentcache.pipeline.inputs import Inputs, Rows, source_name
 from latentcache.pipeline.latents import LatentColumn
 from latentcache.pipeline.loop import Build
 from latentcache.pipeline.plan import Kept, Plan
-from latentcache.pipeline.samples import SampleTable
-from latentcache.pipeline.scan import scan
+from latentcache.pipeline.samples import ALSO_HELD_OUT, SampleTable
 from latentcache.pipeline.scan_cache import ScanCache
+from latentcache.pipeline.source_list import SourceList
+from latentcache.pipeline.stored import Donors
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_encoders import TextColumns
+from latentcache.pipeline.windows import Window, Windows
 from latentcache.signals import stop_on_signals
+from latentcache.sources import FROM_ITEMS
 from latentcache.storage import Storage
 
 if TYPE_CHECKING:
@@ -40,7 +49,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_NAMED = 3  # how many missing sources a refusal names
+# These stored options decide no sample. The models' locations are covered by their recipes.
+_NO_SETTINGS = ("origins", "classes", "checkpoint", "vae", "text_encoder")
+
+
+class _Step(NamedTuple):
+    """A window, or with --publish-every a slice of one, as it is planned."""
+
+    window: Window
+    table: SampleTable
+    inputs: Inputs
+    replaced: Rows  # the samples of the base that an append takes the place of
+    counts: InputCounts | None  # None if it makes no partition
 
 
 class Driver:
@@ -48,15 +68,27 @@ class Driver:
 
     def __init__(self, job: Job, executors: Executors, commit: Commit, sources: SourceList) -> None:
         self._job, self._executors, self._commit, self._sources = job, executors, commit, sources
+        self._options = job.options  # as given, without what the scan adds
         self._previous = previous = commit.base
-        self._started = time.perf_counter()
+        self._started = self._published_at = time.perf_counter()
         self._summary = Summary(dry_run=job.run.dry_run, snapshot=previous.snapshot.number if previous else None)
+        # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
+        required = job.run.scan_only or previous is None
+        self._scan_cache = ScanCache(job.storage, writable=not job.run.dry_run, required=required)
+        self._windows = Windows(job, executors, self._scan_cache, sources.namings)
+        self._with_files: Catalogue | None = None  # that of the window whose units share the scan cache's files
+        self._rows_by_source = np.zeros(len(job.sources), np.int64)
+        self._passed_over = Counter[str]()
+        self._captioned: set[int] = set()  # the sources that have a caption
 
     def scan_only(self) -> Summary:
-        scan_cache = ScanCache(self._job.storage, writable=not self._job.run.dry_run, required=True)
-        catalogue = self._scan(scan_cache)
-        self._summary.skipped = [Skip(*problem) for problem in catalogue.problems()]
-        scan_cache.tidy(catalogue, self._job.run.rehash)
+        self._windows.cut(None, together=self._must_see_all(fits=False))
+        with closing(self._windows.scanned()) as scanned:
+            for window, catalogue in scanned:
+                self._count(window, catalogue)
+                self._summary.skipped += [Skip(*problem) for problem in catalogue.problems()]
+        self._require_inputs()
+        self._tidy()
         return self._finished()
 
     def run(self, snapshot: Snapshot, texts: TextColumns, reuse: list[Storage], stored: StoredOptions) -> Summary:
@@ -65,168 +97,405 @@ class Driver:
         `snapshot` is what is known so far of the next one. `stored` holds the options of this cache, or for a new one
         those of the first cache to reuse.
         """
-        run, summary = self._job.run, self._summary
-        # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
-        scan_cache = ScanCache(self._job.storage, writable=not run.dry_run, required=self._previous is None)
-        catalogue = self._scan(scan_cache)
-        options = whole_dataset.with_supplied_conditioning(self._job.options, catalogue)
-        job = self._job = replace(self._job, options=options)
-        buckets = self._buckets(catalogue, stored)
-        table = self._sample_table(catalogue, buckets)
-        writer = ColumnWriter(job, self._executors, self._previous, reuse)
-        columns = ColumnUpdate(job, table, writer, texts, summary)
-        with_text = writer.listed.with_column(texts.requested[0]) if texts.requested else ()
-        column = LatentColumn(job, table, writer.listed, reuse, with_text)
-        latents = Build(column, IMAGE_PASS, self._executors, columns.same_pass)
-        self._announce(latents.plan)
-        if run.dry_run:
-            columns.count(latents)
-        else:
-            self._write(replace(snapshot, options=self._stored_options(catalogue, buckets)), latents, columns)
-            with suppress(LatentCacheError):  # the snapshot stands without these
-                summary.reclaimable_bytes = superseded_bytes(job.storage)
-                scan_cache.tidy(catalogue, run.rehash)
-        widths, heights = table.samples["bucket"][table.live].T
-        summary.samples = len(table)
-        shown = table.reference_shapes[table.samples["references"][table.live]]
-        summary.buckets = count_by_bucket(widths, heights, None, table.samples["frames"][table.live], shown)
-        summary.reused, summary.skipped = summary.samples - summary.encoded, _in_order(table.skips)
+        self._header, self._texts, self._reuse, self._stored_options = snapshot, texts, reuse, stored
+        self._draft = Draft(self._job, self._commit, self._sources, self._summary)
+        self._prepare()
+        with closing(self._steps()) as steps:
+            for step in steps:
+                self._encode(step)
+                del step  # or its tables would last through the next scan
+        self._require_inputs()
+        if not (self._wanted or self._windows.passed):
+            raise guards.no_samples(self._summary.skipped)
+        if self._job.run.dry_run:
+            self._count_samples(self._draft.staying_table(self._replaced), self._buckets_planned)
+            return self._finished()
+        with stop_on_signals(self._executors.stop):
+            self._publish(self._job.run.tag)
+        with suppress(LatentCacheError):  # the snapshot stands without these
+            self._summary.reclaimable_bytes = superseded_bytes(self._job.storage)
+            self._tidy()
+        assert self._draft.published is not None
+        self._count_samples(self._draft.published.shards, {})
         return self._finished()
 
-    def _scan(self, scan_cache: ScanCache) -> Catalogue:
-        catalogue = scan(self._job, self._executors, scan_cache)
-        catalogue.labels = [naming.labels for naming in self._sources.namings]
-        whole_dataset.require_images(catalogue, self._sources.locations)
-        rows, summary = catalogue.rows, self._summary
-        summary.scanned, summary.warnings = len(rows), catalogue.warnings()
-        summary.missing_captions = int((catalogue.usable & ~rows["captioned"]).sum())
-        summary.left_out = int(catalogue.left_out.sum())
-        return catalogue
+    # Before the windows
 
-    def _buckets(self, catalogue: Catalogue, stored: StoredOptions) -> dict[int, Buckets]:
-        """Return each resolution's buckets. A fitted list stays, or each added image could move all the others."""
-        options = self._job.options
-        stays = options.fitted and options.keeps_buckets_of(stored) and not self._job.run.refit
-        return whole_dataset.bucket_lists(options, catalogue, stored.bucket_lists if stays else {})
+    def _prepare(self) -> None:
+        """Choose the windows, and take over what the cache says of the others."""
+        job, previous, stored, summary = self._job, self._previous, self._stored_options, self._summary
+        draft, windows, options = self._draft, self._windows, self._job.options
+        # A fitted list stays, or each added image could move all the others.
+        keeps_buckets = options.fitted and options.keeps_buckets_of(stored) and not job.run.refit
+        self._bucket_lists = stored.bucket_lists if keeps_buckets else {}
+        self._classes = stored.classes if options.labels else []
+        self._buckets: dict[int, Buckets] = {}
+        self._failures: list[Skip] = []
+        if previous and previous.snapshot.recipe_id == job.recipe_id and not job.run.rehash:
+            self._failures = earlier_failures(previous)
+        self._wanted, self._buckets_planned, self._replaced = 0, Counter[str](), list[Rows]()
+        self._last_builds: tuple[Build, ColumnWriter] | None = None
 
-    def _stored_options(self, catalogue: Catalogue, buckets: dict[int, Buckets]) -> StoredOptions:
-        """Return the next snapshot's options, with what this run has found."""
-        found = self._sources.to_json()
-        found["bucket_lists"] = {str(resolution): each.to_json() for resolution, each in buckets.items()}
-        if catalogue.classes:
-            found["classes"] = catalogue.classes
-        was_forced = self._previous is not None and self._previous.snapshot.options.forced
-        if was_forced or self._job.run.consent.forced not in (None, "removal"):
-            found["forced"] = True
-        return self._job.options.to_stored(**found)
+        is_current = guards.completeness(previous, wanted_columns(job, self._texts), job.run)
+        together = self._must_see_all(fits=options.fitted and not keeps_buckets)
+        windows.cut(draft.stored, together, is_current, [self._settings(False), self._settings(True)])
+        draft.unchanged = windows.unchanged
+        for each in windows.unchanged:
+            summary.count_inputs(each.partition.counts)
+        if windows.passed:
+            draft.passed_skips = draft.skips_of(windows.passed)
+            summary.skipped = list(draft.passed_skips)
+            guards.require_no_skips(summary.skipped, job.run.strict)
+        if previous and (job.run.append or windows.unchanged):
+            self._header = replace(self._header, kinds=previous.snapshot.kinds, variants=previous.snapshot.variants)
+        if previous and job.run.append:
+            supplied = {name: FROM_ITEMS for name in ("masks", "pairs") if stored.get(name) == FROM_ITEMS}
+            supplied = {name: value for name, value in supplied.items() if getattr(options, name) is None}
+            self._job = replace(job, options=replace(options, **supplied))  # type: ignore[arg-type]
 
-    def _sample_table(self, catalogue: Catalogue, buckets: dict[int, Buckets]) -> SampleTable:
-        table, previous = SampleTable(self._job, catalogue, buckets), self._previous
-        if previous and previous.snapshot.recipe_id == self._job.recipe_id and not self._job.run.rehash:
-            table.fail_again(previous.skipped())
-        guards.require_samples(table, self._job.run.strict)
-        return table
-
-    def _announce(self, plan: Plan[LatentColumn]) -> None:
-        """Count and log the work ahead, and refuse a suspect removal before any of it is done."""
-        column, table, summary = plan.column, plan.column.table, self._summary
-        summary.encoded = len(plan.encoded)
-        summary.bytes_to_encode = column.size(plan.rows_to_make)
-        # A shard of new samples alone is written once, by the encoder.
-        is_new = np.zeros(len(table.samples), bool)
-        is_new[plan.rows_to_make[plan.slots_to_make.sum(axis=1) == table.slot_counts(plan.rows_to_make)]] = True
-        summary.bytes_to_rewrite = sum(column.size(shard) for shard in plan.pack().built if not is_new[shard].all())
-        room_to_pack = max(summary.bytes_to_rewrite, column.merging_allowance(plan.rows_to_make))
-        summary.bytes_needed = summary.bytes_to_encode + room_to_pack
+        self._is_one_step = windows.is_whole and job.run.publish_every is None
+        self._stale = np.setdiff1d(np.arange(len(previous.shards) if previous else 0), draft.staying()[0])
+        self._donors = None if self._is_one_step else Donors(draft.names_outside(self._stale))
+        self._executors.keeps_models = not windows.is_single or job.run.publish_every is not None
         summary.vanished_sources = self._sources.vanished
         for location in summary.vanished_sources:
             log.warning("The source %s is not among those given, so its samples are left out.", location)
-        self._guard_removal(plan)
+
+    def _must_see_all(self, fits: bool) -> bool:
+        """Tell whether a step of `whole_dataset` rules out windows."""
+        job = self._job
+        shares_keys = len({source.label for source in job.sources}) < len(job.sources)
+        has_own_rules = any(not source.is_files for source in job.sources)
+        lists_members = not job.run.append and any(any(source.unmatched_rows(tuple)) for source in job.sources)
+        return bool(fits or job.options.labels or shares_keys or has_own_rules or lists_members)
+
+    def _settings(self, lacks_removed: bool) -> str:
+        """Hash all that decides an archive's samples, besides its own files. The list of removals counts if it bit."""
+        removed = self._job.removed_list.hash if lacks_removed and self._job.removed_list else None
+        options = self._options.to_stored(bucket_lists=self._lists()).without(*_NO_SETTINGS).to_json()
+        return digest_json([code_id().hex(), self._job.recipe, options, removed]).hex()
+
+    def _lists(self) -> dict[str, Any]:
+        own = {str(resolution): each.to_json() for resolution, each in self._buckets.items()}
+        return own or self._stored_options.bucket_lists
+
+    # From windows to steps
+
+    def _steps(self) -> Generator[_Step, None, None]:
+        """Yield the steps, once the samples that a plain `encode` drops have been counted."""
+        windows, has_old = self._windows, len(self._stale) > 0 and not self._is_one_step
+        found = list(windows.scanned()) if windows.is_single else None
+        if has_old:
+            self._survey(iter(found) if found is not None else windows.scanned())
+        with closing(windows.scanned() if found is None else (each for each in found)) as scanned:
+            for window, catalogue in scanned:
+                yield from self._steps_of(window, catalogue)
+                del catalogue
+
+    def _steps_of(self, window: Window, catalogue: Catalogue) -> Iterator[_Step]:
+        run, counts = self._job.run, self._count(window, catalogue)
+        is_partition = not (self._windows.is_whole or len(window.files))
+        if run.publish_every is None or is_partition or (run.append and window.archives):
+            self._before_step(has_old=len(window.earlier) > 0)
+            inputs = Inputs() if self._is_one_step else window.inputs(catalogue, self._sources.namings)
+            yield self._step(window, catalogue, inputs, counts if is_partition else None)
+            return
+        self._learn_from(catalogue)
+        catalogue.held_out_elsewhere = whole_dataset.held_out_files(catalogue)
+        known = guards.files_in(self._previous, window.earlier if self._draft.replaces else window.earlier[:0])
+        for number, (chosen, part) in enumerate(self._windows.slices(catalogue, known)):
+            self._before_step(has_old=number == 0 or window is not self._windows.old[-1])
+            yield self._step(window, part, window.inputs(catalogue, self._sources.namings, chosen), None)
+
+    def _before_step(self, has_old: bool) -> None:
+        """Publish the finished steps if that is due, and let go of the last."""
+        self._publish_if_due(has_old)
+        self._draft.release_last()
+        self._retire()
+
+    def _step(self, window: Window, catalogue: Catalogue, inputs: Inputs, counts: InputCounts | None) -> _Step:
+        stored, appends = self._draft.stored, not self._draft.replaces
+        replaced = stored.find(inputs) if stored and appends and not inputs.files else {}
+        table = self._table(catalogue, replaced)
+        if not self._is_one_step and (inputs.files or self._sources.shares_keys):
+            inputs.keys.append(table.samples["key"])
+            replaced = stored.find(inputs) if stored and appends else {}
+        return _Step(window, table, inputs, replaced, counts)
+
+    def _table(self, catalogue: Catalogue, replaced: Rows) -> SampleTable:
+        self._learn_from(catalogue)
+        elsewhere = self._draft.held_out_files(replaced)
+        catalogue.held_out_elsewhere = np.concatenate([catalogue.held_out_elsewhere, elsewhere])
+        table = SampleTable(self._job, catalogue, self._buckets)
+        table.fail_again(self._failures)
+        self._require_samples(table)
+        names = {slot.name for slot in table.variants.slots}
+        kinds = tuple(kind for kind in KINDS if kind in names)
+        guards.require_same_tensors(self._header, kinds, table.variants.count)
+        self._header = replace(self._header, kinds=kinds, variants=table.variants.count)
+        return table
+
+    def _learn_from(self, catalogue: Catalogue) -> None:
+        """Settle what all windows must agree on."""
+        options = whole_dataset.with_supplied_conditioning(self._job.options, catalogue)
+        self._job = replace(self._job, options=options)
+        self._buckets = self._buckets or whole_dataset.bucket_lists(options, catalogue, self._bucket_lists)
+        self._classes = catalogue.classes or self._classes
+
+    def _count(self, window: Window, catalogue: Catalogue) -> InputCounts:
+        """Add a scanned window to the summary."""
+        rows, sources = catalogue.rows, catalogue.row_sources
+        self._rows_by_source += np.bincount(sources, minlength=len(self._rows_by_source))
+        self._passed_over += catalogue.passed_over
+        if self._windows.is_whole:
+            self._require_inputs(has_counted=False)
+        else:
+            passed = {archive.number for archive in self._windows.passed}
+            whole_dataset.require_captions(catalogue, self._job.options, self._captioned | passed)
+            self._captioned.update(np.unique(sources[rows["captioned"]]).tolist())
+        if len(window.files) or self._windows.is_whole:
+            self._with_files = catalogue
+        missing = int((catalogue.usable & ~rows["captioned"]).sum())
+        counts = InputCounts(len(rows), missing, int(catalogue.left_out.sum()), catalogue.warnings())
+        self._summary.count_inputs(counts)
+        return counts
+
+    def _require_inputs(self, has_counted: bool = True) -> None:
+        counts, summary = self._rows_by_source.copy(), self._summary
+        counts[[archive.number for archive in self._windows.passed]] += 1
+        whole_dataset.require_images(counts, self._passed_over, self._sources.locations)
+        if has_counted and not self._windows.passed and summary.left_out == summary.scanned:
+            raise whole_dataset.all_left_out(str(self._job.options.where), summary.scanned)
+
+    def _require_samples(self, table: SampleTable) -> None:
+        if self._is_one_step and not len(table):
+            raise guards.no_samples(table.skips)
+        guards.require_few_subsets(table.subsets)
+        guards.require_no_skips(table.skips, self._job.run.strict)
+
+    # Samples that go
+
+    def _survey(self, scanned: Iterator[tuple[Window, Catalogue]]) -> None:
+        """Go through the windows once before the work, to find the samples that live on in none of them."""
+        stored, spool, places = self._draft.stored, Spool(), []
+        assert stored is not None
+        self._windows.require_units(self._sources.locations)
+        going, wanted = self._stale, len(stored.cache) - int(stored.cache.shards["count"][self._stale].sum())
+        for window, catalogue in scanned:
+            table = self._table(catalogue, {})
+            going = np.setdiff1d(going, guards.shards_within(stored.cache, window.earlier, table))
+            places.append(spool.add(Successors.of(table)))
+            wanted += len(table)
+        changes = guards.count_changes(stored.cache, stored.all_of(going), map(spool.get, places), wanted)
+        self._guard(changes)
+
+    def _guard_step(self, step: _Step, plan: Plan[LatentColumn]) -> None:
+        """Count what a step drops, unless a survey has."""
+        stored, table = self._draft.stored, step.table
+        if stored is None or not (self._is_one_step or step.replaced):
+            return
+        rows = stored.all_of(self._stale) if self._is_one_step else step.replaced
+        kept, cache = {each.shard.tar for each in plan.kept}, stored.cache
+        going = {position: chosen for position, chosen in rows.items() if cache.shard(position).tar not in kept}
+        wanted = len(cache) + len(table) - sum(int(chosen.sum()) for chosen in rows.values())
+        recovered = {each.shard.tar: each for each in plan.stored.all if each.own}
+        self._guard(guards.count_changes(cache, going, [Successors.of(table)], wanted, recovered))
+
+    def _guard(self, changes: guards.Changes) -> None:
+        summary, stored = self._summary, self._draft.stored
+        assert stored is not None
+        if self._is_one_step:  # it is counted again if images fail
+            summary.removed = summary.changed = 0
+        summary.removed += changes.removed
+        summary.changed += changes.changed
+        guards.guard_removal(self._job, stored, changes, self._sources.vanished)
+
+    # One step
+
+    def _encode(self, step: _Step) -> None:
+        """Write a step's shards in every column."""
+        job, table, base, found = self._job, step.table, self._commit.base, Summary()
+        self._wanted += len(table) + (table.withheld if job.run.append else 0)
+        if guards.holds_already(self._draft.stored, step.replaced, table, step.inputs):
+            self._summary.skipped += table.skips
+            return
+        if self._donors:
+            if base:  # a step sees only the shards that it may replace
+                positions = self._stale if self._draft.replaces else np.array(list(step.replaced), np.int64)
+                base = Shards.of(base, positions).as_cache(job, base.snapshot)
+            self._donors.begin([*self._draft.empty_shards(), *(base.listed() if base and step.replaced else ())])
+        writer = ColumnWriter(job, self._executors, base, self._reuse, self._donors)
+        columns = ColumnUpdate(job, table, writer, self._texts, found)
+        with_text = writer.listed.with_column(self._texts.requested[0]) if self._texts.requested else ()
+        column = LatentColumn(job, table, writer.listed, self._reuse, with_text)
+        latents = Build(column, IMAGE_PASS, self._executors, columns.same_pass)
+        self._announce(step, latents.plan, found)
+        if job.run.dry_run:
+            columns.count(latents)
+            self._replaced.append(step.replaced)
+            self._buckets_planned.update(_buckets_of(table))
+        else:
+            if self._previous is None:
+                self._commit.claim()
+            with stop_on_signals(self._executors.stop):
+                self._write(step, latents, columns, found)
+            self._last_builds = latents, writer
+        found.skipped = table.skips
+        self._summary.include(found)
+
+    def _announce(self, step: _Step, plan: Plan[LatentColumn], found: Summary) -> None:
+        """Count and log the work ahead, and refuse a suspect removal before any of it is done."""
+        column, table = plan.column, step.table
+        found.encoded = len(plan.encoded)
+        found.bytes_to_encode = column.size(plan.rows_to_make)
+        # A shard of new samples alone is written once, by the encoder.
+        is_new = np.zeros(len(table.samples), bool)
+        is_new[plan.rows_to_make[plan.slots_to_make.sum(axis=1) == table.slot_counts(plan.rows_to_make)]] = True
+        found.bytes_to_rewrite = sum(column.size(shard) for shard in plan.pack().built if not is_new[shard].all())
+        room_to_pack = max(found.bytes_to_rewrite, column.merging_allowance(plan.rows_to_make))
+        found.bytes_needed = found.bytes_to_encode + room_to_pack
+        self._guard_step(step, plan)
+        place, removed = self._windows.place_of(step.window), self._summary.removed
         log.info(
-            f"{counted(len(table), 'sample')}: {summary.encoded:,} to encode, "
-            f"{len(table) - summary.encoded:,} to reuse; {summary.removed:,} to remove, {len(table.skips):,} skipped."
+            f"{place}{counted(len(table), 'sample')}: {found.encoded:,} to encode, "
+            f"{len(table) - found.encoded:,} to reuse; {removed:,} to remove, {len(table.skips):,} skipped."
         )
 
-    def _guard_removal(self, plan: Plan[LatentColumn]) -> None:
-        if self._previous is None:
-            return
-        changes = guards.count_changes(self._previous, plan)
-        self._summary.removed, self._summary.changed = changes.removed, changes.changed
-        removed = changes.removed - changes.passed_over  # those files are still there, so the path is right
-        if 2 * removed > len(self._previous):
-            left_out = "".join(f" The source {name} is not given." for name in self._sources.vanished[:_NAMED])
-            suspect = "--where" if self._job.options.where else "the source's path, and that its disk is mounted"
-            self._job.run.consent.require(
-                "removal",
-                f"This run would remove {removed:,} of the {len(self._previous):,} samples in "
-                f"{self._job.storage.root}.{left_out} Check {suspect}.",
-                by_name=self._previous.snapshot.options.forced,
-            )
-
-    def _write(self, snapshot: Snapshot, latents: Build[LatentColumn], columns: ColumnUpdate) -> None:
-        """Complete each column, and publish them together."""
-        commit, previous, table, summary = self._commit, self._previous, latents.plan.column.table, self._summary
-        if not previous:
-            claim(self._job.storage)
-        with stop_on_signals(self._executors.stop):
-            kept = self._complete_latents(latents)
-            shards = [shard.samples for shard in kept]
-            encoded_with = summary.encoder or (previous.snapshot.encoded_with if previous else {})
-            sources = [naming.labels[0] or naming.name for naming in self._sources.namings]
-            header, rows = _with_shards(replace(snapshot, encoded_with=encoded_with), table, kept, sources)
-            carry = FieldSources(lambda position: _shard_rows(table, shards[position]), renew=True)
-            change = Change(header, rows, _in_order(table.skips), {}, carry)
-            fields, summary.fields_dropped = commit.fields_of(change)
-            change = replace(change, column_tables=columns.write(latents, shards, fields))
-            if previous and fields is not previous.fields:
-                summary.gaps += field_gaps(self._job.storage.root, previous.fields, fields, summary.gaps)
-            self._executors.check_stop()
-            summary.snapshot, summary.published = commit.publish(change, self._job.run.tag, self._job.run.consent)
-            if summary.published:
-                with suppress(LatentCacheError):  # gc removes what is left
-                    latents.retire()
-                    columns.writer.retire()
-
-    def _complete_latents(self, build: Build[LatentColumn]) -> list[Kept]:
-        """Write the latents, and return their shards in the snapshot's order."""
-        column, table, summary = build.plan.column, build.plan.column.table, self._summary
-        skips_known = len(table.skips)
-        shards = sorted(build.complete(), key=lambda kept: kept.shard.tar)
-        summary.encoded = len(column.through_model(*build.made(column)))
-        summary.encode_seconds = build.making_seconds
-        summary.stage_seconds = dict(build.outcome.seconds)
-        summary.encoder, summary.races = build.outcome.encoder, build.outcome.races
+    def _write(self, step: _Step, latents: Build[LatentColumn], columns: ColumnUpdate, found: Summary) -> None:
+        """Complete each column, and hand the shards to the draft."""
+        table, draft, skips_known = step.table, self._draft, len(step.table.skips)
+        kept = sorted(latents.complete(), key=lambda each: each.shard.tar)
+        column = latents.plan.column
+        found.encoded = len(column.through_model(*latents.made(column)))
+        found.encode_seconds, found.stage_seconds = latents.making_seconds, dict(latents.outcome.seconds)
+        found.encoder, found.races = latents.outcome.encoder, latents.outcome.races
         if len(table.skips) > skips_known:
-            guards.require_samples(table, self._job.run.strict)
-            self._guard_removal(build.plan)
-        return shards
+            self._require_samples(table)
+            if self._is_one_step:
+                self._guard_step(step, latents.plan)
+        if found.encoded:
+            self._windows.note_rate(found.encoded / found.encode_seconds)
+
+        members, catalogue = [each.samples for each in kept], table.catalogue
+        shards = _shards_of(table, kept, self._sources)
+        items = table.live_items()
+        held_out = catalogue.rows["content"][items[catalogue.held_out[items]]]
+        known = np.concatenate([held_out, catalogue.held_out_elsewhere])
+        finished = Finished(
+            shards,
+            table.skips,
+            step.inputs,
+            lambda position: _shard_rows(table, members[position]),
+            step.replaced,
+            self._commit.base,
+            held_out,
+            known,
+            self._partition(step, shards, table.skips[skips_known:]),
+        )
+        written: dict[Column, np.ndarray] = {}
+        if kept:
+            header = self._next_header(found)
+            if self._is_one_step or any(each.of != CAPTION for each in self._texts.headers):
+                fields = draft.fields_with(header, finished)
+            else:  # they only name the samples that lack a value
+                fields = shards.as_cache(self._job, header).fields
+            written = columns.write(latents, members, fields)
+        finished.shards = shards._replace(columns=dict(written))
+        draft.finished.append(finished)
+
+    def _partition(self, step: _Step, shards: Shards, failures: list[Skip]) -> Partition | None:
+        """Return the record of a window of archives. One whose outcome may change by itself is read again."""
+        if step.counts is None:
+            return None
+        catalogue, settings = step.table.catalogue, self._settings(step.table.withheld > 0)
+        may_pass = any(not skip.content for skip in failures)
+        may_pass |= any(skip.reason == ALSO_HELD_OUT for skip in step.table.skips)
+        readable = set(np.unique(catalogue.units[catalogue.rows["ok"]]).tolist())
+        archives = [
+            (*each.place, "" if may_pass or readable.isdisjoint(each.units) else each.id(settings))
+            for each in step.window.archives
+        ]
+        return Partition(archives, shards.table["name"].tobytes().hex(), step.counts)
+
+    # Publishing
+
+    def _next_header(self, found: Summary | None = None) -> Snapshot:
+        """Return the header of a cache that has only this run's sources, with what the run has found."""
+        previous, noted = self._previous, self._sources.to_json() | {"bucket_lists": self._lists()}
+        if self._classes:
+            noted["classes"] = self._classes
+        if (previous and previous.snapshot.options.forced) or self._job.run.consent.forced not in (None, "removal"):
+            noted["forced"] = True
+        encoder = (found and found.encoder) or self._summary.encoder
+        encoded_with = encoder or (previous.snapshot.encoded_with if previous else {})
+        return replace(self._header, options=self._job.options.to_stored(**noted), encoded_with=encoded_with)
+
+    def _publish_if_due(self, has_old_ahead: bool) -> None:
+        """Publish before the next step. A plain `encode` first does all that may have a sample in the cache."""
+        every, draft = self._job.run.publish_every, self._draft
+        if every is None or time.perf_counter() < self._published_at + every:
+            return
+        if draft.has_samples and not (draft.replaces and (has_old_ahead or draft.may_lose_values(self._stale))):
+            with stop_on_signals(self._executors.stop):
+                self._publish(None)
+            log.info("Snapshot %s is published. Encoding goes on.", self._summary.snapshot)
+            draft.go_on()
+
+    def _publish(self, tag: str | None) -> None:
+        self._executors.check_stop()
+        self._draft.publish(self._next_header(), tag)
+        self._published_at = time.perf_counter()
+        if self._summary.published:
+            self._retire()
+
+    def _retire(self) -> None:
+        """Delete the pieces that the last step has packed."""
+        builds, self._last_builds = self._last_builds, None
+        with suppress(LatentCacheError):  # gc removes what is left
+            if builds and self._commit.is_alone():
+                for each in builds:
+                    each.retire()
+
+    def _tidy(self) -> None:
+        if not self._job.run.append:
+            self._scan_cache.tidy(self._with_files, self._job.run.rehash)
+
+    def _count_samples(self, shards: np.ndarray, planned: dict[str, int]) -> None:
+        summary, buckets = self._summary, Counter(tables.samples_by_bucket(shards))
+        buckets.update(planned)
+        summary.buckets = dict(sorted((+buckets).items(), key=lambda item: _aspect(item[0])))
+        summary.samples = buckets.total()
+        summary.reused, summary.skipped = summary.samples - summary.encoded, in_order(summary.skipped)
 
     def _finished(self) -> Summary:
         self._summary.seconds = time.perf_counter() - self._started
         return self._summary
 
 
-def _with_shards(
-    header: Snapshot, table: SampleTable, shards: list[Kept], sources: list[str]
-) -> tuple[Snapshot, np.ndarray]:
-    """Return the header with its tensors and the subsets that have a shard, and the shard table."""
+def _shards_of(table: SampleTable, shards: list[Kept], sources: SourceList) -> Shards:
+    """Return a step's rows of the shard table, with a subset for each."""
     firsts = table.samples[[shard.samples[0] for shard in shards]]
     origins = zip(firsts["subset"].tolist(), table.catalogue.row_sources[firsts["item"]].tolist(), strict=True)
-    subsets = [replace(table.subsets[subset], source=sources[source]) for subset, source in origins]
-    by_name = sorted(set(subsets), key=lambda subset: subset.name)
-    numbers = {subset: number for number, subset in enumerate(by_name)}
+    names = list(map(source_name, sources.namings))
+    subsets = [replace(table.subsets[subset], source=names[source]) for subset, source in origins]
+    numbers = {subset: number for number, subset in enumerate(dict.fromkeys(subsets))}
     rows = [
         tables.shard_row(kept.shard, numbers[subset], table.bucket(kept.samples[0]))
         for kept, subset in zip(shards, subsets, strict=True)
     ]
-    names = {slot.name for slot in table.variants.slots}
-    kinds = tuple(kind for kind in KINDS if kind in names)
-    header = replace(header, subsets=tuple(by_name), kinds=kinds, variants=table.variants.count)
-    return header, tables.shard_table(rows)
+    return Shards(list(numbers), tables.shard_table(rows), {})
 
 
-def _in_order(skips: list[Skip]) -> list[Skip]:
-    return sorted(skips, key=lambda skip: (skip.path, skip.reason))
+def _buckets_of(table: SampleTable) -> dict[str, int]:
+    samples = table.samples[table.live]
+    shown = table.reference_shapes[samples["references"]]
+    widths, heights = samples["bucket"].T
+    return tables.count_by_bucket(widths, heights, None, samples["frames"], shown)
+
+
+def _aspect(bucket: str) -> float:
+    width, height = bucket.partition("+")[0].split("x")[:2]
+    return int(width) / int(height)
 
 
 def _shard_rows(table: SampleTable, samples: np.ndarray) -> "ShardRows":
@@ -236,4 +505,4 @@ def _shard_rows(table: SampleTable, samples: np.ndarray) -> "ShardRows":
     items = table.samples["item"][samples]
     paths, captions, metadata, _ = zip(*map(ItemText.parse, table.catalogue.records(items)), strict=True)
     keys, ids = table.samples["key"][samples], table.catalogue.rows["content"][items]
-    return ShardRows(keys, ids, list(paths), list(captions), list(metadata))
+    return ShardRows(keys, ids, list(paths), list(captions), table.with_clip_fields(samples, metadata))

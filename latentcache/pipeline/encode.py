@@ -20,15 +20,17 @@ from latentcache.executors.tasks import Job
 from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import MODULE, is_object
+from latentcache.pipeline.column_writer import wanted_columns
 from latentcache.pipeline.driver import Driver
 from latentcache.pipeline.features import choose_features, with_image_encoder
-from latentcache.pipeline.guards import SourceList
+from latentcache.pipeline.guards import require_appendable
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
 from latentcache.pipeline.resolve import resolve_options
+from latentcache.pipeline.source_list import SourceList, StartAgainError
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_encoders import TextColumns, apply_text_options
 from latentcache.signals import interrupt_on_signals
-from latentcache.sources import Source, open_sources
+from latentcache.sources import Source
 from latentcache.storage import Location, Storage, is_remote, open_storage
 
 if TYPE_CHECKING:
@@ -39,6 +41,8 @@ else:
     Device = Dtype = Module = object  # a run with nothing to do imports no torch
 
 log = logging.getLogger(__name__)
+
+_RESTARTS = 20
 
 Keywords = ParamSpec("Keywords")
 
@@ -115,6 +119,8 @@ def encode(  # type: ignore[empty-body]
     shuffles: int | None = None,
     keep_tags: int | None = None,
     # Updating
+    append: bool = False,
+    publish_every: float | None = None,
     reuse: Location | Cache | Sequence[Location | Cache] = (),
     tag: str | None = None,
     unset: str | Sequence[str] = (),
@@ -156,6 +162,11 @@ def _encode(
             return _drive(_as_list(source), commit, given, run, hardware, executors)
 
     with interrupt_on_signals():
+        for _ in range(0 if hardware.kind == "torchrun" else _RESTARTS):  # whose ranks serve one job
+            try:
+                return launch(hardware, drive)
+            except StartAgainError as error:
+                log.warning("%s. This run starts again, and reuses its work.", error.cause)
         return launch(hardware, drive)
 
 
@@ -199,10 +210,10 @@ def _drive(
     stored = template.snapshot.options if template else StoredOptions()
     remembered = stored if previous or "model" not in given else None
     options = resolve_options(locations, given, remembered, _as_list(run.unset or ()))
-    sources = SourceList(locations, previous.snapshot if previous else None)
+    sources = SourceList(locations, previous, options.source_options, run.append)
     sources.refuse_unnamed_hosts(options, given)
     job = Job(
-        open_sources(locations, options.source_options, sources.namings),
+        sources.open(),
         options,
         storage,
         commit.generation,
@@ -215,7 +226,7 @@ def _drive(
     if run.scan_only:
         return Driver(job, executors.serving(job), commit, sources).scan_only()
 
-    undone = _what_encode_undoes(previous.snapshot) if previous else None
+    undone = _what_encode_undoes(previous.snapshot) if previous and not run.append else None
     if undone:
         job.run.consent.require("unmerge", undone)
     identities = Identities(storage, template.snapshot if template else None, run.rehash)
@@ -229,6 +240,8 @@ def _drive(
     if previous:
         next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
     sources.check_moved_folders(stored.sources, options, given)
+    if previous and run.append:
+        require_appendable(previous, job, wanted_columns(job, texts))
     _compare_recipes(job, previous, reused)
     summary = Driver(job, executors.serving(job), commit, sources).run(next_snapshot, texts, reused, stored)
     if not run.dry_run:

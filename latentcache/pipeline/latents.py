@@ -31,8 +31,9 @@ class LatentColumn(TensorColumn):
         """Find the stored latents. `with_text` names the tars that have their embeddings, and need no room for them."""
         compatible = {other: partial(table.own_ids, other) for other in map(digest_json, with_logvar(job.recipe))}
         stored = StoredTensors(
-            [job.storage, *reuse], "shards", job.recipe_id, listed.by_recipe[job.recipe_id], compatible
+            [job.storage, *reuse], "shards", job.recipe_id, listed.by_recipe[job.recipe_id], compatible, listed.donors
         )
+        stored.want(table.samples["key"], table.tensor_ids)
         super().__init__(job, listed, stored, table.tensor_ids)
         self.table, self._with_text = table, with_text
 

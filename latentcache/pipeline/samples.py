@@ -54,7 +54,7 @@ _TOO_THIN = "it is too thin to be enlarged to cover its bucket; crop it first"
 _UNPAIRED = "it has no paired image, though other items have one"
 _NO_CLASS = "it is in no class folder, so --labels folders has no label for it"
 _SAME_NAME = "an earlier input has the same name; rename one of them"
-_ALSO_HELD_OUT = "the same file is in a held-out split, so it is not trained on; remove one of the two"
+ALSO_HELD_OUT = "the same file is in a held-out split, so it is not trained on; remove one of the two"
 _NO_ALPHA = "--masks alpha does not read videos; give a folder of masks, with one picture for a video"
 _MOST_TENSOR_BYTES = 1000 << 20  # with its headers, a sample must stay within the format's 1 GiB
 _KINDS = MAX_REPEATS + 1
@@ -66,7 +66,8 @@ def plan_from_headers(sources: Sequence[Location | Source], options: Options) ->
     job = Job(open_sources(sources, options.source_options), options, headers_only=True)
     with Executors(ExecutorOptions("inline")) as executors:
         catalogue = scan(job, executors.serving(job))
-    whole_dataset.require_images(catalogue, list(map(str, sources)))
+    counts = np.bincount(catalogue.row_sources, minlength=len(sources))
+    whole_dataset.require_images(counts, catalogue.passed_over, list(map(str, sources)))
     options = whole_dataset.with_supplied_conditioning(options, catalogue)
     return ChosenSamples(options, catalogue, whole_dataset.bucket_lists(options, catalogue, {}))
 
@@ -140,7 +141,7 @@ class ChosenSamples:
                 exclude(rows["references"] > most, f"{takes}, and it has more; remove the others")
         if catalogue.classes:
             exclude(catalogue.row_classes < 0, _NO_CLASS)
-        exclude(whole_dataset.copies_of_held_out(catalogue), _ALSO_HELD_OUT)
+        exclude(whole_dataset.copies_of_held_out(catalogue), ALSO_HELD_OUT)
         exclude(whole_dataset.name_clashes(catalogue, is_wanted), _SAME_NAME)
         return np.flatnonzero(is_wanted)
 
@@ -359,7 +360,7 @@ class SampleTable(ChosenSamples):
     def find(self, ids: np.ndarray) -> np.ndarray:
         """Return the position of the live sample with each id, or -1."""
         found = self.by_id.find(ids)
-        return np.where((found >= 0) & self.live[found], found, -1)
+        return np.where((found >= 0) & self.live[found], found, -1) if len(self.live) else found
 
     def with_clip_fields(self, positions: np.ndarray, metadata: Iterable[dict[str, object]]) -> list[dict[str, object]]:
         """Return these samples' metadata as a page of fields holds it."""

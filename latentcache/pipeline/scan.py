@@ -1,6 +1,6 @@
 """The scan of a run's sources: each item's name, caption, size and hashes.
 
-`Scanner` works on any list of units. `scan` gives it all of them, and then takes the steps of `whole_dataset`.
+`Scanner` works on any window of a list of units, and `scan` gives it all of them.
 """
 
 from __future__ import annotations
@@ -77,18 +77,10 @@ _UNMARKED_SHEETS, _SHEET_MARGIN = {"preview.png": 0, "preview-moving.webp": 8}, 
 
 def scan(job: Job, executors: Executors, scan_cache: ScanCache | None = None) -> Catalogue:
     """Scan all of a job's sources. With --where, an image in a file of its own is read only if its metadata passes."""
-    options, scanner = job.options, Scanner(job, executors, scan_cache)
-    where = whole_dataset.SourceFilter(options.where, scan_cache) if options.where else None
-    units = ((number, unit) for number, source in enumerate(job.sources) for unit in source.units())
-    catalogue = scanner.scan_units(units, text_first=where is not None)
-    _add_unmatched_rows(catalogue, job)
-    if options.labels:
-        whole_dataset.number_classes(catalogue, options.classes)
-    if where:
-        catalogue.left_out = where.left_out(catalogue)
-        scanner.read_images(catalogue)
-    whole_dataset.require_captions(catalogue, options)
-    return catalogue
+    scanner = Scanner(job, executors, scan_cache)
+    where = whole_dataset.SourceFilter(job.options.where, scan_cache) if job.options.where else None
+    unit_list = scanner.list_units((n, unit) for n, source in enumerate(job.sources) for unit in source.units())
+    return scanner.scan(unit_list, np.arange(len(unit_list)), where, has_all=True)
 
 
 def _add_unmatched_rows(catalogue: Catalogue, job: Job) -> None:
@@ -115,13 +107,33 @@ class Scanner:
     executors: Executors
     scan_cache: ScanCache | None = None
 
-    def scan_units(self, units: Iterable[tuple[int, Unit]], text_first: bool = False) -> Catalogue:
-        """Return the catalogue of some units, each given after the number of its source, and in that order.
+    def list_units(self, units: Iterable[tuple[int, Unit]]) -> UnitList:
+        """Keep some units, each given after the number of its source, and in that order."""
+        return UnitList(self.job.sources, units, _salt(self.job.options))
+
+    def scan(
+        self, unit_list: UnitList, positions: np.ndarray, where: whole_dataset.SourceFilter | None, has_all: bool
+    ) -> Catalogue:
+        """Return the catalogue of some units, with classes and filtered. `has_all` says that there are no others."""
+        options, catalogue = self.job.options, self.scan_units(unit_list, positions, text_first=where is not None)
+        if has_all:
+            _add_unmatched_rows(catalogue, self.job)
+        if options.labels:
+            whole_dataset.number_classes(catalogue, options.classes)
+        if where:
+            catalogue.left_out = where.left_out(catalogue)
+            self.read_images(catalogue)
+        if has_all:
+            whole_dataset.require_captions(catalogue, options)
+        return catalogue
+
+    def scan_units(self, unit_list: UnitList, positions: np.ndarray, text_first: bool = False) -> Catalogue:
+        """Return the rows of the units at these positions, which are in order.
 
         With `text_first`, images that are files of their own are left for `read_images`.
         """
-        catalogue = Catalogue(self.job.sources, UnitList(self.job.sources, units, _salt(self.job.options)))
-        unknown = self._add_known(catalogue)
+        catalogue = Catalogue(self.job.sources, unit_list)
+        unknown = self._add_known(catalogue, positions)
         self._read(catalogue, unknown, catalogue.add, text_first)
         catalogue.finish()
         return catalogue
@@ -131,12 +143,13 @@ class Scanner:
         wanted = catalogue.units[catalogue.unread & ~catalogue.left_out]
         self._read(catalogue, wanted, catalogue.replace, text_first=False)
 
-    def _add_known(self, catalogue: Catalogue) -> np.ndarray:
+    def _add_known(self, catalogue: Catalogue, wanted: np.ndarray) -> np.ndarray:
         """Add the rows that the scan cache has, and return the positions of the other units."""
-        is_unknown = np.ones(len(catalogue.unit_list), bool)
+        is_unknown = np.zeros(len(catalogue.unit_list), bool)
+        is_unknown[wanted] = True
         if self.scan_cache and not self.job.run.rehash:
             by_id = IdLookup(catalogue.unit_list.ids)
-            for chunk in self.scan_cache.chunks():
+            for chunk in self.scan_cache.chunks(catalogue.unit_list.ids[wanted]):
                 positions = by_id.find(chunk.rows["unit"])
                 is_wanted = positions >= 0
                 is_wanted[is_wanted] = is_unknown[positions[is_wanted]]  # it may hold a unit twice

@@ -2,6 +2,9 @@
 
 A file in `memo/` is a checksum and then chunks, each a line of JSON, its rows and its records. The checksum covers the
 package's code too, so rows are trusted only by the code that wrote them.
+
+Units share files, and finding one means reading them all. So in a large dataset each archive has a file of its own,
+named after its id.
 """
 
 import json
@@ -14,15 +17,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from latentcache.arrays import run_ends, run_starts
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.cache.writing import claim
 from latentcache.errors import LatentCacheError, MissingError
-from latentcache.hashing import ID, code_id, digest
+from latentcache.hashing import ID, IdLookup, code_id, digest
 from latentcache.limits import VIDEO_SECONDS
 from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, ItemGroup, UnitList, extents
 from latentcache.storage import Storage
 
 _FILE = re.compile(r"memo/[0-9a-f]{32}\.scan")
+_OWN_PREFIX = "memo/ffffffff"
 _FILTER_FILE = f"memo/{bytes(16).hex()}.where"
 _FILE_ROWS, _FILE_SECONDS = 50_000, 60  # a file is written after either
 _MOST_FILE_BYTES = 1 << 30
@@ -36,41 +41,68 @@ class ScanCache:
     def __init__(self, storage: Storage, writable: bool, required: bool = False) -> None:
         """List the files. Unless writing is `required`, a failure to write only turns writing off."""
         self._storage, self._writable, self._required = storage, writable, required
-        self._files = [entry.name for entry in storage.entries("memo") if _FILE.fullmatch(entry.name)]
+        names = [entry.name for entry in storage.entries("memo") if _FILE.fullmatch(entry.name)]
+        self._files = [name for name in names if not name.startswith(_OWN_PREFIX)]
+        self._own_files = set(names).difference(self._files)
+        self._apart = np.zeros(0, ID)
+        self._is_apart = IdLookup(self._apart)
         self._stored_rows = 0
         self._has_unusable_file = False
         self._pending: list[bytes] = []
         self._pending_rows = 0
         self._flushed_at = time.monotonic()
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Yield all that is stored. A unit may come twice, and may no longer exist."""
-        for name in self._files:
-            try:
-                chunks = list(_parse(self._storage.read(name, 0, _MOST_FILE_BYTES)))
-            except (MissingError, ValueError, TypeError, RecursionError):
-                self._has_unusable_file = True
-                continue
-            self._stored_rows += sum(len(chunk.rows) for chunk in chunks)
-            yield from chunks
+    def keep_apart(self, unit_ids: np.ndarray) -> None:
+        """Give each of these units a file of its own."""
+        self._apart, self._is_apart = unit_ids, IdLookup(unit_ids)
+
+    def chunks(self, unit_ids: np.ndarray) -> Iterator[Chunk]:
+        """Yield what is stored of these units, and perhaps of others. A unit may come twice."""
+        is_apart = self._is_apart.find(unit_ids) >= 0
+        for name in filter(self._own_files.__contains__, map(_own_file, unit_ids[is_apart].tolist())):
+            yield from self._read(name) or ()
+        if is_apart.all():
+            return
+        self._stored_rows = 0
+        for name in list(self._files):
+            chunks = self._read(name)
+            self._has_unusable_file |= chunks is None
+            self._stored_rows += sum(len(chunk.rows) for chunk in chunks or ())
+            yield from chunks or ()
 
     def add(self, chunk: Chunk, units: np.ndarray, unit_list: UnitList) -> None:
         """Keep a chunk that has just been read. `units` has the position of each row's unit in the list."""
-        self._append(replace(chunk, rows=chunk.rows[_worth_keeping(chunk.rows, units, unit_list)]))
+        is_kept, is_apart = _worth_keeping(chunk.rows, units, unit_list), self._is_apart.find(chunk.rows["unit"]) >= 0
+        self._append(replace(chunk, rows=chunk.rows[is_kept & ~is_apart]))
+        rows, units = chunk.rows[is_kept & is_apart], units[is_kept & is_apart]
+        for start, stop in zip(run_starts(units), run_ends(units), strict=True):
+            own = rows[start:stop].copy()
+            records = chunk.records[own["offset"][0] : own["offset"][-1] + extents(own[-1:])[0]]
+            own["offset"] -= own["offset"][0]
+            name = _own_file(own["unit"][0].tobytes())
+            if self._writable and self._write(name, _as_bytes(replace(chunk, rows=own, records=records))):
+                self._own_files.add(name)
 
     def flush(self) -> None:
-        if self._pending:
-            try:
-                self._write(b"".join(self._pending))
-            except LatentCacheError:
-                if self._required:
-                    raise
-                self._writable = False
+        name = f"memo/{secrets.token_hex(16)}.scan"
+        if self._pending and self._write(name, b"".join(self._pending)):
+            self._files.append(name)
+            self._stored_rows += self._pending_rows
         self._pending, self._pending_rows, self._flushed_at = [], 0, time.monotonic()
 
-    def tidy(self, catalogue: Catalogue, rewrite: bool) -> None:
-        """Keep only the catalogue's rows, once most rows are dead, or the files are many, or one is of no use."""
-        live = np.flatnonzero(_worth_keeping(catalogue.rows, catalogue.units, catalogue.unit_list))
+    def tidy(self, catalogue: Catalogue | None, rewrite: bool) -> None:
+        """Delete the files of archives that have changed or gone. `catalogue` has all the units that share files.
+
+        Keep only its rows there, once most rows are dead, or the files are many, or one is of no use.
+        """
+        for name in self._own_files.difference(map(_own_file, self._apart.tolist())) if self._writable else ():
+            self._storage.delete(name)
+        if catalogue is None:
+            for name in self._files if self._writable else ():
+                self._storage.delete(name)
+            return
+        is_shared = self._is_apart.find(catalogue.rows["unit"]) < 0
+        live = np.flatnonzero(_worth_keeping(catalogue.rows, catalogue.units, catalogue.unit_list) & is_shared)
         has_many_files = len(self._files) > _SPARE_FILES + 2 * len(live) // _FILE_ROWS
         is_mostly_dead = self._stored_rows > _MOST_ROWS_PER_LIVE * len(live)
         if not self._writable or not (rewrite or has_many_files or is_mostly_dead or self._has_unusable_file):
@@ -107,18 +139,36 @@ class ScanCache:
     def _append(self, chunk: Chunk) -> None:
         if not self._writable or not len(chunk.rows):
             return
-        head = json.dumps([len(chunk.rows), len(chunk.records), chunk.groups, chunk.warnings])
-        self._pending += [head.encode(), b"\n", chunk.rows.tobytes(), chunk.records]
+        self._pending.append(_as_bytes(chunk))
         self._pending_rows += len(chunk.rows)
         if self._pending_rows >= _FILE_ROWS or time.monotonic() > self._flushed_at + _FILE_SECONDS:
             self.flush()
 
-    def _write(self, data: bytes) -> None:
-        claim(self._storage)
-        name = f"memo/{secrets.token_hex(16)}.scan"
-        self._storage.write(name, _checksum(data) + data)
-        self._files.append(name)
-        self._stored_rows += self._pending_rows
+    def _read(self, name: str) -> list[Chunk] | None:
+        try:
+            return list(_parse(self._storage.read(name, 0, _MOST_FILE_BYTES)))
+        except (MissingError, ValueError, TypeError, RecursionError):
+            return None
+
+    def _write(self, name: str, data: bytes) -> bool:
+        """Write a file, and tell whether that worked."""
+        try:
+            claim(self._storage)
+            self._storage.write(name, _checksum(data) + data)
+        except LatentCacheError:
+            if self._required:
+                raise
+            self._writable = False
+        return self._writable
+
+
+def _own_file(unit_id: bytes) -> str:
+    return f"{_OWN_PREFIX}{unit_id[:12].hex()}.scan"
+
+
+def _as_bytes(chunk: Chunk) -> bytes:
+    head = json.dumps([len(chunk.rows), len(chunk.records), chunk.groups, chunk.warnings])
+    return b"".join([head.encode(), b"\n", chunk.rows.tobytes(), chunk.records])
 
 
 def _worth_keeping(rows: np.ndarray, units: np.ndarray, unit_list: UnitList) -> np.ndarray:

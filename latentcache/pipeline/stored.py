@@ -5,25 +5,27 @@ Every complete shard of the right recipe can be reused, listed or not, in this c
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from latentcache.arrays import split_by
 from latentcache.cache import Cache, Column, Shard, index, layout
-from latentcache.cache.reader import Members, read_header, read_members, salvage_rows
+from latentcache.cache.reader import Members, read_header, read_members, read_rows, salvage_rows
 from latentcache.cache.shard import Recovered, recover
 from latentcache.errors import DamageError, MissingError
-from latentcache.hashing import ID, NO_ID, IdLookup
+from latentcache.hashing import ID, NO_ID, IdLookup, first_words
 from latentcache.phrases import counted
 from latentcache.storage import Storage
 
 log = logging.getLogger(__name__)
 
 NO_SHARD = -1  # of a slot without a value
+_HOLDERS = 8  # of one id. A common caption is in every shard
 _REMOTE_READERS, _RECOVERING_READERS = 16, 4
 
 
@@ -47,6 +49,83 @@ class _FoundTar(NamedTuple):
     name: str
 
 
+class Donors:
+    """Keeps each window of a run to the stored shards that concern it, so that it need not hold all their indexes.
+
+    Those that a run begins with are indexed once, at 12 bytes for each key and tensor.
+    """
+
+    def __init__(self, hidden: set[bytes]) -> None:
+        """Take the names of the cache's shards that no window is to see."""
+        self._hidden = hidden
+        self._shown: set[str] = set()
+        self._arrived: set[bytes] = set()  # during this window
+        self._indexed: set[_FoundTar] = set()
+        self._unreadable: set[_FoundTar] = set()
+        self._by_folder: dict[str, tuple[list[_FoundTar], np.ndarray, np.ndarray]] = {}
+
+    def begin(self, shown: Iterable[Shard]) -> None:
+        """Go on to the next window, which sees these shards whatever they hold, and none that the last one wrote."""
+        self._hidden |= self._arrived
+        self._shown, self._arrived = {shard.name for shard in shown}, set()
+
+    def holding(self, storages: Sequence[Storage], folder: str, ids: np.ndarray) -> set[_FoundTar]:
+        """Return a few of the indexed shards for each of these keys and tensor ids."""
+        if folder not in self._by_folder:
+            self._by_folder[folder] = self._index(storages, folder)
+        tars, words, numbers = self._by_folder[folder]
+        sought, found = np.unique(first_words(ids[ids != NO_ID])), set[int]()
+        starts = np.searchsorted(words, sought)
+        for step in range(_HOLDERS if len(words) else 0):
+            places = np.minimum(starts + step, len(words) - 1)
+            found.update(np.unique(numbers[places[words[places] == sought]]).tolist())
+        return {tars[number] for number in found}
+
+    def admits(self, tar: _FoundTar) -> bool:
+        """Tell whether a window sees a shard that `holding` has not named."""
+        if tar.cache == 0 and tar.name in self._shown:
+            return True
+        if tar in self._indexed or self._is_hidden(tar):
+            return False
+        if tar.cache == 0 and tar not in self._unreadable:
+            self._arrived.add(bytes.fromhex(tar.name))
+        return True
+
+    def _is_hidden(self, tar: _FoundTar) -> bool:
+        return tar.cache == 0 and bytes.fromhex(tar.name) in self._hidden
+
+    def _index(self, storages: Sequence[Storage], folder: str) -> tuple[list[_FoundTar], np.ndarray, np.ndarray]:
+        """Return a folder's shards, the first halves of all their ids in order, and the shard of each."""
+
+        def read(tar: _FoundTar) -> np.ndarray | None:
+            with suppress(MissingError, DamageError):
+                shard, _ = read_header(storages[tar.cache], tar.folder, tar.name)
+                rows = read_rows(storages[tar.cache], shard)
+                return np.unique(np.append(first_words(rows["key"]), first_words(rows["tensor_ids"])))
+            return None
+
+        every = (tar for cache, storage in enumerate(storages) for tar, _, _ in _tars_in(storage, cache, folder))
+        tars = [tar for tar in every if not self._is_hidden(tar)]
+        with ThreadPoolExecutor(_REMOTE_READERS if any(each.remote for each in storages) else 1) as pool:
+            found = {tar: words for tar, words in zip(tars, pool.map(read, tars), strict=True) if words is not None}
+        self._indexed.update(found)
+        self._unreadable.update(tar for tar in tars if tar not in found)
+        words = np.concatenate([np.zeros(0, "<u8"), *found.values()])
+        numbers = np.repeat(np.arange(len(found), dtype=np.uint32), list(map(len, found.values())))
+        order = np.argsort(words, kind="stable")
+        return list(found), words[order], numbers[order]
+
+
+def _tars_in(storage: Storage, cache: int, folder: str) -> Iterator[tuple[_FoundTar, int, bool]]:
+    """Yield the tars that are not quarantined, each with its size and whether it has an index."""
+    sizes = {entry.name: entry.size for entry in storage.entries(folder)}
+    quarantined = layout.quarantine_files(storage)
+    for file in sorted(name for name in sizes if name.endswith(".tar")):
+        if (match := layout.SHARD.fullmatch(file)) and layout.quarantine_file(file) not in quarantined:
+            tar = _FoundTar(cache, match["folder"], match["unique"])
+            yield tar, sizes[file], f"{tar.folder}/{tar.name}.idx" in sizes
+
+
 class StoredTensors:
     """Finds stored tensors by id. Resuming, updating and `--reuse` all come down to this."""
 
@@ -57,13 +136,15 @@ class StoredTensors:
         recipe_id: bytes,
         listed: Container[Shard],
         compatible: Mapping[bytes, Callable[[np.ndarray], np.ndarray]] | None = None,
+        donors: Donors | None = None,
     ) -> None:
         """Find a recipe's shards. `listed` are those in the newest snapshot of the first storage.
 
         `compatible` recipes give some of the same tensors. Each comes with what turns its ids into this recipe's.
         """
         self._storages, self._folder, self.recipe_id, self._listed = storages, folder, recipe_id, listed
-        self._compatible = compatible or {}
+        self._compatible, self._donors = compatible or {}, donors
+        self._wanted: set[_FoundTar] = set()  # of the donors
         self.all: list[StoredShard] = []
         self.trusted: set[str] = set()  # the tars that this run has written, or read and found valid
         self._seen: set[_FoundTar] = set()
@@ -72,6 +153,11 @@ class StoredTensors:
         # All shards' tensor ids, one after another, and where each shard's begin. They are made when first needed.
         self._lookup: IdLookup | None = None
         self._starts = np.zeros(1, np.int64)
+
+    def want(self, *ids: np.ndarray) -> None:
+        """Say which keys and tensors will be asked for. Only a window of a run has to."""
+        for each in ids if self._donors else ():
+            self._wanted |= cast(Donors, self._donors).holding(self._storages, self._folder, each)
 
     def refresh(self) -> None:
         """Read the indexes that have appeared since the last call."""
@@ -143,19 +229,13 @@ class StoredTensors:
 
     def _new_tars(self, cache: int) -> dict[_FoundTar, int]:
         """Return the size of each unseen tar that has an index. Each counts as unindexed until its index is read."""
-        storage, new = self._storages[cache], {}
-        sizes = {entry.name: entry.size for entry in storage.entries(self._folder)}
-        quarantined = layout.quarantine_files(storage)
-        for file in sorted(sizes):
-            match = layout.SHARD.fullmatch(file)
-            if not match or match["kind"] != "tar" or match["staged"] or layout.quarantine_file(file) in quarantined:
-                continue
-            tar = _FoundTar(cache, match["folder"], match["unique"])
-            if tar not in self._seen:
+        new = {}
+        for tar, size, has_index in _tars_in(self._storages[cache], cache, self._folder):
+            if tar not in self._seen and (self._donors is None or tar in self._wanted or self._donors.admits(tar)):
                 self._unindexed.add(tar)
-                if f"{tar.folder}/{tar.name}.idx" in sizes:
+                if has_index:
                     self._seen.add(tar)
-                    new[tar] = sizes[file]
+                    new[tar] = size
         return new
 
     def _read_index(self, tar: _FoundTar, size: int) -> StoredShard | None:
@@ -232,7 +312,8 @@ class Parts:
 class Listed:
     """The shards that the newest snapshot lists."""
 
-    def __init__(self, previous: Cache | None) -> None:
+    def __init__(self, previous: Cache | None, donors: Donors | None = None) -> None:
+        self.donors = donors
         self.tars: set[str] = set()  # of every shard and column shard
         self.by_recipe = defaultdict[bytes, set[Shard]](set)
         self._with_column = dict[tuple[str, str | None, bytes], set[str]]()

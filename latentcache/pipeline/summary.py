@@ -1,11 +1,19 @@
 """What a run did, or would do."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, TypeVar
 
 from latentcache.cache import Skip
 from latentcache.cache.column import CAPTION
+from latentcache.cache.partitions import InputCounts
 from latentcache.phrases import counted
+
+N = TypeVar("N", int, float)
+
+_WORK = (
+    *("encoded", "skipped", "captions_encoded", "captions_truncated", "encode_seconds"),
+    *("bytes_to_encode", "bytes_to_rewrite", "bytes_needed"),
+)
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,34 @@ class Summary:
         """The busiest stage: "decoding", "device", "source storage" or "cache storage"."""
         return max(self.stage_seconds, key=self.stage_seconds.__getitem__, default=None)
 
+    def count_inputs(self, counts: InputCounts) -> None:
+        self.scanned += counts.scanned
+        self.missing_captions += counts.missing_captions
+        self.left_out += counts.left_out
+        self.warnings = _sum(self.warnings, counts.warnings)
+
+    def include(self, window: "Summary") -> None:
+        """Add the work of one window."""
+        for name in _WORK:
+            setattr(self, name, getattr(self, name) + getattr(window, name))
+        self.stage_seconds = _sum(self.stage_seconds, window.stage_seconds)
+        self.features_encoded = _sum(self.features_encoded, window.features_encoded)
+        self.encoder |= window.encoder
+        self.races |= window.races
+        self.add_gaps(window.gaps)
+
+    def add_gaps(self, gaps: list[Gap], add: bool = True) -> None:
+        """Note some gaps. One that is known gets their count in addition to its own, or else in its place."""
+        known = {(gap.column, gap.of, gap.reason): gap for gap in self.gaps}
+        for gap in gaps:
+            before = known.get(kind := (gap.column, gap.of, gap.reason))
+            known[kind] = replace(before, count=before.count + gap.count) if before and add else gap
+        self.gaps = list(known.values())
+
     def to_json(self) -> dict[str, Any]:
         skipped = [{"path": skip.path, "reason": skip.reason} for skip in self.skipped]
         return asdict(self) | {"skipped": skipped, "bottleneck": self.bottleneck}
+
+
+def _sum(ones: dict[str, N], others: dict[str, N]) -> dict[str, N]:
+    return ones | {name: ones.get(name, 0) + value for name, value in others.items()}

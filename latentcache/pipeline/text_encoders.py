@@ -20,7 +20,7 @@ from latentcache.cache.snapshot import read_snapshot
 from latentcache.cache.tensors import take_slot
 from latentcache.declarations import OPTIONS, RunOptions
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
-from latentcache.executors.tasks import Job
+from latentcache.executors.tasks import Job, free_device
 from latentcache.hashing import digest_json
 from latentcache.models.devices import choose_device
 from latentcache.models.files import locations_of
@@ -37,7 +37,7 @@ from latentcache.models.text.loading import holds_quantised
 from latentcache.options import MODULE, is_object, object_needed
 from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.text_pass import Embedder, embedding_pass
-from latentcache.pipeline.worker import ModelPass, free_device
+from latentcache.pipeline.worker import ModelPass
 
 _FORM_OPTIONS = ("text_storage", "shuffles", "keep_tags")
 _PROBES = 8

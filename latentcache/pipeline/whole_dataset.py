@@ -1,8 +1,11 @@
-"""The steps that must see every item at once. All else in scanning and in making samples works on any list of units.
+"""The steps that look across items. All else in scanning and in making samples works on any list of units.
 
-They number the classes, type the fields that --where names, fit the buckets, find equal names and copies of held-out
-files, and check that no source is empty or has lost its captions. Duplicates need no step here: they get the same
-tensor ids, so planning finds them among the stored ones. Nor does --validation, which goes by each file's own hash.
+Numbering classes and fitting buckets must see all that a run is given, which is then one window. So must finding equal
+names, but an archive's members have names that no other unit has. The other steps take a window at a time: checking
+sources and captions, --where, and finding copies of held-out files, which `draft.py` completes.
+
+Duplicates need no step here: they get the same tensor ids, so planning finds them among the stored ones. Nor does
+--validation, which goes by each file's own hash.
 """
 
 import logging
@@ -42,23 +45,26 @@ _PROBED_ROWS = 16
 # Checks on each source
 
 
-def require_images(catalogue: Catalogue, names: list[str]) -> None:
-    """Stop if a source is empty, which is more often a wrong path or an unmounted disk than a wish."""
-    for name, count in zip(names, np.bincount(catalogue.row_sources, minlength=len(names)), strict=True):
-        if not count and catalogue.passed_over:
-            raise LatentCacheError(f"{name} holds no images to train on: {'; '.join(catalogue.passed_over)}.")
+def require_images(counts: np.ndarray, passed_over: Collection[str], names: Sequence[str]) -> None:
+    """Stop if a source has no inputs, which is more often a wrong path or an unmounted disk than a wish."""
+    for name, count in zip(names, counts, strict=True):
+        if not count and passed_over:
+            raise LatentCacheError(f"{name} holds no images to train on: {'; '.join(passed_over)}.")
         if not count:
             raise LatentCacheError(f"{name} holds no images. Check the path, and that its disk is mounted.")
 
 
-def require_captions(catalogue: Catalogue, options: Options) -> None:
-    """Stop if no input of a source has a caption, while their metadata has sentences under a name that is not known."""
+def require_captions(catalogue: Catalogue, options: Options, captioned: Collection[int] = ()) -> None:
+    """Stop if no input of a source has a caption, while their metadata has sentences under a name that is not known.
+
+    `captioned` has the numbers of the sources that have passed already.
+    """
     if options.default_caption is not None or options.labels or options.caption_column:
         return
     sources, usable = catalogue.row_sources, catalogue.usable
     for number in np.setdiff1d(sources[usable], sources[catalogue.rows["captioned"]]).tolist():
         source = catalogue.sources[number]
-        if source.is_custom:
+        if source.is_custom or number in captioned:
             continue
         probed = np.flatnonzero(usable & (sources == number))[:_PROBED_ROWS]
         if columns := prose_columns([catalogue.text(item).metadata for item in probed]):
@@ -97,11 +103,16 @@ def bucket_lists(options: Options, catalogue: Catalogue, stored: Mapping[str, ob
 
 def copies_of_held_out(catalogue: Catalogue) -> np.ndarray:
     """Tell for each row whether it would be trained on, though the same file is in a held-out split."""
-    is_held_out, contents = catalogue.held_out, catalogue.rows["content"]
-    if not is_held_out.any():
-        return is_held_out
-    held_out_files = IdLookup(contents[catalogue.usable & is_held_out])
-    return ~is_held_out & (held_out_files.find(contents) >= 0)
+    files = held_out_files(catalogue)
+    if not len(files):
+        return np.zeros(len(catalogue.rows), bool)
+    return ~catalogue.held_out & (IdLookup(files).find(catalogue.rows["content"]) >= 0)
+
+
+def held_out_files(catalogue: Catalogue) -> np.ndarray:
+    """Return the hashes of all the files that a catalogue knows to be in a held-out split."""
+    own = catalogue.rows["content"][catalogue.usable & catalogue.held_out]
+    return np.concatenate([own, catalogue.held_out_elsewhere])
 
 
 def name_clashes(catalogue: Catalogue, is_wanted: np.ndarray) -> np.ndarray:
@@ -199,16 +210,22 @@ class SourceFilter:
     def __init__(self, expression: str, scan_cache: ScanCache | None) -> None:
         """Refuse bad syntax now, before a scan that may take hours."""
         self._expression, self._scan_cache = expression, scan_cache
-        self._condition = None
+        self._condition, self._sees_all = None, True
+        self._names: dict[str, None] = {}  # of the fields that have come up
         if not isinstance(expression, RecordedSql):
             from latentcache.cache.fields.sql import Condition
 
             self._condition = Condition(expression, "--where")
 
+    def for_windows(self, fields: Iterable[str]) -> None:
+        """Expect parts of a dataset. A field that one lacks is NULL, if an earlier part or these `fields` have it."""
+        self._scan_cache, self._sees_all, self._names = None, False, dict.fromkeys(fields)
+
     def left_out(self, catalogue: Catalogue) -> np.ndarray:
         """Tell for each row whether the expression is false or unknown."""
         count, scan_cache = len(catalogue.rows), self._scan_cache
-        key = digest_json([filter_id(self._expression), digest_blocks(_visible_text(catalogue)).hex()])
+        text = digest_blocks(_visible_text(catalogue)).hex() if scan_cache else ""
+        key = digest_json([filter_id(self._expression), text])
         remembered = scan_cache.filter_result(key, count) if scan_cache else None
         if self._condition:
             left_out = ~self._matches(self._condition, catalogue) if count else np.zeros(0, bool)
@@ -222,8 +239,8 @@ class SourceFilter:
         else:
             left_out = remembered
         left_out &= ~_lacks_text(catalogue)
-        if count and left_out.all():
-            raise LatentCacheError(f"--where {self._expression!r} leaves out all {count:,} inputs. Loosen it.")
+        if count and self._sees_all and left_out.all():
+            raise all_left_out(self._expression, count)
         return left_out
 
     def _matches(self, condition: "Condition", catalogue: Catalogue) -> np.ndarray:
@@ -231,8 +248,7 @@ class SourceFilter:
         from latentcache.cache.fields.metadata import join_pieces, metadata_table
 
         words = self._expression.replace('""', '"').casefold()
-        names: dict[str, None] = {}
-        pieces = []
+        names, pieces = self._names, []
         for items in catalogue.batches():
             texts = map(ItemText.parse, catalogue.records(items))
             rows = [{"path": text.name, "caption": text.caption} | (text.metadata or {}) for text in texts]
@@ -240,6 +256,10 @@ class SourceFilter:
             pieces.append(metadata_table(rows, [name for name in names if name.casefold() in words]))
         condition.columns(list(names))
         return condition.mask(join_pieces(pieces))
+
+
+def all_left_out(expression: str, count: int) -> LatentCacheError:
+    return LatentCacheError(f"--where {expression!r} leaves out all {count:,} inputs. Loosen it.")
 
 
 def _visible_text(catalogue: Catalogue) -> Iterator[bytes]:

@@ -5,25 +5,23 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 
 from latentcache.cache import Sample, Shard, ShardWriter
-from latentcache.executors.tasks import Job, Task, Worker
+from latentcache.executors.tasks import Job, Task, Worker, free_device
 from latentcache.models.devices import choose_device
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import Failure
 
 if TYPE_CHECKING:
-    import torch
+    pass
 
 _MOST_CLOSING = 64
 
@@ -69,7 +67,8 @@ class ModelRunner(ABC, Generic[E]):
     def __init__(self, worker: Worker, close_when_full: bool) -> None:
         self.job, self._worker = worker.job, worker
         self._device = choose_device(worker.device)
-        self._encoder = self._load()
+        self._encoder = self._load() if worker.weights is None else cast(E, worker.weights)
+        worker.weights = None
         self._shards = OpenShards(self.job, close_when_full)
         self._outcome, self._reporting = Outcome(), threading.Lock()
 
@@ -84,8 +83,10 @@ class ModelRunner(ABC, Generic[E]):
         try:
             self._outcome.written = self._shards.close()
         finally:
+            self._worker.weights = self._encoder if self._worker.keeps_weights else None
             del self._encoder
-            free_device(self._device)
+            if not self._worker.keeps_weights:
+                free_device(self._device)
         return self.outcome()
 
     @abstractmethod
@@ -98,16 +99,6 @@ class ModelRunner(ABC, Generic[E]):
                 self._worker.on_progress(rows)
             else:
                 self._outcome.done += rows
-
-
-def free_device(device: torch.device) -> None:
-    """Give back the memory of models that are no longer referenced."""
-    import torch
-
-    if device.type != "cpu":
-        gc.collect()
-        with suppress(RuntimeError):  # after a crash, which has an error of its own
-            getattr(torch, device.type).empty_cache()
 
 
 class ShardRow(NamedTuple):

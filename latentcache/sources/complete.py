@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import posixpath
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from functools import cache
 from numbers import Real
 from typing import Any, cast
@@ -20,7 +20,7 @@ from latentcache.sources.entries import CONDITIONING_FILES, CONDITIONING_WORDS, 
 from latentcache.sources.folder import FolderSource, TreeSource
 from latentcache.sources.masks import ONETRAINER_SUFFIXES, ConditioningFolder
 from latentcache.sources.matching import endings, index_endings, normal_stem
-from latentcache.sources.names import normal
+from latentcache.sources.names import normal, printable
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.references import ReferenceFolder
 from latentcache.sources.sidecars import json_excess
@@ -183,6 +183,23 @@ class CompletedSource(Source):
     def named_subset(self, unit: Unit) -> NamedSubset | None:
         """Return the subset of a dataset file that a unit is in."""
         return self._source.subset_of(unit) if isinstance(self._source, DatasetFileSource) else None
+
+    @property
+    def is_files(self) -> bool:
+        """Whether it is files in a tree, rather than a trainer's dataset file or the user's own code."""
+        return isinstance(self._source, TreeSource)
+
+    def archive_of(self, unit: Unit) -> str | None:
+        """Return what the names of a unit's items begin with, if it is an archive or a part of one."""
+        if not isinstance(self._source, TreeSource) or "container" not in unit.detail:
+            return None
+        is_source = unit.detail["path"] == self._source.lone_file and unit.detail["container"] in ("tar", "zip")
+        return "" if is_source else printable(unit.detail["path"])
+
+    def narrow(self, patterns: list[str] | None, neighbours: Collection[str]) -> None:
+        """Take only a part of a folder, for an append."""
+        assert isinstance(self._source, FolderSource)
+        self._source.narrow(patterns, neighbours)
 
     def subfolders(self, folder: str) -> list[str]:
         """List the folders in one of its own, where it can do so without regard to their images."""

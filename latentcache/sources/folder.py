@@ -145,10 +145,16 @@ class FolderSource(TreeSource):
     ) -> None:
         super().__init__(tree, options)
         self._patterns, self._ignored = patterns, ignored
+        self._neighbours: Collection[str] | None = None
+
+    def narrow(self, patterns: list[str] | None, neighbours: Collection[str]) -> None:
+        """Take only what these patterns match. The rest still counts in telling the splits, as do `neighbours`."""
+        matches(self.tree, patterns or [])
+        self._patterns, self._neighbours = patterns, neighbours
 
     def entries(self) -> Iterator[Entry]:
         chosen = None if self._patterns is None else matches(self.tree, self._patterns)
-        return Walk(self.tree, self.options, chosen, self._ignored, self._packed).entries({})
+        return Walk(self.tree, self.options, chosen, self._ignored, self._packed, self._neighbours).entries({})
 
     def subfolders(self, folder: str) -> list[str]:
         """List the dataset's folders directly in a folder, with or without images. A pattern gives none."""

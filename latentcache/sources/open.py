@@ -38,13 +38,19 @@ class Naming:
 
 
 def open_sources(
-    locations: Sequence[Location | Source], options: SourceOptions | None = None, namings: Sequence[Naming] = ()
+    locations: Sequence[Location | Source],
+    options: SourceOptions | None = None,
+    namings: Sequence[Naming] = (),
+    beside: Sequence[str] = (),
 ) -> list[CompletedSource]:
-    """Return one source for each path, URL, pattern or `Source`. Its layout is recognised from its files."""
+    """Return one source for each path, URL, pattern or `Source`. Its layout is recognised from its files.
+
+    `beside` has the full locations of other sources, which count in telling the splits.
+    """
     options = options or SourceOptions()
     full_locations = [full_location(given) for given in locations if not isinstance(given, Source)]
     _refuse_masks_as_sources(full_locations, options)
-    held_out = held_out_sources(full_locations)
+    held_out = held_out_sources([*full_locations, *beside])
     sources = []
     for given, naming in zip(locations, namings or name_sources(locations), strict=True):
         if isinstance(given, Source):
@@ -84,6 +90,23 @@ def split_pattern(location: str) -> tuple[str, str]:
         if is_pattern(part) and not os.path.isdir("/".join(parts[: index + 1])):
             return "/".join(parts[:index]) or "/", "/".join(parts[index:])
     return "/".join(parts[:-1]), parts[-1]
+
+
+def root_of(location: str) -> str:
+    """Return the folder in which a full location's pattern begins, or else the location."""
+    return split_pattern(location)[0] if not os.path.lexists(location) and is_pattern(location) else location
+
+
+def folder_and_patterns(location: str, options: SourceOptions) -> tuple[str, list[str] | None] | None:
+    """Return a full location as a folder and what it takes of that, or None if it is a file that lists others."""
+    if root_of(location) != location:
+        root, pattern = split_pattern(location)
+        return root, expand_braces(pattern)
+    if not _is_file(location):
+        return location, None
+    folder, _, name = location.rpartition("/")
+    is_input = isinstance(_open_file(open_tree(folder or "/"), name, options), FolderSource)
+    return (folder or "/", [name]) if is_input else None
 
 
 def _refuse_masks_as_sources(locations: list[str], options: SourceOptions) -> None:
@@ -216,8 +239,10 @@ def _labels(paths: list[list[str]]) -> list[str]:
 
 # Signs that a source is one that the cache had, from the surest to the weakest.
 _SIGNS: tuple[Callable[[Naming, Naming], bool], ...] = (
+    lambda old, new: not new.labels[0] and old.location == new.location,  # it is now given alone
     lambda old, new: old.labels[0] == new.labels[0],
     lambda old, new: (old.location, old.name) == (new.location, new.name),
+    lambda old, new: "/" in old.location and root_of(old.location) == root_of(new.location),  # by another pattern
     lambda old, new: new.location.endswith(f"/{old.labels[0]}"),  # it has moved; its label tells it from its namesakes
     lambda old, new: old.name == new.name,
     lambda old, new: old.name == new.location,  # a `Source` whose own label was not recorded

@@ -57,6 +57,7 @@ class Walk:
     """One pass over a tree. `chosen` narrows it to some files and folders, and `ignored` holds full locations.
 
     `packed` gains the metadata files whose missing files may be in archives. Those rows are then not yielded.
+    Given `neighbours`, which are paths that may have gone, splits are told among those and all that a folder holds.
     """
 
     def __init__(
@@ -66,7 +67,9 @@ class Walk:
         chosen: Collection[str] | None = None,
         ignored: Collection[str] = (),
         packed: list[str] | None = None,
+        neighbours: Collection[str] | None = None,
     ) -> None:
+        self._neighbours = neighbours
         self._tree, self._options, self._ignored, self._packed = tree, options, ignored, packed
         self._chosen = None if chosen is None else set(chosen)
         self._on_the_way = {path[:end] for path in chosen or () for end in range(len(path)) if path[end] == "/"}
@@ -120,7 +123,7 @@ class Walk:
         files, folders = self._narrowed(folder, listing, whole)
         table = self._table(folder, listing) if folders or not all(map(container_of, files)) else None
         archives_before = self._archives
-        splits = splits_among([*folders, *(name for name in files if name[-4:] not in MEDIA and container_of(name))])
+        splits = self._splits(folder, FolderListing(files, folders) if self._neighbours is None else listing)
         with self._describer.inside(folder, listing, table):
             yield from self._files(folder, files, listing, inherited, splits, exclusion)
             yield from self._subfolders(folder, folders, listing, inherited, splits, whole, exclusion)
@@ -155,6 +158,14 @@ class Walk:
             if whole and not reason and not self._options.labels:
                 reason = self._non_samples.folder(folder, name, listing) or kohya.turned_off(name)
             yield from self._folder(path, inner, whole or path in (self._chosen or ()), reason)
+
+    def _splits(self, folder: str, listing: FolderListing) -> dict[str, str]:
+        prefix = f"{folder}/" if folder else ""
+        gone = {
+            path.removeprefix(prefix).partition("/")[0] for path in self._neighbours or () if path.startswith(prefix)
+        }
+        archives = (name for name in listing.files if name[-4:] not in MEDIA and container_of(name))
+        return splits_among([*listing.folders, *archives, *gone])
 
     def _narrowed(self, folder: str, listing: FolderListing, whole: bool) -> FolderListing:
         if whole or self._chosen is None:

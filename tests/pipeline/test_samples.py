@@ -1,5 +1,6 @@
 """Scanning and choosing samples work on any list of units."""
 
+import numpy as np
 import pytest
 
 from latentcache.executors import ExecutorOptions, Executors
@@ -35,7 +36,8 @@ def test_windows_of_units_give_the_samples_of_the_whole(tmp_path, executors):
     whole = scan(job, executors.serving(job))
     buckets = bucket_lists(job.options, whole, {})
     units = [(number, unit) for number, source in enumerate(job.sources) for unit in source.units()]
-    joined = {}
+    joined, scanner = {}, Scanner(job, executors)
     for window in (units[:3], units[3:9], units[9:]):
-        joined |= ids_and_subsets(SampleTable(job, Scanner(job, executors).scan_units(window), buckets))
+        catalogue = scanner.scan_units(scanner.list_units(window), np.arange(len(window)))
+        joined |= ids_and_subsets(SampleTable(job, catalogue, buckets))
     assert len(joined) == 26 and joined == ids_and_subsets(SampleTable(job, whole, buckets))

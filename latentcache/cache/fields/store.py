@@ -264,6 +264,12 @@ class Fields:
         part = next(part for part in self._stored_pages[0].added if name in part.fields)
         return added_schema_of(self.storage, part).field(name).type
 
+    def of_shards(self, positions: np.ndarray) -> "Fields":
+        """Return a view for `fetch` and `page_starts` in which these shards are numbered from 0."""
+        view = Fields(self.storage, self.snapshot, self.shards[positions], self.manifest)
+        view.page_starts = self.page_starts[positions]
+        return view
+
     def rows_of(self, page: Page) -> np.ndarray:
         """Return the position of each of a page's rows in stored order."""
         counts = self.shards["count"][page.shards].astype(np.int64)
