@@ -20,6 +20,7 @@ DEFAULT_TEXT = "text"  # the name of the column that --text-embeddings writes, a
 CAPTION = "caption"  # the field that holds the source's own captions
 ALTERNATIVES = "caption_alternatives"  # in a sample's metadata: the list of captions whose lines make up its caption
 IMAGE_EMBEDS = "image_embeds"  # the feature that Wan 2.1's image-to-video models read
+LAST_IMAGE_EMBEDS = "last_image_embeds"  # the one feature that is of a clip's last frame
 MAX_COLUMNS = 64
 _FOLDERS = {TEXT: layout.TEXT_FOLDER, FEATURE: layout.FEATURES_FOLDER}
 _COLUMN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")

@@ -18,6 +18,8 @@ from latentcache.sizes import Corner, Size
 
 LATENT, LOGVAR, PAIR, PAIR_LOGVAR, MASK = "latent", "logvar", "pair", "pair_logvar", "mask"
 CONDITION = "condition"  # the latent of a clip that is grey after its first frame
+ENDS_CONDITION = "ends_condition"  # likewise, but for its last frame too. A cache has at most one of the two
+CONDITIONS = (CONDITION, ENDS_CONDITION)
 MAX_REFERENCES = 64
 # With two digits, and after every other kind by name, a sample's further references only add to the end of its slots.
 REFERENCES = tuple(f"reference{number:02}" for number in range(MAX_REFERENCES))

@@ -130,13 +130,15 @@ def _save(tensors: Mapping[str, tuple[TensorEntry, bytes]]) -> bytes:
     return b"".join([len(header).to_bytes(SIZE_BYTES, "little"), header, *data])
 
 
-def with_mask(latents: "Tensor") -> "Tensor":
+def with_mask(latents: "Tensor", has_last_frame: bool = False) -> "Tensor":
     """Turn a stored condition (B, C, F, h, w) into what Wan's denoisers take.
 
-    They expect channels in front which say that only the first frame is given. A cache does not store those.
+    They expect channels in front which say which frames are given. A cache does not store those.
     """
     count, channels, *rest = latents.shape
     condition = latents.new_zeros(count, _MASK_CHANNELS + channels, *rest)
     condition[:, :_MASK_CHANNELS, 0] = 1
+    if has_last_frame:
+        condition[:, _MASK_CHANNELS - 1, -1] = 1
     condition[:, _MASK_CHANNELS:] = latents
     return condition

@@ -102,6 +102,7 @@ def _say(facts: dict[str, Any]) -> None:
     kinds = facts["tensors"]["kinds"]
     extras = [name for kind, name in (("logvar", "logvar"), ("mask", "masks"), ("pair", "pairs")) if kind in kinds]
     extras += ["image condition"] if "condition" in kinds else []
+    extras += ["image condition with the last frame"] if "ends_condition" in kinds else []
     counts = sorted({name.count("+") for name in facts["buckets"]})
     if any(counts):
         extras.append(f"{counts[0]} to " * (len(counts) > 1) + counted(counts[-1], "reference"))

@@ -22,7 +22,7 @@ from latentcache.cache.column import ALTERNATIVES, CAPTION, FEATURE, IMAGE_EMBED
 from latentcache.cache.compact import load_expanded
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import read_samples
-from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, Description
+from latentcache.cache.sample import CONDITION, ENDS_CONDITION, LATENT, LOGVAR, MASK, PAIR, Description
 from latentcache.cache.tensors import take_slot, with_mask
 from latentcache.errors import LatentCacheError
 from latentcache.export.files import held_resolutions, local_folder, refuse_references, replace_file
@@ -142,6 +142,8 @@ def export_musubi(cache: Cache, folder: Location, resolution: int | None = None)
 
 def _form_for(cache: Cache) -> _Form:
     model = cache.snapshot.model
+    if ENDS_CONDITION in cache.snapshot.kinds:
+        raise LatentCacheError("A condition with the last frame is not exported. Encode with --no-last-frame.")
     if model not in _FORMS:
         raise LatentCacheError(
             f"{cache.storage.root} holds {model} latents, and musubi-tuner's format is written only for "

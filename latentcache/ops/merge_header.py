@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from latentcache.cache import Column, Snapshot, Subset, legacy
 from latentcache.cache.column import CAPTION, TEXT, Likeness
 from latentcache.cache.fields.following import added_schema
-from latentcache.cache.sample import CONDITION, MASK, PAIR
+from latentcache.cache.sample import CONDITION, ENDS_CONDITION, MASK, PAIR
 from latentcache.cache.snapshot import check_columns, regrouped
 from latentcache.cache.stand_ins import revealed
 from latentcache.errors import LatentCacheError, UsageError
@@ -120,6 +120,7 @@ def _differences(ours: Snapshot, theirs: Snapshot) -> str:
             "whether masks are stored": MASK in snapshot.kinds,
             "whether pairs are stored": PAIR in snapshot.kinds,
             "whether the image condition is stored": CONDITION in snapshot.kinds,
+            "whether the condition has the last frame": ENDS_CONDITION in snapshot.kinds,
             "the variants (--flip and --crops)": (snapshot.variants, snapshot.options.flip),
         }
 

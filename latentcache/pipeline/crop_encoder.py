@@ -256,7 +256,7 @@ class CropEncoder(ModelRunner["_Encoders"]):
         started = []
         for name, encoder in self._encoder.features.items():
             if crops := [crop for crop in batch if any(feature == name for feature, _ in crop.features)]:
-                started.append(_StartedFeature(name, crops, encoder.submit([crop.pixels for crop in crops])))
+                started.append(_StartedFeature(name, crops, encoder.submit(list(map(_last_frame, crops)))))
         return started
 
     # On the writer thread
@@ -389,6 +389,10 @@ class _Batcher:
         del self._waiting[size][:count]
         self._waiting_bytes -= _pixel_bytes(size, count)
         self._send(batch)
+
+
+def _last_frame(crop: PendingCrop) -> torch.Tensor:
+    return crop.pixels[-1] if crop.pixels.ndim == 4 else crop.pixels
 
 
 def _pixel_bytes(size: Size, crops: int) -> int:

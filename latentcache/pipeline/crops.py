@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 
 from latentcache import limits
+from latentcache.cache.column import LAST_IMAGE_EMBEDS
 from latentcache.cache.layout import bucket_folder
-from latentcache.cache.sample import REFERENCES
+from latentcache.cache.sample import CONDITION, REFERENCES
 from latentcache.errors import BadInputError
 from latentcache.hashing import ID, NO_ID, digest, digest_blocks
 from latentcache.media import video
@@ -88,6 +89,7 @@ class _WantedClip:
     positions: Sequence[Sequence[int]]  # each variant's top, left and flip
     crops: dict[tuple[int, ...], PendingCrop]  # by position; variants coincide when a picture fits exactly
     windows: list[Window]  # one for each crop
+    only_ends: bool = False  # of its frames, the first and the last are kept
 
     def crop(self, variant: int) -> PendingCrop:
         """Return a variant's crop, and add it if it is new."""
@@ -110,12 +112,13 @@ class _File:
     clips: list[_WantedClip]
     masks: list[tuple[PendingSample, Slot]]
 
-    def add_crop(self, sample: PendingSample, variant: int, frames: int) -> PendingCrop:
+    def add_crop(self, sample: PendingSample, variant: int, frames: int, only_ends: bool = False) -> PendingCrop:
         """Return the crop of a sample's variant and first `frames`. A sample's are asked for one after another."""
+        only_ends = only_ends and frames > 1
         for clip in reversed(self.clips):
             if clip.sample is not sample:
                 break
-            if clip.frames == frames:
+            if (clip.frames, clip.only_ends) == (frames, only_ends):
                 return clip.crop(variant)
         spec = sample.spec
         if self.role in REFERENCES:
@@ -124,6 +127,7 @@ class _File:
             self.clips.append(_WantedClip(sample, 1, shown.resized, shown.size, positions, {}, []))
         else:
             self.clips.append(_WantedClip(sample, frames, Size(*spec.resized), Size(*spec.bucket), spec.crops, {}, []))
+        self.clips[-1].only_ends = only_ends
         return self.clips[-1].crop(variant)
 
     def largest_size(self) -> Size:
@@ -237,15 +241,17 @@ class Cropper:
         sample = PendingSample(request.item, spec, self._layout(spec), features, {}, {})
         for slot in self._slots_to_compute(spec):
             if slot.needs_vae:
-                frames = 1 if slot.is_condition or slot.image not in ROLES else spec.frames
-                files[slot.image].add_crop(sample, slot.variant, frames).slots.append(slot)
+                frames = 1 if slot.kind == CONDITION or slot.image not in ROLES else spec.frames
+                files[slot.image].add_crop(sample, slot.variant, frames, slot.is_condition).slots.append(slot)
             elif slot.image in files:
                 files[slot.image].masks.append((sample, slot))
             else:  # an item without a mask, among items that have one, counts in full
                 sample.tensors[slot.name] = np.full_like(sample.layout.blanks[slot.name], 255)
         for feature in features:
+            frames = spec.frames if feature.feature == LAST_IMAGE_EMBEDS else 1
             for variant in _with_ids(feature.row.tensor_ids):
-                files["content"].add_crop(sample, variant, frames=1).features.append((feature.feature, variant))
+                crop = files["content"].add_crop(sample, variant, frames, only_ends=True)
+                crop.features.append((feature.feature, variant))
         return sample
 
     def _layout(self, spec: SampleSpec) -> SampleLayout:
@@ -323,7 +329,7 @@ class Cropper:
 
     def _queue_clip(self, clip: _WantedClip, windows: list[torch.Tensor]) -> None:
         for crop, pixels in zip(clip.crops.values(), windows, strict=True):
-            crop.pixels = pixels if clip.frames > 1 else pixels[0]
+            crop.pixels = pixels[[0, -1]] if clip.only_ends else pixels if clip.frames > 1 else pixels[0]
             self._encoder.add_clip(crop)
 
 

@@ -89,8 +89,10 @@ class Family:
                     f"Use {frames - over} or {frames - over + self.frame_factor}."
                 )
 
-    def check_image_condition(self) -> None:
+    def check_image_condition(self, has_last_frame: bool = False) -> None:
         """Refuse --image-condition for a family whose denoiser reads none."""
+        if has_last_frame and not self.takes_image_condition:
+            raise UsageError(f"--last-frame is for Wan's image-to-video models (wan21), not for {self.name}.")
         if self.first_frame_patch:
             raise UsageError(
                 f"{self.name} needs nothing stored for image-to-video. Leave out --image-condition, "

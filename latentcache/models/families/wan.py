@@ -13,7 +13,7 @@ from latentcache.models.vae.architectures import Architecture
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from latentcache.models.denoisers import BatchView, DenoiserCall
+    from latentcache.models.denoisers import DenoiserCall
 
 _TEXT_TOKENS = 512  # Wan takes no mask, and was trained on text padded with zeros to this length
 _COPIES_21 = "Comfy-Org/Wan_2.1_ComfyUI_repackaged/split_files"
@@ -60,7 +60,7 @@ def _inputs(call: DenoiserCall) -> Arguments:
     if is_of_clips and call.config.in_channels > call.latents.shape[1]:
         arguments["hidden_states"] = torch.cat([call.latents, _image_condition(call).to(call.latents)], dim=1)
     if reads_image := is_of_clips and call.config.image_dim is not None:
-        arguments["encoder_hidden_states_image"] = _image_embeds(call.batch).to(call.latents)
+        arguments["encoder_hidden_states_image"] = _image_embeds(call).to(call.latents)
     if call.mask() is not None or reads_image:  # the attention tells the image's tokens from the text's by counting
         text = arguments["encoder_hidden_states"]
         arguments["encoder_hidden_states"] = pad(text, (0, 0, 0, max(0, _TEXT_TOKENS - text.shape[1])))
@@ -77,13 +77,24 @@ def _image_condition(call: DenoiserCall) -> Tensor:
     return condition
 
 
-def _image_embeds(batch: BatchView) -> Tensor:
-    if "image_embeds" not in batch.get("features", ()):
+def _image_embeds(call: DenoiserCall) -> Tensor:
+    """Return CLIP's states of each sample's first frame, followed by those of its last if the denoiser reads both."""
+    import torch
+
+    features = call.batch.get("features", {})
+    if call.config.get("pos_embed_seq_len"):
+        if not {"image_embeds", "last_image_embeds"} <= features.keys():
+            raise UsageError(
+                "This denoiser reads CLIP's states of the first frame and the last. "
+                "Encode with --last-frame and --features image_embeds=PIPELINE, naming its folder or repository."
+            )
+        return torch.stack([features["image_embeds"], features["last_image_embeds"]], dim=1).flatten(0, 1)
+    if "image_embeds" not in features:
         raise UsageError(
             "This denoiser reads CLIP's states of the first frame. Encode with --features image_embeds=PIPELINE, "
             "naming its folder or repository."
         )
-    return batch["features"]["image_embeds"]
+    return features["image_embeds"]
 
 
 _DENOISER = Convention("wan", _inputs, from_clips, takes_clips=True)

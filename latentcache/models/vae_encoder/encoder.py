@@ -99,9 +99,13 @@ class Encoder:
         """
         return self._submit_clips(images, len(images[0])) if images[0].ndim == 4 else self._submit(images, 1)
 
-    def submit_conditions(self, first_frames: Sequence[Tensor], frames: int) -> Pending:
-        """Start on Wan's image conditions: the means, (B, C, F, h, w), of clips that are grey after the first frame."""
-        latents, halves = self._submit_clips([image[None] for image in first_frames], frames), 1 + self._paths.logvar
+    def submit_conditions(self, given: Sequence[Tensor], frames: int) -> Pending:
+        """Start on Wan's image conditions: the means, (B, C, F, h, w), of clips that are grey but for what is given.
+
+        That is each one's first frame, or its first and its last as (2, H, W, 3).
+        """
+        clips = [each if each.ndim == 4 else each[None] for each in given]
+        latents, halves = self._submit_clips(clips, frames), 1 + self._paths.logvar
         return Pending(lambda: np.split(latents.result(), halves, axis=1)[0])
 
     def _submit_clips(self, clips: Sequence[Tensor], frames: int) -> Pending:
@@ -116,7 +120,7 @@ class Encoder:
         return self._submit(clips, frames)
 
     def _submit(self, images: Sequence[Tensor], frames: int) -> Pending:
-        """Start on stills or clips. Clips that are shorter than `frames` go on in grey."""
+        """Start on stills or clips. Clips that are shorter than `frames` get grey after their first frame."""
         parts, is_16_bit = self._start(images, frames, self._precision)
         finish = partial(self._redo_overflows, images, frames, parts) if is_16_bit else partial(_gather, parts)
         if self.device.type == "cuda":
@@ -145,7 +149,10 @@ class Encoder:
         try:
             if use not in self._chosen:
                 self._chosen[use] = self._paths.choose(precision, images[0])
-            latents = self._chosen[use].run(self._transfer.upload(images), **grey)
+            pixels = self._transfer.upload(images)
+            if grey and len(images[0]) > 1:
+                pixels, grey = _grey_between(pixels, frames), {}
+            latents = self._chosen[use].run(pixels, **grey)
             return self._transfer.download(latents.to(self._dtype).contiguous())
         except Exception as error:
             path = self._chosen.get(use)
@@ -218,6 +225,13 @@ class Encoder:
             if crash := self._paths.note_crash(error):
                 raise crash from error
             raise
+
+
+def _grey_between(ends: Tensor, frames: int) -> Tensor:
+    """Return clips that have these first and last frames. Mid-grey is no byte, so their values are floats."""
+    clips = ends.new_full((len(ends), frames, *ends.shape[2:]), 127.5, dtype=torch.float16)
+    clips[:, :: frames - 1] = ends
+    return clips
 
 
 def _gather(parts: list[_Part]) -> np.ndarray:

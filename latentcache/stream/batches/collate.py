@@ -18,7 +18,7 @@ from torch.nn.functional import avg_pool2d, pad
 from latentcache.arrays import aligned
 from latentcache.cache.compact import expand_into
 from latentcache.cache.ranges import gather
-from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, REFERENCES
+from latentcache.cache.sample import CONDITIONS, ENDS_CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, REFERENCES
 from latentcache.cache.tensors import with_mask
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.stream.batches.columns import FEATURE_TENSOR
@@ -152,8 +152,9 @@ class Collator:
         if self._schema.has_references:
             names = REFERENCES[: len(self._schema.buckets[bucket].references)]
             batch["references"] = [self._latents(load, samples, bucket, name, None) for name in names]
-        if CONDITION in load.tensors:
-            batch["image_condition"] = with_mask(self._latents(load, samples, bucket, CONDITION, None))
+        for kind in load.tensors.keys() & CONDITIONS:
+            condition = self._latents(load, samples, bucket, kind, None)
+            batch["image_condition"] = with_mask(condition, has_last_frame=kind == ENDS_CONDITION)
         if MASK in load.tensors:
             masks = self._stack(load.tensors[MASK].of(samples), self._form(MASK, bucket), blank=_OPAQUE).div_(255)
             batch["masks"] = self._cast(avg_pool2d(masks, self._fold) if self._fold > 1 else masks)

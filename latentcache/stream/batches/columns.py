@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from latentcache.cache import Cache, Column, tables
-from latentcache.cache.column import CAPTION, DEFAULT_TEXT, FEATURE, IMAGE_EMBEDS, TEXT, text_id
+from latentcache.cache.column import CAPTION, DEFAULT_TEXT, FEATURE, IMAGE_EMBEDS, LAST_IMAGE_EMBEDS, TEXT, text_id
 from latentcache.cache.compact import expanded_layout
 from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import SHARES_DAMAGE, LocatedShard, ScatteredSamples
-from latentcache.cache.sample import CONDITION
+from latentcache.cache.sample import CONDITIONS
 from latentcache.cache.tensors import Layout, TensorEntry
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.phrases import shell_words
@@ -196,8 +196,10 @@ class ColumnReader:
 def choose_features(mix: Mix, options: BatchOptions) -> dict[str, ServedColumn]:
     """Return the features that batches hold, by name."""
     chosen = {}
-    is_conditioned = all(CONDITION in each.snapshot.kinds and each.snapshot.column(IMAGE_EMBEDS) for each in mix.caches)
-    names = [*options.features, IMAGE_EMBEDS] if is_conditioned else options.features
+    names = list(options.features)
+    if all(set(each.snapshot.kinds) & set(CONDITIONS) for each in mix.caches):
+        embeds = (IMAGE_EMBEDS, LAST_IMAGE_EMBEDS)
+        names += [name for name in embeds if all(each.snapshot.column(name) for each in mix.caches)]
     for name in dict.fromkeys(names):
         columns = [_feature(cache, name) for cache in mix.caches]
         for cache, column in zip(mix.caches, columns, strict=True):

@@ -10,7 +10,17 @@ import numpy as np
 from latentcache.cache import Cache, index, layout
 from latentcache.cache.compact import expanded_layout
 from latentcache.cache.layout import damage
-from latentcache.cache.sample import CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, REFERENCES
+from latentcache.cache.sample import (
+    CONDITION,
+    CONDITIONS,
+    ENDS_CONDITION,
+    LATENT,
+    LOGVAR,
+    MASK,
+    PAIR,
+    PAIR_LOGVAR,
+    REFERENCES,
+)
 from latentcache.cache.tensors import ITEM_BYTES, Layout
 from latentcache.checks import check_choice
 from latentcache.errors import UsageError
@@ -59,7 +69,7 @@ class BatchSchema:
         self.has_masks = np.array([MASK in each.snapshot.kinds for each in mix.caches])
         paired, masked = PAIR in cache.snapshot.kinds, self.has_masks.any()
         is_wanted = {LATENT: True, LOGVAR: sampled, PAIR: paired, PAIR_LOGVAR: paired and sampled, MASK: masked}
-        is_wanted[CONDITION] = CONDITION in cache.snapshot.kinds
+        is_wanted |= {kind: kind in cache.snapshot.kinds for kind in CONDITIONS}
         # Batches have the key if any sample of the caches has references, whatever a filter leaves.
         self.has_references = any(each.has_references for each in mix.caches)
         self._reference_counts = np.array([len(bucket.references) for bucket in mix.buckets])
@@ -135,6 +145,7 @@ def _require_alike(caches: Sequence[Cache]) -> None:
 def _what_must_match(cache: Cache) -> dict[str, object]:
     snapshot = cache.snapshot
     extras = {"pairs": PAIR in snapshot.kinds, "image conditions": CONDITION in snapshot.kinds}
+    extras["last frames"] = ENDS_CONDITION in snapshot.kinds
     return {**snapshot.recipe, "normalisation": snapshot.normalisation, **extras}
 
 
