@@ -243,6 +243,8 @@ def _drive(
     if previous and run.append:
         require_appendable(previous, job, wanted_columns(job, texts))
     _compare_recipes(job, previous, reused)
+    commit.reuse_fields(_newest_of(reused))
+    commit.progress = run.progress
     summary = Driver(job, executors.serving(job), commit, sources).run(next_snapshot, texts, reused, stored)
     if not run.dry_run:
         identities.save()

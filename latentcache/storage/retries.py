@@ -54,9 +54,9 @@ class _RetryLog:
     def __init__(self) -> None:
         self._warned_at, self._unreported = -inf, 0
 
-    def add(self, message: str) -> None:
+    def add(self, message: str, is_minor: bool = False) -> None:
         count_traffic(requests=1, retries=1)
-        if time.monotonic() - self._warned_at <= _SECONDS_BETWEEN_WARNINGS:
+        if is_minor or time.monotonic() - self._warned_at <= _SECONDS_BETWEEN_WARNINGS:
             self._unreported += 1
             logger.debug("%s", without_secrets(message))
             return
@@ -80,7 +80,8 @@ class Hedger:
             data = self._run(_race, request, patience, attempts)
         finally:
             if len(attempts) > 1:
-                self._log.add(f"A read of {url} had no answer after {patience:.1f} s, so it was made a second time.")
+                message = f"A read of {url} had no answer after {patience:.1f} s, so it was made a second time."
+                self._log.add(message, is_minor=attempts[0].done() and not attempts[0].cancelled())  # it was only slow
         self._usual_seconds += _NEWEST_SHARE * (time.monotonic() - started - self._usual_seconds)
         return data
 
