@@ -87,6 +87,10 @@ class Options(CacheFields, BucketOptions, SourceOptions):
                     f"The model {self.model} has no text encoder. "
                     "Leave out --text-embeddings; `latentcache add-text` takes any."
                 )
+        if self.model and self.text_embeddings and self.pairs and self.family.text and self.family.text.sees_references:
+            raise UsageError(
+                f"The text encoder of {self.model} sees references, and no pair.", "Give --references, not --pairs."
+            )
         self._check_video()
 
     def _check_video(self) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache.buckets import Buckets
-from latentcache.buckets.geometry import area, can_be_encoded, tally
+from latentcache.buckets.geometry import area, can_be_encoded, tally, tally_buckets
 from latentcache.cache import Sample, Skip, Subset
 from latentcache.cache.fields.manifest import with_clip_fields
 from latentcache.cache.index import MAX_TENSORS
@@ -58,6 +58,7 @@ ALSO_HELD_OUT = "the same file is in a held-out split, so it is not trained on; 
 _NO_ALPHA = "--masks alpha does not read videos; give a folder of masks, with one picture for a video"
 _MOST_TENSOR_BYTES = 1000 << 20  # with its headers, a sample must stay within the format's 1 GiB
 _KINDS = MAX_REPEATS + 1
+_MOST_BUCKETS = 65_536  # a snapshot's header names each, and a stream keeps a cursor in each
 _SAMPLE_OVERHEAD = 3072  # tar headers, padding, JSON and the index row
 
 
@@ -97,6 +98,7 @@ class ChosenSamples:
         self.by_resolution = dict(zip(buckets, np.split(self.samples, ends[:-1]), strict=True))
         self.references = self._placed_references()  # for each sample and each of its references
         self.reference_shapes, self.samples["references"] = number_shapes(self.references)
+        self._refuse_countless_buckets()
         self._refuse_oversized_clips()
 
     def bucket(self, position: int) -> Bucket:
@@ -249,6 +251,16 @@ class ChosenSamples:
         own = area(samples["bucket"]) * self.variants.bytes_per_cell(samples["frames"])
         per_cell = self.variants.count * family.channels * np.dtype(self.options.dtype).itemsize
         return (own + area(self.references["size"][positions]).sum(axis=1) * per_cell) / family.factor**2
+
+    def _refuse_countless_buckets(self) -> None:
+        if self.references.size and len(self.samples) > _MOST_BUCKETS:
+            _, targets, _ = tally_buckets(self.samples["bucket"], self.samples["frames"])
+            count = len(tally(np.column_stack([targets, self.samples["references"]]))[0])
+            if count > _MOST_BUCKETS:
+                raise UsageError(
+                    f"The references' sizes make {count:,} buckets, and a cache holds {_MOST_BUCKETS:,}.",
+                    "Crop them to fewer shapes, or give a lower --reference-resolution.",
+                )
 
     def _refuse_oversized_clips(self) -> None:
         clips = np.flatnonzero(self.samples["fps"])

@@ -94,8 +94,8 @@ class SourceList:
         An untrusted cache must not choose a host for ssh:// and its like to log in to.
         """
         named_hosts = {urlsplit(location)[:2] for location in self.locations if is_remote(location)}
-        for name in ("masks", "pairs"):
-            folder = getattr(options, name)
+        references = [("references", folder) for folder in options.references or ()]
+        for name, folder in [("masks", options.masks), ("pairs", options.pairs), *references]:
             if is_stand_in(folder):
                 raise LatentCacheError(f"This copy does not say where its {name} are. Give them with --{name}.")
             if folder and name not in given and needs_plug_in(folder) and urlsplit(folder)[:2] not in named_hosts:
@@ -109,7 +109,8 @@ class SourceList:
         added = [new for new in self.locations if new not in before]
         if self._append or not (gone and added):
             return
-        for role, folder in options.conditioning_folders.items():
+        references = [("reference", folder) for folder in options.reference_folders]
+        for role, folder in [*options.conditioning_folders.items(), *references]:
             if f"{role}s" in given:
                 continue
             for old, new in product(gone, added):

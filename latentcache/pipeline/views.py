@@ -24,7 +24,7 @@ from latentcache.media.images.resizing import upright_crop
 from latentcache.pipeline.catalogue import ItemText
 from latentcache.pipeline.references import described
 from latentcache.pipeline.samples import SampleTable
-from latentcache.sources import Unit
+from latentcache.sources import Item, Unit
 from latentcache.storage.inputs import File, content
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class SourceViews(Views):
 
     def ids(self, position: int) -> list[list[bytes]]:
         samples = self._shards[position]
-        flips = self._table.flips(samples).any(axis=1).tolist()
+        flips = map(any, self._table.flips(samples).tolist())
         return list(map(_view_ids, map(described, self._table.references[samples]), flips))
 
     def files(self, samples: np.ndarray) -> list[ViewFiles | None]:
@@ -110,11 +110,10 @@ def _view_ids(references: Sequence[Reference], is_flipped_too: bool) -> list[byt
 
 def read_views(job: Job, wanted: Iterable[ViewFiles | None]) -> Iterator[list[Image]]:
     """Yield each sample's references, upright and at their files' own sizes. Neighbours of one unit share a pass."""
-    for unit, run in groupby(wanted, lambda files: files and (files.source, files.unit)):
-        of_unit = list(run)
-        items = (
-            iter(()) if unit is None else job.sources[unit[0]].read(unit[1], {each.name for each in of_unit if each})
-        )
+    for _, run in groupby(wanted, lambda files: files and (files.source, files.unit)):
+        of_unit, items = list(run), iter(list[Item]())
+        if first := of_unit[0]:
+            items = job.sources[first.source].read(first.unit, {each.name for each in of_unit if each})
         for files, repeats in groupby(of_unit):  # an item has a sample for each resolution
             pictures = []
             if files:

@@ -7,7 +7,7 @@ import math
 import os
 import posixpath
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from numbers import Real
 from typing import Any, cast
 
@@ -140,11 +140,14 @@ class CompletedSource(Source):
         input_endings = cache(lambda: index_endings(self._input_names()))
         input_stems = cache(lambda: PackedMap((normal_stem(name), "") for name in self._input_names()))
 
+        def is_input(folder: str, stem: str) -> bool:
+            return bool(input_stems().get(folder + stem))
+
         def find(folder: ReferenceFolder, name: str) -> list[str]:
             for ending in endings(name):  # `a.png` serves `images/a.jpg`, unless another image's path ends alike
                 above = normal(name.removesuffix(ending))
                 labels = () if above else self._labels
-                paths = folder.find(labels, ending, lambda stem, above=above: bool(input_stems().get(above + stem)))
+                paths = folder.find(labels, ending, partial(is_input, above))
                 if paths:
                     return [] if above and len(input_endings().get(normal_stem(ending))) > 1 else paths
             return []

@@ -44,11 +44,13 @@ _SURE_FOLDERS = {
     "conditioning_images": "conditioning_images are no samples; --pairs with that folder stores them",
 }
 _CONDITIONING_FOLDER = re.compile(
-    r"(?:(?:images?|data(?:set)?|train)[-_])?(?:masks?|controls?|cond(?:itioning)?|depth|canny)(?:[-_]?(?:images?|imgs?|maps?))?",
+    r"(?:(?:images?|data(?:set)?|train)[-_])?(?:masks?|controls?|cond(?:itioning)?|depth|canny|ref(?:erence)?s?)"
+    r"(?:[-_]?(?:images?|imgs?|maps?))?(?:[-_]?\d)?",
     re.IGNORECASE,
 )
 _CONDITIONING_OF = re.compile(rf"(.+?)[-_]{_CONDITIONING_FOLDER.pattern}", re.IGNORECASE)
 _SUFFIXED = re.compile(r"(.+)[-_.](mask|depth|canny)", re.IGNORECASE)
+_REFERENCE_NUMBER = re.compile(r"_\d{1,4}$")
 _THUMBNAIL_SUFFIX = re.compile(r"[-_.](?:thumb(?:nail)?|poster|cover|preview)$", re.IGNORECASE)
 _THUMBNAIL_FOLDER = re.compile(r"_?thumb(?:nail)?s", re.IGNORECASE)
 IMAGE_FOLDER = re.compile(r"images?|imgs?|targets?|dataset", re.IGNORECASE)
@@ -209,6 +211,7 @@ class NonSamples:
                 if neighbour != name and (of_thumbnails or IMAGE_FOLDER.fullmatch(neighbour) or neighbour in mirrored):
                     originals |= _stems(self._names_in(join(parent, neighbour)))
             stems = {suffixed[1] if (suffixed := _SUFFIXED.fullmatch(stem)) else stem for stem in _stems(own)}
+            stems = {stem if stem in originals else _REFERENCE_NUMBER.sub("", stem) for stem in stems}
             # A few may have outlived their images.
             if 2 * len(stems & originals) > len(stems) and not any(file.endswith(".txt") for file in own):
                 if of_thumbnails:

@@ -95,13 +95,7 @@ class Sidecars:
             if found := by_stem.get(normal(stem)) or by_stem.get(normal(name.partition(".")[0])):
                 entry.setdefault(CONDITIONING_FILES[role], folder + slash + found)
         if self._references and not entry.get("named_references"):
-            stems = normal(stem), normal(name.partition(".")[0])
-            own = {
-                suffix: by_stem.get(stems[0]) or by_stem.get(stems[1]) for suffix, by_stem in self._references.items()
-            }
-            add_references(
-                entry, [(suffix, own[suffix] and [folder + slash + each for each in own[suffix]]) for suffix in own]
-            )
+            add_references(entry, [(suffix, self._references_of(entry["path"], suffix)) for suffix in self._references])
         return entry
 
     @cached_property
@@ -210,6 +204,11 @@ class Sidecars:
         pattern = re.compile(rf"(?:.*/)?(.+)[-_.]{re.escape(suffix.lstrip('-_.'))}\.\w+", re.IGNORECASE)
         matches = (pattern.fullmatch(name) for name in sorted(self._names) if is_media(name))
         return {normal(match[1]): match[0] for match in matches if match}
+
+    def _references_of(self, path: str, suffix: str) -> list[str] | None:
+        (folder, _, name), by_stem = path.rpartition("/"), self._references[suffix]
+        found = by_stem.get(normal(name.rpartition(".")[0])) or by_stem.get(normal(name.partition(".")[0]))
+        return [join(folder, each) for each in found] if found else None
 
     def _by_numbered_suffix(self, suffix: str) -> dict[str, list[str]]:
         """Index `a-ref.png`, `a_ref_1.png` and `a.ref2.png` under `a`, in the order of their numbers."""

@@ -121,6 +121,13 @@ def test_a_faulty_reference_skips_every_sample_that_has_it(tmp_path):
     assert encode(edits | {1: [(WIDE, 1), whole]}, tmp_path).samples == 2
 
 
+def test_too_many_buckets_are_refused_before_the_work(tmp_path, monkeypatch, encoded):
+    monkeypatch.setattr("latentcache.pipeline.samples._MOST_BUCKETS", 4)
+    with pytest.raises(lc.LatentCacheError, match="make 5 buckets"):
+        encode(EDITS, tmp_path)
+    assert not encoded and encode({number: EDITS[number] for number in range(5)}, tmp_path).samples == 5
+
+
 def test_merging_and_publishing_keep_references_and_their_ids(tmp_path, latent_of, encoded):
     first, second = {n: EDITS[n] for n in (0, 2, 4)}, {n: EDITS[n] for n in (1, 3)}
     encode(first, tmp_path / "first", flip=True, logvar=True)

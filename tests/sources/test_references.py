@@ -12,7 +12,6 @@ from latentcache.report.data.planned import PlannedDataset
 from latentcache.report.documents import write_preview, write_report
 from latentcache.report.words import cost_of_references
 from latentcache.storage.inputs import content
-from tests.caches import settle
 from tests.edits import encode, png
 from tests.sources.datasets import encoded, lines, parquet, read, table, tar, write, zipped
 from tests.support import run
@@ -72,6 +71,12 @@ def test_a_numbered_name_belongs_to_the_target_that_has_it(tmp_path):
     assert "a_1.png may be its reference or another image's" in found(tmp_path, "t.tar", ["c"])["a.png"]
 
 
+@pytest.mark.parametrize("folder", ["references", "control_2"])
+def test_a_folder_of_references_is_not_trained_on_unasked(tmp_path, folder):
+    write(tmp_path, under("images", TARGETS) | under(folder, {"a_0.png": X, "a_1.png": Y, "b_0.png": X}))
+    assert [name for name, item in read(tmp_path).items() if not item.problem] == ["images/a.png", "images/b.png"]
+
+
 def test_a_gap_a_twin_or_a_missing_file_skips_its_target(tmp_path):
     files = under("t", TARGETS | {"c.png": A}) | {"1/a.webp": X, "1/a.jpg": X, "2/a.png": Y, "2/b.png": Y}
     problems = found(write(tmp_path, files), "t", ["1", "2"])
@@ -94,6 +99,7 @@ def test_a_wrong_option_stops_the_run(tmp_path):
         ({"references": ["ref", tmp_path, "more"]}, "a folder between"),
         ({"references": [3]}, "needs some text"),
         ({"pairs": ["ref", "more"]}, "one pair"),
+        ({"pairs": "ref", "model": "qwen-image-edit", "text_embeddings": True}, "Give --references, not --pairs"),
     ]:
         with pytest.raises(UsageError, match=message):
             encode(source, tmp_path / "cache", **options)
@@ -104,7 +110,6 @@ def test_a_cache_remembers_its_folders_and_follows_their_files(tmp_path):
     write(tmp_path, under("t", TARGETS) | {"c/a.png": X, "c/b.png": X})
     source, cache = tmp_path / "t", tmp_path / "cache"
     assert encode(source, cache, references=tmp_path / "c").buckets == {"64x64+48x24": 2}
-    settle()
     assert not encode(source, cache).published
     write(tmp_path, {"c/b_1.png": Y})
     summary = encode(source, cache)
@@ -114,6 +119,23 @@ def test_a_cache_remembers_its_folders_and_follows_their_files(tmp_path):
     assert not any(tmp_path.name.encode() in file.read_bytes() for file in tmp_path.glob("public/snapshots/*"))
     summary = encode(source, cache, unset="references")
     assert (summary.buckets, summary.encoded) == ({"64x64": 2}, 0)
+
+
+def test_a_moved_source_does_not_keep_its_old_references_unasked(tmp_path):
+    files = under("t", TARGETS) | {"c/a.png": X, "c/b.png": X}
+    old, new = write(tmp_path / "old", files), write(tmp_path / "new", files)
+    encode(old / "t", tmp_path / "cache", references=old / "c")
+    with pytest.raises(UsageError, match="Give the right folder as --references"):
+        encode(new / "t", tmp_path / "cache")
+
+
+def test_appended_archives_differ_in_their_references(tmp_path):
+    write(tmp_path, {"0.tar": tar({"a.png": A, "a.txt": "one", "a.ref.png": X}), "1.tar": tar(BESIDE)})
+    encode(tmp_path / "0.tar", tmp_path / "cache", references="ref")
+    encode(tmp_path / "1.tar", tmp_path / "cache", append=True)
+    assert lc.open(tmp_path / "cache").buckets == {"64x64+48x24": 2, "64x64+48x24+16x40+32x32": 1}
+    lc.remove(tmp_path / "cache", where="caption = 'two'")
+    assert sorted(len(batch["references"]) for batch in lc.LatentStream(tmp_path / "cache", 2)) == [1, 3]
 
 
 def test_plan_and_preview_show_references(tmp_path):
