@@ -123,9 +123,9 @@ def collect(storage: Storage, garbage: Garbage, progress: bool = False) -> None:
             storage.delete(file.name)
             bar.update()
     if garbage.removed:
-        from latentcache.pipeline.forgetting import purge_scan_cache  # it imports the whole pipeline
+        from latentcache.pipeline import scan_cache  # it imports the whole pipeline
 
-        purge_scan_cache(storage, Removed.read(storage, garbage.removed))
+        scan_cache.purge(storage, Removed.read(storage, garbage.removed))
         if garbage.is_quiet:  # or a writer that does not know of them may store their text again
             storage.write(_purge_note(garbage.removed), b"")
 

@@ -46,8 +46,7 @@ from latentcache.pipeline.catalogue import (
     as_json,
     too_much_text,
 )
-from latentcache.pipeline.forgetting import mentions_removed, only
-from latentcache.pipeline.scan_cache import ScanCache
+from latentcache.pipeline.scan_cache import ScanCache, mentions_removed, only
 from latentcache.pipeline.subset_settings import UNKNOWN_CUTS, Footage, RunSettings, SubsetSettings, search_id
 from latentcache.progress import progress_bar
 from latentcache.redaction import redacted_metadata

@@ -4,7 +4,7 @@ A file in `memo/` is a checksum and then chunks, each a line of JSON, its rows a
 package's code too, so rows are trusted only by the code that wrote them.
 
 Units share files, and finding one means reading them all. So in a large dataset each archive has a file of its own,
-named after its id.
+named after its id. A unit with a removed sample is not kept, since its text must go.
 """
 
 import json
@@ -18,6 +18,8 @@ from dataclasses import replace
 import numpy as np
 
 from latentcache.arrays import run_ends, run_starts
+from latentcache.cache.fields.store import in_threads
+from latentcache.cache.removed import Removed
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.cache.writing import claim
 from latentcache.errors import LatentCacheError, MissingError
@@ -60,12 +62,12 @@ class ScanCache:
         """Yield what is stored of these units, and perhaps of others. A unit may come twice."""
         is_apart = self._is_apart.find(unit_ids) >= 0
         for name in filter(self._own_files.__contains__, map(_own_file, unit_ids[is_apart].tolist())):
-            yield from self._read(name) or ()
+            yield from _read(self._storage, name) or ()
         if is_apart.all():
             return
         self._stored_rows = 0
         for name in list(self._files):
-            chunks = self._read(name)
+            chunks = _read(self._storage, name)
             self._has_unusable_file |= chunks is None
             self._stored_rows += sum(len(chunk.rows) for chunk in chunks or ())
             yield from chunks or ()
@@ -144,12 +146,6 @@ class ScanCache:
         if self._pending_rows >= _FILE_ROWS or time.monotonic() > self._flushed_at + _FILE_SECONDS:
             self.flush()
 
-    def _read(self, name: str) -> list[Chunk] | None:
-        try:
-            return list(_parse(self._storage.read(name, 0, _MOST_FILE_BYTES)))
-        except (MissingError, ValueError, TypeError, RecursionError):
-            return None
-
     def _write(self, name: str, data: bytes) -> bool:
         """Write a file, and tell whether that worked."""
         try:
@@ -160,6 +156,49 @@ class ScanCache:
                 raise
             self._writable = False
         return self._writable
+
+
+def mentions_removed(chunk: Chunk, removed: Removed) -> np.ndarray:
+    """Tell which rows belong to a unit that has a removed sample. The scan cache keeps only whole units."""
+    rows = chunk.rows
+    if not (len(removed) and len(rows)):
+        return np.zeros(len(rows), bool)
+    return IdLookup(rows["unit"][removed.touches(rows["name"], rows["content"])]).find(rows["unit"]) >= 0
+
+
+def only(chunk: Chunk, chosen: np.ndarray) -> Chunk:
+    """Return some rows of a chunk, without the records of the others."""
+    if chosen.all():
+        return chunk
+    rows = chunk.rows[chosen]
+    lengths = extents(rows)
+    records = b"".join(
+        chunk.records[at : at + n] for at, n in zip(rows["offset"].tolist(), lengths.tolist(), strict=True)
+    )
+    rows["offset"] = np.cumsum(lengths) - lengths
+    return replace(chunk, rows=rows, records=records)
+
+
+def purge(storage: Storage, removed: Removed) -> None:
+    """Write the files that mention a removed sample again without its unit. Delete those that other code wrote."""
+
+    def purge_file(name: str) -> None:
+        chunks = _read(storage, name) or []
+        kept = [only(chunk, ~mentions_removed(chunk, removed)) for chunk in chunks]
+        if not any(len(chunk.rows) for chunk in kept):
+            storage.delete(name)
+        elif any(ours is not stored for ours, stored in zip(kept, chunks, strict=True)):
+            data = b"".join(_as_bytes(chunk) for chunk in kept if len(chunk.rows))
+            storage.write(name, _checksum(data) + data)
+
+    list(in_threads(purge_file, (entry.name for entry in storage.entries("memo") if _FILE.fullmatch(entry.name))))
+
+
+def _read(storage: Storage, name: str) -> list[Chunk] | None:
+    try:
+        return list(_parse(storage.read(name, 0, _MOST_FILE_BYTES)))
+    except (MissingError, ValueError, TypeError, RecursionError):
+        return None
 
 
 def _own_file(unit_id: bytes) -> str:

@@ -7,7 +7,8 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Annotated, Any, NamedTuple, Self
 
 import msgspec
@@ -39,6 +40,7 @@ BY_PATH, BY_ID, BY_KEY, FROM_SOURCE = range(4)
 
 _METADATA_TYPE = re.compile(r"(?P<list>list<)?(null|bool|int64|double|string)(?(list)>)")
 _NARROW_TYPE = re.compile(r"null|bool|u?int\d+|float|double")
+_NOT_OLD = b',"old_checksums":"","old_blocks":null'  # in a string, its quotes would be escaped
 _MOST_GROUPS = 16  # of one table's fields; each file repeats the keys
 
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
@@ -165,8 +167,9 @@ class Manifest:
 
 
 def write_manifest(storage: Storage, generation: int, manifest: Manifest, shards: np.ndarray) -> FieldsFile:
-    record = asdict(manifest, dict_factory=lambda items: {k: v for k, v in items if not k.startswith("old_")})
-    data = json.dumps({"shards": _fingerprint(shards), **record}, separators=(",", ":")).encode()
+    assert not any(page.is_old for page in manifest.pages)
+    record = {"shards": _fingerprint(shards), "pages": manifest.pages, "absent": manifest.absent}
+    data = msgspec.json.encode(record, enc_hook=str).replace(_NOT_OLD, b"")  # a name may be numpy's text
     file = CheckedFile.write(storage, generation, "{}.json", data)
     added = tuple(name for page in manifest.all_pages[:1] for part in page.added for name in part.fields)
     return FieldsFile(file.name, file.size, file.hash, added)
@@ -188,9 +191,12 @@ def read_manifest(storage: Storage, file: CheckedFile, shards: np.ndarray | None
 def _check_shards(pages: list[Page], fingerprint: str, shards: np.ndarray) -> None:
     if fingerprint != _fingerprint(shards):
         raise ValueError("it describes other shards")
-    if sorted(position for page in pages for position in page.shards) != list(range(len(shards))):
+    lengths = np.array([len(page.shards) for page in pages], np.int64)
+    positions = np.fromiter(chain.from_iterable(page.shards for page in pages), np.int64, lengths.sum())
+    if not (lengths.all() and np.array_equal(np.sort(positions), np.arange(len(shards)))):
         raise ValueError("its pages do not hold each shard once")
-    if any(page.rows != shards["count"][page.shards].sum() for page in pages):
+    ends = np.cumsum(shards["count"][positions], dtype=np.int64)[np.cumsum(lengths) - 1]
+    if np.diff(ends, prepend=0).tolist() != [page.rows for page in pages]:
         raise ValueError("a page's rows")
 
 

@@ -31,6 +31,7 @@ _ADDED_GROUP_BYTES, _FEWEST_ADDED_ROWS, _MOST_ADDED_ROWS = 32 << 10, 256, 4096
 _LOCAL_REQUEST_BYTES, _REMOTE_REQUEST_BYTES = 32 << 10, 256 << 10  # reading so many takes about as long as a request
 _TRAILER_BYTES = 8  # the footer's length, and the magic number
 _HELD_FOOTERS = 256
+_HELD_RANGES = 1 << 16  # of a kilobyte each. A lookup goes through all pages in turn, so fewer would serve none
 _ALL_DIFFERENT = ("key", "id", "path", "prefix", "row")
 
 
@@ -166,7 +167,17 @@ def rows_with_prefix(storage: Storage, page: Page, key: bytes) -> list[int]:
     return [row for row in rows if 0 <= row < page.rows]
 
 
-@lru_cache(_HELD_FOOTERS)
+def key_prefixes(storage: Storage, page: Page) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first four bytes of a page's keys, and the row of each."""
+    assert page.keys
+    with parsing(storage, page.keys.file):
+        prefixes, rows = (each.to_numpy() for each in read_parquet(storage, page.keys, ["prefix", "row"], page.rows))
+        if not ((rows >= 0) & (rows < page.rows)).all():
+            raise ValueError
+    return prefixes, rows
+
+
+@lru_cache(_HELD_RANGES)
 def _prefix_ranges(storage: Storage, file: CheckedFile, footer_size: int, checksum: str) -> np.ndarray:
     """Return the lowest and the highest prefix in each row group of a file of keys."""
     footer = _read_footer(storage, file, footer_size, checksum).metadata

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -15,15 +16,16 @@ import pyarrow as pa
 
 from latentcache.arrays import flip_bits
 from latentcache.cache.fields.store import Fields, suggest_fields
-from latentcache.errors import UsageError, cause_of
+from latentcache.errors import LatentCacheError, UsageError, cause_of
 from latentcache.limits import MIB
 
 T = TypeVar("T")
 
 MAX_LENGTH = 1 << 20
 _BATCH_ROWS = 2048
-# What a query may take to sort, group and join, besides the fields that it reads. Each thread needs a share.
-_WORKING_BYTES, _WORKING_COPIES, _WORKING_ROW_BYTES, _THREADS = 512 * MIB, 4, 128, 8
+# What a query may take to sort, group and join: memory, of which each thread needs a share, and then temporary files.
+_MEMORY_BYTES, _THREADS = 768 * MIB, 8
+_SPILL_BYTES, _SPILL_ROW_BYTES, _SPILL_PER_STORED_BYTE = 256 * MIB, 128, 40
 _POLL_SECONDS, _STOP_SECONDS = 0.1, 1.0
 _SANDBOX: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -120,7 +122,7 @@ def select(fields: Fields, expression: str, beside: Sequence[Fields] = ()) -> np
 
 
 def query(fields: Fields, statement: str) -> Answer:
-    """Start one SELECT over `samples`. Only the fields that it names are read."""
+    """Start one SELECT over `samples`. Only the fields that it names are read, a few pages at a time."""
     what = "The query"
     with _explained(what):
         nodes = _parse(_connect(), statement, what, "one SELECT, such as: SELECT count(*) FROM samples")
@@ -135,29 +137,53 @@ def query(fields: Fields, statement: str) -> Answer:
     tables = {node.get("alias", "samples").lower() for node in nodes if node.get("type") == "BASE_TABLE"} - known
     whole_rows |= any(node["column_names"][-1].lower() in tables for node in nodes if node.get("class") == "COLUMN_REF")
     names = [name for name in fields.names if whole_rows or name.lower() in words]
-    samples = fields.table(names or ["frames"])
-    memory = _WORKING_BYTES + _WORKING_COPIES * samples.nbytes + _WORKING_ROW_BYTES * len(samples)
-    connection = _connect(memory_limit=f"{memory}B", threads=min(_THREADS, os.cpu_count() or 1))
+    samples, scratch = _Samples(fields, names or ["frames"]), tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    stored = sum(file.size for page in fields.pages for file in page.files)
+    spill = _SPILL_BYTES + _SPILL_ROW_BYTES * len(fields) + _SPILL_PER_STORED_BYTE * stored
+    connection = _connect(
+        memory_limit=f"{_MEMORY_BYTES}B",
+        threads=min(_THREADS, os.cpu_count() or 1),
+        temp_directory=scratch.name,
+        max_temp_directory_size=f"{spill}B",
+    )
     connection.register("samples", samples)
 
     def run(step: Callable[[], T]) -> T:
-        with _explained(what, fields.names, statement):
-            return _interruptible(connection, step)
-
-    def start() -> pa.RecordBatchReader:
-        rows = connection.sql(statement)
-        # Newer releases of DuckDB have renamed it.
-        return (rows.to_arrow_reader if hasattr(type(rows), "to_arrow_reader") else rows.fetch_arrow_reader)(
-            _BATCH_ROWS
-        )
+        try:
+            with _explained(what, fields.names, statement):
+                return _interruptible(connection, step)
+        except UsageError:
+            if samples.error:  # DuckDB passes on only its text
+                raise samples.error from None
+            raise
 
     def batches() -> Iterator[pa.RecordBatch]:
-        while (batch := run(lambda: next(reader, None))) is not None:
-            yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)
+        with scratch:
+            while (batch := run(lambda: next(reader, None))) is not None:
+                yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)
 
-    reader = run(start)
+    reader = run(lambda: connection.sql(statement).to_arrow_reader(_BATCH_ROWS))
     schema = _with_distinct_names(reader.schema)
     return Answer(schema, batches())
+
+
+class _Samples:
+    """Some fields as a table that DuckDB reads piece by piece, as often as a query needs."""
+
+    def __init__(self, fields: Fields, names: list[str]) -> None:
+        self._fields, self._schema = fields, pa.schema([(name, fields.type_of(name)) for name in names])
+        self.error: LatentCacheError | None = None
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return pa.RecordBatchReader.from_batches(self._schema, self._batches()).__arrow_c_stream__()
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        try:
+            for table in self._fields.pieces(self._schema.names):
+                yield from table.cast(self._schema).to_batches()
+        except LatentCacheError as error:
+            self.error = error
+            raise
 
 
 class _UnknownFieldError(UsageError):

@@ -45,6 +45,8 @@ R = TypeVar("R")
 
 _HELD_GROUPS = 16  # row groups of base columns
 _THREADS = 4
+_PIECE_ROWS = 1 << 18
+_LOOKUPS_BEFORE_INDEX, _MOST_INDEXED = 16, 64_000_000  # the index costs about so many, and 8 bytes a sample
 _LISTED = 40  # names in a message
 _LOOKUP_THREADS = 16
 _SLOW_SCAN_BYTES = 10 << 30
@@ -58,7 +60,7 @@ class Fields:
     ) -> None:
         """Open a snapshot's fields. A given `manifest` replaces the snapshot's own, and lists files in `storage`."""
         self.storage, self.snapshot, self.shards, self._given = storage, snapshot, shards, manifest
-        self._is_stored = bool(snapshot.fields or manifest)
+        self._is_stored, self._lookups = bool(snapshot.fields or manifest), 0
 
     def __reduce__(self) -> tuple[type, tuple[Storage, Snapshot, np.ndarray, Manifest | None]]:
         return Fields, (self.storage, self.snapshot, self.shards, self._given)
@@ -170,6 +172,19 @@ class Fields:
         if not pieces:
             return BASE_SCHEMA.empty_table().select(names)
         return pa.concat_tables(pieces[position] for position in range(len(pieces)))
+
+    def pieces(self, names: Sequence[str]) -> Iterator["pa.Table"]:
+        """Yield the rows of `table` a few pages at a time. They are in stored order within each piece."""
+        import pyarrow as pa
+
+        held, rows = {}, 0
+        for position, table in self.by_shard(names):
+            held[position], rows = table, rows + len(table)
+            if rows >= _PIECE_ROWS:
+                yield pa.concat_tables(held[position] for position in sorted(held))
+                held, rows = {}, 0
+        if held:
+            yield pa.concat_tables(held[position] for position in sorted(held))
 
     def by_page(self, names: Sequence[str]) -> Iterator[tuple[list[int], "pa.Table"]]:
         """Yield the positions of each page's shards, and their rows in that order."""
@@ -291,9 +306,9 @@ class Fields:
         """For each shard: the number of its page, and its first row there."""
         starts = np.zeros((len(self.shards), 2), np.int64)
         for number, page in enumerate(self.pages):
-            counts = self.shards["count"][page.shards].astype(np.int64)
-            starts[page.shards, 0] = number
-            starts[page.shards, 1] = np.cumsum(counts) - counts
+            positions = np.array(page.shards)
+            counts = self.shards["count"][positions].astype(np.int64)
+            starts[positions, 0], starts[positions, 1] = number, np.cumsum(counts) - counts
         return starts
 
     def locate(self, key: str | bytes) -> tuple[int, int] | None:
@@ -351,6 +366,15 @@ class Fields:
 
         from latentcache.cache.fields.parquet import rows_with_prefix
 
+        self._lookups += 1
+        if self._lookups > _LOOKUPS_BEFORE_INDEX and (index := self._key_index) is not None:
+            prefix = int.from_bytes(key[:4], "little", signed=True) << 32
+            low, high = np.searchsorted(index, [prefix, prefix + (1 << 32) - 1])
+            for sample in (index[low:high] - prefix).tolist():
+                position = int(np.searchsorted(self.starts, sample, "right")) - 1
+                yield position, (start := sample - int(self.starts[position])), start + 1
+            return
+
         def search(page: Page) -> list[int]:
             return rows_with_prefix(self.storage, page, key)
 
@@ -359,6 +383,21 @@ class Fields:
             for row in rows:
                 position, start = self.shard_row(page, row)
                 yield position, start, start + 1
+
+    @cached_property
+    def _key_index(self) -> np.ndarray | None:
+        """The first four bytes of each key above its sample's position, sorted. Without it, each page is searched."""
+        from latentcache.cache.fields.parquet import key_prefixes
+
+        if len(self.pages) < 2 or len(self) > _MOST_INDEXED or any(page.is_old for page in self.pages):
+            return None
+        index, start = np.empty(len(self), np.int64), 0
+        found = in_threads(lambda page: key_prefixes(self.storage, page), self.pages)
+        for page, (prefixes, rows) in zip(self.pages, found, strict=True):
+            index[start : start + page.rows] = (prefixes.astype(np.int64) << 32) + self.rows_of(page)[rows]
+            start += page.rows
+        index.sort()
+        return index
 
     @property
     def _stored_pages(self) -> list[Page]:

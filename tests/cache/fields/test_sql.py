@@ -3,8 +3,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from latentcache.cache.fields import sql, writing
-from latentcache.errors import UsageError
+from latentcache.cache.fields import sql, store, writing
+from latentcache.errors import DamageError, UsageError
 from tests import synthetic
 
 
@@ -121,3 +121,18 @@ def test_a_query_reaches_nothing_but_the_samples(fields, tmp_path, statement, me
     with pytest.raises(UsageError, match=message):
         sql.query(fields, statement.format(tmp_path))
     assert [path.name for path in tmp_path.iterdir()] == ["note.txt"]
+
+
+def test_a_query_holds_only_a_few_pages_and_may_read_them_twice(fields, monkeypatch):
+    monkeypatch.setattr(store, "_PIECE_ROWS", 10)
+    monkeypatch.setattr(store.Fields, "table", None)
+    statement = "SELECT count(*), sum(b.score) FROM samples a JOIN samples b USING (key) WHERE a.score > 5"
+    [batch] = sql.query(fields, statement).batches
+    assert list(batch.to_pylist()[0].values()) == [15, sum(range(11, 41, 2)) / 2]
+
+
+def test_a_query_reports_damage_as_damage(tmp_path):
+    fields = synthetic.write_cache(tmp_path, [synthetic.Part(3)]).fields
+    fields.home.write(fields.pages[0].base.file.name, b"other bytes")
+    with pytest.raises(DamageError):
+        list(sql.query(fields, "SELECT path FROM samples").batches)

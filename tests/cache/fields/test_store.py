@@ -17,6 +17,7 @@ from latentcache.cache.fields.manifest import BY_PATH
 from latentcache.cache.fields.metadata import join_pieces, metadata_table
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.fields.writing import ShardRows, carry_fields
+from latentcache.cache.writing import Change, Commit, FieldSources
 from latentcache.errors import DamageError
 from latentcache.hashing import ID, digest
 from latentcache.storage import LocalStorage
@@ -338,3 +339,16 @@ def test_a_key_is_found_without_reading_the_others(tmp_path, monkeypatch):
     assert stored.locate(synthetic.key(1234)) == (12, 34)
     assert storage.received < 8000
     assert stored.table() == cache.table()
+
+
+def test_many_lookups_find_every_key_without_searching_each_page(tmp_path, monkeypatch):
+
+    monkeypatch.setattr(writing, "PAGE_ROWS", 8)
+    bare = synthetic.write_cache(tmp_path, [synthetic.Part(40)], shard_samples=4)
+    Commit.open_existing(bare).publish(Change(bare.snapshot, bare.shards, [], {}, FieldSources()), always=True)
+    cache = lc.open(tmp_path)
+    for number in range(40):
+        assert cache[synthetic.key(number)].caption == b"caption %d" % number
+        if number == 20:
+            monkeypatch.setattr(parquet, "rows_with_prefix", None)
+    assert len(cache.fields.pages) == 5 and synthetic.key(40) not in cache
