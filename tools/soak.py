@@ -1,4 +1,7 @@
-"""Kill updates and appends with SIGKILL at random moments. Nothing may be lost, doubled or half written."""
+"""Kill updates and appends with SIGKILL at random moments. Nothing may be lost, doubled or half written.
+
+An epoch goes on over each cache meanwhile, and must always have just the samples left that it has not seen.
+"""
 
 import argparse
 import io
@@ -10,9 +13,11 @@ import sys
 import tarfile
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 import latentcache as lc
@@ -69,12 +74,34 @@ def require(holds: bool, otherwise: str) -> None:
         sys.exit(f"Failed: {otherwise}.")
 
 
+class Epoch:
+    """A stream that follows a cache through its kills, by refreshing and by loading its state."""
+
+    def __init__(self, cache: Path) -> None:
+        self.cache, self.seen = cache, set[str]()
+        self.stream: lc.LatentStream | None = None
+
+    def check(self) -> None:
+        resumed = lc.LatentStream(self.cache, 2, new_snapshot="now")
+        if self.stream is None or self.stream.epoch:
+            self.stream, self.seen = lc.LatentStream(self.cache, 2), set()
+        resumed.load_state_dict(self.stream.state_dict())
+        self.stream.refresh()
+        require(resumed.state_dict() == self.stream.state_dict(), "refreshing and loading led to other states")
+        left = sorted(key for batch in resumed for key in batch["keys"])
+        unseen = {sample.key.hex() for sample in lc.open(self.cache).samples()} - self.seen
+        require(left == sorted(unseen), "the rest of the epoch is not the samples that it has not seen")
+        self.seen.update(key for batch in islice(self.stream, 2) for key in batch["keys"])
+        self.stream.close()  # its threads must be gone before the next fork
+
+
 def soak_appends(scratch: Path, chance: random.Random, wanted: int, seconds: float) -> None:
     """Append tars that publish as they go. Each round's tars then leave, as for cold storage."""
     source, everything, cache = scratch / "incoming", scratch / "everything", scratch / "appended"
     source.mkdir()
     everything.mkdir()
     kills, rounds, before = 0, 0, set[tuple[bytes, ...]]()
+    epoch = Epoch(cache)
     while kills < wanted:
         rounds += 1
         write_tars(source, chance, 6)
@@ -89,6 +116,7 @@ def soak_appends(scratch: Path, chance: random.Random, wanted: int, seconds: flo
                 require(before <= set(now) <= set(after), "a kill lost a published sample, or left a wrong one")
                 require(not verify(open_storage(cache)).faults, "a kill left damage")
                 before = set(now)
+                epoch.check()
         run(source, cache, append=True)
         require(contents(cache) == after, "the appended cache differs from one encode of everything")
         before = set(after)
@@ -102,6 +130,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     chance, kills, updates, after_publishing = random.Random(arguments.seed), 0, 0, 0
     with tempfile.TemporaryDirectory() as scratch:
         source, cache = Path(scratch, "photos"), Path(scratch, "cache")
@@ -110,6 +139,7 @@ def main() -> None:
         started = time.perf_counter()
         run(source, cache)
         seconds = time.perf_counter() - started
+        epoch = Epoch(cache)
         while kills < arguments.kills:
             before, updates = contents(cache), updates + 1
             edit(source, chance, 60)
@@ -120,6 +150,7 @@ def main() -> None:
                 after_publishing += now == after
                 require(now in (before, after), "after a kill the cache is neither the old one nor the new one")
                 require(not verify(open_storage(cache)).faults, "a kill left damage")
+                epoch.check()
             run(source, cache)
             require(contents(cache) == after, "the finished cache differs from a fresh one")
         soak_appends(Path(scratch), chance, arguments.kills, seconds)
