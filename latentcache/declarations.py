@@ -250,7 +250,7 @@ class CacheFields(Checked):
     validation: float = option(
         0.0, STORED, "Hold out this share of the images, such as 0.01.", within=(0, 1), counts=True
     )
-    text_embeddings: bool = option(False, MODEL, "Cache the captions' embeddings too.")
+    text_embeddings: bool = option(False, MODEL, "Cache the captions' embeddings too.", counts=True)
     text_encoder: str | tuple[str, ...] | None = option(
         None,
         MODEL,
@@ -263,6 +263,7 @@ class CacheFields(Checked):
         MODEL,
         "The longest caption, for encoders that allow a choice. Default: the pipeline's.",
         within=(1, 2**40),
+        counts=True,
     )
     shard_megabytes: float = option(
         256,
@@ -282,6 +283,7 @@ class RunOptions(Checked):
         "Store a vision model's output for each crop.",
         metavar="NAME=MODEL",
         parse=_parse_features,
+        counts=True,
         repeated=True,
     )
     text_storage: str | None = option(
@@ -289,9 +291,14 @@ class RunOptions(Checked):
         STORED,
         "Store text embeddings exactly, or several times smaller and within 1%. Default: as the column is, or exact.",
         choices=("exact", "compact"),
+        counts=True,
     )
     shuffles: int | None = option(
-        None, STORED, "Embed this many orders of each caption's tags too, for shuffle_tags.", within=(0, 64)
+        None,
+        STORED,
+        "Embed this many orders of each caption's tags too, for shuffle_tags.",
+        within=(0, 64),
+        counts=True,
     )
     keep_tags: int | None = option(None, STORED, "The tags that stay in front in those orders.", within=(0, 2**20))
     append: bool = option(False, UPDATING, "Add or update the given sources, and leave all other samples alone.")
@@ -354,4 +361,8 @@ def _declared_in(*classes: type[Checked]) -> dict[str, Option]:
 
 OPTIONS = _declared_in(CacheFields, BucketFields, SourceFields, RunOptions)
 REMEMBERED = _declared_in(CacheFields, BucketFields, SourceFields)
-PLANNED = {name: each for name, each in REMEMBERED.items() if each.counts or each.group in (SOURCE, BUCKETS, VIDEO)}
+PLANNED = {
+    name: each
+    for name, each in OPTIONS.items()
+    if each.counts or (name in REMEMBERED and each.group in (SOURCE, BUCKETS, VIDEO))
+}

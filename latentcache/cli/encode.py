@@ -102,7 +102,7 @@ def _say_summary(summary: "Summary", cache: str) -> None:
         new, rewritten, needed = map(
             byte_size, (summary.bytes_to_encode, summary.bytes_to_rewrite, summary.bytes_needed)
         )
-        say(f"It would write about {new} of new latents and rewrite {rewritten}, so it needs {needed} of disk space.")
+        say(f"It would write about {new} of new tensors and rewrite {rewritten}, so it needs {needed} of disk space.")
     _say_columns(summary)
     if summary.encode_seconds and summary.encoded:
         rate, how = summary.encoded / summary.encode_seconds, ", ".join(summary.encoder.values())

@@ -79,7 +79,7 @@ def _say_plan(dataset: "PlannedDataset", ranks: int) -> None:
         say(f"             {apart}")
         if usage.has_references:
             say(f"References:  {words.cost_of_references(usage)}")
-        say(f"Cache size:  about {byte_size(dataset.cache_bytes)}")
+        _say_sizes(dataset)
         say(f"Duplicates:  {dataset.duplicates:,} likely")
         say(f"No caption:  {dataset.missing_captions:,}")
     if dataset.classes:
@@ -89,6 +89,16 @@ def _say_plan(dataset: "PlannedDataset", ranks: int) -> None:
     say(f"Skipped:     {dataset.skip_count:,}")
     say_skips(dataset.skip_groups)
     say_notes(dataset.warnings)
+
+
+def _say_sizes(dataset: "PlannedDataset") -> None:
+    sizes, text = dataset.sizes, dataset.sizes.text_by_storage
+    parts = {"latents": sizes.latents, "text": sizes.text, **sizes.features}
+    shares = ", ".join(f"{name} {byte_size(size)}" for name, size in parts.items() if size)
+    say(f"Cache size:  about {byte_size(sizes.total)}" + (f" ({shares})" if sizes.total > sizes.latents else ""))
+    if text and sizes.text != text["compact"]:
+        exact = "" if sizes.text else f"{byte_size(text['exact'])} more with --text-embeddings; "
+        say(f"Text:        {exact}{byte_size(text['compact'])} with --text-storage compact")
 
 
 def _say_advice(dataset: "PlannedDataset", advice: "Advice") -> None:
@@ -125,6 +135,7 @@ def _to_json(dataset: "PlannedDataset", ranks: int) -> dict[str, object]:
         "ranks": ranks,
         "padding_apart": usage.padding_apart(ranks),
         "bytes": dataset.cache_bytes,
+        "sizes": asdict(dataset.sizes),
         "duplicates": dataset.duplicates,
         "missing_captions": dataset.missing_captions,
         "classes": dataset.classes,

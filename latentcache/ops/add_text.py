@@ -1,16 +1,22 @@
 """`add_text`: embed a field of a cache, with no source and no VAE."""
 
+import logging
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from latentcache.cache import Cache, Column
 from latentcache.cache.amending import same_columns
 from latentcache.cache.column import CAPTION, MAX_COLUMNS, TEXT, check_name
 from latentcache.cache.stand_ins import revealed
-from latentcache.cache.writing import Commit
+from latentcache.cache.writing import Commit, OvertakenError
 from latentcache.declarations import OPTIONS, RunOptions
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
@@ -20,14 +26,18 @@ from latentcache.models.text import ALONE, TextSetup
 from latentcache.models.text.loading import is_alone
 from latentcache.models.text.setup import TextFamily
 from latentcache.options import MODULE, Options, absolute_locations, is_object
+from latentcache.phrases import counted
+from latentcache.pipeline.cache_rows import RowWriter
 from latentcache.pipeline.column_writer import ColumnWriter, read_keys
 from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.resolve import default_text_encoders
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text import FieldTexts
-from latentcache.pipeline.text_encoders import TextColumns, column_form
+from latentcache.pipeline.text_encoders import TextColumns, text_form
 from latentcache.signals import interrupt_on_signals, stop_on_signals
 from latentcache.storage import Location
+
+log = logging.getLogger(__name__)
 
 
 def add_text(
@@ -138,7 +148,7 @@ class _ColumnRequest:
         if names_encoders or not existing:
             return False
         same_lines = self.lines_by_field(existing) == {column.of: column.lines for column in existing}
-        return same_lines and form == column_form(existing[0], RunOptions(text_storage="compact"))
+        return same_lines and form == text_form(existing[0], RunOptions(text_storage="compact"))
 
     def lines_by_field(self, existing: Sequence[Column]) -> dict[str, bool]:
         """Return each field that the column will have, and whether its lines are embedded too."""
@@ -159,7 +169,7 @@ def _drive(
     identities = Identities(cache.storage, cache.snapshot, run.rehash)
     columns = TextColumns(cache, (), identities, where.driver_device)
     _check_request(cache, request, existing, len(lines_by_field))
-    form = column_form(next(iter(existing), None), run)
+    form = text_form(next(iter(existing), None), run)
     if run.text_storage == "compact" and request.changes_only_storage(existing, form):
         columns.make_compact(name)
     elif columns.define(name, request.setup(cache, existing, run.force), lines_by_field, form) and not run.force:
@@ -170,6 +180,14 @@ def _drive(
 
     job = columns.add_to(Job((), Options(), cache.storage, commit.generation, run))
     summary = Summary(samples=len(cache), buckets=cache.buckets, snapshot=cache.snapshot.number)
+    if lengths := _too_long(cache, columns):
+        log.info(f"Cutting {counted(len(lengths), 'shard')} first, so that the embeddings fit the shard size.")
+        with RowWriter(commit, run.progress) as rows:
+            summary.snapshot, summary.published = commit.publish(rows.split(stored, lengths))
+        commit.advance()
+        stored, cache = commit.cache, revealed(commit.cache, MODULE)
+        if cache.snapshot.number != summary.snapshot:
+            raise OvertakenError(f"Another writer has changed {cache.storage.root}. Run the command again.")
     with stop_on_signals(executors.stop):
         writer = ColumnWriter(job, executors.serving(job), cache)
         keys, shards = read_keys(cache)
@@ -184,6 +202,28 @@ def _drive(
                     writer.retire()
     identities.save()
     return replace(summary, seconds=time.perf_counter() - started)
+
+
+def _too_long(cache: Cache, columns: TextColumns) -> dict[int, list[int]]:
+    """Return the shards whose new embeddings might not fit the shard size, with the lengths to cut each into."""
+    limit = Options.from_stored(cache.snapshot.options.only("shard_megabytes")).shard_megabytes * 2**20
+    ends: dict[int, set[int]] = defaultdict(set)
+    for header in columns.requested:
+        size, stored = columns.size(header), cache.snapshot.column(header.name, str(header.of))
+        if size is None:
+            continue
+        is_new = np.ones(len(cache.shards), bool)
+        if stored and stored.recipe == header.recipe and not _grows(stored, header):
+            is_new = cache.column_tables[stored]["size"] == 0
+        texts = FieldTexts(header, cache.fields)
+        for position in sorted(np.flatnonzero(is_new).tolist(), key=texts.group):
+            runs = texts.runs(position, partial(size.most, header.compact), limit)
+            ends[position].update(accumulate(count for count, _ in runs))
+    return {position: np.diff([0, *sorted(own)]).tolist() for position, own in ends.items() if len(own) > 1}
+
+
+def _grows(before: Column, after: Column) -> bool:
+    return before.compact > after.compact or before.lines < after.lines or before.shuffles < after.shuffles
 
 
 def _check_request(cache: Cache, request: _ColumnRequest, existing: Sequence[Column], field_count: int) -> None:

@@ -7,11 +7,12 @@ run finds it again.
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from math import ceil
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -312,6 +313,16 @@ class RowWriter:
             return found._replace(origins=planned[position].origins()) if position in planned else found
 
         return replace(change, carry=FieldSources(described, [rows.cache.fields]) if header.fields else None)
+
+    def split(self, cache: Cache, lengths: Mapping[int, Sequence[int]]) -> Change:
+        """Return the change that cuts the shards at some positions into runs of these lengths, in the same order."""
+        rows, header, planned = CacheRows(cache), cache.snapshot, []
+        for position, count in enumerate(cache.shards["count"].tolist()):
+            ends = pairwise(accumulate(lengths.get(position, [count]), initial=0))
+            planned += [PlannedShard(rows, [ShardPart(position, range(*each))]) for each in ends]
+        columns = [WantedColumn(column, rows, {rows: column}) for column in header.columns]
+        change = self.write(RowPlan([rows], planned, {}), header, columns)
+        return replace(change, skips=header.skipped, carry=change.carry if header.fields else None)
 
     def cut_shards(self, rows: CacheRows) -> tuple[Change, dict[int, PlannedShard]]:
         """Rewrite the shards that lose a row or have damage. Return the change, and those shards by their positions."""

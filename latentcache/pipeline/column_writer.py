@@ -23,6 +23,7 @@ from latentcache.pipeline.latents import LatentColumn
 from latentcache.pipeline.loop import Build
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import SampleTable
+from latentcache.pipeline.sizing import count_feature, count_text
 from latentcache.pipeline.stored import Donors, Listed, StoredTensors
 from latentcache.pipeline.summary import Gap, Summary
 from latentcache.pipeline.text import FieldTexts, SourceTexts, TextColumn, Texts
@@ -125,6 +126,7 @@ class ColumnUpdate:
         """Count what a real run would make. Other fields than the caption are known only once the shards are."""
         for feature, plan in zip(self.same_pass, latents.same_pass_plans(), strict=True):
             self._summary.features_encoded[feature.header.name] = len(plan.rows_to_make)
+            count_feature(plan, self._texts.previous, self._summary)
         headers = {header.recipe_id: header for header in self._texts.headers if header.of == CAPTION}
         for header in headers.values():
             kept, built = latents.plan.pack()
@@ -134,6 +136,7 @@ class ColumnUpdate:
             column.stored.refresh()
             plan = Plan(column, *column.keep(()))
             self._summary.captions_encoded += column.count_made(plan.rows_to_make, plan.slots_to_make)
+            count_text(plan, self._texts.size(header), self._texts.previous, self._summary)
 
     def write(self, latents: Build[LatentColumn], shards: list[np.ndarray], fields: Fields) -> dict[Column, np.ndarray]:
         """Write every column of the next snapshot, given the samples of its shards and its fields; return them."""

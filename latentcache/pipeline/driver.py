@@ -326,7 +326,7 @@ class Driver:
             self._donors.begin([*self._draft.empty_shards(), *(base.listed() if base and step.replaced else ())])
         writer = ColumnWriter(job, self._executors, base, self._reuse, self._donors)
         columns = ColumnUpdate(job, table, writer, self._texts, found)
-        with_text = writer.listed.with_column(self._texts.requested[0]) if self._texts.requested else ()
+        with_text = writer.listed.with_column(self._texts.requested[0]) if self._texts.requested else writer.listed.tars
         column = LatentColumn(job, table, writer.listed, self._reuse, with_text)
         latents = Build(column, IMAGE_PASS, self._executors, columns.same_pass)
         self._announce(step, latents.plan, found)

@@ -52,7 +52,7 @@ class Summary:
     captions_encoded: int = 0
     captions_truncated: int = 0  # of those encoded
     warnings: dict[str, int] = field(default_factory=dict)  # what was guessed in reading, and for how many inputs
-    bytes_to_encode: int = 0  # these three are the plan's estimates, without text embeddings
+    bytes_to_encode: int = 0  # these three are the plan's estimates; a dry run's count text and features too
     bytes_to_rewrite: int = 0
     bytes_needed: int = 0
     reclaimable_bytes: int = 0  # what `gc` frees once the grace period is over

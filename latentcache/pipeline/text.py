@@ -6,10 +6,11 @@ import json
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +24,14 @@ from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, NO_ID, IdLookup, digest_rows
 from latentcache.pipeline.catalogue import ItemText
 from latentcache.pipeline.columns import ColumnRow, ExtraColumn
-from latentcache.pipeline.samples import SampleTable
+from latentcache.pipeline.samples import ChosenSamples
 from latentcache.pipeline.stored import Listed, StoredTensors
 from latentcache.pipeline.views import Views
 
 log = logging.getLogger(__name__)
 
+ROW_BYTES, _SLOT_BYTES = 3072, 512  # of a column shard, besides the tensors
+_SAMPLED_ROWS = 5000
 _MOST_LINES = 32  # every row has room for the longest
 _TOO_MANY_LINES = (
     "Captions of more than %d lines, such as %r, are embedded only whole, so pick_line cannot serve them. "
@@ -93,6 +96,30 @@ class Texts(ABC):
         ]
         return np.frombuffer(b"".join(rows), ID).reshape(-1, width)
 
+    def runs(self, position: int, size: Callable[[str], int], limit: float = inf) -> list[tuple[int, int]]:
+        """Cut a shard into runs whose column shards fit a limit, and return the samples and the bytes of each.
+
+        `size` gives the bytes of a text's embedding.
+        """
+
+        def added(slots: set[TextSlot]) -> int:
+            return ROW_BYTES + sum(size(slot.text) + _SLOT_BYTES for slot in slots)
+
+        runs, held, count, total = [], set[TextSlot](), 0, 0
+        for own in map(set, self.slots(position)):
+            if count and total + added(own - held) > limit:
+                runs.append((count, total))
+                held, count, total = set(), 0, 0
+            count, total = count + 1, total + added(own - held)
+            held |= own
+        return [*runs, (count, total)]
+
+    def likely_bytes(self, counts: Mapping[int, int], size: Callable[[str], int]) -> int:
+        """Estimate the bytes of the column shards at some positions, given their numbers of samples, from a few."""
+        total = sum(counts.values())
+        runs = [self.runs(position, size)[0] for position in list(counts)[:: 1 + total // _SAMPLED_ROWS]]
+        return total * sum(size for _, size in runs) // max(1, sum(count for count, _ in runs))
+
     def from_exact(self, count: int) -> Callable[[np.ndarray], np.ndarray]:
         """Return what turns the ids of exact embeddings into this compact column's, for so many shards' texts."""
         exact, lock = copy(self), threading.Lock()
@@ -128,7 +155,7 @@ class Texts(ABC):
 class SourceTexts(Texts):
     """The captions that a scan found. It has hashed them, so most need not be parsed."""
 
-    def __init__(self, header: Column, table: SampleTable, shards: list[np.ndarray]) -> None:
+    def __init__(self, header: Column, table: ChosenSamples, shards: list[np.ndarray]) -> None:
         super().__init__(header)
         self._catalogue, self._items, self._shards = table.catalogue, table.samples["item"], shards
 
@@ -233,6 +260,11 @@ class TextColumn(ExtraColumn):
     def count_made(self, rows: np.ndarray, made: np.ndarray) -> int:
         """Count the texts in the `made` slots of these rows, besides the empty caption."""
         return int(made[rows != self._empty_row].sum())
+
+    def likely_bytes(self, rows: np.ndarray, size: Callable[[str], int]) -> int:
+        """Estimate the bytes of the column shards that these rows fill."""
+        positions, counts = np.unique(self._shard_of[rows[rows != self._empty_row]], return_counts=True)
+        return self._texts.likely_bytes(dict(zip(positions.tolist(), counts.tolist(), strict=True)), size)
 
     def listing(self, written: list[Shard]) -> tuple[Column, np.ndarray]:
         header, table = super().listing(written)

@@ -28,7 +28,7 @@ from latentcache.models.identity import without_dequantised
 from latentcache.models.text import (
     TextEncoder,
     TextSetup,
-    embedding_bytes,
+    TextSize,
     identify_loaded,
     identify_text,
     text_fingerprint,
@@ -80,7 +80,7 @@ class TextColumns:
     def define(self, name: str, setup: TextSetup, lines_by_field: Mapping[str, bool], form: Mapping[str, Any]) -> bool:
         """Give a column these encoders, and request its embeddings of these fields, each with or without its lines.
 
-        Its other fields stay. `form` is what `column_form` gives. Return whether it had embeddings that must now be
+        Its other fields stay. `form` is what `text_form` gives. Return whether it had embeddings that must now be
         replaced, which needs consent.
         """
         existing = self.named(name)
@@ -105,21 +105,19 @@ class TextColumns:
         self.headers = [header for header in self.headers if (header.name, header.of) != (name, field)]
 
     def add_to(self, job: Job) -> Job:
-        """Return the job with the encoders that were passed as objects, and the size of the requested embeddings."""
+        """Return the job with the encoders that were passed as objects, and the room for a sample's embeddings."""
         loaded = {recipe.id: recipe.loaded for recipe in self._defined.values() if recipe.loaded is not None}
-        size = sum(self.most_bytes(header) * (1 + header.shuffles) for header in self.requested)
-        return replace(job, loaded_encoders=loaded, embedding_bytes=size)
+        return replace(job, loaded_encoders=loaded, embedding_bytes=sum(map(self._room, self.headers)))
 
-    def most_bytes(self, header: Column) -> int:
-        """Return the room that a shard leaves for one text of a column, if this command has defined that."""
+    def size(self, header: Column) -> TextSize | None:
+        """Return the size of a column's embeddings, if this command has its encoders."""
         recipe = self._defined.get(header.encoders_id)
-        if recipe is None:
-            return 0
-        return (
-            recipe.embedding_bytes // 2 + _OVERHEAD
-            if header.compact and recipe.is_available
-            else recipe.embedding_bytes
-        )
+        return recipe.size if recipe else None
+
+    def _room(self, header: Column) -> int:
+        if size := self.size(header):
+            return (size.most(header.compact) + _OVERHEAD) * (1 + header.shuffles)
+        return stored_bytes(self.previous, header)
 
     def embedding_pass(self, header: Column) -> ModelPass:
         """Return the pass that embeds the texts which a column lacks."""
@@ -146,7 +144,7 @@ class TextColumns:
         return self._remembered.setdefault(header.encoders_id, encoders)
 
 
-def column_form(stored: Column | None, run: RunOptions) -> dict[str, Any]:
+def text_form(stored: Column | None, run: RunOptions) -> dict[str, Any]:
     """Return how a column is stored and which tag orders it has: as this run says, or else as it was."""
     was = stored or Column(DEFAULT_TEXT, TEXT, {})
     shuffles = was.shuffles if run.shuffles is None else run.shuffles
@@ -159,6 +157,23 @@ def column_form(stored: Column | None, run: RunOptions) -> dict[str, Any]:
     }
 
 
+def refuse_form(run: RunOptions) -> None:
+    """Refuse the flags that describe the column `text`, in a run that has none."""
+    if asked := [name for name in _FORM_OPTIONS if getattr(run, name) not in (None, 0, "exact")]:
+        raise UsageError(
+            f"{OPTIONS[asked[0]].flag} is for text embeddings. Add --text-embeddings, or give it to `add-text`."
+        )
+
+
+def stored_bytes(cache: Cache | None, header: Column) -> int:
+    """Return the most that a sample takes, on a shard's average, in the stored column of this name. Else return 0."""
+    column = cache.snapshot.column(header.name, header.of or CAPTION) if cache else None
+    if cache is None or column is None:
+        return 0
+    table = cache.column_tables[column]
+    return int((table["size"] // table["count"].clip(1)).max(initial=0))
+
+
 # What `encode` asks of them
 
 
@@ -167,12 +182,10 @@ def apply_text_options(columns: TextColumns, job: Job, given: Mapping[str, Any])
     was_on = columns.previous is not None and columns.previous.snapshot.options.text_embeddings
     if job.options.text_embeddings:
         _define_default(columns, job, given.get("text_encoder"))
-    elif asked := [name for name in _FORM_OPTIONS if getattr(job.run, name) not in (None, 0, "exact")]:
-        raise UsageError(
-            f"{OPTIONS[asked[0]].flag} is for text embeddings. Add --text-embeddings, or give it to `add-text`."
-        )
-    elif was_on or "text_embeddings" in given:
-        columns.remove(DEFAULT_TEXT, CAPTION)
+    else:
+        refuse_form(job.run)
+        if was_on or "text_embeddings" in given:
+            columns.remove(DEFAULT_TEXT, CAPTION)
     defined = {header.name for header in columns.requested}
     for name in dict.fromkeys(header.name for header in columns.headers if header.name not in defined):
         _correct_if_misread(columns, job, name)
@@ -184,7 +197,7 @@ def _define_default(columns: TextColumns, job: Job, given: object) -> None:
     setup = TextSetup(options.family, given if is_object(given) else options.text_encoder, options.max_tokens)
     # The column remembers its form even while the option is off.
     last = default_text(each.column for each in columns.held(DEFAULT_TEXT))
-    if not columns.define(DEFAULT_TEXT, setup, {CAPTION: bool(last and last.lines)}, column_form(last, job.run)):
+    if not columns.define(DEFAULT_TEXT, setup, {CAPTION: bool(last and last.lines)}, text_form(last, job.run)):
         return
 
     assert columns.previous is not None
@@ -214,7 +227,7 @@ def _correct_if_misread(columns: TextColumns, job: Job, name: str) -> None:
     if not _may_be_misread(column, columns.identities):
         return
     try:
-        is_replaced = columns.define(name, TextSetup.from_json(column.options), {}, column_form(column, RunOptions()))
+        is_replaced = columns.define(name, TextSetup.from_json(column.options), {}, text_form(column, RunOptions()))
     except LatentCacheError as error:
         raise LatentCacheError(
             f"The column {name} may be wrong. {_MISREAD} {error} Do that in `add-text --force`, or `drop` {name}."
@@ -261,12 +274,9 @@ class TextRecipe:
         self.is_available = MODULE not in locations_of(setup.location)  # a copy may know only some of several files
         if self.is_available:
             self.identity = self._identify(held)
-            self.embedding_bytes = embedding_bytes(setup.family, setup.location, setup.max_tokens) + _OVERHEAD
         else:
-            cache, column = self._namesake(name, held)
-            table = cache.column_tables[column]
-            self.identity = column.identity
-            self.embedding_bytes = int((table["size"] // table["count"]).max(initial=0)) // (1 + column.shuffles)
+            self.identity = self._namesake(name, held).column.identity
+        self.size = TextSize.of(setup) if self.is_available else None
         self.id = digest_json(self.identity.recipe)
         has_files = self.is_available and self.loaded is None
         self.embedder = Embedder(self.id, setup if has_files else replace(setup, location=MODULE), self._files_recipe)

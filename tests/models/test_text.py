@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.models import FAMILIES, get_family
-from latentcache.models.text import TextEncoder, embedding_bytes, identify_loaded, identify_text, text_fingerprint
+from latentcache.models.text import TextEncoder, TextSetup, TextSize, identify_loaded, identify_text, text_fingerprint
 from tests.models.oracle import assert_same_embeddings, downloaded, encode_prompt, pipeline_for, stacked
 from tests.tiny_pipelines import tiny_pipeline
 
@@ -22,6 +22,10 @@ ONE_OF_EACH = [
 ]
 CAPTIONS = ["A Red fox", "  caf&amp;eacute;，\n 猫 [IMG] {} “quoted” ", "long " * 120, "A Red fox"]
 PIXART = get_family("pixart-sigma")
+
+
+def embedding_bytes(*setup):
+    return TextSize.of(TextSetup(*setup)).most(compact=False)
 
 
 @pytest.fixture

@@ -82,6 +82,7 @@ ANIMA = Family(
         (QWEN3,),
         512,
         padded=False,
+        width=1024,
         dtype="bfloat16",
         second_tokenizer="t5_tokenizer",
         needs=Needed("AnimaAutoBlocks", "0.39"),

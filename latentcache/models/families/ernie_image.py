@@ -37,7 +37,9 @@ ERNIE_IMAGE = Family(
     multiple=16,
     resolution=1024,
     denoiser=Convention("ernie", _inputs),
-    text=TextMethod("ernie", _embed, ({"mistral3": "Mistral3Model"},), 2048, dtype="bfloat16", padded=False),
+    text=TextMethod(
+        "ernie", _embed, ({"mistral3": "Mistral3Model"},), 2048, dtype="bfloat16", padded=False, width=2560
+    ),
     repo="baidu/ERNIE-Image",
     pipelines=("ErnieImage",),
     marker=Marker("layers.0.mlp.linear_fc2.weight"),

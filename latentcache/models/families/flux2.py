@@ -51,7 +51,7 @@ FLUX2 = Family(
     multiple=16,
     resolution=1024,
     denoiser=Convention("flux2", _inputs, from_tokens),
-    text=TextMethod("flux2", _embed, (_LANGUAGE_MODELS,), 512, dtype="bfloat16", layers=3),
+    text=TextMethod("flux2", _embed, (_LANGUAGE_MODELS,), 512, dtype="bfloat16", width=5120, layers=3),
     repo="black-forest-labs/FLUX.2-dev",
     pipelines=("Flux2", "Flux2Klein", "Flux2KleinBase"),
     references=SHRINKING,

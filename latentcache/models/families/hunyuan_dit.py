@@ -56,7 +56,7 @@ HUNYUAN_DIT = Family(
     multiple=16,
     resolution=1024,
     denoiser=Convention("hunyuan", _inputs),
-    text=TextMethod("hunyuan", _embed, ({"bert": "BertModel"}, T5), 256, adjustable=False),
+    text=TextMethod("hunyuan", _embed, ({"bert": "BertModel"}, T5), 256, adjustable=False, width=2048),
     repo="Tencent-Hunyuan/HunyuanDiT-v1.2-Diffusers",
     pipelines=("HunyuanDiT",),
     marker=Marker("mlp_t5.0.weight"),

@@ -51,7 +51,15 @@ KREA2 = Family(
     resolution=1024,
     denoiser=Convention("krea2", _inputs, from_patches),
     text=TextMethod(
-        "krea2", _embed, (QWEN3_VL,), 512, padded=False, dtype="bfloat16", layers=len(_LAYERS), settings=_settings
+        "krea2",
+        _embed,
+        (QWEN3_VL,),
+        512,
+        padded=False,
+        width=2560,
+        dtype="bfloat16",
+        layers=len(_LAYERS),
+        settings=_settings,
     ),
     repo="krea/Krea-2-Raw",
     pipelines=("Krea2", "Krea2Turbo"),

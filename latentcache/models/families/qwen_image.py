@@ -43,7 +43,7 @@ QWEN_IMAGE = Family(
     multiple=16,
     resolution=1328,
     denoiser=DENOISER,
-    text=TextMethod("qwen", _embed, (QWEN_VL,), 512, padded=False, dtype="bfloat16"),
+    text=TextMethod("qwen", _embed, (QWEN_VL,), 512, padded=False, width=3584, dtype="bfloat16"),
     repo="Qwen/Qwen-Image",
     pipelines=("QwenImage",),
     marker=Marker("transformer_blocks.0.img_mod.1.weight"),

@@ -111,6 +111,7 @@ QWEN_IMAGE_EDIT = replace(
         (qwen_image.QWEN_VL,),
         1024,
         padded=False,
+        width=3584,
         dtype="bfloat16",
         extra_tokens=_REFERENCE_TOKENS,
         sees_references=True,

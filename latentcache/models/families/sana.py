@@ -48,7 +48,7 @@ SANA = Family(
     multiple=32,
     resolution=1024,
     denoiser=Convention("sana", _inputs),
-    text=TextMethod("sana", _embed, ({"gemma2": "Gemma2Model"},), 300, padded=False, dtype="bfloat16"),
+    text=TextMethod("sana", _embed, ({"gemma2": "Gemma2Model"},), 300, padded=False, width=2304, dtype="bfloat16"),
     repo="Efficient-Large-Model/Sana_1600M_1024px_diffusers",
     pipelines=("Sana",),
     marker=Marker("blocks.0.mlp.inverted_conv.conv.weight"),

@@ -35,7 +35,9 @@ SDXL = Family(
     multiple=8,
     resolution=1024,
     denoiser=Convention("sdxl", _inputs),
-    text=TextMethod("sdxl", _embed, (CLIP, PROJECTED_CLIP), sd.CLIP_TOKENS, longer=sd.LONG_CAPTIONS),
+    text=TextMethod(
+        "sdxl", _embed, (CLIP, PROJECTED_CLIP), sd.CLIP_TOKENS, longer=sd.LONG_CAPTIONS, width=2048, side_by_side=True
+    ),
     repo="stabilityai/stable-diffusion-xl-base-1.0",
     vae_repo="stabilityai/sdxl-vae",
     pipelines=("StableDiffusionXL", "StableDiffusionXLInstructPix2Pix", "AnimateDiffSDXL"),

@@ -68,6 +68,8 @@ class TextMethod:
     padded: bool = True  # the encoders run on all those tokens, however short the caption
     dtype: str = "float16"  # bfloat16 for language models, whose hidden states come close to float16's limit
     extra_tokens: int = 0  # CLIP's or the references', where they are stored before the others
+    width: int = 4096  # of one layer's stored states with the published encoders, for a plan that has no files
+    side_by_side: bool = False  # a token's row joins all the encoders' states
     layers: int = 1  # whose states are stored side by side
     xxl_type: str = "t5"  # which of T5-XXL and UMT5-XXL it takes: they are equally wide
     sees_references: bool = False  # then `embed` takes a `Prompt` for each caption, and the tower keeps its vision
@@ -75,12 +77,6 @@ class TextMethod:
     # Picks what decides an embedding from the pipeline's model_index.json, for `Tower.settings` and the recipe.
     settings: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
     needs: Needed | None = None
-
-    def most_bytes(self, max_tokens: int | None, width: int) -> int:
-        """Return a bound on one caption's tensors and masks, for encoders this wide together."""
-        rows = self.length(max_tokens) + self.extra_tokens + 1  # one more for a pooled embedding
-        rows += 2 * (max_tokens in self.longer)  # which count neither a start nor an end
-        return rows * (2 * (self.layers * width + 1) + _ID_BYTES * bool(self.second_tokenizer))
 
     def length(self, max_tokens: int | None) -> int:
         """Return the number of tokens to read, given --max-tokens."""

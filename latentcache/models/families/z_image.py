@@ -42,7 +42,7 @@ Z_IMAGE = Family(
     multiple=16,
     resolution=1024,
     denoiser=Convention("z-image", _inputs, _output),
-    text=TextMethod("z-image", _embed, (QWEN3,), 512, padded=False, dtype="bfloat16"),
+    text=TextMethod("z-image", _embed, (QWEN3,), 512, padded=False, width=2560, dtype="bfloat16"),
     repo="Tongyi-MAI/Z-Image",
     pipelines=("ZImage",),
     marker=Marker("cap_embedder.0.weight", (2560,)),

@@ -3,6 +3,6 @@
 Only `encoder` imports torch.
 """
 
-from latentcache.models.features.feature import Feature, FeatureJob, VisionFiles, has_image_encoder
+from latentcache.models.features.feature import Feature, FeatureJob, VisionFiles, feature_bytes, has_image_encoder
 
-__all__ = ["Feature", "FeatureJob", "VisionFiles", "has_image_encoder"]
+__all__ = ["Feature", "FeatureJob", "VisionFiles", "feature_bytes", "has_image_encoder"]

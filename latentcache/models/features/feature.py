@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.hashing import digest_json
 from latentcache.models.files import Folder, locate, read_json
@@ -197,6 +199,21 @@ class VisionFiles(ModelFiles):
             if settings and isinstance(settings, dict):
                 return {name: value for name, value in settings.items() if value is not None}
         return {}
+
+
+def feature_bytes(location: str, width: np.ndarray, height: np.ndarray) -> np.ndarray:
+    """Return the bytes of a vision model's output for crops of these sizes, from its configuration alone."""
+    root = locate(location, OPTION)
+    of_pipeline = None if root.find("config.json") else root.find(f"{_IMAGE_ENCODER}config.json")
+    config = read_json(of_pipeline or root.need("config.json"))
+    config = config.get("vision_config") or config
+    if "hidden_sizes" in config:  # a convolutional one, whose stride is 32
+        return 2 * config["hidden_sizes"][-1] * (width // 32) * (height // 32)
+    if of_pipeline:
+        patches = np.full(len(width), (config.get("image_size", 224) // config.get("patch_size", 32)) ** 2)
+    else:
+        patches = ((width + PATCH_PIXELS // 2) // PATCH_PIXELS) * ((height + PATCH_PIXELS // 2) // PATCH_PIXELS)
+    return 2 * config.get("hidden_size", 768) * (patches + 1 + config.get("num_register_tokens", 0))
 
 
 def has_image_encoder(location: str) -> bool:

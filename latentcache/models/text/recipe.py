@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from latentcache.hashing import digest_json
 from latentcache.models.families.text_method import TEXT_VERSION, Tokenizer, Tower
-from latentcache.models.files import read_json
 from latentcache.models.identity import fingerprint_files, hash_config, hash_files, hash_under_spellings
-from latentcache.models.text.loading import find_towers, is_on_disk, load_towers, width_of
+from latentcache.models.text.loading import find_towers, is_on_disk, load_towers
 from latentcache.models.text.setup import OPTION, TextEncoders, TextFamily, method_of
 
 _CLIP_PREFIX = "text_model."  # of CLIPTextModel's tensors, in early versions of transformers 5
@@ -53,15 +52,6 @@ def text_fingerprint(family: TextFamily, location: TextEncoders) -> str | None:
         return None
     paths = [path for files in find_towers(family, location) for path in files.paths]
     return fingerprint_files(f"{method_of(family).name} {TEXT_VERSION}", paths)
-
-
-def embedding_bytes(family: TextFamily, location: TextEncoders, max_tokens: int | None = None) -> int:
-    """Return the most that the tensors of one caption can take."""
-    if is_on_disk(location):
-        widths = [width_of(read_json(files.config)) for files in find_towers(family, location)]
-    else:
-        widths = [width_of(tower.model.config.to_dict()) for tower in load_towers(family, location)]
-    return method_of(family).most_bytes(max_tokens, sum(widths))
 
 
 def _settings(family: TextFamily, max_tokens: int | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,11 +10,12 @@ from latentcache.buckets.geometry import as_sizes, centre_crop
 from latentcache.buckets.stats import BucketUsage, SampleSizes
 from latentcache.cache.column import ALTERNATIVES, source_caption
 from latentcache.checks import whole_number
+from latentcache.declarations import PLANNED, REMEMBERED, RunOptions
 from latentcache.errors import UsageError
 from latentcache.hashing import first_occurrences
 from latentcache.models import family_declared_by
 from latentcache.phrases import counted, group_skips
-from latentcache.pipeline import ChosenSamples, described, joined_ids, plan_from_headers, resolve_options
+from latentcache.pipeline import ChosenSamples, described, joined_ids, plan_from_headers, planned_sizes, resolve_options
 from latentcache.report.data.dataset import Dataset, ShownSample, last_part
 from latentcache.sources import Source
 from latentcache.storage import Location
@@ -29,10 +31,11 @@ class PlannedDataset(Dataset):
         batch_size: int,
         model: str = "sdxl",
         vae: Location | None = None,
-        **options: object,
+        **options: Any,
     ) -> None:
         whole_number("--batch-size", batch_size, most=2**24)
         self.title = ", ".join(map(last_part, sources))
+        run = RunOptions(**{name: options.pop(name) for name in PLANNED.keys() - REMEMBERED.keys() if name in options})
         self.options = resolve_options(sources, {"model": model, **options})
         if self.options.family.is_custom:
             family = family_declared_by(vae)
@@ -46,7 +49,8 @@ class PlannedDataset(Dataset):
         self._positions = np.where(is_placed, np.cumsum(is_placed) - 1, -1)  # in `chosen.samples`
         self._items = self._samples["item"]
         self.usage = _usage(chosen, self._samples, resolutions, batch_size)
-        self.cache_bytes = chosen.stored_bytes(slice(None))
+        self.sizes = planned_sizes(chosen, run)
+        self.cache_bytes = self.sizes.total
         self.skipped_inputs = sorted(chosen.skips, key=lambda skip: (skip.path, skip.reason))
         self.left_out, self.classes = int(self._catalogue.left_out.sum()), self._catalogue.classes
         self.passed_over = dict(self._catalogue.passed_over)
