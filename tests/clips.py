@@ -19,13 +19,18 @@ def numbered_frame(number, size=(64, 64)):
     return np.stack(np.broadcast_arrays(number * _LEVELS_A_FRAME % 256, across, down), axis=2).astype(np.uint8)
 
 
-def write_video(path, count, fps=16, size=(64, 64), first=0, caption="a video"):
+def write_frames(path, frames, fps=16):
     path.parent.mkdir(parents=True, exist_ok=True)
+    height, width, _ = frames[0].shape
     with av.open(str(path), "w", container_options=SAME_BYTES) as file:
-        stream = file.add_stream("ffv1", rate=Fraction(fps), width=size[0], height=size[1], pix_fmt="bgr0")
-        for number in range(first, first + count):
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(numbered_frame(number, size), format="rgb24")))
+        stream = file.add_stream("ffv1", rate=Fraction(fps), width=width, height=height, pix_fmt="bgr0")
+        for frame in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         file.mux(stream.encode())
+
+
+def write_video(path, count, fps=16, size=(64, 64), first=0, caption="a video"):
+    write_frames(path, [numbered_frame(number, size) for number in range(first, first + count)], fps)
     if caption:
         path.with_suffix(".txt").write_text(caption)
     return path

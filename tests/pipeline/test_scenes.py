@@ -2,7 +2,6 @@
 
 from itertools import accumulate, pairwise
 
-import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -10,7 +9,7 @@ from PIL import Image
 import latentcache as lc
 from latentcache.media import video
 from tests.caches import contents, encode
-from tests.clips import SAME_BYTES, numbered_frame, numbers_of
+from tests.clips import numbered_frame, numbers_of, write_frames
 from tests.media.video.films import ffmpeg
 from tests.sources.datasets import lines, write
 from tests.support import shared
@@ -27,12 +26,7 @@ def shots():
 
 @pytest.fixture
 def source(tmp_path):
-    (tmp_path / "data").mkdir()
-    with av.open(str(tmp_path / "data/a.mkv"), "w", container_options=SAME_BYTES) as file:
-        stream = file.add_stream("ffv1", rate=16, width=64, height=64, pix_fmt="bgr0")
-        for frame in shots():
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        file.mux(stream.encode())
+    write_frames(tmp_path / "data/a.mkv", shots())
     return write(tmp_path / "data", {"metadata.jsonl": lines([{"video": "a.mkv", "text": "shots", "fps": 1234}])})
 
 

@@ -18,6 +18,7 @@ import av
 import numpy as np
 
 RATE, TARGET = 30, 0.5
+TAGS = "setparams=range=tv:color_primaries=bt709:color_trc=bt709:colorspace=bt709"  # HDR would slow OpenCV down
 OURS = """
 import json, pathlib, sys
 from latentcache.media import video
@@ -30,7 +31,7 @@ def joined(files: list[Path], size: str, times: int, folder: Path) -> tuple[Path
     """Return the video, and the frames at which one file follows another."""
     parts, counts = [folder / f"{number}.mp4" for number in range(len(files))], []
     for file, part in zip(files, parts, strict=True):
-        filters = f"fps={RATE},scale={size.replace('x', ':')},setsar=1,format=yuv420p"
+        filters = f"fps={RATE},scale={size.replace('x', ':')},setsar=1,format=yuv420p,{TAGS}"
         ffmpeg("-i", file, "-an", "-vf", filters, "-c:v", "libx264", "-preset", "veryfast", part)
         with av.open(part) as container:
             counts.append(container.streams.video[0].frames)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
 
 VideoFile = File | IO[bytes]  # an open one must be able to seek, and is left open
 
-_EVERY_FRAME = 1000  # ticks a second
-_RUN_UP = 0.25  # seconds before a span, since a cut is told from the motion before it
 _DECODER_BYTES = 48  # for each pixel: up to sixteen reference frames, of 10 bits
 
 
@@ -43,7 +40,7 @@ class Clip(NamedTuple):
     windows: Sequence[Window] = (Window(),)
 
 
-class _Decoder(Protocol):
+class Decoder(Protocol):
     """An open video, animation or folder of frames. It gives either its `info` or its `frames`, once."""
 
     orientation: int  # as in EXIF
@@ -77,29 +74,12 @@ def is_animated(file: VideoFile) -> bool:
 
 def find_cuts(
     file: VideoFile, spans: Sequence[tuple[float, float]], max_pixels: int | None = None, fps: float | None = None
-) -> Iterator[tuple[float, float]]:
-    """Yield the scene cuts in these spans of seconds, each as the times of the frames before and after it."""
+) -> list[tuple[float, float]]:
+    """Return the scene cuts in these spans of seconds, each as the times of the frames before and after it."""
     require_av()
-    from latentcache.media.video.cuts import SAMPLED, cuts_among
-    from latentcache.media.video.decoding import VideoDecoder
+    from latentcache.media.video.cuts import cuts_in
 
-    def ticks_of(lead: float) -> Ticks:
-        in_ticks = (np.multiply([max(begin - lead, 0), end], _EVERY_FRAME) for begin, end in spans)
-        return Ticks([range(math.floor(begin), math.ceil(end) + 1) for begin, end in in_ticks], _EVERY_FRAME)
-
-    def shown(decoder: _Decoder) -> Iterator[tuple[float, Any]]:
-        for time, frame in decoder.frames(decoded):
-            tick = math.floor(time * _EVERY_FRAME)
-            if frame is None or decoded.next_from(tick) == math.inf:
-                return
-            if decoded.next_from(tick) == tick:
-                yield time, frame if isinstance(decoder, VideoDecoder) else decoder.render(frame, SAMPLED, (0, 0, 0))
-
-    wanted, decoded = ticks_of(0), ticks_of(_RUN_UP)
-    with _open_decoder(file, max_pixels, fps, rough=True) as decoder:
-        for before, time in cuts_among(shown(decoder)):
-            if wanted.next_from(tick := math.floor(time * _EVERY_FRAME)) == tick:
-                yield before, time
+    return cuts_in(spans, lambda: _open_decoder(file, max_pixels, fps, rough=True))
 
 
 def footprint(size: Size, clips: Sequence[Clip]) -> int:
@@ -167,9 +147,7 @@ def require_av() -> None:
 
 
 @contextmanager
-def _open_decoder(
-    file: VideoFile, max_pixels: int | None, fps: float | None, rough: bool = False
-) -> Iterator[_Decoder]:
+def _open_decoder(file: VideoFile, max_pixels: int | None, fps: float | None, rough: bool = False) -> Iterator[Decoder]:
     with _opened(file) as stream:
         size = stream.seek(0, os.SEEK_END)
         is_picture = delays(stream) is not None

@@ -107,6 +107,11 @@ class VideoDecoder:
             raise BadInputError(DAMAGED)
         yield (end - self._origin) * track.unit, None
 
+    def frames_between(self, earlier: float, later: float) -> int:
+        """Count those that `frames` has left out between the last two that it gave."""
+        times = ((time - self._origin) * self._track.unit for time in self._track.latest)
+        return sum(earlier < time < later for time in times)
+
     def render(self, frame: av.VideoFrame, size: Size, background: Colour) -> np.ndarray:
         return self._renderer.render(frame, turned(size, self.orientation), background)
 
