@@ -1,11 +1,13 @@
 """The stretch of its video that a row is about, from columns such as `start_time` and `end_time`."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
 
 from latentcache.cells import is_placeholder
 from latentcache.errors import BadInputError
+from latentcache.sources.names import is_media
 from latentcache.sources.tables.columns import simplified
 
 _OF = "(?:video|clip|segment|scene)?"
@@ -58,14 +60,14 @@ def _columns(columns: tuple[str, ...]) -> tuple[list[str], list[str]]:
 def _is_given(value: object) -> bool:
     """Tell a number or a text from a gap, a switch, a picture's name or the date of a recording."""
     if isinstance(value, str):
-        return not (is_placeholder(value) or _DATE.match(value)) and value.strip()[:1] in set("0123456789-")
+        return bool(value.strip()) and not (is_placeholder(value) or _DATE.match(value) or is_media(value))
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _seconds(column: str, value: object, fps: float) -> float:
-    match = _TIME.fullmatch(value.strip() if isinstance(value, str) else f"{value:f}")
+    match = _TIME.fullmatch(unicodedata.normalize("NFKC", value).strip() if isinstance(value, str) else f"{value:f}")
     if not match:
-        raise BadInputError(f"its {column} is no time; write seconds, such as 3.5, or 00:01:03.5")
+        raise BadInputError(f"its {column} is no time; write it as 63.5 or 01:03.5, or rename that column")
     hours, minutes, seconds = (float(part.replace(",", ".")) for part in match.groups("0"))
     name = simplified(column)
     return (3600 * hours + 60 * minutes + seconds) / (fps if "frame" in name else 1000 if name.endswith("ms") else 1)

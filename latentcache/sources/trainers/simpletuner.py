@@ -45,7 +45,7 @@ _STEP = 64
 
 def recognises(document: object) -> bool:
     first = without(document[0]) if isinstance(document, list) and document else {}
-    return {"id", "type"} <= first.keys() and any(mark.strip('"') in first for mark in MARKS)
+    return "instance_data_dir" in first or ("type" in first and any(mark.strip('"') in first for mark in MARKS))
 
 
 def describe(document: Any) -> list[DescribedSubset]:
@@ -65,7 +65,7 @@ def describe(document: Any) -> list[DescribedSubset]:
 
 def _folder(keys: Keys) -> str:
     if (kind := keys.get("type", str, "local")) != "local":
-        raise BadInputError(f"its {kind} dataset is no folder; give its files, or their s3:// address, as the source")
+        raise BadInputError(f"only the type local is read, not {kind!r:.40}; give its files as the source")
     if not (folder := keys.get("instance_data_dir", str)):
         raise BadInputError("a dataset has no instance_data_dir")
     return folder
