@@ -44,6 +44,7 @@ class Options(CacheFields, BucketOptions, SourceOptions):
     """A run's checked options. `resolution` and `frames` are sorted tuples, and `background` is red, green and blue."""
 
     latent_form: tuple[int, int, int] | None = None  # a custom model's channels, factor and multiple, from its VAE
+    moving_masks: bool = False  # the scan has found a mask that is a video
     classes: tuple[str, ...] = ()  # those that --labels has numbered so far
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)  # of the options that are no defaults
     # With dataset files: by the key of each subset, the values of `OF_A_SUBSET` for each time that it is named.

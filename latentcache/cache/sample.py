@@ -17,6 +17,8 @@ from latentcache.hashing import digest, digest_rows
 from latentcache.sizes import Corner, Size
 
 LATENT, LOGVAR, PAIR, PAIR_LOGVAR, MASK = "latent", "logvar", "pair", "pair_logvar", "mask"
+MOVING_MASK = "mask_frames"  # in place of MASK, where any mask is a video: one for each latent frame
+MASKS = (MASK, MOVING_MASK)
 CONDITION = "condition"  # the latent of a clip that is grey after its first frame
 ENDS_CONDITION = "ends_condition"  # likewise, but for its last frame too. A cache has at most one of the two
 CONDITIONS = (CONDITION, ENDS_CONDITION)

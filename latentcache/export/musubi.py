@@ -22,7 +22,7 @@ from latentcache.cache.column import ALTERNATIVES, CAPTION, FEATURE, IMAGE_EMBED
 from latentcache.cache.compact import load_expanded
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import read_samples
-from latentcache.cache.sample import CONDITION, ENDS_CONDITION, LATENT, LOGVAR, MASK, PAIR, Description
+from latentcache.cache.sample import CONDITION, ENDS_CONDITION, LATENT, LOGVAR, MASKS, PAIR, Description
 from latentcache.cache.tensors import take_slot, with_mask
 from latentcache.errors import LatentCacheError
 from latentcache.export.files import held_resolutions, local_folder, refuse_references, replace_file
@@ -289,5 +289,5 @@ def _warn_of_losses(cache: Cache, result: MusubiExport) -> None:
             f"musubi-tuner passes over a sample without text embeddings, which {counted(result.without_text, 'sample')}"
             " of these lack. Encode with --text-embeddings, then export again."
         )
-    if cache.snapshot.variants > 1 or MASK in cache.snapshot.kinds:
+    if cache.snapshot.variants > 1 or any(kind in MASKS for kind in cache.snapshot.kinds):
         log.warning("musubi-tuner's files hold no flips, further crops or loss masks, so those are left out.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from latentcache.cache import Column, Snapshot, Subset, legacy
 from latentcache.cache.column import CAPTION, TEXT, Likeness
 from latentcache.cache.fields.following import added_schema
-from latentcache.cache.sample import CONDITION, ENDS_CONDITION, MASK, PAIR
+from latentcache.cache.sample import CONDITION, ENDS_CONDITION, MASK, MOVING_MASK, PAIR
 from latentcache.cache.snapshot import check_columns, regrouped
 from latentcache.cache.stand_ins import revealed
 from latentcache.errors import LatentCacheError, UsageError
@@ -118,6 +118,7 @@ def _differences(ours: Snapshot, theirs: Snapshot) -> str:
         return {
             "the normalisation": snapshot.normalisation,
             "whether masks are stored": MASK in snapshot.kinds,
+            "whether masks are stored for each frame": MOVING_MASK in snapshot.kinds,
             "whether pairs are stored": PAIR in snapshot.kinds,
             "whether the image condition is stored": CONDITION in snapshot.kinds,
             "whether the condition has the last frame": ENDS_CONDITION in snapshot.kinds,

@@ -44,6 +44,7 @@ ROWS = np.dtype(
         ("content_revision", "u1"),  # the last change to decoding that gave the file other pixels; mostly 0
         ("pair_revision", "u1"),
         ("references", "u1"),  # how many; a REFERENCE for each follows the record
+        ("mask_moves", "?"),
         ("ok", "?"),
         ("captioned", "?"),
         ("excess", "<u4"),  # bytes of its record beyond what is usual for such a file; mostly 0

@@ -47,6 +47,7 @@ GROUP_BYTES, UNCOUNTED_PIXELS = 16 << 20, 1 << 22
 _REASON_PREFIXES = {"content": "", "mask": "its mask cannot be used: ", "pair": "its paired image cannot be used: "}
 _REASON_PREFIXES |= dict.fromkeys(REFERENCES, "one of its references cannot be used: ")
 _BLACK = (0, 0, 0)
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as for a mask that is a picture
 _NO_ID = NO_ID.tobytes()
 
 
@@ -61,6 +62,7 @@ class Request(NamedTuple):
     pixels: int  # before and after resizing
     specs: list[SampleSpec]
     features: Mapping[bytes, list[FeatureSpec]]  # by the sample's key
+    mask_moves: bool = False
 
     @property
     def is_video(self) -> bool:
@@ -68,8 +70,8 @@ class Request(NamedTuple):
 
     @property
     def video_roles(self) -> tuple[str, ...]:
-        """The item's files that are videos. A video's mask is one picture, for every frame."""
-        return ("content", "pair") if self.is_video else ()
+        """The item's files that are videos. A video's mask may also be one picture, for every frame."""
+        return ROLES if self.mask_moves else ("content", "pair") if self.is_video else ()
 
 
 ReadItem = tuple[Request, Item, float]  # and the seconds that reading it took
@@ -181,6 +183,7 @@ class Cropper:
                 read = time.perf_counter()
                 self._cut(_decode_stills(files, self._options, group.failures), group)
                 files.clear()
+                self._fill_moving_masks(group)
                 reading += read - started
                 decoding += time.perf_counter() - read
         self._encoder.count_seconds(reading, decoding)
@@ -282,6 +285,30 @@ class Cropper:
             for crop, pixels in zip(clip.crops.values(), windows, strict=True):
                 crop.pixels = pixels
                 group.crops.append(crop)
+
+    def _fill_moving_masks(self, group: _Group) -> None:
+        """Read the masks that are videos. They come first, so that a sample is whole once it is encoded."""
+        for file in (file for files in group.videos.values() for file in files if file.masks):
+            try:
+                for fps in sorted({sample.spec.fps for sample, _ in file.masks}):
+                    self._read_masks(file.data, [mask for mask in file.masks if mask[0].spec.fps == fps], fps)
+            except BadInputError as error:
+                group.failures.setdefault(file.request.item, file.failure(error))
+            file.masks.clear()
+
+    def _read_masks(self, data: File, masks: list[tuple[PendingSample, Slot]], fps: float) -> None:
+        wanted = []
+        for sample, slot in masks:
+            spec, resized = sample.spec, Size(*sample.spec.resized)
+            window = _window(resized, Size(*spec.bucket), spec.crops[slot.variant])
+            wanted.append(video.Clip(spec.start, spec.frames, resized, [window]))
+        with (
+            open_content(data, limits.VIDEO_BYTES) as stream,
+            closing(video.read_clips(stream, wanted, fps, _BLACK, self._options.max_pixels)) as decoded,
+        ):
+            for number, (pixels,) in decoded:
+                self._encoder.check_stop()
+                _set_mask(*masks[number], (frame @ _LUMA for frame in pixels.numpy()))
 
     def _hand_over(self, requests: list[Request], group: _Group) -> None:
         """Queue the stills' crops, and the samples that need no model. An item that failed anywhere gives none."""
@@ -392,11 +419,17 @@ def _fill_masks(masks: list[tuple[PendingSample, Slot]], picture: Picture) -> No
         for sample, slot in alike:
             window = _window(resized, Size(*sample.spec.bucket), sample.spec.crops[slot.variant])
             area = levels[window.rows, window.columns]
-            if window.flipped:
-                area = area[:, ::-1]
-            _, rows, columns = sample.layout.blanks[slot.name].shape
-            cells = area.reshape(rows, len(area) // rows, columns, -1).mean(axis=(1, 3))
-            sample.tensors[slot.name] = cells.round().astype(np.uint8)[None]
+            _set_mask(sample, slot, [area[:, ::-1] if window.flipped else area])
+
+
+def _set_mask(sample: PendingSample, slot: Slot, frames: Iterable[np.ndarray]) -> None:
+    """Store the means of a mask's levels. The first frame is a latent frame alone, and one picture serves them all."""
+    blank = sample.layout.blanks[slot.name]
+    rows, columns = blank.shape[-2:]
+    cells = np.stack([area.reshape(rows, len(area) // rows, columns, -1).mean(axis=(1, 3)) for area in frames])
+    if len(cells) > 1:
+        cells = np.concatenate([cells[:1], cells[1:].reshape(blank.shape[1] - 1, -1, rows, columns).mean(axis=1)])
+    sample.tensors[slot.name] = np.broadcast_to(cells.round().astype(np.uint8), blank.shape).copy()
 
 
 def _window(resized: Size, size: Size, position: Sequence[int]) -> Window:

@@ -139,7 +139,7 @@ def _requests(table: SampleTable, samples: np.ndarray, wanted: _WantedSlots) -> 
     hashes = rows[list(ROLES)].tolist()
     shared_features = repeat(dict(features))  # a task's pickle holds it once
     fields = items.tolist(), names, sources, units, hashes, pixels.tolist(), specs_of_items, shared_features
-    return list(map(Request, *fields))
+    return list(map(Request, *fields, rows["mask_moves"].tolist()))
 
 
 def _units(catalogue: Catalogue, items: np.ndarray) -> tuple[list[int], list[Unit]]:

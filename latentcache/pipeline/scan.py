@@ -344,7 +344,7 @@ def _row(
         *image.size,
         image.duration,
         image.fps,
-        image.rate or pair.rate,
+        image.rate or pair.rate or mask.rate,
         footage.begins,
         footage.ends,
         UNKNOWN_CUTS if footage.cuts is None else len(footage.cuts),
@@ -352,6 +352,7 @@ def _row(
         image.revision,
         pair.revision,
         len(references),
+        mask.duration > 0,
         is_ok,
         bool(caption),
     )
@@ -418,7 +419,7 @@ class _OwnSheetError(BadInputError):
 
 
 def measure(item: Item, job: Job) -> tuple[Measures, Measures, Measures]:
-    """Measure an item's image, mask and pair, and check that they fit. A paired video lasts as long as the shorter."""
+    """Measure an item's image, mask and pair, and check that they fit. Videos last as long as the shortest."""
     if not 1 <= item.repeats <= MAX_REPEATS:
         raise BadInputError(f"its repeats must be from 1 to {MAX_REPEATS:,}")
     if job.options.videos:
@@ -431,11 +432,13 @@ def measure(item: Item, job: Job) -> tuple[Measures, Measures, Measures]:
         raise BadInputError(f"it is under {_LEAST_SIDE} pixels across, like a spacer or a tracking pixel; remove it")
     mask = pair = _NO_FILE
     if item.mask is not None:
-        mask = _measure_aligned(item.mask, "mask", image.size, job, may_move=False)
+        mask = _measure_aligned(item.mask, "mask", image.size, job, may_move=image.duration > 0)
+        if mask.duration:
+            image = image._replace(duration=_shared_duration(image.duration, mask.duration, "mask"))
     if item.pair is not None:
         pair = _measure_aligned(item.pair, "paired image", image.size, job, may_move=image.duration > 0)
         if image.duration:
-            image = image._replace(duration=_shared_duration(image.duration, pair.duration))
+            image = image._replace(duration=_shared_duration(image.duration, pair.duration, "paired video"))
     return image, mask, pair
 
 
@@ -483,11 +486,11 @@ def _measure_references(files: Sequence[File], job: Job) -> list[tuple[bytes, Si
     return found
 
 
-def _shared_duration(own: float, paired: float) -> float:
+def _shared_duration(own: float, paired: float, role: str) -> float:
     if not paired:
         raise BadInputError("it is a video, and its pair is a still; pair it with a video")
     if not isclose(own, paired, rel_tol=_TOLERANCE, abs_tol=_SPARE_SECONDS):
-        raise BadInputError(f"it lasts {own:.2f} s, and its paired video {paired:.2f} s; cut the two alike")
+        raise BadInputError(f"it lasts {own:.2f} s, and its {role} {paired:.2f} s; cut the two alike")
     return min(own, paired)
 
 

@@ -13,6 +13,7 @@ from latentcache.cache.sample import (
     LATENT,
     LOGVAR,
     MASK,
+    MOVING_MASK,
     PAIR,
     PAIR_LOGVAR,
     REFERENCES,
@@ -71,7 +72,9 @@ class Variants:
             firsts.append(Slot(PAIR_LOGVAR, "pair", "logvar"))
         if options.image_condition:
             firsts.append(Slot(CONDITION, "content", CONDITION))
-        if options.masks:
+        if options.moving_masks:
+            firsts.append(Slot(MOVING_MASK, "mask", "grey"))
+        elif options.masks:
             firsts.append(Slot(MASK, "content", "alpha") if options.masks == "alpha" else Slot(MASK, "mask", "grey"))
         return self._with_variants(firsts)
 
@@ -92,7 +95,8 @@ class Variants:
         """Return zeros of each slot's shape and type, by its name."""
         family = self.options.family
         shape = bucket.latent_shape(family.channels, family.factor, family.frame_factor)
-        latent, mask = np.zeros(shape, self.options.dtype), np.zeros((1, *shape[-2:]), np.uint8)
+        latent = np.zeros(shape, self.options.dtype)
+        mask = np.zeros((1, *shape[1 if self.options.moving_masks else -2 :]), np.uint8)
         blanks = {slot.name: (latent if slot.needs_vae else mask).copy() for slot in self.slots}
         for slot in self.slots_with(len(bucket.references))[len(self.slots) :]:
             shown = Bucket(*bucket.references[REFERENCES.index(slot.image)])
@@ -105,7 +109,7 @@ class Variants:
         masks = len(self.slots) - latents
         latent_frames = 1 + (frames.astype(np.int64) - 1) // family.frame_factor
         per_frame = latents * family.channels * np.dtype(self.options.dtype).itemsize
-        return latent_frames * per_frame + masks
+        return latent_frames * per_frame + masks * (latent_frames if self.options.moving_masks else 1)
 
     def crop(self, variant: int, contents: np.ndarray, samples: np.ndarray) -> np.ndarray:
         """Return top, left and flipped for each sample. The offset is measured in the resized and flipped image.
@@ -127,7 +131,7 @@ class Variants:
         """Return, for each sample and slot, a hash of the recipe, the file's bytes, the placement and the variant."""
         ids = np.empty((len(samples), len(self.slots)), ID)
         for position, slot in enumerate(self.slots):
-            frames = samples["frames"] if slot.needs_vae else None
+            frames = samples["frames"] if slot.needs_vae or self.options.moving_masks else None
             ids[:, position] = self.crop_ids(recipe + slot.kind.encode(), rows, samples, slot, frames)
             if slot.is_condition:  # of one frame, it is the latent itself
                 alone = samples["frames"] == 1

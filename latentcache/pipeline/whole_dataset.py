@@ -77,11 +77,14 @@ def require_captions(catalogue: Catalogue, options: Options, captioned: Collecti
 
 
 def with_supplied_conditioning(options: Options, catalogue: Catalogue) -> Options:
-    """Return the options, set to store the masks and pairs that came with items though no option asked for them."""
+    """Return the options, set to store the masks and pairs that came with items though no option asked for them.
+
+    If any mask is a video, every clip gets a mask for each of its latent frames.
+    """
     for name, column in (("masks", "mask"), ("pairs", "pair")):
         if getattr(options, name) is None and ((catalogue.rows[column] != NO_ID) & ~catalogue.left_out).any():
             options = replace(options, **{name: FROM_ITEMS})  # type: ignore[arg-type]
-    return options
+    return replace(options, moving_masks=True) if (catalogue.rows["mask_moves"] & catalogue.usable).any() else options
 
 
 def bucket_lists(options: Options, catalogue: Catalogue, stored: Mapping[str, object]) -> dict[int, Buckets]:

@@ -70,7 +70,7 @@ _LINK = re.compile(r"""(?:\]\(|src=["']?)(?:\S*?/(?:resolve|blob|raw)/[^/]+/|\./
 class ConditioningFolder:
     """A folder of masks or paired images, in which each is found by its image's path.
 
-    `role` is "mask" or "pair". A file may have any image's extension, and a video's pair any video's.
+    `role` is "mask" or "pair". A file may have any image's extension, and a video's mask or pair any video's.
     """
 
     def __init__(self, location: str, role: str, options: SourceOptions) -> None:
@@ -81,7 +81,7 @@ class ConditioningFolder:
             CONDITIONING_WORDS.get(role, role),
         )
         self._suffixes = _KNOWN_SUFFIXES.get(role, ())
-        self._is_wanted = is_media if options.videos and role == "pair" else is_image
+        self._is_wanted = is_media if options.videos and role != "reference" else is_image
         self._lock = threading.Lock()
         self._paths: PackedMap | None = None
 

@@ -1,7 +1,9 @@
 """A row is a sample: its controls and its stretch of a video are its own."""
 
+import itertools
 import json
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -10,10 +12,11 @@ from latentcache.errors import BadInputError
 from latentcache.sources.tables.stretches import stretch
 from latentcache.storage.inputs import content
 from tests.caches import contents, encode
-from tests.clips import latent_of, numbered_frame, numbers_of, write_video
+from tests.clips import latent_of, numbered_frame, numbers_of, write_frames, write_video
 from tests.sources.datasets import encoded, lines, read, tar, write
 
 FLAT = {name: Image.new("RGB", (64, 64), name) for name in ("red", "blue", "green")}
+MASKED = ("masks", "captions", "frame_start", "flipped")
 PICTURES = {f"{name}.png": encoded(image) for name, image in FLAT.items()}
 
 
@@ -79,6 +82,8 @@ def test_each_row_takes_its_own_stretch_of_a_video(tmp_path):
         ({"start_time": "2024-05-01 10:00", "start_frame": "first.png", "stop": True}, (0, 10)),
         ({"start": 0, "end": 120}, "start and end"),
         ({"start": 4, "end": 3}, "start and end"),
+        ({"start": "１.５", "end": "n/a"}, (1.5, 10)),
+        ({"start": "#VALUE!", "end": 3}, "start is no time"),
         ({"start": "3 min"}, "start is no time"),
     ],
 )
@@ -98,6 +103,26 @@ def test_a_folder_of_frames_is_a_video(tmp_path):
     write(tmp_path / "data", {"slow/f9.png": frames("", [30])["/f30.png"], "fast/f4.png": b"damaged"})
     (skip,) = encode(tmp_path / "data", tmp_path / "cache").skipped
     assert "its frame 5 cannot be used" in skip.reason and clips(tmp_path / "cache") == [("own", [7, 8, 30, 10, 11])]
+
+
+def test_a_mask_may_be_a_video(tmp_path):
+    for name in "ab":
+        write_video(tmp_path / f"data/{name}.mkv", 10, caption=name)
+    shown = [Image.new("L", (64, 64)) for _ in range(10)]
+    for number, frame in enumerate(shown):
+        frame.paste(25 * number, (0, 0, 16, 64))
+    write(tmp_path / "masks", {"b.png": encoded(shown[4])})
+    write_frames(tmp_path / "masks/a.mkv", [np.array(frame.convert("RGB")) for frame in shown])
+    encode(tmp_path / "data", tmp_path / "cache", frames=5, clips="chunk", masks=tmp_path / "masks", flip=True)
+    (batch,) = itertools.islice(lc.LatentStream(tmp_path / "cache", 4), 1)
+    assert batch["masks"].shape == (4, 1, 5, 8, 8)
+    for mask, caption, start, flipped in zip(*(batch[key] for key in MASKED), strict=True):
+        levels = 25 * (np.arange(5) + int(start)) if caption == "a" else [100] * 5
+        inside, outside = (mask[0, :, 3, column] * 255 for column in ((7, 0) if flipped else (0, 7)))
+        assert inside.tolist() == pytest.approx(levels, abs=1) and not outside.any()
+    write_frames(tmp_path / "masks/a.mkv", [np.array(shown[0].convert("RGB"))] * 3)
+    (skip,) = encode(tmp_path / "data", tmp_path / "cache").skipped
+    assert "cut the two alike" in skip.reason
 
 
 @pytest.mark.parametrize(("source", "end"), [("", "\n"), ("videos.txt", "\r\n\r\n")])

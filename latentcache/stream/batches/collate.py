@@ -18,7 +18,7 @@ from torch.nn.functional import avg_pool2d, pad
 from latentcache.arrays import aligned
 from latentcache.cache.compact import expand_into
 from latentcache.cache.ranges import gather
-from latentcache.cache.sample import CONDITIONS, ENDS_CONDITION, LATENT, LOGVAR, MASK, PAIR, PAIR_LOGVAR, REFERENCES
+from latentcache.cache.sample import CONDITIONS, ENDS_CONDITION, LATENT, LOGVAR, PAIR, PAIR_LOGVAR, REFERENCES
 from latentcache.cache.tensors import with_mask
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.stream.batches.columns import FEATURE_TENSOR
@@ -155,8 +155,8 @@ class Collator:
         for kind in load.tensors.keys() & CONDITIONS:
             condition = self._latents(load, samples, bucket, kind, None)
             batch["image_condition"] = with_mask(condition, has_last_frame=kind == ENDS_CONDITION)
-        if MASK in load.tensors:
-            masks = self._stack(load.tensors[MASK].of(samples), self._form(MASK, bucket), blank=_OPAQUE).div_(255)
+        if (mask := self._schema.mask) in load.tensors:
+            masks = self._stack(load.tensors[mask].of(samples), self._form(mask, bucket), blank=_OPAQUE).div_(255)
             batch["masks"] = self._cast(avg_pool2d(masks, self._fold) if self._fold > 1 else masks)
         if load.features:
             batch["features"] = {name: self._feature(each, samples, name) for name, each in load.features.items()}
@@ -172,7 +172,7 @@ class Collator:
         batch["shapes"] = torch.from_numpy(np.array(shapes).repeat(counts, axis=0))
         for name in parts[0].keys() & _PACKED.keys():
             whole = [part[name] for part in parts]
-            if name == "masks":  # a clip has one mask for all its frames
+            if name == "masks":  # a clip may have one mask for all its frames
                 whole = [mask.expand(-1, -1, *each.shape[2:]) for mask, each in zip(whole, latents, strict=True)]
             tokens = [_to_tokens(each, patch) for each in whole]
             batch[_PACKED[name]] = torch.cat(tokens) if len(tokens) > 1 else tokens[0]

@@ -14,7 +14,7 @@ from latentcache.cache.index import CAPTION, FIRST_SLOT, JSON, PATH, tensor_form
 from latentcache.cache.legacy import scan_descriptions
 from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import ScatteredSamples
-from latentcache.cache.sample import JSON_ERRORS, MASK, REFERENCES, parse_description, parse_descriptions, tensor_name
+from latentcache.cache.sample import JSON_ERRORS, MASKS, REFERENCES, parse_description, parse_descriptions, tensor_name
 from latentcache.stream.batches.schema import BatchSchema
 from latentcache.stream.batches.slots import TensorBytes, groups, parse_headers
 from latentcache.stream.order.permutations import below
@@ -149,7 +149,7 @@ class LatentReader:
         return positions[found], part[found]
 
     def _mark_missing(self, kind: str, positions: np.ndarray) -> None:
-        if kind == MASK:  # a cache without masks may be mixed with one that has them
+        if kind in MASKS:  # a cache without masks may be mixed with one that has them
             positions = positions[self._has_masks[positions]]
         self._stored.mark_corrupt(self._sample_of[positions], "lacks the tensors that its bucket and recipe call for")
 

@@ -17,6 +17,8 @@ from latentcache.cache.sample import (
     LATENT,
     LOGVAR,
     MASK,
+    MASKS,
+    MOVING_MASK,
     PAIR,
     PAIR_LOGVAR,
     REFERENCES,
@@ -66,9 +68,16 @@ class BatchSchema:
                 "Encode it with --logvar, or leave out posterior='sample'."
             )
         self.buckets = mix.buckets
-        self.has_masks = np.array([MASK in each.snapshot.kinds for each in mix.caches])
+        masks = {kind for each in mix.caches for kind in each.snapshot.kinds if kind in MASKS}
+        if len(masks) > 1:
+            raise UsageError(
+                "Some of these caches have a mask for each frame, and others one for a whole clip.",
+                "Encode their sources into one cache.",
+            )
+        self.mask = masks.pop() if masks else MASK  # the name of the tensor
+        self.has_masks = np.array([self.mask in each.snapshot.kinds for each in mix.caches])
         paired, masked = PAIR in cache.snapshot.kinds, self.has_masks.any()
-        is_wanted = {LATENT: True, LOGVAR: sampled, PAIR: paired, PAIR_LOGVAR: paired and sampled, MASK: masked}
+        is_wanted = {LATENT: True, LOGVAR: sampled, PAIR: paired, PAIR_LOGVAR: paired and sampled, self.mask: masked}
         is_wanted |= {kind: kind in cache.snapshot.kinds for kind in CONDITIONS}
         # Batches have the key if any sample of the caches has references, whatever a filter leaves.
         self.has_references = any(each.has_references for each in mix.caches)
@@ -117,7 +126,9 @@ class BatchSchema:
         if name in REFERENCES:
             bucket = Bucket(*bucket.references[REFERENCES.index(name)])
         shape = bucket.latent_shape(self.channels, self.factor, self.frame_factor)
-        return StoredTensor("U8", (1, *shape[-2:])) if name == MASK else StoredTensor(self._dtype, shape)
+        if name in MASKS:
+            return StoredTensor("U8", (1, *shape[1 if name == MOVING_MASK else -2 :]))
+        return StoredTensor(self._dtype, shape)
 
     def stacked(self, name: str, bucket: Bucket) -> StoredTensor:
         """Return the form in which a batch holds it, before any fold. Among clips, a still has one frame."""
