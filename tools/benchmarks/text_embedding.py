@@ -22,7 +22,6 @@ from latentcache.bench.text import describe, run_text_bench
 from latentcache.bench.text_models import varied_captions
 
 T5 = "google-t5/t5-small"
-ROUNDS = 3
 CAPTIONS_A_SECOND = 40
 
 
@@ -45,7 +44,7 @@ def add_text(cache: Path) -> float:
     return seconds
 
 
-def measure_add_text(count: int) -> None:
+def measure_add_text(count: int, repeats: int) -> None:
     captions = varied_captions(count)
     with tempfile.TemporaryDirectory() as name:
         source, cache = Path(name, "source"), Path(name, "cache")
@@ -55,7 +54,7 @@ def measure_add_text(count: int) -> None:
             (source / f"{number}.txt").write_text(caption)
         lc.encode(source, cache, model="builtin", resolution=64, device="cpu", progress=False)
         plain_loop(captions[:8], 8)  # for the imports
-        rounds = [(add_text(cache), plain_loop(captions, 16), plain_loop(captions, 32)) for _ in range(ROUNDS)]
+        rounds = [(add_text(cache), plain_loop(captions, 8), plain_loop(captions, 16)) for _ in range(repeats)]
     ours, *others = map(median, zip(*rounds, strict=True))
     print(f"add-text, {count} captions: {count / ours:.1f} a second, {min(others) / ours:.2f}x the sorted loop")
 
@@ -65,11 +64,12 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=["t5-small", "sana", "hunyuan-video", "qwen-image", "flux2"])
     parser.add_argument("--seconds", type=float, default=15, help="about how long each run of the peer takes")
     parser.add_argument("--narrowing", type=int, default=16, help="how many times narrower a family's encoders are")
+    parser.add_argument("--rounds", type=int, default=3, help="for t5-small")
     arguments = parser.parse_args()
     logging.disable_progress_bar()
     for model in arguments.models:
         if model == "t5-small":
-            measure_add_text(int(arguments.seconds * CAPTIONS_A_SECOND))
+            measure_add_text(int(arguments.seconds * CAPTIONS_A_SECOND), arguments.rounds)
         else:
             print(
                 describe(run_text_bench(model, "cpu", arguments.seconds, arguments.narrowing, time.process_time)),
