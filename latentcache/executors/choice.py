@@ -115,7 +115,7 @@ class Executors:
         self._options = options
         self.stop = threading.Event()
         self.rank: Rank | None = None
-        self.keeps_models = False  # from pass to pass, for a run that has many
+        self.keeps_models = False  # those that read images, from pass to pass
         self._started: dict[str, Executor] = {}
         self._with_models: Executor | None = None
 
@@ -153,11 +153,11 @@ class Executors:
 
     def for_models(self, images: int = 0) -> Executor:
         """Return the executor that runs models. Given the number of images, a device may get several processes."""
-        if not (self.keeps_models and images and _SHARING_DEVICES in self._started):
-            executor = self._for_models(images)
-        else:
-            executor = self._started[_SHARING_DEVICES]
-        executor.keeps_model, self._with_models = self.keeps_models, executor
+        if self.keeps_models and not images and _SHARING_DEVICES in self._started:  # another model needs their memory
+            self._started.pop(_SHARING_DEVICES).close()
+        shared = self._started.get(_SHARING_DEVICES) if self.keeps_models else None
+        executor = self._with_models = shared or self._for_models(images)
+        executor.keeps_model = self.keeps_models and images > 0
         return executor
 
     def _for_models(self, images: int) -> Executor:

@@ -26,7 +26,7 @@ from latentcache.hashing import ID, IdLookup, digest
 from latentcache.pipeline import windows
 from latentcache.pipeline.cache_rows import CacheRows, RowWriter, without_removed
 from latentcache.pipeline.column_writer import field_gaps
-from latentcache.pipeline.guards import column_form, options_after_append
+from latentcache.pipeline.guards import column_form, options_after_append, require_few_subsets
 from latentcache.pipeline.inputs import Inputs, Recorded, Rows, StoredInputs, is_split, source_name
 from latentcache.pipeline.samples import ALSO_HELD_OUT
 from latentcache.pipeline.source_list import SourceList, StartAgainError
@@ -117,7 +117,7 @@ class Draft:
         self._stored: StoredInputs | None = None
         self.replaces = not job.run.append
         self.unchanged: list[Recorded] = []
-        self.passed_skips: list[Skip] = []  # theirs
+        self.passed_skips: list[Skip] = []  # those in archives that are not read
         self.finished: list[Finished] = []
         self.published: Change | None = None
         self._spool = Spool()
@@ -157,7 +157,7 @@ class Draft:
         table["count"][list(lost)] -= np.array([chosen.sum() for chosen in lost.values()], np.uint32)
         return table[positions]
 
-    def names_outside(self, positions: np.ndarray) -> set[bytes]:
+    def names_outside(self, positions: np.ndarray = _NO_POSITIONS) -> set[bytes]:
         """Return the names of the base's other shards, and of their column shards."""
         base = self._commit.base
         every = [base.shards, *base.column_tables.values()] if base else []
@@ -253,6 +253,7 @@ class Draft:
         shards = _joined(self._without(header, _joined(parts, columns, base), dropped), columns, base)
 
         partitions, file = self._partitions(), base.snapshot.partitions if base else None
+        require_few_subsets(shards.subsets)
         is_same = base is not None and np.array_equal(shards.table["name"], base.shards["name"])
         is_changed = partitions != [each.partition for each in stored.partitions] if stored else True
         is_needed = bool(stored and stored.is_damaged)

@@ -34,7 +34,6 @@ from latentcache.pipeline.latents import LatentColumn
 from latentcache.pipeline.loop import Build
 from latentcache.pipeline.plan import Kept, Plan
 from latentcache.pipeline.samples import ALSO_HELD_OUT, SampleTable
-from latentcache.pipeline.scan_cache import ScanCache
 from latentcache.pipeline.source_list import SourceList
 from latentcache.pipeline.stored import Donors
 from latentcache.pipeline.summary import Summary
@@ -63,111 +62,106 @@ class _Step(NamedTuple):
     counts: InputCounts | None  # None if it makes no partition
 
 
-class Driver:
-    """Takes one run through its steps. It alone writes the run's summary."""
+def scan_only(job: Job, executors: Executors, commit: Commit, sources: SourceList) -> Summary:
+    """Fill the scan cache, for a later run."""
+    started, summary = time.perf_counter(), _new_summary(job, commit)
+    windows = Windows(job, executors, sources, summary)
+    windows.cut()
+    with closing(windows.scanned()) as scanned:
+        for window, catalogue in scanned:
+            windows.count(window, catalogue)
+            summary.skipped += [Skip(*problem) for problem in catalogue.problems()]
+    windows.require_inputs()
+    windows.tidy()
+    summary.seconds = time.perf_counter() - started
+    return summary
 
-    def __init__(self, job: Job, executors: Executors, commit: Commit, sources: SourceList) -> None:
+
+class Driver:
+    """Takes one run through its steps."""
+
+    def __init__(
+        self,
+        job: Job,
+        executors: Executors,
+        commit: Commit,
+        sources: SourceList,
+        header: Snapshot,
+        texts: TextColumns,
+        reuse: list[Storage],
+        stored: StoredOptions,
+    ) -> None:
+        """List the sources, and choose the windows.
+
+        `header` is what is known so far of the next snapshot. `stored` holds the options of this cache, or for a new
+        one those of the first cache to reuse.
+        """
         self._job, self._executors, self._commit, self._sources = job, executors, commit, sources
-        self._options = job.options  # as given, without what the scan adds
+        self._header, self._texts, self._reuse, self._stored_options = header, texts, reuse, stored
+        self._options = options = job.options  # as given, without what the scan adds
         self._previous = previous = commit.base
         self._started = self._published_at = time.perf_counter()
-        self._summary = Summary(dry_run=job.run.dry_run, snapshot=previous.snapshot.number if previous else None)
-        # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
-        required = job.run.scan_only or previous is None
-        self._scan_cache = ScanCache(job.storage, writable=not job.run.dry_run, required=required)
-        self._windows = Windows(job, executors, self._scan_cache, sources.namings)
-        self._with_files: Catalogue | None = None  # that of the window whose units share the scan cache's files
-        self._rows_by_source = np.zeros(len(job.sources), np.int64)
-        self._passed_over = Counter[str]()
-        self._captioned: set[int] = set()  # the sources that have a caption
+        self._summary = _new_summary(job, commit)
+        self._draft = draft = Draft(job, commit, sources, self._summary)
 
-    def scan_only(self) -> Summary:
-        self._windows.cut(None, together=self._must_see_all(fits=False))
-        with closing(self._windows.scanned()) as scanned:
-            for window, catalogue in scanned:
-                self._count(window, catalogue)
-                self._summary.skipped += [Skip(*problem) for problem in catalogue.problems()]
-        self._require_inputs()
-        self._tidy()
-        return self._finished()
+        # A fitted list stays, or each added image could move all the others.
+        keeps_buckets = options.fitted and options.keeps_buckets_of(stored) and not job.run.refit
+        self._bucket_lists = stored.bucket_lists if keeps_buckets else {}
+        self._buckets: dict[int, Buckets] = {}
+        self._classes = stored.classes if options.labels else []
+        has_recipe = previous is not None and previous.snapshot.recipe_id == job.recipe_id
+        self._failures = earlier_failures(previous) if has_recipe and not job.run.rehash else []
 
-    def run(self, snapshot: Snapshot, texts: TextColumns, reuse: list[Storage], stored: StoredOptions) -> Summary:
-        """Bring the cache up to date, or in a dry run count what that would take.
+        self._windows = windows = Windows(job, executors, sources, self._summary)
+        is_current = guards.completeness(previous, wanted_columns(job, texts), job.run)
+        settings = [self._settings(lacks_removed) for lacks_removed in (False, True)]
+        windows.cut(draft.stored, options.fitted and not keeps_buckets, is_current, settings)
+        draft.unchanged, draft.passed_skips = windows.unchanged, draft.skips_of(windows.passed)
+        self._is_one_step = windows.is_whole and job.run.publish_every is None
+        # The positions of the shards that a plain `encode` replaces, unless a window keeps them.
+        self._stale = np.setdiff1d(np.arange(len(previous.shards) if previous else 0), draft.staying()[0])
+        self._donors = None if self._is_one_step else Donors(draft.names_outside(self._stale))
+        executors.keeps_models = not windows.is_single or job.run.publish_every is not None
 
-        `snapshot` is what is known so far of the next one. `stored` holds the options of this cache, or for a new one
-        those of the first cache to reuse.
-        """
-        self._header, self._texts, self._reuse, self._stored_options = snapshot, texts, reuse, stored
-        self._draft = Draft(self._job, self._commit, self._sources, self._summary)
-        self._prepare()
+        self._wanted = 0  # samples
+        self._has_source = set[int]()  # the sources of which a step has had samples
+        self._planned_buckets, self._planned_replacements = Counter[str](), list[Rows]()  # in a dry run
+        self._last_builds: tuple[Build, ColumnWriter] | None = None
+
+    def run(self) -> Summary:
+        """Bring the cache up to date, or in a dry run count what that would take."""
+        self._begin()
         with closing(self._steps()) as steps:
             for step in steps:
                 self._encode(step)
                 del step  # or its tables would last through the next scan
-        self._require_inputs()
+        self._windows.require_inputs()
         if not (self._wanted or self._windows.passed):
             raise guards.no_samples(self._summary.skipped)
         if self._job.run.dry_run:
-            self._count_samples(self._draft.staying_table(self._replaced), self._buckets_planned)
-            return self._finished()
+            return self._finished(self._draft.staying_table(self._planned_replacements))
         with stop_on_signals(self._executors.stop):
             self._publish(self._job.run.tag)
         with suppress(LatentCacheError):  # the snapshot stands without these
             self._summary.reclaimable_bytes = superseded_bytes(self._job.storage)
-            self._tidy()
+            self._windows.tidy()
         assert self._draft.published is not None
-        self._count_samples(self._draft.published.shards, {})
-        return self._finished()
+        return self._finished(self._draft.published.shards)
 
     # Before the windows
 
-    def _prepare(self) -> None:
-        """Choose the windows, and take over what the cache says of the others."""
-        job, previous, stored, summary = self._job, self._previous, self._stored_options, self._summary
-        draft, windows, options = self._draft, self._windows, self._job.options
-        # A fitted list stays, or each added image could move all the others.
-        keeps_buckets = options.fitted and options.keeps_buckets_of(stored) and not job.run.refit
-        self._bucket_lists = stored.bucket_lists if keeps_buckets else {}
-        self._classes = stored.classes if options.labels else []
-        self._buckets: dict[int, Buckets] = {}
-        self._failures: list[Skip] = []
-        if previous and previous.snapshot.recipe_id == job.recipe_id and not job.run.rehash:
-            self._failures = earlier_failures(previous)
-        self._wanted, self._buckets_planned, self._replaced = 0, Counter[str](), list[Rows]()
-        self._last_builds: tuple[Build, ColumnWriter] | None = None
-
-        is_current = guards.completeness(previous, wanted_columns(job, self._texts), job.run)
-        together = self._must_see_all(fits=options.fitted and not keeps_buckets)
-        windows.cut(draft.stored, together, is_current, [self._settings(False), self._settings(True)])
-        draft.unchanged = windows.unchanged
-        for each in windows.unchanged:
-            summary.count_inputs(each.partition.counts)
-        if windows.passed:
-            draft.passed_skips = draft.skips_of(windows.passed)
-            summary.skipped = list(draft.passed_skips)
-            guards.require_no_skips(summary.skipped, job.run.strict)
-        if previous and (job.run.append or windows.unchanged):
+    def _begin(self) -> None:
+        """Take over what the cache says of the samples that stay."""
+        job, previous, summary = self._job, self._previous, self._summary
+        summary.skipped, summary.vanished_sources = list(self._draft.passed_skips), self._sources.vanished
+        guards.require_no_skips(summary.skipped, job.run.strict)
+        if previous and (job.run.append or self._windows.unchanged):
             self._header = replace(self._header, kinds=previous.snapshot.kinds, variants=previous.snapshot.variants)
-        if previous and job.run.append:
-            supplied = {name: FROM_ITEMS for name in ("masks", "pairs") if stored.get(name) == FROM_ITEMS}
-            supplied = {name: value for name, value in supplied.items() if getattr(options, name) is None}
-            self._job = replace(job, options=replace(options, **supplied))  # type: ignore[arg-type]
-
-        self._is_one_step = windows.is_whole and job.run.publish_every is None
-        self._stale = np.setdiff1d(np.arange(len(previous.shards) if previous else 0), draft.staying()[0])
-        self._donors = None if self._is_one_step else Donors(draft.names_outside(self._stale))
-        self._executors.keeps_models = not windows.is_single or job.run.publish_every is not None
-        summary.vanished_sources = self._sources.vanished
+        for name in ("masks", "pairs") if previous and job.run.append else ():
+            if self._stored_options.get(name) == FROM_ITEMS and getattr(job.options, name) is None:
+                job = self._job = replace(job, options=replace(job.options, **{name: FROM_ITEMS}))  # type: ignore[arg-type]
         for location in summary.vanished_sources:
             log.warning("The source %s is not among those given, so its samples are left out.", location)
-
-    def _must_see_all(self, fits: bool) -> bool:
-        """Tell whether a step of `whole_dataset` rules out windows."""
-        job = self._job
-        shares_keys = len({source.label for source in job.sources}) < len(job.sources)
-        has_own_rules = any(not source.is_files for source in job.sources)
-        lists_members = not job.run.append and any(any(source.unmatched_rows(tuple)) for source in job.sources)
-        return bool(fits or job.options.labels or shares_keys or has_own_rules or lists_members)
 
     def _settings(self, lacks_removed: bool) -> str:
         """Hash all that decides an archive's samples, besides its own files. The list of removals counts if it bit."""
@@ -193,7 +187,7 @@ class Driver:
                 del catalogue
 
     def _steps_of(self, window: Window, catalogue: Catalogue) -> Iterator[_Step]:
-        run, counts = self._job.run, self._count(window, catalogue)
+        run, counts = self._job.run, self._windows.count(window, catalogue)
         is_partition = not (self._windows.is_whole or len(window.files))
         if run.publish_every is None or is_partition or (run.append and window.archives):
             self._before_step(has_old=len(window.earlier) > 0)
@@ -220,6 +214,7 @@ class Driver:
         if not self._is_one_step and (inputs.files or self._sources.shares_keys):
             inputs.keys.append(table.samples["key"])
             replaced = stored.find(inputs) if stored and appends else {}
+        self._refuse_moved_sources(table)
         return _Step(window, table, inputs, replaced, counts)
 
     def _table(self, catalogue: Catalogue, replaced: Rows) -> SampleTable:
@@ -242,35 +237,24 @@ class Driver:
         self._buckets = self._buckets or whole_dataset.bucket_lists(options, catalogue, self._bucket_lists)
         self._classes = catalogue.classes or self._classes
 
-    def _count(self, window: Window, catalogue: Catalogue) -> InputCounts:
-        """Add a scanned window to the summary."""
-        rows, sources = catalogue.rows, catalogue.row_sources
-        self._rows_by_source += np.bincount(sources, minlength=len(self._rows_by_source))
-        self._passed_over += catalogue.passed_over
-        if self._windows.is_whole:
-            self._require_inputs(has_counted=False)
-        else:
-            passed = {archive.number for archive in self._windows.passed}
-            whole_dataset.require_captions(catalogue, self._job.options, self._captioned | passed)
-            self._captioned.update(np.unique(sources[rows["captioned"]]).tolist())
-        if len(window.files) or self._windows.is_whole:
-            self._with_files = catalogue
-        missing = int((catalogue.usable & ~rows["captioned"]).sum())
-        counts = InputCounts(len(rows), missing, int(catalogue.left_out.sum()), catalogue.warnings())
-        self._summary.count_inputs(counts)
-        return counts
-
-    def _require_inputs(self, has_counted: bool = True) -> None:
-        counts, summary = self._rows_by_source.copy(), self._summary
-        counts[[archive.number for archive in self._windows.passed]] += 1
-        whole_dataset.require_images(counts, self._passed_over, self._sources.locations)
-        if has_counted and not self._windows.passed and summary.left_out == summary.scanned:
-            raise whole_dataset.all_left_out(str(self._job.options.where), summary.scanned)
+    def _refuse_moved_sources(self, table: SampleTable) -> None:
+        """Stop an append whose new source begins with the images of an old one."""
+        stored, catalogue, items = self._draft.stored, table.catalogue, table.live_items()
+        sources = catalogue.row_sources[items]
+        for number in set(np.unique(sources).tolist()) - self._has_source if stored and self._job.run.append else ():
+            self._has_source.add(number)
+            naming, files = self._sources.namings[number], catalogue.rows["content"][items[sources == number]]
+            if stored and (old := stored.moved_from(naming, files)):
+                raise LatentCacheError(
+                    f"{naming.location} holds images of {old.location}, which the cache has, so they would be there "
+                    "twice. If that source has moved, link its old path to the new, and give the old."
+                )
 
     def _require_samples(self, table: SampleTable) -> None:
         if self._is_one_step and not len(table):
             raise guards.no_samples(table.skips)
-        guards.require_few_subsets(table.subsets)
+        staying = self._commit.base.snapshot.subsets if self._commit.base and not self._draft.replaces else ()
+        guards.require_few_subsets(list({*staying, *table.subsets}))
         guards.require_no_skips(table.skips, self._job.run.strict)
 
     # Samples that go
@@ -279,7 +263,6 @@ class Driver:
         """Go through the windows once before the work, to find the samples that live on in none of them."""
         stored, spool, places = self._draft.stored, Spool(), []
         assert stored is not None
-        self._windows.require_units(self._sources.locations)
         going, wanted = self._stale, len(stored.cache) - int(stored.cache.shards["count"][self._stale].sum())
         for window, catalogue in scanned:
             table = self._table(catalogue, {})
@@ -332,8 +315,8 @@ class Driver:
         self._announce(step, latents.plan, found)
         if job.run.dry_run:
             columns.count(latents)
-            self._replaced.append(step.replaced)
-            self._buckets_planned.update(_buckets_of(table))
+            self._planned_replacements.append(step.replaced)
+            self._planned_buckets.update(_buckets_of(table))
         else:
             if self._previous is None:
                 self._commit.claim()
@@ -440,6 +423,8 @@ class Driver:
                 self._publish(None)
             log.info("Snapshot %s is published. Encoding goes on.", self._summary.snapshot)
             draft.go_on()
+            if self._donors:
+                self._donors.hide(draft.names_outside())
 
     def _publish(self, tag: str | None) -> None:
         self._executors.check_stop()
@@ -456,20 +441,19 @@ class Driver:
                 for each in builds:
                     each.retire()
 
-    def _tidy(self) -> None:
-        if not self._job.run.append:
-            self._scan_cache.tidy(self._with_files, self._job.run.rehash)
-
-    def _count_samples(self, shards: np.ndarray, planned: dict[str, int]) -> None:
+    def _finished(self, shards: np.ndarray) -> Summary:
+        """Complete the summary, given the shards that are published or, in a dry run, those that would stay."""
         summary, buckets = self._summary, Counter(tables.samples_by_bucket(shards))
-        buckets.update(planned)
+        buckets.update(self._planned_buckets)
         summary.buckets = dict(sorted((+buckets).items(), key=lambda item: _aspect(item[0])))
         summary.samples = buckets.total()
         summary.reused, summary.skipped = summary.samples - summary.encoded, in_order(summary.skipped)
+        summary.seconds = time.perf_counter() - self._started
+        return summary
 
-    def _finished(self) -> Summary:
-        self._summary.seconds = time.perf_counter() - self._started
-        return self._summary
+
+def _new_summary(job: Job, commit: Commit) -> Summary:
+    return Summary(dry_run=job.run.dry_run, snapshot=commit.base.snapshot.number if commit.base else None)
 
 
 def _shards_of(table: SampleTable, shards: list[Kept], sources: SourceList) -> Shards:

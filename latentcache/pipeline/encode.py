@@ -21,7 +21,7 @@ from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
 from latentcache.options import MODULE, is_object
 from latentcache.pipeline.column_writer import wanted_columns
-from latentcache.pipeline.driver import Driver
+from latentcache.pipeline.driver import Driver, scan_only
 from latentcache.pipeline.features import choose_features, with_image_encoder
 from latentcache.pipeline.guards import require_appendable
 from latentcache.pipeline.recipe import Identities, as_spelled_in, differences, latent_recipe, with_logvar
@@ -224,7 +224,7 @@ def _drive(
         run=replace(run, features=None, reuse=(), unset=(), device=None, devices=None),
     )
     if run.scan_only:
-        return Driver(job, executors.serving(job), commit, sources).scan_only()
+        return scan_only(job, executors.serving(job), commit, sources)
 
     undone = _what_encode_undoes(previous.snapshot) if previous and not run.append else None
     if undone:
@@ -245,7 +245,7 @@ def _drive(
     _compare_recipes(job, previous, reused)
     commit.reuse_fields(_newest_of(reused))
     commit.progress = run.progress
-    summary = Driver(job, executors.serving(job), commit, sources).run(next_snapshot, texts, reused, stored)
+    summary = Driver(job, executors.serving(job), commit, sources, next_snapshot, texts, reused, stored).run()
     if not run.dry_run:
         identities.save()
     return summary

@@ -115,6 +115,18 @@ class StoredInputs:
                     rows[position] = found | rows.get(position, False)
         return rows
 
+    def moved_from(self, naming: Naming, files: np.ndarray) -> Naming | None:
+        """Return a source of the same name as a new one, if it has most of these files."""
+        folder, lookup = naming.name.partition("/")[0], IdLookup(files)
+        for other in self.namings if len(files) and not self._are_of([naming]).any() else ():
+            if other != naming and other.name.partition("/")[0] == folder:
+                is_there = np.zeros(len(files) + 1, bool)
+                for _, table in self.read(np.flatnonzero(self._are_of([other])), ["id"]):
+                    is_there[lookup.find(_ids(table["id"]))] = True
+                if 2 * is_there[:-1].sum() > len(np.unique(np.ascontiguousarray(files).view("S16"))):
+                    return other
+        return None
+
     def skips_of(self, inputs: Inputs, others: bool = False) -> list[Skip]:
         """Return the skips of these inputs, or else all the `others`."""
         names = {join(naming.labels[0], name) for naming, own in inputs.by_source().items() for name in own}

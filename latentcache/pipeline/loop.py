@@ -134,9 +134,9 @@ class Build(Wanted, Generic[C]):
         return plans
 
     def retire(self, spare: Container[str] = ()) -> None:
-        """After publishing, delete this generation's pieces whose every tensor is now in a listed shard."""
+        """Delete this generation's pieces whose every tensor is now in a shard that stays."""
         published = self.plan.kept
-        listed = {kept.shard.tar for kept in published}
+        listed = {kept.shard.tar for kept in published} | self._column.listed.tars  # this run may have published before
         current = filter(self._column.is_current, self._stored.all)
         pieces = [each for each in current if each.shard.tar not in listed and each.shard.tar not in spare]
         if not pieces:

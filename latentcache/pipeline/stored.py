@@ -64,6 +64,10 @@ class Donors:
         self._unreadable: set[_FoundTar] = set()
         self._by_folder: dict[str, tuple[list[_FoundTar], np.ndarray, np.ndarray]] = {}
 
+    def hide(self, names: set[bytes]) -> None:
+        """Keep more shards out of sight, since a new snapshot lists them."""
+        self._hidden |= names
+
     def begin(self, shown: Iterable[Shard]) -> None:
         """Go on to the next window, which sees these shards whatever they hold, and none that the last one wrote."""
         self._hidden |= self._arrived
@@ -81,12 +85,14 @@ class Donors:
             found.update(np.unique(numbers[places[words[places] == sought]]).tolist())
         return {tars[number] for number in found}
 
-    def admits(self, tar: _FoundTar) -> bool:
-        """Tell whether a window sees a shard that `holding` has not named."""
+    def admits(self, tar: _FoundTar, is_wanted: bool) -> bool:
+        """Tell whether this window sees a shard. `is_wanted` says that `holding` has named it."""
         if tar.cache == 0 and tar.name in self._shown:
             return True
-        if tar in self._indexed or self._is_hidden(tar):
+        if self._is_hidden(tar):
             return False
+        if tar in self._indexed:
+            return is_wanted
         if tar.cache == 0 and tar not in self._unreadable:
             self._arrived.add(bytes.fromhex(tar.name))
         return True
@@ -231,7 +237,7 @@ class StoredTensors:
         """Return the size of each unseen tar that has an index. Each counts as unindexed until its index is read."""
         new = {}
         for tar, size, has_index in _tars_in(self._storages[cache], cache, self._folder):
-            if tar not in self._seen and (self._donors is None or tar in self._wanted or self._donors.admits(tar)):
+            if tar not in self._seen and (self._donors is None or self._donors.admits(tar, tar in self._wanted)):
                 self._unindexed.add(tar)
                 if has_index:
                     self._seen.add(tar)

@@ -5,13 +5,15 @@ stay whole. New ones are taken a few at first, which brings the first latent for
 """
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from latentcache.cache.partitions import InputCounts
 from latentcache.executors import Executors
 from latentcache.executors.tasks import Job
 from latentcache.hashing import IdLookup, digest_json, first_words
@@ -20,7 +22,9 @@ from latentcache.pipeline.catalogue import Catalogue, ItemText
 from latentcache.pipeline.inputs import Inputs, Recorded, StoredInputs
 from latentcache.pipeline.scan import Scanner
 from latentcache.pipeline.scan_cache import ScanCache
-from latentcache.pipeline.whole_dataset import SourceFilter, require_images
+from latentcache.pipeline.source_list import SourceList
+from latentcache.pipeline.summary import Summary
+from latentcache.pipeline.whole_dataset import SourceFilter, all_left_out, require_captions, require_images
 from latentcache.sources import Unit
 from latentcache.sources.open import Naming
 
@@ -87,9 +91,13 @@ class Window:
 class Windows:
     """The work of one run."""
 
-    def __init__(self, job: Job, executors: Executors, scan_cache: ScanCache, namings: Sequence[Naming]) -> None:
-        """List the sources."""
-        self._job, self._executors, self._scan_cache, self._namings = job, executors, scan_cache, namings
+    def __init__(self, job: Job, executors: Executors, sources: SourceList, summary: Summary) -> None:
+        """List the sources. `summary` gains what is found in them."""
+        self._job, self._executors, self._summary = job, executors, summary
+        self._namings, self._locations = sources.namings, sources.locations
+        # A cache that may be up to date may be read-only too. A new one must fail before the work, not after it.
+        required = job.run.scan_only or summary.snapshot is None
+        self._scan_cache = scan_cache = ScanCache(job.storage, writable=not job.run.dry_run, required=required)
         self._scanner = Scanner(job, executors, scan_cache)
         # Bad syntax is refused now, before a listing that may take long.
         self._where = SourceFilter(job.options.where, scan_cache) if job.options.where else None
@@ -109,20 +117,24 @@ class Windows:
         self._begun = 0  # archives
         self._rows = self._bytes = 0  # of the new archives that have been scanned
         self._rows_in_time = np.inf  # as many as the devices encode between two publications
+        self._with_files: Catalogue | None = None  # that of the window whose units share the scan cache's files
+        self._rows_by_source = np.zeros(len(job.sources), np.int64)
+        self._passed_over = Counter[str]()
+        self._captioned: set[int] = set()  # the sources that have a caption
 
     def cut(
         self,
-        stored: StoredInputs | None,
-        together: bool,
+        stored: StoredInputs | None = None,
+        fits: bool = False,
         is_current: Callable[[Recorded], bool] = lambda _: False,
         settings: Sequence[str] = (),
     ) -> None:
-        """Choose the windows. `is_current` judges a partition's files, and `together` asks for one window.
+        """Choose the windows. `is_current` judges a partition's files, and `fits` says that buckets are to be fitted.
 
         An archive is unchanged if its id is that under any of the `settings`.
         """
         run, files = self._job.run, np.flatnonzero(self._is_file)
-        is_recorded = bool(stored and stored.partitions)
+        is_recorded, together = bool(stored and stored.partitions), fits or self._must_see_all()
         if run.append or is_recorded or sum(archive.size for archive in self.archives) > SMALL_BYTES:
             self._scan_cache.keep_apart(self._unit_list.ids[~self._is_file])
         is_small = not (together or is_recorded or run.append) and run.publish_every is None
@@ -131,19 +143,49 @@ class Windows:
             self.is_whole = True
             self.old = [Window(self.archives, files, np.arange(len(stored.cache.shards) if stored else 0))]
             return
+        sources = self._unit_list.sources(np.arange(len(self._unit_list)))
+        require_images(np.bincount(sources, minlength=len(self._locations)), (), self._locations)
         if self._where:
             self._where.for_windows(stored.cache.fields.from_source if stored and stored.cache.snapshot.fields else ())
         unlisted = stored.unlisted if stored else _NO_POSITIONS
         self.old = [Window([], files, unlisted)] if len(files) else []
         self._new = self._sort_out(stored, is_current, settings) if stored else list(self.archives)
+        for recorded in self.unchanged:
+            self._summary.count_inputs(recorded.partition.counts)
+        for archive in self.passed:
+            self._rows_by_source[archive.number] += 1
+            self._captioned.add(archive.number)
         if together:
             archives = [archive for window in self.old for archive in window.archives] + self._new
             self.old, self._new = [Window(archives, files)] if archives or len(files) else [], []
 
-    def require_units(self, names: Sequence[str]) -> None:
-        """Stop if a source is empty."""
-        counts = np.bincount(self._unit_list.sources(np.arange(len(self._unit_list))), minlength=len(names))
-        require_images(counts, (), names)
+    def count(self, window: Window, catalogue: Catalogue) -> InputCounts:
+        """Check a scanned window, and add it to the summary."""
+        rows, sources = catalogue.rows, catalogue.row_sources
+        self._rows_by_source += np.bincount(sources, minlength=len(self._rows_by_source))
+        self._passed_over += catalogue.passed_over
+        if self.is_whole:
+            require_images(self._rows_by_source, self._passed_over, self._locations)
+        else:
+            require_captions(catalogue, self._job.options, self._captioned)
+            self._captioned.update(np.unique(sources[rows["captioned"]]).tolist())
+        if len(window.files) or self.is_whole:
+            self._with_files = catalogue
+        missing = int((catalogue.usable & ~rows["captioned"]).sum())
+        counts = InputCounts(len(rows), missing, int(catalogue.left_out.sum()), catalogue.warnings())
+        self._summary.count_inputs(counts)
+        return counts
+
+    def require_inputs(self) -> None:
+        """After the last window, stop if a source was empty or --where has left out everything."""
+        require_images(self._rows_by_source, self._passed_over, self._locations)
+        if not self.passed and self._summary.left_out == self._summary.scanned:
+            raise all_left_out(str(self._job.options.where), self._summary.scanned)
+
+    def tidy(self) -> None:
+        """Drop from the scan cache what the sources no longer have. An append cannot tell."""
+        if not self._job.run.append:
+            self._scan_cache.tidy(self._with_files, self._job.run.rehash)
 
     @property
     def is_single(self) -> bool:
@@ -177,7 +219,8 @@ class Windows:
                 found = scan_next(self._scanner)
             return
         quiet = replace(self._job, run=replace(self._job.run, progress=False))
-        with ThreadPoolExecutor(1, "latentcache-scan") as thread, beside.serving(quiet):
+        with beside.serving(quiet), ThreadPoolExecutor(1, "latentcache-scan") as thread, ExitStack() as first:
+            first.callback(beside.stop.set)  # or leaving would wait for a whole scan
             while found:
                 ahead = thread.submit(scan_next, Scanner(quiet, beside, self._scan_cache))
                 yield found
@@ -201,6 +244,14 @@ class Windows:
             yield chosen, part
             start += int(chosen.sum())
             count = max(_LEAST_SLICE, int(min(2 * count, self._rows_in_time)))
+
+    def _must_see_all(self) -> bool:
+        """Tell whether a step of `whole_dataset` rules out windows."""
+        job = self._job
+        shares_keys = len({source.label for source in job.sources}) < len(job.sources)
+        has_own_rules = any(not source.is_files for source in job.sources)
+        lists_members = not job.run.append and any(any(source.unmatched_rows(tuple)) for source in job.sources)
+        return bool(job.options.labels or shares_keys or has_own_rules or lists_members)
 
     def _noting_archives(self) -> Iterator[tuple[int, Unit]]:
         position = 0

@@ -85,8 +85,7 @@ class ModelRunner(ABC, Generic[E]):
         finally:
             self._worker.weights = self._encoder if self._worker.keeps_weights else None
             del self._encoder
-            if not self._worker.keeps_weights:
-                free_device(self._device)
+            free_device(self._device)
         return self.outcome()
 
     @abstractmethod

@@ -128,6 +128,25 @@ def test_a_folder_that_includes_a_source_is_refused(tmp_path, cache):
     assert append(tmp_path / "data/week2", cache).samples == 8
 
 
+def test_a_source_that_has_moved_is_not_stored_twice(tmp_path, cache):
+    append(write_tars(tmp_path / "2025/shards", [0]), cache)
+    (tmp_path / "2025").rename(tmp_path / "cold")
+    with pytest.raises(lc.LatentCacheError, match="2025/shards, which the cache has"):
+        append(tmp_path / "cold/shards", cache)
+    write_tar(tmp_path / "2026/shards/00.tar", [0, 30, 31, 32])
+    assert append(tmp_path / "2026/shards", cache).samples == 8
+
+
+def test_snapshots_on_the_way_stay_whole_when_later_windows_replace_their_shards(tmp_path, cache, monkeypatch):
+    data = write_tars(tmp_path / "data", range(3), each=2)
+    encode(data, cache)
+    use_small_windows(monkeypatch)
+    for number in range(3):
+        write_tar(data / f"0{number}.tar", [2 * number, 2 * number + 1, 30 + number, 40 + number])
+    assert append(data, cache, publish_every=0).snapshot > 2
+    assert_fresh(data, cache)
+
+
 @pytest.mark.parametrize("order", [("train.tar", "val.tar"), ("val.tar", "train.tar")])
 def test_a_held_out_file_is_not_trained_on_whichever_comes_first(tmp_path, cache, order):
     data = write_tar(tmp_path / "data/train.tar", range(4)).parent
