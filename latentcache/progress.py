@@ -55,7 +55,8 @@ def _lines() -> "type[tqdm]":
             return False
 
         def close(self) -> None:
-            if not self.disable and self.last_print_t > self.start_t:  # work that was reported says how it ended
+            # Work that was reported says how it ended.
+            if not self.disable and self.last_print_t > self.start_t and self.n != self.last_print_n:
                 self.display()
             self.leave = False
             super().close()

@@ -98,7 +98,7 @@ def test_a_stream_does_not_train_on_what_another_of_its_caches_holds_out(overlap
 
 def test_an_epoch_that_began_with_such_files_ends_in_its_order(overlapping):
     with pytest.MonkeyPatch.context() as patch:  # as in version 0.1
-        patch.setattr("latentcache.stream.stream.without_held_out", lambda caches, matches, peers: matches)
+        patch.setattr("latentcache.stream.filter._without_held_out", lambda caches, matches, peers: matches)
         earlier = lc.LatentStream(overlapping, 1)
     next(iter(earlier))
     stream = lc.LatentStream(overlapping, 1)
