@@ -229,6 +229,7 @@ class CacheFields(Checked):
         metavar="head|chunk|scenes|uniform:N|slide:N",
     )
     image_condition: bool = option(False, VIDEO, "Store what an image-to-video model needs of the first frame.")
+    last_frame: bool = option(False, VIDEO, "Store an image condition of the first frame and the last.")
     background: tuple[int, int, int] = option(
         (255, 255, 255),
         SOURCE,

@@ -19,7 +19,7 @@ from latentcache.models.vae.identity import VaeIdentity
 from latentcache.sources import FROM_ITEMS, SourceOptions
 
 MODULE = "<module>"  # stands for a model that was passed as an object
-NEED_FRAMES = ("fps", "clips", "image_condition")
+NEED_FRAMES = ("fps", "clips", "image_condition", "last_frame")
 OF_A_SUBSET = (
     *("resolution", "step", "max_aspect", "max_crop", "upscale", "buckets", "min_side", "max_side"),
     *("frames", "fps", "clips", "flip", "validation", "reference_resolution"),
@@ -107,8 +107,8 @@ class Options(CacheFields, BucketOptions, SourceOptions):
         self._keep("clips", Clipping.parse(self.frames, self.clips).rule)
         if self.model is not None:
             self.family.check_frames(self.frames)
-            if self.image_condition:
-                self.family.check_image_condition()
+            if self.image_condition or self.last_frame:
+                self.family.check_image_condition(self.last_frame)
 
     @property
     def family(self) -> Family:

@@ -13,7 +13,7 @@ from latentcache.cache import index, layout, legacy
 from latentcache.cache.column import CAPTION, FEATURE, MAX_COLUMNS, Column
 from latentcache.cache.fields.manifest import CheckedFile, FieldsFile
 from latentcache.cache.layout import FORMAT, MAX_BYTES, damage, seal, unseal
-from latentcache.cache.sample import CONDITION, JSON_ERRORS, LATENT, LOGVAR, MASKS, PAIR, PAIR_LOGVAR
+from latentcache.cache.sample import CONDITIONS, JSON_ERRORS, LATENT, LOGVAR, MASKS, PAIR, PAIR_LOGVAR
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.tables import MAX_FRAMES, TableFile
 from latentcache.hashing import digest_json
@@ -21,7 +21,7 @@ from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
 
 MAX_REPEATS = 1_000_000
-KINDS = (LATENT, LOGVAR, PAIR, PAIR_LOGVAR, *MASKS, CONDITION)
+KINDS = (LATENT, LOGVAR, PAIR, PAIR_LOGVAR, *MASKS, *CONDITIONS)
 _HASH = re.compile("[0-9a-f]{32}")
 _MAX_FOLD = 16
 _LATEST_DATE = 1e11  # in seconds; `datetime` fails on much later ones

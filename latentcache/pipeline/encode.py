@@ -91,6 +91,7 @@ def encode(  # type: ignore[empty-body]
     fps: float | None = None,
     clips: str | None = None,
     image_condition: bool | None = None,
+    last_frame: bool | None = None,
     # Source
     background: str | Sequence[int] | None = None,
     max_pixels: int | None = None,
@@ -231,7 +232,8 @@ def _drive(
         job.run.consent.require("unmerge", undone)
     identities = Identities(storage, template.snapshot if template else None, run.rehash)
     job, next_snapshot = _identify(job, identities)
-    models = with_image_encoder(run.features, options) if given.get("image_condition") else run.features
+    is_conditioned = given.get("image_condition") or given.get("last_frame")
+    models = with_image_encoder(run.features, options) if is_conditioned else run.features
     names_model = "model" in given or "checkpoint" in given
     features = choose_features(models, previous, None if names_model else template, options, identities)
     texts = TextColumns(previous, list(_newest_of(reused)), identities, hardware.driver_device)

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentcache.cache import Cache, Column
-from latentcache.cache.column import DEFAULT_TEXT, FEATURE, IMAGE_EMBEDS, MAX_COLUMNS, TEXT, check_name
+from latentcache.cache.column import (
+    DEFAULT_TEXT,
+    FEATURE,
+    IMAGE_EMBEDS,
+    LAST_IMAGE_EMBEDS,
+    MAX_COLUMNS,
+    TEXT,
+    check_name,
+)
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, IdLookup
@@ -43,7 +51,7 @@ class FeatureColumn(ExtraColumn):
         self, job: Job, table: SampleTable, feature: FeatureJob, listed: Listed, stored: StoredTensors, header: Column
     ) -> None:
         self.table, self.feature = table, feature
-        super().__init__(job, listed, stored, _feature_ids(table, feature.recipe_id), table.samples["key"], header)
+        super().__init__(job, listed, stored, _feature_ids(table, feature), table.samples["key"], header)
 
     @property
     def live(self) -> np.ndarray:
@@ -65,16 +73,17 @@ class FeatureColumn(ExtraColumn):
         self.feature = replace(self.feature, reason=reason, remedy="Run the same command again.")
 
 
-def _feature_ids(table: SampleTable, recipe_id: bytes) -> np.ndarray:
+def _feature_ids(table: SampleTable, feature: FeatureJob) -> np.ndarray:
     """Return, for each sample and variant, the hash of the recipe, the file's bytes, the placement and the variant.
 
-    A clip's features are those of its first frame.
+    A clip's features are those of its first frame, or under one name of its last.
     """
     samples, variants = table.samples, table.variants
     ids = np.empty((len(samples), variants.count), ID)
+    frames = samples["frames"] if feature.name == LAST_IMAGE_EMBEDS else 1
     for variant in range(variants.count):
         ids[:, variant] = variants.crop_ids(
-            recipe_id, table.catalogue.rows, samples, Slot(FEATURE, "content", FEATURE, variant), 1
+            feature.recipe_id, table.catalogue.rows, samples, Slot(FEATURE, "content", FEATURE, variant), frames
         )
     return ids
 
@@ -88,12 +97,21 @@ def choose_features(
     remembering = previous if previous is not None else template
     columns = remembering.snapshot.columns if remembering is not None else ()
     held = {column.name: column for column in columns if column.kind == FEATURE}
-    features = {name: _remembered(held[name], pixels, identities) for name in held.keys() - models.keys()}
+    if options.last_frame and IMAGE_EMBEDS in models:
+        models = {LAST_IMAGE_EMBEDS: models[IMAGE_EMBEDS]} | models
+    features = {
+        name: _remembered(held[name], pixels | _frame_of(name), identities) for name in held.keys() - models.keys()
+    }
     for name, model in models.items():
-        features[name] = _given(name, model, pixels, identities)
+        features[name] = _given(name, model, pixels | _frame_of(name), identities)
         if previous is not None and name in held and held[name].recipe != features[name].recipe:
             log.info("The feature %r is not the one that the cache holds, so all its values are replaced.", name)
     return tuple(features[name] for name in {**held, **models})
+
+
+def _frame_of(name: str) -> dict[str, str]:
+    """Return what a feature's recipe says of the frame that it is made from. The first goes without saying."""
+    return {"frame": "last"} if name == LAST_IMAGE_EMBEDS else {}
 
 
 def with_image_encoder(given: object, options: Options) -> dict[str, str | Feature]:

@@ -10,6 +10,8 @@ import numpy as np
 
 from latentcache.cache.sample import (
     CONDITION,
+    CONDITIONS,
+    ENDS_CONDITION,
     LATENT,
     LOGVAR,
     MASK,
@@ -26,7 +28,12 @@ from latentcache.options import Options
 from latentcache.sizes import Bucket
 
 LAST_REVISION = 1  # the highest that a still's header or a video's probe gives
-_KINDS_OF_THE_IMAGE = {LATENT: b"mean", LOGVAR: b"logvar", MASK: b"alpha", CONDITION: b"condition"}
+_KINDS_OF_THE_IMAGE = {
+    LATENT: b"mean",
+    LOGVAR: b"logvar",
+    MASK: b"alpha",
+    **{kind: kind.encode() for kind in CONDITIONS},
+}
 _GOLDEN_RATIO = 0.6180339887498949
 _TIMING = np.dtype([("version", "<i4"), ("frames", "<i4"), ("start", "<i4"), ("fps", "<f8")])
 
@@ -41,11 +48,11 @@ class Slot(NamedTuple):
 
     @property
     def needs_vae(self) -> bool:
-        return self.kind in ("mean", "logvar", CONDITION)
+        return self.kind in ("mean", "logvar", *CONDITIONS)
 
     @property
     def is_condition(self) -> bool:
-        return self.kind == CONDITION
+        return self.kind in CONDITIONS
 
 
 @dataclass(frozen=True)
@@ -70,8 +77,9 @@ class Variants:
             firsts.append(Slot(PAIR, "pair", "mean"))
         if options.pairs and options.logvar:
             firsts.append(Slot(PAIR_LOGVAR, "pair", "logvar"))
-        if options.image_condition:
-            firsts.append(Slot(CONDITION, "content", CONDITION))
+        if options.image_condition or options.last_frame:
+            kind = ENDS_CONDITION if options.last_frame else CONDITION
+            firsts.append(Slot(kind, "content", kind))
         if options.moving_masks:
             firsts.append(Slot(MOVING_MASK, "mask", "grey"))
         elif options.masks:
@@ -133,7 +141,9 @@ class Variants:
         for position, slot in enumerate(self.slots):
             frames = samples["frames"] if slot.needs_vae or self.options.moving_masks else None
             ids[:, position] = self.crop_ids(recipe + slot.kind.encode(), rows, samples, slot, frames)
-            if slot.is_condition:  # of one frame, it is the latent itself
+            # Of one frame, it is the latent itself. The other condition keeps an id of its own, or a still's would not
+            # show which of the two names it is stored under.
+            if slot.kind == CONDITION:
                 alone = samples["frames"] == 1
                 ids[alone, position] = self.crop_ids(recipe + b"mean", rows, samples[alone], slot, 1)
         return ids

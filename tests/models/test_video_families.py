@@ -59,14 +59,19 @@ def test_a_streamed_batch_of_clips_is_what_the_pipeline_gives_its_denoiser(name,
     assert np.abs(np.stack(decoded) - 255 * seen["result"][0][1].permute(0, 2, 3, 1).numpy()).max() < 0.6
 
 
-@pytest.mark.parametrize("version", ["2.1", "2.2 A14B", "2.2 5B"])
+@pytest.mark.parametrize("version", ["2.1", "2.1 last", "2.2 A14B", "2.2 A14B last", "2.2 5B"])
 def test_image_to_video_equals_wans_pipeline(version, tmp_path, monkeypatch):
     name = "wan22" if version == "2.2 5B" else "wan21"
     parts, options, keywords = dict(pipeline_for(name).components), {"image_condition": True}, {}
+    version, has_last, _ = version.partition(" last")
+    first, *_, last = frames_of("heron.mkv", 13)
+    if has_last:
+        options = {"last_frame": True}
     if version == "2.1":
-        parts |= image_parts() | {
-            "transformer": tiny_denoiser(name, in_channels=36, image_dim=16, added_kv_proj_dim=32)
-        }
+        parts |= image_parts()
+        tokens = parts["image_encoder"].config.image_size ** 2 // parts["image_encoder"].config.patch_size ** 2 + 1
+        reads_image = {"image_dim": 16, "added_kv_proj_dim": 32, "pos_embed_seq_len": 2 * tokens if has_last else None}
+        parts["transformer"] = tiny_denoiser(name, in_channels=36, **reads_image)
         options["features"] = {"image_embeds": str(tmp_path / "pipeline")}
     elif version == "2.2 A14B":
         parts["transformer"] = tiny_denoiser(name, in_channels=36)
@@ -78,11 +83,14 @@ def test_image_to_video_equals_wans_pipeline(version, tmp_path, monkeypatch):
     only = {"heron.mkv": VIDEOS["heron.mkv"]}  # the pipeline takes one image
     batch = streamed(tmp_path, name, pipe, 13, videos=only, dtype="float32", **options)
 
-    seen = watch(name, pipe, pipe.transformer, batch, monkeypatch, num_frames=13, image=frames_of("heron.mkv", 1)[0])
+    images = {"image": first, "last_image": last if has_last else None}
+    seen = watch(name, pipe, pipe.transformer, batch, monkeypatch, num_frames=13, **images)
     theirs, exact = seen["arguments"], encode_prompt(name, pipe, batch["captions"])
     if version == "2.1":  # features are stored in float16
-        assert_equal_in_float16(batch["features"]["image_embeds"].float(), theirs["encoder_hidden_states_image"])
-        exact["features"] = {"image_embeds": theirs["encoder_hidden_states_image"]}
+        states = theirs["encoder_hidden_states_image"].split(1)
+        exact["features"] = dict(zip(("image_embeds", "last_image_embeds"), states, strict=False))
+        for feature, expected in exact["features"].items():
+            assert_equal_in_float16(batch["features"][feature].float(), expected)
     if name == "wan21":
         torch.testing.assert_close(batch["image_condition"], theirs["hidden_states"][:, 16:], rtol=0, atol=1e-5)
     assert_called_as_in_the_pipeline(name, pipe, pipe.transformer, batch, exact, seen, **keywords)

@@ -227,6 +227,29 @@ def test_features_and_the_condition_are_those_of_the_first_frame(source, cache):
             assert np.array_equal(condition, latent)
 
 
+def test_the_last_frame_joins_the_condition_of_every_variant_and_leaves_the_latents(source, cache, tmp_path):
+    encode(source, cache, frames=FRAMES, clips="uniform:2", flip=True, image_condition=True)
+    shutil.copytree(cache, tmp_path / "first")
+    before = contents(cache)
+    lc.encode(source, cache, last_frame=True)
+    after = contents(cache)
+    assert after.keys() == before.keys()
+    for key, sample in after.items():
+        for variant in ("", ".1"):
+            latent, found = (sample["tensors"][name + variant] for name in ("latent", "ends_condition"))
+            np.testing.assert_array_equal(latent, before[key]["tensors"]["latent" + variant])
+            expected = latent.copy()
+            if expected.ndim == 4:  # the builtin VAE takes each frame alone, and gives 0 for grey
+                expected[:, 1:-1] = 0
+            np.testing.assert_allclose(found, expected, atol=1e-3)
+    for batch in lc.LatentStream(cache, 2):
+        is_given = batch["image_condition"][0, :4, :, 0, 0].T.flatten().tolist()
+        assert is_given[:4] == [1] * 4 and is_given[-1] == 1 and not any(is_given[4:-1])
+    with pytest.raises(lc.LatentCacheError, match="last frames"):
+        lc.LatentStream([cache, tmp_path / "first"], 2)
+    assert_fresh(source, cache, frames=FRAMES, clips="uniform:2", flip=True, last_frame=True)
+
+
 def test_wan_clips_equal_diffusers_and_share_their_captions_embedding(tmp_path, cache):
     pipe, source = tiny_pipeline("wan21"), tmp_path / "source"
     write_video(source / "wide.mkv", 10, size=(48, 32))
@@ -249,6 +272,7 @@ def test_wan_clips_equal_diffusers_and_share_their_captions_embedding(tmp_path, 
         ({"model": "sdxl", "frames": 5}, "only stills"),
         ({"fps": 8}, "--fps is for videos"),
         ({"image_condition": True}, "--frames"),
+        ({"last_frame": True, "frames": 5, "model": "wan22"}, "--last-frame is for"),
         ({"frames": 0}, "--frames must be a whole number"),
         ({"frames": "5"}, "--frames must be a whole number"),
         ({"frames": 5, "fps": 0}, "--fps must be"),
