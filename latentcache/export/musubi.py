@@ -70,15 +70,18 @@ class _MusubiDataset:
     repeats: int
     has_clips: bool
     buckets: set[Bucket] = field(default_factory=set)
-    stems: dict[str, tuple[str, str]] = field(default_factory=dict)  # the input that has each, without case
+    stems: dict[str, tuple[str, str, bytes]] = field(default_factory=dict)  # the input that has each, without case
     written: set[str] = field(default_factory=set)
 
-    def stem(self, description: Description) -> str:
-        """Return the source's stem, by which musubi-tuner names the text's file, unless another input has it."""
+    def stem(self, description: Description, caption: bytes, ending: str) -> str:
+        """Return the source's stem, by which musubi-tuner names the text's file, unless another input or row has it.
+
+        `ending` is the rest of the name of the sample's latents.
+        """
         plain = _safe(PurePosixPath(description.path).stem)
-        owner = description.path, description.content
+        owner = description.path, description.content, caption
         stem, number = plain, 1
-        while self.stems.setdefault(stem.casefold(), owner) != owner:
+        while self.stems.setdefault(stem.casefold(), owner) != owner or stem + ending in self.written:
             stem, number = f"{plain}-{number + 1}", number + 1
         return stem
 
@@ -211,12 +214,14 @@ def _write(
     form: _Form,
     text: Column | None,
 ) -> None:
-    (width, height, frames, _), stem = stored.bucket, dataset.stem(description)
+    width, height, frames, _ = stored.bucket
     span = f"_{int(description.frame_start):05}-{frames:03}" if dataset.has_clips else ""
+    ending = f"{span}_{width:04}x{height:04}_{form.suffix}.safetensors"
+    stem = dataset.stem(description, stored.sample.caption, ending)
     metadata = {"architecture": form.architecture, "width": str(width), "height": str(height)}
     metadata |= {"frame_count": str(frames)} if dataset.has_clips else {}
     latents = _wan_latents(stored, cache) if form is _WAN else _hunyuan_latents(stored.sample)
-    dataset.write(f"{stem}{span}_{width:04}x{height:04}_{form.suffix}.safetensors", latents, metadata)
+    dataset.write(stem + ending, latents, metadata)
     dataset.buckets.add(stored.bucket)
     if text and stored.text:
         embeddings = _wan_text(stored.text) if form is _WAN else _hunyuan_text(stored.text, text.recipe["max_tokens"])

@@ -160,7 +160,7 @@ class ChosenSamples:
             videos, stills = own[is_video], np.zeros((~is_video).sum(), CLIPS)
             stills["item"], stills["frames"] = own[~is_video], 1
             facts = zip(rows[list(Footage._fields[:-1])][videos].tolist(), self.catalogue.cuts(videos), strict=True)
-            clips, without_clips = settings.clips([Footage(*times, cuts) for times, cuts in facts])
+            clips, without_clips = settings.clips([Footage._make((*times, cuts)) for times, cuts in facts])
             clips["item"] = videos[clips["item"]]
             refused |= {int(videos[position]): reason for position, reason in without_clips.items()}
             reasons |= {item: reason for item, reason in refused.items() if reasons.get(item, TOO_LONG) == TOO_LONG}

@@ -463,8 +463,13 @@ def _footage(item: Item, measures: Measures, settings: Sequence[SubsetSettings],
         return footage, search_id(options)
     cuts: list[tuple[float, float]] = []
     if spans := [span for each in settings for span in each.spans(footage)]:
-        with suppress(BadInputError), open_content(item.image, limits.VIDEO_BYTES) as stream:  # encoding will say so
-            cuts.extend(video.find_cuts(stream, spans, options.max_pixels, options.rate))
+        try:
+            with open_content(item.image, limits.VIDEO_BYTES) as stream:
+                cuts = video.find_cuts(stream, spans, options.max_pixels, options.rate)
+        except BadInputError:
+            if by_scene:
+                raise
+            return footage, search_id(options)  # its clips may end before the damage
     return footage._replace(cuts=cuts), EVERYWHERE if (footage.begins, footage.ends) in spans else search_id(options)
 
 

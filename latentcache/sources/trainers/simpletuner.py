@@ -79,7 +79,8 @@ def _subset(keys: Keys, by_id: dict[str, dict[str, Any]]) -> DescribedSubset:
         if str(name) not in by_id:
             raise BadInputError(f"conditioning_data names {name!r:.60}, which is no dataset that is turned on")
         other = Keys(by_id[str(name)], _KNOWN)
-        role, setting = _ROLES.get(other.get("conditioning_type", str, "controlnet")), Setting(name, _folder(other))
+        role = _ROLES.get(other.get("conditioning_type", str, "controlnet"))
+        setting = Setting(str(name), _folder(other))
         if role in conditioning:
             keys.refuse("conditioning_data", f"a sample has one {role}")
         elif role:
