@@ -1,8 +1,6 @@
 """The edit families, from references of several shapes to the denoiser, against their diffusers pipelines."""
 
-import io
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 
 import pytest
 import torch
@@ -61,21 +59,6 @@ def test_flux2_only_shrinks_as_its_pipeline_does(size):
     assert get_family("flux2").references.fit(*size, 1024) == (scaled, tuple(side // 16 * 16 for side in scaled))
 
 
-class OneEdit(lc.Source):
-    def __init__(self, references):
-        self.references = references
-
-    def units(self):
-        return [lc.Unit("edit")]
-
-    def read(self, unit, names=None):
-        files = []
-        for image in (picture(WIDTH, HEIGHT, 0), *self.references):
-            image.save(file := io.BytesIO(), "PNG")
-            files.append(file.getvalue())
-        yield lc.Item(unit.name, files[0], "Make it snow", references=files[1:])
-
-
 @contextmanager
 def with_image_positions(pipe):
     """Tell Qwen's encoder which tokens are an image's. It saw that itself before transformers 5."""
@@ -89,8 +72,6 @@ def with_image_positions(pipe):
 
 @pytest.fixture
 def small_references(monkeypatch):
-    for name, family in FAMILIES.items():
-        monkeypatch.setitem(FAMILIES, name, replace(family, resolution=family.resolution // SHRINK))
     monkeypatch.setattr("latentcache.models.families.qwen_image_edit._RESOLUTION", 1024 // SHRINK)
     sizes, dimensions = kontext.PREFERRED_KONTEXT_RESOLUTIONS, edit.calculate_dimensions
     monkeypatch.setattr(kontext, "PREFERRED_KONTEXT_RESOLUTIONS", [(w // SHRINK, h // SHRINK) for w, h in sizes])
@@ -113,10 +94,14 @@ def test_a_batch_with_references_is_what_the_pipeline_gives_its_denoiser(
 ):
     pipe, name = pipeline_for(form), family_of(form).name
     options = {"model": name, "vae": pipe.vae, "buckets": f"{WIDTH}x{HEIGHT}", "step": 32, "device": "cpu"}
-    lc.encode(OneEdit(references), tmp_path, **options)
-    (batch,) = lc.LatentStream(tmp_path, batch_size=1, device="cpu")
-    (embedding,) = TextEncoder(get_family(name), pipe, CPU).encode(batch["captions"], references=[references])
-    batch |= stacked([embedding.tensors])
+    target, *folders = (tmp_path / str(number) for number in range(1 + len(references)))
+    for folder, image in zip((target, *folders), (picture(WIDTH, HEIGHT, 0), *references), strict=True):
+        folder.mkdir()
+        image.save(folder / "edit.png")
+    (target / "edit.txt").write_text("Make it snow")
+    options |= {"references": folders, "reference_resolution": 1024 // SHRINK, "text_encoder": pipe}
+    lc.encode(target, tmp_path / "cache", text_embeddings=True, **options)
+    (batch,) = lc.LatentStream(tmp_path / "cache", batch_size=1, device="cpu")
 
     with with_image_positions(pipe) if name == "qwen-image-edit" else nullcontext():
         seen = watch(

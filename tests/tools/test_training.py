@@ -159,7 +159,9 @@ def test_a_control_image_changes_the_lora_or_stops_the_run(job, tmp_path):
         weights = job.train(tmp_path / f"{name} lora", "--steps", 1, cache=tmp_path / name)
         return torch.cat([weight.flatten() for weight in weights.values()])
 
-    assert not torch.equal(lora("plain"), lora("paired", pairs=controls))
+    plain = lora("plain")
+    assert not torch.equal(plain, lora("paired", pairs=controls))
+    assert not torch.equal(plain, lora("referring", references=[controls], reference_resolution=64))
     with pytest.raises(SystemExit, match="1 control image, and flux1 reads none"):
         lora("base model", "flux1", pairs=controls)
 
