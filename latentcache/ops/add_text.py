@@ -24,7 +24,7 @@ from latentcache.executors.tasks import Job
 from latentcache.models.families import FAMILIES, get_family
 from latentcache.models.text import ALONE, TextSetup
 from latentcache.models.text.loading import is_alone
-from latentcache.models.text.setup import TextFamily
+from latentcache.models.text.setup import TextFamily, method_of
 from latentcache.options import MODULE, Options, absolute_locations, is_object
 from latentcache.phrases import counted
 from latentcache.pipeline.cache_rows import RowWriter
@@ -34,6 +34,7 @@ from latentcache.pipeline.resolve import default_text_encoders
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text import FieldTexts
 from latentcache.pipeline.text_encoders import TextColumns, text_form
+from latentcache.pipeline.views import source_needed
 from latentcache.signals import interrupt_on_signals, stop_on_signals
 from latentcache.storage import Location
 
@@ -172,7 +173,9 @@ def _drive(
     form = text_form(next(iter(existing), None), run)
     if run.text_storage == "compact" and request.changes_only_storage(existing, form):
         columns.make_compact(name)
-    elif columns.define(name, request.setup(cache, existing, run.force), lines_by_field, form) and not run.force:
+    elif (
+        columns.define(name, _usable_setup(request, cache, existing, run.force), lines_by_field, form) and not run.force
+    ):
         raise LatentCacheError(
             f"The column {name} was made by other encoders or options, so none of its embeddings can stay. "
             "If this is what you want, add --force."
@@ -224,6 +227,15 @@ def _too_long(cache: Cache, columns: TextColumns) -> dict[int, list[int]]:
 
 def _grows(before: Column, after: Column) -> bool:
     return before.compact > after.compact or before.lines < after.lines or before.shuffles < after.shuffles
+
+
+def _usable_setup(request: _ColumnRequest, cache: Cache, existing: Sequence[Column], force: bool) -> TextSetup:
+    """Return the encoders to run. Refuse new ones that need the source, before their files are fetched."""
+    setup = request.setup(cache, existing, force)
+    is_new = not any(column.sees_references for column in existing)
+    if is_new and cache.has_references and method_of(setup.family).sees_references:
+        raise source_needed(cache)
+    return setup
 
 
 def _check_request(cache: Cache, request: _ColumnRequest, existing: Sequence[Column], field_count: int) -> None:

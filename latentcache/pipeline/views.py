@@ -96,12 +96,15 @@ class StoredViews(Views):
     def files(self, samples: np.ndarray) -> list[ViewFiles | None]:
         shards = self._cache.shards
         if shards["references"][np.searchsorted(np.cumsum(shards["count"]), samples[0], side="right")]:
-            raise UsageError(
-                f"This text encoder sees each sample's references, and {self._cache.storage.root} holds only their "
-                "latents.",
-                "Run `latentcache encode` on its source with --text-embeddings, which encodes no latent again.",
-            )
+            raise source_needed(self._cache)
         return [None] * len(samples)
+
+
+def source_needed(cache: Cache) -> UsageError:
+    return UsageError(
+        f"This text encoder sees each sample's references, and {cache.storage.root} holds only their latents.",
+        "Run `latentcache encode` on its source with --text-embeddings, which encodes no latent again.",
+    )
 
 
 def _view_ids(references: Sequence[Reference], is_flipped_too: bool) -> list[bytes]:

@@ -95,12 +95,15 @@ class Reader:
         shift, scale = (torch.tensor(rule[name])[:, None, None] for name in ("shift", "scale"))
         return (torch.nn.functional.pixel_unshuffle(latent.float(), rule["fold"]) - shift) * scale
 
-    def embedding(self, sample, name, of, text):
+    def embedding(self, sample, name, of, text, flipped=False):
         [column] = [each for each in self.header["columns"] if (each["name"], each.get("of")) == (name, of)]
-        if not text:
+        view = b""
+        if column["recipe"].get("sees_references") and "references" in sample:
+            view = xxh3_128_digest("".join(each["id"] for each in sample["references"]).encode() + bytes([flipped]))
+        if not text and not view:
             listed = {"version": 1} | column["empty"] | {"count": 1, "tensor_count": 1, "variants": 0}
             return next(self.shard("text", listed, recipe_of(column)))["tensors"]
-        text_id = xxh3_128_digest(id_of(recipe_of(column)) + xxh3_128_digest(text.encode()))
+        text_id = xxh3_128_digest(id_of(recipe_of(column)) + xxh3_128_digest(text.encode()) + view)
         return slot_of(sample[name, of], sample[name, of]["slot_ids"].index(text_id))
 
     def fields(self):

@@ -10,6 +10,7 @@ from PIL import ImageOps
 import latentcache as lc
 from latentcache.models import get_family
 from latentcache.models.text import TextEncoder
+from tests.cache import specification
 from tests.caches import faults
 from tests.edits import SQUARE, TALL, WIDE, Edits, encode, png
 from tests.sources.datasets import parquet, write
@@ -73,6 +74,14 @@ def test_an_embedding_belongs_to_its_references_in_their_order_and_flip(pipe, em
     assert summary.captions_encoded == 4 * 2 * 2 + 1  # lists of references, flips, and "snow" or nothing
     assert len(assert_true_embeddings(tmp_path / "cache", EDITS, embedding_of, epochs=4)) == 4
 
+    reader = specification.Reader(tmp_path / "cache")
+    for sample in reader.samples():
+        references = tuple(EDITS[int(sample["path"])])
+        assert [each["original_size"] for each in sample.get("references", ())] == [[h, w] for (w, h), _ in references]
+        for text, flipped in [("", True), ("snow", False)]:
+            stored = reader.embedding(sample, "text", "caption", text, flipped)["prompt_embeds"]
+            torch.testing.assert_close(stored.float(), embedding_of(text, references, flipped), atol=0.02, rtol=0.02)
+
     edits = EDITS | {2: [(SQUARE, 4)], 3: EDITS[4]}
     summary = encode_with(pipe, edits, tmp_path / "cache")
     assert (summary.encoded, summary.captions_encoded) == (1, 4)
@@ -98,3 +107,5 @@ def test_add_text_says_to_encode_which_reads_a_table_once(pipe, embedding_of, tm
         lc.add_text(location, "text", pipe, progress=False)
     assert encode_with(pipe, source, location, resolution=None).encoded == 0
     assert len(assert_true_embeddings(location, EDITS, embedding_of)) == 2
+    with pytest.raises(lc.LatentCacheError, match="on its source"):  # a text that is new needs the pictures too
+        lc.add_text(location, "text", pipe, of="path", progress=False)
