@@ -6,7 +6,6 @@ from inspect import signature
 import diffusers
 import pytest
 import torch
-from diffusers.utils.import_utils import is_diffusers_version
 from torch.nn.utils.rnn import pad_sequence
 
 from latentcache.errors import MissingError
@@ -32,7 +31,7 @@ def encode_prompt(name, pipe, captions, **options):
         name == "ltx-video"
     ):  # of diffusers' pipelines, this one embeds as the publisher's does, once a prompt is stripped
         pipe, captions = diffusers.LTXConditionPipeline(**pipe.components), [text.strip() for text in captions]
-    if name == "qwen-image-edit" and not options.get("image") and is_diffusers_version("<", "0.44"):
+    if name == "qwen-image-edit" and not options.get("image") and diffusers.__version__ < "0.44":
         pytest.skip("this pipeline may need an image to embed a caption")
     if name == "anima":
         return _anima_block(pipe, captions, **options)
