@@ -184,6 +184,7 @@ def _find_basis(directions: Tensor, is_free: Tensor) -> tuple[Tensor, Tensor, Te
         values, vectors = _leading_eigenvectors(gram, most)
         fails = gram.diagonal()[:, None] - (vectors.square() * values).cumsum(1) > _AIM**2  # by row and rank
         ranks, failing = torch.arange(1, len(values) + 1, device=solver), fails.sum(0)
+        ranks += 2 * (values > _HEAVY**2 * len(gram)).cumsum(0)  # as `_round_product` stores them
         sizes = (failing + ranks) * width + (len(gram) - failing) * ranks
         rank = int(sizes.argmin()) + 1
         if (rank <= most - _SPARE and int(failing[rank - 1]) <= most) or most >= len(gram):

@@ -36,11 +36,19 @@ _FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _KIND)
 class ShardWriter:
     """Builds one shard. It holds no file open, as a worker may have thousands of them.
 
-    A text embedding is stored only in the first sample that has its id.
+    If it `shares`, a text embedding is stored only in the first sample that has its id.
     """
 
-    def __init__(self, storage: Storage, folder: str, recipe: bytes, generation: int, name: str | None = None) -> None:
-        self._storage, self._folder, self._recipe = storage, folder, recipe
+    def __init__(
+        self,
+        storage: Storage,
+        folder: str,
+        recipe: bytes,
+        generation: int,
+        name: str | None = None,
+        shares: bool = True,
+    ) -> None:
+        self._storage, self._folder, self._recipe, self._shares = storage, folder, recipe, shares
         self._name = name or unique_name(generation)
         self._staged = storage.staging_path(f"{folder}/{self._name}.tar")
         self._hash = xxh3_128()
@@ -56,7 +64,7 @@ class ShardWriter:
 
     def add(self, sample: Sample) -> None:
         holders = self._index.holders
-        if holders and any(id in holders for id in sample.slot_ids):
+        if self._shares and holders and any(id in holders for id in sample.slot_ids):
             own = [None if id in holders else take_slot(sample.tensors, n) for n, id in enumerate(sample.slot_ids)]
             sample = sample.with_tensors(join_slots(own))
         self._append(self._index.add(sample, self.size))

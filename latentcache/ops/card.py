@@ -128,6 +128,13 @@ def _page(cache: Cache) -> Iterator[str]:
     fields = [(field["name"], field["type"]) for field in cache.fields.describe()]
     yield from _table("Fields", ["Field", "Type"], fields)
     yield from _table("Tensor columns", ["Config", "Kind", "Made from", "Samples"], columns)
+    if compact := [
+        name for name, column in zip(list(_columns(cache))[1:], cache.column_tables, strict=True) if column.compact
+    ]:
+        yield (
+            f"\nThe embeddings of {_text(', '.join(compact))} are compact. Read their `safetensors` with "
+            "`latentcache.cache.compact.load_expanded`, or with the few lines in latentcache's docs/format.md."
+        )
 
 
 def _table(title: str, heads: list[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:

@@ -100,7 +100,7 @@ def publish(
         options["classes"] = _present_classes(header.classes, stored)
     subsets = tuple(map(_public_subset, names.subsets))
     header = replace(header, lineage=lineage, subsets=subsets, options=StoredOptions(options).updated(published=record))
-    with RowWriter(commit, progress) as writer:
+    with RowWriter(commit, progress, shares=False) as writer:
         change = writer.write(plan, header, columns, names.numbers, without=left_out, keep_absent=False)
 
     # Files are deleted only after a commit, and only if they were there before it: no other writer can then list them.

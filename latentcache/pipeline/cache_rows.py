@@ -22,6 +22,7 @@ from latentcache.arrays import all_bits, flip_bits
 from latentcache.cache import Cache, Column, Shard, Snapshot, layout, tables
 from latentcache.cache.column import CAPTION
 from latentcache.cache.fields.store import in_threads
+from latentcache.cache.index import shared_slots
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import find_damaged, read_rows, salvage_rows
 from latentcache.cache.writing import Change, Commit, FieldSources, is_there
@@ -282,8 +283,14 @@ def _even_runs(parts: list[ShardPart], count: int) -> Iterator[list[ShardPart]]:
 class RowWriter:
     """Takes a commit's rows from caches through the loop, one column after another."""
 
-    def __init__(self, commit: Commit, progress: bool = False, executors: Executors | None = None) -> None:
-        """Write with a command's own executors, or else on this machine's cores."""
+    def __init__(
+        self, commit: Commit, progress: bool = False, executors: Executors | None = None, shares: bool = True
+    ) -> None:
+        """Write with a command's own executors, or else on this machine's cores.
+
+        Unless it `shares`, every sample of a text column holds its own tensors, for readers that see one at a time.
+        """
+        self._shares = shares
         self._commit, self._storage, self._own = commit, commit.storage, ExitStack()
         commit.progress |= progress
         job = Job((), Options(), commit.storage, commit.generation, RunOptions(progress=progress))
@@ -408,12 +415,13 @@ class RowWriter:
         if not shards:
             return None
         recipe = wanted.header.recipe_id
-        if planned.is_whole and shards[0].tar not in each.valid and column.recipe_id == recipe:
+        is_copy = planned.is_whole and shards[0].tar not in each.valid and column.recipe_id == recipe
+        if is_copy and (self._shares or not column.of or not shared_slots(read_rows(cache.storage, shards[0])).any()):
             return self._whole(cache.storage, shards[0], recipe)
         slots, text_recipe = max(shard.tensor_count for shard in shards), None if column.recipe_id == recipe else recipe
         rows = CopiedValues(cache.storage, runs, self._storage, latents, slots, text_recipe)
         keys = b"".join(cache.shard(part.position).hash for part in planned.parts)  # of the rows without a shard
-        return self._rewritten(column.folder, recipe, rows, keys + _describe(runs))
+        return self._rewritten(column.folder, recipe, rows, keys + _describe(runs) + b"apart" * (not self._shares))
 
     def _write_empty(self, column: WantedColumn) -> Shard | None:
         """Write a text column's embedding of the empty caption."""
@@ -465,7 +473,7 @@ class RowWriter:
         sources = [(run.shard, len(run.rows)) for run in rows.runs if run.shard]
         if rows.storage.root == self._storage.root:  # or it could be named like the damaged shard that it replaces
             description += "".join(shard.name for shard, _ in sources).encode()
-        target = Target(folder, recipe, name=self._name(recipe + description))
+        target = Target(folder, recipe, name=self._name(recipe + description), shares=self._shares)
         size = sum(shard.size * count // shard.count for shard, count in sources)
         return _NamedShard(RewriteTask(target, rows), rows.storage, size)
 

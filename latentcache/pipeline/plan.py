@@ -64,6 +64,7 @@ class Target:
     window_bytes: int = 256 << 20  # fetched together, so that neighbours in a stored shard share a read
     name: str | None = None  # a random one by default
     compact: bool = False  # exact text embeddings are converted on their way in
+    shares: bool = True  # equal text embeddings are stored once
 
 
 @dataclass(eq=False)

@@ -78,7 +78,9 @@ class RewriteTask(Task[ShardResult]):
 
     def run(self, worker: Worker) -> ShardResult:
         job, target, damaged = worker.job, self.target, []
-        with ShardWriter(job.storage, target.folder, target.recipe_id, job.generation, target.name) as writer:
+        with ShardWriter(
+            job.storage, target.folder, target.recipe_id, job.generation, target.name, target.shares
+        ) as writer:
             for row in self.rows:
                 worker.check_stop()
                 if isinstance(row, Sample):

@@ -1,7 +1,10 @@
 """Equal captions share their bytes within a shard, and no sample depends on another's staying."""
 
+import tarfile
+
 import pytest
 import torch
+from safetensors.torch import load
 
 import latentcache as lc
 from latentcache.cache.reader import read_rows
@@ -62,6 +65,19 @@ def test_the_others_outlive_the_first_holder(cache, t5, tmp_path):
     assert encode(tmp_path / "photos", cache).captions_encoded == 0
     gc(cache)
     assert shown(t5, cache) == others and shown(t5, cache, pick_line=True)
+
+
+def test_each_sample_of_a_published_tar_holds_its_own(cache, t5, tmp_path):
+    lc.publish(cache, public := tmp_path / "public", progress=False)
+    with tarfile.open(public / text_shard(public)[0].tar) as tar:
+        members = [member for member in tar if member.name.endswith(".safetensors")]
+        for member in members:
+            torch.testing.assert_close(
+                load(tar.extractfile(member).read()), lc.open(cache)[member.name[:32]].column("t5")
+            )
+    assert len(members) == len(CAPTIONS) and shown(t5, public) == CAPTIONS
+    lc.publish(cache, public, progress=False)
+    assert lc.open(public).snapshot.number == 1
 
 
 @pytest.mark.parametrize("hit", ["latent", "json", "index", "embedding"])

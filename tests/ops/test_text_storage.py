@@ -7,17 +7,19 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import latentcache as lc
 from latentcache.errors import LatentCacheError, UsageError
 from tests.cache.specification import Reader
 from tests.cache.test_compact import assert_within_bound, documented
-from tests.caches import encode, faults, flip_bit, gc, mend
+from tests.caches import copy_cache, encode, faults, flip_bit, gc, mend
 from tests.ops.test_add_text import command_line
 from tests.pipeline.embeddings import Encoder, shown
 from tests.support import make_folder
+from tests.tars import use_small_windows, write_tars
 from tests.tiny import seeded
-from tests.tiny_pipelines import _IDS, _tokenizer
+from tests.tiny_pipelines import _IDS, _tokenizer, tiny_pipeline
 
 CAPTIONS = [
     "a dog",
@@ -189,3 +191,52 @@ def test_flags_that_would_do_nothing_are_refused(cache, t5, tmp_path):
     for options in ({"shuffles": 2}, {"text_storage": "compact"}):
         with pytest.raises(UsageError, match="is for text embeddings"):
             encode(tmp_path / "photos", cache, **options)
+
+
+def test_encode_converts_appends_and_removes_window_by_window(tmp_path, monkeypatch):
+    use_small_windows(monkeypatch)
+    pipe, cache, tars = tiny_pipeline("flux1"), tmp_path / "cache", tmp_path / "tars"
+    options = {"model": "flux1", "vae": pipe.vae, "text_encoder": pipe, "max_tokens": 200}
+
+    update = partial(lc.encode, tars, cache, progress=False)
+
+    def embeddings():
+        batches = lc.LatentStream(cache, 1, shuffle_tags=lc.open(cache).snapshot.column("text").shuffles > 0)
+        return {batch["keys"][0]: (batch["captions"][0], batch["prompt_embeds"][0]) for batch in batches}
+
+    encode(write_tars(tars, range(3), caption="a, b, c"), cache, **options)
+    before = size(cache, "text")
+    assert update(text_storage="compact", dry_run=True).bytes_to_rewrite > 0
+    assert update(text_storage="compact").captions_encoded == 0
+    assert size(cache, "text") < before and not update().published
+    with pytest.raises(UsageError, match="--append cannot"):
+        encode(write_tars(tmp_path / "more", [3], caption="d, e, {}"), cache, append=True, shuffles=2, **options)
+    assert encode(tars, cache, shuffles=2, **options).captions_encoded in (1, 2)
+    assert encode(tmp_path / "more", cache, append=True, **options).captions_encoded > 4
+    assert lc.remove(cache, ids=[next(lc.open(cache).samples()).key.hex()], progress=False).removed == 1
+    gc(cache)
+    found = embeddings()
+    assert len(found) == 15 and faults(cache) == [] and lc.open(cache).snapshot.column("text").compact
+    with torch.no_grad():
+        expected = pipe.encode_prompt([caption for caption, _ in found.values()], None, max_sequence_length=200)[0]
+    for (_, states), exact in zip(found.values(), expected, strict=True):
+        assert_within_bound(states, exact.half())
+
+
+def test_export_and_copies_hold_what_the_cache_gives(tmp_path):
+    pipe = tiny_pipeline("wan21")
+    cache = make_cache(tmp_path, ["a long caption " * 4] * 2, model="wan21", vae=pipe.vae, text_encoder=pipe)
+    key = next(lc.open(cache).samples()).key.hex()
+    exact = lc.open(cache)[key].column("text")["prompt_embeds"]
+    add_text(cache, "text", text_storage="compact")
+    small = lc.open(cache)[key].column("text")["prompt_embeds"]
+    assert not torch.equal(small, exact)
+    lc.publish(cache, tmp_path / "public", progress=False)
+    assert "load_expanded" in (tmp_path / "public/README.md").read_text()
+    copy_cache(tmp_path / "public", tmp_path / "copy")
+    command_line("export", tmp_path / "copy", tmp_path / "out", "--format", "musubi")
+    files = list((tmp_path / "out").rglob("*_te.safetensors"))
+    assert len(files) == 2
+    for file in files:
+        [exported] = load_file(file).values()
+        torch.testing.assert_close(exported, small.to(exported.dtype), rtol=0, atol=0)

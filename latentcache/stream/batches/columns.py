@@ -312,7 +312,7 @@ def _text_of(cache: Cache, named: Column, field: str, is_list: bool, options: Ba
         cause = f"shuffle_tags cannot change cached text embeddings, and those of {field!r} were made with {held}"
     raise UsageError(
         f"{cause}.",
-        f"Run `{command}`, or pass text_embeddings=False and encode the captions while training.",
+        f"Run `{command}`, or pass text_encoder= to embed the captions while training.",
     )
 
 
