@@ -5,11 +5,13 @@ stay whole. New ones are taken a few at first, which brings the first latent for
 """
 
 import copy
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 
 import numpy as np
 
@@ -114,7 +116,7 @@ class Windows:
         self.old: list[Window] = []  # those whose units the cache may have
         self._new: list[Archive] = []
         self._has_few_new: bool | None = None
-        self._begun = 0  # archives
+        self._begun, self._begun_at = 0, 0.0  # archives, and when the first was
         self._rows = self._bytes = 0  # of the new archives that have been scanned
         self._rows_in_time = np.inf  # as many as the devices encode between two publications
         self._with_files: Catalogue | None = None  # that of the window whose units share the scan cache's files
@@ -195,9 +197,13 @@ class Windows:
         """Return what a line of the log says of how far the run is."""
         if self.is_single or not window.archives:
             return ""
-        first, total = self._begun + 1, len(self.archives) - len(self.passed)
+        done, total = self._begun, len(self.archives) - len(self.passed)
         self._begun += len(window.archives)
-        return f"Archives {first:,} to {self._begun:,} of {total:,}, " if len(window.archives) < total else ""
+        if not done:
+            self._begun_at = time.monotonic()
+        seconds = (time.monotonic() - self._begun_at) * (total - done) / max(done, 1)
+        left = f" (about {timedelta(seconds=round(seconds))} left in all)" if seconds >= 60 else ""
+        return f"Archives {done + 1:,} to {self._begun:,} of {total:,}{left}, " if len(window.archives) < total else ""
 
     def note_rate(self, rows_a_second: float) -> None:
         """Keep later windows short enough for --publish-every."""

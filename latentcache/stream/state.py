@@ -8,7 +8,7 @@ chose them and the stages that came before a change of data.
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from operator import le
 from typing import Any, NamedTuple, Self
 
@@ -95,6 +95,8 @@ class _Details(msgspec.Struct, omit_defaults=True):
 def saved_options(mix: Mix) -> dict[str, Any]:
     """Return the options that chose a mix's samples, as JSON and without those at their defaults."""
     given = mix.selection
+    if mix.matches and mix.matches.counts.sum() == sum(map(len, mix.caches)):  # the filter chose nothing
+        given = replace(given, where=None, selection=None)
     options = {
         each.name: getattr(given, each.name) for each in fields(given) if getattr(given, each.name) != each.default
     }
