@@ -94,7 +94,7 @@ class Changes:
         unseen = self._order.unseen(new, seen.times[new.stored_rows()])
 
         patch = b""
-        if old.matches:
+        if old.is_filtered:
             patch = bz2.compress(np.packbits(_is_read(old) ^ _is_read_later(moves, new)).tobytes())
         ended = Stage.of(old, Position(0, cursors=stage.cursors, lanes=stage.lanes))  # with the options that served
         ended = msgspec.structs.replace(ended, patch=patch if len(patch) <= _MOST_PATCH_BYTES else b"")

@@ -94,9 +94,7 @@ class _Details(msgspec.Struct, omit_defaults=True):
 
 def saved_options(mix: Mix) -> dict[str, Any]:
     """Return the options that chose a mix's samples, as JSON and without those at their defaults."""
-    given = mix.selection
-    if mix.matches and mix.matches.counts.sum() == sum(map(len, mix.caches)):  # the filter chose nothing
-        given = replace(given, where=None, selection=None)
+    given = mix.selection if mix.is_filtered else replace(mix.selection, where=None, selection=None)
     options = {
         each.name: getattr(given, each.name) for each in fields(given) if getattr(given, each.name) != each.default
     }

@@ -78,6 +78,7 @@ class Mix:
         counts = matches.counts if matches else shards["count"].astype(np.int64)
         samples_in_subset = np.bincount(subset_of, counts, len(self.subsets))
         rates = rates_of(self.subsets, samples_in_subset, selection)
+        self.is_filtered = bool((counts < shards["count"])[rates[subset_of] > 0].any())
         in_read_subset = (rates * samples_in_subset > 0)[subset_of]
 
         subset_rank = subset_of if selection.order == "stored" else _ranks_by_name(self.caches)[subset_of]
