@@ -1,6 +1,7 @@
 """`latentcache add-table` and `latentcache query`."""
 
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import chain, islice
@@ -40,7 +41,7 @@ def add_table(
     from latentcache.sources.options import SourceOptions
 
     options = SourceOptions(text_encoding=text_encoding, decimal_mark=decimal_mark)
-    summary = join_table(cache, files, options, on=on, columns=columns, replace=replace, root=root)
+    summary = join_table(cache, files, options, on=on, columns=columns, replace=replace, root=root, progress=True)
     if as_json:
         say_json(asdict(summary))
         return
@@ -69,7 +70,9 @@ def query(
     from latentcache.ops.table.query import as_text, plain_rows, saver
 
     save = saver(out) if out is not None else None
-    answer = sql.query(Cache(cache, snapshot).fields, statement)
+    fields = Cache(cache, snapshot).fields
+    fields.progress = out is not None or not sys.stdout.isatty()  # a bar would cut into the rows
+    answer = sql.query(fields, statement)
     if save:
         count = save(answer)
         if as_json:

@@ -33,6 +33,7 @@ from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import is_whole, read_rows
 from latentcache.cache.snapshot import Snapshot, read_snapshot
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
+from latentcache.progress import progress_bar
 from latentcache.storage import LocalStorage, Storage
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Fields:
     ) -> None:
         """Open a snapshot's fields. A given `manifest` replaces the snapshot's own, and lists files in `storage`."""
         self.storage, self.snapshot, self.shards, self._given = storage, snapshot, shards, manifest
+        self.progress = False  # whether to show that of work on all pages
         self._is_stored, self._lookups = bool(snapshot.fields or manifest), 0
 
     def __reduce__(self) -> tuple[type, tuple[Storage, Snapshot, np.ndarray, Manifest | None]]:
@@ -190,7 +192,15 @@ class Fields:
         """Yield the positions of each page's shards, and their rows in that order."""
         for name in names:
             self.require(name)
-        return in_threads(lambda page: (page.shards, self.read(page, names)), self.pages)
+        read = in_threads(lambda page: (page.shards, self.read(page, names)), self.pages)
+        return self.showing_progress("Reading fields", read, self.pages)
+
+    def showing_progress(self, title: str, results: Iterable[T], pages: Sequence[Page]) -> Iterator[T]:
+        """Yield the results of some work on each of these pages."""
+        with progress_bar(title, sum(page.rows for page in pages), "samples", self.progress) as bar:
+            for page, result in zip(pages, results, strict=True):
+                yield result
+                bar.update(page.rows)
 
     def by_shard(self, names: Sequence[str]) -> Iterator[tuple[int, "pa.Table"]]:
         """Yield each shard's position and rows, in no particular order."""

@@ -117,6 +117,7 @@ def join_table(
     columns: Columns,
     replace: bool,
     root: str | os.PathLike[str] | None,
+    progress: bool = False,
 ) -> TableSummary:
     """Do what `add_table` does, without logging."""
     with Commit.open_existing(location, leased=True) as commit:
@@ -124,6 +125,7 @@ def join_table(
 
         def attempt() -> TableSummary:
             fields = commit.cache.fields
+            fields.progress = progress
             joined = _JoinedTable(fields, given, choose_join(fields, given, on), columns, root)
             return _store(commit, joined, {name: joined.new_field(name, replace) for name in joined.chosen})
 
