@@ -1,8 +1,10 @@
 """How `encode` copes with a growing dataset of tars, with the builtin model on tiny images, in whole commands.
 
 Targets, at 3 million samples: the driver's peak memory is at most 1.2 times that at a tenth of them, and under 1 GB;
-appending 10,000 takes at most 1.5 times as long as appending them to a hundredth; a run with nothing to do on a third
-takes under 2 s; and a run on a thirtieth spends at most 3% of its time before the first latent.
+appending 10,000 takes at most 1.5 times as long as appending them to a hundredth; a run with nothing to do takes
+under 2 s; and a run on 100,000 spends at most 3% of its time before the first latent.
+
+With fewer --samples the driver's windows shrink in proportion, so that there are as many, except for that run.
 """
 
 import argparse
@@ -22,13 +24,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+FULL_SIZE = 3_000_000
 SIZES = [(32, 32), (48, 32), (32, 48), (40, 30), (64, 32)]
 FLAGS = ["--model", "builtin", "--resolution", "32", "--step", "16", "--device", "cpu", "--json"]
 # Runs the command line. It notes when the imports are done and when the first latent is written, in CPU seconds too.
 PROGRAM = """
-import atexit, json, resource, sys, time
+import atexit, json, os, resource, sys, time
 from latentcache.cache import ShardWriter
 from latentcache.cli import app
+from latentcache.pipeline import windows
+for name in ("SMALL_BYTES", "SMALL_ROWS", "FIRST_ROWS", "MOST_ROWS"):
+    setattr(windows, name, int(getattr(windows, name) * float(os.environ.get("WINDOW_SCALE", 1))))
 marks, add = {}, ShardWriter.add
 if "--executor" in sys.argv:
     import torch, latentcache.pipeline.encode
@@ -94,14 +100,15 @@ def show(what: str, run: Run, remark: str = "") -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=3_000_000, help="in the largest cache")
+    parser.add_argument("--samples", type=int, default=FULL_SIZE, help="in the largest cache")
+    parser.add_argument("--first-latent", type=int, default=100_000, help="the samples of that run; 0 leaves it out")
     parser.add_argument("--per-tar", type=int, default=1000)
     parser.add_argument("--files", type=Path, help="a folder in which the tars are made once, and kept")
     arguments = parser.parse_args()
     most, per_tar, more = arguments.samples, arguments.per_tar, max(arguments.samples // 300, arguments.per_tar)
     with tempfile.TemporaryDirectory() as scratch:
         folder, cache = arguments.files or Path(scratch, "tars"), Path(scratch, "cache")
-        names = write_tars(folder, most + 3 * more, per_tar)
+        names = write_tars(folder, max(most + 3 * more, arguments.first_latent), per_tar)
 
         def tars(count: int, first: int = 0) -> str:
             return f"{folder}/{{{names[first // per_tar][:5]}..{names[(first + count) // per_tar - 1][:5]}}}.tar"
@@ -113,14 +120,15 @@ def main() -> None:
         def append() -> Run:
             return statistics.median_low(encode(tars(more, most + n * more), cache, "--append") for n in range(3))
 
-        run = first_run(count := max(most // 30, min(most, 100_000)), "--executor", "inline")
-        show(f"{count:,}, in one process", run, f"{run.before_first_latent:.1%} before the first latent")
+        if count := arguments.first_latent:
+            run = first_run(count, "--executor", "inline")
+            show(f"{count:,}, in one process", run, f"{run.before_first_latent:.1%} before the first latent")
+        os.environ["WINDOW_SCALE"] = str(most / FULL_SIZE)
         first_run(most // 100)
         show(f"{more:,} more on {most // 100:,}", to_few := append())
         show(f"{most // 10:,}", tenth := first_run(most // 10))
-        first_run(most // 3)
-        show(f"{most // 3:,}, nothing to do", statistics.median_low(encode(tars(most // 3), cache) for _ in range(3)))
         show(f"{most:,}", whole := first_run(most), f"{whole.megabytes / tenth.megabytes:.2f}× the memory")
+        show(f"{most:,}, nothing to do", statistics.median_low(encode(tars(most), cache) for _ in range(3)))
         show(f"{more:,} more on {most:,}", run := append(), f"{run.cpu_seconds / to_few.cpu_seconds:.2f}× the CPU")
 
 
