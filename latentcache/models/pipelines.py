@@ -52,10 +52,18 @@ def is_of_another(name: str, pipeline: Any) -> bool:
 
 
 def require_known(name: str, pipeline: Any, option: str) -> None:
-    """Refuse a pipeline of an unknown class for the named family. That of another known one may lend its parts."""
-    stated = index_of(pipeline).get("_class_name")
-    if stated and name in FAMILIES and FAMILIES[name].pipelines and not families_of(pipeline):
-        what = pipeline.location if isinstance(pipeline, Folder) else "The pipeline"
+    """Refuse a pipeline of an unknown class for the named family. That of another known one may lend its parts.
+
+    One whose encoder is shown references may not, as the embeddings would lack them.
+    """
+    stated, found = index_of(pipeline).get("_class_name"), families_of(pipeline)
+    what = pipeline.location if isinstance(pipeline, Folder) else "The pipeline"
+    if name in FAMILIES and is_of_another(name, pipeline) and found[0].text and found[0].text.sees_references:
+        raise UsageError(
+            f"{what} is of {found[0].name}, which embeds an instruction with its control images; {name} does not.",
+            f"Use --model {found[0].name} with --references, or give {option} a pipeline of {name}.",
+        )
+    if stated and name in FAMILIES and FAMILIES[name].pipelines and not found:
         raise UsageError(
             f"{what} does not fit {name}: its class is {stated}, which is of no known family and may use the same "
             f"parts in another way. Give {option} a pipeline of {name}, or use --model custom and `add-text`."

@@ -15,6 +15,7 @@ from latentcache.cache import Column, Skip, Snapshot, tables
 from latentcache.cache.cache import superseded_bytes
 from latentcache.cache.column import CAPTION
 from latentcache.cache.partitions import InputCounts, Partition
+from latentcache.cache.sample import MOVING_MASK
 from latentcache.cache.snapshot import KINDS
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.writing import Commit
@@ -157,6 +158,8 @@ class Driver:
         guards.require_no_skips(summary.skipped, job.run.strict)
         if previous and (job.run.append or self._windows.unchanged):
             self._header = replace(self._header, kinds=previous.snapshot.kinds, variants=previous.snapshot.variants)
+            if MOVING_MASK in previous.snapshot.kinds and job.options.masks:  # though no new mask may be a video
+                job = self._job = replace(job, options=replace(job.options, moving_masks=True))
         for name in ("masks", "pairs") if previous and job.run.append else ():
             if self._stored_options.get(name) == FROM_ITEMS and getattr(job.options, name) is None:
                 job = self._job = replace(job, options=replace(job.options, **{name: FROM_ITEMS}))  # type: ignore[arg-type]

@@ -108,6 +108,14 @@ def test_equal_stems_stay_apart_and_a_later_export_removes_only_its_own_files(tm
     assert (folder / "cat_00000-005_0048x0032_wan.safetensors").exists()
 
 
+def test_two_stretches_of_a_video_do_not_share_the_name_of_their_texts(tmp_path):
+    write_video(tmp_path / "source/cat.mkv", 10, size=(48, 32), caption=None)
+    (tmp_path / "source/metadata.csv").write_text("video,start_frame,end_frame,text\ncat.mkv,0,5,in\ncat.mkv,5,10,out")
+    encode(tmp_path / "source", tmp_path / "cache", model="wan21", vae=tiny_pipeline("wan21").vae, **CLIPS)
+    export_musubi(lc.open(tmp_path / "cache"), tmp_path / "out")
+    assert sorted(name.partition("_")[0] for name in names(tmp_path / "out/default/clips")) == ["cat", "cat-2"]
+
+
 def test_other_models_are_refused(source, tmp_path):
     encode(source, tmp_path / "cache", frames=5)
     with pytest.raises(lc.LatentCacheError, match="only for wan21 and hunyuan-video"):

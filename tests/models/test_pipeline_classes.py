@@ -115,3 +115,8 @@ def test_an_older_diffusers_is_told_which_is_needed(monkeypatch):
     monkeypatch.delitem(diffusers._class_to_module, "AnimaAutoBlocks")
     with pytest.raises(LatentCacheError, match=r"anima needs diffusers 0\.39 or later"):
         identify_text(get_family("anima"), pipe)
+
+
+def test_an_edit_pipeline_does_not_embed_without_its_references():
+    with pytest.raises(LatentCacheError, match="Use --model qwen-image-edit with --references"):
+        identify_text(get_family("qwen-image"), pipeline_for("qwen-image-edit"))
