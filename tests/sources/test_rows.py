@@ -47,6 +47,25 @@ def test_rows_with_one_target_are_a_sample_for_each_control_in_any_order(tmp_pat
     assert alone.keys() == contents(tmp_path / "of-the-file").keys()
 
 
+def test_a_value_stays_with_its_own_row_of_a_target(tmp_path):
+    def save(*controls):
+        rows = [f"red.png,{name}.png,from {name}" for name in controls]
+        write(tmp_path / "data", PICTURES | {"metadata.csv": "\n".join(["image,before,prompt", *rows])})
+        encode(tmp_path / "data", tmp_path / "cache", references="before")
+        return lc.open(tmp_path / "cache").table()
+
+    keys = save("blue", "green").select(["key", "caption"]).rename_columns(["key", "was"])
+    lc.add_table(tmp_path / "cache", keys, on="key")
+    found = save("red", "green", "blue").select(["caption", "was"]).to_pylist()
+    assert {row["caption"]: row["was"] for row in found} == {
+        "from red": None,
+        "from green": "from green",
+        "from blue": "from blue",
+    }
+    found = save("red", "green").select(["caption", "was"]).to_pylist()
+    assert {row["caption"]: row["was"] for row in found} == {"from red": None, "from green": "from green"}
+
+
 def test_a_column_of_pairs_may_hold_lists_of_one(tmp_path):
     rows = [{"image": "red.png", "before": ["blue.png"]}, {"image": "green.png", "before": ["red.png", "blue.png"]}]
     items = read(write(tmp_path, PICTURES | {"metadata.json": json.dumps(rows)}), pairs="before")
@@ -120,8 +139,10 @@ def test_a_mask_may_be_a_video(tmp_path):
         levels = 25 * (np.arange(5) + int(start)) if caption == "a" else [100] * 5
         inside, outside = (mask[0, :, 3, column] * 255 for column in ((7, 0) if flipped else (0, 7)))
         assert inside.tolist() == pytest.approx(levels, abs=1) and not outside.any()
+    write_video(tmp_path / "more/b.mkv", 5, first=20)
+    assert encode(tmp_path / "more", tmp_path / "cache", append=True, masks=tmp_path / "masks").encoded == 1
     write_frames(tmp_path / "masks/a.mkv", [np.array(shown[0].convert("RGB"))] * 3)
-    (skip,) = encode(tmp_path / "data", tmp_path / "cache").skipped
+    (skip,) = encode([tmp_path / "data", tmp_path / "more"], tmp_path / "cache").skipped
     assert "cut the two alike" in skip.reason
 
 

@@ -442,8 +442,14 @@ class Following:
         """Return the row that each new sample had: of its picture, with its resolution and timing."""
         size, was = len(self._both), self._was[self._new_picture]
         sought = np.where(was == NO_ROW, NO_ROW, was * size + self._new_version)
-        own = _positions(sought, self._old_picture * size + self._old_version)
-        # A key decides between twins, and stands in for a timing that was lost.
+        versions = self._old_picture * size + self._old_version
+        own = _positions(sought, versions)
+        # A key decides between twins, such as two edits of one target, and stands in for a timing that was lost.
+        old_keys, new_keys = self._numbered("key")
+        has_key = pc.not_equal(self._old["key"], "").to_numpy()
+        twins = _with_several(versions[has_key], old_keys[has_key])
+        new_versions = self._new_picture * size + self._new_version
+        own[_among(sought, twins) | _among(new_versions, _with_several(new_versions, new_keys))] = NO_ROW
         samples = np.flatnonzero(self._same_file != NO_ROW)
         rows = self._same_file[samples]
         is_untimed = np.isnan(self._old["fps"].to_numpy())[rows]
@@ -521,6 +527,11 @@ def _positions(sought: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Return where each number first occurs, or `NO_ROW`, which itself is never found."""
     found = pc.index_in(pa.array(sought, pa.int64()), pa.array(among, pa.int64())).fill_null(NO_ROW).to_numpy()
     return np.where(sought == NO_ROW, NO_ROW, found).astype(np.int64)
+
+
+def _with_several(groups: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Return the groups whose numbers are not all the same."""
+    return groups[numbers != numbers[_positions(groups, groups)]]
 
 
 def _counts(sought: np.ndarray, among: np.ndarray) -> np.ndarray:
