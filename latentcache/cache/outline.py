@@ -52,7 +52,7 @@ class Outline(Cache):
         self.storage, self.column_tables, self.checksums = storage, {}, header.checksums
 
     @property
-    def fields(self) -> NoReturn:  # type: ignore[override]
+    def fields(self) -> NoReturn:
         raise MissingError(f"The fields of snapshot {self.snapshot.number} of {self.storage.root} are gone.")
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 import latentcache as lc
+from tests.caches import gc
 from tests.stream.order1.record import HERE, open_stream, summarise, what_follows
 from tests.support import ROOT
 
@@ -92,3 +93,15 @@ def test_a_released_state_with_text_embeddings_outlives_a_field_and_their_loss(t
         stream = lc.LatentStream(cache, seed=3, snapshot=snapshot)
         stream.load_state_dict(state)
         assert [batch["paths"] for batch in stream] == [["2.png"]]
+
+
+def test_a_released_state_finishes_its_epoch_after_a_takedown_and_gc(root, tmp_path):
+    def rest_of_epoch(cache):
+        stream = lc.LatentStream(cache, new_snapshot="now", **CASES["by sample"]["options"])
+        stream.load_state_dict(CASES["by sample"]["state"])
+        return sorted(key for batch in stream for key in batch["keys"])
+
+    removed, *others = rest_of_epoch(root / "dogs")
+    lc.remove(cache := shutil.copytree(root / "dogs", tmp_path / "dogs"), ids=[removed], progress=False)
+    gc(cache)
+    assert len(others) > 2 and rest_of_epoch(cache) == [key for key in others if key != removed]
