@@ -54,6 +54,12 @@ def first_words(ids: np.ndarray) -> np.ndarray:
     return _as_strings(ids).view("<u8")[::2].copy()
 
 
+def folded(ids: np.ndarray) -> np.ndarray:
+    """Return a number that depends on both halves of each id. Files' names share the start of their first half."""
+    words = _as_strings(ids).view("<u8")
+    return words[::2] ^ words[1::2]
+
+
 def first_occurrences(ids: np.ndarray) -> np.ndarray:
     """Return the position at which each id first occurs."""
     return IdLookup(ids).find(ids)
@@ -63,8 +69,8 @@ class IdLookup:
     """Finds ids in an array without a Python object for each."""
 
     def __init__(self, ids: np.ndarray) -> None:
-        # Numbers sort several times faster than strings, and an id's first half all but always tells it from others.
-        self._sort(ids, first_words)
+        # Numbers sort several times faster than strings, and an id's halves, folded, all but always tell it apart.
+        self._sort(ids, folded)
         same_key, other_id = self._keys[1:] == self._keys[:-1], self._sorted[1:] != self._sorted[:-1]
         if (same_key & other_id).any():
             self._sort(ids, _as_strings)
@@ -73,7 +79,7 @@ class IdLookup:
         """Return the first position of each id, or -1."""
         found = np.full(ids.size, -1)
         if len(self._sorted):
-            order = np.argsort(first_words(ids))  # searching in order stays within the processor's caches
+            order = np.argsort(folded(ids))  # searching in order stays within the processor's caches
             sought = _as_strings(ids)[order]
             nearest = np.minimum(np.searchsorted(self._keys, self._key(sought)), len(self._keys) - 1)
             found[order] = np.where(self._sorted[nearest] == sought, self._order[nearest], -1)

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MOST_SHARDS_TO_SIZE = 20_000
+
 
 class Cache:
     """One snapshot of a cache: the newest, or the one with this number or tag. Later updates do not change it."""
@@ -299,9 +301,12 @@ def _members(sample: Sample) -> tuple[bytes, ...]:
 
 
 def superseded_bytes(storage: Storage) -> int:
-    """Return the bytes that `gc` frees after the grace period. This reads only the newest and the tagged snapshots."""
+    """Return the bytes that `gc` frees after the grace period. This reads only the newest and the tagged snapshots.
+
+    It lists every file, so for a very large cache it returns 0, and `gc --dry-run` tells.
+    """
     numbers = usable_numbers(storage)
-    if len(numbers) < 2:
+    if len(numbers) < 2 or read_snapshot(storage, numbers[-1]).shards.rows > _MOST_SHARDS_TO_SIZE:
         return 0
     needed: set[str] = set()
     for number in {numbers[-1], *read_tags(storage).values()}.intersection(numbers):

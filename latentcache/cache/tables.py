@@ -17,12 +17,12 @@ from latentcache.cache.layout import FORMAT, damage
 from latentcache.cache.reader import is_whole
 from latentcache.cache.sample import MAX_REFERENCES
 from latentcache.cache.shard import MIN_SAMPLE_BYTES
-from latentcache.errors import MissingError
+from latentcache.errors import LatentCacheError, MissingError
 from latentcache.hashing import digest
 from latentcache.sizes import Bucket, parse_references, references_name
 from latentcache.storage import Storage
 
-MAX_TABLE_BYTES = 512 << 20  # eight million shards without a column
+MAX_TABLE_BYTES = 4 << 30  # 38 million shards with one column
 MAX_SIDE = MAX_FRAMES = 65_536
 _MAX_HEADER_BYTES = 64 << 10
 _MAX_ROW_BYTES = 100  # of a shard without its columns, in any format
@@ -147,6 +147,16 @@ def count_by_bucket(
     return {bucket.name: int(totals[bucket]) for bucket in buckets}
 
 
+def require_room(storage: Storage, shards: int, columns: int) -> None:
+    """Raise if the shard table cannot list so many shards."""
+    most = (MAX_TABLE_BYTES - _MAX_HEADER_BYTES) // (SHARDS.itemsize + columns * COLUMN_SHARDS.itemsize)
+    if shards > most:
+        raise LatentCacheError(
+            f"{storage.root} would have {shards:,} shards, and with its columns it can list {most:,}. "
+            "Raise --shard-megabytes."
+        )
+
+
 def write_table(storage: Storage, generation: int, kind: str, data: bytes, rows: int) -> TableFile:
     file = TableFile(f"tables/{layout.unique_name(generation)}.{kind}", rows, digest(data).hex())
     storage.write(file.name, data)
@@ -246,7 +256,7 @@ def _references_are_valid(table: np.ndarray) -> bool:
 
 
 def _column_in_range(table: np.ndarray) -> bool:
-    present = table[table["size"] > 0]
+    present = table if table["size"].all() else table[table["size"] > 0]
     return bool((table["lacking"] <= table["count"]).all()) and _describes_tars(present)
 
 

@@ -65,6 +65,7 @@ class FieldSources:
     without: Collection[str] = ()  # added fields to leave behind
     renew: bool = False  # the source has been read again, so its metadata is brought up to date
     keep_absent: bool = True  # False leaves behind the added values of every sample that the change lacks
+    new_pictures: bool = False  # none of its new samples is another resolution or clip of a picture that stays
 
 
 @dataclass(frozen=True, eq=False)
@@ -302,6 +303,7 @@ class Commit:
                 self._spare,
                 self._reused,
                 self.progress,
+                carry.new_pictures,
             )
             fields = self._spare = Fields(self.storage, replace(header, fields=file), change.shards)
             self._carried[carry] = CarriedFields(fields, dropped)

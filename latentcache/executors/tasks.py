@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 KILLED_WORKER = "it killed its worker each time that it was read; replace the file, or try `encode --rehash`"
 WORKERS_KEEP_DYING = "Workers keep dying. Check their logs and free memory, then run the same command."
 BYTES_WORTH_PROCESSES = 16 << 30  # to read or copy whole files, which threads do nearly as well
+_SHARDS_OF_ONE_SIZE, _MOST_DOUBLINGS = 250_000, 4
 _PIECES = 16
 _REMOTE_THREADS = 16
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
@@ -58,11 +59,18 @@ class Job:
     loaded_encoders: Mapping[bytes, object] = field(default_factory=dict)  # text encoders, by their recipe's id
     remote_sources: bool = False
     headers_only: bool = False
+    shard_count: int = 0  # of the cache that is being appended to
     removed_list: CheckedFile | None = None  # of the samples that stay out of the cache
 
     @property
     def recipe_id(self) -> bytes:
         return digest_json(self.recipe)
+
+    def fullness(self, size: float, count: int) -> float:
+        """Return the share of one shard that these samples fill. A large cache gets larger shards."""
+        doublings = min(self.shard_count // _SHARDS_OF_ONE_SIZE, _MOST_DOUBLINGS)
+        is_default = self.options.shard_megabytes == Options.shard_megabytes
+        return self.options.fullness(size / 2**doublings if is_default else size, count)
 
     @property
     def removed(self) -> Removed:

@@ -74,8 +74,10 @@ class Shards(NamedTuple):
         return cls(cache.snapshot.subsets, cache.shards, cache.column_tables).take(positions)
 
     def take(self, positions: np.ndarray) -> "Shards":
-        columns = {column: table[positions] for column, table in self.columns.items()}
-        return Shards(self.subsets, self.table[positions], columns)
+        if np.array_equal(positions, np.arange(len(self.table))):  # a billion samples' tables take 250 MB
+            return self
+        columns = {column: table.take(positions) for column, table in self.columns.items()}
+        return Shards(self.subsets, self.table.take(positions), columns)
 
     def as_cache(self, job: Job, header: Snapshot) -> Cache:
         """Return them as a snapshot, whose fields are read from the shards if they are asked for."""
@@ -157,11 +159,11 @@ class Draft:
         table["count"][list(lost)] -= np.array([chosen.sum() for chosen in lost.values()], np.uint32)
         return table[positions]
 
-    def names_outside(self, positions: np.ndarray = _NO_POSITIONS) -> set[bytes]:
+    def names_outside(self, positions: np.ndarray = _NO_POSITIONS) -> np.ndarray:
         """Return the names of the base's other shards, and of their column shards."""
         base = self._commit.base
         every = [base.shards, *base.column_tables.values()] if base else []
-        return {name for table in every for name in np.delete(table["name"], positions).tolist()}
+        return np.concatenate([_NO_IDS, *(np.delete(table["name"], positions) for table in every)])
 
     def empty_shards(self) -> list[Shard]:
         """Return the embeddings of the empty caption, which all windows share."""
@@ -250,7 +252,9 @@ class Draft:
             dropped[name] = chosen | dropped.get(name, False)
             skips += [Skip(path, ALSO_HELD_OUT) for path in paths]
         columns = self._columns()
-        shards = _joined(self._without(header, _joined(parts, columns, base), dropped), columns, base)
+        shards = _joined(parts, columns, base)
+        if dropped:
+            shards = _joined(self._without(header, shards, dropped), columns, base)
 
         partitions, file = self._partitions(), base.snapshot.partitions if base else None
         require_few_subsets(shards.subsets)
@@ -273,7 +277,8 @@ class Draft:
                     return place[0].rows(place[1])
                 return _read_rows(self._job, shards.table, position)
 
-            self._carries[key] = FieldSources(rows, renew=True)
+            is_new = self._job.run.append and not any(each.replaced for each in finished)
+            self._carries[key] = FieldSources(rows, renew=True, new_pictures=is_new)
         header = replace(header, subsets=tuple(shards.subsets))
         return Change(header, shards.table, skips, shards.columns, self._carries[key])
 
@@ -373,7 +378,7 @@ class Draft:
     def _without(self, header: Snapshot, shards: Shards, dropped: Mapping[bytes, np.ndarray]) -> list[Shards]:
         """Write again the shards that lose some samples. Return them and the others."""
         touched = IdLookup(shards.table["name"]).find(np.frombuffer(b"".join(dropped), ID))
-        others = shards.take(np.setdiff1d(np.arange(len(shards.table)), touched))
+        others = shards.take(np.delete(np.arange(len(shards.table)), touched))
         has_rest = np.array([not chosen.all() for chosen in dropped.values()], bool)
         if not has_rest.any():
             return [others]
@@ -397,15 +402,15 @@ def earlier_failures(cache: Cache | None) -> list[Skip]:
 
 def _joined(parts: Sequence[Shards], columns: Sequence[Column], base: Cache | None) -> Shards:
     """Return shards as one table, in the order of their tars or, if they are the base's, in its order."""
-    used = [[part.subsets[number] for number in np.unique(part.table["subset"]).tolist()] for part in parts]
+    used = [[part.subsets[number] for number in np.flatnonzero(np.bincount(part.table["subset"]))] for part in parts]
     named = _with_distinct_names([subset for own in reversed(used) for subset in own])
     subsets = sorted(dict.fromkeys(named.values()), key=lambda subset: subset.name)
     numbers, renumbered = {subset: number for number, subset in enumerate(subsets)}, []
     for part in parts:
-        table, new = part.table.copy(), [numbers.get(named.get(subset, subset), 0) for subset in part.subsets]
-        table["subset"] = np.array(new, np.uint32)[table["subset"]]
-        renumbered.append(table)
-    table = np.concatenate(renumbered)
+        new = [numbers.get(named.get(subset, subset), 0) for subset in part.subsets]
+        renumbered.append(np.array(new, np.uint32)[part.table["subset"]])
+    table = np.concatenate([part.table for part in parts])
+    table["subset"] = np.concatenate(renumbered)
     joined = Shards(
         subsets, table, {each: np.concatenate([_rows_of(each, part) for part in parts]) for each in columns}
     )

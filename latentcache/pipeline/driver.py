@@ -120,7 +120,7 @@ class Driver:
         draft.unchanged, draft.passed_skips = windows.unchanged, draft.skips_of(windows.passed)
         self._is_one_step = windows.is_whole and job.run.publish_every is None
         # The positions of the shards that a plain `encode` replaces, unless a window keeps them.
-        self._stale = np.setdiff1d(np.arange(len(previous.shards) if previous else 0), draft.staying()[0])
+        self._stale = np.delete(np.arange(len(previous.shards) if previous else 0), draft.staying()[0])
         self._donors = None if self._is_one_step else Donors(draft.names_outside(self._stale))
         executors.keeps_models = not windows.is_single or job.run.publish_every is not None
 
@@ -340,12 +340,19 @@ class Driver:
         found.bytes_to_rewrite = sum(column.size(shard) for shard in plan.pack().built if not is_new[shard].all())
         room_to_pack = max(found.bytes_to_rewrite, column.merging_allowance(plan.rows_to_make))
         found.bytes_needed = found.bytes_to_encode + room_to_pack
+        self._require_room(plan)
         self._guard_step(step, plan)
         place, removed = self._windows.place_of(step.window), self._summary.removed
         log.info(
             f"{place}{counted(len(table), 'sample')}: {found.encoded:,} to encode, "
             f"{len(table) - found.encoded:,} to reuse; {removed:,} to remove, {len(table.skips):,} skipped."
         )
+
+    def _require_room(self, plan: Plan[LatentColumn]) -> None:
+        """Refuse a step whose shards the next snapshot could not list."""
+        job, (kept, built) = self._job, plan.pack()
+        earlier = len(self._draft.staying()[0]) + sum(len(each.shards.table) for each in self._draft.finished)
+        tables.require_room(job.storage, earlier + len(kept) + len(built), len(wanted_columns(job, self._texts)))
 
     def _write(self, step: _Step, latents: Build[LatentColumn], columns: ColumnUpdate, found: Summary) -> None:
         """Complete each column, and hand the shards to the draft."""

@@ -219,6 +219,7 @@ def _drive(
         storage,
         commit.generation,
         vae=given["vae"] if is_object(given.get("vae")) else options.vae,
+        shard_count=len(previous.shards) if previous and run.append else 0,
         removed_list=commit.removed_at_start,
         remote_sources=any(map(is_remote, sources.locations)),
         # A job is pickled for workers. These may be open caches, iterators, or objects whose loading imports torch.

@@ -79,7 +79,9 @@ class StoredInputs:
             Recorded(partition, own[own >= 0], bool((own >= 0).all()))
             for partition, own in zip(partitions, by_partition, strict=False)
         ]
-        self.unlisted = np.setdiff1d(np.arange(len(cache.shards)), found)  # the shards that are in no partition
+        self.unlisted = np.delete(
+            np.arange(len(cache.shards)), found[found >= 0]
+        )  # the shards that are in no partition
         # By an archive's source and name: the number of its partition, and its id.
         self.archives = {
             (source, name): (number, archive_id)

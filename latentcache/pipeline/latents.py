@@ -118,7 +118,7 @@ class LatentColumn(TensorColumn):
         return bool((subsets == subsets[0]).all())
 
     def _fullness(self, size: int, count: int) -> float:
-        return self.job.options.fullness(size + count * self.job.embedding_bytes, count)
+        return self.job.fullness(size + count * self.job.embedding_bytes, count)
 
     def _groups(self, samples: np.ndarray) -> np.ndarray:
         """Return one number for each sample's subset and bucket."""

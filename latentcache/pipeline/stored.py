@@ -18,7 +18,7 @@ from latentcache.cache import Cache, Column, Shard, index, layout
 from latentcache.cache.reader import Members, read_header, read_members, read_rows, salvage_rows
 from latentcache.cache.shard import Recovered, recover
 from latentcache.errors import DamageError, MissingError
-from latentcache.hashing import ID, NO_ID, IdLookup, first_words
+from latentcache.hashing import ID, NO_ID, IdLookup, first_words, folded
 from latentcache.phrases import counted
 from latentcache.storage import Storage
 
@@ -55,22 +55,24 @@ class Donors:
     Those that a run begins with are indexed once, at 12 bytes for each key and tensor.
     """
 
-    def __init__(self, hidden: set[bytes]) -> None:
+    def __init__(self, hidden: np.ndarray) -> None:
         """Take the names of the cache's shards that no window is to see."""
-        self._hidden = hidden
+        self._hidden = np.sort(folded(hidden))
         self._shown: set[str] = set()
         self._arrived: set[bytes] = set()  # during this window
         self._indexed: set[_FoundTar] = set()
         self._unreadable: set[_FoundTar] = set()
         self._by_folder: dict[str, tuple[list[_FoundTar], np.ndarray, np.ndarray]] = {}
 
-    def hide(self, names: set[bytes]) -> None:
+    def hide(self, names: np.ndarray) -> None:
         """Keep more shards out of sight, since a new snapshot lists them."""
-        self._hidden |= names
+        both = np.sort(np.concatenate([self._hidden, folded(names)]))
+        self._hidden = np.delete(both, np.flatnonzero(both[1:] == both[:-1]))
 
     def begin(self, shown: Iterable[Shard]) -> None:
         """Go on to the next window, which sees these shards whatever they hold, and none that the last one wrote."""
-        self._hidden |= self._arrived
+        if self._arrived:
+            self.hide(np.frombuffer(b"".join(self._arrived), ID))
         self._shown, self._arrived = {shard.name for shard in shown}, set()
 
     def holding(self, storages: Sequence[Storage], folder: str, ids: np.ndarray) -> set[_FoundTar]:
@@ -98,7 +100,9 @@ class Donors:
         return True
 
     def _is_hidden(self, tar: _FoundTar) -> bool:
-        return tar.cache == 0 and bytes.fromhex(tar.name) in self._hidden
+        [name] = folded(np.frombuffer(bytes.fromhex(tar.name), ID))
+        place = self._hidden.searchsorted(name)
+        return tar.cache == 0 and name in self._hidden[place : place + 1]
 
     def _index(self, storages: Sequence[Storage], folder: str) -> tuple[list[_FoundTar], np.ndarray, np.ndarray]:
         """Return a folder's shards, the first halves of all their ids in order, and the shard of each."""

@@ -139,7 +139,7 @@ class OpenShards:
                 raise
         writer = writers[row.recipe_id]
         size = writer.size + writer.count * job.embedding_bytes
-        if self._close_when_full and job.options.fullness(size, writer.count) >= 1:
+        if self._close_when_full and job.fullness(size, writer.count) >= 1:
             self._close(group)
 
     def tick(self) -> None:

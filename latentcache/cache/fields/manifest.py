@@ -3,7 +3,6 @@
 It needs no pyarrow, and it trusts nothing that it reads.
 """
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -179,7 +178,7 @@ def read_manifest(storage: Storage, file: CheckedFile, shards: np.ndarray | None
     """Read a manifest of any format, and check that it describes these shards, if they are known."""
     data = file.read(storage)
     try:
-        record = legacy.upgraded_manifest(json.loads(data))
+        record = legacy.upgraded_manifest(msgspec.json.decode(data))
         manifest = msgspec.convert(record, Manifest)
         if shards is not None:
             _check_shards(manifest.pages, record["shards"], shards)

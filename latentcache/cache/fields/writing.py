@@ -28,6 +28,7 @@ from latentcache.cache.fields.following import (
 )
 from latentcache.cache.fields.manifest import (
     BASE_COLUMNS,
+    BY_ID,
     FROM_SOURCE,
     MAX_ADDED,
     MAX_METADATA,
@@ -117,6 +118,7 @@ def carry_fields(
     spare: Fields | None = None,
     reused: Sequence[Fields] = (),
     progress: bool = False,
+    new_pictures: bool = False,
 ) -> Carried:
     """Write the fields of a snapshot with these shards. The pages of the first earlier one stay where they still serve.
 
@@ -128,6 +130,7 @@ def carry_fields(
         keep_absent: False leaves behind the values of every sample that the snapshot lacks.
         spare: Other fields in this cache. Their pages save reading the same shards again, and give no added values.
         reused: Other caches' fields, which give values to new samples. Nothing is kept of their other samples.
+        new_pictures: No new sample is another resolution or clip of a picture that stays.
     """
     earlier = [fields for fields in earlier if not (fields.snapshot.fields and fields.snapshot.fields.name in damaged)]
     earlier += reused
@@ -162,11 +165,12 @@ def carry_fields(
     absent, dropped = [], 0
     if schema:
         bare = Fields(storage, pending, shards, Manifest([replace(page, added=()) for page in kept] + written, []))
-        carrier = _ValueCarrier(
-            bare, generation, StoredValues(earlier, schema, damaged), written, writer.origins, moves
-        )
+        stored = StoredValues(earlier, schema, damaged)
+        # Matching new samples reads every id of the cache, so it is left out where it can find nothing.
+        is_apart = new_pictures and earlier == [previous] and (moves >= 0).all() and not _may_pass_on(earlier[0])
+        carrier = _ValueCarrier(bare, generation, stored, written, writer.origins, moves, is_apart)
         written = [carrier.with_values(page, renew) for page in written]
-        if keep_absent:
+        if keep_absent and not is_apart:
             staying = [page for page in previous.manifest.absent if not is_stale(page)] if previous else []
             absent = carrier.absent_pages(staying, removed, reused)
         dropped = carrier.lost
@@ -248,6 +252,16 @@ def _edit(
     return write_manifest(storage, generation, edited_manifest, fields.shards)
 
 
+def _may_pass_on(fields: Fields) -> bool:
+    """Tell whether a picture that is new to a cache may take one of its values, while all its samples stay."""
+    joins = (joins for page in fields.pages for part in page.added for joins in part.joins.values())
+    return (
+        bool(fields.manifest.absent)
+        or any(page.is_old for page in fields.pages)
+        or any(BY_ID in each for each in joins)
+    )
+
+
 def _are_removed(absent: pa.Table, removed: Removed) -> np.ndarray:
     """Tell which absent samples have been removed. One that was renamed has no key."""
     keys = pc.if_else(pc.equal(absent["key"], ""), "0" * 32, absent["key"])
@@ -285,17 +299,18 @@ def _intact_pages(
     previous: Fields, moves: np.ndarray, pending: Snapshot, shards: np.ndarray, is_stale: Callable[[Page], bool]
 ) -> list[Page]:
     """Return the pages that are still true, with their shards' new positions."""
-    old_labels, new_labels = ([(s.source, s.name) for s in each.subsets] for each in (previous.snapshot, pending))
-    old_subsets, new_subsets = previous.shards["subset"].tolist(), shards["subset"].tolist()
+    numbers: dict[tuple[str, str], int] = {}
+    old_labels, new_labels = (
+        np.array([numbers.setdefault((each.source, each.name), len(numbers)) for each in header.subsets], np.int64)
+        for header in (previous.snapshot, pending)
+    )
+    stays = moves >= 0
+    stays[stays] = old_labels[previous.shards["subset"][stays]] == new_labels[shards["subset"][moves[stays]]]
     intact = []
     for page in previous.pages:
-        moved = moves[page.shards].tolist()
-        is_true = all(
-            new >= 0 and old_labels[old_subsets[old]] == new_labels[new_subsets[new]]
-            for old, new in zip(page.shards, moved, strict=True)
-        )
-        if is_true and not is_stale(page):
-            intact.append(replace(page, shards=moved))
+        old = np.array(page.shards)
+        if stays[old].all() and not is_stale(page):
+            intact.append(page if (moves[old] == old).all() else replace(page, shards=moves[old].tolist()))
     return intact
 
 
@@ -315,8 +330,11 @@ def _repage(intact: list[Page], moves: np.ndarray, counts: np.ndarray) -> tuple[
 
     New shards stay apart from those that only lost their page, since the next update is likeliest to replace them.
     """
-    unpaged = np.setdiff1d(np.arange(len(counts)), [position for page in intact for position in page.shards])
-    is_new = ~np.isin(unpaged, moves)
+    is_paged, is_known = np.zeros((2, len(counts)), bool)
+    is_paged[np.fromiter(chain.from_iterable(page.shards for page in intact), np.int64)] = True
+    is_known[moves[moves >= 0]] = True
+    unpaged = np.flatnonzero(~is_paged)
+    is_new = ~is_known[unpaged]
     kept, pools = sorted(intact, key=lambda page: page.rows, reverse=True), []
     for pool in filter(None, (unpaged[is_new].tolist(), unpaged[~is_new].tolist())):
         rows = int(counts[pool].sum())
@@ -443,28 +461,36 @@ class _ValueCarrier:
         written: list[Page],
         copies: Mapping[int, np.ndarray],
         moves: np.ndarray,
+        is_apart: bool,
     ) -> None:
-        """Take `bare`, the next snapshot without added fields, and `copies`, the origins of some of its shards."""
+        """Take `bare`, the next snapshot without added fields, and `copies`, the origins of some of its shards.
+
+        With `is_apart`, new samples get no values.
+        """
         self._bare, self._generation, self._stored = bare, generation, stored
         self._groups = _groups(stored.caches, stored.schema)
         stored.default_joins.update(dict.fromkeys(_newly_in_source(bare, stored), FROM_SOURCE))
         first = stored.caches[0]
-        old_starts = dict(zip(moves.tolist(), first.starts.tolist(), strict=True))
-        self._destinations = np.full(stored.starts[-1], -1, np.int32)
-        for start, page in zip(stored.starts, first.pages if len(moves) else (), strict=False):
+        old_starts = np.full(len(bare.shards), NO_ROW)
+        old_starts[moves[moves >= 0]] = first.starts[moves >= 0]
+        self._destinations = np.full(0 if is_apart else stored.starts[-1], -1, np.int32)
+        for start, page in zip(stored.starts, first.pages if len(moves) and not is_apart else (), strict=False):
             self._destinations[start : start + page.rows] = _for_each_row(first, page, moves[page.shards])
 
         def origins(position: int) -> np.ndarray:
             rows = np.arange(bare.shards["count"][position], dtype=np.int64)
             if position in copies:
                 return copies[position]
-            return old_starts[position] + rows if position in old_starts else np.full(len(rows), NO_ROW)
+            return old_starts[position] + rows if old_starts[position] != NO_ROW else np.full(len(rows), NO_ROW)
 
         # By a page's first shard: each sample's stored row if that is known, and the numbers of the other samples.
         self._plans: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         samples, rows, count = [IDENTITY.empty_table()], [np.zeros(0, np.int64)], 0
         for page in written:
             known = stored.rows_of(np.concatenate(list(map(origins, page.shards))))
+            if is_apart:
+                self._plans[page.shards[0]] = known, np.zeros(0, np.int64)
+                continue
             is_new = known == NO_ROW
             self._destinations[known[~is_new]] = _for_each_row(bare, page, np.array(page.shards))[~is_new]
             self._plans[page.shards[0]] = known, count + np.arange(is_new.sum())
