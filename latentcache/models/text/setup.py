@@ -78,7 +78,8 @@ def _embed_alone(captions: list[str], length: int, tower: Tower) -> Embeddings:
         tower = replace(tower, tokenizer=deepcopy(tower.tokenizer))
         tower.tokenizer.pad_token = tower.tokenizer.eos_token
     # A tokenizer that adds no token of its own would leave the empty caption without any.
-    texts = [text if tower.tokenizer(text[:64]).input_ids else text + tower.tokenizer.pad_token for text in captions]
+    starts = tower.tokenizer([text[:64] for text in captions]).input_ids
+    texts = [text if ids else text + tower.tokenizer.pad_token for text, ids in zip(captions, starts, strict=True)]
     reading = tower.read(texts, min(length, tower.most_tokens), fill=False)
     states = reading.output.last_hidden_state
     embeddings = unpadded(states, reading.mask, reading.truncated)
