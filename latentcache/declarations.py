@@ -262,7 +262,7 @@ class CacheFields(Checked):
     max_tokens: int | None = option(
         None,
         MODEL,
-        "The longest caption, for encoders that allow a choice. Default: the pipeline's.",
+        "The longest caption, for encoders that allow a choice; 150 or 225 for SD and SDXL. Default: the pipeline's.",
         within=(1, 2**40),
         counts=True,
     )
