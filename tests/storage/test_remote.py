@@ -262,7 +262,7 @@ def test_a_read_that_hangs_is_overtaken_by_a_second(web, monkeypatch, caplog, sc
     if scheme == "s3":
         need("s3fs")
         dummies = {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy", "EC2_METADATA_DISABLED": "true"}
-        for name, value in {"ENDPOINT_URL": web.url, **dummies}.items():
+        for name, value in {"ENDPOINT_URL": web.url, "ENDPOINT_URL_S3": web.url, **dummies}.items():
             monkeypatch.setenv(f"AWS_{name}", value)
     (web.folder / "bucket").mkdir()
     (web.folder / "bucket/file").write_bytes(b"0123456789")

@@ -245,7 +245,8 @@ def _edit(
             page = _with_base_copied(fields, generation, page)
         return replace(page, added=tuple(added))
 
-    pages = list(in_threads(edited, range(len(manifest.all_pages))))
+    results = in_threads(edited, range(len(manifest.all_pages)))
+    pages = list(fields.showing_progress("Writing fields", results, manifest.all_pages))
     pairs = zip(manifest.absent, pages[len(manifest.pages) :], strict=True)
     absent = [after for before, after in pairs if after.added and (_has_values(after) or not _has_values(before))]
     edited_manifest = Manifest(pages[: len(manifest.pages)], absent)
