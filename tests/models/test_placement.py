@@ -163,6 +163,8 @@ def test_a_driver_that_would_lend_the_hosts_memory_is_not_asked_to(folder, monke
     with FakeGpu(memory=1 << 30) as roomy:
         TextEncoder(Z_IMAGE, folder, roomy.device).encode(captions)
     with FakeGpu(memory=roomy.peak_allocated * 3 // 4) as gpu:
+        gpu.callback(gc.enable)
+        gc.disable()  # so that no chance collection frees what a failed attempt held
         found = embedded(TextEncoder(Z_IMAGE, folder, gpu.device), captions)
     assert gpu.peak_reserved <= gpu.memory and gpu.fraction == 1
     assert_near(found, encode_prompt("z-image", pipeline_for("z-image"), captions))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -138,6 +139,7 @@ class TextEncoder:
             while batches := [batch for pair in zip(lists, found, strict=True) for batch in self._batches(*pair)]:
                 for group in self.groups(batches, lambda batch: batch.captions):
                     if not self._try(group, convert):
+                        gc.collect()  # the failed batches' errors and frames hold each other, and their tensors
                         break
         return [[own[caption] for caption in captions] for captions, own in zip(lists, found, strict=True)]
 
