@@ -115,7 +115,7 @@ def compress(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return a slot's tensors as compact storage holds them, on their device. One that would gain nothing stays."""
     import torch
 
-    stored = {}
+    stored: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         has_rows = tensor.is_floating_point() and tensor.ndim > 1 and ":" not in name
         with torch.autocast(tensor.device.type, enabled=False):

@@ -329,10 +329,10 @@ def _samples(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Sampl
     for stored in _read_in_passes(storage, shard, rows):
         keys, ids, tensor_ids = stored.rows["key"].tolist(), stored.rows["id"].tolist(), stored.rows["tensor_ids"]
         is_shared = index.shared_slots(stored.rows)
-        shares = is_shared.any(axis=1).tolist()
+        shares = set(np.flatnonzero(is_shared.any(axis=1)).tolist())
         for row, members in enumerate(_members(stored)):
             sample = members and Sample(keys[row], ids[row], tensor_ids[row].tobytes(), *members)
-            if sample and shares[row]:
+            if sample and row in shares:
                 files = [take_slot(sample.tensors, slot) for slot in range(sample.tensor_count)]
                 for slot in np.flatnonzero(is_shared[row]).tolist():
                     files[slot] = value(int(stored.rows["forms"][row, slot]) - 1, tensor_ids[row, slot].tobytes())

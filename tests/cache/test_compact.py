@@ -6,9 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load, save
 
+import latentcache as lc
+from latentcache import LatentStream
 from latentcache.cache.compact import compress, expand, expanded_layout, load_expanded
 from latentcache.cache.tensors import header_size, parse_layout
+from tests.fake_gpu import FakeGpu
+from tests.stream.batches.handmade import add_text
 from tests.support import ROOT
+from tests.synthetic import Part, write_cache
 
 
 def documented(tensors, name="prompt_embeds"):
@@ -86,6 +91,23 @@ def test_parts_that_do_not_fit_are_no_embedding(part):
     for changed in ({}, {f"x:{part}": torch.cat([whole, whole])}, {f"x:{part}": whole.double()}):
         file = save(stored | changed)
         assert expanded_layout(parse_layout(file[: header_size(file)], len(file))) is None
+
+
+def test_a_stream_expands_on_its_device_without_waiting_for_it(tmp_path):
+    exact = {"": torch.randn(1, 256).half()} | {f"caption {n}": padded(padding=60 * n).half() for n in range(4)}
+    cache = write_cache(tmp_path, [Part(4)])
+    add_text(cache, "text", "caption", "caption {}".format, tensors_of=lambda text: {"states": exact[text].numpy()})
+    lc.add_text(tmp_path, "text", text_storage="compact", progress=False)
+    with FakeGpu() as gpu:
+        [_] = LatentStream(tmp_path, 4, device=gpu.device, text_embeddings=False)
+        waits = gpu.waits
+        [batch] = LatentStream(tmp_path, 4, device=gpu.device, caption_dropout=0.6)
+        assert batch["states"].device == gpu.device and gpu.waits == 2 * waits
+        states = batch["states"].cpu()
+    assert gpu.hazards == [] and "" in batch["captions"] and any(batch["captions"])
+    for caption, rows in zip(batch["captions"], states, strict=True):
+        assert_within_bound(rows[: len(exact[caption])], exact[caption])
+        assert not rows[len(exact[caption]) :].any()
 
 
 @pytest.mark.gpu

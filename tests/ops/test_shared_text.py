@@ -13,7 +13,9 @@ from latentcache.errors import DamageError
 from tests.cache.specification import Reader
 from tests.caches import encode, faults, flip_bit, gc, mend
 from tests.pipeline.embeddings import Encoder, shown
+from tests.stream.batches.handmade import CountingStorage, add_text, embed
 from tests.support import make_folder
+from tests.synthetic import Part, write_cache
 
 COMMON = "a photo of a dog\nsitting"
 CAPTIONS = {f"{n:03}.png": COMMON if n < 5 else f"dog {n}\nsitting" for n in range(7)}
@@ -78,6 +80,19 @@ def test_each_sample_of_a_published_tar_holds_its_own(cache, t5, tmp_path):
     assert len(members) == len(CAPTIONS) and shown(t5, public) == CAPTIONS
     lc.publish(cache, public, progress=False)
     assert lc.open(public).snapshot.number == 1
+
+
+def test_a_stream_reads_one_shards_copy_of_a_text_unless_that_is_damaged(tmp_path):
+    cache = write_cache(tmp_path, [Part(32)], shard_samples=4, caption=lambda _: "a dog")
+    cache, storage = add_text(cache, "text", "caption", lambda _: "a dog", width=2**16), CountingStorage(tmp_path)
+    expected = torch.from_numpy(embed("a dog", width=2**16)["prompt_embeds"])
+    options = {"where": "CAST(replace(path, '.png', '') AS INTEGER) % 4 > 0", "shuffle": False, "max_damaged": 3}
+    [batch] = lc.LatentStream(lc.Cache(storage), 24, **options)
+    assert (batch["prompt_embeds"] == expected).all() and storage.received < 3 * expected.nbytes
+
+    flip_bit(tmp_path / cache.column_shard(0, cache.snapshot.column("text")).tar, 5000)
+    [batch] = lc.LatentStream(cache, 24, **options)
+    assert batch["weights"].sum() == 21 and (batch["prompt_embeds"][batch["weights"] > 0] == expected).all()
 
 
 @pytest.mark.parametrize("hit", ["latent", "json", "index", "embedding"])

@@ -11,11 +11,13 @@ import numpy as np
 from latentcache.cache import Cache, Column, tables
 from latentcache.cache.column import CAPTION, DEFAULT_TEXT, FEATURE, IMAGE_EMBEDS, LAST_IMAGE_EMBEDS, TEXT, text_id
 from latentcache.cache.compact import expanded_layout
+from latentcache.cache.index import FIRST_SLOT
 from latentcache.cache.ranges import Buffers, Map
 from latentcache.cache.reader import SHARES_DAMAGE, LocatedShard, ScatteredSamples
 from latentcache.cache.sample import CONDITIONS
 from latentcache.cache.tensors import Layout, TensorEntry
 from latentcache.errors import LatentCacheError, UsageError
+from latentcache.hashing import digest_rows, first_occurrences
 from latentcache.phrases import shell_words
 from latentcache.stream.batches.fields import CaptionFields, may_have_lines
 from latentcache.stream.batches.slots import (
@@ -170,12 +172,19 @@ class ColumnReader:
     def _read_shared(
         self, served: ServedColumn, shard: np.ndarray, row: np.ndarray, ids: np.ndarray, fits: Callable[[Layout], bool]
     ) -> Slots:
-        """Read the values with these ids from the rows that hold them."""
+        """Read the values with these ids from the rows that hold them.
+
+        Of several shards' equal bytes only one's are read, or a load could take many times the memory planned for it.
+        """
         holders, holder_of = locate(shard, row.clip(0), served.beside, self._run)
-        slots = read_slots(
-            holders, holder_of, find_slots(holders, holder_of, ids.tolist()), fits, self._buffers, self._run
-        )
+        slot = find_slots(holders, holder_of, ids.tolist())
+        checksums = holders.rows["parts"]["checksum"][holder_of, FIRST_SLOT + slot]
+        first = first_occurrences(digest_rows(b"", ids, checksums))
+        slots = read_slots(holders, holder_of[first], slot[first], fits, self._buffers, self._run)
         self.buffers.append(holders.buffer)
+        if len(again := np.flatnonzero(slots.layout_of == ABSENT)):  # damage costs only its own shard's samples
+            slots.update(again, read_slots(holders, holder_of[again], slot[again], fits, self._buffers, self._run))
+            self.buffers.append(holders.buffer)
         return slots
 
     def _note_missing(self, served: ServedColumn, positions: np.ndarray) -> None:
