@@ -15,7 +15,6 @@ from latentcache.errors import LatentCacheError, UsageError
 from latentcache.media.images import parse_colour
 from latentcache.models.families import CUSTOM, FAMILIES, Family, custom_family, get_family
 from latentcache.models.files import locations_of
-from latentcache.models.vae.identity import VaeIdentity
 from latentcache.sources import FROM_ITEMS, SourceOptions
 
 MODULE = "<module>"  # stands for a model that was passed as an object
@@ -43,7 +42,7 @@ class RecordedSql(str):
 class Options(CacheFields, BucketOptions, SourceOptions):
     """A run's checked options. `resolution` and `frames` are sorted tuples, and `background` is red, green and blue."""
 
-    latent_form: tuple[int, int, int] | None = None  # a custom model's channels, factor and multiple, from its VAE
+    latent_form: tuple[int, ...] | None = None  # a custom VAE's channels, factor, multiple and any stride in time
     moving_masks: bool = False  # the scan has found a mask that is a video
     classes: tuple[str, ...] = ()  # those that --labels has numbered so far
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)  # of the options that are no defaults
@@ -115,14 +114,6 @@ class Options(CacheFields, BucketOptions, SourceOptions):
         if self.model is None:
             raise UsageError("A new cache needs --model, such as --model sdxl. `latentcache models` lists them.")
         return custom_family(*self.latent_form) if self.latent_form else get_family(self.model)
-
-    def for_vae(self, vae: VaeIdentity) -> "Options":
-        """Return these options with the latent form of a custom model's VAE."""
-        if not self.family.is_custom:
-            return self
-        if vae.form is None:
-            raise object_needed("vae")
-        return replace(self, latent_form=(*vae.form, vae.form.factor * vae.normalisation.fold))
 
     @property
     def resolutions(self) -> tuple[int, ...]:

@@ -201,7 +201,7 @@ class StoredOptions(Mapping[str, object]):
 
     @property
     def latent_form(self) -> tuple[int, ...] | None:
-        """A custom VAE's channels, its downscale factor, and the multiple that sides must be."""
+        """A custom VAE's channels, its downscale factor, the multiple that sides must be, and any stride in time."""
         return self._typed("latent_form", tuple[int, ...]) or None
 
     @property

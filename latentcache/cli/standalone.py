@@ -50,7 +50,8 @@ def models(as_json: Json = False) -> None:
         say_json([{name: getattr(family, name) for name in _JSON_FIELDS} for family in FAMILIES.values()])
         return
     rows = map(_family_row, FAMILIES.values())
-    custom = CUSTOM.name, CUSTOM.title, "its VAE's", "its factor", str(CUSTOM.resolution), "-", "-"
+    clips = f"its VAE's at {CUSTOM.fps} fps"
+    custom = CUSTOM.name, CUSTOM.title, "its VAE's", "its factor", str(CUSTOM.resolution), clips, "-"
     say_table([_HEADINGS, *rows, custom], "<<<<<<<")
 
 

@@ -3,7 +3,7 @@
 from latentcache.models.families import CUSTOM, FAMILIES, Family, get_family
 from latentcache.models.vae.decoding import decode_clips, decode_latents
 from latentcache.models.vae.identity import VaeIdentity
-from latentcache.models.vae.loading import family_declared_by, identify_vae, load_vae, vae_fingerprint
+from latentcache.models.vae.loading import form_declared_by, identify_vae, load_vae, vae_fingerprint
 
 __all__ = [
     "CUSTOM",
@@ -12,7 +12,7 @@ __all__ = [
     "VaeIdentity",
     "decode_clips",
     "decode_latents",
-    "family_declared_by",
+    "form_declared_by",
     "get_family",
     "identify_vae",
     "load_vae",

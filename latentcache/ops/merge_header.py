@@ -102,7 +102,7 @@ def _video_options(inputs: Sequence[CacheRows]) -> dict[str, Any]:
         return {}
     held = {length for each in inputs for length in each.cache.shards["frames"].tolist()}
     frames = options.frames if len(inputs) == 1 else sorted(held)
-    return options.only("fps", "clips", "videos").to_json() | {"frames": frames}
+    return options.only("fps", "clips", "videos", "latent_form").to_json() | {"frames": frames}
 
 
 def _means_of(snapshot: Snapshot) -> Snapshot:
@@ -126,6 +126,8 @@ def _differences(ours: Snapshot, theirs: Snapshot) -> str:
         }
 
     unlike = [name for name, fact in facts(ours).items() if fact != facts(theirs)[name]]
+    if ours.frame_factor and theirs.frame_factor not in (0, ours.frame_factor):
+        unlike.append("the stride in time")
     return ", ".join(filter(None, [differences(ours.recipe, theirs.recipe), *unlike]))
 
 

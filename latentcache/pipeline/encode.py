@@ -19,7 +19,7 @@ from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.executors.tasks import Job
 from latentcache.hashing import digest_json
 from latentcache.models.vae_encoder import check_precision
-from latentcache.options import MODULE, is_object
+from latentcache.options import MODULE, Options, is_object
 from latentcache.pipeline.column_writer import wanted_columns
 from latentcache.pipeline.driver import Driver, scan_only
 from latentcache.pipeline.features import choose_features, with_image_encoder
@@ -210,7 +210,13 @@ def _drive(
     previous = commit.base
     stored = template.snapshot.options if template else StoredOptions()
     remembered = stored if previous or "model" not in given else None
-    options = resolve_options(locations, given, remembered, _as_list(run.unset or ()))
+    identities = Identities(storage, template.snapshot if template else None, run.rehash)
+
+    def vae_of(options: Options) -> Any:
+        return given["vae"] if is_object(given.get("vae")) else options.vae
+
+    find_form = None if run.scan_only else lambda options: identities.latent_form(options, vae_of(options))
+    options = resolve_options(locations, given, remembered, _as_list(run.unset or ()), find_form)
     sources = SourceList(locations, previous, options.source_options, run.append)
     sources.refuse_unnamed_hosts(options, given)
     job = Job(
@@ -218,7 +224,7 @@ def _drive(
         options,
         storage,
         commit.generation,
-        vae=given["vae"] if is_object(given.get("vae")) else options.vae,
+        vae=vae_of(options),
         shard_count=len(previous.shards) if previous and run.append else 0,
         removed_list=commit.removed_at_start,
         remote_sources=any(map(is_remote, sources.locations)),
@@ -231,7 +237,6 @@ def _drive(
     undone = _what_encode_undoes(previous.snapshot) if previous and not run.append else None
     if undone:
         job.run.consent.require("unmerge", undone)
-    identities = Identities(storage, template.snapshot if template else None, run.rehash)
     job, next_snapshot = _identify(job, identities)
     is_conditioned = given.get("image_condition") or given.get("last_frame")
     models = with_image_encoder(run.features, options) if is_conditioned else run.features
@@ -288,9 +293,9 @@ def _what_encode_undoes(snapshot: Snapshot) -> str | None:
 
 def _identify(job: Job, identities: Identities) -> tuple[Job, Snapshot]:
     """Return the job with its recipe, and what is known so far of the next snapshot."""
-    vae = identities.vae(job.options, job.vae)
-    options = job.options.for_vae(vae)
-    job = replace(job, options=options, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)))
+    options, vae = job.options, identities.vae(job.options, job.vae)
+    identities.check_clips(options, job.vae)
+    job = replace(job, recipe=as_spelled_in(identities.previous, latent_recipe(options, vae)))
     snapshot = Snapshot(options.family.name, job.recipe, vae.normalisation, (), vae=vae.to_json())
     return job, replace(snapshot, frame_factor=options.frame_factor)
 

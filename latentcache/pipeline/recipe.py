@@ -10,7 +10,7 @@ from latentcache.cache.layout import read_sealed, seal
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.hashing import code_id, digest_json
 from latentcache.media.images import PREPROCESSING_VERSION
-from latentcache.models.vae.loading import VaeIdentity, identify_vae, vae_fingerprint
+from latentcache.models.vae.loading import VaeIdentity, check_clips, identify_vae, vae_fingerprint
 from latentcache.options import MODULE, Options, object_needed, same_json
 from latentcache.storage import Storage
 
@@ -75,8 +75,45 @@ class Identities:
     previous: Snapshot | None
     rehash: bool
     _learnt: dict[str, dict[str, Any]] = field(default_factory=dict)
+    _vae: VaeIdentity | None = None
 
     def vae(self, options: Options, vae: Any) -> VaeIdentity:
+        """Identify the run's VAE, once."""
+        self._vae = self._vae or self._identify_vae(options, vae)
+        return self._vae
+
+    def latent_form(self, options: Options, vae: Any) -> tuple[int, ...]:
+        """Return `Options.latent_form` for a custom model's VAE."""
+        identity = self.vae(options, vae)
+        if identity.form is None:
+            raise object_needed("vae")
+        if not identity.frame_factor:
+            self.check_clips(options, vae)  # which says why
+        multiple = identity.form.factor * identity.normalisation.fold
+        return *identity.form, multiple, *filter(None, [identity.frame_factor])
+
+    def check_clips(self, options: Options, vae: Any) -> None:
+        """Refuse a VAE whose latents of the run's clips have another shape than the cache would state."""
+        family, lengths = options.family, options.frames or ()
+        if not lengths:
+            return
+
+        def tried() -> dict[str, Any]:
+            check_clips(vae, lengths)
+            return {}
+
+        stride = self.vae(options, vae).frame_factor
+        if family.is_custom and vae != MODULE:
+            self.recall(["clips", lengths], vae_fingerprint(family, vae), tried)
+        elif family.is_custom and not stride:
+            raise object_needed("vae")
+        elif stride and stride != family.frame_factor and max(lengths) > 1:
+            raise UsageError(
+                f"This VAE's stride in time is {stride}, and that of {family.name} is {family.frame_factor}.",
+                "Choose another --vae, or use --model custom.",
+            )
+
+    def _identify_vae(self, options: Options, vae: Any) -> VaeIdentity:
         if vae == MODULE:
             if not (self.previous and self.previous.vae):
                 raise object_needed("vae")

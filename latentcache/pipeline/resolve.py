@@ -13,7 +13,7 @@ Dataset files are read in every run, so an update has the options that a new cac
 
 import logging
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,7 +24,7 @@ from latentcache.cache.stored_options import Origin, StoredOptions
 from latentcache.checks import as_builtin
 from latentcache.declarations import BUCKETS, REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.models.families import Family, get_family
+from latentcache.models.families import CUSTOM, Family, get_family
 from latentcache.models.files import HubUnreachableError, locate, locations_of
 from latentcache.models.pipelines import check_checkpoint
 from latentcache.models.single_file import SingleFile, is_single_file
@@ -53,6 +53,7 @@ T = TypeVar("T")
 
 _STEP_OF_CLIPS = 32  # which gives the sizes that Wan is trained at, 832x480 and 1280x704
 _BELONG_TO_MODEL = ("checkpoint", "vae", "text_encoder", "max_tokens", "latent_form")
+_DECIDE_THE_FORM = ("model", "checkpoint", "vae", "frames")
 _OF_VIDEOS = ("frames", "fps", "clips")
 _OF_SAMPLES = ("flip", "validation")  # a dataset file does not force these on the sources beside it
 _OF_BUCKETS = {name for name, option in REMEMBERED.items() if option.group == BUCKETS}
@@ -72,8 +73,12 @@ def resolve_options(
     flags: Mapping[str, object],
     stored: StoredOptions | None = None,
     unset: Sequence[str] = (),
+    find_form: Callable[[Options], tuple[int, ...]] | None = None,
 ) -> Options:
-    """Return the options of a run. A flag that is None was not given, and `stored` are those of an existing cache."""
+    """Return the options of a run. A flag that is None was not given, and `stored` are those of an existing cache.
+
+    `find_form` returns the latent form of a custom model's VAE, on which a dataset file's lengths depend.
+    """
     stored = stored or StoredOptions()
     forgotten = {name.lstrip("-").replace("-", "_") for name in unset}
     if unknown := (flags.keys() | forgotten) - REMEMBERED.keys():
@@ -83,6 +88,10 @@ def resolve_options(
     given = _from_flags(flags)
     given |= _from_checkpoint_header(given, stored)
     remembered = _from_cache(stored, given, forgotten)
+    if find_form and (model := _value(remembered | given, "model")) and get_family(model) is CUSTOM:
+        of_vae = {name: each for name, each in (remembered | given).items() if name in _DECIDE_THE_FORM}
+        form = find_form(_build(_apply_model_files(of_vae, given, stored)))
+        remembered["latent_form"] = _Chosen(form, Origin.DEFAULT)
     choices, subsets = _apply_dataset_files(sources, given, remembered)
     if _value(choices, "frames") is None:  # the options for videos go with it, unless they are given now
         choices = _without(choices, set(NEED_FRAMES) - given.keys())

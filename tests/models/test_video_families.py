@@ -157,7 +157,6 @@ def test_a_denoiser_says_what_its_batch_lacks():
         ("wan21", 80, "77 or 81"),
         ("ltx-video", 5, "1 or 9"),
         ("qwen-image", 5, "only stills"),
-        ("custom", 1, "only stills"),
     ],
 )
 def test_a_length_off_the_familys_rule_is_refused(name, frames, message):

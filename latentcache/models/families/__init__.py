@@ -76,7 +76,9 @@ _LISTED = (
 FAMILIES = {family.name: family for family in _LISTED}
 
 # It takes any VAE, so it has no latent form until `custom_family` gives it one.
-CUSTOM = Family(CUSTOM_NAME, "Any VAE, named by --vae", Architecture("AutoencoderKL", 0, 1), 1, 512, denoiser=None)
+CUSTOM = Family(
+    CUSTOM_NAME, "Any VAE, named by --vae", Architecture("AutoencoderKL", 0, 1), 1, 512, denoiser=None, fps=16
+)
 
 
 def get_family(name: str) -> Family:
@@ -89,6 +91,7 @@ def get_family(name: str) -> Family:
     return FAMILIES[name]
 
 
-def custom_family(channels: int, factor: int, multiple: int) -> Family:
-    """Return the custom family for a VAE with this latent form."""
-    return replace(CUSTOM, vae=replace(CUSTOM.vae, channels=channels, factor=factor), multiple=multiple)
+def custom_family(channels: int, factor: int, multiple: int, frame_factor: int | None = None) -> Family:
+    """Return the custom family for a VAE with this latent form. Without a stride in time, it takes only stills."""
+    vae = replace(CUSTOM.vae, channels=channels, factor=factor, frame_factor=frame_factor)
+    return replace(CUSTOM, vae=vae, multiple=multiple, fps=CUSTOM.fps if frame_factor else None)

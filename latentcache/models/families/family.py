@@ -59,7 +59,7 @@ class Family:
     @property
     def frame_factor(self) -> int:
         """The frames to each latent frame. A clip has one frame more than a multiple of this."""
-        return (self.vae.kind.frame_factor or 1) if self.takes_clips else 1
+        return (self.vae.frame_factor or self.vae.kind.frame_factor or 1) if self.takes_clips else 1
 
     @property
     def has_text(self) -> bool:
@@ -79,9 +79,8 @@ class Family:
             from latentcache.models.families import FAMILIES  # which is made of this class
 
             others = ", ".join(name for name, family in FAMILIES.items() if family.takes_clips)
-            raise UsageError(
-                f"The model {self.name} takes only stills.", f"Leave out --frames, or use one of {others}."
-            )
+            what = "This VAE" if self.is_custom else f"The model {self.name}"
+            raise UsageError(f"{what} takes only stills.", f"Leave out --frames, or use one of {others}.")
         for frames in lengths:
             if over := (frames - 1) % self.frame_factor:
                 raise UsageError(

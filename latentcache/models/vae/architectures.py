@@ -42,6 +42,16 @@ def _hunyuan_form(config: VaeConfig) -> LatentForm:
     return LatentForm(config["latent_channels"], config["spatial_compression_ratio"])
 
 
+def _wan_frame_factor(config: VaeConfig) -> int:
+    return 2 ** sum(config["temperal_downsample"][: len(config["dim_mult"]) - 1])
+
+
+def _ltx_frame_factor(config: VaeConfig) -> int:
+    halves = config["spatio_temporal_scaling"]
+    ways = zip(halves, config.get("downsample_type") or ["conv"] * len(halves), strict=False)
+    return config["patch_size_t"] * 2 ** sum(bool(halved) and way != "spatial" for halved, way in ways)
+
+
 def _normalisation_in_config(vae: VaeModule) -> Normalisation:
     config = vae.config
     scale = float(config.get("scaling_factor") or 1)
@@ -81,6 +91,7 @@ class VaeKind:
     other_tensors: tuple[str, ...] = ()  # how their names begin, beside those of the usual parts
     has_posterior: bool = True
     frame_factor: int | None = None  # the frames to each latent frame after the first, if it has a time axis
+    own_frame_factor: Callable[[VaeConfig], int | None] = lambda config: None  # a custom VAE's may be another
     folds_pixels: bool = False  # its `in_channels` counts the colours of a whole patch
     tiling: dict[str, object] = field(default_factory=dict, hash=False)  # the module's attributes, as they must be
     has_joint_qkv: bool = False  # its `to_qkv` is no mere copy, as one made by fuse_qkv_projections() is
@@ -117,6 +128,7 @@ KINDS = (
         latent_form=_wan_form,
         other_tensors=("conv1.", "conv2."),
         frame_factor=4,
+        own_frame_factor=_wan_frame_factor,
         folds_pixels=True,
         has_joint_qkv=True,
         fastest_path="fused",
@@ -129,6 +141,7 @@ KINDS = (
         normalisation=_normalisation_in_buffers,
         other_tensors=("latents_mean", "latents_std"),
         frame_factor=8,
+        own_frame_factor=_ltx_frame_factor,
         tiling={"use_framewise_decoding": False},  # which, despite its name, switches the encoder's tiles too
         fastest_path="channels-last",
     ),
@@ -138,6 +151,7 @@ KINDS = (
         settings=("act_fn", "norm_num_groups", "temporal_compression_ratio"),
         latent_form=_hunyuan_form,
         frame_factor=4,
+        own_frame_factor=lambda config: config["temporal_compression_ratio"],
         # Its norms gather over time, so its tiles of frames are part of the latent. diffusers uses these.
         tiling={"use_framewise_encoding": True, "tile_sample_min_num_frames": 16, "tile_sample_stride_num_frames": 12},
     ),
@@ -162,7 +176,10 @@ KINDS = (
 )
 # A user's own module, in the wrapper `modules.AdaptedVae`.
 ADAPTED_KIND = VaeKind(
-    "module", ("AdaptedVae",), latent_form=lambda config: LatentForm(config["latent_channels"], config["factor"])
+    "module",
+    ("AdaptedVae",),
+    latent_form=lambda config: LatentForm(config["latent_channels"], config["factor"]),
+    own_frame_factor=lambda config: config["frame_factor"],
 )
 UNKNOWN_KIND = VaeKind("unknown", ())
 
@@ -178,6 +195,11 @@ def kind_of(vae: VaeModule) -> VaeKind:
     return ADAPTED_KIND if names[0] in ADAPTED_KIND.classes else kind_named(*names)
 
 
+def frame_factor_of(vae: VaeModule) -> int | None:
+    """Return a module's stride in time, or None if it takes only stills."""
+    return kind_of(vae).own_frame_factor(getattr(vae, "config", None))
+
+
 @dataclass(frozen=True)
 class Architecture:
     """A diffusers class, and the arguments in which a VAE differs from that class's defaults."""
@@ -189,6 +211,7 @@ class Architecture:
     # Other families' ways to use the batch norm of FLUX.2's class, which no configuration states.
     batch_norm_eps: float | None = None
     folds_channels_last: bool = False
+    frame_factor: int | None = None  # if not that of its kind
 
     @property
     def kind(self) -> VaeKind:

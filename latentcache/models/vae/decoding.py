@@ -6,7 +6,7 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from latentcache.errors import LatentCacheError
-from latentcache.models.vae.architectures import VaeModule, kind_of
+from latentcache.models.vae.architectures import VaeModule, frame_factor_of, kind_of
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,7 +20,7 @@ def decode_latents(module: VaeModule, raw: Tensor) -> list[Image]:
 
 def decode_clips(module: VaeModule, raw: Tensor) -> list[list[Image]]:
     """Return the frames of each sample of (B, C, F, h, w). A VAE without a time axis decodes each alone."""
-    if kind_of(module).has_frames:
+    if frame_factor_of(module):
         return [_pictures(_decode(module, clip)[0].transpose(0, 1)) for clip in raw.split(1)]
     return [[_pictures(_decode(module, frame[None]))[0] for frame in clip.unbind(1)] for clip in raw]
 

@@ -57,6 +57,8 @@ class VaeIdentity:
     has_posterior: bool
     form: LatentForm | None = None  # only under the custom family, which does not say
     response: tuple[float, ...] = ()  # of a user's own module to a fixed picture: its code is in no hash
+    clip_response: tuple[float, ...] = ()  # likewise, to a fixed clip
+    frame_factor: int | None = None  # its stride in time, unless its family says the same
 
     @classmethod
     def from_json(cls, value: dict[str, Any]) -> VaeIdentity:
@@ -64,8 +66,10 @@ class VaeIdentity:
 
     def to_json(self) -> dict[str, Any]:
         values = asdict(self) | {"rounded": list(self.rounded), "normalisation": self.normalisation.to_json()}
-        optional = {name: values.pop(name) for name in ("form", "response")}
-        return values | {name: list(value) for name, value in optional.items() if value}
+        optional = {name: values.pop(name) for name in ("form", "response", "clip_response", "frame_factor")}
+        return values | {
+            name: list(value) if isinstance(value, tuple) else value for name, value in optional.items() if value
+        }
 
     def matches(self, other: VaeIdentity) -> bool:
         """Return whether both are one checkpoint, either of them perhaps cast to 16 bits."""
@@ -81,15 +85,23 @@ class VaeIdentity:
         if self.config.get("kind") != ADAPTED_KIND.name or self.weights != earlier.weights:
             return self
         if self._computes_like(earlier):
-            return replace(self, config=earlier.config, response=earlier.response)
-        return replace(self, config=self.config | {"response": digest_json(self.response).hex()})
+            clip_response = earlier.clip_response or self.clip_response
+            return replace(self, config=earlier.config, response=earlier.response, clip_response=clip_response)
+        return replace(self, config=self.config | {"response": digest_json(self.response + self.clip_response).hex()})
 
     def _computes_like(self, other: VaeIdentity) -> bool:
         if not self.config.get("kind") == other.config.get("kind") == ADAPTED_KIND.name:
             return self.config == other.config
-        ours, theirs = self.response, other.response
-        is_comparable = self.form == other.form and len(ours) == len(theirs)
-        return is_comparable and dist(ours, theirs) <= _RESPONSE_TOLERANCE * hypot(*ours)
+        both_take_clips = self.frame_factor and other.frame_factor  # an earlier release tried only stills
+        if both_take_clips and not (
+            self.frame_factor == other.frame_factor and _responds_alike(self.clip_response, other.clip_response)
+        ):
+            return False
+        return self.form == other.form and _responds_alike(self.response, other.response)
+
+
+def _responds_alike(ours: tuple[float, ...], theirs: tuple[float, ...]) -> bool:
+    return len(ours) == len(theirs) and dist(ours, theirs) <= _RESPONSE_TOLERANCE * hypot(*ours)
 
 
 BUILTIN_IDENTITY = VaeIdentity(digest(b"builtin 1").hex(), {"kind": "builtin"}, (), Normalisation(), True)
@@ -104,7 +116,10 @@ def identify_module(module: VaeModule) -> VaeIdentity:
     config = {"kind": kind.name} | {name: module.config.get(name) for name in kind.settings}
     identity = VaeIdentity(weights, config, rounded, kind.normalisation(module), kind.has_posterior)
     if kind is ADAPTED_KIND:
-        return replace(identity, has_posterior=module.has_posterior, response=module.response)
+        if module.needs_time_axis:  # pooling has no weights. A module that takes pictures too keeps its released id
+            identity = replace(identity, config=config | {"frame_factor": module.config["frame_factor"]})
+        responses = {"response": module.response, "clip_response": module.clip_response}
+        return replace(identity, has_posterior=module.has_posterior, **responses)
     return identity
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from inspect import signature
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from latentcache.errors import LatentCacheError, UsageError, cause_of
-from latentcache.models.families import CUSTOM, Family, custom_family
+from latentcache.models.families import CUSTOM, Family
 from latentcache.models.files import Folder, locate, read_json
 from latentcache.models.identity import fingerprint_files
 from latentcache.models.single_file import SingleFile, is_single_file, refuse_pickle, safetensors_instead
@@ -26,6 +27,7 @@ from latentcache.models.vae.architectures import (
     UNKNOWN_KIND,
     Architecture,
     VaeModule,
+    frame_factor_of,
     kind_named,
     kind_of,
 )
@@ -94,6 +96,8 @@ def identify_vae(family: Family, vae: Vae, strict: bool = False) -> VaeIdentity:
         return BUILTIN_IDENTITY
     module: VaeModule = load_vae(family, vae)
     identity = replace(identify_module(module), normalisation=family.vae.normalisation(module))
+    if frame_factor_of(module) != family.vae.kind.frame_factor:
+        identity = replace(identity, frame_factor=frame_factor_of(module))
     if family.is_custom:
         return replace(identity, form=kind_of(module).latent_form(module.config))
     if strict and vae is not None:
@@ -101,6 +105,13 @@ def identify_vae(family: Family, vae: Vae, strict: bool = False) -> VaeIdentity:
         if why := why_foreign(family, module, files.single if files else None):
             raise _misfit(family, files.location if files else _GIVEN_MODULE, why)
     return identity
+
+
+def check_clips(vae: Vae, lengths: Iterable[int]) -> None:
+    """Refuse a custom VAE that does not make of clips of these lengths what a cache can store."""
+    from latentcache.models.vae.modules import try_lengths
+
+    try_lengths(load_vae(CUSTOM, vae), lengths)
 
 
 def vae_fingerprint(family: Family, vae: Vae) -> str | None:
@@ -113,18 +124,18 @@ def vae_fingerprint(family: Family, vae: Vae) -> str | None:
     return fingerprint_files(family.name, [*files.weights, *filter(None, [files.config])])
 
 
-def family_declared_by(vae: str | os.PathLike[str] | None) -> Family:
-    """Return a VAE's custom family from its config.json alone: no weights are fetched, and torch is not imported."""
+def form_declared_by(vae: str | os.PathLike[str] | None) -> tuple[int, ...]:
+    """Return `Options.latent_form` from a config.json alone: no weights are fetched, and torch is not imported."""
     root, _, path = _find_config(CUSTOM, vae)
     if path is None:
         raise _needs_config(root.location)
     config = read_json(path)
     kind = kind_named(_class_name(CUSTOM, root.location, config))
     try:
-        channels, factor = kind.latent_form(config)
+        (channels, factor), frame_factor = kind.latent_form(config), kind.own_frame_factor(config)
     except (LookupError, TypeError) as error:
         raise LatentCacheError(f"{path} does not give the latent's shape ({cause_of(error)}). Check --vae.") from error
-    return custom_family(channels, factor, factor * kind.fold)
+    return channels, factor, factor * kind.fold, *filter(None, [frame_factor])
 
 
 def holds_vae(root: Folder) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from latentcache.errors import LatentCacheError, UsageError, named_cause
 from latentcache.models.devices import choose_device, configure_miopen, is_cudnn_failure, is_out_of_memory
-from latentcache.models.vae.architectures import kind_of
+from latentcache.models.vae.architectures import frame_factor_of
 from latentcache.models.vae.builtin import BuiltinVae
 from latentcache.models.vae_encoder import check_precision
 from latentcache.models.vae_encoder.paths import EncoderPath, EncoderPaths
@@ -113,7 +113,7 @@ class Encoder:
             stills = self._submit([clip[0] for clip in clips], 1)
             return Pending(lambda: stills.result()[:, :, None])
         vae = self._paths.vae
-        factor = 1 if isinstance(vae, BuiltinVae) else kind_of(vae).frame_factor
+        factor = 1 if isinstance(vae, BuiltinVae) else frame_factor_of(vae)
         if factor is None or (frames - 1) % factor:
             lengths = "only stills" if factor is None else f"{factor}k+1 frames"
             raise UsageError(f"A clip has {frames} frames, and {type(vae).__name__} takes {lengths}.")

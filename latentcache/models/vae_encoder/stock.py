@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.models.vae.architectures import ADAPTED_KIND, UNKNOWN_KIND, kind_of
+from latentcache.models.vae.architectures import ADAPTED_KIND, UNKNOWN_KIND, frame_factor_of, kind_of
 from latentcache.models.vae.modules import private_copy
 from latentcache.sizes import Size
 
@@ -42,7 +42,7 @@ class Stock:
     def __call__(self, images: Tensor, grey: int = 0) -> Tensor:
         """Encode images, or clips that `grey` frames of mid-grey follow."""
         pixels = self._laid_out(images.movedim(-1, 1)).float().div_(127.5).sub_(1).to(self.dtype)
-        factor = kind_of(self.vae).frame_factor
+        factor = frame_factor_of(self.vae)
         if factor is None:
             return self._encode(pixels)
         if images.ndim == 4:
@@ -51,7 +51,7 @@ class Stock:
         frames = images.shape[1] + grey
         if latents.shape[2] != 1 + (frames - 1) // factor:
             raise LatentCacheError(
-                f"This VAE makes {latents.shape[2]} latent frames of {frames}, and its family's makes "
+                f"This VAE makes {latents.shape[2]} latent frames of {frames}, and a stride of {factor} in time makes "
                 f"{1 + (frames - 1) // factor}. Choose another --vae."
             )
         return latents
@@ -86,7 +86,8 @@ class SelfCheck:
         probes = torch.stack([_shrunk(image[0] if is_clip else image, size), texture(size.height, size.width)])
         extremes = _extremes(size)
         if is_clip:
-            probes, extremes = panned(probes, _CLIP_FRAMES), panned(extremes[:1], _CLIP_FRAMES)
+            frames = _CLIP_FRAMES + (1 - _CLIP_FRAMES) % (frame_factor_of(vae) or 1)
+            probes, extremes = panned(probes, frames), panned(extremes[:1], frames)
             extremes[:, 3:6], extremes[:, 6:] = 0, 255  # noise, then cuts to black and to white
         self.probes = probes.to(device)
         self.halves = 2 if logvar else 1

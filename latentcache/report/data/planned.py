@@ -13,7 +13,7 @@ from latentcache.checks import whole_number
 from latentcache.declarations import PLANNED, REMEMBERED, RunOptions
 from latentcache.errors import UsageError
 from latentcache.hashing import first_occurrences
-from latentcache.models import family_declared_by
+from latentcache.models import form_declared_by
 from latentcache.phrases import counted, group_skips
 from latentcache.pipeline import ChosenSamples, described, joined_ids, plan_from_headers, planned_sizes, resolve_options
 from latentcache.report.data.dataset import Dataset, ShownSample, last_part
@@ -36,11 +36,8 @@ class PlannedDataset(Dataset):
         whole_number("--batch-size", batch_size, most=2**24)
         self.title = ", ".join(map(last_part, sources))
         run = RunOptions(**{name: options.pop(name) for name in PLANNED.keys() - REMEMBERED.keys() if name in options})
-        self.options = resolve_options(sources, {"model": model, **options})
-        if self.options.family.is_custom:
-            family = family_declared_by(vae)
-            self.options = replace(self.options, latent_form=(family.channels, family.factor, family.multiple))
-        elif vae is not None:
+        self.options = resolve_options(sources, {"model": model, **options}, find_form=lambda _: form_declared_by(vae))
+        if vae is not None and not self.options.family.is_custom:
             raise UsageError(f"A plan for {model} does not depend on the VAE. Leave out --vae, or use --model custom.")
         self.family, self.resolutions = self.options.family, list(self.options.resolutions)
         chosen = plan_from_headers(sources, self.options)

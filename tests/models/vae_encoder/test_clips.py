@@ -149,9 +149,10 @@ def test_a_length_off_the_rule_is_refused(family, frames, rule):
         Encoder(tiny_vae(family), CPU).submit(clips(1, frames=frames))
 
 
-def test_a_vae_with_another_stride_in_time_is_refused():
+def test_a_vae_with_another_stride_in_time_than_it_states_is_refused():
     original = tiny_vae("ltx-video")
     vae = original.from_config(original.config, patch_size=8, spatio_temporal_scaling=(True, True, False, False))
+    vae.register_to_config(spatio_temporal_scaling=original.config.spatio_temporal_scaling, patch_size=4)
     with pytest.raises(LatentCacheError, match="3 latent frames of 9"):
         Encoder(vae, CPU).submit(clips(1, 32, 32, 9))
 
