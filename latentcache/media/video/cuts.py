@@ -31,7 +31,7 @@ _FEW_FRAMES, _EVERY_FRAME = 1, 1000  # ticks a second
 _RUN_UP = 0.25  # seconds before a span, since a cut is told from the motion before it
 
 
-class _Change(NamedTuple):
+class _Comparison(NamedTuple):
     """How a frame differs from the one that was decoded before it."""
 
     span: Span
@@ -42,7 +42,7 @@ class _Change(NamedTuple):
 
 def cuts_in(spans: Sequence[Span], opened: Callable[[], AbstractContextManager["Decoder"]]) -> list[Span]:
     """Return the cuts in some spans of the video that `opened` gives."""
-    cuts, doubtful, last = [], [], _Change((0, 0), 1, 0, 0)
+    cuts, doubtful, last = [], [], _Comparison((0, 0), 1, 0, 0)
     with opened() as decoder:
         for change in _changes(_frames(decoder, spans, _FEW_FRAMES)):
             if change.steps == 1 and change.score >= _THRESHOLD and (last.steps == 1 or _rises(change, last, 1)):
@@ -57,7 +57,7 @@ def cuts_in(spans: Sequence[Span], opened: Callable[[], AbstractContextManager["
     return sorted(_within(spans, cuts))
 
 
-def _rises(change: _Change, last: _Change, steps: int) -> bool:
+def _rises(change: _Comparison, last: _Comparison, steps: int) -> bool:
     """Tell whether a change stands out from the motion before it, taken as so many steps."""
     return change.difference - last.difference / steps >= _THRESHOLD
 
@@ -83,7 +83,7 @@ def _frames(decoder: "Decoder", spans: Sequence[Span], fps: int) -> Iterator[tup
         before = time
 
 
-def _changes(frames: Iterable[tuple[float, int, av.VideoFrame]]) -> Iterator[_Change]:
+def _changes(frames: Iterable[tuple[float, int, av.VideoFrame]]) -> Iterator[_Comparison]:
     graph, sampler, before = Graph(), VideoReformatter(), 0.0
     graph.threads = 1
     graph.link_nodes(
@@ -96,5 +96,5 @@ def _changes(frames: Iterable[tuple[float, int, av.VideoFrame]]) -> Iterator[_Ch
     for time, steps, frame in frames:
         graph.vpush(sampler.reformat(frame, *_SAMPLED, "gbrp", interpolation=Interpolation.POINT, threads=1))
         found = graph.vpull().metadata
-        yield _Change((before, time), steps, float(found["lavfi.scd.mafd"]), float(found["lavfi.scd.score"]))
+        yield _Comparison((before, time), steps, float(found["lavfi.scd.mafd"]), float(found["lavfi.scd.score"]))
         before = time
