@@ -140,6 +140,9 @@ def _say_removal(summary: "RemoveSummary", cache: str, dry_run: bool) -> None:
         say(f"No sample of snapshot {summary.snapshot} matches, so none was removed.")
     if summary.same_file:
         say(f"Other samples of the same files stay: {summary.same_file:,}. Naming the files' ids removes those too.")
+    if summary.shown_by:
+        say(f"Samples that have one of the files as a reference stay: {len(summary.shown_by):,}.")
+        say(f"To remove those too, give --ids their keys, which --json lists: {first_few(summary.shown_by, _LISTED)}.")
     if summary.unknown:
         say(f"No sample has {counted(summary.unknown, 'id')} that you gave. Files with those ids stay out as well.")
     if summary.held_by:

@@ -21,7 +21,9 @@ from latentcache.cache.fields.manifest import CheckedFile, Page
 from latentcache.cache.fields.metadata import from_hex, to_hex
 from latentcache.cache.fields.store import Fields, in_threads
 from latentcache.cache.history import read_tags, usable_numbers
+from latentcache.cache.reader import read_tails, salvage_rows
 from latentcache.cache.removed import ENTRIES, Removed
+from latentcache.cache.sample import parse_description
 from latentcache.cache.stored_options import StoredOptions
 from latentcache.cache.writing import Change, Commit, Committed, FieldSources
 from latentcache.checks import boolean
@@ -57,6 +59,7 @@ class RemoveSummary:
     removed: int = 0
     examples: list[str] = field(default_factory=list)  # the paths of a few
     same_file: int = 0  # samples that stay, though they have the file of a removed one
+    shown_by: list[str] = field(default_factory=list)  # the keys of those that stay with such a file as a reference
     unknown: int = 0  # ids that match no sample and were not on the list. They stay out too
     restored: int = 0  # by `undo`: samples that the next encode may bring back
     held_by: dict[int, list[str]] = field(default_factory=dict)  # the snapshots that still have some, with their tags
@@ -154,6 +157,29 @@ def _copies(fields: Fields, found: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros(0, _FOUND), *in_threads(in_page, range(len(fields.pages) if len(found) else 0))])
 
 
+def _showing(cache: Cache, files: np.ndarray, gone: np.ndarray) -> list[str]:
+    """Return the keys of the samples, besides those that are `gone`, that have one of these files as a reference."""
+    wanted, is_gone = {file.hex() for file in files.tolist()}, IdLookup(gone)
+
+    def in_shard(position: int) -> list[str]:
+        shard = cache.shard(position)
+        try:
+            rows, valid = salvage_rows(cache.storage, shard)
+            rows = rows[valid & (is_gone.find(rows["key"]) < 0)]
+            descriptions = [parse_description(text) for text, _ in read_tails(cache.storage, shard, rows)]
+        except DamageError as error:  # which must not hold up a removal from other shards
+            log.warning("The references in %s were not searched: %s", shard.tar, error)
+            return []
+        return [
+            key.hex()
+            for key, described in zip(rows["key"].tolist(), descriptions, strict=True)
+            if described and any(reference.content in wanted for reference in described.references)
+        ]
+
+    positions = np.flatnonzero(cache.shards["references"] != b"").tolist() if wanted else []
+    return [key for keys in in_threads(in_shard, positions) for key in keys]
+
+
 def _by_page(found: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     numbers, starts = np.unique(found["page"], return_index=True)
     return zip(numbers.tolist(), np.split(found["row"], starts[1:]), strict=False)
@@ -206,8 +232,9 @@ def _remove(commit: Commit, request: _Request, writer: RowWriter | None, progres
     paths = _paths(fields, found)
     examples = [path for _, path in islice(paths, _EXAMPLES)]
     summary = RemoveSummary(
-        cache.snapshot.number, False, len(cache) - len(found), len(found), examples, len(copies), len(unknown)
+        cache.snapshot.number, False, len(cache) - len(found), len(found), examples, len(copies), unknown=len(unknown)
     )
+    summary.shown_by = _showing(cache, np.concatenate([found["id"], request.ids]), found["key"])
     if writer is None or not (len(found) or len(unknown)):
         return summary
 

@@ -55,6 +55,7 @@ _UNPAIRED = "it has no paired image, though other items have one"
 _NO_CLASS = "it is in no class folder, so --labels folders has no label for it"
 _SAME_NAME = "an earlier input has the same name; rename one of them"
 ALSO_HELD_OUT = "the same file is in a held-out split, so it is not trained on; remove one of the two"
+_SHOWS_HELD_OUT = "one of its references is a target in a held-out split, so it is not trained on; move it there"
 _NO_ALPHA = "--masks alpha does not read videos; give a folder of masks, with one picture for a video"
 _MOST_TENSOR_BYTES = 1000 << 20  # with its headers, a sample must stay within the format's 1 GiB
 _KINDS = MAX_REPEATS + 1
@@ -138,6 +139,7 @@ class ChosenSamples:
         if rows["references"].any():
             room = (MAX_TENSORS - len(self.variants.slots)) // self.variants.count
             exclude(rows["references"] > room, f"it has more than the {room} references that fit; use fewer --crops")
+            exclude(whole_dataset.showing_held_out(catalogue), _SHOWS_HELD_OUT)
             if most := reference_rule(self.options.family).most:
                 takes = f"{self.options.family.name} takes {counted(most, 'reference')}"
                 exclude(rows["references"] > most, f"{takes}, and it has more; remove the others")

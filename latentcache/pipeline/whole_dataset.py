@@ -112,6 +112,16 @@ def copies_of_held_out(catalogue: Catalogue) -> np.ndarray:
     return ~catalogue.held_out & (IdLookup(files).find(catalogue.rows["content"]) >= 0)
 
 
+def showing_held_out(catalogue: Catalogue) -> np.ndarray:
+    """Tell for each row whether it would be trained on, though a reference of it is a held-out split's target."""
+    shows = np.zeros(len(catalogue.rows), bool)
+    if len(files := held_out_files(catalogue)):
+        items = np.flatnonzero(catalogue.usable & ~catalogue.held_out)
+        contents = catalogue.references(items)["content"]
+        shows[items] = (IdLookup(files).find(contents.ravel()) >= 0).reshape(contents.shape).any(axis=1)
+    return shows
+
+
 def held_out_files(catalogue: Catalogue) -> np.ndarray:
     """Return the hashes of all the files that a catalogue knows to be in a held-out split."""
     own = catalogue.rows["content"][catalogue.usable & catalogue.held_out]

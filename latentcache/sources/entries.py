@@ -1,6 +1,6 @@
 """An entry says where the parts of one input are. Every layout lists entries, and reading turns them into items."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, TypedDict, TypeVar, cast
 
 from latentcache.errors import BadInputError, UsageError
@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 CONDITIONING_FILES: dict[str, Literal["mask_file", "pair_file"]] = {"mask": "mask_file", "pair": "pair_file"}
 CONDITIONING_WORDS = {"mask": "mask", "pair": "paired image"}
+UNNUMBERED = -1  # counts as the number of a reference whose name has none
 THUMBNAIL = "a still that is named like a video is its thumbnail; to train on it, give it another name"
 
 
@@ -63,14 +64,29 @@ def joined(*warnings: str | None) -> str:
     return "; ".join(filter(None, warnings))
 
 
-def add_references(entry: Entry, found: Sequence[tuple[str, list[str] | None]]) -> None:
+def add_references(entry: Entry, names: Sequence[str], find: Callable[[str], list[str] | None]) -> None:
     """Give an entry the paths that each column or suffix in --references has for it."""
-    entry["named_references"] = _places_used(found)
+    found = []
     try:
+        for number, name in enumerate(names, 1):
+            entry["named_references"] = number  # a name whose references have a fault is not a mistyped one
+            found.append((name, find(name)))
+        entry["named_references"] = _places_used(found)
         if entry["named_references"]:
             entry["reference_files"] = in_order(found)
     except BadInputError as error:
         entry.setdefault("problem", str(error))
+
+
+def check_numbers(numbers: Sequence[int], allow_gaps: bool = False) -> None:
+    """Refuse a twin or a gap among references' sorted numbers. They count from 0 or 1, or go on from one without."""
+    if len(set(numbers)) < len(numbers):
+        raise BadInputError("several files could be the same one of its references; keep one")
+    latest = 1
+    for number in () if allow_gaps else numbers:
+        if number > latest:
+            raise BadInputError("the numbers of its references have a gap; add the missing one, or renumber them")
+        latest = 2 if number == UNNUMBERED else number + 1
 
 
 def in_order(found: Sequence[tuple[str, Sequence[T] | None]]) -> list[T]:

@@ -172,9 +172,17 @@ class FolderSource(TreeSource):
 class TableSource(TreeSource):
     """The images that a metadata file lists. They are looked for in `tree`, and the file itself in `home`."""
 
-    def __init__(self, tree: Tree, options: SourceOptions, home: Tree, name: str, tag_separator: str = ",") -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        options: SourceOptions,
+        home: Tree,
+        name: str,
+        tag_separator: str = ",",
+        allow_gaps: bool = False,
+    ) -> None:
         super().__init__(tree, options)
-        self._home, self._name, self._tag_separator = home, name, tag_separator
+        self._home, self._name, self._tag_separator, self._allow_gaps = home, name, tag_separator, allow_gaps
 
     def entries(self) -> Iterator[Entry]:
         table = self._load("")
@@ -196,7 +204,9 @@ class TableSource(TreeSource):
                 yield sidecars(entry["path"].rpartition("/")[0]).attach(entry)
 
     def _load(self, start: str) -> Table:
-        table = Table(self.tree, self.options, anywhere=True, tag_separator=self._tag_separator)
+        table = Table(
+            self.tree, self.options, anywhere=True, tag_separator=self._tag_separator, allow_gaps=self._allow_gaps
+        )
         try:
             table.load(self._home, self._name, "", start)
         except BadInputError as error:

@@ -50,7 +50,7 @@ _CONDITIONING_FOLDER = re.compile(
 )
 _CONDITIONING_OF = re.compile(rf"(.+?)[-_]{_CONDITIONING_FOLDER.pattern}", re.IGNORECASE)
 _SUFFIXED = re.compile(r"(.+)[-_.](mask|depth|canny)", re.IGNORECASE)
-_REFERENCE_NUMBER = re.compile(r"_\d{1,4}$")
+_REFERENCE_NUMBER = re.compile(r"[-_]0*\d\d?$")
 _THUMBNAIL_SUFFIX = re.compile(r"[-_.](?:thumb(?:nail)?|poster|cover|preview)$", re.IGNORECASE)
 _THUMBNAIL_FOLDER = re.compile(r"_?thumb(?:nail)?s", re.IGNORECASE)
 IMAGE_FOLDER = re.compile(r"images?|imgs?|targets?|dataset", re.IGNORECASE)
@@ -212,12 +212,14 @@ class NonSamples:
                     originals |= _stems(self._names_in(join(parent, neighbour)))
             stems = {suffixed[1] if (suffixed := _SUFFIXED.fullmatch(stem)) else stem for stem in _stems(own)}
             stems = {stem if stem in originals else _REFERENCE_NUMBER.sub("", stem) for stem in stems}
+            captions = (".txt", ".caption", self._options.caption_ext or ".txt")
             # A few may have outlived their images.
-            if 2 * len(stems & originals) > len(stems) and not any(file.endswith(".txt") for file in own):
+            if 2 * len(stems & originals) > len(stems) and not any(file.endswith(captions) for file in own):
                 if of_thumbnails:
                     return f"the folder {name} holds thumbnails of the files around it; to train on them, rename it"
                 return (
-                    f"the folder {name} repeats the images' names; --masks, --pairs or --references with it stores it"
+                    f"the folder {name} repeats the images' names, so it is not trained on; "
+                    "give it to --masks, --pairs or --references, or rename it to train on it"
                 )
         return None
 

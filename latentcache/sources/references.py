@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from latentcache.errors import BadInputError
+from latentcache.sources.entries import UNNUMBERED, check_numbers
 from latentcache.sources.masks import ConditioningFolder
 from latentcache.sources.matching import inside_container, normal_stem
 from latentcache.sources.names import is_media, join, normal, printable
@@ -28,7 +29,9 @@ class ReferenceFolder(ConditioningFolder):
         self._numbered = None
         super().refresh()
 
-    def find(self, labels: Sequence[str], name: str, is_input: Callable[[str], bool] | None = None) -> list[str]:
+    def find(
+        self, labels: Sequence[str], name: str, is_input: Callable[[str], bool] | None = None, allow_gaps: bool = False
+    ) -> list[str]:
         """Return the paths of a target's references, in order.
 
         `a_1.png` is no reference of `a` if `a_1` is a target too. `is_input` tells that from a name without its
@@ -36,8 +39,7 @@ class ReferenceFolder(ConditioningFolder):
         """
         plain, stem = super().find(labels, name), _stem(name)
         numbered = [each for each in self._with_numbers(labels, name) if not (is_input and is_input(stem + each[1]))]
-        if len(plain) > 1 or len({number for number, _, _ in numbered}) < len(numbered):
-            raise BadInputError("several files could be the same one of its references; keep one")
+        check_numbers([*(UNNUMBERED for _ in plain), *(number for number, _, _ in numbered)], allow_gaps)
         if plain and numbered and not is_input:
             raise BadInputError(
                 f"{printable(numbered[0][2])} may be its reference or another image's; number the first one too"

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 from latentcache import limits
 from latentcache.errors import BadInputError
@@ -17,9 +17,11 @@ from latentcache.sources.entries import (
     CONDITIONING_FILES,
     CONDITIONING_WORDS,
     THUMBNAIL,
+    UNNUMBERED,
     Entry,
     add_references,
     blank_item,
+    check_numbers,
     class_words,
     joined,
     missing_captions,
@@ -69,7 +71,8 @@ class Sidecars:
         self._conditioning = {role: self._by_suffix(suffix) for role, suffix in options.conditioning_names.items()}
         self.conditioning_files = {name for by_stem in self._conditioning.values() for name in by_stem.values()}
         self._references = {suffix: self._by_numbered_suffix(suffix) for suffix in options.reference_names}
-        self.conditioning_files.update(*(names for by_stem in self._references.values() for names in by_stem.values()))
+        for by_stem in self._references.values():
+            self.conditioning_files.update(name for numbered in by_stem.values() for _, name in numbered)
 
     def attach(self, entry: Entry) -> Entry:
         """Add to an entry the paths of its image's caption, metadata, class, mask and pair, and return it."""
@@ -95,7 +98,7 @@ class Sidecars:
             if found := by_stem.get(normal(stem)) or by_stem.get(normal(name.partition(".")[0])):
                 entry.setdefault(CONDITIONING_FILES[role], folder + slash + found)
         if self._references and not entry.get("named_references"):
-            add_references(entry, [(suffix, self._references_of(entry["path"], suffix)) for suffix in self._references])
+            add_references(entry, list(self._references), partial(self._references_of, entry["path"]))
         return entry
 
     @cached_property
@@ -207,20 +210,21 @@ class Sidecars:
 
     def _references_of(self, path: str, suffix: str) -> list[str] | None:
         (folder, _, name), by_stem = path.rpartition("/"), self._references[suffix]
-        found = by_stem.get(normal(name.rpartition(".")[0])) or by_stem.get(normal(name.partition(".")[0]))
-        return [join(folder, each) for each in found] if found else None
+        found = by_stem.get(normal(name.rpartition(".")[0])) or by_stem.get(normal(name.partition(".")[0]), [])
+        check_numbers([number for number, _ in found])
+        return [join(folder, each) for _, each in found] or None
 
-    def _by_numbered_suffix(self, suffix: str) -> dict[str, list[str]]:
+    def _by_numbered_suffix(self, suffix: str) -> dict[str, list[tuple[int, str]]]:
         """Index `a-ref.png`, `a_ref_1.png` and `a.ref2.png` under `a`, in the order of their numbers."""
         number = r"[-_.]" if suffix[-1].isdigit() else r"[-_.]?"
         pattern = re.compile(
             rf"(?:.*/)?(.+)[-_.]{re.escape(suffix.lstrip('-_.'))}(?:{number}(\d{{1,9}}))?\.\w+", re.IGNORECASE
         )
         matches = filter(None, (pattern.fullmatch(name) for name in self._names if is_media(name)))
-        found: dict[str, list[str]] = {}
-        for match in sorted(matches, key=lambda match: (int(match[2] or -1), match[0])):
-            found.setdefault(normal(match[1]), []).append(match[0])
-        return found
+        found: dict[str, list[tuple[int, str]]] = {}
+        for match in matches:
+            found.setdefault(normal(match[1]), []).append((int(match[2] or UNNUMBERED), match[0]))
+        return {stem: sorted(numbered) for stem, numbered in found.items()}
 
 
 def may_be_a_caption(name: str) -> bool:

@@ -18,7 +18,7 @@ from tests.support import run
 
 A, B, X, Y, Z = (png(size, seed) for seed, size in enumerate([(64, 64), (64, 64), (48, 24), (16, 40), (32, 32)]))
 TARGETS = {"a.png": A, "a.txt": "one", "b.png": B, "b.txt": "two"}
-BESIDE = TARGETS | {"a-ref.png": X, "a_ref_2.png": Y, "a.ref10.png": Z, "b_ref.png": X}
+BESIDE = TARGETS | {"a-ref.png": X, "a_ref_2.png": Y, "a.ref3.png": Z, "b_ref.png": X}
 FILES = {"a.png": A, "b.png": B, "x.png": X, "in/y.png": Y, "z.png": Z}
 LISTS = [("a.png", "one", ["x.png", "in/y.png", "z.png"]), ("b.png", "two", ["x.png"])]
 NAMED = [{"image": image, "prompt": text, "edit_image": paths} for image, text, paths in LISTS]
@@ -45,7 +45,7 @@ def found(folder, source, references):
 @pytest.mark.parametrize(
     ("files", "source", "references"),
     [
-        (under("t", TARGETS) | under("c", {"a.png": X, "a_2.jpg": Y, "a_10.png": Z, "b_0000.png": X}), "t", ["c"]),
+        (under("t", TARGETS) | under("c", {"a.png": X, "a_2.jpg": Y, "a_03.png": Z, "b_0000.png": X}), "t", ["c"]),
         (under("t", TARGETS) | {"1/a.png": X, "1/b.png": X, "2/a_0.png": Y, "2/a_1.png": Z}, "t", ["1", "2"]),
         (under("images", TARGETS) | under("c", {"a_0.png": X, "a_1.png": Y, "a_2.png": Z, "b.png": X}), "", ["c"]),
         ({"t.tar": tar(TARGETS)} | under("c", {"a_0.png": X, "a_1.png": Y, "a_2.png": Z, "b.png": X}), "t.tar", ["c"]),
@@ -88,6 +88,57 @@ def test_a_gap_a_twin_or_a_missing_file_skips_its_target(tmp_path):
     problems = found(tmp_path, "rows", ["edit_image"])
     assert problems["b"] == [] and problems["a.png"] == "its reference gone.png is missing"
     assert "no reference under the name edit_image" in problems["c.png"] and "its reference ../1/a" in problems["d.png"]
+
+
+def numbered(numbers, layout):
+    """Return the files of a target whose references have these numbers, and its source and place."""
+    shown = {number: png((16, 16), seed) for seed, number in enumerate(numbers)}
+    name = {"folder": "c/a{}.png", "suffix": "t/a-c{}.png", "columns": "t/x{}.png"}[layout]
+    files = {"t/a.png": A, "t/a.txt": "one"} | {name.format(number): data for number, data in shown.items()}
+    if layout == "columns":
+        files["t/metadata.jsonl"] = lines([{"image": "a.png"} | {f"c{number}": f"x{number}.png" for number in shown}])
+    return files, list(shown.values())
+
+
+@pytest.mark.parametrize("layout", ["folder", "suffix", "columns"])
+def test_numbers_give_the_order_and_may_have_no_gap(tmp_path, layout):
+    files, shown = numbered([f"_{number}" for number in range(1, 13)], layout)
+    assert found(write(tmp_path / "whole", files), "t", ["c"])["one"] == shown
+    for case, numbers in enumerate([["_0", "_2"], ["_2"], ["", "_3"]]):
+        assert "have a gap" in found(write(tmp_path / str(case), numbered(numbers, layout)[0]), "t", ["c"])["a.png"]
+
+
+def test_an_empty_numbered_cell_or_a_twin_beside_its_target_skips_it(tmp_path):
+    rows = [["image", "text", "c_0", "c_1"], ["a.png", "one", "", "x.png"], ["b.png", "two", "x.png", ""]]
+    problems = found(write(tmp_path / "rows", FILES | {"metadata.csv": table(rows)}), "", ["c"])
+    assert "no reference in c_0," in problems["a.png"] and problems["two"] == [X]
+    assert "several files" in found(write(tmp_path / "twin", BESIDE | {"b-ref.jpg": Y}), "", ["ref"])["b.png"]
+
+
+@pytest.mark.parametrize("files", [{"a_2024.png": X, "b_2024.png": Y}, {"a.png": X, "b.png": Y, "a.caption": "a hat"}])
+def test_a_folder_that_is_only_named_like_references_is_trained_on(tmp_path, files):
+    write(tmp_path, under("images", TARGETS) | under("references", files))
+    assert sum(not item.problem for item in read(tmp_path).values()) == 4
+
+
+def test_a_held_out_target_is_not_shown_in_training(tmp_path):
+    targets = under("train", TARGETS) | {"test/v.png": Z, "test/v.txt": "three"}
+    shown = {"train/a_0.png": X, "train/a_1.png": Z, "train/b.png": X, "test/v.png": X}
+    write(tmp_path, under("t", targets) | under("c", shown))
+    encode(tmp_path / "t", tmp_path / "cache", references=tmp_path / "c")
+    cache = lc.open(tmp_path / "cache")
+    assert sorted(cache.table(["path"])["path"].to_pylist()) == ["test/v.png", "train/b.png"]
+    assert [(skip.path, "held-out" in skip.reason) for skip in cache.skipped()] == [("train/a.png", True)]
+
+
+def test_a_removal_names_the_samples_that_still_show_its_picture(tmp_path):
+    write(tmp_path, under("t", TARGETS | {"c.png": Z}) | under("c", {"a.png": A, "b.png": X, "b_1.png": A, "c.png": Y}))
+    encode(tmp_path / "t", cache := tmp_path / "cache", references=tmp_path / "c")
+    rows = {row["path"]: row for row in lc.open(cache).table(["path", "key", "id"]).to_pylist()}
+    assert lc.remove(cache, where="path = 'c.png'", dry_run=True).shown_by == []
+    said = run("remove", cache, "--where", "path = 'a.png'").stdout
+    assert "as a reference stay: 1." in said and rows["b.png"]["key"] in said
+    assert lc.remove(cache, ids=[rows["a.png"]["id"]]).shown_by == [rows["b.png"]["key"]]
 
 
 def test_a_wrong_option_stops_the_run(tmp_path):

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from latentcache import limits
 from latentcache.cells import as_texts
@@ -11,7 +12,15 @@ from latentcache.errors import BadInputError, UsageError
 from latentcache.phrases import counted
 from latentcache.redaction import is_outside, public_name
 from latentcache.sources.captions import alternatives, one_of
-from latentcache.sources.entries import CONDITIONING_FILES, Entry, add_references, joined
+from latentcache.sources.entries import (
+    CONDITIONING_FILES,
+    UNNUMBERED,
+    Entry,
+    add_references,
+    check_numbers,
+    in_order,
+    joined,
+)
 from latentcache.sources.frames import is_frames_folder
 from latentcache.sources.matching import PathEndings, RowPaths, in_archive
 from latentcache.sources.names import NO_FRAMES, is_image, is_media, is_video, join, printable
@@ -50,9 +59,19 @@ class Table:
     Rows about one file are one sample, unless they differ in a mask, a control or the stretch of a video.
     """
 
-    def __init__(self, tree: Tree, options: SourceOptions, anywhere: bool = False, tag_separator: str = ",") -> None:
-        """Let rows lead out of the tree only with `anywhere`, which is for files that the user named."""
-        self._tree, self._options, self._tag_separator = tree, options, tag_separator
+    def __init__(
+        self,
+        tree: Tree,
+        options: SourceOptions,
+        anywhere: bool = False,
+        tag_separator: str = ",",
+        allow_gaps: bool = False,
+    ) -> None:
+        """Let rows lead out of the tree only with `anywhere`, which is for files that the user named.
+
+        With `allow_gaps`, numbered columns of references need not follow each other.
+        """
+        self._tree, self._options, self._tag_separator, self._allow_gaps = tree, options, tag_separator, allow_gaps
         self.paths = RowPaths(tree, options, anywhere)
         self.path = self._folder = self._start = ""
         self.found = 0  # the rows whose files exist
@@ -235,10 +254,7 @@ class Table:
             entry["warning"] = warning
         self._add_conditioning(entry, row)
         if names := self._options.reference_names:
-            try:
-                add_references(entry, [(name, self._references_in(row, name)) for name in names])
-            except BadInputError as error:
-                entry.setdefault("problem", str(error))
+            add_references(entry, names, partial(self._references_in, row))
         if self._options.videos and "problem" not in entry:
             self._add_frames(entry, row)
         return entry
@@ -292,8 +308,13 @@ class Table:
         """Return the paths in a column and then in those such as `name_0` and `name_1`, or None if all are empty."""
         matches = (_NUMBERED.fullmatch(column) for column in row if column not in self._options.reference_names)
         numbered = sorted((int(match[2]), match[0]) for match in matches if match and match[1] == name)
-        cells = [self._paths_in(row, column) for column in (name, *(column for _, column in numbered))]
-        return [path for cell in cells for path in cell or ()] if any(cell is not None for cell in cells) else None
+        cells = {column: self._paths_in(row, column) for _, column in numbered}
+        if (first := self._paths_in(row, name)) is not None:
+            numbered, cells = [(UNNUMBERED, name), *numbered], {name: first} | cells
+        paths = in_order(list(cells.items()))
+        filled = [number for number, column in numbered if cells[column] is not None]
+        check_numbers(filled, self._allow_gaps)
+        return paths if filled else None
 
     def _paths_in(self, row: Row, name: str) -> list[str] | None:
         """Return the paths in a cell, which holds one or a list, or None if it is empty."""

@@ -236,7 +236,7 @@ class SubsetSource(Source):
         else:
             home, name = file.file(described.table)
             tree = home if described.folder is None else file.folder(described.folder)
-            self._source = TableSource(tree, options, home, name, described.captions.tag_separator)
+            self._source = TableSource(tree, options, home, name, described.captions.tag_separator, allow_gaps=True)
         self.tree, self._rule = self._source.tree, described.captions
         if self._rule.required:  # so that the default caption gets its prefix too
             self._rule = dataclasses.replace(self._rule, fallback=options.default_caption)
@@ -330,7 +330,10 @@ class SubsetSource(Source):
     def _find(self, references: ReferenceFolder, name: str) -> list[str]:
         """Return an image's references. `a_1.png` is not one of `a` if `a_1` is an image beside it."""
         siblings = partial(_stems_in, self.tree, posixpath.dirname(name))
-        return references.find((), self._lookup_name(name), lambda stem: posixpath.basename(stem) in siblings())
+        # The trainers take a numbering with gaps.
+        return references.find(
+            (), self._lookup_name(name), lambda stem: posixpath.basename(stem) in siblings(), allow_gaps=True
+        )
 
     def _lookup_name(self, name: str) -> str:
         """Return the name under which an image's mask or control is found."""
