@@ -283,19 +283,17 @@ def guard_removal(job: Job, stored: StoredInputs, changes: Changes, vanished: Se
     archives = []
     with suppress(DamageError):  # then no archive is known
         archives = [join(source, name) for source, name in stored.whole_archives(changes.gone or {})]
-    causes = []
+    causes, subject = [], "This run" if job.run.append else "Without --append, this run"
     if 2 * removed > len(previous):
         left_out = "".join(f" The source {name} is not given." for name in vanished[:_NAMED])
         suspect = "--where" if job.options.where else "the source's path, and that its disk is mounted"
         count = f"{removed:,} of the {len(previous):,} samples"
-        causes.append(f"This run would remove {count} in {root}.{left_out} Check {suspect}.")
+        causes.append(f"{subject} would remove {count} in {root}.{left_out} Check {suspect}.")
     if archives:
         which = archives[0] + (f" and {counted(len(archives) - 1, 'other archive')}" if archives[1:] else "")
-        causes.append(f"{'It' if causes else 'This run'} would drop every image of {which} from {root}.")
+        causes.append(f"{'It' if causes else subject} would drop every image of {which} from {root}.")
         if job.run.append:
-            causes.append("An archive of the same name is given, with none of them. Rename it, if it is another.")
-    if causes and not job.run.append:
-        causes.append("To add these sources and keep the rest, use --append.")
+            causes.append("The file of that name has none of them, so it is damaged or needs another name.")
     if causes:
         job.run.consent.require("removal", " ".join(causes), by_name=previous.snapshot.options.forced)
 

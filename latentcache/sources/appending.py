@@ -14,7 +14,7 @@ from latentcache.errors import UsageError
 from latentcache.redaction import without_secrets
 from latentcache.sources.base import Source
 from latentcache.sources.complete import CompletedSource
-from latentcache.sources.names import join, printable
+from latentcache.sources.names import container_of, join, printable
 from latentcache.sources.open import Naming, folder_and_patterns, full_location, name_sources, open_sources, root_of
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.trees import expand_braces
@@ -88,6 +88,9 @@ def _part(given: Location | Source, fresh: Naming, earlier: Sequence[Naming], op
         below = join(name, below)
         if not slash:
             break
+    lone_files = (each.location for each in earlier if container_of(each.location) and "/" not in each.name)
+    if patterns == [posixpath.basename(location)] and _shown(folder) in map(posixpath.dirname, lone_files):
+        return AppendedSource(location, fresh)  # as its neighbours are, which a shell gave one by one
     if patterns is None or location.removeprefix(f"{folder}/").startswith("*"):
         return AppendedSource(folder, fresh, patterns, is_folder=True)
     [of_folder] = name_sources([folder])  # other runs are likely to bring the rest of it

@@ -92,6 +92,7 @@ def torchrun(port, node, *program):
 @needs_torchrun
 def test_torchrun_runs_the_same_command_on_each_rank(folder, tmp_path):
     port, arguments = free_port(), ["encode", str(folder), str(tmp_path / "cache"), *SMALL_FLAGS]
+    arguments += ["--publish-every", "0"]  # so the ranks serve several passes
     nodes = [torchrun(port, node, "-m", "latentcache", *arguments) for node in (0, 1)]
     outputs = [node.communicate(timeout=200)[0] for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0]
@@ -227,8 +228,8 @@ def test_a_source_of_ones_own_stays_in_the_process_unless_asked(folder, tmp_path
 def test_many_small_images_get_several_processes_for_one_device(folder, tmp_path, monkeypatch, started):
     expected = fresh(folder)
     monkeypatch.setattr(choice, "IMAGES_WORTH_PROCESSES", 10)
-    assert encode(folder, tmp_path / "cache", device="cpu", threads=2).encoded == 40
-    assert started == [("cpu", 1)] * 2
+    assert encode(folder, tmp_path / "cache", device="cpu", threads=2, publish_every=0).encoded == 40
+    assert started == [("cpu", 1)] * 2  # they serve every pass
     assert_same(contents(tmp_path / "cache"), expected)
 
 

@@ -55,6 +55,13 @@ def test_parts_of_a_folder_are_one_source_however_they_are_spelled(tmp_path, cac
     assert not append(data, cache).published and not encode(data, cache).encoded
 
 
+def test_tars_that_a_shell_gave_one_by_one_stay_so(tmp_path, cache):
+    tars = sorted(write_tars(tmp_path / "data", range(3)).iterdir())
+    encode(tars[:2], cache)
+    assert append(tars, cache).encoded == 4
+    assert_fresh(tars, cache)
+
+
 @pytest.mark.parametrize("in_windows", [False, True])
 def test_one_tar_is_updated_while_its_neighbours_are_away(tmp_path, cache, monkeypatch, through_vae, in_windows):
     if in_windows:
@@ -94,10 +101,10 @@ def test_no_run_drops_a_whole_archive_unasked(tmp_path, cache, monkeypatch, thro
     (data / "00.tar").unlink()
     write_tars(data, [4])
     through_vae()
-    with pytest.raises(lc.LatentCacheError, match=r"every image of data/00\.tar .* use --append"):
+    with pytest.raises(lc.LatentCacheError, match=r"Without --append, .* every image of data/00\.tar"):
         encode(data, cache, strict=True)
     write_tar(data / "01.tar", range(30, 34))  # as when each week's tars are numbered from 0
-    with pytest.raises(lc.LatentCacheError, match=r"every image of data/01\.tar .* Rename it"):
+    with pytest.raises(lc.LatentCacheError, match=r"every image of data/01\.tar .* needs another name"):
         append(data, cache)
     assert through_vae() == 0 and lc.open(cache).snapshot.number == 1
     assert encode(data, cache, allow="removal").removed == 4
