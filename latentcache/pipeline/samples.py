@@ -16,6 +16,7 @@ from latentcache.cache.index import MAX_TENSORS
 from latentcache.cache.removed import Removed
 from latentcache.cache.sample import REFERENCES, Reference, later_keys, sample_keys
 from latentcache.cache.snapshot import MAX_REPEATS
+from latentcache.cache.stored_options import Origin
 from latentcache.errors import UsageError
 from latentcache.executors import ExecutorOptions, Executors
 from latentcache.executors.tasks import Job
@@ -203,7 +204,7 @@ class ChosenSamples:
             placed.append(samples[fits])
         samples, self.unplaced[resolution] = np.concatenate(placed), np.concatenate(unplaced)
         if any(len(numbers) > 1 for numbers in self._settings_of):
-            samples = _without_repetitions(samples)
+            samples = _without_repetitions(samples, self.options)
         if len(placed) > 2 or samples["fps"].any():
             samples = samples[np.lexsort((-samples["frames"], samples["offset"], samples["item"]))]
         samples["subset"] = self._add_subsets(samples, resolution)
@@ -274,10 +275,14 @@ class ChosenSamples:
             )
 
 
-def _without_repetitions(samples: np.ndarray) -> np.ndarray:
-    """Make one sample of those that a dataset file asks for several times, with the sum of their repeats."""
+def _without_repetitions(samples: np.ndarray, options: Options) -> np.ndarray:
+    """Make one sample of those that a dataset file asks for several times, with the sum of their repeats.
+
+    Where a flag may have made the entries alike, it has the first one's.
+    """
     first = first_occurrences(digest_rows(b"", *(samples[name] for name in _TENSORS)))
-    samples["repeats"] = np.bincount(first, samples["repeats"], len(samples)).clip(max=MAX_REPEATS)
+    if Origin.FLAG not in map(options.origins.get, ("resolution", "frames", "fps", "clips")):
+        samples["repeats"] = np.bincount(first, samples["repeats"], len(samples)).clip(max=MAX_REPEATS)
     return samples[first == np.arange(len(samples))]
 
 

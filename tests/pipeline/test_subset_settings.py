@@ -98,6 +98,8 @@ def test_a_folder_that_is_named_again_has_each_entrys_repeats(tmp_path, run):
         "img@64": 5,
         "img@128": 7,
     }
+    assert len(run(kohya(*(("img", keys) for keys in entries)), resolution=64)) == 1
+    assert [each.repeats for each in lc.open(tmp_path / "cache").snapshot.subsets] == [2]
 
 
 def test_diffusion_pipes_size_buckets_keep_each_size_with_its_length(tmp_path, run):
