@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,19 +11,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from latentcache.arrays import flip_bits, split_by
 from latentcache.cache import Cache
 from latentcache.cache.column import ALTERNATIVES, CAPTION, check_name
 from latentcache.cache.fields.following import PICTURE, StoredValues, identities
-from latentcache.cache.fields.manifest import BASE_COLUMNS, BY_ID, BY_KEY, BY_PATH
-from latentcache.cache.fields.metadata import text_warning
+from latentcache.cache.fields.manifest import BASE_COLUMNS, BY_ID, BY_KEY, BY_PATH, PLACEHOLDER, TEXTS
+from latentcache.cache.fields.metadata import conform, kind_of, text_warning
 from latentcache.cache.fields.parquet import AddedValues, type_name
 from latentcache.cache.fields.store import Fields
 from latentcache.cache.fields.writing import require_room, with_fields
 from latentcache.cache.writing import Commit
 from latentcache.errors import UsageError
+from latentcache.ops.table import partitioning
 from latentcache.ops.table.matching import (
     IDENTIFIERS,
-    NO_ROW,
+    MOST_GUESSES,
     Join,
     RowMatches,
     Texts,
@@ -35,7 +37,9 @@ from latentcache.ops.table.matching import (
     naming_columns,
     require_agreement,
     require_same_images,
+    routes,
 )
+from latentcache.ops.table.partitioning import SamplePart, SampleParts, Spill, ValuesByPage, Windows, part_of
 from latentcache.ops.table.user_table import UserTable, as_field, in_one_type
 from latentcache.phrases import counted, shell_words
 from latentcache.pipeline.column_writer import without_stale_embeddings
@@ -46,6 +50,7 @@ from latentcache.storage import Location
 log = logging.getLogger(__name__)
 
 _EXAMPLES = 3
+_IN_ITS_TYPE = "Write it in the cache's type, or add --replace to erase the values of the samples without a row."
 _OF_ONE_SAMPLE = ("subset", "width", "height", "frames")  # these differ among a picture's resolutions and clips
 _PANDAS_INDEX = ("__index_level_0__", "Unnamed: 0")
 
@@ -127,7 +132,7 @@ def join_table(
             fields = commit.cache.fields
             fields.progress = progress
             joined = _JoinedTable(fields, given, choose_join(fields, given, on), columns, root)
-            return _store(commit, joined, {name: joined.new_field(name, replace) for name in joined.chosen})
+            return _store(commit, joined, joined.new_fields(replace))
 
         return commit.retry(attempt)
 
@@ -154,26 +159,25 @@ class _NewField:
 
     fields: Fields
     name: str
-    values: pa.Array
+    values: ValuesByPage
     type: pa.DataType
     join: int
-    row_of_sample: np.ndarray
-    kept: AddedValues | None  # page after page, with the absent ones: what each sample keeps, or null
+    has_row: Callable[[int], np.ndarray]  # these two go by the number of a page, with the absent ones last
+    kept: Callable[[int], AddedValues] | None  # what each sample keeps, or null
 
     def on(self, number: int) -> AddedValues:
         """Return the field for the page of this number."""
-        pages = self.fields.manifest.all_pages
-        page, start = pages[number], sum(page.rows for page in pages[:number])
-        rows = self.row_of_sample[self.fields.rows_of(page)] if page.shards else np.full(page.rows, NO_ROW)
-        taken = pa.chunked_array([self.values.take(pa.array(rows, mask=rows < 0)).cast(self.type)])
+        page = self.fields.manifest.all_pages[number]
+        taken = pa.chunked_array([self.values.on(number, self.type) if page.shards else pa.nulls(page.rows, self.type)])
         joins = np.full(page.rows, self.join, np.int8)
         if self.kept is None:
             return AddedValues(taken, joins)
-        kept = self.kept.values.slice(start, page.rows)
-        if kept.null_count < page.rows:
-            both = pa.chunked_array([*taken.chunks, *kept.cast(self.type).chunks])
-            taken = both.take(np.arange(page.rows) + page.rows * (rows < 0))
-        return AddedValues(taken, np.where(rows < 0, self.kept.joins[start : start + page.rows], joins))
+        kept, has_row = self.kept(number), self.has_row(number)
+        if kept.values.null_count < page.rows:
+            is_gap = kind_of(kept.values) == PLACEHOLDER and self.type != pa.string()
+            old = kept.values if kept.values.type == self.type else _converted(kept.values, self.type, is_gap)
+            taken = pa.chunked_array([*taken.chunks, *old.chunks]).take(np.arange(page.rows) + page.rows * ~has_row)
+        return AddedValues(taken, np.where(has_row, joins, kept.joins))
 
     def is_stored(self) -> bool:
         """Tell whether the cache has these very values. A copy of the source's own would hide later edits to them."""
@@ -186,42 +190,30 @@ class _NewField:
                 return False
         return True
 
-    def is_kept(self) -> np.ndarray:
-        """Tell for each sample, in stored order, whether it has no row and keeps a value."""
-        found = np.zeros(len(self.fields), bool)
-        if self.kept is not None:
-            in_page_order = np.concatenate([self.fields.rows_of(page) for page in self.fields.pages])
-            found[in_page_order] = self.kept.values[: len(found)].is_valid().to_numpy()
-        return found
-
 
 class _JoinedTable:
-    """A table whose rows have found their samples. One that describes other images is refused."""
+    """A table whose rows have found their samples, a part at a time. One that describes other images is refused."""
 
     def __init__(self, fields: Fields, table: UserTable, join: Join, columns: Columns, root: Location | None) -> None:
-        self._fields, self._table, self._join, self._notes = fields, table, join, list(table.notes)
+        self._fields, self._table, self._join, self._root, self._notes = fields, table, join, root, list(table.notes)
         self.chosen = _choose_fields(fields, table, join, columns)
         caption = next((name for name in table.names if name.lower() == CAPTION and columns is None), None)
-        source, identifiers = find_column(table.names, "source"), self._identifiers()
-        used = [join.column, join.stills, source, caption]
+        identifiers = _identifiers(fields, table, join)
+        used = [join.column, join.stills, find_column(table.names, "source"), caption]
         wanted = [*used, *(pair.column for pair in identifiers), *self.chosen.values()]
-        self._pieces = table.read(list(dict.fromkeys(filter(None, wanted))))
+        self._wanted, self._windows = list(dict.fromkeys(filter(None, wanted))), Windows(fields)
+        self._count = -(-(len(fields) + len(table)) // partitioning.PART_ROWS)
+        self._only: _Part | None = None
+        self._share_out()
 
-        self._rows: np.ndarray | None = None  # where a row lists several files, the row of each name
-        self._names = self._read_names(root)
-        self._sources = self._text(source) if source else None
-        self._matches: dict[tuple[int, ...], RowMatches] = {}
-        for name in self.chosen.values() or [join.column]:
-            self._match(name)
-        if not any(matches.used.any() for matches in self._matches.values()):
-            raise self._nothing_matched()
-        for matches in self._matches.values():
-            # The cache's own keys and ids are hashes, and need no check.
-            for pair in () if join.on in ("key", "id") and not matches.guess else identifiers:
-                if (values := self._text(pair.column)) is not None:
-                    require_same_images(fields, matches, join, pair, values, table.label)
-        if caption and not self._has_same_captions(caption):
-            raise _reserved(CAPTION, caption)
+        self._summary = TableSummary(fields.snapshot.number, on=join.on)
+        self._has_row: dict[tuple[int, ...], np.ndarray] = {}  # a bit for each sample, by the files with a column
+        self._guesses: dict[tuple[int, ...], str] = {}
+        for part in self._parts():
+            self._count_matches(part)
+            part.require_same_images(identifiers)
+            if caption and not part.has_same_captions(caption):
+                raise _reserved(CAPTION, caption)
         if not self.chosen:
             raise UsageError(f"{table.label} has no column to add: only {list_columns(table.names)}. Add one to it.")
         if columns is None and (left := [name for name in _own_columns(fields, table.names) if name not in used]):
@@ -229,106 +221,200 @@ class _JoinedTable:
                 f"Left out, as the cache has its own: {list_columns(left)}. --columns NEW=OLD renames one."
             )
 
-    def new_field(self, name: str, replace: bool) -> _NewField:
-        column, fields = self.chosen[name], self._fields
-        matches, old_name, kept = self._match(column), _existing_name(fields, name), None
-        join, has_row = self._join_of(matches), matches.row_of_sample >= 0
-        if old_name and not replace and (fields.manifest.absent or not has_row.all()):
-            kept = _kept_values(fields, old_name, has_row, join)
-        old = kept.values if kept and kept.values.null_count < len(kept.values) else None
-        values = self._column(column, as_text=old is not None and old.type == pa.string())
-        if kept and old is not None:
-            remedy = "Write it in the cache's type, or add --replace to erase the values of the samples without a row."
-            values, old = in_one_type(name, {f"in {self._table.label}": values, "in the cache": old}, remedy)
-            kept = kept._replace(values=old)
-        array, kind = as_field(values, column)
-        require_agreement(matches.duplicates, self._names, name, array, self._table.label)
-        if warning := text_warning(name, pa.chunked_array([array])):
-            self._notes.append(warning)
-        if list(self.chosen.values()).count(column) == 1:
-            del self._pieces[column]
-        return _NewField(fields, name, array, kind, join, matches.row_of_sample, kept)
+    def new_fields(self, replace: bool) -> dict[str, _NewField]:
+        fields, label = self._fields, f"in {self._table.label}"
+        kept = {name: None if replace else self._kept(name) for name in self.chosen}
+        old = {name: next(_with_values(fields, each), None) if each else None for name, each in kept.items()}
+        values = {name: ValuesByPage(self._windows, self._count > 1) for name in self.chosen}
+        examples: dict[str, dict[str, pa.ChunkedArray]] = {name: {} for name in self.chosen}  # one of each type
+        warnings: dict[str, str] = {}
+        for part in self._parts():
+            for name, column in self.chosen.items():
+                found = part.column(column, as_text=(stays := old[name]) is not None and stays.type == pa.string())
+                if stays is not None:
+                    found, _ = in_one_type(name, {label: found, "in the cache": stays}, _IN_ITS_TYPE)
+                (array, kind), matches = as_field(found, column), part.match(column)
+                require_agreement(matches.duplicates, part.names, name, array, self._table.label)
+                if warning := text_warning(name, pa.chunked_array([array])):
+                    warnings.setdefault(name, warning)
+                example = pa.chunked_array([array.drop_null()[:1] if array.null_count else array[:1]]).cast(kind)
+                if len(example) or not examples[name]:
+                    examples[name][f"as {kind} {label}"] = example.take(np.arange(len(example)))
+                samples = np.flatnonzero(matches.row_of_sample >= 0)
+                values[name].add(part.samples.numbers[samples], array.take(matches.row_of_sample[samples]))
+        self._notes += warnings.values()
+        new = {}
+        for name, column in self.chosen.items():
+            _, kind = as_field(in_one_type(name, examples[name], "Write it in one type.")[0], column)
+            new[name] = _NewField(
+                fields, name, values[name], kind, self._join_of(column), self._rows_by_page(column), kept[name]
+            )
+        return new
 
     def summary(self, new: dict[str, _NewField]) -> TableSummary:
-        fields, names, matches = self._fields, self._names, self._matches.values()
-        unused = np.flatnonzero(~np.any([each.used for each in matches], axis=0))
-        without = np.all([each.row_of_sample < 0 for each in matches], axis=0)
-        empty = without & ~np.any([each.is_kept() for each in new.values()], axis=0)
-        examples = zip(*fields.page_rows(np.flatnonzero(empty)[:_EXAMPLES]), strict=True)
-        guesses = dict.fromkeys(each.guess for each in matches if each.guess and each.used.any())
-        return TableSummary(
-            fields.snapshot.number,
-            fields={name: type_name(each.type) for name, each in new.items()},
-            on=self._join.on,
-            rows=len(names),
-            unmatched_rows=len(unused),
-            unmatched_row_examples=[names[row].as_py() for row in unused[:_EXAMPLES]],
-            matched_samples=int((~without).sum()),
-            unmatched_samples=int(without.sum()),
-            unmatched_sample_examples=[
-                fields.read(fields.pages[page], ["path"])["path"][row].as_py() for page, row in examples
-            ],
-            notes=[*self._notes, *(f"No {self._join.on} matched as it is, so {g} were compared." for g in guesses)],
-            kept_samples=int((without & ~empty).sum()),
-        )
+        fields, summary = self._fields, self._summary
+        for number, page in enumerate(fields.pages if summary.matched_samples < len(fields) else ()):
+            empty = without = ~np.any([each.has_row(number) for each in new.values()], axis=0)
+            for each in new.values() if without.any() else ():
+                empty = empty & each.kept(number).values.is_null().to_numpy() if each.kept else empty
+            summary.kept_samples += int((without & ~empty).sum())
+            if len(rows := np.flatnonzero(empty)[: _EXAMPLES - len(summary.unmatched_sample_examples)]):
+                summary.unmatched_sample_examples += fields.read(page, ["path"])["path"].take(rows).to_pylist()
+        guesses = dict.fromkeys(self._guesses.values())
+        summary.fields = {name: type_name(each.type) for name, each in new.items()}
+        summary.unmatched_samples = len(fields) - summary.matched_samples
+        summary.notes = [
+            *self._notes,
+            *(f"No {self._join.on} matched as it is, so {g} were compared." for g in guesses),
+        ]
+        return summary
 
-    def _join_of(self, matches: RowMatches) -> int:
+    def _share_out(self) -> None:
+        """Cut the join into parts, and settle the one spelling by which they all match."""
+        fields, table, join = self._fields, self._table, self._join
+        for route in routes(fields, join.on):
+            self._pieces, self._most_guesses = Spill(self._count > 1), route.guesses
+            for number in range(table.file_count if self._count > 1 else 0):
+                piece = table.file(number, self._wanted)
+                own = table.of_pieces([(number, piece)])
+                names, rows = _read_names(own, own.read(self._wanted), join, self._root)
+                if rows is not None:  # a row that lists several files belongs to no one part
+                    self._count = 1
+                    break
+                for part, members in split_by(part_of(route.common(names), self._count), np.arange(len(names))):
+                    self._pieces.add(part, (number, piece.take(members)))
+            self._samples = SampleParts(fields, self._count, route.field, route.common)
+            if self._count == 1:
+                self._only = _Part(SamplePart(self._samples, 0), table, self._wanted, join, self._root, MOST_GUESSES)
+            least = None
+            for part in self._parts():
+                found = [each.guesses for each in map(part.match, self._columns) if each.used.any()]
+                if found:
+                    least = self._most_guesses = min(found)
+                if least == 0:
+                    break
+            if least is not None:
+                return
+            if self._only:
+                break
+        raise next(self._parts()).nothing_matched()
+
+    @property
+    def _columns(self) -> list[str]:
+        return list(self.chosen.values()) or [self._join.column]
+
+    def _parts(self) -> Iterator["_Part"]:
+        if self._only:
+            yield self._only
+            return
+        for number in range(self._count):
+            if pieces := self._pieces.get(number):
+                samples, rows = SamplePart(self._samples, number), self._table.of_pieces(pieces)
+                yield _Part(samples, rows, self._wanted, self._join, self._root, self._most_guesses)
+
+    def _count_matches(self, part: "_Part") -> None:
+        summary, matches = self._summary, {self._table.files_with(each): part.match(each) for each in self._columns}
+        for files, each in matches.items():
+            if files not in self._has_row:
+                self._has_row[files] = np.zeros(-(-len(self._fields) // 8), np.uint8)
+            flip_bits(self._has_row[files], part.samples.numbers[each.row_of_sample >= 0])
+            if each.guess and each.used.any():
+                self._guesses[files] = each.guess
+        unused = np.flatnonzero(~np.any([each.used for each in matches.values()], axis=0))
+        summary.rows += len(part.names)
+        summary.unmatched_rows += len(unused)
+        summary.unmatched_row_examples += [
+            part.names[row].as_py() for row in unused[: _EXAMPLES - len(summary.unmatched_row_examples)]
+        ]
+        summary.matched_samples += int(np.any([each.row_of_sample >= 0 for each in matches.values()], axis=0).sum())
+
+    def _rows_by_page(self, column: str) -> Callable[[int], np.ndarray]:
+        """Return what tells which samples of a page have a row for this column."""
+        bits, starts = self._has_row[self._table.files_with(column)], self._windows.page_starts.tolist()
+
+        def has_row(number: int) -> np.ndarray:
+            if number >= len(self._fields.pages):
+                return np.zeros(self._fields.manifest.all_pages[number].rows, bool)
+            start, stop = starts[number : number + 2]
+            return np.unpackbits(bits[start // 8 : -(-stop // 8)], bitorder="little")[start % 8 :][: stop - start] > 0
+
+        return has_row
+
+    def _kept(self, name: str) -> Callable[[int], AddedValues] | None:
+        """Return what gives a page of the field that this one replaces, with null for the samples that take a row's."""
+        fields, column = self._fields, self.chosen[name]
+        old_name, has_row, join = _existing_name(fields, name), self._rows_by_page(column), self._join_of(column)
+        if not old_name or (not fields.manifest.absent and all(has_row(n).all() for n in range(len(fields.pages)))):
+            return None
+        stored = StoredValues([fields], pa.schema([(old_name, fields.type_of(old_name))]))
+        superseded = _superseded(fields, has_row, join)
+
+        def kept(number: int) -> AddedValues:
+            values, joins = stored.read(number)[old_name]
+            goes = has_row(number) if number < len(fields.pages) else superseded[number - len(fields.pages)]
+            staying = values.take(pa.array(np.arange(len(goes)), mask=goes))
+            return AddedValues(staying, np.where(goes, join, joins).astype(np.int8))
+
+        return kept
+
+    def _join_of(self, column: str) -> int:
         """Say what the values belong to. A guess at keys or ids has compared names from the source, as paths are."""
         on, fields = self._join.on, self._fields
-        if on in ("key", "id") and not matches.guess:
+        if on in ("key", "id") and self._table.files_with(column) not in self._guesses:
             return BY_KEY if on == "key" else BY_ID
         is_by_key = on in fields.added and any((each.joins == BY_KEY).any() for each in _stored_values(fields, on))
         return BY_KEY if is_by_key or on in _OF_ONE_SAMPLE else BY_PATH
 
-    def _identifiers(self) -> list[Join]:
-        """Return the columns that can show a row to be of another image."""
-        if simplified(self._join.on) in IDENTIFIERS:
-            return []
-        pairs = identifier_pairs(self._fields, self._table.names)
-        return pairs + [Join("id", "id")] * ("id" in self._table.names and self._join.column != "id")
 
-    def _read_names(self, root: Location | None) -> Texts:
-        join = self._join
-        names = self._column(join.column, as_text=True)
-        if pa.types.is_list(names.type) or pa.types.is_large_list(names.type):
-            names, self._rows = pc.list_flatten(names), pc.list_parent_indices(names).to_numpy()
-        if (texts := _as_text(names)) is None:
-            raise UsageError(f"{self._table.label} has {names.type} in its column {join.column!r}. Write it as text.")
-        if join.stills and (stills := self._text(join.stills)) is not None:
-            texts = pc.if_else(pc.equal(texts.fill_null(""), ""), stills, texts)
-        if root is not None and join.on != "path":
-            raise UsageError(f"--root is for paths, and this table is joined by {join.on}. Leave it out.")
-        return texts if root is None else below_root(texts, root)
+class _Part:
+    """Some rows, with all the samples that they may name."""
 
-    def _column(self, name: str, as_text: bool) -> pa.ChunkedArray:
+    def __init__(
+        self, samples: SamplePart, table: UserTable, wanted: list[str], join: Join, root: Location | None, guesses: int
+    ) -> None:
+        self.samples, self._table, self._join, self._guesses = samples, table, join, guesses
+        self._pieces = table.read(wanted)
+        self.names, self._rows = _read_names(table, self._pieces, join, root)
+        self._sources = self._text(source) if (source := find_column(table.names, "source")) else None
+        self._matches: dict[tuple[int, ...], RowMatches] = {}
+
+    def require_same_images(self, identifiers: list[Join]) -> None:
+        for matches in self._matches.values():
+            # The cache's own keys and ids are hashes, and need no check.
+            for pair in () if self._join.on in ("key", "id") and not matches.guess else identifiers:
+                if (values := self._text(pair.column)) is not None:
+                    require_same_images(self.samples, matches, self._join, pair, values, self._table.label)
+
+    def column(self, name: str, as_text: bool) -> pa.ChunkedArray:
         column = self._table.stack(name, self._pieces[name], as_text)
         return column if self._rows is None else column.take(self._rows)
 
     def _text(self, name: str) -> Texts | None:
-        return _as_text(self._column(name, as_text=True))
+        return _as_text(self.column(name, as_text=True))
 
-    def _match(self, column: str) -> RowMatches:
+    def match(self, column: str) -> RowMatches:
         """Match the rows of the files that have this column, since the others say nothing of it."""
         files = self._table.files_with(column)
         if files not in self._matches:
             has_it = np.isin(self._table.file_of_row, files)
-            names = self._names
+            names = self.names
             if not has_it.all():
                 names = pc.if_else(has_it if self._rows is None else has_it[self._rows], names, None)
-            self._matches[files] = match_rows(self._fields, self._join.on, names, self._sources, self._table.label)
+            on, label = self._join.on, self._table.label
+            self._matches[files] = match_rows(self.samples, on, names, self._sources, label, self._guesses)
         return self._matches[files]
 
-    def _has_same_captions(self, column: str) -> bool:
+    def has_same_captions(self, column: str) -> bool:
         """Tell whether they are the cache's, as in the dataset's own table or in one that came from `query`."""
         if (captions := self._text(column)) is None:
             return False
-        rows = self._match(column).row_of_sample
+        rows = self.match(column).row_of_sample
         samples = np.flatnonzero(rows >= 0)
-        pair = captions.take(rows[samples]), self._fields.table(CAPTION)[CAPTION].take(samples)
+        pair = captions.take(rows[samples]), self.samples.table(CAPTION)[CAPTION].take(samples)
         return pc.all(pc.equal(*(pc.utf8_trim_whitespace(each.fill_null("")) for each in pair)), min_count=0).as_py()
 
-    def _nothing_matched(self) -> UsageError:
-        fields, names, (on, column, _) = self._fields, self._names, self._join
+    def nothing_matched(self) -> UsageError:
+        fields, names, (on, column, _) = self.samples, self.names, self._join
         if on == "path" and (folder := foreign_folder(fields, names)):
             root = shell_words("--root", folder.rpartition("/")[0] or "/")
             return UsageError(
@@ -342,12 +428,35 @@ class _JoinedTable:
             "key": "Keys differ from cache to cache, so try --on path or id",
             "id": "An id is the XXH3-128 hash of the image's file",
         }.get(on, "They must be equal")
-        if pairs := [pair for pair in self._identifiers() if pair.on != "id"]:
+        if pairs := [pair for pair in _identifiers(fields, self._table, self._join) if pair.on != "id"]:
             remedy = f"Try {pairs[0].option}"
         return UsageError(
             f"{self._table.label} matches no sample: its column {column!r} has {_listed(theirs)}, and the cache's "
             f"{on}s are like {_listed(ours)}. {remedy}; `latentcache query` lists them."
         )
+
+
+def _identifiers(fields: Fields, table: UserTable, join: Join) -> list[Join]:
+    """Return the columns that can show a row to be of another image."""
+    if simplified(join.on) in IDENTIFIERS:
+        return []
+    return identifier_pairs(fields, table.names) + [Join("id", "id")] * ("id" in table.names and join.column != "id")
+
+
+def _read_names(
+    table: UserTable, pieces: Mapping[str, Mapping[int, pa.ChunkedArray]], join: Join, root: Location | None
+) -> tuple[Texts, np.ndarray | None]:
+    """Return the names that the rows give and, where a row lists several files, the row of each."""
+    names, rows = table.stack(join.column, pieces[join.column], as_text=True), None
+    if pa.types.is_list(names.type) or pa.types.is_large_list(names.type):
+        names, rows = pc.list_flatten(names), pc.list_parent_indices(names).to_numpy()
+    if (texts := _as_text(names)) is None:
+        raise UsageError(f"{table.label} has {names.type} in its column {join.column!r}. Write it as text.")
+    if join.stills and (stills := _as_text(table.stack(join.stills, pieces[join.stills], as_text=True))) is not None:
+        texts = pc.if_else(pc.equal(texts.fill_null(""), ""), stills if rows is None else stills.take(rows), texts)
+    if root is not None and join.on != "path":
+        raise UsageError(f"--root is for paths, and this table is joined by {join.on}. Leave it out.")
+    return (texts if root is None else below_root(texts, root)), rows
 
 
 def _existing_name(fields: Fields, name: str) -> str | None:
@@ -361,17 +470,25 @@ def _stored_values(fields: Fields, name: str) -> Iterator[AddedValues]:
     return (stored.read(number)[name] for number in range(len(stored.pages)))
 
 
-def _kept_values(fields: Fields, name: str, has_row: np.ndarray, join: int) -> AddedValues:
-    """Return a field, page after page, with null for the samples that take a row's value."""
-    chunks, all_joins = [], []
-    is_new = [has_row[fields.rows_of(page)] for page in fields.pages] + _superseded(fields, has_row, join)
-    for (values, joins), goes in zip(_stored_values(fields, name), is_new, strict=True):
-        chunks += values.take(pa.array(np.arange(len(goes)), mask=goes)).chunks
-        all_joins.append(np.where(goes, join, joins).astype(np.int8))
-    return AddedValues(pa.chunked_array(chunks, fields.type_of(name)), np.concatenate(all_joins))
+def _with_values(fields: Fields, kept: Callable[[int], AddedValues]) -> Iterator[pa.ChunkedArray]:
+    """Yield the kept values of a page that has any. Words such as `n/a` come last, as they fit any type."""
+    gaps = None
+    for values, _ in map(kept, range(len(fields.manifest.all_pages))):
+        if values.null_count < len(values) and kind_of(values) == PLACEHOLDER:
+            gaps = values
+        elif values.null_count < len(values):
+            yield values
+    yield from () if gaps is None else [gaps]
 
 
-def _superseded(fields: Fields, has_row: np.ndarray, join: int) -> list[np.ndarray]:
+def _converted(kept: pa.ChunkedArray, kind: pa.DataType, is_gap: bool) -> pa.ChunkedArray:
+    """Return kept values in the type that holds the new ones too."""
+    if is_gap and kind != pa.list_(pa.string()):
+        return pa.chunked_array([pa.nulls(len(kept), kind)])
+    return conform(kept, TEXTS, len(kept)) if kind == pa.list_(kept.type) else kept.cast(kind)
+
+
+def _superseded(fields: Fields, has_row: Callable[[int], np.ndarray], join: int) -> list[np.ndarray]:
     """Mark, in each page of absent samples, those whose picture has a row. They take its value when they return."""
     absent = fields.manifest.absent
     if join == BY_KEY or not absent:
@@ -381,8 +498,11 @@ def _superseded(fields: Fields, has_row: np.ndarray, join: int) -> list[np.ndarr
     def pictures(table: pa.Table) -> Texts:
         return pc.binary_join_element_wise(*table.select(names).columns, "\0")
 
-    with_rows = pictures(fields.table(names).filter(has_row))
-    return [pc.is_in(pictures(identities(fields, page)), with_rows).to_numpy() for page in absent]
+    waiting = pictures(pa.concat_tables(identities(fields, page) for page in absent))
+    found = np.zeros(len(waiting), bool)
+    for number, (_, table) in enumerate(fields.by_page(names)):
+        found |= pc.is_in(waiting, pictures(table.filter(has_row(number)))).to_numpy()
+    return np.split(found, np.cumsum([page.rows for page in absent])[:-1])
 
 
 def _as_text(column: pa.ChunkedArray) -> Texts | None:

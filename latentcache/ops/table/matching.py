@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -33,6 +33,7 @@ from latentcache.sources.trees import is_pattern
 Texts: TypeAlias = pa.ChunkedArray
 
 NO_ROW = -1
+MOST_GUESSES = 4
 # Columns that mean the same image in anybody's download, unlike its number there.
 IDENTIFIERS = ("url", "imageurl", "imgurl", "videourl", "uid", "uuid", "sha256", "sha1", "md5")
 _OWN_NAMES = ("path", "key", "id")
@@ -68,6 +69,35 @@ class RowMatches:
     used: np.ndarray  # for each row, whether it names a sample
     duplicates: list[np.ndarray] = field(default_factory=list)  # pairs of rows that name one sample
     guess: str | None = None
+    guesses: int = 0  # how many were tried
+
+
+class Route(NamedTuple):
+    """A way to share a large join among parts, under which so many guesses can be tried."""
+
+    field: str
+    common: Callable[[Texts], Texts]  # gives what all spellings of a name share
+    guesses: int
+
+
+def routes(fields: Fields, on: str) -> Iterator[Route]:
+    """Yield the routes to try, in the order of `_spellings`."""
+
+    def of_path(texts: Texts) -> Texts:
+        return pc.utf8_lower(_replace(_file_name(_tidy(_comparable_text(texts, on))), r"(?s)\..*", ""))
+
+    def of_value(texts: Texts) -> Texts:
+        return pc.utf8_lower(_replace(_comparable_text(texts, on), r"\.0+$", ""))
+
+    yield Route(on, of_path, MOST_GUESSES) if on == "path" else Route(on, of_value, 0)
+    if (
+        on in ("key", "id")
+        and (own := f"source_{on}") in fields.from_source
+        and not pa.types.is_nested(fields.type_of(own))
+    ):
+        yield Route(own, of_value, 1)
+    if on == "key":
+        yield Route("path", of_path, MOST_GUESSES)
 
 
 def naming_columns(on: str | None) -> tuple[str, ...]:
@@ -93,7 +123,7 @@ def choose_join(fields: Fields, table: UserTable, on: str | None) -> Join:
     if field in (None, "path") and not stated and len(likely := likely_file_columns(table.first_row(), is_media)) == 1:
         return Join("path", likely[0])
     wanted = repr(stated or field) if on else "path, key or id"
-    where = " in every file" if table.file_of_row[-1] else ""
+    where = " in every file" if table.file_count > 1 else ""
     remedy = f"If it has another name, write --on {shell_words(f'{field}=COLUMN')}." if on else _NAME_IT
     if not on and (pair := next(iter(identifier_pairs(fields, names)), None)):
         remedy = f"Give {pair.option}."
@@ -122,15 +152,16 @@ def _usual_paths(fields: Fields, names: list[str]) -> Join | None:
     return Join("path", stills) if stills else None
 
 
-def match_rows(fields: Fields, on: str, names: Texts, sources: Texts | None, label: str) -> RowMatches:
+def match_rows(fields: Fields, on: str, names: Texts, sources: Texts | None, label: str, guesses: int) -> RowMatches:
     """Find each sample's row. `sources` is the table's column of that name, if it has one.
 
-    Each spelling is tried on the rows that are still unused.
+    Each spelling is tried on the rows that are still unused. Only so many `guesses` are tried.
     """
     matches = RowMatches(np.full(len(fields), NO_ROW, np.int64), np.zeros(len(names), bool))
     for spelling in _spellings(fields, on, names, sources):
-        if spelling.guess and matches.used.any():
+        if spelling.guess and (matches.used.any() or matches.guesses == guesses):
             break
+        matches.guesses += bool(spelling.guess)
         open_rows = np.flatnonzero(~matches.used)
         texts = spelling.of_rows if len(open_rows) == len(names) else spelling.of_rows.take(open_rows)
         found = _positions(spelling.of_samples, texts)
@@ -267,12 +298,14 @@ def _spellings(fields: Fields, on: str, names: Texts, sources: Texts | None) -> 
 
 
 def _field_as_text(fields: Fields, name: str) -> Texts:
+    return _comparable_text(fields.table([name])[name], name)
+
+
+def _comparable_text(values: pa.ChunkedArray, name: str) -> Texts:
     try:
-        return redacted_texts(fields.table([name])[name].cast(pa.string()))  # 0.1 stored them whole
+        return redacted_texts(values.cast(pa.string()))  # 0.1 stored them whole
     except pa.ArrowException:
-        raise UsageError(
-            f"The field {name!r} holds {fields.type_of(name)}. Join --on one of text or numbers."
-        ) from None
+        raise UsageError(f"The field {name!r} holds {values.type}. Join --on one of text or numbers.") from None
 
 
 def below_root(paths: Texts, root: str | os.PathLike[str]) -> Texts:

@@ -1,9 +1,11 @@
 """A user's table as Arrow columns, from memory or from one or more files."""
 
+import copy
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from latentcache.arrays import split_by
 from latentcache.cache.column import is_field_name
 from latentcache.cache.fields.manifest import PLACEHOLDER, TEXTS
 from latentcache.cache.fields.metadata import (
@@ -26,6 +29,8 @@ from latentcache.cache.fields.metadata import (
 from latentcache.cache.fields.parquet import type_name
 from latentcache.cells import CellTypes
 from latentcache.errors import BadInputError, LatentCacheError, MissingError, UsageError, cause_of
+from latentcache.ops.table import partitioning
+from latentcache.ops.table.partitioning import Spill
 from latentcache.phrases import counted
 from latentcache.redaction import without_secrets
 from latentcache.sources.names import CACHE_MARKER, join, split_extension
@@ -45,7 +50,7 @@ _SEARCHED_COLUMNS = 64  # for one that holds the names of images
 
 
 class _InputFile(NamedTuple):
-    """One file of a table."""
+    """One file of a table, or a stretch of a long one."""
 
     label: str
     schema: pa.Schema
@@ -61,11 +66,17 @@ class UserTable:
         self.notes: list[str] = []
         self._naming_columns, self._options = naming_columns, options
         self._cell_types = CellTypes(options.decimal_mark)
+        self._text_rows = 0
+        self._spill: Spill | None = None
         locations = list(table) if isinstance(table, list | tuple) else [table]
         if locations and all(isinstance(each, str | os.PathLike) for each in locations):
             files = {tree.url(path): (tree, path) for each in locations for tree, path in self._find(each)}
             self.label = os.fspath(locations[0]) if len(locations) == 1 else f"The table in {len(files):,} files"
-            parts = [self._open(*file, self.label if len(files) == 1 else url) for url, file in files.items()]
+            parts = [
+                part
+                for url, file in files.items()
+                for part in self._open(*file, self.label if len(files) == 1 else url)
+            ]
         else:
             self.label = "The table"
             parts = [_held(self.label, _from_memory(table))]
@@ -78,7 +89,29 @@ class UserTable:
         self._names_in = [set(part.schema.names) for part in self._parts]
         self._parsers = self._cell_types.parsers()
         self.names = list(dict.fromkeys(name for part in self._parts for name in part.schema.names))
-        self.file_of_row = np.repeat(np.arange(len(self._parts), dtype=np.int32), [part.rows for part in self._parts])
+
+    def __len__(self) -> int:
+        return sum(part.rows for part in self._parts)
+
+    @cached_property
+    def file_of_row(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self._parts), dtype=np.int32), [part.rows for part in self._parts])
+
+    @property
+    def file_count(self) -> int:
+        return len(self._parts)
+
+    def file(self, number: int, names: Sequence[str]) -> pa.Table:
+        """Read those of these columns that one file has, as they are stored."""
+        return self._parts[number].read([name for name in names if name in self._names_in[number]])
+
+    def of_pieces(self, pieces: Sequence[tuple[int, pa.Table]]) -> "UserTable":
+        """Return the table of some rows, as `file` gave them, each piece after the number of its file."""
+        table = copy.copy(self)
+        vars(table).pop("file_of_row", None)
+        table._parts = [_held(self._parts[n].label, piece, self._parts[n].is_csv) for n, piece in pieces]
+        table._names_in = [self._names_in[number] for number, _ in pieces]
+        return table
 
     def files_with(self, name: str) -> tuple[int, ...]:
         return tuple(number for number, names in enumerate(self._names_in) if name in names)
@@ -158,11 +191,12 @@ class UserTable:
             raise MissingError(f"{os.fspath(location)} does not exist, or holds no table. Check the path.")
         yield from ((tree, path) for path in paths)
 
-    def _open(self, tree: Tree, path: str, label: str) -> _InputFile:
+    def _open(self, tree: Tree, path: str, label: str) -> list[_InputFile]:
         extension = split_extension(path)[1]
         if extension not in _PARQUET:
             with _explained(label):
-                return _held(label, self._from_text(tree, path, extension in _SEPARATED), extension in _SEPARATED)
+                stretches = enumerate(self._from_text(tree, path, is_csv := extension in _SEPARATED))
+                return [self._set_aside(_held(_stretch(label, n), each, is_csv)) for n, each in stretches]
 
         @contextmanager
         def opened() -> Iterator[pq.ParquetFile]:
@@ -170,14 +204,30 @@ class UserTable:
                 check_footer(file)
                 yield pq.ParquetFile(file)
 
-        def read(names: list[str]) -> pa.Table:
+        def read(groups: list[int], names: list[str]) -> pa.Table:
             with opened() as parquet:
-                return parquet.read([f"{n}.path" if _is_image_cell(schema.field(n).type) else n for n in names])
+                paths = [f"{n}.path" if _is_image_cell(schema.field(n).type) else n for n in names]
+                return parquet.read_row_groups(groups, paths)
 
         with opened() as parquet:
-            return _InputFile(label, schema := parquet.schema_arrow, parquet.metadata.num_rows, read)
+            schema, footer = parquet.schema_arrow, parquet.metadata
+            rows = np.array([footer.row_group(group).num_rows for group in range(footer.num_row_groups)], np.int64)
+        stretches_of_groups = split_by((np.cumsum(rows) - rows) // partitioning.PART_ROWS, np.arange(len(rows)))
+        return [
+            _InputFile(_stretch(label, n), schema, int(rows[groups].sum()), partial(read, groups.tolist()))
+            for n, groups in stretches_of_groups
+        ]
 
-    def _from_text(self, tree: Tree, path: str, is_csv: bool) -> pa.Table:
+    def _set_aside(self, part: _InputFile) -> _InputFile:
+        """Move parsed text to a temporary file, once there is much of it."""
+        self._text_rows += part.rows
+        if self._text_rows <= partitioning.PART_ROWS:
+            return part
+        spill = self._spill = self._spill or Spill(on_disk=True)
+        spill.add(number := self._text_rows, part.read(part.schema.names))
+        return part._replace(read=lambda names: spill.get(number)[0].select(names))
+
+    def _from_text(self, tree: Tree, path: str, is_csv: bool) -> Iterator[pa.Table]:
         reader = RowReader(tree, path, self._options, self._naming_columns)
         rows, pieces, names = reader.rows(), [], dict[str, None]()
         while numbered := list(islice(rows, _PIECE_ROWS)):
@@ -194,8 +244,12 @@ class UserTable:
                 pieces.append(pa.table({name: text_array([str(row[name]) or None for row in piece]) for name in own}))
             else:
                 pieces.append(metadata_table(piece, own))
+            if len(pieces) * _PIECE_ROWS >= partitioning.PART_ROWS:
+                yield pa.table(join_columns(pieces, names))
+                pieces = []
         self._cell_types.include(reader.types)
-        return pa.table(join_columns(pieces, names))
+        if pieces:
+            yield pa.table(join_columns(pieces, names))
 
 
 def redacted_texts(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -262,6 +316,10 @@ def _files_below(tree: Tree, folder: str, links: set[str]) -> Iterator[str]:
         for inner in (join(folder, name) for name in sorted(listing.folders)):
             if tree.enters(inner, links):
                 yield from _files_below(tree, inner, links)
+
+
+def _stretch(label: str, number: int) -> str:
+    return f"{label} (part {number + 1})" if number else label
 
 
 def _held(label: str, table: pa.Table, is_csv: bool = False) -> _InputFile:
