@@ -2,7 +2,7 @@
 
 An added value belongs to what it was joined on: the picture (by `path`, `id` or a field), or one resolution or clip of
 it (by `key`). It follows a rename when that is unambiguous, and is null and counted when it is not. It is kept while
-its picture is absent, until it is dropped.
+its picture is absent, until it is dropped or the picture is removed.
 
 Where that rule leaves a choice, the model holds the set of right answers, until a cache has shown which one it took.
 """
@@ -86,9 +86,11 @@ class Expected:
     fields: set = field(default_factory=set)  # those that were added
     columns: dict = field(default_factory=dict)  # by name and field: whether every sample must have its value
     by_id: set = field(default_factory=set)  # each field, content and value that was joined by id
+    removed: set = field(default_factory=set)  # the contents that stay out
 
     def scan(self, files, resolution, clips):
         """Take in these files, which are given by source and path."""
+        files = {name: file for name, file in files.items() if file.content not in self.removed}
         by_name = {(picture.name, picture.file.seed): picture for picture in self.pictures}
         stayed = {name: by_name[name, file.seed] for name, file in files.items() if (name, file.seed) in by_name}
         gone = [picture for picture in self.pictures if picture not in stayed.values()]
@@ -147,6 +149,12 @@ class Expected:
         self.by_id = {joined for joined in self.by_id if joined[0] != name}
         for picture in self.pictures:
             picture.forget(name)
+
+    def remove(self, content):
+        """Every picture with these bytes goes, absent or not, and its values with it."""
+        self.removed.add(content)
+        self.rows = {sample: picture for sample, picture in self.rows.items() if picture.file.content != content}
+        self.pictures = [picture for picture in self.pictures if picture.file.content != content]
 
     def drop(self, name):
         self.forget(name)

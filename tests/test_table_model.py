@@ -272,6 +272,23 @@ class World:
             expected.drop(gone)
         return name
 
+    def remove(self):
+        """A file goes with its copies. It is let back before another goes, so that a source always has something."""
+        name = self.random.choice("ab")
+        expected, cache = self.caches[name], self.folder / name
+        files = sorted({picture.file.content: picture.file for picture in expected.rows.values()}.items())
+        if expected.removed:
+            assert lc.remove(cache, "true", undo=True).restored
+            expected.removed.clear()
+        elif len({seed for (seed, _), _ in files}) > 2:
+            content, file = self.random.choice(files)
+            print(f"  {content}")
+            file_id, before = xxh3_128_hexdigest(bytes_of(file)), len(expected.rows)
+            how = self.random.choice([{"ids": [file_id]}, {"where": f"id = '{file_id}'"}])
+            expected.remove(content)
+            assert lc.remove(cache, progress=False, **how).removed == before - len(expected.rows)
+        return name
+
     def merge(self):
         names = self.random.sample("ab", self.random.choice([1, 2, 2, 2]))
         inputs = [self.caches[name] for name in names]
@@ -441,3 +458,9 @@ def test_a_value_stays_with_what_it_was_joined_on(tmp_path, seed):
 def test_appends_change_only_the_files_that_they_are_given(tmp_path, encoder, seed):
     steps = {"append": 10, "update": 2, "add_table": 5, "add_text": 1, "merge": 1, "gc": 2, "move": 1}
     World(tmp_path, 2000 + seed, encoder if seed % 2 else None).live(steps | {"add_text": seed % 2}, 16)
+
+
+@pytest.mark.parametrize("seed", seeds(2))
+def test_what_is_removed_stays_out_until_it_is_let_back(tmp_path, encoder, seed):
+    steps = {"remove": 5, "update": 6, "append": 3, "add_table": 4, "merge": 1, "gc": 2, "move": 1, "repair_latent": 1}
+    World(tmp_path, 3000 + seed, encoder if seed % 2 else None).live(steps | {"add_text": 2 * (seed % 2)}, 16)

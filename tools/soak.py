@@ -13,6 +13,8 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -52,9 +54,14 @@ def write_tars(source: Path, chance: random.Random, count: int) -> None:
 
 
 def run(source: Path, cache: Path, kill_after: float | None = None, **options: object) -> bool:
-    """Encode and collect garbage in a child process, and say whether it was killed first."""
+    settings = {"checkpoint_seconds": 0.05, "shard_megabytes": 0.1, **OPTIONS, **options}
+    return in_child(lambda: encode(source, cache, **settings), cache, kill_after)
+
+
+def in_child(command: Callable[[], object], cache: Path, kill_after: float | None = None) -> bool:
+    """Run a command and collect garbage in a child process, and say whether it was killed first."""
     if (child := os.fork()) == 0:
-        encode(source, cache, checkpoint_seconds=0.05, shard_megabytes=0.1, **OPTIONS, **options)
+        command()
         collect(storage := open_storage(cache), find_garbage(storage, grace_days=0))
         os._exit(0)
     if kill_after is not None:
@@ -95,19 +102,36 @@ class Epoch:
         self.stream.close()  # its threads must be gone before the next fork
 
 
+def soak_removal(cache: Path, chance: random.Random, epoch: Epoch) -> tuple[list[tuple[bytes, ...]], int]:
+    """Remove a few samples, with kills. Return them, and the number of kills."""
+    before, kills = contents(cache), 0
+    going = chance.sample(before, 3)
+    after = [sample for sample in before if sample not in going]
+    command = partial(lc.remove, cache, ids=[key.hex() for key, *_ in going], progress=False)
+    while in_child(command, cache, chance.uniform(0, 0.2 * (1 + kills))):
+        kills += 1
+        require(contents(cache) in (before, after), "after a kill only some of the samples are removed")
+        require(not verify(open_storage(cache)).faults, "a kill left damage")
+        epoch.check()
+    require(contents(cache) == after, "the removal took other samples")
+    files = [path.read_bytes() for path in cache.rglob("*") if path.is_file()]
+    require(not any(tensors in data for _, tensors, *_ in going for data in files), "gc left a removed latent")
+    return going, kills
+
+
 def soak_appends(scratch: Path, chance: random.Random, wanted: int, seconds: float) -> None:
     """Append tars that publish as they go. Each round's tars then leave, as for cold storage."""
     source, everything, cache = scratch / "incoming", scratch / "everything", scratch / "appended"
     source.mkdir()
     everything.mkdir()
     kills, rounds, before = 0, 0, set[tuple[bytes, ...]]()
-    epoch = Epoch(cache)
+    epoch, removed, removal_kills = Epoch(cache), set[tuple[bytes, ...]](), 0
     while kills < wanted:
         rounds += 1
         write_tars(source, chance, 6)
         shutil.copytree(source, everything, dirs_exist_ok=True)
         run(everything, fresh := scratch / f"whole{rounds}")
-        after = contents(fresh)
+        after = [sample for sample in contents(fresh) if sample not in removed]
         while kills < wanted and run(source, cache, chance.uniform(0, seconds), append=True, publish_every=0):
             kills += 1
             if any(cache.glob("snapshots/*.json")):
@@ -119,10 +143,14 @@ def soak_appends(scratch: Path, chance: random.Random, wanted: int, seconds: flo
                 epoch.check()
         run(source, cache, append=True)
         require(contents(cache) == after, "the appended cache differs from one encode of everything")
-        before = set(after)
+        going, killed = soak_removal(cache, chance, epoch)
+        removed, removal_kills = removed | set(going), removal_kills + killed
+        run(source, cache, append=True)
+        before = set(after) - removed
+        require(set(contents(cache)) == before, "an append brought a removed sample back")
         for tar in source.iterdir():
             tar.unlink()
-    print(f"{kills} kills in {rounds} appends: no loss, no duplicate.")
+    print(f"{kills} kills in {rounds} appends, and {removal_kills} in removals: no loss, no duplicate.")
 
 
 def main() -> None:
