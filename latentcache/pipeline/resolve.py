@@ -24,7 +24,7 @@ from latentcache.cache.stored_options import Origin, StoredOptions
 from latentcache.checks import as_builtin
 from latentcache.declarations import BUCKETS, REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.models.families import CUSTOM, Family, get_family
+from latentcache.models.families import CUSTOM, FAMILIES, Family, get_family
 from latentcache.models.files import HubUnreachableError, locate, locations_of
 from latentcache.models.pipelines import check_checkpoint
 from latentcache.models.single_file import SingleFile, is_single_file
@@ -439,12 +439,24 @@ def _from_checkpoint_header(given: _Choices, stored: StoredOptions) -> _Choices:
         raise UsageError(f"{root.location} does not show which family it is of. Name that with --model.")
     if file is None:
         check_checkpoint(model, root)
+    elif found and "model" not in given and checkpoint != stored.checkpoint:
+        _require_no_edit_model(get_family(model), root.location, "references" in given)
     if "model" not in given:
         origin = (stored.origins or {}).get("model") if model == stored.model else None
         implied["model"] = _Chosen(model, origin or Origin.CHECKPOINT)
     if checkpoint != stored.checkpoint and "text_embeddings" not in given and get_family(model).has_text:
         implied["text_embeddings"] = _Chosen(True, Origin.CHECKPOINT)
     return implied
+
+
+def _require_no_edit_model(base: Family, checkpoint: str, has_references: bool) -> None:
+    """Stop if a file that is taken for a base model's seems to be its edit model's, which has the same tensors."""
+    for edit in FAMILIES.values() if base.marker and not base.references else ():
+        if edit.references and edit.marker == base.marker:
+            alike = f"{checkpoint} may be of {base.name} or of {edit.name}, whose files look alike."
+            if has_references or edit.name.rpartition("-")[2] in os.path.basename(checkpoint).lower():
+                raise UsageError(alike, "Name its family with --model.")
+            log.info(f"{alike} It is taken for {base.name}; --model names the other.")
 
 
 def _is_compatible(family: Family, found: Family) -> bool:

@@ -13,6 +13,7 @@ from latentcache.models.files import Folder
 from latentcache.models.pipelines import families_of
 from latentcache.models.single_file import SingleFile
 from latentcache.models.text import TextEncoder, identify_text
+from latentcache.pipeline.resolve import resolve_options
 from tests.checkpoint_files import save
 from tests.models.oracle import assert_same_embeddings, encode_prompt, pipeline_for, stacked
 from tests.support import make_folder
@@ -79,6 +80,22 @@ def test_a_checkpoints_folder_must_be_of_the_family(tmp_path):
 def test_a_single_file_shows_its_family(names, family, tmp_path):
     path = save(tmp_path / "model.safetensors", dict.fromkeys(names, torch.zeros(1)))
     assert SingleFile.at(path, "--checkpoint").family == family
+
+
+@pytest.mark.parametrize(
+    ("tensor", "name", "base", "edit"),
+    [
+        ("double_blocks.0.img_mod.lin.weight", "flux1-dev-Kontext_fp8", "flux1", "flux1-kontext"),
+        ("transformer_blocks.0.img_mod.1.weight", "qwen_image_edit_2511", "qwen-image", "qwen-image-edit"),
+    ],
+)
+def test_an_edit_models_file_is_not_taken_for_its_base(tensor, name, base, edit, tmp_path):
+    named, plain = (save(tmp_path / f"{each}.safetensors", {tensor: torch.zeros(1)}) for each in (name, "tuned"))
+    for flags in ({"checkpoint": named}, {"checkpoint": plain, "references": "ref"}):
+        with pytest.raises(UsageError, match=f"may be of {base} or of {edit}"):
+            resolve_options([], flags)
+        assert [resolve_options([], flags | {"model": model}).model for model in (base, edit)] == [base, edit]
+    assert resolve_options([], {"checkpoint": plain}).model == base
 
 
 def test_flux2s_vae_and_ideograms_do_not_pass_for_each_other():
