@@ -232,6 +232,9 @@ class World:
             source.edit()
         given = dict(self.random.sample(sorted(source.files.items()), self.random.randint(1, len(source.files))))
         print(f"  {sorted(given)}")
+        for path, file in given.items():  # a file that the cache keeps under its old name too is a copy now
+            if any(p.file.history == file.history and p.name != (name, path) for p in expected.rows.values()):
+                given[path] = source.files[path] = copy_of(file, next(self.numbers))
         features = {"colour": COLOUR} if ("colour", None) in expected.columns else None
         arguments = [source.root / path for path in given], self.folder / name
         summary = lc.encode(*arguments, append=True, features=features, **ENCODE)
