@@ -14,6 +14,7 @@ _HOMES = {
     "LatentCacheError": "errors",
     "LatentStream": "stream",
     "MergeSummary": "ops.merge",
+    "Normalised": "ops.normalise",
     "PublishSummary": "ops.publish",
     "RemoveSummary": "ops.remove",
     "Source": "sources",
@@ -28,6 +29,7 @@ _HOMES = {
     "drop": "ops.drop",
     "encode": "pipeline.encode",
     "merge": "ops.merge",
+    "normalise": "ops.normalise",
     "open": "api",
     "publish": "ops.publish",
     "remove": "ops.remove",
@@ -42,6 +44,7 @@ __all__ = [
     "LatentCacheError",
     "LatentStream",
     "MergeSummary",
+    "Normalised",
     "PublishSummary",
     "RemoveSummary",
     "Source",
@@ -56,6 +59,7 @@ __all__ = [
     "drop",
     "encode",
     "merge",
+    "normalise",
     "open",
     "publish",
     "remove",
@@ -72,6 +76,7 @@ if TYPE_CHECKING:
     from latentcache.ops.add_text import add_text
     from latentcache.ops.drop import drop
     from latentcache.ops.merge import MergeSummary, merge
+    from latentcache.ops.normalise import Normalised, normalise
     from latentcache.ops.publish import PublishSummary, publish
     from latentcache.ops.remove import RemoveSummary, remove
     from latentcache.ops.table.add_table import TableSummary, add_table

@@ -3,7 +3,8 @@
 import json
 import re
 import secrets
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -107,6 +108,27 @@ class Snapshot:
         """What each sample holds, as JSON."""
         time = {"frame_factor": self.frame_factor} if self.frame_factor else {}
         return {"kinds": list(self.kinds), "variants": self.variants} | time
+
+    @property
+    def vae_normalisation(self) -> Normalisation:
+        """The normalisation that its VAE states. `latentcache normalise` may have set another."""
+        with suppress(KeyError, msgspec.ValidationError):
+            return msgspec.convert(self.vae["normalisation"], Normalisation)
+        return self.normalisation
+
+    @property
+    def has_set_normalisation(self) -> bool:
+        return self.normalisation != self.vae_normalisation
+
+    def has_vae_of(self, other: "Snapshot") -> bool:
+        """Tell whether both are for one model, and have the latents of one VAE."""
+        parts = ("vae_weights", "vae_config", "channels", "factor")
+        return self.model == other.model and all(self.recipe.get(part) == other.recipe.get(part) for part in parts)
+
+    def normalised_like(self, earlier: "Snapshot") -> "Snapshot":
+        """Return this header with a normalisation that was set for its VAE in `earlier`, unless it has one too."""
+        keeps = earlier.has_set_normalisation and self.has_vae_of(earlier) and not self.has_set_normalisation
+        return replace(self, normalisation=earlier.normalisation) if keeps else self
 
     def column(self, name: str, of: str = CAPTION) -> Column | None:
         """Return the feature of this name, or the embeddings of this name and of that field."""

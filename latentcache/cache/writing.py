@@ -79,6 +79,7 @@ class Change:
     carry: FieldSources | None = None  # None if the header lists its fields already
     record: Literal["merged", "published"] | None = None  # the option that is to hold the snapshot's number
     edits_removed: bool = False  # the header's list of removed samples replaces the base's
+    edits_normalisation: bool = False  # likewise, its normalisation replaces one that was set
 
 
 class Committed(NamedTuple):
@@ -232,7 +233,7 @@ class Commit:
 
         Raise `OvertakenError` if the base is no longer the newest snapshot.
         """
-        change = self._with_removals(change)
+        change = self._with_normalisation(self._with_removals(change))
         is_new = always or self._differs(change)
         number = self._last + 1 if is_new else self.cache.snapshot.number
         tagged = read_tag(self.storage, tag) if tag else None
@@ -318,6 +319,12 @@ class Commit:
         old = self.base.snapshot
         options = change.header.options.concealed_like(old.options)
         return replace(change, header=replace(change.header, removed=old.removed, options=options))
+
+    def _with_normalisation(self, change: Change) -> Change:
+        """Return a change that keeps a normalisation that was set in the base, unless it mirrors another cache."""
+        if self.base is None or change.edits_normalisation or change.record == "published":
+            return change
+        return replace(change, header=change.header.normalised_like(self.base.snapshot))
 
     def _differs(self, change: Change) -> bool:
         base = self.base

@@ -36,9 +36,11 @@ def shared_header(inputs: Sequence[CacheRows], columns: Sequence[WantedColumn], 
     header = _means_of(first.snapshot) if means_only else first.snapshot
     for each in inputs:
         if unlike := _differences(header, _means_of(each.snapshot) if means_only else each.snapshot):
+            remedy = "Encode one again with the other's options; --reuse spares the latents that fit."
+            if unlike == "the normalisation" and (header.has_set_normalisation or each.snapshot.has_set_normalisation):
+                remedy = "Give both the same --mean and --std with `latentcache normalise`."
             raise LatentCacheError(
-                f"{first.root} and {each.root} differ in {unlike}, so they cannot be merged. "
-                "Encode one again with the other's options; --reuse spares the latents that fit."
+                f"{first.root} and {each.root} differ in {unlike}, so they cannot be merged. {remedy}"
             )
         if each.snapshot.model != header.model:
             log.warning(

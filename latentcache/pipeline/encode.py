@@ -247,10 +247,14 @@ def _drive(
     job = texts.add_to(replace(job, features=features))
     if previous:
         next_snapshot = replace(next_snapshot, lineage=previous.snapshot.lineage)
+    elif template and remembered:
+        next_snapshot = next_snapshot.normalised_like(template.snapshot)
     sources.check_moved_folders(stored.sources, options, given)
     if previous and run.append:
         require_appendable(previous, job, wanted_columns(job, texts))
     _compare_recipes(job, previous, reused)
+    if previous and previous.snapshot.has_set_normalisation and not next_snapshot.has_vae_of(previous.snapshot):
+        log.warning("The mean and deviation that `latentcache normalise` set were for another model, and do not stay.")
     commit.reuse_fields(_newest_of(reused))
     commit.progress = run.progress
     summary = Driver(job, executors.serving(job), commit, sources, next_snapshot, texts, reused, stored).run()

@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
+from itertools import product
 from operator import le
 from typing import Any, NamedTuple, Self
 
@@ -17,6 +18,7 @@ import msgspec
 from latentcache.cache import Cache
 from latentcache.cache.outline import checksums_of, shards_checksum
 from latentcache.errors import LatentCacheError, MissingError, UsageError
+from latentcache.hashing import digest_json
 from latentcache.redaction import without_secrets
 from latentcache.stream.options import SelectionOptions
 from latentcache.stream.order.mix import Mix
@@ -90,6 +92,14 @@ class Stage(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
 class _Details(msgspec.Struct, omit_defaults=True):
     options: dict[str, Any] = {}
     earlier: tuple[Stage, ...] = ()
+    normalisation: str = ""
+
+
+def normalisation_id(mix: Mix) -> str:
+    """Return a hash of a mix's normalisation, or nothing if that is its VAE's own."""
+    snapshots = [cache.snapshot for cache in mix.caches]
+    is_set = any(each.has_set_normalisation for each in snapshots)
+    return digest_json(snapshots[0].normalisation.to_json()).hex()[:16] if is_set else ""
 
 
 def saved_options(mix: Mix) -> dict[str, Any]:
@@ -121,6 +131,7 @@ class State(NamedTuple):
     matches: str  # the fingerprint of a filter's matches; empty if it left nothing out
     options: dict[str, Any]  # that chose the samples
     earlier: tuple[Stage, ...]  # of this epoch
+    normalisation: str = ""  # as `normalisation_id` gives it
 
     @property
     def stage(self) -> Stage:
@@ -134,8 +145,8 @@ class State(NamedTuple):
             packs = self.position.packs
             of_packs["packs"] = [*packs.limits, packs.taken, *packs.origin] if packs else []
         selection = f"{self.selection}-{self.matches}" if self.matches else self.selection
-        if self.options or self.earlier:
-            selection += " " + msgspec.json.encode(_Details(self.options, self.earlier)).decode()
+        if self.options or self.earlier or self.normalisation:
+            selection += " " + msgspec.json.encode(_Details(self.options, self.earlier, self.normalisation)).decode()
         return of_packs | {
             "version": VERSION,
             "epoch": self.position.epoch,
@@ -188,7 +199,21 @@ class State(NamedTuple):
             matches=matches,
             options=details.options,
             earlier=details.earlier,
+            normalisation=details.normalisation,
         )
+
+    def check_normalisation(self, mix: Mix) -> None:
+        """Refuse to go on with batches that are scaled otherwise than those that the model has been trained on."""
+        if self.normalisation == normalisation_id(mix):
+            return
+        for pin, cache in product(self.pins, mix.caches):
+            # The state of another cache is refused as such.
+            if pin.lineage == cache.snapshot.lineage or is_named_by(pin.checksum, cache):
+                raise UsageError(
+                    f"Snapshot {cache.snapshot.number} of {cache.storage.root} has another normalisation than this "
+                    f"state's snapshot {pin.number}. Pass snapshot={pin.number}, or set the earlier numbers again with "
+                    "`latentcache normalise`. To train on with the new ones, call set_epoch and load no state."
+                )
 
     def has_other_matches(self, mix: Mix) -> bool:
         """Return whether an epoch is under way whose filter kept other samples."""

@@ -48,7 +48,16 @@ from latentcache.stream.options import (
 from latentcache.stream.order import schedule_kind
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.schedule import Position, Schedule
-from latentcache.stream.state import Pin, Stage, State, caches_for, mix_as_begun, pinned_caches, saved_options
+from latentcache.stream.state import (
+    Pin,
+    Stage,
+    State,
+    caches_for,
+    mix_as_begun,
+    normalisation_id,
+    pinned_caches,
+    saved_options,
+)
 
 _NOT_A_DATASET = (
     "LatentStream is the loader itself: it already batches, shards by rank and reads ahead, and a DataLoader "
@@ -329,6 +338,7 @@ class LatentStream:
             matches=self._data.mix.matches_fingerprint,
             options=saved_options(self._data.mix),
             earlier=self._data.rest.earlier if self._data.rest else (),
+            normalisation=normalisation_id(self._data.mix),
         ).to_json(packed=self._schedule_options.pack)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -338,6 +348,7 @@ class LatentStream:
             theirs, ours = getattr(saved, name), getattr(self._schedule_options, name)
             if theirs != ours:
                 raise UsageError(f"This state was saved with {name}={theirs}, not {ours}. Pass {name}={theirs}.")
+        saved.check_normalisation(self._opened.mix)
         data, position = self._resume(saved)
         if self._peers.share.rank == 0 and (self._new_snapshot != "now" or self._peers.pinned):
             warn_of_old_snapshots(self._opened.mix, data.mix)
