@@ -130,7 +130,7 @@ class Draft:
         """The inputs of the commit's base, which moves on with each publication."""
         base = self._commit.base
         if base is not None and (self._stored is None or self._stored.cache is not base):
-            self._stored, self._carries = StoredInputs(base, self._sources.on(base)), {}
+            self._stored, self._carries = self._sources.stored_in(base), {}
         return self._stored
 
     def staying(self, replaced: Iterable[Rows] = ()) -> tuple[np.ndarray, Rows]:

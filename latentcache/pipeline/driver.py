@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -125,6 +125,7 @@ class Driver:
         executors.keeps_models = not windows.is_single or job.run.publish_every is not None
 
         self._wanted = 0  # samples
+        self._before_this_step = 0, 0  # samples removed, and changed
         self._has_source = set[int]()  # the sources of which a step has had samples
         self._planned_buckets, self._planned_replacements = Counter[str](), list[Rows]()  # in a dry run
         self._last_builds: tuple[Build, ColumnWriter] | None = None
@@ -156,6 +157,8 @@ class Driver:
         job, previous, summary = self._job, self._previous, self._summary
         summary.skipped, summary.vanished_sources = list(self._draft.passed_skips), self._sources.vanished
         guards.require_no_skips(summary.skipped, job.run.strict)
+        if job.run.append and (stored := self._draft.stored):
+            self._sources.refuse_late_training_split(stored, self._windows.places)
         if previous and (job.run.append or self._windows.unchanged):
             self._header = replace(self._header, kinds=previous.snapshot.kinds, variants=previous.snapshot.variants)
             if MOVING_MASK in previous.snapshot.kinds and job.options.masks:  # though no new mask may be a video
@@ -285,22 +288,22 @@ class Driver:
         going = {position: chosen for position, chosen in rows.items() if cache.shard(position).tar not in kept}
         wanted = len(cache) + len(table) - sum(int(chosen.sum()) for chosen in rows.values())
         recovered = {each.shard.tar: each for each in plan.stored.all if each.own}
-        self._guard(guards.count_changes(cache, going, [Successors.of(table)], wanted, recovered))
+        self._summary.removed, self._summary.changed = self._before_this_step  # it is counted again if images fail
+        self._guard(guards.count_changes(cache, going, [Successors.of(table)], wanted, recovered), table.skips)
 
-    def _guard(self, changes: guards.Changes) -> None:
+    def _guard(self, changes: guards.Changes, skips: Sequence[Skip] = ()) -> None:
         summary, stored = self._summary, self._draft.stored
         assert stored is not None
-        if self._is_one_step:  # it is counted again if images fail
-            summary.removed = summary.changed = 0
         summary.removed += changes.removed
         summary.changed += changes.changed
-        guards.guard_removal(self._job, stored, changes, self._sources.vanished)
+        guards.guard_removal(self._job, stored, changes, self._sources.vanished, skips)
 
     # One step
 
     def _encode(self, step: _Step) -> None:
         """Write a step's shards in every column."""
         job, table, base, found = self._job, step.table, self._commit.base, Summary()
+        self._before_this_step = self._summary.removed, self._summary.changed
         self._wanted += len(table) + (table.withheld if job.run.append else 0)
         if guards.holds_already(self._draft.stored, step.replaced, table, step.inputs):
             self._summary.skipped += table.skips
@@ -364,8 +367,7 @@ class Driver:
         found.encoder, found.races = latents.outcome.encoder, latents.outcome.races
         if len(table.skips) > skips_known:
             self._require_samples(table)
-            if self._is_one_step:
-                self._guard_step(step, latents.plan)
+            self._guard_step(step, latents.plan)
         if found.encoded:
             self._windows.note_rate(found.encoded / found.encode_seconds)
 

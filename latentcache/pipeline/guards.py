@@ -21,10 +21,9 @@ from latentcache.options import same_json
 from latentcache.phrases import counted, group_skips
 from latentcache.pipeline.inputs import Inputs, Recorded, Rows, StoredInputs
 from latentcache.pipeline.recipe import differences
-from latentcache.pipeline.samples import SampleTable
+from latentcache.pipeline.samples import ALSO_HELD_OUT, SampleTable
 from latentcache.pipeline.source_list import SourceList, StartAgainError
 from latentcache.pipeline.stored import StoredShard
-from latentcache.sources.names import join
 
 _MOST_SUBSETS = 30_000  # which keeps a snapshot's header within its limit
 _COMPARED = ("key", "id", "content", "frame_start")  # of an index's columns
@@ -276,13 +275,17 @@ def count_changes(
     )
 
 
-def guard_removal(job: Job, stored: StoredInputs, changes: Changes, vanished: Sequence[str]) -> None:
-    """Refuse to drop most of a cache, or the whole of an archive."""
+def guard_removal(
+    job: Job, stored: StoredInputs, changes: Changes, vanished: Sequence[str], skips: Sequence[Skip]
+) -> None:
+    """Refuse to drop most of a cache or of an archive. An append also keeps the samples whose files it skips."""
     previous, root = stored.cache, job.storage.root
     removed = changes.removed - changes.passed_over  # those files are still there, so the path is right
-    archives = []
+    archives, unusable = [], None
     with suppress(DamageError):  # then no archive is known
-        archives = [join(source, name) for source, name in stored.whole_archives(changes.gone or {})]
+        archives = stored.mostly_among(changes.gone or {}, loose=job.run.append)
+        if job.run.append:
+            unusable = stored.first_skip_of(changes.gone or {}, [s for s in skips if s.reason != ALSO_HELD_OUT])
     causes, subject = [], "This run" if job.run.append else "Without --append, this run"
     if 2 * removed > len(previous):
         left_out = "".join(f" The source {name} is not given." for name in vanished[:_NAMED])
@@ -290,10 +293,12 @@ def guard_removal(job: Job, stored: StoredInputs, changes: Changes, vanished: Se
         count = f"{removed:,} of the {len(previous):,} samples"
         causes.append(f"{subject} would remove {count} in {root}.{left_out} Check {suspect}.")
     if archives:
-        which = archives[0] + (f" and {counted(len(archives) - 1, 'other archive')}" if archives[1:] else "")
-        causes.append(f"{'It' if causes else subject} would drop every image of {which} from {root}.")
-        if job.run.append:
-            causes.append("The file of that name has none of them, so it is damaged or needs another name.")
+        which = archives[0] + (f" and {counted(len(archives) - 1, 'other')}" if archives[1:] else "")
+        causes.append(f"{'It' if causes else subject} would drop most or all images of {which} from {root}.")
+        if job.run.append and not unusable:
+            causes.append("What is given under that name lacks them, so it is damaged or needs another name.")
+    if unusable:
+        causes.append(f"{root} has samples of {unusable.path}, and would lose them: {unusable.reason.rstrip('.')}.")
     if causes:
         job.run.consent.require("removal", " ".join(causes), by_name=previous.snapshot.options.forced)
 

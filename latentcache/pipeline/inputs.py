@@ -140,34 +140,51 @@ class StoredInputs:
 
         return [skip for skip in self.cache.skipped() if is_own(skip.path) != others]
 
-    def archives_in(self, rows: Rows) -> Counter[tuple[str, str]]:
-        """Count some samples by their subset's source and their archive. Loose files are not counted."""
-        counts = Counter[tuple[str, str]]()
+    def count_by_archive(self, rows: Rows) -> Counter[tuple[str, str | None]]:
+        """Count some samples by their subset's source and their archive, which for loose files is None."""
+        counts = Counter[tuple[str, str | None]]()
         for position, table in self.read(np.array(list(rows), np.int64), ["path"]):
-            source = self.cache.snapshot.subsets[self.cache.shards["subset"][position]].source
+            source = self._source_of(position)
+            is_archive = container_of(source) and "*" not in source and "{" not in source
             folders = Counter(path.rpartition("/")[0] for path in table["path"].filter(rows[position]).to_pylist())
             for folder, count in folders.items():
-                if name := next(filter(container_of, _starts(folder)), None):
-                    counts[source, name] += count
-                elif container_of(source) and "*" not in source and "{" not in source:
-                    counts[source, ""] += count
+                counts[source, next(filter(container_of, _starts(folder)), "" if is_archive else None)] += count
         return counts
 
-    def whole_archives(self, rows: Rows) -> list[tuple[str, str]]:
-        """Return the archives that have no other samples than some of these."""
-        counts = self.archives_in(rows)
+    def mostly_among(self, rows: Rows, loose: bool) -> list[str]:
+        """Name the archives that have most of their samples among these. So may a source's `loose` files, as one."""
+        counts = {place: n for place, n in self.count_by_archive(rows).items() if loose or place[1] is not None}
         if not counts:
             return []
         names = {name for _, name in counts}
         numbers = {number for (_, name), (number, _) in self.archives.items() if name in names}
         positions = np.concatenate([self.unlisted, *(self.partitions[number].positions for number in numbers)])
-        totals = self.archives_in(self.all_of(positions))
-        return sorted(archive for archive, count in counts.items() if count >= totals[archive])
+        totals = self.count_by_archive(self.all_of(positions))
+        return sorted(join(source, name or "") for (source, name), n in counts.items() if 2 * n > totals[source, name])
+
+    def first_skip_of(self, rows: Rows, skips: Sequence[Skip]) -> Skip | None:
+        """Return a skip that names the file of one of these samples, or its archive."""
+        by_path = {_PART.sub("", skip.path): skip for skip in skips}
+        labels = {source_name(naming): naming.labels[0] for naming in self.namings}
+        for position, table in self.read(np.array(list(rows) if skips else [], np.int64), ["path"]):
+            label = labels.get(self._source_of(position), "")
+            for path in table["path"].filter(rows[position]).to_pylist():
+                if start := next(filter(by_path.__contains__, _starts(join(label, path))), None):
+                    return by_path[start]
+        return None
+
+    def places(self, naming: Naming) -> set[str]:
+        """Return a source's archives and the folders of its loose files."""
+        found = {name for source, name in self.archives if source == naming.key_label}
+        for _, table in self.read(self.unlisted[self._are_of([naming])[self.unlisted]], ["path"]):
+            folders = {path.rpartition("/")[0] for path in table["path"].to_pylist()}
+            found.update(next(filter(container_of, _starts(folder)), folder) for folder in folders)
+        return found
 
     def unlisted_archives(self) -> set[str]:
         """Return the names of the archives that have samples in no partition."""
         with suppress(DamageError):
-            return {name for _, name in self.archives_in(self.all_of(self.unlisted))}
+            return {name for _, name in self.count_by_archive(self.all_of(self.unlisted)) if name is not None}
         return set()
 
     def all_of(self, positions: np.ndarray) -> Rows:
@@ -195,6 +212,9 @@ class StoredInputs:
             table = fields.read(fields.pages[number], names)
             for position in members.tolist():
                 yield position, table.slice(fields.page_starts[position, 1], int(fields.shards["count"][position]))
+
+    def _source_of(self, position: int) -> str:
+        return self.cache.snapshot.subsets[self.cache.shards["subset"][position]].source
 
     def _are_of(self, namings: Sequence[Naming]) -> np.ndarray:
         """Tell for each shard whether it is of one of these sources."""

@@ -2,23 +2,23 @@
 
 import logging
 import os
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from itertools import product
 from typing import Any
 from urllib.parse import urlsplit
 
 from latentcache.cache import Cache, Snapshot, legacy
-from latentcache.cache.partitions import read_partitions
 from latentcache.cache.stand_ins import is_stand_in
 from latentcache.cache.writing import conflict
-from latentcache.errors import DamageError, LatentCacheError, UsageError
+from latentcache.errors import LatentCacheError, UsageError
 from latentcache.options import MODULE, Options, absolute
-from latentcache.pipeline.inputs import source_name
+from latentcache.pipeline.inputs import Inputs, StoredInputs, source_name
 from latentcache.sources import CompletedSource, Source, SourceOptions, open_sources
 from latentcache.sources.appending import open_appended, sort_into_sources
-from latentcache.sources.open import Naming, carry_over, name_locations, name_sources
+from latentcache.sources.names import container_of, is_table, join
+from latentcache.sources.open import Naming, carry_over, name_locations, name_sources, root_of
+from latentcache.sources.subsets import TRAIN, held_out_paths
 from latentcache.storage import Location, is_remote, needs_plug_in
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class SourceList:
     ) -> None:
         self._given, self._previous, self._options, self._append = sources, previous, options, append
         self.vanished: list[str] = []
+        self._stored: StoredInputs | None = None
         if append:
             self._parts = sort_into_sources(sources, _all_namings(previous), options)
             sources, self.namings = [part.location for part in self._parts], [part.naming for part in self._parts]
@@ -56,15 +57,37 @@ class SourceList:
     def open(self) -> list[CompletedSource]:
         if not self._append:
             return open_sources(self._given, self._options, self.namings)
-        archives, previous = [], self._previous
-        with suppress(DamageError):
-            partitions = read_partitions(previous.storage, previous.snapshot.partitions) if previous else []
-            archives = [archive for partition in partitions for archive in partition.archives]
+        neighbours = self.stored_in(self._previous).places if self._previous else lambda _: ()
+        return open_appended(self._parts, _all_namings(self._previous), self._options, neighbours)
 
-        def archives_of(naming: Naming) -> list[str]:
-            return [name for source, name, _ in archives if source == naming.key_label]
+    def stored_in(self, base: Cache) -> StoredInputs:
+        if self._stored is None or self._stored.cache is not base:
+            self._stored = StoredInputs(base, self.on(base))
+        return self._stored
 
-        return open_appended(self._parts, _all_namings(previous), self._options, archives_of)
+    def refuse_late_training_split(self, stored: StoredInputs, given: Mapping[Naming, set[str]]) -> None:
+        """Stop an append whose training split shows that samples which the cache trains on are a held-out one.
+
+        `given` has the archives and the folders of this run.
+        """
+        folders = {part.naming for part in self._parts if part.is_folder or container_of(part.naming.location)}
+        new = {join(root_of(naming.location), place) for naming in folders for place in given.get(naming, ())}
+        if not (self._options.splits and any(TRAIN in path.lower() for path in new)):
+            return
+        old = {
+            join(root_of(naming.location), place): (naming, place)
+            for naming in _all_namings(stored.cache)
+            if not is_table(naming.location) or container_of(naming.location)
+            for place in stored.places(naming)
+        }
+        for path in sorted(held_out_paths([*old, *new]).keys() - held_out_paths(old).keys() - new):
+            inputs, (naming, place) = Inputs(), old[path]
+            inputs.archives[naming].add(place)
+            if not stored.is_split[list(stored.find(inputs))].all():
+                raise LatentCacheError(
+                    f"The cache trains on {path}, which came with no training split beside it, and this run brings "
+                    "one. Append the two together, which holds it out. Or give --no-splits to train on both."
+                )
 
     def on(self, base: Cache | None) -> list[Naming]:
         """Return the sources of the snapshot that this run publishes on top of `base`."""

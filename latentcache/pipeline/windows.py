@@ -104,6 +104,7 @@ class Windows:
         # Bad syntax is refused now, before a listing that may take long.
         self._where = SourceFilter(job.options.where, scan_cache) if job.options.where else None
         self.archives: list[Archive] = []
+        self.places = defaultdict[Naming, set[str]](set)  # each source's archives, and the folders of its other units
         self._unit_list = unit_list = self._scanner.list_units(self._noting_archives())
         self._is_file = np.ones(len(unit_list), bool)
         for archive in self.archives:
@@ -267,6 +268,7 @@ class Windows:
                 if (name := source.archive_of(unit)) is not None:
                     archive = Archive(number, naming, name, max(1, unit.detail.get("size", 0)))
                     by_name.setdefault(name, archive).units.append(position)
+                self.places[naming].add(unit.name.rpartition("/")[0] if name is None else name)
                 position += 1
                 yield number, unit
             self.archives += by_name.values()

@@ -101,10 +101,10 @@ def test_no_run_drops_a_whole_archive_unasked(tmp_path, cache, monkeypatch, thro
     (data / "00.tar").unlink()
     write_tars(data, [4])
     through_vae()
-    with pytest.raises(lc.LatentCacheError, match=r"Without --append, .* every image of data/00\.tar"):
+    with pytest.raises(lc.LatentCacheError, match=r"Without --append, .* all images of data/00\.tar"):
         encode(data, cache, strict=True)
     write_tar(data / "01.tar", range(30, 34))  # as when each week's tars are numbered from 0
-    with pytest.raises(lc.LatentCacheError, match=r"every image of data/01\.tar .* needs another name"):
+    with pytest.raises(lc.LatentCacheError, match=r"all images of data/01\.tar .* needs another name"):
         append(data, cache)
     assert through_vae() == 0 and lc.open(cache).snapshot.number == 1
     assert encode(data, cache, allow="removal").removed == 4
