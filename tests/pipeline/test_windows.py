@@ -1,7 +1,9 @@
 """A large run goes a window at a time, and gives the samples of a small one."""
 
+import os
+import random
 import shutil
-from itertools import pairwise
+from itertools import count, pairwise
 
 import pyarrow as pa
 import pytest
@@ -176,3 +178,49 @@ def test_lost_shards_and_damaged_partitions_are_mended(data, cache, tmp_path):
     assert len(faults(cache)) == 1 and mend(cache).lost == 0 and faults(cache) == []
     assert encode(data, cache).encoded == 0 and partitions(cache)
     assert_as_in_one_window(data, cache)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LIVES", 2))))
+def test_any_life_of_tars_leaves_what_a_dictionary_says(tmp_path, cache, monkeypatch, seed):
+    use_small_windows(monkeypatch)
+    chance, numbers, data = random.Random(seed), count(), tmp_path / "data"
+    online, stored, removed = {}, {}, set()  # the pictures of each tar
+
+    def write(name, seeds):
+        write_tar(data / name, seeds)
+        online[name] = seeds
+
+    for step in range(14):
+        for _ in range(chance.randrange(3) + (len(online) < 2) * 2):
+            write(f"{next(numbers)}.tar", [next(numbers) for _ in range(chance.randint(1, 4))])
+        name, edit = chance.choice(sorted(online)), chance.choice(["grow", "rename", "leave", None, None])
+        if edit == "grow":
+            write(name, [next(numbers), *online[name][:2]])
+        elif edit:
+            (data / name).unlink()
+            seeds = online.pop(name)
+            if edit == "rename":
+                write(f"{next(numbers)}.tar", seeds)
+
+        options = {"allow": "removal", "publish_every": chance.choice([None, 0])}
+        command = chance.choice(["append", "append", "encode", "remove"]) if step else "encode"
+        given = chance.sample(sorted(online), chance.randint(1, len(online)))
+        print(edit, name, command, given, options)
+        left = sorted({each for seeds in stored.values() for each in seeds} - removed)
+        if command == "append":
+            encode([data / each for each in given], cache, append=True, **options)
+            stored |= {each: online[each] for each in given}
+            assert not encode([data / each for each in given], cache, append=True).published
+        elif command == "encode" and any(set(seeds) - removed for seeds in online.values()):
+            encode(data, cache, **options)
+            stored = dict(online)
+            assert not encode(data, cache).published
+        elif len(left) > 3:
+            removed.add(gone := chance.choice(left))
+            lc.remove(cache, where=f"caption = 'picture {gone}'")
+        rows = ((f"{name}/{n}.png", each) for name, seeds in stored.items() for n, each in enumerate(seeds))
+        expected = sorted((path, f"picture {each}") for path, each in rows if each not in removed)
+        assert sorted((each["path"], each["caption"]) for each in contents(cache).values()) == expected
+        assert faults(cache) == []
+        if chance.random() < 0.4:
+            gc(cache)
