@@ -93,6 +93,14 @@ def test_a_cache_without_a_family_takes_one_model(photos, tmp_path):
     with pytest.raises(UsageError, match="one model"):
         lc.LatentStream(tmp_path, text_encoder=pipe)
 
+    alone = pipe.tokenizer, pipe.text_encoder
+    lc.add_text(tmp_path, "text", alone, max_tokens=8, progress=False)
+    for options, tokens in (({}, 8), ({"max_tokens": 11}, 11)):
+        batch = next(iter(lc.LatentStream(tmp_path, 4, text_encoder=alone, **options)))
+        expected = encode_prompt("pixart-sigma", pipe, batch["captions"], max_sequence_length=tokens)
+        assert batch["prompt_embeds"].shape[1] == tokens
+        assert_same_embeddings(batch, expected)
+
 
 @pytest.mark.parametrize(
     ("options", "message"),

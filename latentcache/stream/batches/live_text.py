@@ -13,6 +13,7 @@ from latentcache.errors import UsageError
 from latentcache.models.families import FAMILIES
 from latentcache.models.text import ALONE, Embedding, TextEncoder, TextSetup
 from latentcache.models.text.loading import is_alone
+from latentcache.models.text.setup import TextFamily
 from latentcache.stream.options import BatchOptions
 
 
@@ -52,15 +53,16 @@ class LiveText:
 
 def _setup(caches: Sequence[Cache], model: str, options: BatchOptions) -> TextSetup:
     """Choose the method: the family's, or else that for an encoder on its own. A stored column gives its settings."""
-    family, location = FAMILIES.get(model), options.text_encoder
+    family: TextFamily | None = FAMILIES.get(model)
+    location = options.text_encoder
     if not (family and family.text):
         if not is_alone(location):
             raise UsageError(
                 f"The {model} model has no way of its own to embed text, so it cannot run a pipeline's encoders.",
                 "Give text_encoder= one model, such as 'google-t5/t5-small' or (tokenizer, model).",
             )
-        return TextSetup(ALONE, location, options.max_tokens)
-    if family.text.sees_references:
+        family = ALONE
+    elif family.text.sees_references:
         raise UsageError(
             f"The embeddings of {model} depend on the reference images, of which a cache holds only latents.",
             "Encode with --text-embeddings, and leave out text_encoder=.",
