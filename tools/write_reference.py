@@ -37,6 +37,7 @@ LINKS = {
     "gc": "updating.md#free-space",
     "drop": "table.md#drop-fields-and-columns",
     "remove": "updating.md#remove-samples",
+    "normalise": "models.md#set-the-mean-and-deviation",
     "copy": "sharing.md#copying",
     "publish": "sharing.md#publishing",
     "merge": "sharing.md#merging",

@@ -32,6 +32,7 @@ for command in (
     maintenance.gc,
     maintenance.drop,
     maintenance.remove,
+    maintenance.normalise,
     sharing.copy,
     sharing.publish,
     sharing.merge,

@@ -1,4 +1,4 @@
-"""`latentcache verify`, `gc`, `drop` and `remove`: the commands that check a cache and take things out of it."""
+"""`latentcache verify`, `gc`, `drop`, `remove` and `normalise`: the commands that check or change a cache alone."""
 
 from dataclasses import asdict
 from functools import partial
@@ -131,6 +131,31 @@ def remove(
         _say_removal(summary, cache, dry_run)
 
 
+def normalise(
+    cache: CachePath,
+    mean: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="One for each channel, or one for all. Default: measured.")
+    ] = None,
+    std: Annotated[str | None, typer.Option(metavar="A,B,...", help="The standard deviations, likewise.")] = None,
+    samples: Annotated[
+        int | None, typer.Option(metavar="N", help="Measure this many training samples. Default: 10,000.")
+    ] = None,
+    reset: Annotated[bool, typer.Option("--reset", help="Go back to the VAE's own constants.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Set the mean and deviation of a custom VAE's latents, as given or measured. It needs no source and no VAE."""
+    from latentcache.ops.normalise import normalise as set_numbers
+
+    given = (None if text is None else text.strip("[] ").split(",") for text in (mean, std))
+    result = set_numbers(cache, *given, samples=samples, reset=reset)
+    if as_json:
+        say_json(asdict(result))
+        return
+    measured = f", measured on {counted(result.measured, 'sample')}" if result.measured else ""
+    say(f"Snapshot {result.snapshot} {'has' if result.published else 'already has'} this normalisation{measured}:")
+    say(f"--mean={','.join(map(repr, result.mean))} --std={','.join(map(repr, result.std))}")
+
+
 def _say_removal(summary: "RemoveSummary", cache: str, dry_run: bool) -> None:
     if summary.removed:
         examples = ", ".join(map(plain, summary.examples))
@@ -176,7 +201,7 @@ def _say_repair(repaired: "Repair") -> None:
         say("No valid snapshot is left, but the shards are. Encode again with the first run's options.")
     elif repaired.fell_back:
         say(f"Readers now get snapshot {repaired.snapshot}, which is out of date. Encode again to catch up.")
-        say("Repeat any remove, add-text or drop since, and any add-table whose values `latentcache info` lacks.")
+        say("Repeat any later remove, normalise, add-text or drop, and any add-table whose values `info` lacks.")
     elif repaired.lost:
         say(
             f"Snapshot {repaired.snapshot} lacks {counted(repaired.lost, 'damaged sample')}. Encode again to redo them."

@@ -6,8 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import latentcache as lc
+from latentcache.cli import app
 from latentcache.errors import UsageError
 from latentcache.ops import normalise
 from latentcache.pipeline.draft import Draft
@@ -187,3 +189,13 @@ def test_bad_numbers_and_known_families_are_refused(tmp_path, source, cache):
     custom(source, tmp_path / "flat", Own(lambda mean, _: mean * 0 + 0.1))
     with pytest.raises(lc.LatentCacheError, match=r"Channel 0 .* no deviation"):
         lc.normalise(tmp_path / "flat", progress=False)
+
+
+def test_the_command_prints_flags_that_give_the_same_numbers(cache):
+    def run(*flags):
+        return CliRunner().invoke(app, ["normalise", str(cache), *flags], catch_exceptions=False).stdout
+
+    said, flags = run().splitlines()
+    assert said == "Snapshot 2 has this normalisation, measured on 4 samples:"
+    assert json.loads(run(*flags.split(), "--json"))["published"] is False
+    assert json.loads(run("--mean", "-1", "--std", "[2, 4, 0.5, 1, 8]", "--json"))["std"] == STD
