@@ -102,6 +102,18 @@ def test_a_cache_without_a_family_takes_one_model(photos, tmp_path):
         assert_same_embeddings(batch, expected)
 
 
+def test_caches_of_two_lengths_are_embedded_at_the_longer(photos, tmp_path):
+    pipe = pipeline_for("pixart-sigma")
+    alone, caches = (pipe.tokenizer, pipe.text_encoder), [tmp_path / "short", tmp_path / "long"]
+    for cache, tokens in zip(caches, (8, 11), strict=True):
+        encode(photos, cache)
+        lc.add_text(cache, "text", alone, max_tokens=tokens, progress=False)
+    for both in (caches, caches[::-1]):
+        assert next(iter(lc.LatentStream(both, 4, text_encoder=alone)))["prompt_embeds"].shape[1] == 11
+    with pytest.raises(UsageError, match="--max-tokens 11, not 8"):
+        lc.LatentStream(caches)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

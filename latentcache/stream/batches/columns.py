@@ -229,9 +229,11 @@ def choose_text(mix: Mix, options: BatchOptions, fields: CaptionFields) -> dict[
     named = [_named_text(cache, name) for cache in mix.caches]
     for cache, column in zip(mix.caches, named, strict=True):
         if not column.identity.mixes_with(named[0].identity):
+            own, first = (each.recipe.get("max_tokens") for each in (column, named[0]))
+            cause = "other encoders" if own == first else f"--max-tokens {own}, not {first}"
             raise UsageError(
-                f"{cache.storage.root} has other text embeddings than {mix.caches[0].storage.root}.",
-                "Encode it with --text-embeddings, or pass text_embeddings=False.",
+                f"{cache.storage.root} has other text embeddings than {mix.caches[0].storage.root}: {cause}.",
+                "Embed one of them again like the other with `add-text --force`, or pass text_embeddings=False.",
             )
     chosen = {}
     for field in options.captions:

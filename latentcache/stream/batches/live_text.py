@@ -13,7 +13,7 @@ from latentcache.errors import UsageError
 from latentcache.models.families import FAMILIES
 from latentcache.models.text import ALONE, Embedding, TextEncoder, TextSetup
 from latentcache.models.text.loading import is_alone
-from latentcache.models.text.setup import TextFamily
+from latentcache.models.text.setup import TextFamily, method_of
 from latentcache.stream.options import BatchOptions
 
 
@@ -52,7 +52,7 @@ class LiveText:
 
 
 def _setup(caches: Sequence[Cache], model: str, options: BatchOptions) -> TextSetup:
-    """Choose the method: the family's, or else that for an encoder on its own. A stored column gives its settings."""
+    """Choose the method: the family's, or else that for an encoder on its own. Follow the longest stored column."""
     family: TextFamily | None = FAMILIES.get(model)
     location = options.text_encoder
     if not (family and family.text):
@@ -67,8 +67,11 @@ def _setup(caches: Sequence[Cache], model: str, options: BatchOptions) -> TextSe
             f"The embeddings of {model} depend on the reference images, of which a cache holds only latents.",
             "Encode with --text-embeddings, and leave out text_encoder=.",
         )
-    for column in filter(None, (cache.snapshot.column(DEFAULT_TEXT) for cache in caches)):
-        if (stored := TextSetup.from_json(column.options)).family == family:
-            tokens = options.max_tokens or stored.max_tokens
-            return replace(stored.as_in(column.recipe), location=location, max_tokens=tokens)
-    return TextSetup(family, location, options.max_tokens)
+    setups = [
+        stored.as_in(column.recipe)
+        for column in filter(None, (cache.snapshot.column(DEFAULT_TEXT) for cache in caches))
+        if (stored := TextSetup.from_json(column.options)).family == family
+    ]
+    longest = max(setups, key=lambda each: method_of(each.family).length(each.max_tokens), default=None)
+    setup = longest or TextSetup(family, location)
+    return replace(setup, location=location, max_tokens=options.max_tokens or setup.max_tokens)
