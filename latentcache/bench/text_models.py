@@ -20,7 +20,7 @@ _CHAT = "{% for m in messages %}[{{ m.role | upper }}]{{ m.content[0].text }}[/{
 _MEDIAN_WORDS, _SPREAD = 43, 0.55  # which give a mean of 50
 
 
-class _Encoder(NamedTuple):
+class _PublishedEncoder(NamedTuple):
     """One text encoder as it is published."""
 
     class_name: str
@@ -40,7 +40,7 @@ class _Encoder(NamedTuple):
         attention = 2 * (self.heads + self.key_heads) * self.head_width
         return self.width * (self.layers * (attention + 3 * self.inner_width) + 2 * self.vocabulary)
 
-    def narrowed(self, times: int) -> _Encoder:
+    def narrowed(self, times: int) -> _PublishedEncoder:
         """Divide every width. The vocabulary too, so that an output layer keeps its share of the work."""
         heads = 1 << (max(1, self.heads // times) - 1).bit_length() if times > 1 else self.heads
         return self._replace(
@@ -53,12 +53,12 @@ class _Encoder(NamedTuple):
         )
 
 
-_CLIP = _Encoder("CLIPTextModel", "clip_text_model", 12, 768, 3072, 12, 12, 64, 49408, "<s> $A </s>")
-_T5 = _Encoder("T5EncoderModel", "t5", 24, 4096, 10240, 64, 64, 64, 32128, "$A </s>")
-_GEMMA = _Encoder("Gemma2Model", "gemma2", 26, 2304, 9216, 8, 4, 256, 256000)
-_LLAMA = _Encoder("LlamaModel", "llama", 32, 4096, 14336, 32, 8, 128, 128320)
-_QWEN = _Encoder("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", 28, 3584, 18944, 28, 4, 128, 152064, "$A")
-_MISTRAL = _Encoder(
+_CLIP = _PublishedEncoder("CLIPTextModel", "clip_text_model", 12, 768, 3072, 12, 12, 64, 49408, "<s> $A </s>")
+_T5 = _PublishedEncoder("T5EncoderModel", "t5", 24, 4096, 10240, 64, 64, 64, 32128, "$A </s>")
+_GEMMA = _PublishedEncoder("Gemma2Model", "gemma2", 26, 2304, 9216, 8, 4, 256, 256000)
+_LLAMA = _PublishedEncoder("LlamaModel", "llama", 32, 4096, 14336, 32, 8, 128, 128320)
+_QWEN = _PublishedEncoder("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", 28, 3584, 18944, 28, 4, 128, 152064, "$A")
+_MISTRAL = _PublishedEncoder(
     "Mistral3ForConditionalGeneration", "mistral3", 40, 5120, 32768, 32, 8, 128, 131072, "<s> $A", "left"
 )
 PIPELINES = {
@@ -97,7 +97,7 @@ def varied_captions(count: int) -> list[str]:
     return [" ".join(random.choice(_WORDS, length)) for length in lengths]
 
 
-def _config(encoder: _Encoder) -> Any:
+def _config(encoder: _PublishedEncoder) -> Any:
     from transformers import AutoConfig
 
     kind = encoder.model_type
@@ -121,7 +121,7 @@ def _config(encoder: _Encoder) -> Any:
     return AutoConfig.for_model(kind, **text)
 
 
-def _tokenizer(encoder: _Encoder) -> Any:
+def _tokenizer(encoder: _PublishedEncoder) -> Any:
     import tokenizers
     from transformers import PreTrainedTokenizerFast
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _THREADS = 16
 
 
-class _Header(msgspec.Struct):
+class _OutlineHeader(msgspec.Struct):
     model: str
     recipe: dict[str, Any]
     normalisation: Normalisation
@@ -43,7 +43,7 @@ class Outline(Cache):
         name = layout.outline_file(number)
         line, _, table = _read_checked(storage, name).partition(b"\n")
         try:
-            header = msgspec.json.decode(line, type=_Header)
+            header = msgspec.json.decode(line, type=_OutlineHeader)
             self.shards = np.load(io.BytesIO(table), allow_pickle=False)
         except (msgspec.DecodeError, ValueError, EOFError):
             raise DamageError(f"{storage.url(name)} is damaged.") from None
@@ -83,7 +83,7 @@ def _write_outline(cache: Cache, positions: list[int]) -> None:
     snapshot, table = cache.snapshot, io.BytesIO()
     facts = snapshot.model, snapshot.recipe, snapshot.normalisation, snapshot.subsets, snapshot.lineage
     np.save(table, cache.shards)
-    header = msgspec.json.encode(_Header(*facts, checksums_of(cache)))
+    header = msgspec.json.encode(_OutlineHeader(*facts, checksums_of(cache)))
     _write_checked(cache.storage, layout.outline_file(snapshot.number), header + b"\n" + table.getvalue())
 
 

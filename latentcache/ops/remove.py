@@ -88,7 +88,7 @@ def remove(
     """
     if (where is None) == (ids is None):
         raise UsageError("Say which samples to remove with either --where or --ids.")
-    request = _Request(where, None if ids is None else _read_ids(ids))
+    request = _SampleFinder(where, None if ids is None else _read_ids(ids))
     undo, dry_run = boolean("undo", undo), boolean("dry_run", dry_run)
 
     def drive(executors: Executors) -> RemoveSummary:
@@ -105,7 +105,7 @@ def remove(
 # Which samples
 
 
-class _Request:
+class _SampleFinder:
     """Finds the samples that a call names. It remembers each page's, as another writer may call for a second look."""
 
     def __init__(self, where: str | None, ids: np.ndarray | None) -> None:
@@ -215,7 +215,7 @@ def _read_ids(given: Location | Iterable[str]) -> np.ndarray:
 # Removing them
 
 
-def _remove(commit: Commit, request: _Request, writer: RowWriter | None, progress: bool) -> RemoveSummary:
+def _remove(commit: Commit, request: _SampleFinder, writer: RowWriter | None, progress: bool) -> RemoveSummary:
     """Publish the base without the samples. Without a writer, only count."""
     cache, fields, listed = commit.cache, commit.cache.fields, commit.cache.removed.entries
     found = request.samples(cache, progress)
@@ -323,7 +323,7 @@ def _holders(newest: Cache) -> dict[int, list[str]]:
 # Letting them back
 
 
-def _undo(commit: Commit, request: _Request, dry_run: bool) -> RemoveSummary:
+def _undo(commit: Commit, request: _SampleFinder, dry_run: bool) -> RemoveSummary:
     cache = commit.cache
     try:
         entries = cache.removed.entries
@@ -349,7 +349,7 @@ def _undo(commit: Commit, request: _Request, dry_run: bool) -> RemoveSummary:
     return summary
 
 
-def _lifted(cache: Cache, request: _Request, entries: np.ndarray) -> np.ndarray:
+def _lifted(cache: Cache, request: _SampleFinder, entries: np.ndarray) -> np.ndarray:
     """Tell which entries a request names: by their hashes, by its own text, or by a snapshot that still has them."""
     if request.condition is None:
         return request.names(entries["key"], entries["id"])
@@ -364,8 +364,8 @@ def _lifted(cache: Cache, request: _Request, entries: np.ndarray) -> np.ndarray:
     return IdLookup(_pairs(samples)).find(_pairs(entries)) >= 0
 
 
-def _is_always_true(request: _Request) -> bool:
-    return request.id == _Request("true", None).id
+def _is_always_true(request: _SampleFinder) -> bool:
+    return request.id == _SampleFinder("true", None).id
 
 
 def _pairs(samples: np.ndarray) -> np.ndarray:

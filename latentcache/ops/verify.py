@@ -101,7 +101,7 @@ class _Verifier:
         total = sum(part.size for part in self._to_check.values())
         newest = max(usable_numbers(self._storage), default=0)
         found = {}
-        tasks = (_CheckTask(name, part) for name, part in self._to_check.items())
+        tasks = (_VerifyTask(name, part) for name, part in self._to_check.items())
         for name, faults in executors.for_files(total > BYTES_WORTH_PROCESSES).map(tasks, _THREADS):
             verdict.size += self._to_check[name].size
             on_progress(verdict.size, total)
@@ -225,7 +225,7 @@ class _Verifier:
 
 
 @dataclass
-class _CheckTask(Task[tuple[str, list[Fault]]]):
+class _VerifyTask(Task[tuple[str, list[Fault]]]):
     name: str
     part: Shard | CheckedFile
 

@@ -39,7 +39,7 @@ from latentcache.pipeline.source_list import SourceList
 from latentcache.pipeline.stored import Donors
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_encoders import TextColumns
-from latentcache.pipeline.windows import Window, Windows
+from latentcache.pipeline.windows import UnitWindow, UnitWindows
 from latentcache.signals import stop_on_signals
 from latentcache.sources import FROM_ITEMS
 from latentcache.storage import Storage
@@ -53,10 +53,10 @@ log = logging.getLogger(__name__)
 _NO_SETTINGS = ("origins", "classes", "checkpoint", "vae", "text_encoder")
 
 
-class _Step(NamedTuple):
+class _PlannedWindow(NamedTuple):
     """A window, or with --publish-every a slice of one, as it is planned."""
 
-    window: Window
+    window: UnitWindow
     table: SampleTable
     inputs: Inputs
     replaced: Rows  # the samples of the base that an append takes the place of
@@ -66,7 +66,7 @@ class _Step(NamedTuple):
 def scan_only(job: Job, executors: Executors, commit: Commit, sources: SourceList) -> Summary:
     """Fill the scan cache, for a later run."""
     started, summary = time.perf_counter(), _new_summary(job, commit)
-    windows = Windows(job, executors, sources, summary)
+    windows = UnitWindows(job, executors, sources, summary)
     windows.cut()
     with closing(windows.scanned()) as scanned:
         for window, catalogue in scanned:
@@ -113,7 +113,7 @@ class Driver:
         has_recipe = previous is not None and previous.snapshot.recipe_id == job.recipe_id
         self._failures = earlier_failures(previous) if has_recipe and not job.run.rehash else []
 
-        self._windows = windows = Windows(job, executors, sources, self._summary)
+        self._windows = windows = UnitWindows(job, executors, sources, self._summary)
         is_current = guards.completeness(previous, wanted_columns(job, texts), job.run)
         settings = [self._settings(lacks_removed) for lacks_removed in (False, True)]
         windows.cut(draft.stored, options.fitted and not keeps_buckets, is_current, settings)
@@ -181,7 +181,7 @@ class Driver:
 
     # From windows to steps
 
-    def _steps(self) -> Generator[_Step, None, None]:
+    def _steps(self) -> Generator[_PlannedWindow, None, None]:
         """Yield the steps, once the samples that a plain `encode` drops have been counted."""
         windows, has_old = self._windows, len(self._stale) > 0 and not self._is_one_step
         found = list(windows.scanned()) if windows.is_single else None
@@ -192,7 +192,7 @@ class Driver:
                 yield from self._steps_of(window, catalogue)
                 del catalogue
 
-    def _steps_of(self, window: Window, catalogue: Catalogue) -> Iterator[_Step]:
+    def _steps_of(self, window: UnitWindow, catalogue: Catalogue) -> Iterator[_PlannedWindow]:
         run, counts = self._job.run, self._windows.count(window, catalogue)
         is_partition = not (self._windows.is_whole or len(window.files))
         if run.publish_every is None or is_partition or (run.append and window.archives):
@@ -213,7 +213,9 @@ class Driver:
         self._draft.release_last()
         self._retire()
 
-    def _step(self, window: Window, catalogue: Catalogue, inputs: Inputs, counts: InputCounts | None) -> _Step:
+    def _step(
+        self, window: UnitWindow, catalogue: Catalogue, inputs: Inputs, counts: InputCounts | None
+    ) -> _PlannedWindow:
         stored, appends = self._draft.stored, not self._draft.replaces
         replaced = stored.find(inputs) if stored and appends and not inputs.files else {}
         table = self._table(catalogue, replaced)
@@ -221,7 +223,7 @@ class Driver:
             inputs.keys.append(table.samples["key"])
             replaced = stored.find(inputs) if stored and appends else {}
         self._refuse_moved_sources(table)
-        return _Step(window, table, inputs, replaced, counts)
+        return _PlannedWindow(window, table, inputs, replaced, counts)
 
     def _table(self, catalogue: Catalogue, replaced: Rows) -> SampleTable:
         self._learn_from(catalogue)
@@ -265,7 +267,7 @@ class Driver:
 
     # Samples that go
 
-    def _survey(self, scanned: Iterator[tuple[Window, Catalogue]]) -> None:
+    def _survey(self, scanned: Iterator[tuple[UnitWindow, Catalogue]]) -> None:
         """Go through the windows once before the work, to find the samples that live on in none of them."""
         stored, spool, places = self._draft.stored, Spool(), []
         assert stored is not None
@@ -278,7 +280,7 @@ class Driver:
         changes = guards.count_changes(stored.cache, stored.all_of(going), map(spool.get, places), wanted)
         self._guard(changes)
 
-    def _guard_step(self, step: _Step, plan: Plan[LatentColumn]) -> None:
+    def _guard_step(self, step: _PlannedWindow, plan: Plan[LatentColumn]) -> None:
         """Count what a step drops, unless a survey has."""
         stored, table = self._draft.stored, step.table
         if stored is None or not (self._is_one_step or step.replaced):
@@ -291,7 +293,7 @@ class Driver:
         self._summary.removed, self._summary.changed = self._before_this_step  # it is counted again if images fail
         self._guard(guards.count_changes(cache, going, [Successors.of(table)], wanted, recovered), table.skips)
 
-    def _guard(self, changes: guards.Changes, skips: Sequence[Skip] = ()) -> None:
+    def _guard(self, changes: guards.ChangeCounts, skips: Sequence[Skip] = ()) -> None:
         summary, stored = self._summary, self._draft.stored
         assert stored is not None
         summary.removed += changes.removed
@@ -300,7 +302,7 @@ class Driver:
 
     # One step
 
-    def _encode(self, step: _Step) -> None:
+    def _encode(self, step: _PlannedWindow) -> None:
         """Write a step's shards in every column."""
         job, table, base, found = self._job, step.table, self._commit.base, Summary()
         self._before_this_step = self._summary.removed, self._summary.changed
@@ -332,7 +334,7 @@ class Driver:
         found.skipped = table.skips
         self._summary.include(found)
 
-    def _announce(self, step: _Step, plan: Plan[LatentColumn], found: Summary) -> None:
+    def _announce(self, step: _PlannedWindow, plan: Plan[LatentColumn], found: Summary) -> None:
         """Count and log the work ahead, and refuse a suspect removal before any of it is done."""
         column, table = plan.column, step.table
         found.encoded = len(plan.encoded)
@@ -357,7 +359,7 @@ class Driver:
         earlier = len(self._draft.staying()[0]) + sum(len(each.shards.table) for each in self._draft.finished)
         tables.require_room(job.storage, earlier + len(kept) + len(built), len(wanted_columns(job, self._texts)))
 
-    def _write(self, step: _Step, latents: Build[LatentColumn], columns: ColumnUpdate, found: Summary) -> None:
+    def _write(self, step: _PlannedWindow, latents: Build[LatentColumn], columns: ColumnUpdate, found: Summary) -> None:
         """Complete each column, and hand the shards to the draft."""
         table, draft, skips_known = step.table, self._draft, len(step.table.skips)
         kept = sorted(latents.complete(), key=lambda each: each.shard.tar)
@@ -398,7 +400,7 @@ class Driver:
         finished.shards = shards._replace(columns=dict(written))
         draft.finished.append(finished)
 
-    def _partition(self, step: _Step, shards: Shards, failures: list[Skip]) -> Partition | None:
+    def _partition(self, step: _PlannedWindow, shards: Shards, failures: list[Skip]) -> Partition | None:
         """Return the record of a window of archives. One whose outcome may change by itself is read again."""
         if step.counts is None:
             return None

@@ -215,7 +215,7 @@ class Successors(NamedTuple):
         return cls(catalogue.key_names[items], contents[items], *of_samples, auxiliary, contents[catalogue.left_out])
 
 
-class Changes(NamedTuple):
+class ChangeCounts(NamedTuple):
     """Counts of the previous snapshot's samples."""
 
     removed: int = 0  # they have no successor, by name or by content
@@ -230,10 +230,10 @@ def count_changes(
     windows: Iterable[Successors],
     wanted: int,
     stored: Mapping[str, StoredShard] | None = None,
-) -> Changes:
+) -> ChangeCounts:
     """Compare the samples whose shards do not stay with their successors. The next snapshot has `wanted` in all."""
     if not going:
-        return Changes()
+        return ChangeCounts()
     indexes = {position: _known_rows(previous, previous.shard(position), stored or {}) for position in going}
     whole = [position for position, rows in indexes.items() if len(rows) == len(going[position])]
     known = [indexes.pop(position)[going[position]] for position in whole] + list(indexes.values())
@@ -267,7 +267,7 @@ def count_changes(
     for position in whole:
         gone[position], count = going[position].copy(), int(going[position].sum())
         gone[position][going[position]], start = is_gone[start : start + count], start + count
-    return Changes(
+    return ChangeCounts(
         removed=removed + max(0, unknown - max(0, left_over)),
         passed_over=int((is_removed & is_auxiliary).sum()),
         changed=changed,
@@ -276,7 +276,7 @@ def count_changes(
 
 
 def guard_removal(
-    job: Job, stored: StoredInputs, changes: Changes, vanished: Sequence[str], skips: Sequence[Skip]
+    job: Job, stored: StoredInputs, changes: ChangeCounts, vanished: Sequence[str], skips: Sequence[Skip]
 ) -> None:
     """Refuse to drop most of a cache or of an archive. An append also keeps the samples whose files it skips."""
     previous, root = stored.cache, job.storage.root

@@ -81,13 +81,13 @@ class EmbedTask(Task[Outcome]):
         return runner.outcome()
 
 
-class _Row(NamedTuple):
+class _TextRow(NamedTuple):
     spec: ColumnRow
     ends_shard: bool
     references: list[Sequence[Image]]  # for each of its texts
 
     @classmethod
-    def of(cls, spec: ColumnRow, ends_shard: bool, pictures: list[Image]) -> _Row:
+    def of(cls, spec: ColumnRow, ends_shard: bool, pictures: list[Image]) -> _TextRow:
         from PIL.ImageOps import mirror
 
         flips = [flip for text, flip in zip_longest(spec.texts, spec.flips) if text is not None]
@@ -111,11 +111,11 @@ class TextRunner(ModelRunner[TextEncoder]):
     def write_shards(self, column: Column, shards: list[list[ColumnRow]]) -> None:
         """Embed a group of rows at a time, whichever shards they are of, while the group before is written."""
         pictures = read_views(self.job, (spec.files for specs in shards for spec in specs))
-        rows = (_Row.of(spec, spec is specs[-1], next(pictures)) for specs in shards for spec in specs)
+        rows = (_TextRow.of(spec, spec is specs[-1], next(pictures)) for specs in shards for spec in specs)
         written: Future[None] | None = None
         convert = (lambda batch: list(map(compress, batch))) if column.compact else None
         with ThreadPoolExecutor(1, "latentcache-write") as writer:
-            for group in self._encoder.groups(rows, _Row.prompts):
+            for group in self._encoder.groups(rows, _TextRow.prompts):
                 texts = [text for row in group for text in row.texts()]
                 embeddings = self._encoder.encode(texts, convert, [own for row in group for own in row.references])
                 if written:
@@ -124,7 +124,7 @@ class TextRunner(ModelRunner[TextEncoder]):
             if written:
                 written.result()
 
-    def _write(self, recipe_id: bytes, rows: list[_Row], embeddings: list[Embedding]) -> None:
+    def _write(self, recipe_id: bytes, rows: list[_TextRow], embeddings: list[Embedding]) -> None:
         """Write rows, given an embedding for each of their texts in turn."""
         from safetensors.torch import save
 

@@ -62,7 +62,7 @@ class Archive:
 
 
 @dataclass(eq=False)
-class Window:
+class UnitWindow:
     """Units that are scanned, planned and encoded together."""
 
     archives: list[Archive]
@@ -90,7 +90,7 @@ class Window:
         return inputs
 
 
-class Windows:
+class UnitWindows:
     """The work of one run."""
 
     def __init__(self, job: Job, executors: Executors, sources: SourceList, summary: Summary) -> None:
@@ -114,7 +114,7 @@ class Windows:
         self.is_whole = False  # one window has everything, and so replaces all that the cache holds
         self.unchanged: list[Recorded] = []  # the partitions that are left alone
         self.passed: list[Archive] = []  # those that are not read
-        self.old: list[Window] = []  # those whose units the cache may have
+        self.old: list[UnitWindow] = []  # those whose units the cache may have
         self._new: list[Archive] = []
         self._has_few_new: bool | None = None
         self._begun, self._begun_at = 0, 0.0  # archives, and when the first was
@@ -144,14 +144,14 @@ class Windows:
         is_small = is_small and self._are_few(self.archives)
         if not run.append and (together or is_small or not self.archives):
             self.is_whole = True
-            self.old = [Window(self.archives, files, np.arange(len(stored.cache.shards) if stored else 0))]
+            self.old = [UnitWindow(self.archives, files, np.arange(len(stored.cache.shards) if stored else 0))]
             return
         sources = self._unit_list.sources(np.arange(len(self._unit_list)))
         require_images(np.bincount(sources, minlength=len(self._locations)), (), self._locations)
         if self._where:
             self._where.for_windows(stored.cache.fields.from_source if stored and stored.cache.snapshot.fields else ())
         unlisted = stored.unlisted if stored else _NO_POSITIONS
-        self.old = [Window([], files, unlisted)] if len(files) else []
+        self.old = [UnitWindow([], files, unlisted)] if len(files) else []
         self._new = self._sort_out(stored, is_current, settings) if stored else list(self.archives)
         for recorded in self.unchanged:
             self._summary.count_inputs(recorded.partition.counts)
@@ -160,9 +160,9 @@ class Windows:
             self._captioned.add(archive.number)
         if together:
             archives = [archive for window in self.old for archive in window.archives] + self._new
-            self.old, self._new = [Window(archives, files)] if archives or len(files) else [], []
+            self.old, self._new = [UnitWindow(archives, files)] if archives or len(files) else [], []
 
-    def count(self, window: Window, catalogue: Catalogue) -> InputCounts:
+    def count(self, window: UnitWindow, catalogue: Catalogue) -> InputCounts:
         """Check a scanned window, and add it to the summary."""
         rows, sources = catalogue.rows, catalogue.row_sources
         self._rows_by_source += np.bincount(sources, minlength=len(self._rows_by_source))
@@ -194,7 +194,7 @@ class Windows:
     def is_single(self) -> bool:
         return len(self.old) + bool(self._new) <= 1 and self._is_one_new_window()
 
-    def place_of(self, window: Window) -> str:
+    def place_of(self, window: UnitWindow) -> str:
         """Return what a line of the log says of how far the run is."""
         if self.is_single or not window.archives:
             return ""
@@ -211,11 +211,11 @@ class Windows:
         if self._job.run.publish_every is not None:
             self._rows_in_time = rows_a_second * self._job.run.publish_every
 
-    def scanned(self) -> Generator[tuple[Window, Catalogue], None, None]:
+    def scanned(self) -> Generator[tuple[UnitWindow, Catalogue], None, None]:
         """Yield each window with its catalogue, the old ones first."""
         remaining, beside = self._remaining(), self._executors.beside()
 
-        def scan_next(scanner: Scanner) -> tuple[Window, Catalogue] | None:
+        def scan_next(scanner: Scanner) -> tuple[UnitWindow, Catalogue] | None:
             window = next(remaining, None)
             return None if window is None else (window, self._scan(window, scanner))
 
@@ -296,11 +296,11 @@ class Windows:
                 self.unchanged += [recorded] if has_all else []
                 self.passed += archives
             else:
-                self.old.append(Window(archives, earlier=recorded.positions))
+                self.old.append(UnitWindow(archives, earlier=recorded.positions))
         # Those that are in shards of no partition are mixed there, so taking them apart would copy every sample.
         had = stored.unlisted_archives() if unknown and not appends else set()
         if mixed := [archive for archive in unknown if archive.name in had]:
-            self.old.append(Window(mixed, earlier=stored.unlisted))
+            self.old.append(UnitWindow(mixed, earlier=stored.unlisted))
         return [archive for archive in unknown if archive.name not in had]
 
     def _are_few(self, archives: list[Archive]) -> bool:
@@ -309,7 +309,7 @@ class Windows:
         if size <= SMALL_BYTES or len(archives) == 1:
             return True
         if not self._bytes:
-            probe = Window(_first(archives, _PROBED_BYTES))
+            probe = UnitWindow(_first(archives, _PROBED_BYTES))
             catalogue = self._scanner.scan_units(self._unit_list, probe.units)
             self._rows, self._bytes = len(catalogue.rows), probe.size
         return 0 < size * self._rows <= SMALL_ROWS * self._bytes
@@ -320,7 +320,7 @@ class Windows:
             self._has_few_new = len(self._new) <= 1 or (not is_paced and self._are_few(self._new))
         return self._has_few_new
 
-    def _remaining(self) -> Iterator[Window]:
+    def _remaining(self) -> Iterator[UnitWindow]:
         yield from self.old
         new, rows = self._new, float(FIRST_ROWS)
         if self._is_one_new_window():
@@ -329,12 +329,12 @@ class Windows:
             rows = 0
         while new:
             archives = new if rows == np.inf else _first(new, rows * self._bytes / max(self._rows, 1))
-            window, before, new = Window(archives), self._rows, new[len(archives) :]
+            window, before, new = UnitWindow(archives), self._rows, new[len(archives) :]
             yield window
             most = MOST_ROWS * max(1, self._executors.workers // _WORKERS_FOR_MOST_ROWS)
             rows = min(2 * max(rows, self._rows - before), most, self._rows_in_time)
 
-    def _scan(self, window: Window, scanner: Scanner) -> Catalogue:
+    def _scan(self, window: UnitWindow, scanner: Scanner) -> Catalogue:
         catalogue = scanner.scan(self._unit_list, window.units, self._where, has_all=self.is_whole)
         catalogue.labels = [naming.labels for naming in self._namings]
         if window not in self.old:

@@ -66,7 +66,7 @@ class TextEncoder:
         check_stop: Callable[[], None] = lambda: None,
     ) -> None:
         """`check_stop` is called between batches and layers, and may raise."""
-        from latentcache.models.text.placement import Placement
+        from latentcache.models.text.placement import WeightPlacement
 
         self._method = method_of(family)
         self._length = self._method.length(max_tokens)
@@ -77,7 +77,7 @@ class TextEncoder:
                 for tower in self._towers
             ]
         try:
-            self._placement = Placement([tower.model for tower in self._towers if is_own], device, check_stop)
+            self._placement = WeightPlacement([tower.model for tower in self._towers if is_own], device, check_stop)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

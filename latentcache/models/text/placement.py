@@ -24,7 +24,7 @@ from latentcache.models.quantised_weight import QuantisedWeight
 _WORKING_BYTES = 3 << 30  # for a batch, beside weights that stay on the device
 
 
-class Placement:
+class WeightPlacement:
     """Takes over some models that were loaded from files. They must then run within `run`.
 
     Small models go to the device whole, in float32. Large ones compute in bfloat16, or on a CPU in float32, where only
@@ -135,7 +135,7 @@ class Placement:
         self._passing = None
 
 
-def _before_layer(placement: Placement, layer: _Layer, *_: object) -> None:
+def _before_layer(placement: WeightPlacement, layer: _Layer, *_: object) -> None:
     placement.wait_for(layer)
 
 

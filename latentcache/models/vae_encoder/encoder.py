@@ -41,7 +41,7 @@ class Pending:
 
 
 class Encoder:
-    """RoundRobin images and clips into a VAE's raw latents. The module given is never changed."""
+    """Turns images and clips into a VAE's raw latents. The module given is never changed."""
 
     def __init__(
         self,
