@@ -22,6 +22,7 @@ ENTRIES = np.dtype(
         ("whole", "u1"),  # every sample of its file stays out, under any name
     ]
 )
+OF_AN_INPUT = 2**32 - 1  # the `snapshot` of an entry that a merge has from one of its inputs
 
 
 class Removed:

@@ -61,6 +61,7 @@ class Job:
     headers_only: bool = False
     shard_count: int = 0  # of the cache that is being appended to
     removed_list: CheckedFile | None = None  # of the samples that stay out of the cache
+    removed_in: Storage | None = None  # the cache that has that list, if a new one takes it over
 
     @property
     def recipe_id(self) -> bytes:
@@ -74,7 +75,7 @@ class Job:
 
     @property
     def removed(self) -> Removed:
-        return _read_removed(self.storage, self.removed_list)
+        return _read_removed(self.removed_in or self.storage, self.removed_list)
 
 
 _read_removed = lru_cache(1)(Removed.read)

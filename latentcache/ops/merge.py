@@ -13,13 +13,14 @@ from latentcache.arrays import all_bits, flip_bits
 from latentcache.cache import Cache, Column, Shard, Skip, layout
 from latentcache.cache.cache import holds_out, leaks
 from latentcache.cache.column import CAPTION, FEATURE
-from latentcache.cache.removed import Removed
+from latentcache.cache.removed import ENTRIES, OF_AN_INPUT, Removed
 from latentcache.cache.stored_options import MergeRecord
 from latentcache.cache.writing import Commit, Committed, claim
 from latentcache.checks import Consent, as_builtin, boolean
 from latentcache.declarations import REMEMBERED
 from latentcache.errors import LatentCacheError, UsageError
 from latentcache.executors import ExecutorOptions, Executors, launch
+from latentcache.hashing import ID, IdLookup
 from latentcache.ops.merge_header import check_fields, joined_columns, merged_names, share_classes, shared_header
 from latentcache.options import same_json
 from latentcache.phrases import counted
@@ -125,7 +126,10 @@ def _merge(caches: Caches, storage: Storage, choices: _Choices, executors: Execu
     if where is not None:
         _select(inputs, where)
     held_out = _leave_out_held_out(inputs)
-    removed = _leave_out_removed(inputs, commit.base.removed) if commit.base is not None else 0
+    listed = np.zeros(0, ENTRIES) if commit.base is None else commit.base.removed.entries
+    own = listed[listed["snapshot"] != OF_AN_INPUT]
+    removed = _leave_out_removed(inputs, Removed(own))
+    kept_out = np.concatenate([own, _removed_from(inputs)])
     skips = _skips(inputs)
 
     plan = plan_rows(commit, inputs, header)
@@ -135,6 +139,10 @@ def _merge(caches: Caches, storage: Storage, choices: _Choices, executors: Execu
     claim(storage)
     with RowWriter(commit, progress, executors) as writer:
         change = writer.write(plan, header, columns, names.numbers, without=without, keep_absent=where is None)
+    if not np.array_equal(np.sort(kept_out), np.sort(listed)):
+        options = change.header.options.concealed_like(earlier.options) if earlier else change.header.options
+        header = replace(change.header, options=options, removed=Removed(kept_out).write(storage, commit.generation))
+        change = replace(change, header=header, edits_removed=True)
     committed = commit.publish(replace(change, skips=skips, record="merged"), tag, consent)
     return _summarise(storage, committed, plan, writer.outcomes, held_out, removed)
 
@@ -231,6 +239,21 @@ def _leave_out_removed(inputs: Sequence[CacheRows], removed: Removed) -> int:
     if count and not any(np.any(each.selection) for each in inputs):
         raise LatentCacheError("Every sample has been removed from the destination. `remove --undo` lets them back.")
     return count
+
+
+def _removed_from(inputs: Sequence[CacheRows]) -> np.ndarray:
+    """Return the inputs' entries of removed samples, except any that one has: those may have gone as duplicates."""
+    from latentcache.cache.fields.metadata import from_hex  # it imports pyarrow
+
+    removed = Removed(np.concatenate([each.cache.removed.entries for each in inputs]))
+    present = [np.zeros(0, ID)]
+    for each in inputs if len(removed) and len(inputs) > 1 else ():
+        for _, table in each.cache.fields.by_page(["key", "id"]):
+            keys, ids = map(from_hex, table.columns)
+            present.append(ids[removed.has(keys, ids)])
+    entries = removed.entries[IdLookup(np.concatenate(present)).find(removed.entries["id"]) < 0]
+    entries["snapshot"] = OF_AN_INPUT
+    return entries
 
 
 def _skips(inputs: Sequence[CacheRows]) -> list[Skip]:

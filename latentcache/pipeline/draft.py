@@ -3,6 +3,7 @@
 The change is made anew for each base, so an append goes on top of whatever other writers have published meanwhile.
 """
 
+import logging
 import os
 import pickle
 import tempfile
@@ -23,6 +24,7 @@ from latentcache.cache.writing import Change, Commit, FieldSources, conflict
 from latentcache.errors import DamageError
 from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, IdLookup, digest
+from latentcache.phrases import counted
 from latentcache.pipeline import windows
 from latentcache.pipeline.cache_rows import CacheRows, RowWriter, without_removed
 from latentcache.pipeline.column_writer import field_gaps
@@ -37,6 +39,8 @@ from latentcache.storage.base import disk_errors
 
 if TYPE_CHECKING:
     from latentcache.cache.fields.writing import ShardRows
+
+log = logging.getLogger(__name__)
 
 _NO_IDS = np.zeros(0, ID)
 _NO_POSITIONS = np.zeros(0, np.int64)
@@ -217,6 +221,9 @@ class Draft:
         def attempt() -> tuple[Change, int, bool]:
             change, is_needed = self._change(header)
             change = without_removed(commit, change)
+            if commit.base is None and self._job.removed_list:  # it is a reused cache's
+                removed = self._job.removed.write(commit.storage, commit.generation)
+                change = replace(change, header=replace(change.header, removed=removed), edits_removed=True)
             fields, dropped = commit.fields_of(change)
             number, is_new = commit.publish(change, tag, self._job.run.consent, always=is_needed)
             summary.fields_dropped += dropped
@@ -226,6 +233,14 @@ class Draft:
 
         self.published, summary.snapshot, is_new = commit.retry(attempt)
         summary.published |= is_new
+        for column in self.published.column_tables:
+            unaware = (each.shards for each in self.finished if not _has_like(each.shards, column))
+            if count := sum(int(shards.table["count"].sum()) for shards in unaware):
+                log.warning(
+                    "Another writer made the column %s meanwhile, so it lacks this run's %s. Run that command again.",
+                    column.label,
+                    counted(count, "sample"),
+                )
 
     def go_on(self) -> None:
         """After publishing, begin the next snapshot on top of the newest."""
@@ -446,6 +461,10 @@ def _rows_of(column: Column, part: Shards) -> np.ndarray:
     table = np.zeros(len(part.table), tables.COLUMN_SHARDS)
     table["count"] = table["lacking"] = part.table["count"]
     return table
+
+
+def _has_like(shards: Shards, column: Column) -> bool:
+    return any(_alike(own, column) for own in shards.columns)
 
 
 def _by_name(columns: Iterable[Column]) -> dict[tuple[str, str | None], Column]:

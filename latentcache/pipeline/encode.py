@@ -201,7 +201,7 @@ def _drive(
     storage = commit.storage
     given_caches = [run.reuse] if isinstance(run.reuse, Cache) else _as_list(run.reuse or ())  # an empty Cache is false
     reused = [_open_reused(other) for other in given_caches]
-    # A new cache takes its options from the first cache that it reuses, unless it is given a model.
+    # A new cache takes the removals of the first cache that it reuses, and its options unless it is given a model.
     template = commit.base or next(_newest_of(reused), None)
     if template:
         template = revealed(template, MODULE)  # a copy stores stand-ins for local paths
@@ -226,7 +226,8 @@ def _drive(
         commit.generation,
         vae=vae_of(options),
         shard_count=len(previous.shards) if previous and run.append else 0,
-        removed_list=commit.removed_at_start,
+        removed_list=template.snapshot.removed if template else None,
+        removed_in=template.storage if template else None,
         remote_sources=any(map(is_remote, sources.locations)),
         # A job is pickled for workers. These may be open caches, iterators, or objects whose loading imports torch.
         run=replace(run, features=None, reuse=(), unset=(), device=None, devices=None),
@@ -255,6 +256,8 @@ def _drive(
     _compare_recipes(job, previous, reused)
     if previous and previous.snapshot.has_set_normalisation and not next_snapshot.has_vae_of(previous.snapshot):
         log.warning("The mean and deviation that `latentcache normalise` set were for another model, and do not stay.")
+    if job.removed_list and not previous:
+        log.warning("What `remove` took out of the reused cache stays out of this one, until `remove --undo`.")
     commit.reuse_fields(_newest_of(reused))
     commit.progress = run.progress
     summary = Driver(job, executors.serving(job), commit, sources, next_snapshot, texts, reused, stored).run()

@@ -138,6 +138,37 @@ def test_the_values_of_an_absent_picture_go_by_its_id(made, cache, tmp_path):
     assert not holding(cache, NOTE.encode()) and not remove(cache, ids=[file]).published
 
 
+@pytest.mark.parametrize("options", [{}, {"model": "builtin", "resolution": 64}])
+def test_it_stays_out_of_a_new_cache_that_reuses_this_one(made, cache, tmp_path, options):
+    remove(cache, "path = 'private-name.png'")
+    options = {"reuse": cache, "unset": "where", "progress": False} | options
+    planned = lc.encode(made / "photos", new := tmp_path / "new", dry_run=True, **options)
+    assert lc.encode(made / "photos", new, **options).samples == planned.samples
+    shutil.rmtree(cache)
+    encode(made / "photos", new)
+    assert set(by_path(new)) == PATHS and not holding(new, CAPTION.encode()) and faults(new) == []
+    remove(new, "path = 'private-name.png'", undo=True)
+    encode(made / "photos", new)
+    assert "private-name.png" in by_path(new)
+
+
+def test_a_merge_keeps_out_what_its_inputs_do_unless_one_has_it(made, cache, tmp_path):
+    def comes_back():
+        probe = shutil.copytree(merged, tmp_path / f"probe{lc.open(merged).snapshot.number}")
+        lc.encode(made / "photos", probe, append=True, unset="where", progress=False)
+        return "private-name.png" in by_path(probe)
+
+    merged, both = tmp_path / "merged", tmp_path / "both"
+    remove(cache, PRIVATE)
+    lc.merge([cache], merged, progress=False)
+    assert not comes_back() and not lc.merge([cache], merged, progress=False).published
+    lc.merge([cache, made / "cache"], both, progress=False)
+    assert "private-name.png" in by_path(both) and not len(lc.open(both).removed)
+    remove(cache, PRIVATE, undo=True)
+    lc.merge([cache], merged, progress=False)
+    assert comes_back()
+
+
 def test_it_stays_out_of_a_merge_into_the_cache(cache, tmp_path):
     other, merged = shutil.copytree(cache, tmp_path / "other"), tmp_path / "merged"
     lc.merge([cache, other], merged, progress=False)

@@ -6,6 +6,8 @@ import pytest
 
 import latentcache as lc
 from tests.caches import encode
+from tests.ops.test_writers import overtake
+from tests.pipeline.embeddings import Encoder
 from tests.tars import image, use_small_windows, write_tar, write_tars
 
 
@@ -97,3 +99,13 @@ def test_a_file_that_came_back_cut_short_costs_no_sample(tmp_path, cache, write,
     with pytest.raises(lc.LatentCacheError, match=f"has samples of data/{name}.*, and would lose them"):
         append(tmp_path / "data", cache)
     assert len(lc.open(cache)) == 9 > append(tmp_path / "data", cache, allow="removal").samples
+
+
+def test_an_append_says_that_a_column_which_came_meanwhile_lacks_its_samples(tmp_path, monkeypatch, caplog):
+    cache, encoder = tmp_path / "cache", Encoder(tmp_path / "t5")
+    encode(write_tars(tmp_path / "data", [0]), cache)
+    overtake(monkeypatch, lambda: lc.add_text(cache, "t5", encoder.folder, progress=False))
+    append(write_tar(tmp_path / "data/a.tar", [8, 9]), cache)
+    assert caplog.text.count("the column t5 meanwhile, so it lacks this run's 2 samples") == 1
+    append(write_tar(tmp_path / "data/b.tar", [10]), cache)
+    assert caplog.text.count("meanwhile") == 1
