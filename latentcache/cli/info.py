@@ -61,6 +61,7 @@ def _describe(cache: "Cache") -> dict[str, Any]:
         "columns": [_describe_column(cache, column) for column in cache.column_tables],
         "fields": cache.fields.describe() if snapshot.fields else [],
         "normalisation": snapshot.normalisation.to_json(),
+        "normalisation_is_set": snapshot.has_set_normalisation,
         "options": snapshot.options.without("bucket_lists").to_json(),
         "encoded_with": snapshot.encoded_with,
         "snapshots": [
@@ -106,6 +107,7 @@ def _say(facts: dict[str, Any]) -> None:
     counts = sorted({name.count("+") for name in facts["buckets"]})
     if any(counts):
         extras.append(f"{counts[0]} to " * (len(counts) > 1) + counted(counts[-1], "reference"))
+    extras += ["mean and deviation set by `normalise`"] if facts["normalisation_is_set"] else []
     extras += ["flip"] if options.get("flip") else []
     extras += [f"{options['crops']} crops"] if options.get("crops", 1) != 1 else []
     extras += ["text embeddings"] if facts["text_recipe"] else []

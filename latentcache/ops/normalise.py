@@ -34,20 +34,20 @@ class Normalised:
     measured: int  # samples
 
 
-class _Moments(NamedTuple):
+class _ChannelSums(NamedTuple):
     """Some values of each channel."""
 
     size: int
     mean: np.ndarray
     squares: np.ndarray  # the sum of their squared distances from the mean
 
-    def joined(self, other: "_Moments") -> "_Moments":
+    def joined(self, other: "_ChannelSums") -> "_ChannelSums":
         size, gap = self.size + other.size, other.mean - self.mean
         squares = self.squares + other.squares + gap**2 * (self.size * other.size / size)
-        return _Moments(size, self.mean + gap * (other.size / size), squares)
+        return _ChannelSums(size, self.mean + gap * (other.size / size), squares)
 
 
-_NO_VALUES = _Moments(0, np.zeros(1), np.zeros(1))
+_NO_VALUES = _ChannelSums(0, np.zeros(1), np.zeros(1))
 
 
 def normalise(
@@ -129,7 +129,7 @@ def _measure(cache: Cache, most: int, progress: bool) -> tuple[list[float], list
     chosen = np.sort(np.random.default_rng(0).choice(total, min(most, total), replace=False))
     fold, moments = cache.snapshot.normalisation.fold, _NO_VALUES
 
-    def of_shard(position: int, rows: np.ndarray) -> tuple[int, _Moments]:
+    def of_shard(position: int, rows: np.ndarray) -> tuple[int, _ChannelSums]:
         shard, found, first = cache.shard(position), _NO_VALUES, int(rows[0])
         index = read_rows(cache.storage, shard, first, int(rows[-1]) + 1)
         for sample in read_samples(cache.storage, shard, index[rows - first]):
@@ -161,12 +161,12 @@ def _by_shard(chosen: np.ndarray, counts: np.ndarray) -> Iterator[tuple[int, np.
         yield position, chosen[start:stop] - (ends[position] - counts[position])
 
 
-def _moments_of(sample: Sample, fold: int) -> _Moments:
+def _moments_of(sample: Sample, fold: int) -> _ChannelSums:
     latent = sample.arrays()[tensor_name(LATENT, 0)].astype(np.float64)
     channels, *_, width = latent.shape
     blocks = latent.reshape(channels, -1, fold, width // fold, fold)
     values = blocks.transpose(0, 2, 4, 1, 3).reshape(channels * fold**2, -1)
-    return _Moments(values.shape[1], values.mean(1), values.var(1) * values.shape[1])
+    return _ChannelSums(values.shape[1], values.mean(1), values.var(1) * values.shape[1])
 
 
 def _rounded(numbers: np.ndarray) -> list[float]:

@@ -196,6 +196,7 @@ def test_the_command_prints_flags_that_give_the_same_numbers(cache):
         return CliRunner().invoke(app, ["normalise", str(cache), *flags], catch_exceptions=False).stdout
 
     said, flags = run().splitlines()
+    assert "set by `normalise`" in CliRunner().invoke(app, ["info", str(cache)]).stdout
     assert said == "Snapshot 2 has this normalisation, measured on 4 samples:"
     assert json.loads(run(*flags.split(), "--json"))["published"] is False
     assert json.loads(run("--mean", "-1", "--std", "[2, 4, 0.5, 1, 8]", "--json"))["std"] == STD

@@ -134,6 +134,11 @@ def test_a_diffusers_class_that_no_family_uses(source, cache):
     torch.testing.assert_close(stored(cache, "a.mkv"), vae.encode(clip(9)).latent_dist.mean.detach())
 
 
+class Pooling(nn.Module):
+    def encode(self, pixels):
+        return nn.functional.avg_pool3d(pixels, 4)
+
+
 class Spoilt(Causal):
     def __init__(self, spoil):
         super().__init__()
@@ -150,6 +155,7 @@ class Spoilt(Causal):
         (lambda: Causal(lead=0), {"frames": 8}, "must turn kn\\+1 frames.*repeats the first frame"),
         (lambda: Spoilt(lambda mean: mean.mean(2, keepdim=True)), {"frames": 9}, "makes 1 latent frames of 49"),
         (lambda: Spoilt(lambda mean: mean.transpose(1, 2)), {"frames": 9}, "must give \\(B, C, 1, H / f"),
+        (Pooling, {"frames": 8}, "With a time axis.*must turn kn\\+1 frames"),
         (wan_of_stride_2, {"frames": 7}, "turns 7 frames.*can store only \\(6, 4, 8, 8\\)"),
         (lambda: tiny_vae("sd15"), {"frames": 1}, "only stills. It has no time axis"),
         (Causal, {"frames": 5, "image_condition": True}, "not for custom"),

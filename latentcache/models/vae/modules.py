@@ -144,9 +144,12 @@ class AdaptedVae(nn.Module):
                 "wrap it in a module that does."
             )
             refusals.setdefault(time, refusal)
-        if not any(isinstance(layer, nn.Conv3d) for layer in module.modules()):
-            raise refusals[()]
-        raise LatentCacheError(f"{refusals[1,]} {_FRAME_LAW}") from refusals[1,]
+        as_image, as_video = refusals.values()
+        if any(isinstance(layer, nn.Conv3d) for layer in module.modules()):
+            raise LatentCacheError(f"{as_video} {_FRAME_LAW}") from as_video
+        if as_image.__cause__:  # it has not run at all, so it may be for videos
+            raise LatentCacheError(f"{as_image} With a time axis, {as_video} {_FRAME_LAW}") from as_image
+        raise as_image
 
     def _find_frame_factor(self, module: VaeModule, device: torch.device, side: int) -> int | None:
         """Return the module's stride in time, or note why it has none. It has taken a picture with this side."""
