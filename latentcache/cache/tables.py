@@ -1,5 +1,6 @@
 """A snapshot's tables: its shards, and the inputs that it left out."""
 
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load, save
+from safetensors.numpy import load
 
 from latentcache.arrays import subdivided
 from latentcache.cache import index, layout, legacy
@@ -171,12 +172,16 @@ def shards_bytes(shards: np.ndarray, column_tables: Iterable[np.ndarray]) -> byt
         arrays["references"] = shards["references"]
     for position, table in enumerate(column_tables):
         arrays |= {f"columns.{position}.{name}": table[name] for name in _STORED_OF_COLUMNS}
+    # By hand, since the library would hold three copies of a table that may take gigabytes.
+    header, end = {}, 0
     for name, array in arrays.items():
-        array = np.ascontiguousarray(array)
-        if array.dtype.kind in "VS":  # safetensors has no such types
-            array = array.view(np.uint8).reshape(-1, array.itemsize)
-        arrays[name] = array
-    return save(arrays)
+        is_bytes = array.dtype.kind in "VS"  # safetensors has no such types
+        kind, shape = ("U8", [len(array), array.itemsize]) if is_bytes else (f"U{8 * array.itemsize}", [len(array)])
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [end, end := end + array.nbytes]}
+    text, data = json.dumps(header).encode(), io.BytesIO()
+    data.write(len(text).to_bytes(8, "little") + text)
+    data.writelines(array.tobytes() for array in arrays.values())
+    return data.getvalue()
 
 
 def read_shards(

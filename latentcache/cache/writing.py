@@ -290,7 +290,7 @@ class Commit:
             elif earlier is None:  # a repair may have found no valid snapshot to keep the added values in
                 stranded = stranded_fields(self.storage, layout.quarantined_snapshots(self.storage))
                 earlier, damaged = ([stranded[0]], stranded[1]) if stranded else ([], ())
-            file, dropped = carry_fields(
+            file, dropped, manifest = carry_fields(
                 self.storage,
                 self.generation,
                 header,
@@ -306,7 +306,7 @@ class Commit:
                 self.progress,
                 carry.new_pictures,
             )
-            fields = self._spare = Fields(self.storage, replace(header, fields=file), change.shards)
+            fields = self._spare = Fields(self.storage, replace(header, fields=file), change.shards, manifest)
             self._carried[carry] = CarriedFields(fields, dropped)
         return self._carried[carry]
 

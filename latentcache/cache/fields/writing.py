@@ -102,6 +102,7 @@ class ShardRows(NamedTuple):
 class Carried(NamedTuple):
     file: FieldsFile
     dropped: int  # samples that lost added values, because their pixels changed or their rename was ambiguous
+    manifest: Manifest
 
 
 def carry_fields(
@@ -151,7 +152,7 @@ def carry_fields(
     if previous and previous.snapshot.fields and np.array_equal(moves, np.arange(len(shards))):
         absent = previous.manifest.absent
         if len(intact) == len(previous.pages) and not (any(map(is_stale, absent)) or (absent and not keep_absent)):
-            return Carried(previous.snapshot.fields, 0)
+            return Carried(previous.snapshot.fields, 0, previous.manifest)
 
     writer = _PageWriter(Fields(storage, pending, shards), storage, generation, rows, progress)
     intact = [page for page in intact if not page.is_old]
@@ -167,7 +168,7 @@ def carry_fields(
         bare = Fields(storage, pending, shards, Manifest([replace(page, added=()) for page in kept] + written, []))
         stored = StoredValues(earlier, schema, damaged)
         # Matching new samples reads every id of the cache, so it is left out where it can find nothing.
-        is_apart = new_pictures and earlier == [previous] and (moves >= 0).all() and not _may_pass_on(earlier[0])
+        is_apart = new_pictures and earlier == [previous] and NO_ROW not in moves and not _may_pass_on(earlier[0])
         carrier = _ValueCarrier(bare, generation, stored, written, writer.origins, moves, is_apart)
         written = [carrier.with_values(page, renew) for page in written]
         if keep_absent and not is_apart:
@@ -175,7 +176,7 @@ def carry_fields(
             absent = carrier.absent_pages(staying, removed, reused)
         dropped = carrier.lost
     manifest = Manifest(sorted(kept + written, key=lambda page: page.shards[0]), absent)
-    return Carried(write_manifest(storage, generation, manifest, shards), dropped)
+    return Carried(write_manifest(storage, generation, manifest, shards), dropped, manifest)
 
 
 def with_fields(fields: Fields, generation: int, schema: pa.Schema, values: Callable[[int], Values]) -> FieldsFile:

@@ -281,8 +281,8 @@ class _JoinedTable:
                 if rows is not None:  # a row that lists several files belongs to no one part
                     self._count = 1
                     break
-                for part, members in split_by(part_of(route.common(names), self._count), np.arange(len(names))):
-                    self._pieces.add(part, (number, piece.take(members)))
+                for destination, members in split_by(part_of(route.common(names), self._count), np.arange(len(names))):
+                    self._pieces.add(destination, (number, piece.take(members)))
             self._samples = SampleParts(fields, self._count, route.field, route.common)
             if self._count == 1:
                 self._only = _Part(SamplePart(self._samples, 0), table, self._wanted, join, self._root, MOST_GUESSES)
