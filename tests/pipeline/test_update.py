@@ -13,7 +13,7 @@ import torch
 
 import latentcache as lc
 from latentcache.ops.gc import collect, find_garbage
-from latentcache.pipeline import scan
+from latentcache.pipeline import measuring
 from latentcache.storage import open_storage
 from tests.caches import assert_fresh, assert_same, by_path, contents, encode, files, gc, settle
 from tests.support import make_folder, not_on_windows, picture
@@ -91,8 +91,8 @@ def test_the_memo_spares_reading_but_misses_no_change(tmp_path, through_vae, mon
     picture(64, 64, 50).save(source / "a.bmp")
     settle()
     encode(source, cache)
-    read, content = [], scan.read_if_short
-    monkeypatch.setattr(scan, "read_if_short", lambda file, limit: read.append(file) or content(file, limit))
+    read, content = [], measuring.read_if_short
+    monkeypatch.setattr(measuring, "read_if_short", lambda file, limit: read.append(file) or content(file, limit))
     through_vae()
 
     before = files(cache)
@@ -337,7 +337,7 @@ def test_a_scan_alone_serves_the_later_run(tmp_path, monkeypatch):
     source = make_folder(tmp_path / "photos", 5)
     settle()
     assert lc.encode(source, tmp_path / "cache", scan_only=True).scanned == 5
-    monkeypatch.delattr(scan, "read_if_short")
+    monkeypatch.delattr(measuring, "read_if_short")
     assert encode(source, tmp_path / "cache").encoded == 5
 
 

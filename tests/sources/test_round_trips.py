@@ -115,7 +115,7 @@ def test_colour_files_come_back_as_a_colour_managed_viewer_shows_them(tmp_path):
 
 
 def test_pngsuite_comes_back(tmp_path, monkeypatch):
-    monkeypatch.setattr("latentcache.pipeline.scan._LEAST_SIDE", 1)  # it tests the smallest sizes too
+    monkeypatch.setattr("latentcache.pipeline.measuring._LEAST_SIDE", 1)  # it tests the smallest sizes too
     pictures = round_trip(shared("corpus/pngsuite"), tmp_path / "cache", 64)
     assert len(pictures) == 161
     for path, image in pictures.items():

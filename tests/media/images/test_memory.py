@@ -15,7 +15,7 @@ from PIL import Image
 
 import latentcache as lc
 from latentcache.media.images.decoding import MemoryBudget
-from latentcache.pipeline import crops, image_pass, scan
+from latentcache.pipeline import crops, image_pass, measuring
 from latentcache.sources import sidecars
 from latentcache.sources.tables import columns
 from latentcache.storage import inputs
@@ -68,7 +68,7 @@ for name in ("small", "large"):
 def test_a_file_that_is_hashed_in_pieces_has_the_same_identity(tmp_path, monkeypatch):
     source = make_folder(tmp_path / "photos", 3)
     expected = fresh(source)
-    monkeypatch.setattr(scan, "_WHOLE_BYTES", 10)
+    monkeypatch.setattr(measuring, "_WHOLE_BYTES", 10)
     monkeypatch.setattr("latentcache.limits.MIB", 1000)
     encode(source, tmp_path / "cache")
     assert_same(contents(tmp_path / "cache"), expected)
