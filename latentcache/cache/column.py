@@ -225,8 +225,8 @@ def tag_order(text: str, number: int, keep: int) -> str:
     seed, shuffled = digest(text.encode(errors="replace")), []
     for row, line in enumerate(text.split("\n")):
         tags = tags_of(line)
-        places = sorted(range(keep, len(tags)), key=lambda place: digest(seed + b"%d %d %d" % (number, row, place)))
-        shuffled.append(", ".join(tags[:keep] + [tags[place] for place in places]))
+        order = sorted(range(keep, len(tags)), key=lambda tag: digest(seed + b"%d %d %d" % (number, row, tag)))
+        shuffled.append(", ".join(tags[:keep] + [tags[tag] for tag in order]))
     return "\n".join(shuffled)
 
 

@@ -98,13 +98,13 @@ def expand_into(out: Tensor, parts: Mapping[str, Tensor]) -> Tensor:
 
     rows, exact, weights = out.view(len(out), -1), parts["exact"].flatten(1), parts.get("weights")
     vectors = parts["vectors"].float().mul_(parts["scales"][:, None]).mul_(parts["channels"].float())
-    places, own = parts["kinds"].argsort(stable=True), len(vectors) - (0 if weights is None else weights.shape[1])
+    positions, own = parts["kinds"].argsort(stable=True), len(vectors) - (0 if weights is None else weights.shape[1])
     if weights is not None:  # with zeros for the other rows, the product needs no copying
         spread = rows.new_zeros(len(rows), weights.shape[1])
-        spread.index_copy_(0, places[-len(weights) :], weights * parts["norms"].float()[:, None])
+        spread.index_copy_(0, positions[-len(weights) :], weights * parts["norms"].float()[:, None])
         torch.mm(spread, vectors[own:], out=rows)
-    rows.index_copy_(0, places[: len(exact)], exact.float())
-    rows.index_copy_(0, places[len(exact) : len(exact) + own], vectors[:own])
+    rows.index_copy_(0, positions[: len(exact)], exact.float())
+    rows.index_copy_(0, positions[len(exact) : len(exact) + own], vectors[:own])
     return out
 
 

@@ -28,7 +28,7 @@ from latentcache.models.text.setup import TextFamily, method_of
 from latentcache.options import MODULE, Options, absolute_locations, is_object
 from latentcache.phrases import counted
 from latentcache.pipeline.cache_rows import RowWriter
-from latentcache.pipeline.column_writer import ColumnWriter, read_keys
+from latentcache.pipeline.column_writer import ColumnWriter, keys_in_indexes
 from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.resolve import default_text_encoders
 from latentcache.pipeline.summary import Summary
@@ -193,7 +193,7 @@ def _drive(
             raise OvertakenError(f"Another writer has changed {cache.storage.root}. Run the command again.")
     with stop_on_signals(executors.stop):
         writer = ColumnWriter(job, executors.serving(job), cache)
-        keys, shards = read_keys(cache)
+        keys, shards = keys_in_indexes(cache)
         for header in columns.requested:
             texts = FieldTexts(header, cache.fields, strict=header.of in request.fields)
             writer.embed(writer.text_column(texts, keys, shards), columns, cache.fields, summary)

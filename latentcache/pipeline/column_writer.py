@@ -24,7 +24,7 @@ from latentcache.pipeline.loop import Build
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.samples import SampleTable
 from latentcache.pipeline.sizing import count_feature, count_text
-from latentcache.pipeline.stored import Donors, Listed, StoredTensors
+from latentcache.pipeline.stored import Listed, ReusableShards, StoredTensors
 from latentcache.pipeline.summary import Gap, Summary
 from latentcache.pipeline.text import FieldTexts, SourceTexts, TextColumn, Texts
 from latentcache.pipeline.text_encoders import TextColumns
@@ -47,10 +47,10 @@ class ColumnWriter:
         executors: Executors,
         previous: Cache | None,
         reuse: Sequence[Storage] = (),
-        donors: Donors | None = None,
+        reusable: ReusableShards | None = None,
     ) -> None:
         self._job, self._executors, self._storages = job, executors, [job.storage, *reuse]
-        self._previous, self.listed = previous, Listed(previous, donors)
+        self._previous, self.listed = previous, Listed(previous, reusable)
         self.tables: dict[Column, np.ndarray] = {}  # of the columns that are complete, as `publish` takes them
         self._stored: dict[bytes, StoredTensors] = {}
         self._builds: list[Build] = []
@@ -60,7 +60,11 @@ class ColumnWriter:
         recipe_id = header.recipe_id
         if recipe_id not in self._stored:
             self._stored[recipe_id] = StoredTensors(
-                self._storages, header.folder, recipe_id, self.listed.by_recipe[recipe_id], donors=self.listed.donors
+                self._storages,
+                header.folder,
+                recipe_id,
+                self.listed.by_recipe[recipe_id],
+                reusable=self.listed.reusable,
             )
         return self._stored[recipe_id]
 
@@ -73,7 +77,7 @@ class ColumnWriter:
             texts.views = StoredViews(cast(Cache, self._previous)) if table is None else SourceViews(table, shards)
         if header.compact:  # an exact embedding serves too, and is converted as it is copied
             listed, exact = self.listed.by_recipe[header.recipe_id], {header.encoders_id: texts.from_exact(len(shards))}
-            stored = StoredTensors(self._storages, header.folder, header.recipe_id, listed, exact, self.listed.donors)
+            stored = StoredTensors(self._storages, header.folder, header.recipe_id, listed, exact, self.listed.reusable)
         else:
             stored = self.stored(header)
         return TextColumn(self._job, self.listed, stored, texts, keys, shards)
@@ -183,7 +187,7 @@ def without_stale_embeddings(
     gaps = []
     with Executors(ExecutorOptions("inline")) as executors:
         writer = ColumnWriter(job, executors.serving(job), cache)
-        keys, shards = read_keys(cache)
+        keys, shards = keys_in_indexes(cache)
         for header in headers:
             column = writer.text_column(FieldTexts(header, fields, strict=True), keys, shards)
             writer.write(column, None)
@@ -192,7 +196,7 @@ def without_stale_embeddings(
     return writer.with_columns_of(cache), gaps
 
 
-def read_keys(cache: Cache) -> tuple[np.ndarray, list[np.ndarray]]:
+def keys_in_indexes(cache: Cache) -> tuple[np.ndarray, list[np.ndarray]]:
     """Return every sample's key, and each shard's positions among them, from the indexes alone."""
 
     def keys_of(position: int) -> np.ndarray:

@@ -36,7 +36,7 @@ from latentcache.pipeline.loop import Build
 from latentcache.pipeline.plan import Kept, Plan
 from latentcache.pipeline.samples import ALSO_HELD_OUT, SampleTable
 from latentcache.pipeline.source_list import SourceList
-from latentcache.pipeline.stored import Donors
+from latentcache.pipeline.stored import ReusableShards
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text_encoders import TextColumns
 from latentcache.pipeline.windows import UnitWindow, UnitWindows
@@ -121,7 +121,7 @@ class Driver:
         self._is_one_step = windows.is_whole and job.run.publish_every is None
         # The positions of the shards that a plain `encode` replaces, unless a window keeps them.
         self._stale = np.delete(np.arange(len(previous.shards) if previous else 0), draft.staying()[0])
-        self._donors = None if self._is_one_step else Donors(draft.names_outside(self._stale))
+        self._reusable = None if self._is_one_step else ReusableShards(draft.names_outside(self._stale))
         executors.keeps_models = not windows.is_single or job.run.publish_every is not None
 
         self._wanted = 0  # samples
@@ -158,7 +158,7 @@ class Driver:
         summary.skipped, summary.vanished_sources = list(self._draft.passed_skips), self._sources.vanished
         guards.require_no_skips(summary.skipped, job.run.strict)
         if job.run.append and (stored := self._draft.stored):
-            self._sources.refuse_late_training_split(stored, self._windows.places)
+            self._sources.refuse_late_training_split(stored, self._windows.paths)
         if previous and (job.run.append or self._windows.unchanged):
             self._header = replace(self._header, kinds=previous.snapshot.kinds, variants=previous.snapshot.variants)
             if MOVING_MASK in previous.snapshot.kinds and job.options.masks:  # though no new mask may be a video
@@ -269,15 +269,15 @@ class Driver:
 
     def _survey(self, scanned: Iterator[tuple[UnitWindow, Catalogue]]) -> None:
         """Go through the windows once before the work, to find the samples that live on in none of them."""
-        stored, spool, places = self._draft.stored, Spool(), []
+        stored, spool, offsets = self._draft.stored, Spool(), []
         assert stored is not None
         going, wanted = self._stale, len(stored.cache) - int(stored.cache.shards["count"][self._stale].sum())
         for window, catalogue in scanned:
             table = self._table(catalogue, {})
             going = np.setdiff1d(going, guards.shards_within(stored.cache, window.earlier, table))
-            places.append(spool.add(Successors.of(table)))
+            offsets.append(spool.add(Successors.of(table)))
             wanted += len(table)
-        changes = guards.count_changes(stored.cache, stored.all_of(going), map(spool.get, places), wanted)
+        changes = guards.count_changes(stored.cache, stored.all_of(going), map(spool.get, offsets), wanted)
         self._guard(changes)
 
     def _guard_step(self, step: _PlannedWindow, plan: Plan[LatentColumn]) -> None:
@@ -310,12 +310,12 @@ class Driver:
         if guards.holds_already(self._draft.stored, step.replaced, table, step.inputs):
             self._summary.skipped += table.skips
             return
-        if self._donors:
+        if self._reusable:
             if base:  # a step sees only the shards that it may replace
                 positions = self._stale if self._draft.replaces else np.array(list(step.replaced), np.int64)
                 base = Shards.of(base, positions).as_cache(job, base.snapshot)
-            self._donors.begin([*self._draft.empty_shards(), *(base.listed() if base and step.replaced else ())])
-        writer = ColumnWriter(job, self._executors, base, self._reuse, self._donors)
+            self._reusable.begin([*self._draft.empty_shards(), *(base.listed() if base and step.replaced else ())])
+        writer = ColumnWriter(job, self._executors, base, self._reuse, self._reusable)
         columns = ColumnUpdate(job, table, writer, self._texts, found)
         with_text = writer.listed.with_column(self._texts.requested[0]) if self._texts.requested else writer.listed.tars
         column = LatentColumn(job, table, writer.listed, self._reuse, with_text)
@@ -347,9 +347,9 @@ class Driver:
         found.bytes_needed = found.bytes_to_encode + room_to_pack
         self._require_room(plan)
         self._guard_step(step, plan)
-        place, removed = self._windows.place_of(step.window), self._summary.removed
+        progress, removed = self._windows.progress_of(step.window), self._summary.removed
         log.info(
-            f"{place}{counted(len(table), 'sample')}: {found.encoded:,} to encode, "
+            f"{progress}{counted(len(table), 'sample')}: {found.encoded:,} to encode, "
             f"{len(table) - found.encoded:,} to reuse; {removed:,} to remove, {len(table.skips):,} skipped."
         )
 
@@ -409,7 +409,7 @@ class Driver:
         may_pass |= any(skip.reason == ALSO_HELD_OUT for skip in step.table.skips)
         readable = set(np.unique(catalogue.units[catalogue.rows["ok"]]).tolist())
         archives = [
-            (*each.place, "" if may_pass or readable.isdisjoint(each.units) else each.id(settings))
+            (*each.identity, "" if may_pass or readable.isdisjoint(each.units) else each.id(settings))
             for each in step.window.archives
         ]
         return Partition(archives, shards.table["name"].tobytes().hex(), step.counts)
@@ -437,8 +437,8 @@ class Driver:
                 self._publish(None)
             log.info("Snapshot %s is published. Encoding goes on.", self._summary.snapshot)
             draft.go_on()
-            if self._donors:
-                self._donors.hide(draft.names_outside())
+            if self._reusable:
+                self._reusable.hide(draft.names_outside())
 
     def _publish(self, tag: str | None) -> None:
         self._executors.check_stop()

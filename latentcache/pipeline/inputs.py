@@ -98,8 +98,8 @@ class StoredInputs:
         for naming, names in inputs.by_source().items():
             namesakes = [each for each in self.namings if each.key_label == naming.key_label]
             same = [each for each in namesakes if root_of(each.location) == root_of(naming.location)]
-            places = [(naming.key_label, name) for name in inputs.archives.get(naming, ())]
-            numbers = {self.archives[place][0] for place in places if place in self.archives}
+            archives = [(naming.key_label, name) for name in inputs.archives.get(naming, ())]
+            numbers = {self.archives[archive][0] for archive in archives if archive in self.archives}
             positions = np.concatenate([self.unlisted, *(self.partitions[number].positions for number in numbers)])
             if namesakes != same:  # partitions do not tell merged sources with one label apart
                 positions = np.arange(len(self.cache.shards))
@@ -153,7 +153,7 @@ class StoredInputs:
 
     def mostly_among(self, rows: Rows, loose: bool) -> list[str]:
         """Name the archives that have most of their samples among these. So may a source's `loose` files, as one."""
-        counts = {place: n for place, n in self.count_by_archive(rows).items() if loose or place[1] is not None}
+        counts = {archive: n for archive, n in self.count_by_archive(rows).items() if loose or archive[1] is not None}
         if not counts:
             return []
         names = {name for _, name in counts}
@@ -173,7 +173,7 @@ class StoredInputs:
                     return by_path[start]
         return None
 
-    def places(self, naming: Naming) -> set[str]:
+    def paths(self, naming: Naming) -> set[str]:
         """Return a source's archives and the folders of its loose files."""
         found = {name for source, name in self.archives if source == naming.key_label}
         for _, table in self.read(self.unlisted[self._are_of([naming])[self.unlisted]], ["path"]):

@@ -31,7 +31,7 @@ class LatentColumn(TensorColumn):
         """Find the stored latents. `with_text` names the tars that have their embeddings, and need no room for them."""
         compatible = {other: partial(table.own_ids, other) for other in map(digest_json, with_logvar(job.recipe))}
         stored = StoredTensors(
-            [job.storage, *reuse], "shards", job.recipe_id, listed.by_recipe[job.recipe_id], compatible, listed.donors
+            [job.storage, *reuse], "shards", job.recipe_id, listed.by_recipe[job.recipe_id], compatible, listed.reusable
         )
         stored.want(table.samples["key"], table.tensor_ids)
         super().__init__(job, listed, stored, table.tensor_ids)

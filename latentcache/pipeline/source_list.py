@@ -57,7 +57,7 @@ class SourceList:
     def open(self) -> list[CompletedSource]:
         if not self._append:
             return open_sources(self._given, self._options, self.namings)
-        neighbours = self.stored_in(self._previous).places if self._previous else lambda _: ()
+        neighbours = self.stored_in(self._previous).paths if self._previous else lambda _: ()
         return open_appended(self._parts, _all_namings(self._previous), self._options, neighbours)
 
     def stored_in(self, base: Cache) -> StoredInputs:
@@ -71,18 +71,18 @@ class SourceList:
         `given` has the archives and the folders of this run.
         """
         folders = {part.naming for part in self._parts if part.is_folder or container_of(part.naming.location)}
-        new = {join(root_of(naming.location), place) for naming in folders for place in given.get(naming, ())}
+        new = {join(root_of(naming.location), inner) for naming in folders for inner in given.get(naming, ())}
         if not (self._options.splits and any(TRAIN in path.lower() for path in new)):
             return
         old = {
-            join(root_of(naming.location), place): (naming, place)
+            join(root_of(naming.location), inner): (naming, inner)
             for naming in _all_namings(stored.cache)
             if not is_table(naming.location) or container_of(naming.location)
-            for place in stored.places(naming)
+            for inner in stored.paths(naming)
         }
         for path in sorted(held_out_paths([*old, *new]).keys() - held_out_paths(old).keys() - new):
-            inputs, (naming, place) = Inputs(), old[path]
-            inputs.archives[naming].add(place)
+            inputs, (naming, inner) = Inputs(), old[path]
+            inputs.archives[naming].add(inner)
             if not stored.is_split[list(stored.find(inputs))].all():
                 raise LatentCacheError(
                     f"The cache trains on {path}, which came with no training split beside it, and this run brings "

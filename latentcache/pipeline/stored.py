@@ -49,7 +49,7 @@ class _FoundTar(NamedTuple):
     name: str
 
 
-class Donors:
+class ReusableShards:
     """Keeps each window of a run to the stored shards that concern it, so that it need not hold all their indexes.
 
     Those that a run begins with are indexed once, at 12 bytes for each key and tensor.
@@ -83,8 +83,8 @@ class Donors:
         sought, found = np.unique(first_words(ids[ids != NO_ID])), set[int]()
         starts = np.searchsorted(words, sought)
         for step in range(_HOLDERS if len(words) else 0):
-            places = np.minimum(starts + step, len(words) - 1)
-            found.update(np.unique(numbers[places[words[places] == sought]]).tolist())
+            positions = np.minimum(starts + step, len(words) - 1)
+            found.update(np.unique(numbers[positions[words[positions] == sought]]).tolist())
         return {tars[number] for number in found}
 
     def admits(self, tar: _FoundTar, is_wanted: bool) -> bool:
@@ -101,8 +101,8 @@ class Donors:
 
     def _is_hidden(self, tar: _FoundTar) -> bool:
         [name] = folded(np.frombuffer(bytes.fromhex(tar.name), ID))
-        place = self._hidden.searchsorted(name)
-        return tar.cache == 0 and name in self._hidden[place : place + 1]
+        position = self._hidden.searchsorted(name)
+        return tar.cache == 0 and name in self._hidden[position : position + 1]
 
     def _index(self, storages: Sequence[Storage], folder: str) -> tuple[list[_FoundTar], np.ndarray, np.ndarray]:
         """Return a folder's shards, the first halves of all their ids in order, and the shard of each."""
@@ -146,15 +146,15 @@ class StoredTensors:
         recipe_id: bytes,
         listed: Container[Shard],
         compatible: Mapping[bytes, Callable[[np.ndarray], np.ndarray]] | None = None,
-        donors: Donors | None = None,
+        reusable: ReusableShards | None = None,
     ) -> None:
         """Find a recipe's shards. `listed` are those in the newest snapshot of the first storage.
 
         `compatible` recipes give some of the same tensors. Each comes with what turns its ids into this recipe's.
         """
         self._storages, self._folder, self.recipe_id, self._listed = storages, folder, recipe_id, listed
-        self._compatible, self._donors = compatible or {}, donors
-        self._wanted: set[_FoundTar] = set()  # of the donors
+        self._compatible, self._reusable = compatible or {}, reusable
+        self._wanted: set[_FoundTar] = set()  # of those that `reusable` has indexed
         self.all: list[StoredShard] = []
         self.trusted: set[str] = set()  # the tars that this run has written, or read and found valid
         self._seen: set[_FoundTar] = set()
@@ -166,8 +166,8 @@ class StoredTensors:
 
     def want(self, *ids: np.ndarray) -> None:
         """Say which keys and tensors will be asked for. Only a window of a run has to."""
-        for each in ids if self._donors else ():
-            self._wanted |= cast(Donors, self._donors).holding(self._storages, self._folder, each)
+        for each in ids if self._reusable else ():
+            self._wanted |= cast(ReusableShards, self._reusable).holding(self._storages, self._folder, each)
 
     def refresh(self) -> None:
         """Read the indexes that have appeared since the last call."""
@@ -241,7 +241,7 @@ class StoredTensors:
         """Return the size of each unseen tar that has an index. Each counts as unindexed until its index is read."""
         new = {}
         for tar, size, has_index in _tars_in(self._storages[cache], cache, self._folder):
-            if tar not in self._seen and (self._donors is None or self._donors.admits(tar, tar in self._wanted)):
+            if tar not in self._seen and (self._reusable is None or self._reusable.admits(tar, tar in self._wanted)):
                 self._unindexed.add(tar)
                 if has_index:
                     self._seen.add(tar)
@@ -322,8 +322,8 @@ class Parts:
 class Listed:
     """The shards that the newest snapshot lists."""
 
-    def __init__(self, previous: Cache | None, donors: Donors | None = None) -> None:
-        self.donors = donors
+    def __init__(self, previous: Cache | None, reusable: ReusableShards | None = None) -> None:
+        self.reusable = reusable
         self.tars: set[str] = set()  # of every shard and column shard
         self.by_recipe = defaultdict[bytes, set[Shard]](set)
         self._with_column = dict[tuple[str, str | None, bytes], set[str]]()

@@ -50,7 +50,7 @@ class Archive:
     fingerprint: str = ""  # if it has one
 
     @property
-    def place(self) -> tuple[str, str]:
+    def identity(self) -> tuple[str, str]:
         """What partitions know it by."""
         return self.naming.key_label, self.name
 
@@ -104,7 +104,7 @@ class UnitWindows:
         # Bad syntax is refused now, before a listing that may take long.
         self._where = SourceFilter(job.options.where, scan_cache) if job.options.where else None
         self.archives: list[Archive] = []
-        self.places = defaultdict[Naming, set[str]](set)  # each source's archives, and the folders of its other units
+        self.paths = defaultdict[Naming, set[str]](set)  # each source's archives, and the folders of its other units
         self._unit_list = unit_list = self._scanner.list_units(self._noting_archives())
         self._is_file = np.ones(len(unit_list), bool)
         for archive in self.archives:
@@ -194,7 +194,7 @@ class UnitWindows:
     def is_single(self) -> bool:
         return len(self.old) + bool(self._new) <= 1 and self._is_one_new_window()
 
-    def place_of(self, window: UnitWindow) -> str:
+    def progress_of(self, window: UnitWindow) -> str:
         """Return what a line of the log says of how far the run is."""
         if self.is_single or not window.archives:
             return ""
@@ -268,7 +268,7 @@ class UnitWindows:
                 if (name := source.archive_of(unit)) is not None:
                     archive = Archive(number, naming, name, max(1, unit.detail.get("size", 0)))
                     by_name.setdefault(name, archive).units.append(position)
-                self.places[naming].add(unit.name.rpartition("/")[0] if name is None else name)
+                self.paths[naming].add(unit.name.rpartition("/")[0] if name is None else name)
                 position += 1
                 yield number, unit
             self.archives += by_name.values()
@@ -279,13 +279,13 @@ class UnitWindows:
         """Make a window of each partition that has changed, and return the archives that the cache does not have."""
         appends, by_partition, unknown = self._job.run.append, defaultdict[int, list[Archive]](list), list[Archive]()
         for archive in self.archives:
-            number, _ = stored.archives.get(archive.place, (None, ""))
+            number, _ = stored.archives.get(archive.identity, (None, ""))
             (unknown if number is None else by_partition[number]).append(archive)
         for number, archives in by_partition.items():
             recorded = stored.partitions[number]
             changed = archives
             if recorded.is_whole and is_current(recorded):
-                ids = (stored.archives[archive.place][1] for archive in archives)
+                ids = (stored.archives[archive.identity][1] for archive in archives)
                 changed = [
                     each
                     for each, old in zip(archives, ids, strict=True)

@@ -61,8 +61,8 @@ class CompletedSource(Source):
         folders = options.conditioning if self.is_custom else options.conditioning_folders
         self._folders = {role: ConditioningFolder(folder, role, options) for role, folder in folders.items()}
         self._reference_names = [] if self.is_custom else options.reference_names
-        places = [place for place in options.references or () if place not in self._reference_names]
-        self._reference_folders = {place: ReferenceFolder(place, options) for place in places}
+        locations = [location for location in options.references or () if location not in self._reference_names]
+        self._reference_folders = {location: ReferenceFolder(location, options) for location in locations}
 
     def units(self) -> Iterator[Unit]:
         units = self._checking_names(self._units()) if self._names else self._units()
@@ -257,13 +257,13 @@ class CompletedSource(Source):
         paths_in = dict(zip(folders, paths, strict=True))
         joined_names = [] if item.references is None else names[: detail.get("named_references")]
         found: list[tuple[str, Sequence[File] | None]] = []
-        for place in self._options.references or ():
-            if place in folders:
-                found.append((posixpath.basename(place), folders[place].files(paths_in[place]) or None))
-            elif place == names[0]:  # the source has joined those of all the names
-                found.append((place, item.references))
+        for location in self._options.references or ():
+            if location in folders:
+                found.append((posixpath.basename(location), folders[location].files(paths_in[location]) or None))
+            elif location == names[0]:  # the source has joined those of all the names
+                found.append((location, item.references))
             else:
-                found.append((place, [] if place in joined_names else None))
+                found.append((location, [] if location in joined_names else None))
         if any(own is not None for _, own in found):
             return in_order(found), found[-1][1] is not None
         if folders:

@@ -71,7 +71,7 @@ def add_references(entry: Entry, names: Sequence[str], find: Callable[[str], lis
         for number, name in enumerate(names, 1):
             entry["named_references"] = number  # a name whose references have a fault is not a mistyped one
             found.append((name, find(name)))
-        entry["named_references"] = _places_used(found)
+        entry["named_references"] = _locations_used(found)
         if entry["named_references"]:
             entry["reference_files"] = in_order(found)
     except BadInputError as error:
@@ -90,14 +90,14 @@ def check_numbers(numbers: Sequence[int], allow_gaps: bool = False) -> None:
 
 
 def in_order(found: Sequence[tuple[str, Sequence[T] | None]]) -> list[T]:
-    """Join the references that each place has. An instruction names them by position, so no gap may be closed."""
-    for place, own in found[: _places_used(found)]:
+    """Join the references of each location. An instruction names them by position, so no gap may be closed."""
+    for location, own in found[: _locations_used(found)]:
         if own is None:
-            raise BadInputError(f"it has no reference in {printable(place)}, so a later one would take that place")
+            raise BadInputError(f"it has no reference in {printable(location)}, so a later one would take that place")
     return [each for _, own in found for each in own or ()]
 
 
-def _places_used(found: Sequence[tuple[str, object]]) -> int:
+def _locations_used(found: Sequence[tuple[str, object]]) -> int:
     return max((number for number, (_, own) in enumerate(found, 1) if own is not None), default=0)
 
 

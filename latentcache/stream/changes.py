@@ -38,7 +38,7 @@ class Rest(msgspec.Struct, frozen=True):
     earlier: tuple[Stage, ...]
     unseen: bytes  # for `Mix.rest`
     seen: bytes  # a packed `_Seen`, from which the next change goes on
-    places: list[int]  # the number that each of the last stage's buckets now has; 0 if it is gone
+    bucket_numbers: list[int]  # the number that each of the last stage's buckets now has; 0 if it is gone
 
     def of(self, mix: Mix) -> Mix:
         return mix.rest(np.frombuffer(self.unseen, np.uint8), len(self.earlier))
@@ -98,16 +98,16 @@ class Changes:
             patch = bz2.compress(np.packbits(_is_read(old) ^ _is_read_later(moves, new)).tobytes())
         ended = Stage.of(old, Position(0, cursors=stage.cursors, lanes=stage.lanes))  # with the options that served
         ended = msgspec.structs.replace(ended, patch=patch if len(patch) <= _MOST_PATCH_BYTES else b"")
-        places = [new.buckets.index(bucket) if bucket in new.buckets else 0 for bucket in old.buckets]
-        return Rest((*(rest.earlier if rest else ()), ended), unseen.tobytes(), seen.pack(), places)
+        numbers = [new.buckets.index(bucket) if bucket in new.buckets else 0 for bucket in old.buckets]
+        return Rest((*(rest.earlier if rest else ()), ended), unseen.tobytes(), seen.pack(), numbers)
 
     def _restore(self, stage: Stage, following: Mix) -> Mix:
         """Return the mix that a stage had, given the next one."""
-        places = pair_caches(stage.pins, following.caches)
-        caches = [_with_shards(pin, following.caches[place]) for pin, place in zip(stage.pins, places, strict=True)]
+        indices = pair_caches(stage.pins, following.caches)
+        caches = [_with_shards(pin, following.caches[index]) for pin, index in zip(stage.pins, indices, strict=True)]
         choices = [stage.choice()]
         if not stage.options:  # release 0.1 saved none
-            choices.append(([following.labels[place] for place in places], following.selection))
+            choices.append(([following.labels[index] for index in indices], following.selection))
         for labels, options in choices:
             for attempt in self._attempts(stage, dict(zip(labels, caches, strict=True)), options, following):
                 with suppress(UsageError, MissingError):
@@ -195,10 +195,10 @@ def _why_unknown(stage: Stage) -> str:
 class _Move:
     """Where one cache's samples are in another of its snapshots. Only the shards that differ have their keys read."""
 
-    def __init__(self, old: Cache, new: Cache, place: int) -> None:
-        """`place` is that of `new` among its mix's caches."""
+    def __init__(self, old: Cache, new: Cache, index: int) -> None:
+        """`index` is that of `new` among its mix's caches."""
         require_same_latents(old, new)
-        self.old, self.new, self.place = old, new, place
+        self.old, self.new, self.index = old, new, index
         self._kept_as = IdLookup(new.shards["hash"]).find(old.shards["hash"])
         self._is_new = ~np.isin(np.arange(len(new.shards)), self._kept_as)
 
@@ -230,8 +230,8 @@ class _Move:
 
 
 def _moves(old: Sequence[Cache], new: Sequence[Cache]) -> list[_Move]:
-    places = pair_caches([*map(Pin.of, old)], new)
-    return [_Move(cache, new[place], place) for cache, place in zip(old, places, strict=True)]
+    indices = pair_caches([*map(Pin.of, old)], new)
+    return [_Move(cache, new[index], index) for cache, index in zip(old, indices, strict=True)]
 
 
 def _rows_and_keys(cache: Cache, is_wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -260,7 +260,7 @@ class _Seen(NamedTuple):
         befores = np.split(self.times, _first_rows([move.old for move in moves])[1:])
         afters = np.split(moved.times, _first_rows(caches)[1:])
         for number, (move, before) in enumerate(zip(moves, befores, strict=True)):
-            after, stays = afters[move.place], move.rows >= 0
+            after, stays = afters[move.index], move.rows >= 0
             after[move.rows[stays]] = before[stays]
 
             keys = self.absent.get(f"keys {number}", np.zeros(0, np.uint8)).view(ID)
@@ -270,8 +270,8 @@ class _Seen(NamedTuple):
 
             rows, departed_keys = move.departed
             leaves = ~stays[rows] & (before[rows] > 0)
-            moved.absent[f"keys {move.place}"] = np.append(keys[~is_back], departed_keys[leaves]).view(np.uint8)
-            moved.absent[f"times {move.place}"] = np.append(times[~is_back], before[rows[leaves]])
+            moved.absent[f"keys {move.index}"] = np.append(keys[~is_back], departed_keys[leaves]).view(np.uint8)
+            moved.absent[f"times {move.index}"] = np.append(times[~is_back], before[rows[leaves]])
         return moved
 
     def pack(self) -> bytes:
@@ -284,7 +284,7 @@ class _Seen(NamedTuple):
 
 
 # A filter's matches can be found again only while their fields are stored, and a takedown destroys those. So a stage
-# keeps a patch: where its matches differ from those of the next stage, in few places unless the filter changed.
+# keeps a patch: where its matches differ from those of the next stage, in few bits unless the filter changed.
 
 
 def _is_read(mix: Mix) -> np.ndarray:
@@ -297,7 +297,7 @@ def _is_read(mix: Mix) -> np.ndarray:
 def _is_read_later(moves: Sequence[_Move], new: Mix) -> np.ndarray:
     """Tell for each old row whether the new mix has its sample."""
     by_cache = np.split(_is_read(new), _first_rows(new.caches)[1:])
-    return np.concatenate([by_cache[move.place][move.rows] & (move.rows >= 0) for move in moves])
+    return np.concatenate([by_cache[move.index][move.rows] & (move.rows >= 0) for move in moves])
 
 
 def _unpack_patch(patch: bytes, rows: int) -> np.ndarray:

@@ -62,7 +62,7 @@ class Stage(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         return cls(pins, mix.fingerprint, mix.matches_fingerprint, cursors, lanes, saved_options(mix))
 
     def is_of(self, mix: Mix) -> bool:
-        """Tell whether a mix has this stage's samples, in the same places and as often."""
+        """Tell whether a mix has this stage's samples, in the same positions and as often."""
         return (
             (self.selection, self.matches) == (mix.fingerprint, mix.matches_fingerprint)
             and len(self.pins) == len(mix.caches)
@@ -297,22 +297,22 @@ def _invalid() -> UsageError:
 
 
 def pair_caches(pins: Sequence[Pin], caches: Sequence[Cache]) -> list[int]:
-    """Return the place of each pin's cache in a list that may have grown since."""
+    """Return the index of each pin's cache in a list that may have grown since."""
     if len(pins) > len(caches):
         raise UsageError(
             f"This state is for {len(pins)} caches, but the stream reads {len(caches)}. "
             "To leave one out, keep it in the list, and name the others in subsets=."
         )
-    free, places = dict(enumerate(caches)), []
+    free, indices = dict(enumerate(caches)), []
     for pin in pins:
         own = (
             at for at, each in free.items() if pin.lineage == each.snapshot.lineage or is_named_by(pin.checksum, each)
         )
-        if (place := next(own, None)) is None:
+        if (index := next(own, None)) is None:
             raise foreign(pin, next(iter(free.values())))
-        places.append(place)
-        del free[place]
-    return places
+        indices.append(index)
+        del free[index]
+    return indices
 
 
 def caches_for(saved: State, caches: Mapping[str, Cache], *, may_move: bool) -> dict[str, Cache] | None:
@@ -321,11 +321,11 @@ def caches_for(saved: State, caches: Mapping[str, Cache], *, may_move: bool) -> 
     Return None if those are gone and the stream may move on.
     """
     labels, found = list(caches), {}
-    for pin, place in zip(saved.pins, pair_caches(saved.pins, [*caches.values()]), strict=True):
-        cache = _cache_for(caches[labels[place]], pin, may_move=may_move, mid_epoch=bool(saved.position.step))
+    for pin, index in zip(saved.pins, pair_caches(saved.pins, [*caches.values()]), strict=True):
+        cache = _cache_for(caches[labels[index]], pin, may_move=may_move, mid_epoch=bool(saved.position.step))
         if cache is None:
             return None
-        found[labels[place]] = cache
+        found[labels[index]] = cache
     return found
 
 

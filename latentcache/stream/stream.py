@@ -377,7 +377,7 @@ class LatentStream:
         if position.step and not Stage.of(old, position).is_of(opened.mix):
             rest = self._changes(position).move(old, rest, position, opened.mix)
             data = opened.with_rest(rest)
-            position = self._schedule_of(data).after_change(position, rest.places)
+            position = self._schedule_of(data).after_change(position, rest.bucket_numbers)
         elif rest:
             data = opened.with_rest(rest)
         self._caches, self._opened, self._data = caches, opened, data
@@ -512,7 +512,7 @@ class LatentStream:
             rest = self._changes(saved.position).replay([*saved.earlier, saved.stage], self._opened.mix)
             data = self._opened.with_rest(rest)
             if data.mix.totals.any():
-                return data, self._schedule_of(data).after_change(saved.position, rest.places)
+                return data, self._schedule_of(data).after_change(saved.position, rest.bucket_numbers)
         return self._opened, Position(saved.position.epoch + 1)
 
     def _resume(self, saved: State) -> tuple[_Prepared, Position]:

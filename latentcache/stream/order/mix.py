@@ -282,7 +282,7 @@ def _quotas(counts: np.ndarray, subset: np.ndarray, rates: np.ndarray) -> np.nda
 
 
 def _ranks_by_name(caches: list[Cache]) -> np.ndarray:
-    """Return the place of each subset if every cache listed its own by name."""
+    """Return the position of each subset if every cache listed its own by name."""
     names = [(number, subset.name) for number, cache in enumerate(caches) for subset in cache.snapshot.subsets]
     return np.argsort(sorted(range(len(names)), key=names.__getitem__))
 

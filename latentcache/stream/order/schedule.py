@@ -163,12 +163,12 @@ class Schedule(ABC):
         is_valid = run_left or position.bucket < len(self.totals)  # only a run can be of several buckets
         return position._replace(bucket=position.bucket if is_valid else 0, run_left=run_left)
 
-    def after_change(self, position: Position, places: Sequence[int]) -> Position:
+    def after_change(self, position: Position, numbers: Sequence[int]) -> Position:
         """Return the start of this mix, as the rest of an epoch that had come to `position` in another.
 
-        A run that is under way keeps its steps. `places` has the number that each of the other's buckets has here.
+        A run that is under way keeps its steps. `numbers` has the number that each of the other's buckets has here.
         """
-        bucket = places[position.bucket] if position.bucket < len(places) else len(self.totals)
+        bucket = numbers[position.bucket] if position.bucket < len(numbers) else len(self.totals)
         start = Position(position.epoch)
         cursors, lanes = tuple(self._cursors(start)), self._lanes(start)
         return self.adopt(Position(position.epoch, position.step, cursors, lanes, bucket, position.run_left))
