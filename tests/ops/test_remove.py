@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import latentcache as lc
 from latentcache.cli import app
+from latentcache.executors.processes import ProcessLink
 from tests import synthetic
 from tests.caches import by_path, copy_cache, encode, faults, files, flip_bit, gc, mend, settle
 from tests.ops.test_writers import overtake
@@ -236,3 +237,17 @@ def test_a_wrong_request_changes_nothing(cache, options, message):
     with pytest.raises(lc.LatentCacheError, match=message):
         remove(cache, **options)
     assert files(cache) == before
+
+
+def test_commands_without_a_model_run_on_other_processes(cache, tmp_path, monkeypatch):
+    started, start = [], ProcessLink.__init__
+    monkeypatch.setattr(ProcessLink, "__init__", lambda *arguments: (started.append(1), start(*arguments))[1])
+    for command in (
+        ["remove", cache, "--where", PRIVATE],
+        ["copy", cache, tmp_path / "copy"],
+        ["merge", tmp_path / "copy", tmp_path / "merged"],
+        ["verify", tmp_path / "merged"],
+    ):
+        result = CliRunner().invoke(app, [*map(str, command), "--executor", "processes"], catch_exceptions=False)
+        assert result.exit_code == 0 and started.pop() and not started
+    assert by_path(tmp_path / "merged").keys() == PATHS
