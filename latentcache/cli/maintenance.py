@@ -1,5 +1,6 @@
 """`latentcache verify`, `gc`, `drop`, `remove` and `normalise`: the commands that check or change a cache alone."""
 
+import time
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from latentcache.ops.repair import Repair
     from latentcache.ops.verify import Verdict
 
+_LAST_DATE = 2**32  # in seconds, since --grace may be infinite
 _LISTED = 20
 
 
@@ -82,7 +84,13 @@ def gc(
     what = f"{counted(len(garbage.snapshots), 'snapshot')}: {counted(len(garbage.files), 'file')}"
     say(f"{'Would remove' if dry_run else 'Removed'} {what}, {byte_size(garbage.size)}.")
     for number, why in sorted(garbage.spared.items()):
-        say(f"Snapshot {number} stays: it is {why}.")
+        end = garbage.grace_ends.get(number)
+        until = time.strftime(", until %Y-%m-%d %H:%M UTC", time.gmtime(min(end, _LAST_DATE))) if end else ""
+        say(f"Snapshot {number} stays: it is {why}{until}.")
+    if garbage.before_removal:
+        numbers = first_few(list(map(str, garbage.before_removal)), _LISTED)
+        sooner = " --grace 0 ends the grace period now." if garbage.grace_ends.keys() & garbage.before_removal else ""
+        say(f"Snapshots that stay may still hold removed samples: {numbers}.{sooner}")
 
 
 def drop(

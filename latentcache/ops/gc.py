@@ -38,6 +38,8 @@ class Garbage:
     snapshots: list[int] = field(default_factory=list)
     files: list[StoredFile] = field(default_factory=list)  # in an order that is safe to stop at any point
     spared: dict[int, str] = field(default_factory=dict)  # old snapshots that stay, and why
+    grace_ends: dict[int, float] = field(default_factory=dict)  # the time, for those that only their age spares
+    before_removal: list[int] = field(default_factory=list)  # snapshots that stay, and may hold removed samples
     removed: CheckedFile | None = None  # the list of samples that the scan cache has yet to be rid of
     is_quiet: bool = True  # no writer is running that began before the newest snapshot
 
@@ -75,16 +77,19 @@ def find_garbage(
 
     garbage, faults = Garbage(), list(_missing_snapshots(storage, tags))
     needed, released = set[str](), set[str]()  # the files of the snapshots that stay, and of those that go
-    superseded_at = now
+    superseded_at, removed = now, read_snapshot(storage, newest).removed if newest else None
     for age, number in enumerate(reversed(numbers)):
         cache = Cache(storage, number)
         if age >= keep and number in tags.values():
             garbage.spared[number] = "tagged"
         elif age >= keep and now - superseded_at < grace:
             garbage.spared[number] = "superseded within the grace period"
+            garbage.grace_ends[number] = superseded_at + grace
         elif age >= keep and number >= in_use:
             garbage.spared[number] = "in use by a running writer"
         if age < keep or number in garbage.spared:
+            if removed and cache.snapshot.removed != removed:
+                garbage.before_removal.insert(0, number)
             faults += _missing_files(cache, listing, checked=needed, is_newest=age == 0)
             needed |= cache.file_names()
         else:
@@ -108,7 +113,7 @@ def find_garbage(
     quarantine_files = set(map(layout.quarantine_file, unneeded))  # also of files that are gone already
     files += [file for file in listing.values() if file.name in quarantine_files]
     garbage.files, garbage.is_quiet = sorted(files, key=_deletion_order), in_use == newest
-    if newest and (removed := read_snapshot(storage, newest).removed) and _purge_note(removed) not in listing:
+    if removed and _purge_note(removed) not in listing:
         garbage.removed = removed
         if not writers:
             garbage.files += [f for f in listing.values() if _is_staged_scan(f.name) and f.name not in unneeded]

@@ -1,10 +1,13 @@
 import os
 import time
+from datetime import UTC, datetime, timedelta
 
 import pyarrow as pa
 import pytest
+from typer.testing import CliRunner
 
 import latentcache as lc
+from latentcache.cli import app
 from latentcache.ops.copy import copy
 from latentcache.ops.gc import collect, find_garbage
 from latentcache.storage import open_storage
@@ -35,6 +38,18 @@ def test_what_gc_spares(cache):
     assert faults(cache) == []
     with pytest.raises(lc.LatentCacheError, match="gc may have removed it"):
         lc.open(cache, 1)
+
+
+def test_it_says_which_snapshots_may_hold_removed_samples_and_until_when(cache):
+    def said(*options):
+        return " ".join(CliRunner().invoke(app, ["gc", str(cache), *options]).output.split())
+
+    assert "removed samples" not in said("--grace", "inf")
+    lc.remove(cache, "path = '001.png'", progress=False)
+    end = datetime.fromtimestamp(lc.open(cache).snapshot.created, UTC) + timedelta(days=14)
+    assert f"Snapshot 4 stays: it is superseded within the grace period, until {end:%Y-%m-%d}" in said()
+    assert said().endswith("may still hold removed samples: 1, 2, 3, 4. --grace 0 ends the grace period now.")
+    assert said("--grace", "0").endswith("may still hold removed samples: 2.")
 
 
 def test_grace_counts_from_when_a_snapshot_was_superseded(cache, tmp_path, monkeypatch):
