@@ -201,9 +201,9 @@ class Draft:
         last = self.finished[-1]
         last.is_released = True
         is_new = ~_among(last.shards.table["name"], last.adopted)
-        places = {position: self._spool.add(last.rows(position)) for position in np.flatnonzero(is_new).tolist()}
+        offsets = {position: self._spool.add(last.rows(position)) for position in np.flatnonzero(is_new).tolist()}
         read = partial(_read_rows, self._job, last.shards.table)
-        last.rows = lambda position: self._spool.get(places[position]) if position in places else read(position)
+        last.rows = lambda position: self._spool.get(offsets[position]) if position in offsets else read(position)
         self._carries.clear()
 
     def fields_with(self, header: Snapshot, window: Finished) -> Fields:
@@ -285,11 +285,11 @@ class Draft:
         key = digest(shards.table["name"].tobytes())
         if key not in self._carries:  # a commit writes the fields of each only once
             names = (enumerate(each.shards.table["name"].tolist()) for each in finished)
-            places = {name: (each, n) for each, own in zip(finished, names, strict=True) for n, name in own}
+            by_name = {name: (each, n) for each, own in zip(finished, names, strict=True) for n, name in own}
 
             def rows(position: int) -> "ShardRows":
-                if place := places.get(shards.table["name"][position].tobytes()):
-                    return place[0].rows(place[1])
+                if found := by_name.get(shards.table["name"][position].tobytes()):
+                    return found[0].rows(found[1])
                 return _read_rows(self._job, shards.table, position)
 
             is_new = self._job.run.append and not any(each.replaced for each in finished)

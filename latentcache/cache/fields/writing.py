@@ -169,7 +169,7 @@ def carry_fields(
         stored = StoredValues(earlier, schema, damaged)
         # Matching new samples reads every id of the cache, so it is left out where it can find nothing.
         is_apart = new_pictures and earlier == [previous] and NO_ROW not in moves and not _may_pass_on(earlier[0])
-        carrier = _ValueCarrier(bare, generation, stored, written, writer.origins, moves, is_apart)
+        carrier = _ValueCarrier(bare, generation, stored, written, writer.origins, moves, bool(is_apart))
         written = [carrier.with_values(page, renew) for page in written]
         if keep_absent and not is_apart:
             staying = [page for page in previous.manifest.absent if not is_stale(page)] if previous else []

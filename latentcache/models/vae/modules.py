@@ -225,7 +225,7 @@ def try_lengths(vae: VaeModule, lengths: Iterable[int]) -> None:
     side = vae.trial_side if is_adapted else _small_side(factor)
     with _on_trial(vae.inner if is_adapted else vae) as (trial, device):
         if not is_adapted:
-            vars(trial).update(use_tiling=False, use_slicing=False, **kind.tiling)
+            trial.__dict__.update(use_tiling=False, use_slicing=False, **kind.tiling)
         for frames in (each for each in lengths if each > 1):
             expected = channels, 1 + (frames - 1) // stride, side // factor, side // factor
             shape = tuple(_latent_of(title, trial, _noise(frames, side, side).to(device)).mean.shape[1:])

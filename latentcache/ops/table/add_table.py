@@ -203,7 +203,7 @@ class _JoinedTable:
         wanted = [*used, *(pair.column for pair in identifiers), *self.chosen.values()]
         self._wanted, self._windows = list(dict.fromkeys(filter(None, wanted))), Windows(fields)
         self._count = -(-(len(fields) + len(table)) // partitioning.PART_ROWS)
-        self._only: _Part | None = None
+        self._only: _JoinPart | None = None
         self._share_out()
 
         self._summary = TableSummary(fields.snapshot.number, on=join.on)
@@ -285,7 +285,9 @@ class _JoinedTable:
                     self._pieces.add(destination, (number, piece.take(members)))
             self._samples = SampleParts(fields, self._count, route.field, route.common)
             if self._count == 1:
-                self._only = _Part(SamplePart(self._samples, 0), table, self._wanted, join, self._root, MOST_GUESSES)
+                self._only = _JoinPart(
+                    SamplePart(self._samples, 0), table, self._wanted, join, self._root, MOST_GUESSES
+                )
             least = None
             for part in self._parts():
                 found = [each.guesses for each in map(part.match, self._columns) if each.used.any()]
@@ -303,16 +305,16 @@ class _JoinedTable:
     def _columns(self) -> list[str]:
         return list(self.chosen.values()) or [self._join.column]
 
-    def _parts(self) -> Iterator["_Part"]:
+    def _parts(self) -> Iterator["_JoinPart"]:
         if self._only:
             yield self._only
             return
         for number in range(self._count):
             if pieces := self._pieces.get(number):
                 samples, rows = SamplePart(self._samples, number), self._table.of_pieces(pieces)
-                yield _Part(samples, rows, self._wanted, self._join, self._root, self._most_guesses)
+                yield _JoinPart(samples, rows, self._wanted, self._join, self._root, self._most_guesses)
 
-    def _count_matches(self, part: "_Part") -> None:
+    def _count_matches(self, part: "_JoinPart") -> None:
         summary, matches = self._summary, {self._table.files_with(each): part.match(each) for each in self._columns}
         for files, each in matches.items():
             if files not in self._has_row:
@@ -366,7 +368,7 @@ class _JoinedTable:
         return BY_KEY if is_by_key or on in _OF_ONE_SAMPLE else BY_PATH
 
 
-class _Part:
+class _JoinPart:
     """Some rows, with all the samples that they may name."""
 
     def __init__(
