@@ -38,9 +38,28 @@ def subdivided(groups: np.ndarray, labels: np.ndarray | None) -> tuple[list[tupl
     return [(each // len(names), names[each % len(names)]) for each in both.tolist()], numbers
 
 
+def occurrences(sought: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Return how often each number occurs in a sorted array."""
+    return ordered.searchsorted(sought, "right") - ordered.searchsorted(sought, "left")
+
+
+def random_rows(counts: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Choose some rows of groups that have these sizes, in order. Return each one's group, and its position in that."""
+    ends = np.cumsum(counts, dtype=np.int64)
+    total, starts = int(ends[-1]), ends - counts
+    chosen = np.sort(np.random.default_rng(0).choice(total, min(most, total), replace=False))
+    groups = np.searchsorted(ends, chosen, side="right")
+    return groups, chosen - starts[groups]
+
+
 def flip_bits(bits: np.ndarray, positions: np.ndarray) -> None:
     """Flip these distinct bits of a packed array, in which each byte's lowest comes first."""
     np.bitwise_xor.at(bits, positions >> 3, (1 << (positions & 7)).astype(np.uint8))
+
+
+def bit_range(bits: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Unpack a stretch of such an array into booleans."""
+    return np.unpackbits(bits[start // 8 : -(-stop // 8)], bitorder="little")[start % 8 :][: stop - start].view(bool)
 
 
 def all_bits(count: int) -> np.ndarray:

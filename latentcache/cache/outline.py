@@ -14,13 +14,13 @@ import numpy as np
 
 from latentcache.cache import layout
 from latentcache.cache.cache import Cache
-from latentcache.cache.fields.store import in_threads
 from latentcache.cache.reader import read_rows
 from latentcache.cache.snapshot import Snapshot, Subset
 from latentcache.errors import DamageError, LatentCacheError, MissingError
 from latentcache.hashing import ID, digest
 from latentcache.normalisation import Normalisation
 from latentcache.storage import Storage
+from latentcache.threads import in_threads
 
 log = logging.getLogger(__name__)
 

@@ -65,12 +65,6 @@ def read_samples(storage: Storage, shard: Shard, rows: np.ndarray | None = None)
         yield found
 
 
-def salvage_samples(storage: Storage, shard: Shard) -> Iterator[Sample]:
-    """Return the samples of a shard that are still valid."""
-    rows, valid = salvage_rows(storage, shard)
-    return (found for found in _samples(storage, shard, rows[valid]) if isinstance(found, Sample))
-
-
 def read_members(storage: Storage, shard: Shard, rows: np.ndarray) -> Iterator[Members | None]:
     """Yield the members of each valid row's sample as stored, without shared values, or None where it is damaged."""
     for stored in _read_in_passes(storage, shard, rows):

@@ -16,10 +16,10 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import cloudpickle
 
-from latentcache.cache.fields.store import in_threads
 from latentcache.errors import LatentCacheError, named_cause
 from latentcache.executors.tasks import WORKERS_KEEP_DYING, Job, Release, Task, Worker
 from latentcache.signals import Interrupted
+from latentcache.threads import in_threads
 
 log = logging.getLogger(__name__)
 

@@ -1,13 +1,11 @@
 """Set the mean and the deviation by which a custom VAE's latents are normalised. Latents are stored raw, and stay."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentcache.arrays import random_rows, split_by
 from latentcache.cache.cache import Cache, held_out_shards
 from latentcache.cache.reader import read_rows, read_samples
 from latentcache.cache.sample import LATENT, Sample, tensor_name
@@ -18,6 +16,7 @@ from latentcache.models.families import CUSTOM
 from latentcache.normalisation import Normalisation
 from latentcache.progress import progress_bar
 from latentcache.storage import Location
+from latentcache.threads import in_threads
 
 _SAMPLES = 10_000
 _THREADS = 8
@@ -123,10 +122,9 @@ def _standardising(own: Normalisation, mean: list[float], std: list[float]) -> N
 def _measure(cache: Cache, most: int, progress: bool) -> tuple[list[float], list[float], int]:
     """Return each channel's mean and deviation over all positions of some training samples, and how many those were."""
     counts = np.where(held_out_shards(cache), 0, cache.shards["count"]).astype(np.int64)
-    total = int(counts.sum())
-    if not total:
+    if not counts.any():
         raise UsageError(f"{cache.storage.root} has no training samples to measure.", "Give --mean and --std.")
-    chosen = np.sort(np.random.default_rng(0).choice(total, min(most, total), replace=False))
+    shards, chosen = random_rows(counts, most)
     fold, moments = cache.snapshot.normalisation.fold, _NO_VALUES
 
     def of_shard(position: int, rows: np.ndarray) -> tuple[int, _ChannelSums]:
@@ -136,14 +134,10 @@ def _measure(cache: Cache, most: int, progress: bool) -> tuple[list[float], list
             found = found.joined(_moments_of(sample, fold))
         return len(rows), found
 
-    pool = ThreadPoolExecutor(_THREADS)
-    try:
-        with progress_bar("Measuring", len(chosen), "samples", progress) as bar:
-            for count, found in pool.map(of_shard, *zip(*_by_shard(chosen, counts), strict=True)):
-                moments = moments.joined(found)
-                bar.update(count)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with progress_bar("Measuring", len(chosen), "samples", progress) as bar:
+        for count, found in in_threads(lambda each: of_shard(*each), split_by(shards, chosen), _THREADS):
+            moments = moments.joined(found)
+            bar.update(count)
     std = np.sqrt(moments.squares / moments.size)
     if not (std > 0).all():
         raise LatentCacheError(
@@ -151,14 +145,6 @@ def _measure(cache: Cache, most: int, progress: bool) -> tuple[list[float], list
             "Give --mean and --std.",
         )
     return _rounded(moments.mean), _rounded(std), len(chosen)
-
-
-def _by_shard(chosen: np.ndarray, counts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield the position of each shard that has any of these samples, and their rows in it."""
-    ends = np.cumsum(counts)
-    positions, starts = np.unique(np.searchsorted(ends, chosen, side="right"), return_index=True)
-    for position, (start, stop) in zip(positions.tolist(), pairwise([*starts, len(chosen)]), strict=True):
-        yield position, chosen[start:stop] - (ends[position] - counts[position])
 
 
 def _moments_of(sample: Sample, fold: int) -> _ChannelSums:

@@ -19,7 +19,7 @@ from latentcache.cache import Cache, Skip
 from latentcache.cache.fields import sql
 from latentcache.cache.fields.manifest import CheckedFile, Page
 from latentcache.cache.fields.metadata import from_hex, to_hex
-from latentcache.cache.fields.store import Fields, in_threads
+from latentcache.cache.fields.store import Fields
 from latentcache.cache.history import read_tags, usable_numbers
 from latentcache.cache.reader import read_tails, salvage_rows
 from latentcache.cache.removed import ENTRIES, Removed
@@ -38,6 +38,7 @@ from latentcache.sources.captions import decode_text
 from latentcache.sources.options import SourceOptions
 from latentcache.sources.tables.columns import find_column
 from latentcache.storage import Location, open_storage, split_location
+from latentcache.threads import in_threads
 
 log = logging.getLogger(__name__)
 

@@ -18,10 +18,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from latentcache.arrays import all_bits, flip_bits
+from latentcache.arrays import all_bits, bit_range, flip_bits, occurrences
 from latentcache.cache import Cache, Column, Shard, Snapshot, layout, tables
 from latentcache.cache.column import CAPTION
-from latentcache.cache.fields.store import in_threads
 from latentcache.cache.index import shared_slots
 from latentcache.cache.layout import explaining_removal
 from latentcache.cache.reader import find_damaged, read_rows, salvage_rows
@@ -48,6 +47,7 @@ from latentcache.pipeline.rewrite import (
 )
 from latentcache.sizes import Bucket
 from latentcache.storage import Storage
+from latentcache.threads import in_threads
 
 if TYPE_CHECKING:
     from latentcache.cache.fields.writing import ShardRows
@@ -87,8 +87,7 @@ class CacheRows:
         start, stop = self.starts[position : position + 2].tolist()
         rows: range | np.ndarray = range(stop - start)
         if self.selection is not None:
-            bits = np.unpackbits(self.selection[start // 8 : (stop + 7) // 8], bitorder="little")
-            rows = np.flatnonzero(bits[start % 8 :][: stop - start]).astype(np.uint32)
+            rows = np.flatnonzero(bit_range(self.selection, start, stop)).astype(np.uint32)
         valid = self.valid.get(self.cache.shard(position).tar)
         return rows if valid is None else np.intersect1d(rows, valid)
 
@@ -236,8 +235,7 @@ class _KeyRegister:
         return changed
 
     def _are_taken(self, keys: np.ndarray) -> np.ndarray:
-        words = first_words(keys)
-        return self._taken.searchsorted(words, "right") > self._taken.searchsorted(words, "left")
+        return occurrences(first_words(keys), self._taken) > 0
 
 
 def _pack(

@@ -417,7 +417,10 @@ def earlier_failures(cache: Cache | None) -> list[Skip]:
 
 def _joined(parts: Sequence[Shards], columns: Sequence[Column], base: Cache | None) -> Shards:
     """Return shards as one table, in the order of their tars or, if they are the base's, in its order."""
-    used = [[part.subsets[number] for number in np.flatnonzero(np.bincount(part.table["subset"]))] for part in parts]
+    used = [
+        [part.subsets[number] for number in np.flatnonzero(np.bincount(part.table["subset"])).tolist()]
+        for part in parts
+    ]
     named = _with_distinct_names([subset for own in reversed(used) for subset in own])
     subsets = sorted(dict.fromkeys(named.values()), key=lambda subset: subset.name)
     numbers, renumbered = {subset: number for number, subset in enumerate(subsets)}, []

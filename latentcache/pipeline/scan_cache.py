@@ -18,7 +18,6 @@ from dataclasses import replace
 import numpy as np
 
 from latentcache.arrays import run_ends, run_starts
-from latentcache.cache.fields.store import in_threads
 from latentcache.cache.removed import Removed
 from latentcache.cache.snapshot import MAX_REPEATS
 from latentcache.cache.writing import claim
@@ -27,6 +26,7 @@ from latentcache.hashing import ID, IdLookup, code_id, digest
 from latentcache.limits import VIDEO_SECONDS
 from latentcache.pipeline.catalogue import ROWS, Catalogue, Chunk, ItemGroup, UnitList, extents
 from latentcache.storage import Storage
+from latentcache.threads import in_threads
 
 _FILE = re.compile(r"memo/[0-9a-f]{32}\.scan")
 _OWN_PREFIX = "memo/ffffffff"

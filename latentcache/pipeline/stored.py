@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from latentcache.arrays import split_by
+from latentcache.arrays import occurrences, split_by
 from latentcache.cache import Cache, Column, Shard, index, layout
 from latentcache.cache.reader import Members, read_header, read_members, read_rows, salvage_rows
 from latentcache.cache.shard import Recovered, recover
@@ -100,9 +100,8 @@ class ReusableShards:
         return True
 
     def _is_hidden(self, tar: _FoundTar) -> bool:
-        [name] = folded(np.frombuffer(bytes.fromhex(tar.name), ID))
-        position = self._hidden.searchsorted(name)
-        return tar.cache == 0 and name in self._hidden[position : position + 1]
+        name = folded(np.frombuffer(bytes.fromhex(tar.name), ID))
+        return tar.cache == 0 and bool(occurrences(name, self._hidden)[0])
 
     def _index(self, storages: Sequence[Storage], folder: str) -> tuple[list[_FoundTar], np.ndarray, np.ndarray]:
         """Return a folder's shards, the first halves of all their ids in order, and the shard of each."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from latentcache.arrays import all_bits
 from latentcache.cache import Cache
 from latentcache.cache.cache import holds_out, leaks
 from latentcache.cache.outline import read_keys, shards_checksum
@@ -78,7 +79,7 @@ def _without_held_out(caches: Sequence[Cache], matches: Matches | None, peers: P
         return matches
     if peers.share.rank == 0:
         logger.warning("Leaving out %s whose files another cache holds out.", counted(count, "training sample"))
-    kept = matches.bits() if matches else [np.packbits(np.ones(len(each), bool), bitorder="little") for each in caches]
+    kept = matches.bits() if matches else [all_bits(len(each)) for each in caches]
     return Matches(caches, [own & ~bits for own, bits in zip(kept, leaking, strict=True)])
 
 

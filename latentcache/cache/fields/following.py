@@ -15,17 +15,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from latentcache.arrays import split_by
+from latentcache.arrays import occurrences, split_by
 from latentcache.cache import legacy, tables
 from latentcache.cache.fields.manifest import BY_ID, BY_KEY, BY_PATH, FROM_SOURCE, Manifest, Page, Part
 from latentcache.cache.fields.metadata import from_hex
 from latentcache.cache.fields.parquet import AddedValues, join_column, parsing, read_added_group, read_parquet
-from latentcache.cache.fields.store import Fields, in_threads
+from latentcache.cache.fields.store import Fields
 from latentcache.cache.reader import read_rows, read_samples, salvage_rows
 from latentcache.cache.sample import LATENT
 from latentcache.errors import DamageError, MissingError, UsageError
 from latentcache.hashing import ID, IdLookup
 from latentcache.storage import Storage
+from latentcache.threads import in_threads
 
 NO_ROW = -1
 PICTURE = ("source", "path", "id")
@@ -536,8 +537,7 @@ def _with_several(groups: np.ndarray, numbers: np.ndarray) -> np.ndarray:
 
 def _counts(sought: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Return how often each number occurs."""
-    ordered = np.sort(among)
-    return np.searchsorted(ordered, sought, "right") - np.searchsorted(ordered, sought, "left")
+    return occurrences(sought, np.sort(among))
 
 
 def _among(numbers: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -5,7 +5,6 @@ import logging
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -35,17 +34,17 @@ from latentcache.cache.snapshot import Snapshot, read_snapshot
 from latentcache.errors import DamageError, LatentCacheError, MissingError, UsageError
 from latentcache.progress import progress_bar
 from latentcache.storage import LocalStorage, Storage
+from latentcache.threads import in_threads
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 log = logging.getLogger(__name__)
 
+
 T = TypeVar("T")
-R = TypeVar("R")
 
 _HELD_GROUPS = 16  # row groups of base columns
-_THREADS = 4
 _PIECE_ROWS = 1 << 18
 _LOOKUPS_BEFORE_INDEX, _MOST_INDEXED = 16, 64_000_000  # the index costs about so many, and 8 bytes a sample
 _LISTED = 40  # names in a message
@@ -447,15 +446,3 @@ def suggest_fields(name: object, names: Sequence[str]) -> str:
     if len(names) >= len(BASE_COLUMNS) + MAX_METADATA:
         guess += f"Only the {MAX_METADATA} commonest columns of a source are fields; add-table --columns adds others. "
     return f"{guess}Its fields are: {listed or 'none'}."
-
-
-def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int = _THREADS) -> Iterator[R]:
-    """Do what `map` does, a few items ahead. A pool's own `map` would hold every result at once."""
-    with ThreadPoolExecutor(threads) as pool:
-        running: list[Future[R]] = []
-        for item in items:
-            running.append(pool.submit(work, item))
-            if len(running) >= threads:
-                yield running.pop(0).result()
-        while running:
-            yield running.pop(0).result()

@@ -68,7 +68,7 @@ from latentcache.cache.fields.parquet import (
     write_keys,
     write_parquet,
 )
-from latentcache.cache.fields.store import Fields, in_threads
+from latentcache.cache.fields.store import Fields
 from latentcache.cache.index import Shard
 from latentcache.cache.reader import read_rows, read_tails
 from latentcache.cache.removed import Removed
@@ -79,6 +79,7 @@ from latentcache.hashing import ID, IdLookup
 from latentcache.phrases import counted
 from latentcache.progress import progress_bar
 from latentcache.storage import Storage
+from latentcache.threads import in_threads
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from latentcache.arrays import flip_bits, split_by
+from latentcache.arrays import bit_range, flip_bits, split_by
 from latentcache.cache import Cache
 from latentcache.cache.column import ALTERNATIVES, CAPTION, check_name
 from latentcache.cache.fields.following import PICTURE, StoredValues, identities
@@ -337,8 +337,7 @@ class _JoinedTable:
         def has_row(number: int) -> np.ndarray:
             if number >= len(self._fields.pages):
                 return np.zeros(self._fields.manifest.all_pages[number].rows, bool)
-            start, stop = starts[number : number + 2]
-            return np.unpackbits(bits[start // 8 : -(-stop // 8)], bitorder="little")[start % 8 :][: stop - start] > 0
+            return bit_range(bits, *starts[number : number + 2])
 
         return has_row
 

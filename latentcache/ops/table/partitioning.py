@@ -18,8 +18,9 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from latentcache.arrays import split_by
-from latentcache.cache.fields.store import Fields, in_threads
+from latentcache.cache.fields.store import Fields
 from latentcache.storage.base import disk_errors
+from latentcache.threads import in_threads
 
 PART_ROWS = 2_000_000  # of rows and samples together
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from latentcache import limits
-from latentcache.arrays import split_by
+from latentcache.arrays import random_rows, split_by
 from latentcache.buckets.geometry import tally_buckets
 from latentcache.buckets.stats import BucketUsage, Headcount, SampleSizes
 from latentcache.cache import Cache, Sample, layout, tables
@@ -72,7 +72,7 @@ class CachedDataset(Dataset):
         self.cache_bytes = cache.size
         self.skip_groups = group_skips(cache.skipped())
         self._originals = _Originals(snapshot.options.sources, sources, self.options.source_options)
-        self._shards, self._positions = _random_samples(cache.shards["count"], most)
+        self._shards, self._positions = random_rows(cache.shards["count"], most)
         self._readings = self._read_all()
         self.moments = np.stack([reading.moments for reading in self._readings])
         self.usage = self._usage(batch_size)
@@ -170,15 +170,6 @@ class CachedDataset(Dataset):
 
 def is_cache(location: str) -> bool:
     return (is_remote(location) or os.path.isdir(location)) and layout.is_cache(open_storage(location))
-
-
-def _random_samples(shard_counts: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Choose some samples, in their stored order. Return each one's shard, and its position in that."""
-    ends = np.cumsum(shard_counts, dtype=np.int64)
-    total, starts = int(ends[-1]), ends - shard_counts
-    chosen = np.sort(np.random.default_rng(0).choice(total, min(most, total), replace=False))
-    shards = np.searchsorted(ends, chosen, side="right")
-    return shards, chosen - starts[shards]
 
 
 def _bucket_sizes(cache: Cache) -> np.ndarray:

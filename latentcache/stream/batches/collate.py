@@ -55,7 +55,6 @@ _BATCHES_AT_ONCE = 16  # many more would set off the garbage collector
 _LARGE = 96 << 10  # bytes of a tensor from which a call for each sample costs less than one more copy of the batch
 _CACHED_SHAPES = 64
 _OPAQUE = 255  # a mask's value where a sample has none
-_FRAMES_AXIS = 2
 
 InPlace = Callable[[Tensor], Tensor]
 Picked = slice | np.ndarray

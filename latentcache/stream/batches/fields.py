@@ -24,7 +24,6 @@ from latentcache.cache.column import (
     texts_to_embed,
 )
 from latentcache.cache.fields.manifest import CLIP_FIELDS, NUMBER_TYPES
-from latentcache.cache.fields.store import in_threads
 from latentcache.cache.ranges import Map
 from latentcache.cache.reader import read_rows, read_tails
 from latentcache.cache.sample import parse_description
@@ -32,6 +31,7 @@ from latentcache.errors import DamageError, UsageError
 from latentcache.stream.options import BatchOptions
 from latentcache.stream.order.mix import Mix
 from latentcache.stream.order.permutations import draw, permute
+from latentcache.threads import in_threads
 
 _PROBED_SHARDS, _PROBED_ROWS = 16, 64
 _FIRST_PROBES, _ALL_PROBES = 16, 512  # samples whose captions are looked at: always, and if several of those lack one
