@@ -27,10 +27,10 @@ from latentcache.models.text.loading import is_alone
 from latentcache.models.text.setup import TextFamily, method_of
 from latentcache.options import MODULE, Options, absolute_locations, is_object
 from latentcache.phrases import counted
-from latentcache.pipeline.cache_rows import RowWriter
 from latentcache.pipeline.column_writer import ColumnWriter, keys_in_indexes
 from latentcache.pipeline.recipe import Identities
 from latentcache.pipeline.resolve import default_text_encoders
+from latentcache.pipeline.row_writer import RowWriter
 from latentcache.pipeline.summary import Summary
 from latentcache.pipeline.text import FieldTexts
 from latentcache.pipeline.text_encoders import TextColumns, text_form

@@ -24,7 +24,8 @@ from latentcache.hashing import ID, IdLookup
 from latentcache.ops.merge_header import check_fields, joined_columns, merged_names, share_classes, shared_header
 from latentcache.options import same_json
 from latentcache.phrases import counted
-from latentcache.pipeline.cache_rows import CacheRows, RowPlan, RowWriter, other_keys, plan_rows
+from latentcache.pipeline.cache_rows import CacheRows, RowPlan, other_keys, plan_rows
+from latentcache.pipeline.row_writer import RowWriter
 from latentcache.sources.open import name_locations
 from latentcache.storage import Location, Storage, open_storage
 

@@ -22,8 +22,9 @@ from latentcache.hashing import digest_json
 from latentcache.ops.card import write_card
 from latentcache.ops.merge import OneCache, open_inputs
 from latentcache.ops.merge_header import joined_columns, merged_names, shared_header
-from latentcache.pipeline.cache_rows import RowWriter, plan_rows
+from latentcache.pipeline.cache_rows import plan_rows
 from latentcache.pipeline.rewrite import JsonEdit
+from latentcache.pipeline.row_writer import RowWriter
 from latentcache.storage import Location, Storage, open_storage
 
 _RECORD = "published"  # in the marker, until there is a snapshot

@@ -32,7 +32,8 @@ from latentcache.executors import ExecutorOptions, Executors, launch
 from latentcache.hashing import ID, NO_ID, IdLookup, digest, digest_rows
 from latentcache.ops.table.user_table import TABLE_EXTENSIONS, UserTable
 from latentcache.phrases import counted
-from latentcache.pipeline.cache_rows import CacheRows, RowWriter
+from latentcache.pipeline.cache_rows import CacheRows
+from latentcache.pipeline.row_writer import RowWriter
 from latentcache.progress import progress_bar
 from latentcache.sources.captions import decode_text
 from latentcache.sources.options import SourceOptions

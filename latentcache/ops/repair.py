@@ -17,7 +17,8 @@ from latentcache.cache.writing import Commit, FieldSources, mark_latest
 from latentcache.errors import DamageError, MissingError
 from latentcache.ops.losses import Loss, column_losses, field_losses
 from latentcache.ops.verify import Verdict
-from latentcache.pipeline.cache_rows import CacheRows, RowWriter, valid_rows
+from latentcache.pipeline.cache_rows import CacheRows, valid_rows
+from latentcache.pipeline.row_writer import RowWriter
 from latentcache.storage import Storage
 
 _LOST = "its stored copy was damaged; encode again to restore it"

@@ -26,10 +26,11 @@ from latentcache.executors.tasks import Job
 from latentcache.hashing import ID, IdLookup, digest
 from latentcache.phrases import counted
 from latentcache.pipeline import windows
-from latentcache.pipeline.cache_rows import CacheRows, RowWriter, without_removed
+from latentcache.pipeline.cache_rows import CacheRows
 from latentcache.pipeline.column_writer import field_gaps
 from latentcache.pipeline.guards import column_form, options_after_append, require_few_subsets
 from latentcache.pipeline.inputs import Inputs, Recorded, Rows, StoredInputs, is_split, source_name
+from latentcache.pipeline.row_writer import RowWriter, without_removed
 from latentcache.pipeline.samples import ALSO_HELD_OUT
 from latentcache.pipeline.source_list import SourceList, StartAgainError
 from latentcache.pipeline.summary import Summary

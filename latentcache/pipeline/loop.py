@@ -4,7 +4,7 @@ A dead worker, a damaged shard and an interrupted run all leave the same thing: 
 next turn mends all three, and no command has recovery code of its own.
 
 Rows are wanted in two ways. `Build`, here, knows them by the ids of their tensors, and can run a model for those that
-are missing. `cache_rows.py` takes them from caches, by their positions.
+are missing. `row_writer.py` takes them from caches, by their positions.
 """
 
 import time

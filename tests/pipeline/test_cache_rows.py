@@ -8,7 +8,8 @@ from latentcache.cache.fields import sql
 from latentcache.cache.writing import Commit
 from latentcache.executors import choice, processes
 from latentcache.pipeline import loop
-from latentcache.pipeline.cache_rows import CacheRows, RowWriter
+from latentcache.pipeline.cache_rows import CacheRows
+from latentcache.pipeline.row_writer import RowWriter
 from tests.caches import assert_same, contents, encode, faults, files, flip_bit
 from tests.support import make_folder
 
