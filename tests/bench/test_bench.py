@@ -12,7 +12,7 @@ from latentcache.bench.workload import ALL, FEW, Workload, write_files
 from latentcache.cli import app
 from latentcache.errors import UsageError
 from latentcache.models import get_family
-from latentcache.sizes import Size
+from latentcache.sizes import Bucket, Size
 from tests.tiny import tiny_vae
 
 
@@ -76,7 +76,7 @@ def test_a_forked_worker_reads_a_video_after_its_parent_has(tmp_path):
 
 
 def test_the_default_clip_is_wans_from_full_hd():
-    assert run._sizes(640, 81) == ((832, 480, 81), (1920, 1080))
+    assert run._sizes(640, 81) == (Bucket(832, 480, 81), (1920, 1080))
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_a_caches_life(source, tmp_path):
     assert (result["samples"], result["encoded"], result["reused"]) == (6, 6, 0)
     assert result["buckets"] == {"48x80": 2, "64x64": 2, "80x48": 2}
     assert [skip["path"] for skip in result["skipped"]] == ["bad\x1b[2J.png"]
-    assert "images/s" in first.stderr and "no pretrained denoiser" in first.stderr
+    assert "6 to encode" in first.stderr and "no pretrained denoiser" in first.stderr
     assert "Nothing to do" in run("encode", source, cache).stdout
 
     (source / "000.txt").write_text("edited")
