@@ -36,7 +36,7 @@ def _drop(commit: Commit, wanted: list[str]) -> Dropped:
     ]
     record = opened.snapshot.fields
     if fields:
-        from latentcache.cache.fields.writing import without_fields
+        from latentcache.cache.fields.editing import without_fields
 
         record = without_fields(opened.fields, commit.generation, fields)
     staying = {column: table for column, table in opened.column_tables.items() if column not in going}

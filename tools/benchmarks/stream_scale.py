@@ -54,7 +54,7 @@ def build_with_fields(folder, samples):
     import pyarrow as pa
 
     from latentcache.cache import tables
-    from latentcache.cache.fields import manifest, parquet, store, writing
+    from latentcache.cache.fields import editing, manifest, parquet, store, writing
 
     cache, shards = repeated_shards(folder, samples)
     from tests.synthetic import publish
@@ -82,7 +82,7 @@ def build_with_fields(folder, samples):
 
     followed = writing.carry_fields(cache.storage, 1, cache.snapshot, shards, [], rows)
     fields = store.Fields(cache.storage, replace(cache.snapshot, fields=followed.file), shards)
-    scored = writing.with_fields(fields, 1, pa.schema({"aesthetic": pa.float64(), "watermark": pa.float64()}), scores)
+    scored = editing.with_fields(fields, 1, pa.schema({"aesthetic": pa.float64(), "watermark": pa.float64()}), scores)
     return publish(folder, replace(cache.snapshot, fields=scored), shards)
 
 

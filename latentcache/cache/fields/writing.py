@@ -1,4 +1,4 @@
-"""Write the fields of a next snapshot: for other shards, or with fields added or dropped. Nothing here publishes."""
+"""Write the fields of a next snapshot for its shards, and carry the added values along. Nothing here publishes."""
 
 import logging
 from collections import Counter
@@ -27,10 +27,8 @@ from latentcache.cache.fields.following import (
     timings_in_indexes,
 )
 from latentcache.cache.fields.manifest import (
-    BASE_COLUMNS,
     BY_ID,
     FROM_SOURCE,
-    MAX_ADDED,
     MAX_METADATA,
     NUMBER_TYPES,
     PLACEHOLDER,
@@ -45,7 +43,6 @@ from latentcache.cache.fields.manifest import (
     is_outdated,
     may_omit,
     source_fields,
-    split_by_width,
     with_clip_fields,
     write_manifest,
 )
@@ -62,7 +59,6 @@ from latentcache.cache.fields.metadata import (
 from latentcache.cache.fields.parquet import (
     BASE_GROUP_ROWS,
     AddedValues,
-    read_parquet,
     type_name,
     write_added,
     write_keys,
@@ -180,27 +176,6 @@ def carry_fields(
     return Carried(write_manifest(storage, generation, manifest, shards), dropped, manifest)
 
 
-def with_fields(fields: Fields, generation: int, schema: pa.Schema, values: Callable[[int], Values]) -> FieldsFile:
-    """Add or replace these fields. `values` takes the number of a page, among which the absent ones come last."""
-    require_room(fields, schema.names)
-    groups = split_by_width({each.name: type_name(each.type) for each in schema})
-    return _edit(fields, generation, schema.names, groups, values)
-
-
-def without_fields(fields: Fields, generation: int, names: Collection[str]) -> FieldsFile:
-    for name in names:
-        fields.require(name)
-        if name not in fields.added:
-            what = "a part of every cache" if name in BASE_COLUMNS else "the source's metadata, which the shards hold"
-            raise UsageError(f"{name!r} is {what}. Only a field that add-table added can be dropped.")
-    return _edit(fields, generation, names, [], lambda number: {})
-
-
-def require_room(fields: Fields, names: Collection[str]) -> None:
-    if len({*fields.added, *names}) > MAX_ADDED:
-        raise UsageError(f"A cache takes at most {MAX_ADDED:,} added fields. Choose some with --columns.")
-
-
 def scratch_pages(fields: Fields) -> list[Page]:
     """Write pages into a temporary folder, from the shards of a snapshot that stores none."""
     _, pages = _PageWriter(fields, fields.home, 0).write([], np.zeros(0, np.int64))
@@ -223,38 +198,6 @@ def rows_in_shard(storage: Storage, shard: Shard) -> ShardRows:
     return rows
 
 
-def _edit(
-    fields: Fields, generation: int, gone: Collection[str], new_groups: list[list[str]], values: Callable[[int], Values]
-) -> FieldsFile:
-    """Take some added fields out of every page, and put others in."""
-    storage, manifest = fields.storage, fields.manifest
-    is_old = any(page.is_old for page in manifest.pages)
-    groups = [staying for group in fields.groups if (staying := [name for name in group if name not in gone])]
-    rewritten = [name for group in groups for name in group if is_old or group not in fields.groups]
-    stored = StoredValues([fields], pa.schema([(name, fields.type_of(name)) for name in rewritten]))
-
-    def edited(number: int) -> Page:
-        page = manifest.all_pages[number]
-        keys, found = fields.read(page, ["key"])["key"], stored.read(number) | values(number)
-        parts = {tuple(part.fields): part for part in page.added}
-        added = [
-            write_added(storage, generation, keys, {name: found[name] for name in group})
-            if group[0] in found
-            else parts[tuple(group)]
-            for group in groups + new_groups
-        ]
-        if page.is_old or fields.home is not storage:
-            page = _with_base_copied(fields, generation, page)
-        return replace(page, added=tuple(added))
-
-    results = in_threads(edited, range(len(manifest.all_pages)))
-    pages = list(fields.showing_progress("Writing fields", results, manifest.all_pages))
-    pairs = zip(manifest.absent, pages[len(manifest.pages) :], strict=True)
-    absent = [after for before, after in pairs if after.added and (_has_values(after) or not _has_values(before))]
-    edited_manifest = Manifest(pages[: len(manifest.pages)], absent)
-    return write_manifest(storage, generation, edited_manifest, fields.shards)
-
-
 def _may_pass_on(fields: Fields) -> bool:
     """Tell whether a picture that is new to a cache may take one of its values, while all its samples stay."""
     joins = (joins for page in fields.pages for part in page.added for joins in part.joins.values())
@@ -271,21 +214,7 @@ def _are_removed(absent: pa.Table, removed: Removed) -> np.ndarray:
     return removed.has(from_hex(keys), from_hex(absent["id"]))
 
 
-def _has_values(page: Page) -> bool:
-    return any(facts.lacking < page.rows for part in page.added for facts in part.fields.values())
-
-
-def _with_base_copied(fields: Fields, generation: int, page: Page) -> Page:
-    """Write a page's base into the cache in today's format, from a temporary folder or from an older one."""
-    names = [*BASE_COLUMNS, *map(column_names(page.base.fields).get, page.base.fields)]
-    table = read_parquet(fields.home, page.base, list(map(str, names)), page.rows)
-    copy, old = _write_base(fields, fields.storage, generation, page.shards, table), page.base
-    return replace(
-        copy, base=replace(copy.base, fields=old.fields, placeholders=old.placeholders, revision=old.revision)
-    )
-
-
-def _write_base(fields: Fields, home: Storage, generation: int, positions: list[int], table: pa.Table) -> Page:
+def write_base(fields: Fields, home: Storage, generation: int, positions: list[int], table: pa.Table) -> Page:
     """Write the base columns and the sorted keys of the shards at these positions."""
     timings = timings_in_indexes(fields.storage, fields.shards[positions]) if fields.snapshot.frame_factor else None
     base = write_parquet(home, generation, "base", table, BASE_GROUP_ROWS)
@@ -449,7 +378,7 @@ class _PageWriter:
             if warning := text_warning(columns[name], values, may_be_codes=True):
                 self._text_warnings.setdefault(name, warning)
         placeholders = tuple(name for name in facts if kind_of(metadata[name]) == PLACEHOLDER)
-        page = _write_base(self.fields, self.home, self.generation, list(held), table)
+        page = write_base(self.fields, self.home, self.generation, list(held), table)
         return replace(page, base=replace(page.base, fields=facts, placeholders=placeholders, revision=REVISION))
 
 

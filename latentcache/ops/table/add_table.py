@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 from latentcache.arrays import bit_range, flip_bits, split_by
 from latentcache.cache import Cache
 from latentcache.cache.column import ALTERNATIVES, CAPTION, check_name
+from latentcache.cache.fields.editing import require_room, with_fields
 from latentcache.cache.fields.following import PICTURE, StoredValues, identities
 from latentcache.cache.fields.manifest import BASE_COLUMNS, BY_ID, BY_KEY, BY_PATH, PLACEHOLDER, TEXTS
 from latentcache.cache.fields.metadata import conform, kind_of, text_warning
 from latentcache.cache.fields.parquet import AddedValues, type_name
 from latentcache.cache.fields.store import Fields
-from latentcache.cache.fields.writing import require_room, with_fields
 from latentcache.cache.writing import Commit
 from latentcache.errors import UsageError
 from latentcache.ops.table import partitioning

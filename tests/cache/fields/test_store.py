@@ -12,7 +12,7 @@ import pytest
 
 import latentcache as lc
 from latentcache.cache import Shard, Subset, layout, tables
-from latentcache.cache.fields import parquet, writing
+from latentcache.cache.fields import editing, parquet, writing
 from latentcache.cache.fields.manifest import BY_PATH
 from latentcache.cache.fields.metadata import join_pieces, metadata_table
 from latentcache.cache.fields.store import Fields
@@ -65,10 +65,10 @@ class Paper:
             return {name: parquet.AddedValues(table[name], joins) for name in functions}
 
         schema = pa.schema([(name, each.values.type) for name, each in values(0).items()])
-        self._use(writing.with_fields(self.fields, 0, schema, values))
+        self._use(editing.with_fields(self.fields, 0, schema, values))
 
     def drop(self, *names):
-        self._use(writing.without_fields(self.fields, 0, names))
+        self._use(editing.without_fields(self.fields, 0, names))
 
     def values(self, name):
         return dict(zip(*self.fields.table(["path", name]).to_pydict().values(), strict=True))
