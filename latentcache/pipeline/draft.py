@@ -419,8 +419,7 @@ def earlier_failures(cache: Cache | None) -> list[Skip]:
 def _joined(parts: Sequence[Shards], columns: Sequence[Column], base: Cache | None) -> Shards:
     """Return shards as one table, in the order of their tars or, if they are the base's, in its order."""
     used = [
-        [part.subsets[number] for number in np.bincount(part.table["subset"]).nonzero()[0].tolist().tolist()]
-        for part in parts
+        [part.subsets[number] for number in np.bincount(part.table["subset"]).nonzero()[0].tolist()] for part in parts
     ]
     named = _with_distinct_names([subset for own in reversed(used) for subset in own])
     subsets = sorted(dict.fromkeys(named.values()), key=lambda subset: subset.name)
