@@ -88,9 +88,9 @@ def gc(
         until = time.strftime(", until %Y-%m-%d %H:%M UTC", time.gmtime(min(end, _LAST_DATE))) if end else ""
         say(f"Snapshot {number} stays: it is {why}{until}.")
     if garbage.before_removal:
-        numbers = first_few(list(map(str, garbage.before_removal)), _LISTED)
+        numbers = first_few([f"snapshot {number}" for number in garbage.before_removal], _LISTED)
         sooner = " --grace 0 ends the grace period now." if garbage.grace_ends.keys() & garbage.before_removal else ""
-        say(f"Snapshots that stay may still hold removed samples: {numbers}.{sooner}")
+        say(f"Removed samples may still be in {numbers}.{sooner}")
 
 
 def drop(
@@ -179,8 +179,10 @@ def _say_removal(summary: "RemoveSummary", cache: str, dry_run: bool) -> None:
     if summary.unknown:
         say(f"No sample has {counted(summary.unknown, 'id')} that you gave. Files with those ids stay out as well.")
     if summary.held_by:
-        named = [f"{number}{''.join(f' (tag {tag})' for tag in tags)}" for number, tags in summary.held_by.items()]
-        say(f"Earlier snapshots still hold removed samples: {first_few(named, _LISTED)}.")
+        named = [
+            f"snapshot {number}" + "".join(f" (tag {tag})" for tag in tags) for number, tags in summary.held_by.items()
+        ]
+        say(f"Removed samples are still in {first_few(named, _LISTED)}.")
         tags = [f"tags/{tag}.json" for tags in summary.held_by.values() for tag in tags]
         after = f", once you have deleted {', '.join(tags)}" if tags else ""
         say(f"`latentcache {shell_words('gc', cache, '--grace', '0')}` erases them{after}. Copies keep their own.")

@@ -44,12 +44,12 @@ def test_it_says_which_snapshots_may_hold_removed_samples_and_until_when(cache):
     def said(*options):
         return " ".join(CliRunner().invoke(app, ["gc", str(cache), *options]).output.split())
 
-    assert "removed samples" not in said("--grace", "inf")
+    assert "Removed samples" not in said("--grace", "inf")
     lc.remove(cache, "path = '001.png'", progress=False)
     end = datetime.fromtimestamp(lc.open(cache).snapshot.created, UTC) + timedelta(days=14)
     assert f"Snapshot 4 stays: it is superseded within the grace period, until {end:%Y-%m-%d}" in said()
-    assert said().endswith("may still hold removed samples: 1, 2, 3, 4. --grace 0 ends the grace period now.")
-    assert said("--grace", "0").endswith("may still hold removed samples: 2.")
+    assert said().endswith("be in snapshot 1, snapshot 2, snapshot 3, snapshot 4. --grace 0 ends the grace period now.")
+    assert said("--grace", "0").endswith("Removed samples may still be in snapshot 2.")
 
 
 def test_grace_counts_from_when_a_snapshot_was_superseded(cache, tmp_path, monkeypatch):

@@ -219,7 +219,8 @@ def test_the_command_takes_ids_as_people_save_them_and_names_the_tags(made, cach
     before = files(cache)
     assert "Would remove 2 samples" in command("remove", cache, "--ids", listed, "--dry-run") and files(cache) == before
     said = command("remove", cache, "--ids", listed)
-    assert "Removed 2 samples" in said and "1, 2 (tag v1)" in said and "tags/v1.json" in said
+    assert "Removed 2 samples" in said and "snapshot 1, snapshot 2 (tag v1)" in said
+    assert "tags/v1.json" in said
 
 
 @pytest.mark.parametrize(
