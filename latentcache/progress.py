@@ -19,7 +19,9 @@ def progress_bar(title: str, total: int | None, unit: str, shown: bool, **option
 
     options |= {"desc": title, "total": total, "unit": f" {unit}", "disable": not shown or total == 0}
     if not sys.stderr.isatty():
-        return _lines()(delay=LINE_SECONDS, mininterval=LINE_SECONDS, miniters=0, smoothing=0.3, **options)
+        # A compiler may take minutes over its first kernel, or crash, so the log says at once what is going on.
+        first_line = 0 if unit == "kernels" else LINE_SECONDS
+        return _lines()(delay=first_line, mininterval=LINE_SECONDS, miniters=0, smoothing=0.3, **options)
     delay = 0 if unit in ("images", "kernels") else 1
     return tqdm(delay=delay, mininterval=0.2, maxinterval=0.4, smoothing=0.05, **options)
 
@@ -56,7 +58,8 @@ def _lines() -> "type[tqdm]":
 
         def close(self) -> None:
             # Work that was reported says how it ended.
-            if not self.disable and self.last_print_t > self.start_t and self.n != self.last_print_n:
+            was_reported = not self.disable and (not self.delay or self.last_print_t > self.start_t)
+            if was_reported and self.n != self.last_print_n:
                 self.display()
             self.leave = False
             super().close()
