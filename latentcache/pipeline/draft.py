@@ -11,7 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -101,15 +101,16 @@ class Finished:
     replaced: Rows  # the samples of `base` that these take the place of
     base: Cache | None
     held_out: np.ndarray  # the hashes of its files in the dataset's held-out splits
-    kept_from_training: np.ndarray  # all those that it knew of
+    kept_from_training: InitVar[np.ndarray]  # all those that it knew of
     partition: Partition | None = None
     is_released: bool = False  # `rows` no longer holds its catalogue
     adopted: np.ndarray = field(init=False)  # the names of its shards that `base` lists too
+    kept_fingerprint: bytes = field(init=False)  # of `kept_from_training`
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, kept_from_training: np.ndarray) -> None:
         names = self.shards.table["name"]
         self.adopted = names[_among(names, self.base.shards["name"] if self.base else _NO_IDS)]
-        self.kept_from_training = _fingerprint(self.kept_from_training)
+        self.kept_fingerprint = _fingerprint(kept_from_training)
 
 
 class Draft:
@@ -380,7 +381,7 @@ class Draft:
                 yield row["name"].tobytes(), chosen, list({join(label, paths[n]) for n in np.flatnonzero(chosen)})
 
         for each in self.finished if len(held_out) else ():
-            for position in _trained(each.shards) if each.kept_from_training != fingerprint else ():
+            for position in _trained(each.shards) if each.kept_fingerprint != fingerprint else ():
                 rows = each.rows(position)
                 yield from copies(each.shards, position, lookup.find(rows.ids) >= 0, rows.paths)
         if stored and len(new):
@@ -486,9 +487,9 @@ def _among(ids: np.ndarray, others: np.ndarray) -> np.ndarray:
     return IdLookup(others).find(ids) >= 0
 
 
-def _fingerprint(ids: np.ndarray) -> np.ndarray:
+def _fingerprint(ids: np.ndarray) -> bytes:
     """Return one hash for a set of them."""
-    return np.frombuffer(digest(np.unique(np.ascontiguousarray(ids).view("S16")).tobytes()), ID)
+    return digest(np.unique(np.ascontiguousarray(ids).view("S16")).tobytes())
 
 
 def _read_rows(job: Job, table: np.ndarray, position: int) -> "ShardRows":
