@@ -4,13 +4,18 @@ import io
 import json
 import tarfile
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from safetensors.numpy import load
 
 import latentcache as lc
+from latentcache.cache.writing import Commit
 from latentcache.ops.copy import copy
 from latentcache.ops.gc import collect, find_garbage
 from latentcache.ops.repair import repair
@@ -100,3 +105,18 @@ def flip_bit(path, position):
 def settle():
     """Wait until files are old enough for their stamps to be trusted."""
     time.sleep(2.1)
+
+
+@contextmanager
+def two_writers_at_once():
+    """Give a pool of threads, in which two commands wait for each other before they first try to publish."""
+    both_ready, amend = threading.Barrier(2, timeout=60), Commit.amend
+    waiting = [both_ready.wait] * 2
+
+    def together(*arguments, **header):
+        if waiting:
+            waiting.pop()()
+        return amend(*arguments, **header)
+
+    with patch.object(Commit, "amend", together), ThreadPoolExecutor() as pool:
+        yield pool

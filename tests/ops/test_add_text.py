@@ -2,8 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
@@ -11,9 +9,8 @@ import torch
 from typer.testing import CliRunner
 
 import latentcache as lc
-from latentcache.cache import writing
 from latentcache.cli import app
-from tests.caches import encode, faults, files, flip_bit, gc, mend
+from tests.caches import encode, faults, files, flip_bit, gc, mend, two_writers_at_once
 from tests.minio import minio  # noqa: F401
 from tests.pipeline.embeddings import KINDS, Encoder, shown
 from tests.support import KILL, KILLED, ROOT, as_the_shell_reads, make_folder, picture
@@ -277,21 +274,12 @@ lc.add_text({str(cache)!r}, "t5", {str(t5.folder)!r})
 
 
 @pytest.mark.parametrize("store", ["disk", "s3"])
-def test_two_writers_add_their_columns_at_once(source, tmp_path, t5, monkeypatch, request, store):
+def test_two_writers_add_their_columns_at_once(source, tmp_path, t5, request, store):
     cache = str(tmp_path / "cache") if store == "disk" else request.getfixturevalue("minio").bucket()
     encode(source, cache)
     encoders = {"a": t5, "b": Encoder(tmp_path / "other", seed=1)}
     loaded = {name: (encoder.tokenizer, encoder.model) for name, encoder in encoders.items()}
-    both_ready, amend = threading.Barrier(2, timeout=60), writing.Commit.amend
-    waiting = [both_ready.wait] * 2
-
-    def together(*arguments, **header):
-        if waiting:
-            waiting.pop()()
-        return amend(*arguments, **header)
-
-    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
-        patch.setattr(writing.Commit, "amend", together)
+    with two_writers_at_once() as pool:
         runs = {name: pool.submit(add_text, cache, name, loaded[name]) for name in encoders}
     assert sorted(run.result().snapshot for run in runs.values()) == [2, 3]
     assert all(shown(encoder, cache, name) == CAPTIONS for name, encoder in encoders.items())

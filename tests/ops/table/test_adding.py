@@ -2,8 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 import pandas as pd
@@ -14,10 +12,9 @@ from typer.testing import CliRunner
 from xxhash import xxh3_128_hexdigest
 
 import latentcache as lc
-from latentcache.cache import writing
 from latentcache.cli import app
 from latentcache.storage import open_storage
-from tests.caches import encode, faults, files, gc
+from tests.caches import encode, faults, files, gc, two_writers_at_once
 from tests.minio import minio  # noqa: F401
 from tests.support import KILL, KILLED, make_folder, picture, run
 
@@ -341,20 +338,11 @@ lc.add_table({str(cache)!r}, {str(table)!r})
 
 
 @pytest.mark.parametrize("store", ["disk", "s3"])
-def test_two_writers_add_their_fields_at_once(made, tmp_path, monkeypatch, request, store):
+def test_two_writers_add_their_fields_at_once(made, tmp_path, request, store):
     cache = str(tmp_path / "new") if store == "disk" else request.getfixturevalue("minio").bucket()
     encode(made / "photos", cache)
     tables = {name: pa.table(scores()).rename_columns(["path", name]) for name in "ab"}
-    both_ready, amend = threading.Barrier(2, timeout=60), writing.Commit.amend
-    waiting = [both_ready.wait] * 2
-
-    def together(*arguments, **header):
-        if waiting:
-            waiting.pop()()
-        return amend(*arguments, **header)
-
-    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
-        patch.setattr(writing.Commit, "amend", together)
+    with two_writers_at_once() as pool:
         runs = {name: pool.submit(lc.add_table, cache, table) for name, table in tables.items()}
     assert sorted(each.result().snapshot for each in runs.values()) == [2, 3]
     assert values(cache, "a") == values(cache, "b") == SCORES and faults(cache) == []
